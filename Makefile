@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+ARGS ?=
+BIN := $(VENV)/bin
+
+.PHONY: serve test test-slow lint
+
+serve: $(VENV)/.installed
+	$(BIN)/nibble serve $(MODEL) --quantization nvfp4 $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -m slow $(ARGS)
+
+# mypy does not follow an editable install's mapping, so it reads a folder of links.
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/typing/nibble
+	for part in configs engine kernels server; do ln -sfn ../../../$$part build/typing/nibble/$$part; done
+	$(BIN)/mypy -p nibble
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/pip install -c constraints.txt -e ".[dev]"
+	touch $@

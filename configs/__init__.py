@@ -1,0 +1,1 @@
+"""Data with small typed loaders: GPU profiles, tuned tiles and launch presets."""

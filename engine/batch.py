@@ -1,0 +1,16 @@
+"""What a model is told about one step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from nibble.kernels.specs import CacheSpec, Paging
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Layers with the same window form a group, and each group has its own pages."""
+
+    groups: Mapping[int | None, Paging]
+
+    def paging(self, spec: CacheSpec) -> Paging:
+        return self.groups[spec.window]

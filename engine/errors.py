@@ -1,0 +1,25 @@
+"""The errors that users see. Each message names the cause and the fix, and needs no traceback."""
+
+
+class NibbleError(Exception):
+    """The base of all of them."""
+
+
+class ConfigError(NibbleError, ValueError):
+    """An option that cannot work."""
+
+
+class CheckpointError(NibbleError):
+    """A model whose files are missing, damaged or of a kind that Nibble does not read."""
+
+
+class RequestError(NibbleError, ValueError):
+    """One request that cannot be served. Others go on."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class EngineError(NibbleError, RuntimeError):
+    """The engine did not start, or has stopped."""

@@ -1,0 +1,1 @@
+"""Ranks: who holds what, how they start, and how they talk."""

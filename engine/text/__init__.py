@@ -1,0 +1,1 @@
+"""Chat templates, tokenizing, detokenizing and stop strings."""

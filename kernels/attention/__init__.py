@@ -1,0 +1,1 @@
+"""Paged attention, with QK-norm, rotary embedding and the cache write."""

@@ -1,0 +1,41 @@
+"""What every Triton kernel shares: the target's abilities, and dependent launch.
+
+With dependent launch (Hopper and later) a kernel starts while the one before it still runs. Until
+`wait_for_inputs` it may read only what no recent kernel writes, such as weights, and write nothing.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+
+@functools.cache
+def nvidia_arch(device: torch.device) -> int:
+    """90 for Hopper; 0 for AMD, whose torch also says `cuda`, and for the interpreter."""
+    if device.type != "cuda" or torch.version.hip:
+        return 0
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+@functools.cache
+def num_processors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 4  # the interpreter: enough for split work to be split
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def chained(device: torch.device) -> dict[str, Any]:
+    """Launch arguments for a kernel that has a `PDL` parameter."""
+    return {"PDL": True, "launch_pdl": True} if nvidia_arch(device) >= 90 else {"PDL": False}
+
+
+@triton.jit
+def wait_for_inputs(PDL: tl.constexpr) -> None:
+    """Wait for the kernels before this one, then let the next one start its own preamble."""
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()

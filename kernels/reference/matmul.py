@@ -1,0 +1,113 @@
+"""Linear layers, MLPs and experts in plain torch."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nibble.kernels.specs import Activation, FeedForward
+from nibble.kernels.weight import Format, QuantWeight
+
+# Without 16-bit matrix instructions torch's CPU product is slow for all but a few tokens, and
+# widening the weight to float32 first is quicker.
+WIDEN_FROM_TOKENS = 12
+
+
+def activate(gate: Tensor | None, up: Tensor, activation: Activation) -> Tensor:
+    if gate is None:
+        return F.relu(up).square()
+    if activation.name == "silu":
+        return F.silu(gate) * up
+    gate = gate.clamp(max=activation.limit)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-activation.limit, activation.limit) + 1)
+
+
+class Matrices:
+    """A weight for each expert, or a single one. The CPU expands them once; a GPU, at each use."""
+
+    def __init__(self, weight: QuantWeight, bias: Tensor | None, dtype: torch.dtype) -> None:
+        if weight.codes.dim() == 2:
+            weight = weight.map(lambda tensor: tensor[None])
+            bias = None if bias is None else bias[None]
+        self.dtype = dtype
+        self.biases = None if bias is None else bias.float()
+        self.nbytes = weight.nbytes
+        self.weights = [weight.expert(e) for e in range(len(weight.codes))]
+        self.outer_scales: list[float] | None = None
+        if weight.codes.is_cpu:
+            # Without its global scale an FP4 value is exact in 16 bits, so that is applied last.
+            if weight.global_scale is not None:
+                self.outer_scales = weight.global_scale.tolist()
+            inner = (replace(matrix, global_scale=None) for matrix in self.weights)
+            self.weights = [
+                QuantWeight(Format.PLAIN, m.dequantize(dtype).contiguous()) for m in inner
+            ]
+            self.nbytes = sum(matrix.nbytes for matrix in self.weights)
+
+    def __call__(self, x: Tensor, expert: int = 0) -> Tensor:
+        """x [T, K] times the transposed matrix, as float32 [T, N]."""
+        matrix = self.weights[expert].dequantize(self.dtype)
+        slow = x.is_cpu and len(x) >= WIDEN_FROM_TOKENS and not _cpu_multiplies(self.dtype)
+        may_overflow = self.outer_scales is not None and self.dtype == torch.float16
+        if slow or may_overflow:
+            y = F.linear(x.float(), matrix.float())
+        else:
+            y = F.linear(x, matrix).float()
+        if self.outer_scales:
+            y *= self.outer_scales[expert]
+        return y if self.biases is None else y + self.biases[expert]
+
+
+class Linear:
+    """The outputs of several weights on one input, side by side."""
+
+    def __init__(
+        self, weights: Sequence[QuantWeight], biases: Sequence[Tensor | None], dtype: torch.dtype
+    ) -> None:
+        self.parts = [Matrices(w, b, dtype) for w, b in zip(weights, biases, strict=True)]
+        self.nbytes = sum(part.nbytes for part in self.parts)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        outputs = [part(x) for part in self.parts]
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)).to(x.dtype)
+
+
+class MLP:
+    def __init__(self, spec: FeedForward, dtype: torch.dtype) -> None:
+        self.gate = None if spec.gate is None else Matrices(spec.gate, spec.gate_bias, dtype)
+        self.up = Matrices(spec.up, spec.up_bias, dtype)
+        self.down = Matrices(spec.down, spec.down_bias, dtype)
+        self.activation = spec.activation
+        self.nbytes = sum(part.nbytes for part in (self.gate, self.up, self.down) if part)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.through(x, 0).to(x.dtype)
+
+    def through(self, x: Tensor, expert: int) -> Tensor:
+        gate = None if self.gate is None else self.gate(x, expert)
+        return self.down(activate(gate, self.up(x, expert), self.activation).to(x.dtype), expert)
+
+
+class Experts:
+    def __init__(self, spec: FeedForward, held: Sequence[int], dtype: torch.dtype) -> None:
+        self.mlp = MLP(spec, dtype)
+        self.index = {expert: index for index, expert in enumerate(held)}
+        self.nbytes = self.mlp.nbytes
+
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert in sorted(self.index.keys() & set(ids.flatten().tolist())):
+            tokens, picks = torch.where(ids == expert)
+            y = self.mlp.through(x[tokens], self.index[expert])
+            out.index_add_(0, tokens, y * weights[tokens, picks, None])
+        return out.to(x.dtype)
+
+
+@functools.cache
+def _cpu_multiplies(dtype: torch.dtype) -> bool:
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype == torch.float32

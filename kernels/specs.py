@@ -1,0 +1,117 @@
+"""What the Triton kernels and their twins are told about a layer or a batch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from nibble.kernels.weight import QuantWeight
+
+
+@dataclass(frozen=True)
+class Activation:
+    """silu: silu(gate) * up. relu2: relu(up) ** 2, with no gate.
+
+    clamped_swiglu: a * sigmoid(1.702 a) * (clamp(up, -limit, limit) + 1); a = min(gate, limit).
+    """
+
+    name: Literal["silu", "clamped_swiglu", "relu2"] = "silu"
+    limit: float = 7.0
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    """down(activation(gate(x), up(x))), for one MLP or, with a leading E everywhere, for experts.
+
+    The three weights may differ in format.
+    """
+
+    gate: QuantWeight | None
+    up: QuantWeight
+    down: QuantWeight
+    activation: Activation = Activation()
+    gate_bias: Tensor | None = None
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Router:
+    """Scores all experts for a token and picks `top_k` distinct ones.
+
+    scores = scoring(x @ weight.T + bias), in float32. Experts are picked by score + `choice_bias`,
+    within the best `top_groups` of `num_groups` equal groups; a group ranks by the sum of its two
+    best. The picks' weights are their scores, summed to 1 if `renormalize`, times `scale`.
+    """
+
+    weight: Tensor  # [E, hidden]
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalize: bool = True
+    bias: Tensor | None = None  # [E]
+    choice_bias: Tensor | None = None  # float32 [E]
+    num_groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Turns the first `2 * table.shape[2]` channels of a head; in latent attention, the last."""
+
+    table: Tensor  # float32 [positions, 2, pairs]: cosines, then sines
+    interleaved: bool = False  # a pair is channels (2i, 2i + 1) rather than (i, i + pairs)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Causal attention on one rank's heads.
+
+    Query head h reads KV head (h + head_offset) // group_size, so a rank's share may begin and end
+    inside a group.
+    """
+
+    scale: float
+    group_size: int  # query heads per KV head in the whole model
+    head_offset: int = 0
+    window: int | None = None  # a token sees itself and the window - 1 before it
+    rotary: Rotary | None = None
+    q_norm: Tensor | None = None  # [head_dim]: RMS norm of each head, before the rotation
+    k_norm: Tensor | None = None
+    norm_eps: float = 1e-6
+    sinks: Tensor | None = None  # float32 [heads]: one more logit in each softmax, with no value
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """What one layer keeps for each token on one rank."""
+
+    num_heads: int  # may be 0 on a rank that holds no heads
+    head_dim: int
+    latent: bool = False  # one vector serves as both key and value (MLA)
+    window: int | None = None
+
+    def shape(self, num_pages: int, page_size: int) -> tuple[int, ...]:
+        return num_pages, 1 if self.latent else 2, self.num_heads, page_size, self.head_dim
+
+    def token_bytes(self, dtype: torch.dtype) -> int:
+        return (1 if self.latent else 2) * self.num_heads * self.head_dim * dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Paging:
+    """Which of a step's T tokens belong to which of S sequences, and where their cache is.
+
+    All tensors are int32. For CUDA graphs both may be padded: a padding sequence has no tokens and
+    length 0, and a padding token lies past query_starts[S] and has slot -1. Entries of the page
+    table past a sequence's length, or wholly before its window, are arbitrary page numbers.
+    """
+
+    query_starts: Tensor  # [S + 1]
+    seq_lens: Tensor  # [S], this step's tokens included
+    rows: Tensor  # [S], each sequence's row of the page table
+    page_table: Tensor  # [rows, pages]
+    positions: Tensor  # [T]
+    slots: Tensor  # [T], page * page_size + offset, where a token's key and value go
+    decode_only: bool  # sequence i has token i and no other, or is padding
