@@ -1,0 +1,32 @@
+"""The choice of experts in plain torch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nibble.kernels.specs import Router
+
+
+def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    bias = None if router.bias is None else router.bias.float()
+    logits = F.linear(x.float(), router.weight.float(), bias)
+    scores = logits.softmax(-1) if router.scoring == "softmax" else logits.sigmoid()
+    if router.choice_bias is not None:
+        merits = scores + router.choice_bias
+    else:  # logits rank alike, and still differ where scores have rounded to 0 or 1
+        merits = scores if router.num_groups > 1 else logits
+    if router.num_groups > 1:
+        merits = _within_best_groups(merits, router)
+    ids = merits.topk(router.top_k).indices
+    weights = scores.gather(1, ids)
+    if router.renormalize:
+        weights /= weights.sum(-1, keepdim=True).clamp_(min=1e-20)
+    return ids.int(), weights if router.scale == 1.0 else weights * router.scale
+
+
+def _within_best_groups(merits: Tensor, router: Router) -> Tensor:
+    groups = merits.unflatten(1, (router.num_groups, -1))
+    ranks = groups.topk(min(2, groups.shape[2])).values.sum(-1)
+    dropped = torch.ones_like(ranks, dtype=torch.bool)
+    dropped.scatter_(1, ranks.topk(router.top_groups).indices, False)
+    return groups.masked_fill(dropped[..., None], -torch.inf).flatten(1)
