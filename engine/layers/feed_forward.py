@@ -1,0 +1,110 @@
+"""Dense MLPs, split by channel, and mixtures of experts, split by channel or by expert."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from nibble.engine.layers.builder import Builder, Projection
+from nibble.engine.layers.shapes import PROJECTIONS, MLPShape, MoEShape, RouterShape
+from nibble.engine.parallel.group import Group
+from nibble.engine.parallel.plan import span, split_channels, split_experts
+from nibble.kernels.backend import Dense, Experts
+from nibble.kernels.specs import FeedForward, Router
+
+
+class MLP:
+    def __init__(self, build: Builder, layer: str, shape: MLPShape) -> None:
+        self.group = build.ranks.attention
+        self.share = _load_mlp(build, layer, shape, self.group)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.group.sum(self.share(x) if self.share else torch.zeros_like(x))
+
+
+class MoE:
+    def __init__(self, build: Builder, layer: str, shape: MoEShape, index: int) -> None:
+        self.backend, self.group = build.backend, build.ranks.experts
+        name = build.find([f"{layer}.{module}" for module in shape.modules])
+        self.router = _load_router(build, name, shape.router)
+        self.stacks = _load_experts(build, f"{name}.experts", shape, index)
+        self.shared = shape.shared and _load_mlp(build, name, shape.shared, self.group)
+        self.shared_gate = None
+        if shape.shared_gate:
+            gate = Projection(f"{name}.{shape.shared_gate}", 1, slice(0, 1))
+            self.shared_gate = build.fused([gate], build.hidden_size)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = self._routed(x) if self.stacks else torch.zeros_like(x)
+        if self.shared and self.shared_gate:
+            out.addcmul_(self.shared(x), self.shared_gate(x).sigmoid_())
+        elif self.shared:
+            out += self.shared(x)
+        return self.group.sum(out)
+
+    def _routed(self, x: Tensor) -> Tensor:
+        ids, weights = self.backend.route(x, self.router)
+        out = self.stacks[0](x, ids, weights)
+        for stack in self.stacks[1:]:
+            out += stack(x, ids, weights)
+        return out
+
+
+def _load_mlp(build: Builder, parent: str, shape: MLPShape, group: Group) -> Dense | None:
+    """This rank's term of the MLP's output, if it has one."""
+    weights, hidden, name = build.weights, build.hidden_size, f"{parent}.{shape.module}"
+    gate, up, down = (f"{name}.{projection}" for projection in PROJECTIONS)
+    plan = split_channels(shape.width, group.size, weights.cut_unit(down), weights.group_size(down))
+    if not plan[group.rank]:
+        weights.skip(f"{name}.")
+        return None
+    channels, whole = span(plan[group.rank]), slice(0, hidden)
+    down_bias = build.bias(Projection(down, hidden, whole, shape.bias))
+    spec = FeedForward(
+        gate=weights.linear(gate, shape.width, hidden, channels, whole),
+        up=weights.linear(up, shape.width, hidden, channels, whole),
+        down=weights.linear(down, hidden, shape.width, whole, channels),
+        gate_bias=build.bias(Projection(gate, shape.width, channels, shape.bias)),
+        up_bias=build.bias(Projection(up, shape.width, channels, shape.bias)),
+        down_bias=None if channels.start else down_bias,
+    )
+    return build.keep(build.backend.mlp(spec))
+
+
+def _load_router(build: Builder, block: str, shape: RouterShape) -> Router:
+    name, count = build.find([f"{block}.{module}" for module in shape.modules]), shape.num_experts
+    choice_bias = None
+    if shape.choice_bias:
+        choice_bias = build.vector(f"{block}.{shape.choice_bias}", count, dtype=torch.float32)
+    return Router(
+        weight=build.keep(build.matrix(name, count, build.hidden_size)),
+        top_k=shape.top_k,
+        scoring=shape.scoring,
+        renormalize=shape.renormalize,
+        bias=build.vector(f"{name}.bias", count) if shape.bias else None,
+        choice_bias=choice_bias,
+        num_groups=shape.num_groups,
+        top_groups=shape.top_groups,
+        scale=shape.scale,
+    )
+
+
+def _load_experts(build: Builder, name: str, shape: MoEShape, index: int) -> list[Experts]:
+    weights, group, count = build.weights, build.ranks.experts, shape.router.num_experts
+    cuts = weights.cut_unit(name), weights.group_size(name)
+    plan = split_experts(count, shape.width, group.size, build.expert_parallel, *cuts)
+    # The larger shares of an uneven plan go round from layer to layer, which evens out memory.
+    share = plan[(group.rank + index) % group.size]
+    if not (share.experts and share.channels):
+        weights.skip(f"{name}.")
+        return []
+    channels, hidden = span(share.channels), build.hidden_size
+    stacks = weights.experts(
+        name, shape.projections, count, hidden, shape.width, share.experts, channels
+    )
+    experts = []
+    for held, spec in stacks:
+        down_bias = None if channels.start else spec.down_bias
+        spec = replace(spec, activation=shape.activation, down_bias=down_bias)
+        experts.append(build.keep(build.backend.experts(spec, held, count)))
+    return experts

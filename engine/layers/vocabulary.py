@@ -1,0 +1,46 @@
+"""The embedding and the output head, split by token id."""
+
+from torch import Tensor
+
+from nibble.engine.layers.builder import Builder, Projection
+from nibble.engine.parallel.plan import span, split_channels
+from nibble.kernels.weight import Format, QuantWeight
+
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+
+
+class Vocabulary:
+    def __init__(self, build: Builder, vocab_size: int, tied: bool) -> None:
+        self.group, self.hidden_size = build.ranks.attention, build.hidden_size
+        self.dtype = build.backend.dtype
+        plan = split_channels(vocab_size, self.group.size)
+        self.ids, self.widths = plan[self.group.rank], [len(ids) for ids in plan]
+        if self.ids:
+            self._load(build, vocab_size, tied)
+        for name in (EMBEDDING, HEAD):
+            if tied or not self.ids:
+                build.weights.skip(f"{name}.")
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        if self.group.size == 1:
+            return self.table.index_select(0, tokens)
+        if not self.ids:
+            return self.group.sum(tokens.new_zeros(len(tokens), self.hidden_size, dtype=self.dtype))
+        local = tokens - self.ids.start
+        nearest = local.clamp(0, len(self.ids) - 1)
+        rows = self.table.index_select(0, nearest)
+        return self.group.sum(rows.masked_fill_((local != nearest)[:, None], 0))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        share = self.head(hidden) if self.ids else hidden.new_empty(len(hidden), 0)
+        return self.group.gather(share, self.widths)
+
+    def _load(self, build: Builder, vocab_size: int, tied: bool) -> None:
+        rows, shape = span(self.ids), (vocab_size, self.hidden_size)
+        # A tied matrix is saved once, under either name.
+        name = build.find([EMBEDDING, HEAD]) if tied else EMBEDDING
+        self.table = build.keep(build.weights.tensor(f"{name}.weight", shape, rows, self.dtype))
+        if tied:
+            self.head = build.backend.linear([QuantWeight(Format.PLAIN, self.table)])
+        else:
+            self.head = build.fused([Projection(HEAD, vocab_size, rows)], self.hidden_size)

@@ -1,0 +1,52 @@
+"""DeepSeek-V3 and R1, Kimi-K2, and the text model of Kimi-K2.5."""
+
+from dataclasses import replace
+
+from nibble.engine.layers.shapes import Architecture, LatentAttentionShape, LayerShape
+from nibble.engine.models.common import read_architecture, read_grouped_feed_forwards
+from nibble.engine.models.keys import Keys
+from nibble.engine.models.rope import softmax_gain
+
+DEFAULTS = {
+    "vocab_size": 129_280,
+    "hidden_size": 7168,
+    "intermediate_size": 18_432,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "max_position_embeddings": 4096,
+    "rope_interleave": True,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "first_k_dense_replace": 3,
+    "num_mtp_layers": 1,
+}
+
+
+def describe(keys: Keys, context: int | None) -> Architecture:
+    nope_dim, rope_dim = keys.count("qk_nope_head_dim"), keys.count("qk_rope_head_dim")
+    if rope_dim % 2:
+        keys.refuse("qk_rope_head_dim", "even")
+    attention = LatentAttentionShape(
+        num_heads=keys.count("num_attention_heads"),
+        q_rank=keys.count("q_lora_rank", 0, least=0) or None,
+        kv_rank=keys.count("kv_lora_rank"),
+        nope_dim=nope_dim,
+        rope_dim=rope_dim,
+        value_dim=keys.count("v_head_dim"),
+        scale=(nope_dim + rope_dim) ** -0.5 * softmax_gain(keys),
+        bias=keys.flag("attention_bias"),
+    )
+    layers = [LayerShape(attention, each) for each in read_grouped_feed_forwards(keys)]
+    model = read_architecture(keys, layers, rope_dim, context)
+    return replace(model, rope=replace(model.rope, interleaved=keys.flag("rope_interleave")))

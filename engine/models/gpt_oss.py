@@ -1,0 +1,49 @@
+"""gpt-oss: attention sinks, a window on every other layer, biases, and a clamped SwiGLU."""
+
+from dataclasses import replace
+
+from nibble.engine.layers.shapes import Architecture, LayerShape, MoEShape
+from nibble.engine.models.common import read_architecture, read_attention, read_router, with_windows
+from nibble.engine.models.keys import Keys
+from nibble.kernels.specs import Activation
+
+DEFAULTS = {
+    "vocab_size": 201_088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "attention_bias": True,
+    "sliding_window": 128,
+    "max_position_embeddings": 131_072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 150_000.0,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+}
+DEFAULT_SCALING = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
+SWIGLU_ALPHA = 1.702
+
+
+def describe(keys: Keys, context: int | None) -> Architecture:
+    rope = keys.section("rope_parameters")
+    if not rope.has("rope_type"):
+        keys = Keys({**keys.values, "rope_parameters": {**DEFAULT_SCALING, **rope.values}})
+    if keys.positive("swiglu_alpha", SWIGLU_ALPHA) != SWIGLU_ALPHA:
+        keys.refuse("swiglu_alpha", str(SWIGLU_ALPHA))
+    attention = replace(read_attention(keys), sinks=True)
+    router = read_router(keys, "num_experts", "num_local_experts")
+    moe = MoEShape(
+        replace(router, modules=("router",), bias=True),
+        keys.count("intermediate_size"),
+        activation=Activation("clamped_swiglu", keys.positive("swiglu_limit", 7.0)),
+    )
+    layers = [LayerShape(each, moe) for each in with_windows(keys, attention, lambda i: i % 2 == 0)]
+    return read_architecture(keys, layers, attention.head_dim, context)

@@ -1,0 +1,78 @@
+"""Checked access to config.json."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from nibble.engine.errors import CheckpointError
+
+
+class Keys:
+    """A key that is absent takes its default; one that is null, where that is allowed, is off."""
+
+    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+        self.values, self.prefix = values, prefix
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Keys":
+        return Keys({**defaults, **self.values}, self.prefix)
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def spelling(self, *keys: str) -> str:
+        """The first of these that is set. List the one that has a default last."""
+        return next((key for key in keys if self.has(key)), keys[-1])
+
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+        value = self._get(key, default)
+        if not (_is_number(value) and value == int(value) and value >= least):
+            self.refuse(key, f"a whole number of at least {least}")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default)
+        if not (_is_number(value) and value >= 0):
+            self.refuse(key, "a number that is not negative")
+        return float(value)
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default)
+        if not (_is_number(value) and value > 0):
+            self.refuse(key, "a number above 0")
+        return float(value)
+
+    def flag(self, key: str) -> bool:
+        value = self._get(key, False)
+        if value not in (True, False):
+            self.refuse(key, "true or false")
+        return bool(value)
+
+    def choice(self, key: str, allowed: Sequence[str], default: str | None = None) -> str:
+        value = self._get(key, default)
+        if value not in allowed:
+            self.refuse(key, f"one that Nibble supports: {', '.join(allowed)}")
+        return value
+
+    def items(self, key: str, kind: type) -> list[Any]:
+        value = self._get(key, [])
+        if not (isinstance(value, list) and all(type(item) is kind for item in value)):
+            self.refuse(key, f"a list of {kind.__name__}")
+        return value
+
+    def section(self, key: str) -> "Keys":
+        value = self._get(key, {})
+        if not isinstance(value, Mapping):
+            self.refuse(key, "an object")
+        return Keys(value, f"{self.prefix}{key}.")
+
+    def refuse(self, key: str, wanted: str) -> NoReturn:
+        found = json.dumps(self.values[key], default=str)[:200] if key in self.values else "missing"
+        raise CheckpointError(f"config.json: {self.prefix}{key} is {found}, but must be {wanted}")
+
+    def _get(self, key: str, default: Any) -> Any:
+        return self.values[key] if self.has(key) else default
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)

@@ -1,0 +1,87 @@
+"""From a model's name to one rank's share of it."""
+
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from nibble.engine.checkpoint import hub
+from nibble.engine.checkpoint.config import read_config
+from nibble.engine.checkpoint.source import open_weights
+from nibble.engine.config import EngineConfig
+from nibble.engine.errors import ConfigError
+from nibble.engine.layers.builder import Builder
+from nibble.engine.layers.decoder import Layer, Model
+from nibble.engine.layers.shapes import Architecture
+from nibble.engine.models.families import describe
+from nibble.engine.models.keys import Keys
+from nibble.engine.parallel.group import Ranks
+from nibble.kernels.backend import Backend
+
+logger = logging.getLogger(__name__)
+
+DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "float32": torch.float32,
+    "float": torch.float32,
+}
+
+
+def load_model(
+    config: EngineConfig, ranks: Ranks, device: torch.device, triton: bool | None = None
+) -> Model:
+    """`triton` is the `Backend`'s. The config is checked before any weights are downloaded."""
+    where: dict[str, Any] = {"revision": config.revision, "download_dir": config.download_dir}
+    folder = hub.locate(config.model, weights=False, **where)
+    hf_config = read_config(folder, config.hf_overrides)
+    architecture = describe(hf_config, config.max_model_len)
+    dtype = choose_dtype(config.dtype, hf_config, device)
+    backend = Backend(device, dtype, config.moe_backend, triton)
+    if config.load_format != "dummy":
+        folder = hub.locate(config.model, weights=True, **where)
+
+    started, first = time.perf_counter(), ranks.attention.rank == 0
+    weights = open_weights(config, folder, hf_config, dtype, device)
+    build = Builder(architecture, weights, backend, ranks, config.enable_expert_parallel)
+    model = _build(build, architecture, show_progress=first)
+    if first:
+        logger.info(
+            "Loaded %s in %.1f s: %.2f GiB of weights%s, computing in %s on %s",
+            hf_config["model_type"],
+            time.perf_counter() - started,
+            model.weight_bytes / 2**30,
+            " on rank 0" if ranks.attention.size > 1 else "",
+            str(dtype).removeprefix("torch."),
+            device,
+        )
+        for line in backend.choices():
+            logger.info("%s", line)
+        weights.finish()
+    return model
+
+
+def choose_dtype(asked: str, hf_config: Mapping[str, Any], device: torch.device) -> torch.dtype:
+    """`auto` is the checkpoint's type, except that a GPU runs float32 checkpoints in 16 bits."""
+    if asked in DTYPES:
+        return DTYPES[asked]
+    if asked != "auto":
+        raise ConfigError(f"--dtype is {asked!r}, but must be one of: auto, {', '.join(DTYPES)}")
+    saved = DTYPES[Keys(hf_config).choice("dtype", list(DTYPES), "bfloat16")]
+    if device.type != "cuda" or saved == torch.float16:
+        return saved
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 else torch.float16
+
+
+def _build(build: Builder, architecture: Architecture, show_progress: bool) -> Model:
+    count = len(architecture.layers)
+    for draft in range(count, count + architecture.num_draft_layers):
+        build.weights.skip(f"model.layers.{draft}.")
+    with tqdm(architecture.layers, "Loading", unit="layer", disable=not show_progress) as shapes:
+        layers = (Layer(build, index, shape) for index, shape in enumerate(shapes))
+        return Model(build, architecture, layers)

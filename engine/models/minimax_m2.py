@@ -1,0 +1,37 @@
+"""MiniMax-M2: Mixtral's experts with sigmoid routing, and a QK norm that spans all heads."""
+
+from dataclasses import replace
+
+from nibble.engine.layers.shapes import Architecture, LayerShape
+from nibble.engine.models.common import layer_indices, read_architecture, read_attention
+from nibble.engine.models.keys import Keys
+from nibble.engine.models.mixtral import read_moe
+
+DEFAULTS = {
+    "vocab_size": 200_064,
+    "hidden_size": 3072,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 62,
+    "num_attention_heads": 48,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 196_608,
+    "rope_theta": 5_000_000.0,
+    "use_qk_norm": True,
+    "use_routing_bias": True,
+    "num_local_experts": 256,
+    "num_experts_per_tok": 8,
+}
+
+
+def describe(keys: Keys, context: int | None) -> Architecture:
+    keys.choice("qk_norm_type", ["per_layer"], "per_layer")
+    keys.choice("scoring_func", ["sigmoid"], "sigmoid")
+    attention = read_attention(keys)
+    if keys.flag("use_qk_norm"):
+        attention = replace(attention, qk_norm="all_heads")
+    moe = read_moe(keys)
+    choice_bias = "e_score_correction_bias" if keys.flag("use_routing_bias") else None
+    moe = replace(moe, router=replace(moe.router, scoring="sigmoid", choice_bias=choice_bias))
+    layers = [LayerShape(attention, moe) for _ in layer_indices(keys)]
+    return read_architecture(keys, layers, attention.head_dim, context)

@@ -1,0 +1,53 @@
+"""Qwen1.5-MoE and Qwen2-MoE: a shared expert behind a gate of its own."""
+
+from dataclasses import replace
+
+from nibble.engine.layers.shapes import Architecture, LayerShape, MLPShape, MoEShape
+from nibble.engine.models.common import (
+    layer_indices,
+    read_architecture,
+    read_attention,
+    read_router,
+    with_windows,
+)
+from nibble.engine.models.keys import Keys
+
+DEFAULTS = {
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "max_position_embeddings": 32_768,
+    "qkv_bias": True,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+    "moe_intermediate_size": 1408,
+    "shared_expert_intermediate_size": 5632,
+    "num_experts": 60,
+    "num_experts_per_tok": 4,
+}
+
+
+def describe(keys: Keys, context: int | None) -> Architecture:
+    attention = replace(read_attention(keys), qkv_bias=keys.flag("qkv_bias"), out_bias=False)
+    sliding, last = keys.flag("use_sliding_window"), keys.count("max_window_layers", 0, least=0)
+    attentions = with_windows(keys, attention, lambda i: sliding and i % 2 == 0 and i < last)
+    shared_width = keys.count("shared_expert_intermediate_size", 0, least=0)
+    shared = MLPShape(shared_width, "shared_expert") if shared_width else None
+    layers = map(LayerShape, attentions, read_feed_forwards(keys, shared))
+    return read_architecture(keys, layers, attention.head_dim, context)
+
+
+def read_feed_forwards(keys: Keys, shared: MLPShape | None = None) -> list[MLPShape | MoEShape]:
+    router = read_router(keys, "num_local_experts", "num_experts")
+    moe = MoEShape(
+        replace(router, renormalize=keys.flag("norm_topk_prob")),
+        keys.count("moe_intermediate_size"),
+        shared=shared,
+        shared_gate="shared_expert_gate" if shared else None,
+    )
+    mlp = MLPShape(keys.count("intermediate_size"))
+    dense, every = keys.items("mlp_only_layers", int), keys.count("decoder_sparse_step", 1)
+    return [mlp if i in dense or (i + 1) % every else moe for i in layer_indices(keys)]

@@ -1,0 +1,26 @@
+"""Dense Qwen3."""
+
+from dataclasses import replace
+
+from nibble.engine.layers.shapes import Architecture, LayerShape, MLPShape
+from nibble.engine.models.common import read_architecture, read_attention, with_windows
+from nibble.engine.models.keys import Keys
+
+DEFAULTS = {
+    "vocab_size": 151_936,
+    "intermediate_size": 22_016,
+    "num_key_value_heads": 32,
+    "head_dim": 128,
+    "max_position_embeddings": 32_768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+
+
+def describe(keys: Keys, context: int | None) -> Architecture:
+    attention = replace(read_attention(keys), qk_norm="each_head")
+    sliding, first = keys.flag("use_sliding_window"), keys.count("max_window_layers", 0, least=0)
+    mlp = MLPShape(keys.count("intermediate_size"))
+    attentions = with_windows(keys, attention, lambda i: sliding and i >= first)
+    layers = [LayerShape(each, mlp) for each in attentions]
+    return read_architecture(keys, layers, attention.head_dim, context)

@@ -1,0 +1,28 @@
+"""Qwen3-MoE."""
+
+from dataclasses import replace
+
+from nibble.engine.layers.shapes import Architecture, LayerShape
+from nibble.engine.models.common import read_architecture, read_attention, with_windows
+from nibble.engine.models.keys import Keys
+from nibble.engine.models.qwen2_moe import read_feed_forwards
+
+DEFAULTS = {
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 32_768,
+    "sliding_window": 4096,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
+
+
+def describe(keys: Keys, context: int | None) -> Architecture:
+    attention = replace(read_attention(keys), qk_norm="each_head")
+    attentions = with_windows(keys, attention, lambda _: keys.flag("use_sliding_window"))
+    layers = map(LayerShape, attentions, read_feed_forwards(keys))
+    return read_architecture(keys, layers, attention.head_dim, context)
