@@ -27,7 +27,7 @@ from nibble.engine.process import EngineProcess
 from nibble.engine.protocol import Abort, Grammar, Load, Report, Request, ResetPrefixCache, Submit
 from nibble.engine.text.files import load_text
 
-logger = logging.getLogger("nibble")
+logger = logging.getLogger(__name__)
 
 
 class Client:

@@ -1,0 +1,307 @@
+"""The offline interface, called as vLLM's is."""
+
+import dataclasses
+import difflib
+import itertools
+import logging
+import os
+import queue
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NotRequired, TypedDict
+
+from tqdm.auto import tqdm
+
+from nibble.engine import log
+from nibble.engine.client import Client
+from nibble.engine.config import EngineConfig
+from nibble.engine.errors import ConfigError, RequestError
+from nibble.engine.generation import Generation
+from nibble.engine.outputs import CompletionOutput, Delta, RequestOutput
+from nibble.engine.params import SamplingParams, refuse
+from nibble.engine.prepare import Prepared
+from nibble.engine.text.chat import Json, read_template
+
+logger = logging.getLogger(__name__)
+
+# vLLM's keywords that tune its internals, and so cannot change a result.
+_TUNING = {
+    "allowed_local_media_path",
+    "async_scheduling",
+    "attention_backend",
+    "compilation_config",
+    "cpu_offload_gb",
+    "disable_cascade_attn",
+    "disable_custom_all_reduce",
+    "disable_log_stats",
+    "distributed_executor_backend",
+    "enable_chunked_prefill",
+    "enable_sleep_mode",
+    "guided_decoding_backend",
+    "limit_mm_per_prompt",
+    "max_parallel_loading_workers",
+    "max_seq_len_to_capture",
+    "mm_processor_kwargs",
+    "model_impl",
+    "scheduling_policy",
+    "served_model_name",
+    "speculative_config",
+    "structured_outputs_config",
+    "swap_space",
+    "use_tqdm_on_load",
+}
+# vLLM's keywords of which Nibble has only these values.
+_FIXED: dict[str, tuple[Any, ...]] = {
+    "convert": ("auto", "none"),
+    "data_parallel_size": (1,),
+    "enable_lora": (False,),
+    "kv_cache_dtype": ("auto",),
+    "logprobs_mode": ("raw_logprobs",),
+    "pipeline_parallel_size": (1,),
+    "runner": ("auto", "generate"),
+    "task": ("auto", "generate"),
+    "tokenizer_mode": ("auto", "hf", "slow"),
+}
+
+Progress = bool | Callable[..., tqdm]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    cache_salt: NotRequired[str]
+
+
+Prompt = str | list[int] | TextPrompt | TokensPrompt
+
+
+class LLM:
+    """A model and its engine. The keywords are the fields of EngineConfig.
+
+    The engine runs in processes of its own, which end with `close()`, with this object or with
+    the script.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        log.configure()
+        self._client = Client(_engine_config(model, options))
+        self._close = weakref.finalize(self, self._client.close)
+        self._request_ids = itertools.count()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: Progress = True,
+        lora_request: None = None,
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """One output for each prompt, in their order. If any is bad, none is run."""
+        single = isinstance(prompts, str | dict)
+        batch: list[Any] = [prompts] if single else list(prompts)  # type: ignore[arg-type]
+        if batch and hasattr(batch[0], "__index__") and not hasattr(batch[0], "__len__"):
+            batch = [batch]
+        return self._run(batch, sampling_params, use_tqdm, lora_request, priority, True)
+
+    def chat(
+        self,
+        messages: Sequence[Json] | Sequence[Sequence[Json]],
+        sampling_params: Params = None,
+        use_tqdm: Progress = True,
+        lora_request: None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",  # content is always text here
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Json] | None = None,
+        chat_template_kwargs: Json | None = None,
+    ) -> list[RequestOutput]:
+        """As `generate`, for one conversation or a list of them."""
+        chats: Any = messages if all(isinstance(m, list | tuple) for m in messages) else [messages]
+        render = partial(
+            self._client.render_chat,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template=chat_template and read_template(chat_template),
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        prompts = [render(chat) for chat in chats]
+        return self._run(prompts, sampling_params, use_tqdm, lora_request, None, False)
+
+    def get_tokenizer(self) -> Any:
+        """transformers' tokenizer."""
+        if self._client.tokenizer is None:
+            raise ConfigError("with skip_tokenizer_init there is no tokenizer")
+        return self._client.tokenizer.hf
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Those of generation_config.json, which a call without parameters uses."""
+        return SamplingParams(**self._client.defaults)
+
+    def reset_prefix_cache(self) -> bool:
+        self._client.reset_prefix_cache()
+        return True
+
+    def close(self) -> None:
+        """Stop the engine and free its memory."""
+        self._close()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(
+        self,
+        prompts: list[Any],
+        params: Params,
+        use_tqdm: Progress,
+        lora_request: None,
+        priority: Sequence[int] | None,
+        add_special_tokens: bool,
+    ) -> list[RequestOutput]:
+        if lora_request is not None:
+            raise RequestError("Nibble has no LoRA: merge the adapter first", "lora_request")
+        if params is None:
+            params = self.get_default_sampling_params()
+        rows = zip(
+            prompts,
+            _one_each("sampling_params", params, len(prompts)),
+            _one_each("priority", priority or 0, len(prompts)),
+            strict=True,
+        )
+        batch = []
+        for number, row in enumerate(rows):
+            try:
+                batch.append(self._prepare(*row, add_special_tokens))
+            except RequestError as error:
+                where = f"prompt {number}: " if len(prompts) > 1 else ""
+                raise RequestError(f"{where}{error}", error.param) from None
+        return self._complete(batch, use_tqdm) if batch else []
+
+    def _prepare(
+        self, prompt: Any, params: SamplingParams, priority: int, add_special_tokens: bool
+    ) -> Prepared:
+        if not isinstance(params, SamplingParams):
+            raise refuse("sampling_params", "nibble.engine's SamplingParams", params)
+        given = prompt if isinstance(prompt, dict) else {"prompt": prompt}
+        known = ("prompt_token_ids", "prompt", "cache_salt")
+        if unknown := [key for key, value in given.items() if key not in known and value]:
+            raise refuse("prompt", "text or token ids alone", unknown[0])
+        prepared = self._client.prepare(
+            given.get("prompt_token_ids", given.get("prompt")),
+            params,
+            add_special_tokens=add_special_tokens,
+            cache_salt=given.get("cache_salt"),
+            priority=priority,
+        )
+        text = given.get("prompt")
+        return dataclasses.replace(prepared, prompt=text) if isinstance(text, str) else prepared
+
+    def _complete(self, batch: list[Prepared], use_tqdm: Progress) -> list[RequestOutput]:
+        ended: queue.SimpleQueue[_Collector] = queue.SimpleQueue()
+        collectors = [_Collector(prepared, ended.put) for prepared in batch]
+        make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
+        generations: list[Generation] = []
+        with make_bar(total=len(batch), desc="Processed prompts", dynamic_ncols=True) as bar:
+            try:
+                generations = self._client.submit_all(list(zip(batch, collectors, strict=True)))
+                _wait(ended, collectors, bar)
+            finally:  # after an error or Ctrl-C, the next call finds the engine idle
+                self._client.abort(*generations)
+        return [
+            collector.output(str(next(self._request_ids)), generation)
+            for collector, generation in zip(collectors, generations, strict=True)
+        ]
+
+
+class _Collector:
+    """Keeps one prompt's deltas, and hands itself to `on_end` after the last."""
+
+    def __init__(self, prepared: Prepared, on_end: Callable[["_Collector"], None]) -> None:
+        self.deltas: list[list[Delta]] = [[] for _ in prepared.choices]
+        self.error: Exception | None = None
+        self._num_open = len(prepared.choices)
+        self._on_end = on_end
+
+    def __call__(self, delta: Delta) -> None:
+        self.deltas[delta.index].append(delta)
+        if delta.finish_reason:
+            self._num_open -= 1
+            self.error = delta.error
+            if self.error or not self._num_open:
+                self._on_end(self)
+
+    def output(self, request_id: str, generation: Generation) -> RequestOutput:
+        return RequestOutput(
+            request_id=request_id,
+            prompt=generation.prepared.prompt,
+            prompt_token_ids=generation.prepared.prompt_token_ids,
+            prompt_logprobs=generation.prompt_logprobs,
+            outputs=[_joined(deltas) for deltas in self.deltas],
+            finished=True,
+            num_cached_tokens=generation.num_cached_tokens,
+        )
+
+
+def _wait(ended: "queue.SimpleQueue[_Collector]", collectors: list[_Collector], bar: tqdm) -> None:
+    num_tokens = 0
+    for _ in collectors:
+        collector = ended.get()
+        if collector.error:
+            raise collector.error
+        num_tokens += sum(deltas[-1].num_tokens for deltas in collector.deltas)
+        if elapsed := bar.format_dict["elapsed"]:
+            bar.set_postfix_str(f"output: {num_tokens / elapsed:,.0f} tokens/s", refresh=False)
+        bar.update()
+
+
+def _joined(deltas: list[Delta]) -> CompletionOutput:
+    last = deltas[-1]
+    text = "".join(delta.text for delta in deltas)
+    ids = [token for delta in deltas for token in delta.token_ids]
+    logprobs = total = None
+    if last.logprobs is not None:
+        logprobs = [entry for delta in deltas for entry in delta.logprobs or ()]
+        total = sum(entry[token].logprob for entry, token in zip(logprobs, ids, strict=True))
+    return CompletionOutput(
+        last.index, text, ids, total, logprobs, last.finish_reason, last.stop_reason
+    )
+
+
+def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise RequestError(f"{name} has {len(value)} entries for {count} prompts", name)
+    return value
+
+
+def _engine_config(model: str | os.PathLike[str], options: dict[str, Any]) -> EngineConfig:
+    names = [field.name for field in dataclasses.fields(EngineConfig)]
+    fields, ignored = {}, []
+    for name, value in options.items():
+        if name in _TUNING:
+            ignored.append(name)
+        elif name in _FIXED:
+            if value is not None and value not in _FIXED[name]:
+                fix = "use tensor_parallel_size" if "parallel" in name else "leave it out"
+                raise ConfigError(f"Nibble does not have {name}={value!r}: {fix}")
+        elif name not in names:
+            close = difflib.get_close_matches(name, names, n=1)
+            hint = f"did you mean {close[0]}?" if close else "leave it out"
+            raise ConfigError(f"LLM has no keyword {name}: {hint}")
+        elif value is not None:
+            fields[name] = value
+    if ignored:
+        logger.warning("Ignoring %s, which only tune vLLM's internals", ", ".join(ignored))
+    return EngineConfig(os.fspath(model), **fields)

@@ -1,0 +1,150 @@
+"""What the client reads of a model: its tokenizer, chat template and generation defaults."""
+
+import codecs
+import contextlib
+import logging
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from nibble.engine.checkpoint.config import read_config, read_json
+from nibble.engine.checkpoint.hub import locate
+from nibble.engine.config import EngineConfig
+from nibble.engine.errors import CheckpointError, ConfigError, RequestError
+from nibble.engine.params import SamplingParams
+from nibble.engine.text.chat import ChatTemplate, read_template
+from nibble.engine.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", *_PENALTIES, "max_new_tokens")
+_VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.tiktoken", "token*.py")
+_SETTINGS = ("config.json", "tokenizer*.json", "*_tokens*.json", "vocab.json")
+
+
+@dataclass(frozen=True)
+class ModelText:
+    tokenizer: Tokenizer | None
+    template: ChatTemplate | None
+    model_type: str
+    eos_token_ids: frozenset[int]
+    defaults: dict[str, Any]  # fields of SamplingParams
+
+
+def load_text(config: EngineConfig) -> ModelText:
+    started = time.monotonic()
+    override = read_template(config.chat_template) if config.chat_template else None
+    folder = _locate(config.model, config.revision, config)
+    hf_config = read_config(folder, config.hf_overrides)
+    own_file = folder / "generation_config.json"
+    generation = read_json(own_file) if own_file.exists() else {}
+    defaults = _defaults(config, generation)
+    # Whatever generation_config says about sampling, the model still ends its turns as trained.
+    eos = [hf_config.get("eos_token_id"), generation.get("eos_token_id")]
+    eos.append(config.override_generation_config.get("eos_token_id"))
+
+    tokenizer = template = None
+    if not config.skip_tokenizer_init:
+        if config.tokenizer or config.tokenizer_revision:
+            name = config.tokenizer or config.model
+            revision = config.revision if name == config.model else None
+            folder = _locate(name, config.tokenizer_revision or revision, config)
+        tokenizer = load_tokenizer(folder, config.trust_remote_code)
+        template = ChatTemplate(tokenizer.hf, override and _compiles(override))
+        eos.append(tokenizer.hf.eos_token_id)
+        logger.info("Loaded the tokenizer in %.1f s", time.monotonic() - started)
+    ids = [id_ for value in eos for id_ in (value if isinstance(value, list) else [value])]
+    eos_ids = frozenset(id_ for id_ in ids if isinstance(id_, int))
+    return ModelText(tokenizer, template, hf_config.get("model_type", ""), eos_ids, defaults)
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
+    # Without its files, transformers would quietly build a tokenizer that knows no words.
+    if not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
+        raise CheckpointError(
+            f"{folder} holds no tokenizer: name one with --tokenizer, or send token ids with "
+            "--skip-tokenizer-init"
+        )
+    import transformers  # takes seconds, so the engine has been started first
+
+    try:
+        with _without_byte_order_marks(folder) as readable:
+            hf = transformers.AutoTokenizer.from_pretrained(
+                readable, trust_remote_code=trust_remote_code
+            )
+        return Tokenizer(hf)
+    except Exception as error:
+        if not trust_remote_code and "trust_remote_code" in str(error):
+            raise ConfigError(
+                f"the tokenizer in {folder} is Python code from the model's repository: if you "
+                "trust it, pass --trust-remote-code"
+            ) from None
+        cause = " ".join(str(error).split())[:300]
+        raise CheckpointError(
+            f"the tokenizer in {folder} cannot be loaded ({type(error).__name__}: {cause}): "
+            "download its files again, or name another with --tokenizer"
+        ) from None
+
+
+def _locate(name: str, revision: str | None, config: EngineConfig) -> Path:
+    return locate(name, revision=revision, download_dir=config.download_dir, weights=False)
+
+
+def _defaults(config: EngineConfig, models_own: dict[str, Any]) -> dict[str, Any]:
+    if config.generation_config in ("auto", "vllm"):
+        settings = models_own if config.generation_config == "auto" else {}
+    else:
+        path = Path(config.generation_config).expanduser()
+        settings = read_json(path if path.is_file() else path / "generation_config.json")
+    settings = settings | config.override_generation_config
+    defaults = {name: settings[name] for name in _DEFAULTS if settings.get(name) is not None}
+    if "max_new_tokens" in defaults:
+        defaults["max_tokens"] = defaults.pop("max_new_tokens")
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise ConfigError(
+            f"in the generation config, {error}: correct it with --override-generation-config"
+        ) from None
+    if defaults:
+        logger.info("Sampling defaults from the generation config: %s", defaults)
+    return defaults
+
+
+def _compiles(source: str) -> str:
+    """A slip in the user's own template should stop the launch rather than fail every chat."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        render_jinja_template([], chat_template=source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(f"chat_template, line {error.lineno}: {error.message}") from None
+    return source
+
+
+@contextlib.contextmanager
+def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
+    """Some editors start a file with one, and transformers then cannot parse it."""
+    files = (path for pattern in _SETTINGS for path in folder.glob(pattern))
+    marked = {path for path in files if _starts_with(path, codecs.BOM_UTF8)}
+    if not marked:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for path in folder.iterdir():
+            if path in marked:
+                Path(copy, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            else:
+                Path(copy, path.name).symlink_to(path.resolve())
+        yield Path(copy)
+
+
+def _starts_with(path: Path, prefix: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(prefix)) == prefix

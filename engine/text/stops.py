@@ -1,0 +1,47 @@
+"""Stop strings in a stream of text."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+
+class StopStrings:
+    """Passes text on, holding back only an end that may grow into a stop string."""
+
+    def __init__(self, stops: Sequence[str], include: bool) -> None:
+        self.matched: str | None = None
+        self._stops = sorted(stops)
+        self._initials = {stop[0] for stop in stops}
+        self._include = include  # the stop string itself in the text
+        self._held = ""
+
+    def feed(self, text: str, may_stop: bool = True) -> str:
+        """The text that is now safe to send. A stop string that ends in text fed with
+        may_stop=False is ordinary text."""
+        if not self._held and self._initials.isdisjoint(text):
+            return text
+        seen, text = len(self._held), self._held + text
+        if may_stop and (match := self._first_match(text, seen)):
+            end, start = match
+            self.matched, self._held = text[start:end], ""
+            return text[: end if self._include else start]
+        safe = self._safe_length(text)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    def _first_match(self, text: str, seen: int) -> tuple[int, int] | None:
+        """(end, start) of the stop that is complete first, however the text was cut into tokens."""
+        starts = ((text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stops)
+        return min(((at + len(stop), at) for at, stop in starts if at >= 0), default=None)
+
+    def _safe_length(self, text: str) -> int:
+        for at, character in enumerate(text):
+            if character in self._initials:
+                tail = text[at:]
+                following = bisect_left(self._stops, tail)
+                if following < len(self._stops) and self._stops[following].startswith(tail):
+                    return at
+        return len(text)

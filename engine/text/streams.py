@@ -1,0 +1,68 @@
+"""Text from tokens, one at a time. A character is never split, and the pieces join to the whole."""
+
+import codecs
+from collections.abc import Callable, Container, Mapping, Sequence
+
+REPLACEMENT = "\ufffd"
+
+
+class ByteStream:
+    """For a vocabulary in which each token stands for fixed bytes, as nearly all do.
+
+    tokenizers' DecodeStream decodes a window again for each token and cannot be flushed; this
+    is one look-up and one call into the UTF-8 codec.
+    """
+
+    def __init__(self, spelling: Mapping[int, bytes], hidden_ids: Container[int]) -> None:
+        self._spelling = spelling
+        self._hidden_ids = hidden_ids
+        self._pending = b""  # the start of a character
+
+    def step(self, token: int) -> str:
+        if token in self._hidden_ids:
+            return ""
+        data = self._pending + self._spelling[token]
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._pending = data[used:]
+        return text
+
+    def flush(self) -> str:
+        pending, self._pending = self._pending, b""
+        return pending.decode(errors="replace")
+
+
+class WindowStream:
+    """For any tokenizer: new text is what the latest tokens add to those just before them."""
+
+    _CONTEXT = 4  # prompt tokens that decide whether the output starts with a space
+    _LONGEST_WAIT = 64  # tokens; keeps an endless run of invalid bytes from costing its square
+
+    def __init__(
+        self,
+        decode: Callable[[Sequence[int]], str],
+        prompt: Sequence[int],
+        hidden_ids: Container[int],
+    ) -> None:
+        self._decode = decode
+        self._hidden_ids = hidden_ids
+        self._context = list(prompt[-self._CONTEXT :])
+        if decode(self._context).endswith(REPLACEMENT):
+            self._context = []
+        self._pending: list[int] = []
+
+    def step(self, token: int) -> str:
+        if token in self._hidden_ids:
+            return ""
+        self._pending.append(token)
+        text = self._pending_text()
+        if (not text or text.endswith(REPLACEMENT)) and len(self._pending) < self._LONGEST_WAIT:
+            return ""
+        self._context, self._pending = self._pending, []
+        return text
+
+    def flush(self) -> str:
+        text, self._pending = self._pending_text(), []
+        return text
+
+    def _pending_text(self) -> str:
+        return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
