@@ -1,7 +1,27 @@
 """The engine's options, under vLLM's names. `LLM` takes them as keywords, the server as flags."""
 
-from dataclasses import dataclass, field
-from typing import Any
+import json
+import numbers
+import os
+from dataclasses import dataclass, field, fields
+from typing import Any, get_args, get_origin
+
+from nibble.engine.errors import ConfigError
+
+_CHOICES = {
+    "load_format": ("auto", "safetensors", "dummy"),
+    "device": ("auto", "cuda", "cpu"),
+    "dtype": ("auto", "bfloat16", "float16", "float32"),
+    "distributed_backend": ("auto", "nccl", "gloo"),
+}
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_RANGES = {  # every other whole number is at least 1
+    "seed": (-(2**63), 2**63 - 1),
+    "max_logprobs": (-1, 2**63 - 1),
+    "node_rank": (0, 2**63 - 1),
+    "master_port": (1, 65535),
+}
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
 @dataclass(frozen=True)
@@ -45,8 +65,86 @@ class EngineConfig:
     # Ranks
     tensor_parallel_size: int = 1
     enable_expert_parallel: bool = False
+    distributed_backend: str = "auto"  # nccl on GPUs, else gloo; with gloo, ranks may share a GPU
     nnodes: int = 1
     node_rank: int = 0
     master_addr: str = "127.0.0.1"
     master_port: int = 29501
     distributed_timeout_seconds: float = 300.0
+
+    def __post_init__(self) -> None:
+        dtype = str(self.dtype).removeprefix("torch.")
+        object.__setattr__(self, "dtype", _DTYPE_ALIASES.get(dtype, dtype))
+        for option in fields(self):
+            value = _plain(option.name, getattr(self, option.name), option.type)
+            object.__setattr__(self, option.name, value)
+            _check_value(option.name, value)
+        self._check_together()
+
+    def ranks_of(self, node_rank: int) -> range:
+        """A host's ranks. Where they do not divide evenly, the first hosts take one more."""
+        share, extra = divmod(self.tensor_parallel_size, self.nnodes)
+        first = node_rank * share + min(node_rank, extra)
+        return range(first, first + share + (node_rank < extra))
+
+    def _check_together(self) -> None:
+        if self.node_rank >= self.nnodes:
+            raise ConfigError(
+                f"--node-rank {self.node_rank} must be below --nnodes, which is {self.nnodes}"
+            )
+        if self.nnodes > self.tensor_parallel_size:
+            raise ConfigError(
+                f"--nnodes {self.nnodes} needs a --tensor-parallel-size of at least that, not "
+                f"{self.tensor_parallel_size}: it counts the ranks of all hosts together"
+            )
+        if self.distributed_backend == "nccl" and self.device == "cpu":
+            raise ConfigError("--distributed-backend nccl needs GPUs; with --device cpu use gloo")
+
+
+def flag(name: str) -> str:
+    """An option as the command line spells it."""
+    return "--" + name.replace("_", "-")
+
+
+def _plain(name: str, value: Any, annotation: Any) -> Any:
+    """The value as a built-in type, which can travel to the ranks: a Path or numpy's int cannot."""
+    if get_origin(annotation) is dict:
+        return _plain_mapping(name, value)
+    kind, *optional = get_args(annotation) or [annotation]
+    if value is None and optional:
+        return None
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    accepted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
+    if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
+        raise ConfigError(f"{flag(name)} must be {_KINDS[kind]}, not {value!r}")
+    return kind(value)
+
+
+def _plain_mapping(name: str, value: Any) -> dict[str, Any]:
+    try:
+        if value is None or isinstance(value, dict):
+            return json.loads(json.dumps(value or {}))
+    except (TypeError, ValueError):
+        pass
+    raise ConfigError(f"{flag(name)} must be a JSON object, not {value!r}")
+
+
+def _check_value(name: str, value: Any) -> None:
+    need = None
+    if name in _CHOICES and value not in _CHOICES[name]:
+        need = f"one of {', '.join(_CHOICES[name])}"
+    elif name in ("model", "master_addr") and not value.strip():
+        need = "given"
+    elif name == "gpu_memory_utilization" and not 0 < value <= 1:
+        need = "above 0 and at most 1"
+    elif name == "distributed_timeout_seconds" and not value > 0:
+        need = "above 0"
+    elif name == "block_size" and (value < 1 or value & (value - 1)):
+        need = "a power of two"
+    elif type(value) is int:
+        low, high = _RANGES.get(name, (1, 2**63 - 1))
+        if not low <= value <= high:
+            need = f"at least {low}" if value < low else f"at most {high}"
+    if need:
+        raise ConfigError(f"{flag(name)} must be {need}, not {value!r}")

@@ -1,0 +1,204 @@
+"""A thread in the parent process of each host, which owns that host's ranks from start to end.
+
+A rank that fails reports it and then keeps still, so its neighbours notice nothing. Only a sudden
+death breaks their connections, and therefore an unforeseen exception is held back for a moment, in
+case news of a death follows. The first host hears of every fault and tells the others the cause.
+"""
+
+import logging
+import math
+import os
+import select
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from nibble.engine.channel import Channel
+from nibble.engine.config import EngineConfig
+from nibble.engine.errors import NibbleError
+from nibble.engine.parallel.hosts import Wiring, join_hosts
+from nibble.engine.parallel.messages import Fault, Pulse, Stop
+from nibble.engine.parallel.spawn import Child, end_ranks, start_ranks
+from nibble.engine.parallel.watch import PULSE_SECONDS, Watch
+from nibble.engine.protocol import Ready
+
+logger = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.1
+_ECHO_SECONDS = 1.5  # how long an exception waits for the death that may have caused it
+_VERDICT_SECONDS = 3.0  # how long another host waits for the first to name the cause
+
+
+class Supervisor:
+    def __init__(self, config: EngineConfig, module: str) -> None:
+        self.ready: Ready | None = None
+        self.failure: str | None = None
+        self.settled = threading.Event()  # ready, or ended
+        self.ended = threading.Event()  # no rank is left, and `failure` is final
+        self.children: list[Child] = []
+        ours, self._client_end = socket.socketpair()
+        self.channel = Channel(ours)  # to rank 0
+        self._config = config
+        self._module = module
+        self._pid = os.getpid()
+        self._wiring = Wiring()
+        self._stopping = threading.Event()
+        self._fault: Fault | None = None
+        self._deadline = math.inf
+        self._pulses: dict[int, Pulse] = {}  # the latest from each of our own ranks
+        self._gone: set[Channel] = set()
+        # The first host watches every rank. The others watch the first host, as "rank 0".
+        watched = range(1 if config.node_rank else config.tensor_parallel_size)
+        self._watch = Watch(watched, config.distributed_timeout_seconds)
+        self._thread = threading.Thread(target=self._run, name="nibble-supervisor", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        if os.getpid() != self._pid:
+            return  # a forked copy does not own the ranks
+        self._stopping.set()
+        if threading.current_thread() is not self._thread:  # the collector runs on any thread
+            self.ended.wait()
+
+    def _run(self) -> None:
+        try:
+            join_hosts(self._config, self._wiring, self._stopping)
+            if not self._stopping.is_set():
+                for child in start_ranks(
+                    self._config, self._module, self._wiring, self._client_end
+                ):
+                    self.children.append(child)
+                self._supervise()
+        except NibbleError as error:
+            self.failure = str(error)
+        except Exception as error:
+            logger.exception("The ranks' supervisor failed")
+            self.failure = f"cannot run the engine's processes: {type(error).__name__}: {error}"
+        finally:
+            try:
+                self._clean_up()
+            finally:
+                self.ended.set()
+                self.settled.set()
+
+    def _supervise(self) -> None:
+        last_pulse = time.monotonic()
+        while not self._stopping.is_set():
+            self._sleep()
+            for child in self.children:
+                self._hear_rank(child)
+            for node, host in self._wiring.hosts.items():
+                self._hear_host(node, host)
+            now = time.monotonic()
+            if now - last_pulse >= PULSE_SECONDS:
+                self._check_pulses(now - last_pulse)
+                last_pulse = now
+            if self._fault and now >= self._deadline:
+                if self._fault.traceback:
+                    logger.error("%s", self._fault.traceback.rstrip())
+                self.failure = self._fault.reason
+                return
+
+    def _sleep(self) -> None:
+        readable = select.poll()
+        for channel in [*(child.lifeline for child in self.children), *self._wiring.hosts.values()]:
+            if channel not in self._gone:
+                readable.register(channel.socket, select.POLLIN)
+        readable.poll(1000 * _TICK_SECONDS)
+
+    def _drain(self, channel: Channel) -> Iterator[Any]:
+        """The messages that have arrived; then, once, None if the channel has closed."""
+        while channel not in self._gone and channel.poll():
+            try:
+                yield channel.receive()
+            except EOFError:
+                self._gone.add(channel)
+                yield None
+
+    def _hear_rank(self, child: Child) -> None:
+        if child.process.poll() is not None and not child.lifeline.poll():
+            child.lifeline.close()  # something that it forked holds the other end open
+        for message in self._drain(child.lifeline):
+            if isinstance(message, Pulse):
+                self._pulses[child.rank] = message
+            self._handle(message or Fault(child.describe_death()))
+
+    def _hear_host(self, node: int, host: Channel) -> None:
+        for message in self._drain(host):
+            match message:
+                case Stop(failure=None) if node == 0:
+                    self._fault = None
+                    self._stopping.set()
+                    return
+                case Stop(failure):
+                    self._conclude(failure or f"{self._name(node)} was shut down")
+                    return
+                case None:
+                    self._conclude(f"{self._name(node)} died, or the connection to it broke")
+                case Pulse() if node == 0:
+                    self._watch.hear(message)
+                case _:
+                    self._handle(message)
+
+    def _handle(self, message: Pulse | Fault | Ready) -> None:
+        first_host = self._wiring.hosts.get(0)
+        match message:
+            case Ready():
+                self.ready = message
+                self.settled.set()
+                if not first_host:
+                    self._tell_hosts(message)
+            case Pulse() if first_host:
+                first_host.send(message)
+            case Pulse():
+                self._watch.hear(message)
+            case Fault():
+                if first_host:
+                    first_host.send(message)
+                self._note(message)
+
+    def _note(self, fault: Fault) -> None:
+        if self._fault and (fault.traceback or not self._fault.traceback):
+            return
+        may_be_echo = fault.traceback and self._config.tensor_parallel_size > 1
+        patience = _ECHO_SECONDS if may_be_echo else 0.0
+        self._fault = fault
+        self._deadline = time.monotonic() + (
+            _VERDICT_SECONDS if self._config.node_rank else patience
+        )
+
+    def _conclude(self, reason: str) -> None:
+        if self._config.node_rank:
+            self._fault, self._deadline = Fault(reason), 0.0
+        else:
+            self._note(Fault(reason))
+
+    def _check_pulses(self, seconds: float) -> None:
+        if self._config.node_rank == 0:
+            self._tell_hosts(Pulse(0))
+        if self.ready is None:
+            # Importing and loading can hold Python's lock, and so the pulse, for minutes.
+            for child in self.children:
+                if not child.is_frozen():
+                    self._handle(self._pulses.get(child.rank, Pulse(child.rank)))
+        if hang := self._watch.advance(seconds):
+            self._conclude(hang)
+
+    def _tell_hosts(self, message: Any) -> None:
+        for host in self._wiring.hosts.values():
+            host.send(message)
+
+    def _name(self, node: int) -> str:
+        ranks = self._config.ranks_of(node)
+        span = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]} to {ranks[-1]}"
+        return f"host {node} ({span})"
+
+    def _clean_up(self) -> None:
+        self._tell_hosts(Stop(self.failure))
+        end_ranks(self.children)
+        self._client_end.close()
+        self.channel.close()
+        for channel in [*self._wiring.hosts.values(), *self._wiring.remote_ranks.values()]:
+            channel.close()

@@ -1,0 +1,120 @@
+"""One rank's process. `EngineProcess` starts it; it is not for running by hand."""
+
+import contextlib
+import ctypes
+import faulthandler
+import json
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from nibble.engine import log
+from nibble.engine.channel import Channel
+from nibble.engine.config import EngineConfig
+from nibble.engine.errors import NibbleError
+from nibble.engine.parallel.control import Control
+from nibble.engine.parallel.messages import Fault, Launch, Pulse
+from nibble.engine.parallel.watch import PULSE_SECONDS
+
+_PR_SET_PDEATHSIG = 1
+
+
+def start_engine(config: EngineConfig, control: Control, launch: Launch) -> Any:
+    # Imported late: torch takes seconds, and by now the rank has a pulse and can report errors.
+    from nibble.engine.core.loop import Engine
+    from nibble.engine.parallel.files import fetch_model
+    from nibble.engine.parallel.setup import set_up_rank
+
+    config, ranks, device = set_up_rank(config, control, launch.address, launch.first_address)
+    return Engine(fetch_model(config, control), ranks, control, device)
+
+
+def main(start: Callable[[EngineConfig, Control, Launch], Any] = start_engine) -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    faulthandler.enable()
+    lifeline = Channel.inherit(int(sys.argv[-1]))
+    try:
+        launch: Launch = lifeline.receive()
+    except EOFError:
+        _exit()
+    _die_with(launch.parent_pid)
+    log.configure(launch.rank, launch.log_level)
+    config = EngineConfig(**json.loads(launch.config_json))
+    peers = [Channel.inherit(descriptor) for descriptor in launch.peer_descriptors]
+    control = Control(launch.rank, config.tensor_parallel_size, peers)
+    client = None if launch.client_descriptor is None else Channel.inherit(launch.client_descriptor)
+    pulse = threading.Thread(target=_pulse, args=(lifeline, control), daemon=True)
+    pulse.start()
+    doing = "starting"
+    try:
+        engine = start(config, control, launch)
+        control.exchange(None)
+        doing = "serving"
+        if client:
+            lifeline.send(engine.ready)
+            engine.serve(client)
+        else:
+            engine.follow()
+    except BaseException as error:
+        lifeline.send(_fault(error, control, doing))
+    # Leaving now would break the other ranks' connections, and bury the cause under their errors.
+    pulse.join()
+    _exit()
+
+
+def _die_with(parent_pid: int) -> None:
+    """The lifeline does this too, but not for a rank that is frozen or holds Python's lock."""
+    with contextlib.suppress(AttributeError):  # only Linux has prctl
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent_pid:
+        _exit()
+
+
+def _pulse(lifeline: Channel, control: Control) -> NoReturn:
+    while not lifeline.poll(PULSE_SECONDS):
+        task = control.task
+        lifeline.send(Pulse(control.rank, task, "" if task is None else _place()))
+    _exit()
+
+
+def _place() -> str:
+    """The innermost function of Nibble's that the main thread is in."""
+    innermost = sys._current_frames()[threading.main_thread().ident or 0]
+    frames = (frame for frame, _ in traceback.walk_stack(innermost))
+    ours = (frame for frame in frames if frame.f_globals.get("__name__", "").startswith("nibble."))
+    frame = next(ours, innermost)
+    return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+
+
+def _fault(error: BaseException, control: Control, doing: str) -> Fault:
+    who, text = f"rank {control.rank}", _printable(str(error).strip())
+    if isinstance(error, NibbleError):
+        return Fault(f"{who}: {text}" if control.size > 1 else text)
+    summary = ": ".join([type(error).__name__, *text.splitlines()[:1]])
+    # Each allocator has its own words, and most raise a plain RuntimeError.
+    signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "_alloc_failed")
+    if "MemoryError" in type(error).__name__ or any(sign in text.lower() for sign in signs):
+        return Fault(
+            f"{who} ran out of memory while {doing}. Lower --gpu-memory-utilization, "
+            f"--max-num-batched-tokens or --max-num-seqs, or use more GPUs. {summary}"
+        )
+    trace = _printable("".join(traceback.format_exception(error)))
+    return Fault(f"{who} failed while {doing}: {summary}", f"In {who}:\n{trace}")
+
+
+def _printable(text: str) -> str:
+    """A path that is not UTF-8 holds surrogates, which a message cannot carry."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _exit() -> NoReturn:
+    """Without Python's own shutdown, in which a process group can wait for its peers forever."""
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
