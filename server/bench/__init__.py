@@ -1,0 +1,1 @@
+"""`nibble bench`: a load generator for any OpenAI-compatible server."""

@@ -1,0 +1,83 @@
+"""`nibble bench`: its flags, and the files that it writes."""
+
+import argparse
+import asyncio
+import contextlib
+import importlib.util
+import json
+import os
+import resource
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+
+from nibble.engine.errors import ConfigError
+from nibble.server.bench.options import add_arguments
+
+__all__ = ["add_arguments", "run"]
+
+
+def run(args: argparse.Namespace) -> int:
+    """The exit code: 1 if any request failed."""
+    from nibble.server.bench import report, session  # aiohttp and numpy would slow --help
+
+    started = datetime.now()
+    json_path, plot_path = _json_path(args, started), _plot_path(args)
+    _allow_many_sockets()
+    with asyncio.Runner(loop_factory=_fast_loop()) as runner:
+        results = runner.run(session.measure(args))
+    if len(results.runs) > 1:
+        print(report.format_sweep(results.runs))
+    if json_path:
+        head = {"date": started.isoformat(timespec="seconds"), "model_id": results.model}
+        only_run = results.runs[0] if len(results.runs) == 1 else {}  # where vLLM's tools look
+        json_path.write_text(json.dumps(head | only_run | {"runs": results.runs}, indent=2) + "\n")
+        print(f"Wrote {json_path}")
+    if plot_path:
+        from nibble.server.bench import plot
+
+        plot.draw(plot_path, report.printable(results.model), results.runs, results.streams)
+        print(f"Wrote {plot_path}")
+    return int(any(run["failed"] for run in results.runs))
+
+
+def _json_path(args: argparse.Namespace, started: datetime) -> Path | None:
+    if not (args.result_filename or args.save_result):
+        return None
+    return _writable(args.result_dir, args.result_filename or f"bench-{started:%Y%m%d-%H%M%S}.json")
+
+
+def _plot_path(args: argparse.Namespace) -> Path | None:
+    if not args.plot:
+        return None
+    if Path(args.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ConfigError(f"--plot {args.plot} must end in .png, .svg or .pdf")
+    if not importlib.util.find_spec("matplotlib"):
+        raise ConfigError("--plot needs matplotlib: pip install matplotlib")
+    return _writable(args.result_dir, args.plot)
+
+
+def _writable(folder: str, name: str) -> Path:
+    """Checked before the runs, whose results would otherwise be lost."""
+    path = Path(folder).expanduser() / Path(name).expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error}") from None
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ConfigError(f"cannot write {path}: it is a folder, or read-only")
+    return path
+
+
+def _allow_many_sockets() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _fast_loop() -> Callable[[], asyncio.AbstractEventLoop] | None:
+    try:
+        import uvloop  # uvicorn brings it, on the platforms that have it
+    except ImportError:
+        return None
+    return uvloop.new_event_loop
