@@ -1,0 +1,51 @@
+"""A request's progress."""
+
+from typing import Protocol
+
+import numpy as np
+
+from nibble.engine.protocol import Request, TokenLogprobs
+
+
+class Matcher(Protocol):
+    """One request's place in its grammar. A RequestError from it ends that request alone."""
+
+    def fill_mask(self, mask: np.ndarray) -> None:
+        """Overwrite int32 [ceil(vocab_size / 32)]: bit t % 32 of word t // 32 allows token t."""
+
+    def accept(self, token: int) -> bool:
+        """Move past a token. True if the output must end with it."""
+
+
+class Sequence:
+    """A request has tokens known and tokens computed, and each step narrows the gap.
+
+    Both counts move when a step is scheduled, so `num_known` is one more than `len(tokens)` while
+    the newest token is still on the device.
+    """
+
+    def __init__(self, request: Request, arrival: int, matcher: Matcher | None) -> None:
+        self.id, self.sampling, self.salt = request.id, request.sampling, request.cache_salt
+        self.matcher = matcher
+        self.order = (request.priority, arrival)
+        self.tokens = list(request.prompt_token_ids)
+        self.prompt_len = len(self.tokens)
+        self.max_len = self.prompt_len + self.sampling.max_tokens
+        self.stop_ids = frozenset(self.sampling.stop_token_ids)
+
+        self.num_known = self.prompt_len
+        self.num_computed = 0
+        self.draw = 0  # its place among the draws of the last step in which it drew
+        self.row: int | None = None  # None while it waits
+        self.started = self.ended = False
+
+        # Prompt logprobs: the positions that have been scheduled for scoring, and the results.
+        self.num_to_score = 0 if self.sampling.prompt_logprobs is None else self.prompt_len - 1
+        self.num_scored = 0
+        self.scores: list[TokenLogprobs] = []
+
+        # Kept by the cache
+        self.pages: list[dict[int, int]] = []  # for each group: index in the sequence to page
+        self.keys: list[bytes] = []  # of its whole pages, as far as they have been needed
+        self.num_published = 0  # pages offered to the prefix cache
+        self.settled_len = 0  # up to this length its pages need no attention

@@ -1,0 +1,69 @@
+"""Steps that are run before the first request, so that none waits for a compiler."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import triton
+
+from nibble.engine.core.runner import Runner
+from nibble.engine.core.shapes import Shape
+from nibble.engine.core.step import Admission, Masks, Scoring, Step
+from nibble.engine.protocol import Sampling
+
+# Kernels are chosen by shape alone, so one token and much padding stand for any step.
+_STEP = Step(rows=[0], counts=[1], lengths=[1], tokens=[0], draws=[0])
+_SAMPLING = Sampling(1, temperature=1.0, repetition_penalty=1.1)
+
+
+def run_shapes(runner: Runner, shapes: list[Shape], num_draws: list[int]) -> None:
+    """The model on each of `shapes`, and the sampler on each of `num_draws`."""
+    for shape in shapes:
+        runner.forward(_STEP, shape)
+        runner.sample(replace(_STEP, draws=[])).wait()
+    masks = Masks([0], np.full(-(-runner.model.vocab_size // 32), -1, np.int32).tobytes())
+    for size in num_draws:
+        runner.sample(_STEP, None, size)
+        runner.sample(_STEP, masks, size).wait()
+
+
+def run_heaviest(runner: Runner, max_logprobs: int) -> None:
+    """The largest step, with every option that takes memory or has kernels of its own."""
+    step = replace(
+        _STEP,
+        admissions=[Admission(0, _SAMPLING, [0], [0])],
+        table_cells=[0],
+        table_pages=[0],
+        logprobs=max(1, max_logprobs),
+        scorings=[Scoring(0, [0], 1)],
+    )
+    runner.forward(step, runner.shapes.large()[-1])
+    runner.sample(step, None, runner.shapes.draw_buckets[-1]).wait()
+
+
+@contextmanager
+def compiling_only() -> Iterator[None]:
+    """Triton kernels called within are compiled side by side, and not launched.
+
+    Their outputs stay unwritten, so nothing but another kernel may use one as an index. Triton's
+    asynchronous mode alone is not enough: a launch waits for its own kernel.
+    """
+    run = triton.JITFunction.run
+
+    def compile_only(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return run(self, *args, **kwargs | {"warmup": True})
+
+    triton.JITFunction.run = compile_only
+    try:
+        # A kernel that fails here is compiled again when it is launched, and reports it there.
+        with (
+            ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool,
+            triton.AsyncCompileMode(pool, ignore_errors=True),
+        ):
+            yield
+    finally:
+        triton.JITFunction.run = run

@@ -1,0 +1,108 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from nibble.engine.config import EngineConfig
+from nibble.engine.core import sizing
+from nibble.engine.core.shapes import Shapes
+from nibble.engine.core.sizing import GIB
+from nibble.engine.core.step import Limits, Step
+from nibble.engine.errors import ConfigError
+from nibble.engine.parallel.control import Control
+from nibble.kernels.specs import CacheSpec
+
+FULL, WINDOWED = CacheSpec(8, 64), CacheSpec(8, 64, window=128)
+PAGE_BYTES = 2 * 8 * 64 * 2 * 16
+
+
+def plan(budget, specs=(FULL,), control=None, **options):
+    config = EngineConfig("model", **options)
+    limits = sizing.choose_limits(config, max_positions=4096, on_gpu=True)
+    sizes = sizing.page_bytes(specs, torch.bfloat16, limits.page_size)
+    return sizing.plan_cache(config, limits, sizes, budget, control or Control())
+
+
+def test_the_cache_fills_its_budget_but_takes_no_more_than_it_can_use():
+    assert plan(1000 * PAGE_BYTES + 5)[1] == {None: 1000}
+    assert plan(1000 * PAGE_BYTES, max_num_seqs=2)[1] == {None: 1000}
+    assert plan(1000 * PAGE_BYTES, max_num_seqs=2, enable_prefix_caching=False)[1] == {None: 512}
+    assert plan(0, num_gpu_blocks_override=300)[1] == {None: 300}
+
+
+def test_windowed_layers_leave_most_of_the_budget_to_the_others():
+    pages = plan(100_000 * PAGE_BYTES, [WINDOWED, FULL])[1]
+    assert 99_998 <= sum(pages.values()) <= 100_000
+    assert pages[None] > 75_000 and pages[128] > 256 * 9
+
+
+def test_a_model_with_only_windows_keeps_a_context_longer_than_its_cache():
+    limits, pages = plan(100 * PAGE_BYTES, [WINDOWED], max_num_batched_tokens=256)
+    assert (limits.max_model_len, pages) == (4096, {128: 100})
+
+
+def test_a_default_context_that_does_not_fit_is_shortened_with_a_warning(monkeypatch):
+    warnings = []
+    monkeypatch.setattr(sizing.logger, "warning", lambda text, *args: warnings.append(text % args))
+    assert plan(100 * PAGE_BYTES)[0].max_model_len == 1600
+    assert "shortened to 1600" in warnings[0]
+
+
+def test_a_chosen_context_that_does_not_fit_is_an_error_whose_fix_works():
+    with pytest.raises(ConfigError, match="Lower --max-model-len to 1600"):
+        plan(100 * PAGE_BYTES, max_model_len=1601)
+    assert plan(100 * PAGE_BYTES, max_model_len=1600)[0].max_model_len == 1600
+
+
+def test_no_room_at_all_is_an_error():
+    with pytest.raises(ConfigError, match="holds 0 tokens"):
+        plan(-GIB)
+
+
+def test_a_rank_without_heads_takes_the_page_count_of_the_others():
+    control = SimpleNamespace(rank=1, minimum=lambda n: min(n, 700))
+    assert plan(GIB, [CacheSpec(0, 64)], control)[1] == {None: 700}
+
+
+def test_cpu_ranks_share_two_gibibytes():
+    assert 0 < 4 * sizing.cpu_budget(Control(size=4)) <= 2 * GIB
+
+
+@pytest.mark.parametrize(
+    ("free", "cards", "expected"),
+    [(70, "a", 72 - 10 - 3), (70, "ab", 72 - 10 - 3), (20, "a", 20 - 3), (40, "aab", 20 - 3)],
+)
+def test_a_gpu_budget_keeps_to_its_share_and_to_what_is_free(monkeypatch, free, cards, expected):
+    card = SimpleNamespace(uuid="a", is_integrated=False)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 10 * GIB)
+    control = SimpleNamespace(exchange=lambda _: list(cards))
+    assert sizing.gpu_budget(torch.device("cuda"), 0.9, 2 * GIB, control) == expected * GIB
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"max_num_seqs": 0},
+        {"max_num_batched_tokens": -1},
+        {"block_size": 24},
+        {"gpu_memory_utilization": 90},
+        {"gpu_memory_utilization": float("nan")},
+    ],
+)
+def test_an_impossible_option_is_named(option):
+    with pytest.raises(ConfigError, match=next(iter(option)).replace("_", "-")):
+        sizing.check_options(EngineConfig("model", **option))
+
+
+@pytest.mark.parametrize(("rows", "budget"), [(1, 1), (6, 50), (256, 8192), (700, 700)])
+def test_every_small_step_has_a_graph_that_holds_it(rows, budget):
+    shapes = Shapes(Limits(4096, rows, budget, 16), padded=True)
+    small, largest = set(shapes.small()), shapes.large()[-1]
+    for num_tokens in range(1, min(budget, 800) + 1):
+        for num_seqs in {1, min(rows, num_tokens)}:
+            shape = shapes.of(Step(rows=[0] * num_seqs, tokens=[0] * num_tokens))
+            assert num_tokens <= shape.num_tokens <= largest.num_tokens
+            assert num_seqs <= shape.num_seqs <= rows
+            assert shape in small or num_tokens > max(512, num_seqs)
