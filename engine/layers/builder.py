@@ -57,10 +57,12 @@ class Builder:
     ) -> Tensor:
         return self.keep(self.weights.tensor(name, (size,), rows, dtype or self.backend.dtype))
 
-    def matrix(self, module: str, n: int, k: int, rows: slice | None = None) -> Tensor:
-        """A module's weight, expanded, for the few uses that are not a linear layer."""
-        weight = self.weights.linear(module, n, k, rows or slice(0, n), slice(0, k))
-        return weight.dequantize(self.backend.dtype).contiguous()
+    def matrix(
+        self, module: str, n: int, k: int, rows: slice = ALL, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """A module's weight, expanded if it is quantized, for uses that are not a linear layer."""
+        dtype = dtype or self.backend.dtype
+        return self.keep(self.weights.tensor(f"{module}.weight", (n, k), rows, dtype))
 
     def bias(self, part: Projection) -> Tensor | None:
         if not part.bias:

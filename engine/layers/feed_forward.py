@@ -73,11 +73,12 @@ def _load_mlp(build: Builder, parent: str, shape: MLPShape, group: Group) -> Den
 
 def _load_router(build: Builder, block: str, shape: RouterShape) -> Router:
     name, count = build.find([f"{block}.{module}" for module in shape.modules]), shape.num_experts
+    dtype = torch.float32 if shape.float32 else None
     choice_bias = None
     if shape.choice_bias:
         choice_bias = build.vector(f"{block}.{shape.choice_bias}", count, dtype=torch.float32)
     return Router(
-        weight=build.keep(build.matrix(name, count, build.hidden_size)),
+        weight=build.matrix(name, count, build.hidden_size, dtype=dtype),
         top_k=shape.top_k,
         scoring=shape.scoring,
         renormalize=shape.renormalize,

@@ -65,7 +65,7 @@ class LatentAttention:
         shape = self.shape
         dim = shape.nope_dim + shape.value_dim
         n, rows = shape.num_heads * dim, span(heads, dim)
-        both = build.keep(build.matrix(f"{name}.kv_b_proj", n, shape.kv_rank, rows))
+        both = build.matrix(f"{name}.kv_b_proj", n, shape.kv_rank, rows)
         self.key_up, self.value_up = both.unflatten(0, (-1, dim)).tensor_split([shape.nope_dim], 1)
 
 

@@ -56,6 +56,7 @@ class RouterShape:
     num_experts: int
     top_k: int
     modules: tuple[str, ...] = ("gate",)  # the names it may have been saved under
+    float32: bool = False  # its weight is saved in that type, and rounding it would change picks
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     renormalize: bool = True
     bias: bool = False

@@ -36,10 +36,10 @@ class Vocabulary:
         return self.group.gather(share, self.widths)
 
     def _load(self, build: Builder, vocab_size: int, tied: bool) -> None:
-        rows, shape = span(self.ids), (vocab_size, self.hidden_size)
+        rows = span(self.ids)
         # A tied matrix is saved once, under either name.
         name = build.find([EMBEDDING, HEAD]) if tied else EMBEDDING
-        self.table = build.keep(build.weights.tensor(f"{name}.weight", shape, rows, self.dtype))
+        self.table = build.matrix(name, vocab_size, self.hidden_size, rows)
         if tied:
             self.head = build.backend.linear([QuantWeight(Format.PLAIN, self.table)])
         else:

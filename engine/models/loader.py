@@ -12,7 +12,6 @@ from nibble.engine.checkpoint import hub
 from nibble.engine.checkpoint.config import read_config
 from nibble.engine.checkpoint.source import open_weights
 from nibble.engine.config import EngineConfig
-from nibble.engine.errors import ConfigError
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.decoder import Layer, Model
 from nibble.engine.layers.shapes import Architecture
@@ -23,13 +22,7 @@ from nibble.kernels.backend import Backend
 
 logger = logging.getLogger(__name__)
 
-DTYPES = {
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "half": torch.float16,
-    "float32": torch.float32,
-    "float": torch.float32,
-}
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
 def load_model(
@@ -67,10 +60,8 @@ def load_model(
 
 def choose_dtype(asked: str, hf_config: Mapping[str, Any], device: torch.device) -> torch.dtype:
     """`auto` is the checkpoint's type, except that a GPU runs float32 checkpoints in 16 bits."""
-    if asked in DTYPES:
-        return DTYPES[asked]
     if asked != "auto":
-        raise ConfigError(f"--dtype is {asked!r}, but must be one of: auto, {', '.join(DTYPES)}")
+        return DTYPES[asked]
     saved = DTYPES[Keys(hf_config).choice("dtype", list(DTYPES), "bfloat16")]
     if device.type != "cuda" or saved == torch.float16:
         return saved

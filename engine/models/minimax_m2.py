@@ -32,6 +32,7 @@ def describe(keys: Keys, context: int | None) -> Architecture:
         attention = replace(attention, qk_norm="all_heads")
     moe = read_moe(keys)
     choice_bias = "e_score_correction_bias" if keys.flag("use_routing_bias") else None
-    moe = replace(moe, router=replace(moe.router, scoring="sigmoid", choice_bias=choice_bias))
+    router = replace(moe.router, float32=True, scoring="sigmoid", choice_bias=choice_bias)
+    moe = replace(moe, router=router)
     layers = [LayerShape(attention, moe) for _ in layer_indices(keys)]
     return read_architecture(keys, layers, attention.head_dim, context)
