@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nibble.engine.protocol import Sampling
+from nibble.kernels import sampling as kernels
 from nibble.kernels import sampling_state as state
 from nibble.kernels.backend import Backend
 from nibble.kernels.reference import sampling as twin
@@ -24,7 +25,7 @@ _MAX_FACTOR = 1e20  # keeps temperatures and penalties, and their inverses, well
 class Sampler:
     def __init__(self, max_rows: int, vocab_size: int, backend: Backend) -> None:
         self.vocab_size, self.device = vocab_size, backend.device
-        self._sample = twin.sample
+        self._sample = kernels.sample if backend.triton else twin.sample
         shape = (max_rows, len(Settings._fields))
         self._settings = torch.zeros(shape, dtype=torch.float64, device=self.device)
         # A row's marks are cleared when a sequence needs them; a CPU never backs the others.
@@ -56,7 +57,7 @@ class Sampler:
         lengths  int32 [S], the tokens known before this draw
         masks    int32 [S, ceil(V / 32)]; bit t % 32 of word t // 32 allows token t
 
-        Logits that are not all finite give -1, and a mask that allows nothing gives 0.
+        Logits that are not all finite give -1. A mask that allows nothing acts as row -1 does.
         """
         return self._sample(logits, rows, lengths, masks, self._settings, self._marks)
 

@@ -39,7 +39,9 @@ def _sample_row(x: Tensor, length: int, mask: Tensor | None, own: Settings, mark
         bits = mask[:, None] >> torch.arange(32, dtype=torch.int32, device=x.device)
         x = x.masked_fill(bits.flatten()[: len(x)] & 1 == 0, -torch.inf)
     token = int(x.argmax())
-    if own.sharpness and x[token] > -torch.inf:
+    if x[token] == -torch.inf:
+        return 0
+    if own.sharpness:
         ids, weights = _survivors(x, own)
         token = int(ids[(weights / _waiting_times(ids, own, length)).argmax()])
     if own.marked and marks[token] & state.MAX_COUNT < state.MAX_COUNT:
