@@ -1,0 +1,137 @@
+"""What the attention kernels know when they are compiled: a layer's sizes, and their tiles."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nibble.kernels.specs import Attention
+
+
+def _power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class Span:
+    """A run of a head's channels, of which the first `2 * pairs` are turned."""
+
+    width: int
+    pairs: int = 0
+    interleaved: bool = False
+
+    @property
+    def block(self) -> int:
+        return max(16, _power_of_two(self.width))
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A key is `main` and then `tail`. A value, and so a head's output, is as wide as `main`.
+
+    Only a latent cache has a tail, and its values are the keys' main part.
+    """
+
+    heads: int
+    kv_heads: int
+    group: int  # query head h reads KV head (h + offset) // group
+    offset: int
+    main: Span
+    tail: Span
+    latent: bool
+    window: int  # 0 for none
+    page_size: int
+    page_stride: int
+    scale: float  # for exp2
+    eps: float
+
+    @property
+    def width(self) -> int:
+        return self.main.width + self.tail.width
+
+    @property
+    def head_stride(self) -> int:
+        return self.page_size * self.width
+
+    @property
+    def second_offset(self) -> int:
+        """From a key in the cache to its second part: the value, or a latent's tail."""
+        return self.main.width if self.latent else self.kv_heads * self.head_stride
+
+    @property
+    def second(self) -> Span:
+        return self.tail if self.latent else Span(self.main.width)
+
+    @property
+    def token_elements(self) -> int:
+        """In a tile, padding included."""
+        return self.main.block + self.second.block
+
+
+def describe(heads: int, cache: Tensor, spec: Attention) -> Geometry:
+    _, parts, kv_heads, page_size, width = cache.shape
+    if not cache[0].is_contiguous():
+        raise ValueError("each page of the KV cache must be contiguous")
+    pairs = spec.rotary.table.shape[2] if spec.rotary else 0
+    interleaved = bool(spec.rotary and spec.rotary.interleaved)
+    if parts == 1:
+        main, tail = Span(width - 2 * pairs), Span(2 * pairs, pairs, interleaved)
+    else:
+        main, tail = Span(width, pairs, interleaved), Span(0)
+    group, offset = (heads, 0) if kv_heads == 1 else (spec.group_size, spec.head_offset)
+    return Geometry(
+        heads=heads,
+        kv_heads=kv_heads,
+        group=group,
+        offset=offset,
+        main=main,
+        tail=tail,
+        latent=parts == 1,
+        window=spec.window or 0,
+        page_size=page_size,
+        page_stride=cache.stride(0),
+        scale=spec.scale * math.log2(math.e),
+        eps=float(spec.norm_eps),
+    )
+
+
+@dataclass(frozen=True)
+class Tiles:
+    rows: int  # a row is one head of one token
+    keys: int
+    warps: int
+    # Each tile takes two loads in a row, its pages and then its keys, so two stages make one step.
+    stages: int
+    programs_per_processor: int = 1  # decoding splits sequences until there are this many
+
+
+ROOMY = (90, 100, 103, 110)  # 227 KiB of shared memory. Tiles for the rest fit in 64.
+
+
+@functools.cache
+def prefill_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
+    block = geometry.main.block
+    if dtype == torch.float32:
+        return Tiles(16, 16, 4, 1)
+    if arch not in ROOMY:
+        return Tiles(max(16, min(64, 8192 // block)), 32 if block <= 256 else 16, 4, 2)
+    if block <= 64:
+        return Tiles(128, 64, 4, 5)
+    if block <= 128:
+        return Tiles(128, 128, 8, 3)
+    return Tiles(64, 32, 8, 3)
+
+
+@functools.cache
+def decode_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
+    if dtype == torch.float32:
+        return Tiles(16, 16, 4, 1, 2)
+    wide = geometry.main.block > 256
+    if arch not in ROOMY:
+        return Tiles(16, 16 if wide else 32, 4, 2, 2)
+    rows = min(max(16, _power_of_two(geometry.group)), 64)
+    if wide:
+        return Tiles(rows, 32, 8, 5 if rows < 64 else 3, 1)
+    return Tiles(rows, min(128, 16384 // geometry.token_elements), 4, 5, 2)

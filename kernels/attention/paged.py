@@ -1,0 +1,164 @@
+"""Launches paged attention: one kernel for a step that only decodes, and three for a mixed one."""
+
+import torch
+from torch import Tensor
+
+from nibble.kernels.arrival import NUM_COUNTERS, arrival_counters
+from nibble.kernels.attention.decode import attend_decode
+from nibble.kernels.attention.geometry import Geometry, decode_tiles, describe, prefill_tiles
+from nibble.kernels.attention.prefill import attend_prefill, write_cache
+from nibble.kernels.launch import chained, num_processors, nvidia_arch
+from nibble.kernels.specs import Attention, Paging
+
+Strided = tuple[Tensor, int, int]  # [T, heads, width], its token stride and its head stride
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, paging: Paging, spec: Attention
+) -> Tensor:
+    out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+    if out.numel():
+        _launch(_strided(q), _strided(k), _strided(v), cache, out, paging, spec)
+    return out.flatten(1)
+
+
+def attend_latent(
+    q: Tensor, latent: Tensor, cache: Tensor, paging: Paging, spec: Attention
+) -> Tensor:
+    rank = q.shape[2] - (2 * spec.rotary.table.shape[2] if spec.rotary else 0)
+    out = q.new_empty((*q.shape[:2], rank))
+    if out.numel():
+        main = _strided(latent[:, None])
+        tail = _strided(latent[:, None, rank:]) if rank < q.shape[2] else main
+        _launch(_strided(q), main, tail, cache, out, paging, spec)
+    return out
+
+
+def _strided(x: Tensor) -> Strided:
+    if x.stride(2) != 1:
+        x = x.contiguous()
+    return x, x.stride(0), x.stride(1)
+
+
+def _launch(
+    q: Strided, k: Strided, v: Strided, cache: Tensor, out: Tensor, paging: Paging, spec: Attention
+) -> None:
+    geometry = describe(out.shape[1], cache, spec)
+    if not paging.decode_only:
+        _write(k, v, cache, out, paging, spec, geometry)
+        _prefill(q, cache, out, paging, spec, geometry)
+    _decode(q, k, v, cache, out, paging, spec, geometry)
+
+
+def _table(spec: Attention) -> Tensor | None:
+    return spec.rotary.table.contiguous() if spec.rotary else None
+
+
+def _sequences(paging: Paging) -> tuple[Tensor | int, ...]:
+    pages = paging.page_table
+    return paging.query_starts, paging.seq_lens, paging.rows, pages, pages.stride(0)
+
+
+def _seqs_block(count: int) -> int:
+    """Programs find their work by scanning all sequences. Usual counts share one variant."""
+    return max(512, 1 << (count - 1).bit_length())
+
+
+def _write(
+    k: Strided,
+    v: Strided,
+    cache: Tensor,
+    out: Tensor,
+    paging: Paging,
+    spec: Attention,
+    geometry: Geometry,
+) -> None:
+    kv_heads = 1 << (geometry.kv_heads - 1).bit_length()
+    write_cache[(len(out),)](
+        *k,
+        *v,
+        spec.k_norm,
+        _table(spec),
+        cache,
+        out,
+        paging.positions,
+        paging.slots,
+        KV_HEADS=kv_heads,
+        G=geometry,
+        num_warps=min(max(kv_heads * geometry.main.block // 512, 1), 16),
+        **chained(out.device),
+    )
+
+
+def _prefill(
+    q: Strided, cache: Tensor, out: Tensor, paging: Paging, spec: Attention, geometry: Geometry
+) -> None:
+    tiles = prefill_tiles(geometry, out.dtype, nvidia_arch(out.device))
+    num_seqs = len(paging.seq_lens)
+    blocks = len(out) * geometry.group // tiles.rows + max(1, min(num_seqs, len(out) // 2))
+    attend_prefill[(blocks * geometry.kv_heads,)](
+        *q,
+        spec.q_norm,
+        _table(spec),
+        spec.sinks,
+        cache,
+        out,
+        *_sequences(paging),
+        paging.positions,
+        num_seqs,
+        SEQS=_seqs_block(num_seqs),
+        ROWS=tiles.rows,
+        KEYS=tiles.keys,
+        G=geometry,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        **chained(out.device),
+    )
+
+
+def _decode(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    cache: Tensor,
+    out: Tensor,
+    paging: Paging,
+    spec: Attention,
+    geometry: Geometry,
+) -> None:
+    tiles = decode_tiles(geometry, out.dtype, nvidia_arch(out.device))
+    num_seqs, block = len(paging.seq_lens), geometry.main.block
+    most_seqs = len(out) if paging.decode_only else min(num_seqs, len(out))
+    head_blocks = geometry.kv_heads * -(-geometry.group // tiles.rows)
+    programs = min(tiles.programs_per_processor * num_processors(out.device), NUM_COUNTERS)
+    budget = max(1, programs // head_blocks)
+    kept_rows = min(tiles.rows, 1 << (geometry.group - 1).bit_length())
+    results = out.new_empty(budget * head_blocks * kept_rows * (block + 1), dtype=torch.float32)
+    attend_decode[((most_seqs + budget) * head_blocks,)](
+        *q,
+        *k,
+        *v,
+        spec.q_norm,
+        spec.k_norm,
+        _table(spec),
+        spec.sinks,
+        cache,
+        out,
+        *_sequences(paging),
+        paging.positions,
+        paging.slots,
+        num_seqs,
+        len(out) if paging.decode_only else 0,
+        budget,
+        results,
+        arrival_counters(out.device),
+        SEQS=_seqs_block(max(num_seqs, most_seqs)),
+        ROWS=tiles.rows,
+        KEYS=tiles.keys,
+        KEPT_ROWS=kept_rows,
+        MERGED_ROWS=min(kept_rows, max(1, 256 * tiles.warps // block)),
+        G=geometry,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        **chained(out.device),
+    )

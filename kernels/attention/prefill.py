@@ -1,0 +1,155 @@
+"""The cache write of a mixed step, and attention for its sequences of several tokens."""
+
+import triton
+import triton.language as tl
+
+from nibble.kernels.attention.heads import load_prepared
+from nibble.kernels.attention.tile import (
+    absorb,
+    first_visible,
+    load_tile,
+    score,
+    start_softmax,
+    store_heads,
+    store_token,
+)
+from nibble.kernels.launch import wait_for_inputs
+
+
+@triton.jit(do_not_specialize=["positions", "slots"])
+def write_cache(
+    k: tl.tensor,
+    k_token_stride: int,
+    k_head_stride: int,
+    v: tl.tensor,
+    v_token_stride: int,
+    v_head_stride: int,
+    k_norm: tl.tensor,
+    table: tl.tensor,
+    cache: tl.tensor,
+    out: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    G: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program a token: norms and turns its keys, and caches them with its values.
+
+    For a latent cache `v` is the tail. A padding token has its row of `out` zeroed instead, as no
+    other kernel will write it.
+    """
+    MAIN: tl.constexpr = G.main
+    SECOND: tl.constexpr = G.second
+    token = tl.program_id(0).to(tl.int64)
+    wait_for_inputs(PDL)
+    slot, position = tl.load(slots + token), tl.load(positions + token)
+    if slot >= 0:
+        heads = tl.arange(0, KV_HEADS)[:, None]
+        real = heads < G.kv_heads
+        keys = k + token * k_token_stride + heads * k_head_stride
+        values = v + token * v_token_stride + heads * v_head_stride
+        second = load_prepared(values, real, table, position, None, G.eps, SECOND)
+        first = load_prepared(keys, real, table, position, k_norm, G.eps, MAIN)
+        store_token(cache + heads * G.head_stride, slot, first, second, real, G)
+    else:
+        WIDTH: tl.constexpr = G.heads * G.main.width
+        for start in range(0, WIDTH, 1024):
+            columns = start + tl.arange(0, 1024)
+            tl.store(out + token * WIDTH + columns, 0.0, columns < WIDTH)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "query_starts",
+        "seq_lens",
+        "table_rows",
+        "page_table",
+        "row_stride",
+        "positions",
+        "num_seqs",
+    ]
+)
+def attend_prefill(
+    q: tl.tensor,
+    q_token_stride: int,
+    q_head_stride: int,
+    q_norm: tl.tensor,
+    table: tl.tensor,
+    sinks: tl.tensor,
+    cache: tl.tensor,
+    out: tl.tensor,
+    query_starts: tl.tensor,
+    seq_lens: tl.tensor,
+    table_rows: tl.tensor,
+    page_table: tl.tensor,
+    row_stride: int,
+    positions: tl.tensor,
+    num_seqs: int,
+    SEQS: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    G: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Norms and turns q, and attends to the cache, for sequences with more than one token.
+
+    q [T, heads, width]; out [T, heads, main width]; the cache already holds this step's tokens.
+
+    For one KV head, a sequence has a row for each token and query head of the group. A program
+    takes ROWS of them, the latest first, since they see the most keys. The grid is an upper bound
+    from shapes alone, and programs past the work leave at once.
+    """
+    MAIN: tl.constexpr = G.main
+    TAIL: tl.constexpr = G.tail
+    kv_head, item = tl.program_id(0) % G.kv_heads, tl.program_id(0) // G.kv_heads
+    seqs = tl.arange(0, SEQS)
+    counts = tl.load(query_starts + seqs + 1, seqs < num_seqs, 0)
+    counts -= tl.load(query_starts + seqs, seqs < num_seqs, 0)
+    blocks = tl.where(counts > 1, (counts * G.group + ROWS - 1) // ROWS, 0)
+    item = tl.sum(blocks) - 1 - item
+    if item < 0:
+        if tl.program_id(0) == 0:  # one program is enough to keep the chain of launches in order
+            wait_for_inputs(PDL)
+        return
+    earlier = tl.cumsum(blocks) <= item
+    seq = tl.sum(earlier.to(tl.int32))
+    first_row = (item - tl.sum(tl.where(earlier, blocks, 0))) * ROWS
+
+    start = tl.load(query_starts + seq)
+    count = tl.load(query_starts + seq + 1) - start
+    cached = tl.load(seq_lens + seq) - count
+    pages = page_table + tl.load(table_rows + seq).to(tl.int64) * row_stride
+    rows = first_row + tl.arange(0, ROWS)
+    steps = tl.minimum(rows // G.group, count - 1)
+    heads = kv_head * G.group - G.offset + rows % G.group
+    real = (rows < count * G.group) & (heads >= 0) & (heads < G.heads)
+    tokens = start + steps
+    turns = tl.load(positions + tokens)[:, None]
+    peak, weight, mix = start_softmax(sinks, heads, real, G)
+
+    wait_for_inputs(PDL)
+    places = (q + tokens.to(tl.int64) * q_token_stride + heads.to(tl.int64) * q_head_stride)[
+        :, None
+    ]
+    queries = load_prepared(places, real[:, None], table, turns, q_norm, G.eps, MAIN)
+    tails = queries
+    if TAIL.width > 0:
+        tails = load_prepared(places + MAIN.width, real[:, None], table, turns, None, G.eps, TAIL)
+
+    earliest = cached + first_row // G.group
+    latest = cached + tl.minimum((first_row + ROWS - 1) // G.group, count - 1)
+    low, seen_by_all = first_visible(earliest, G), first_visible(latest, G)
+    cache += kv_head * G.head_stride
+    # One loop with a branch: separate loops for the edges would each fill and drain the pipeline.
+    for tile in range(low // KEYS, latest // KEYS + 1):
+        first, second = load_tile(cache, pages, tile, low, latest, KEYS, G)
+        scores = score(queries, tails, first, second, G)
+        if (tile * KEYS + KEYS - 1 > earliest) | (tile * KEYS < seen_by_all):
+            own = (cached + steps - tile * KEYS)[:, None]
+            visible = tl.arange(0, KEYS)[None, :] <= own
+            if G.window > 0:
+                visible &= tl.arange(0, KEYS)[None, :] > own - G.window
+            scores = tl.where(visible, scores, -float("inf"))
+        peak, weight, mix = absorb(peak, weight, mix, scores, first, second, G)
+    store_heads(out, tokens, heads, mix * (1.0 / weight)[:, None], real, G)
