@@ -18,7 +18,6 @@ class Group:
     size: int = 1
     handle: dist.ProcessGroup | None = None
     capturable: bool = True  # by a CUDA graph. gloo is not: it works on the host
-    ranks_on_device: int = 1  # how many ranks share this one's device, and so its memory
 
     def sum(self, x: Tensor) -> Tensor:
         """The sum of `x` over the ranks, the same bits on each. It may overwrite `x`."""

@@ -33,7 +33,7 @@ def set_up_rank(
 ) -> tuple[EngineConfig, Ranks, torch.device]:
     """The config comes back with what the rank's situation forces."""
     num_gpus = torch.cuda.device_count() if _wants_gpu(config) else 0
-    device, sharers = choose_device(config, control.rank, num_gpus)
+    device = choose_device(config, control.rank, num_gpus)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     hostnames, kinds = zip(*control.exchange([socket.gethostname(), device.type]), strict=True)
@@ -54,10 +54,10 @@ def set_up_rank(
     logger.info("%d ranks on %s, joined by %s", control.size, device.type, backend)
     if num_gpus and not group.capturable:
         if control.rank == 0:
-            sharing = f"{sharers} ranks share a GPU. " if sharers > 1 else ""
+            local = len(config.ranks_of(0))
+            sharing = f"{local} ranks share {num_gpus} GPU(s). " if local > num_gpus else ""
             logger.warning("%sgloo goes through host memory, without CUDA graphs: slow", sharing)
         config = dataclasses.replace(config, enforce_eager=True)
-    group = dataclasses.replace(group, ranks_on_device=sharers)
     return config, Ranks(group, group), device
 
 
@@ -65,8 +65,7 @@ def _wants_gpu(config: EngineConfig) -> bool:
     return config.device != "cpu" and torch.cuda.is_available()
 
 
-def choose_device(config: EngineConfig, rank: int, num_gpus: int) -> tuple[torch.device, int]:
-    """The rank's device, and how many of this host's ranks use it."""
+def choose_device(config: EngineConfig, rank: int, num_gpus: int) -> torch.device:
     local = config.ranks_of(config.node_rank)
     if num_gpus == 0:
         if config.device == "cuda" or config.distributed_backend == "nccl":
@@ -75,15 +74,14 @@ def choose_device(config: EngineConfig, rank: int, num_gpus: int) -> tuple[torch
                 f"{option} needs a GPU, and torch {torch.__version__} finds none; check the "
                 "driver and CUDA_VISIBLE_DEVICES, or leave the option out to run on the CPU"
             )
-        return torch.device("cpu"), len(local)
+        return torch.device("cpu")
     if len(local) > num_gpus and config.distributed_backend != "gloo":
         raise ConfigError(
             f"--tensor-parallel-size {config.tensor_parallel_size} needs {len(local)} GPUs on this "
             f"host, which has {num_gpus}; lower it, add hosts with --nnodes, or let ranks share a "
             "GPU, slowly, with --distributed-backend gloo"
         )
-    index = local.index(rank) % num_gpus
-    return torch.device("cuda", index), len(local[index::num_gpus])
+    return torch.device("cuda", local.index(rank) % num_gpus)
 
 
 def connect(

@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -105,8 +106,10 @@ def import_path() -> list[str]:
     if script := getattr(sys.modules.get("__main__"), "__file__", None):
         users.add(os.path.dirname(os.path.realpath(script)))
     # Nibble itself may have been installed right there, with `pip install --target`.
-    users -= {os.path.realpath(os.path.dirname(path)) for path in sys.modules["nibble"].__path__}
-    paths = [os.path.abspath(path) for path in sys.path if isinstance(path, str)]
+    package = Path(__file__).parents[2]
+    if package.name == "nibble":
+        users.discard(os.path.realpath(package.parent))
+    paths = [os.path.abspath(path) for path in sys.path if os.path.exists(path)]
     return [path for path in paths if os.path.realpath(path) not in users]
 
 

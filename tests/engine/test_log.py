@@ -1,0 +1,29 @@
+import os
+import subprocess
+import sys
+
+
+def logged(code, **variables):
+    """In a process of its own, since a logger's set-up lasts."""
+    code = (
+        f"import logging; from nibble.engine import log; l = logging.getLogger('nibble.x');{code}"
+    )
+    env = {name: value for name, value in os.environ.items() if "LOGGING" not in name} | variables
+    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    return done.stderr.splitlines()
+
+
+def test_quoted_text_cannot_forge_a_record_or_steer_the_terminal():
+    first, second = logged(r"log.configure(); log.configure(); l.info('a\x1b[2J\r\nERROR b')")
+    assert first.endswith(r"INFO a\x1b[2J\r")
+    assert second == "    ERROR b"
+
+
+def test_later_ranks_give_only_warnings_under_their_number():
+    (line,) = logged("log.configure(rank=2); l.info('a'); l.warning('b')")
+    assert line.endswith("WARNING [rank 2] b")
+
+
+def test_the_level_comes_from_the_environment():
+    assert not logged("log.configure(); l.info('a')", VLLM_LOGGING_LEVEL="warning")
+    assert "use DEBUG" in logged("log.configure()", NIBBLE_LOGGING_LEVEL="loud")[-1]
