@@ -5,16 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-
-from nibble.engine.parallel.group import Ranks
-
-
-def collectives_capturable(ranks: Ranks) -> bool:
-    """gloo works on the host, where a graph cannot follow it."""
-    groups = (ranks.attention, ranks.experts)
-    return all(group.size == 1 or "nccl" in dist.get_backend(group.handle) for group in groups)
 
 
 class Graphs:

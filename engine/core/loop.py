@@ -12,7 +12,6 @@ from nibble.engine.config import EngineConfig
 from nibble.engine.core.constraints import Constraints, MakeMatcher
 from nibble.engine.core.runner import Launched
 from nibble.engine.core.scheduler import Plan, Scheduler
-from nibble.engine.core.sizing import check_options
 from nibble.engine.core.startup import start_runner
 from nibble.engine.models.loader import load_model
 from nibble.engine.parallel.control import Control
@@ -36,7 +35,6 @@ class Engine:
         make_matcher: MakeMatcher | None = None,
     ) -> None:
         started = time.perf_counter()
-        check_options(config)
         model = load_model(config, ranks, device)
         self.runner = start_runner(config, model, ranks, control)
         limits, num_pages = self.runner.limits, self.runner.num_pages

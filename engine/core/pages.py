@@ -102,7 +102,8 @@ class PagedCache:
         if not fits:
             self.release(seq)
             return False
-        seq.row, seq.num_computed, seq.num_published = row, num_cached, num_hits
+        seq.row, seq.num_computed = row, num_cached
+        seq.num_pages = seq.num_published = num_hits
         for group, held in enumerate(seq.pages):
             self._note(step, group, row, held)
         return True
@@ -110,7 +111,7 @@ class PagedCache:
     def extend(self, seq: Sequence, length: int, step: Step) -> bool:
         """Make room for the tokens up to `length` in this step; False if the pages have run out."""
         assert seq.row is not None
-        have, need = self._limits.pages(seq.num_computed), self._limits.pages(length)
+        have, need = seq.num_pages, self._limits.pages(length)
         self._publish(seq, seq.num_computed)
         self._slide(seq)
         if any(pool.num_free < need - have for pool in self.pools):
@@ -119,6 +120,7 @@ class PagedCache:
             added = {index: pool.take() for index in range(have, need)}
             held.update(added)
             self._note(step, group, seq.row, added)
+        seq.num_pages = need
         self._publish(seq, length)
         # A longer chunk leaves pages behind the window, which the next step should free.
         seq.settled_len = need * self._limits.page_size if length == seq.num_computed + 1 else 0
@@ -133,7 +135,7 @@ class PagedCache:
                     pool.forget(page)
                 pool.release(page)
         seq.pages = []
-        seq.num_computed = seq.num_published = seq.settled_len = 0
+        seq.num_computed = seq.num_pages = seq.num_published = seq.settled_len = 0
 
     def forget_prefixes(self) -> None:
         for pool in self.pools:
@@ -152,7 +154,7 @@ class PagedCache:
 
     def _slide(self, seq: Sequence) -> None:
         for pool, held in zip(self.pools, seq.pages, strict=True):
-            first = self._limits.pages(seq.num_computed) - len(held)
+            first = seq.num_pages - len(held)
             for index in range(first, self._first_page(pool, seq.num_computed)):
                 pool.release(held.pop(index))
 

@@ -46,6 +46,7 @@ class Sequence:
 
         # Kept by the cache
         self.pages: list[dict[int, int]] = []  # for each group: index in the sequence to page
+        self.num_pages = 0  # those that a window has left behind included
         self.keys: list[bytes] = []  # of its whole pages, as far as they have been needed
         self.num_published = 0  # pages offered to the prefix cache
         self.settled_len = 0  # up to this length its pages need no attention

@@ -56,8 +56,8 @@ class Shapes:
         sizes, size = [], self._mixed_buckets[-1] + 16
         while size < self._max_tokens:
             sizes.append(size)
-            power = 1 << (size.bit_length() - 1)
-            size = power * 3 // 2 if size < power * 3 // 2 else power * 2
+            stride = 1 << (size.bit_length() - 4)  # eight sizes to each doubling
+            size = round_up(size + 1, stride)
         return [self._mixed(size) for size in [*sizes, self._max_tokens]]
 
     def _decode(self, num_seqs: int) -> Shape:

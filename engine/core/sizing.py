@@ -21,29 +21,6 @@ GIB = 1 << 30
 CPU_CACHE_BYTES = 2 * GIB  # for all ranks together
 GPU_RESERVE_BYTES = GIB  # for what a profiling pass does not show: the driver, graphs, NCCL
 MAX_CACHED_TOKENS = 1 << 22  # a small model need not fill a card with old prefixes
-_SIZES = (
-    "max_model_len",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "block_size",
-    "kv_cache_memory_bytes",
-    "num_gpu_blocks_override",
-)
-
-
-def check_options(config: EngineConfig) -> None:
-    for name in _SIZES:
-        value = getattr(config, name)
-        if value is not None and (not isinstance(value, int) or value < 1):
-            flag = "--" + name.replace("_", "-")
-            raise ConfigError(f"{flag} is {value!r}, but must be a whole number above 0")
-    if config.block_size & (config.block_size - 1):
-        raise ConfigError(f"--block-size is {config.block_size}, but must be a power of two")
-    if not 0 < config.gpu_memory_utilization <= 1:
-        raise ConfigError(
-            f"--gpu-memory-utilization is {config.gpu_memory_utilization}, "
-            "but must be above 0 and at most 1"
-        )
 
 
 def choose_limits(config: EngineConfig, max_positions: int, on_gpu: bool) -> Limits:

@@ -9,8 +9,10 @@ import torch
 
 from nibble.engine.config import EngineConfig
 from nibble.engine.core import sizing, warmup
-from nibble.engine.core.graphs import collectives_capturable, side_stream
+from nibble.engine.core.graphs import side_stream
+from nibble.engine.core.precompile import compiling_only
 from nibble.engine.core.runner import Runner
+from nibble.engine.core.shapes import Shape, Shapes
 from nibble.engine.core.step import Limits
 from nibble.engine.errors import ConfigError
 from nibble.engine.layers.decoder import Model
@@ -27,22 +29,14 @@ def start_runner(config: EngineConfig, model: Model, ranks: Ranks, control: Cont
     limits = sizing.choose_limits(config, model.max_positions, on_gpu)
     sizes = sizing.page_bytes(model.cache_specs, backend.dtype, limits.page_size)
     all_triton = bool(control.minimum(int(backend.capturable)))
+    capturable = all_triton and ranks.attention.capturable and ranks.experts.capturable
+    # With gloo or the reference kernels, a sweep of the large shapes would take minutes.
+    sweep = Shapes(limits, padded=True).large() if capturable else []
 
-    one_page = dict.fromkeys(sizes, 1)
     if all_triton:
-        with _timed("Compiled the kernels"), warmup.compiling_only():
-            _run_all_shapes(Runner(model, limits, one_page, padded=True))
-    if config.kv_cache_memory_bytes or config.num_gpu_blocks_override:
-        budget = config.kv_cache_memory_bytes or 0
-    elif on_gpu:
-        with _timed("Measured the largest step"):
-            step_bytes = _profile(model, limits, one_page, config.max_logprobs)
-        budget = sizing.gpu_budget(
-            backend.device, config.gpu_memory_utilization, step_bytes, control
-        )
-    else:
-        budget = sizing.cpu_budget(control)
-
+        with _timed("Compiled the kernels"):
+            _compile(_probe(model, limits), sweep)
+    budget = _cache_budget(config, model, limits, control)
     limits, num_pages = sizing.plan_cache(config, limits, sizes, budget, control)
     cache_gib = sum(sizes[window] * pages for window, pages in num_pages.items()) / sizing.GIB
     try:
@@ -61,41 +55,50 @@ def start_runner(config: EngineConfig, model: Model, ranks: Ranks, control: Cont
         limits.max_num_batched_tokens,
     )
     if on_gpu:
-        graphs = all_triton and not config.enforce_eager and collectives_capturable(ranks)
-        _warm_up(runner, config.max_logprobs, graphs)
+        graphs = capturable and not config.enforce_eager
+        _warm_up(runner, sweep[::4], config.max_logprobs, graphs)
     return runner
 
 
-def _run_all_shapes(runner: Runner) -> None:
-    shapes = runner.shapes
-    warmup.run_shapes(runner, [*shapes.small(), *shapes.large()], shapes.draw_buckets)
+def _probe(model: Model, limits: Limits) -> Runner:
+    """A runner with next to no cache."""
+    return Runner(model, limits, {spec.window: 1 for spec in model.cache_specs}, padded=True)
 
 
-def _profile(model: Model, limits: Limits, num_pages: dict[int | None, int], top: int) -> int:
-    """The bytes that a runner and its largest step take, apart from the cache."""
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_reserved()
-    warmup.run_heaviest(Runner(model, limits, num_pages, padded=True), top)
-    peak = torch.cuda.max_memory_reserved()
-    torch.cuda.empty_cache()
-    return peak - before
+def _compile(runner: Runner, large: list[Shape]) -> None:
+    with compiling_only():
+        warmup.run_shapes(runner, runner.shapes.small() + large, runner.shapes.draw_buckets)
 
 
-def _warm_up(runner: Runner, max_logprobs: int, graphs: bool) -> None:
-    shapes = runner.shapes
+def _cache_budget(config: EngineConfig, model: Model, limits: Limits, control: Control) -> int:
+    if config.kv_cache_memory_bytes or config.num_gpu_blocks_override:
+        return config.kv_cache_memory_bytes or 0
+    device = model.backend.device
+    if device.type != "cuda":
+        return sizing.cpu_budget(control)
+    with _timed("Measured the largest step"):
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_reserved(device)
+        warmup.run_heaviest(_probe(model, limits), config.max_logprobs)
+        step_bytes = torch.cuda.max_memory_reserved(device) - before
+        torch.cuda.empty_cache()
+    return sizing.gpu_budget(device, config.gpu_memory_utilization, step_bytes, control)
+
+
+def _warm_up(runner: Runner, large: list[Shape], max_logprobs: int, graphs: bool) -> None:
+    small, draws = runner.shapes.small(), runner.shapes.draw_buckets
     with side_stream(runner.device):
         with _timed("Warmed up small steps"):
-            warmup.run_shapes(runner, shapes.small(), shapes.draw_buckets)
+            warmup.run_shapes(runner, small, draws)
         if graphs:
             with _timed("Captured CUDA graphs"):
                 runner.capture()
+                warmup.run_shapes(runner, small, draws)  # a first replay is slow: it uploads
     with _timed("Warmed up large steps"):
         # The largest first: the allocator then serves the others from the same blocks.
         warmup.run_heaviest(runner, max_logprobs)
-        warmup.run_shapes(runner, shapes.large()[:-1], [])
-        if graphs:  # a graph's first replay uploads it, which is slow
-            warmup.run_shapes(runner, shapes.small(), shapes.draw_buckets)
+        warmup.run_shapes(runner, large, [])
 
 
 @contextmanager

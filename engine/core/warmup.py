@@ -1,14 +1,8 @@
 """Steps that are run before the first request, so that none waits for a compiler."""
 
-import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-import triton
 
 from nibble.engine.core.runner import Runner
 from nibble.engine.core.shapes import Shape
@@ -38,32 +32,8 @@ def run_heaviest(runner: Runner, max_logprobs: int) -> None:
         admissions=[Admission(0, _SAMPLING, [0], [0])],
         table_cells=[0],
         table_pages=[0],
-        logprobs=max(1, max_logprobs),
+        logprobs=max_logprobs if max_logprobs > 0 else 20,
         scorings=[Scoring(0, [0], 1)],
     )
     runner.forward(step, runner.shapes.large()[-1])
     runner.sample(step, None, runner.shapes.draw_buckets[-1]).wait()
-
-
-@contextmanager
-def compiling_only() -> Iterator[None]:
-    """Triton kernels called within are compiled side by side, and not launched.
-
-    Their outputs stay unwritten, so nothing but another kernel may use one as an index. Triton's
-    asynchronous mode alone is not enough: a launch waits for its own kernel.
-    """
-    run = triton.JITFunction.run
-
-    def compile_only(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return run(self, *args, **kwargs | {"warmup": True})
-
-    triton.JITFunction.run = compile_only
-    try:
-        # A kernel that fails here is compiled again when it is launched, and reports it there.
-        with (
-            ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool,
-            triton.AsyncCompileMode(pool, ignore_errors=True),
-        ):
-            yield
-    finally:
-        triton.JITFunction.run = run

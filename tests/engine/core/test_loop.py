@@ -8,11 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 
 from nibble.engine import wire
 from nibble.engine.channel import Channel
 from nibble.engine.config import EngineConfig
 from nibble.engine.core import runner as runner_module
+from nibble.engine.core import warmup
 from nibble.engine.core.loop import Engine
 from nibble.engine.core.runner import Runner
 from nibble.engine.errors import RequestError
@@ -112,6 +114,33 @@ def test_steps_too_large_for_a_graph_give_the_same(model):
     engine = start(model, max_num_batched_tokens=600)
     requests = [Request(i, prompt(n, i), Sampling(4)) for i, n in enumerate([200, 201, 130])]
     assert_greedy(model, requests, run(engine, requests))
+
+
+def test_warming_up_leaves_no_trace(model):
+    engine = start(model)
+    shapes = engine.runner.shapes
+    warmup.run_shapes(engine.runner, shapes.small(), shapes.draw_buckets)
+    warmup.run_heaviest(engine.runner, 20)
+    requests = [Request(0, prompt(20), Sampling(12))]
+    assert_greedy(model, requests, run(engine, requests))
+
+
+@pytest.mark.gpu
+def test_launching_a_step_neither_waits_for_the_gpu_nor_compiles(model, monkeypatch):
+    sizes = {"max_num_seqs": 20, "max_num_batched_tokens": 1024, "num_gpu_blocks_override": None}
+    engine, compiled = start(model, Counting, **sizes), []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"])
+    )
+    how = Sampling(1, temperature=1, top_p=0.9, presence_penalty=1, logprobs=2, prompt_logprobs=2)
+    torch.cuda.set_sync_debug_mode("error")  # it lets an event's wait pass
+    try:
+        for count, length in [(1, 3), (3, 200), (20, 37), (9, 150)]:
+            run(engine, [Request(i, prompt(length, i), Sampling(1 + i)) for i in range(count)])
+        seen = run(engine, [Request(0, prompt(30), how), counting(1, "39")])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (seen[0].end, seen[1].end, compiled) == ("length", "stop", [])
 
 
 def test_prefix_hits_change_nothing_but_the_work(model):

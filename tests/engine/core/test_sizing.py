@@ -81,21 +81,6 @@ def test_a_gpu_budget_keeps_to_its_share_and_to_what_is_free(monkeypatch, free, 
     assert sizing.gpu_budget(torch.device("cuda"), 0.9, 2 * GIB, control) == expected * GIB
 
 
-@pytest.mark.parametrize(
-    "option",
-    [
-        {"max_num_seqs": 0},
-        {"max_num_batched_tokens": -1},
-        {"block_size": 24},
-        {"gpu_memory_utilization": 90},
-        {"gpu_memory_utilization": float("nan")},
-    ],
-)
-def test_an_impossible_option_is_named(option):
-    with pytest.raises(ConfigError, match=next(iter(option)).replace("_", "-")):
-        sizing.check_options(EngineConfig("model", **option))
-
-
 @pytest.mark.parametrize(("rows", "budget"), [(1, 1), (6, 50), (256, 8192), (700, 700)])
 def test_every_small_step_has_a_graph_that_holds_it(rows, budget):
     shapes = Shapes(Limits(4096, rows, budget, 16), padded=True)
