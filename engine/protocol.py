@@ -1,4 +1,4 @@
-"""The messages between a client and the engine's process. They hold token ids and no text."""
+"""The messages between a client and the engine's process. Prompts and outputs are token ids."""
 
 from dataclasses import dataclass, field
 
@@ -10,7 +10,7 @@ from nibble.engine.wire import message
 class Grammar:
     """What a sequence's output must match, from the token after `after_token_ids` if given."""
 
-    kind: str  # json_schema, regex or lark
+    kind: str  # lark: the client writes schemas, regexes and choices in it
     source: str
     after_token_ids: list[int] = field(default_factory=list)  # they end the model's reasoning
 
@@ -48,6 +48,15 @@ class Request:
     sampling: Sampling
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes
     priority: int = 0  # lower runs sooner
+
+
+@message
+@dataclass(frozen=True)
+class Vocabulary:
+    """How the model's tokens are spelt. It comes before the first request with a grammar."""
+
+    tokens: list[bytes]  # empty for an id that the tokenizer lacks
+    special_ids: list[int]  # a grammar can name these, but no text matches them
 
 
 @message
