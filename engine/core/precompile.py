@@ -46,4 +46,4 @@ def _outline(value: Any) -> Hashable:
         return value.dtype, value.data_ptr() % 16
     if isinstance(value, tuple):
         return tuple(map(_outline, value))
-    return value if isinstance(value, Hashable) else type(value)
+    return value if isinstance(value, Hashable) else type(value).__name__
