@@ -22,6 +22,8 @@ class _Handler(logging.Handler):
     """Looks standard error up for each record, since notebooks and test runners replace it."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        if logging.root.handlers:
+            return  # the application has set up logging, and gets the record there
         try:
             sys.stderr.write(self.format(record) + "\n")
             sys.stderr.flush()
@@ -42,7 +44,6 @@ def configure(rank: int = 0, level: int | None = None) -> None:
         handler = _Handler()
         handler.setFormatter(_Formatter(f"%(asctime)s %(levelname)s {origin}%(message)s", "%X"))
         logger.addHandler(handler)
-        logger.propagate = False
 
 
 def _level_from_environment() -> int:

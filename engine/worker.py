@@ -21,6 +21,11 @@ from nibble.engine.parallel.messages import Fault, Launch, Pulse
 from nibble.engine.parallel.watch import PULSE_SECONDS
 
 _PR_SET_PDEATHSIG = 1
+_MORE_MEMORY = {
+    "starting": "Stop other programs that hold memory, use more GPUs or a smaller checkpoint, or "
+    "lower --max-num-batched-tokens",
+    "serving": "Lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs",
+}
 
 
 def start_engine(config: EngineConfig, control: Control, launch: Launch) -> Any:
@@ -98,10 +103,7 @@ def _fault(error: BaseException, control: Control, doing: str) -> Fault:
     # Each allocator has its own words, and most raise a plain RuntimeError.
     signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "_alloc_failed")
     if "MemoryError" in type(error).__name__ or any(sign in text.lower() for sign in signs):
-        return Fault(
-            f"{who} ran out of memory while {doing}. Lower --gpu-memory-utilization, "
-            f"--max-num-batched-tokens or --max-num-seqs, or use more GPUs. {summary}"
-        )
+        return Fault(f"{who} ran out of memory while {doing}. {_MORE_MEMORY[doing]}. {summary}")
     trace = _printable("".join(traceback.format_exception(error)))
     return Fault(f"{who} failed while {doing}: {summary}", f"In {who}:\n{trace}")
 

@@ -66,6 +66,7 @@ def _gather(config: EngineConfig, wiring: Wiring, cancelled: threading.Event) ->
                     )
                 with contextlib.suppress(TimeoutError, ConnectionError):
                     callers.append(_channel(listener.accept()[0]))
+                _forget_departed(config, wiring)
                 for caller in [caller for caller in callers if caller.poll()]:
                     callers.remove(caller)
                     _admit(caller, config, wiring)
@@ -101,6 +102,14 @@ def _missing_hosts(config: EngineConfig, wiring: Wiring) -> list[int]:
     ]
 
 
+def _forget_departed(config: EngineConfig, wiring: Wiring) -> None:
+    """A host may be restarted while others are awaited. Until the start it sends nothing."""
+    for node in [node for node, host in wiring.hosts.items() if host.poll()]:
+        wiring.hosts.pop(node).close()
+        for rank in wiring.remote_ranks.keys() & config.ranks_of(node):
+            wiring.remote_ranks.pop(rank).close()
+
+
 def _admit(caller: Channel, config: EngineConfig, wiring: Wiring) -> None:
     try:
         hello = caller.receive()
@@ -118,8 +127,10 @@ def _admit(caller: Channel, config: EngineConfig, wiring: Wiring) -> None:
     if rank is None:
         wiring.hosts[node] = caller
         logger.info("Host %d has joined", node)
-    else:
+    elif node in wiring.hosts:
         wiring.remote_ranks[rank] = caller
+    else:
+        caller.close()  # its host has left already
 
 
 def _dial(config: EngineConfig, wiring: Wiring, cancelled: threading.Event) -> None:

@@ -24,6 +24,10 @@ def test_later_ranks_give_only_warnings_under_their_number():
     assert line.endswith("WARNING [rank 2] b")
 
 
+def test_an_application_with_its_own_logging_gets_each_record_once():
+    assert logged("log.configure(); logging.basicConfig(); l.info('a')") == ["INFO:nibble.x:a"]
+
+
 def test_the_level_comes_from_the_environment():
     assert not logged("log.configure(); l.info('a')", VLLM_LOGGING_LEVEL="warning")
     assert "use DEBUG" in logged("log.configure()", NIBBLE_LOGGING_LEVEL="loud")[-1]

@@ -105,6 +105,16 @@ def test_two_hosts_with_one_node_rank_are_refused(host):
     assert "two hosts have --node-rank 1" in failure(first)
 
 
+def test_a_host_may_be_restarted_while_others_are_awaited(host, caplog):
+    caplog.set_level("INFO", logger="nibble")
+    first, early = host(0, size=3, nnodes=3), host(1, size=3, nnodes=3)
+    eventually(lambda: "Host 1 has joined" in caplog.text)
+    early.close()
+    for node in (1, 2):
+        host(node, size=3, nnodes=3)
+    assert ask(first, "echo", None, 1) == [1, 1, 1]
+
+
 @pytest.mark.parametrize(("node", "words"), [(0, "--node-rank 1 joined"), (1, "did not answer")])
 def test_a_host_that_never_comes_is_named(host, node, words):
     assert words in failure(host(node, distributed_timeout_seconds=0.3))
