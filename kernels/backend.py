@@ -6,9 +6,16 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from nibble.kernels import norm, routing
+from nibble.kernels.attention import paged
+from nibble.kernels.dequant import layers as dequant
+from nibble.kernels.reference import attention as reference_attention
 from nibble.kernels.reference import matmul as reference_matmul
+from nibble.kernels.reference import norm as reference_norm
+from nibble.kernels.reference import routing as reference_routing
+from nibble.kernels.selection import Choice, choose_kernel
 from nibble.kernels.specs import Attention, FeedForward, Paging, Router
-from nibble.kernels.weight import QuantWeight
+from nibble.kernels.weight import Format, QuantWeight, Scheme
 
 
 class Dense(Protocol):
@@ -40,28 +47,41 @@ class Backend:
     ) -> None:
         self.device, self.dtype, self.moe_backend = device, dtype, moe_backend
         self.triton = device.type == "cuda" if triton is None else triton
+        self._choices: dict[tuple[str, Scheme], Choice] = {}
+        choose_kernel(Scheme(Format.PLAIN), self.triton, moe_backend)  # fails before any loading
 
     @property
     def capturable(self) -> bool:
         """Whether the layers built so far never wait for the device, as a CUDA graph requires."""
-        return self.device.type == "cuda" and self.triton and self.moe_backend == "auto"
+        on_triton = all(choice.kernel == "dequant" for choice in self._choices.values())
+        return self.device.type == "cuda" and self.triton and on_triton
 
     def choices(self) -> list[str]:
         """For the log: the kernel that each scheme runs on and why, one line for each."""
-        return []
+        return [f"{part}: {choice}" for (part, _), choice in self._choices.items()]
 
     def linear(
         self, weights: Sequence[QuantWeight], biases: Sequence[Tensor | None] | None = None
     ) -> Dense:
         """The outputs of several weights on one input, side by side. They may differ in format."""
-        return reference_matmul.Linear(weights, biases or [None] * len(weights), self.dtype)
+        kind = dequant.Linear if self._packs("Linear layers", weights) else reference_matmul.Linear
+        return kind(weights, biases or [None] * len(weights), self.dtype)
 
     def mlp(self, spec: FeedForward) -> Dense:
-        return reference_matmul.MLP(spec, self.dtype)
+        packs = self._packs("Linear layers", (spec.gate, spec.up, spec.down))
+        return (dequant.MLP if packs else reference_matmul.MLP)(spec, self.dtype)
 
     def experts(self, spec: FeedForward, held: Sequence[int], num_experts: int) -> Experts:
         """`held` names the expert of each of the stacked weights, out of `num_experts`."""
+        if self._packs("Experts", (spec.gate, spec.up, spec.down)):
+            return dequant.Experts(spec, held, num_experts, self.dtype)
         return reference_matmul.Experts(spec, held, self.dtype)
+
+    def _packs(self, part: str, weights: Sequence[QuantWeight | None]) -> bool:
+        for scheme in dict.fromkeys(weight.scheme for weight in weights if weight is not None):
+            choice = choose_kernel(scheme, self.triton, self.moe_backend)
+            self._choices[part, scheme] = choice
+        return choice.kernel == "dequant"
 
     def rms_norm(
         self,
@@ -72,17 +92,13 @@ class Backend:
         scale: float = 1.0,
     ) -> Tensor:
         """The norm of x [T, width]; or, in place, `residual += x * scale` and the norm of that."""
-        from nibble.kernels import norm
-        from nibble.kernels.reference import norm as twin
-
-        return (norm.rms_norm if self.triton else twin.rms_norm)(x, weight, eps, residual, scale)
+        return (norm.rms_norm if self.triton else reference_norm.rms_norm)(
+            x, weight, eps, residual, scale
+        )
 
     def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         """Each token's experts, int32 [T, top_k], and their weights, float32 [T, top_k]."""
-        from nibble.kernels import routing
-        from nibble.kernels.reference import routing as twin
-
-        return (routing.route if self.triton else twin.route)(x, router)
+        return (routing.route if self.triton else reference_routing.route)(x, router)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, paging: Paging, spec: Attention
@@ -92,10 +108,9 @@ class Backend:
         q [T, heads, head_dim], k and v [T, kv_heads, head_dim] may be views of one projection's
         output, and may be overwritten. Padding tokens give finite rows.
         """
-        from nibble.kernels.attention import paged
-        from nibble.kernels.reference import attention as twin
-
-        return (paged.attend if self.triton else twin.attend)(q, k, v, cache, paging, spec)
+        return (paged.attend if self.triton else reference_attention.attend)(
+            q, k, v, cache, paging, spec
+        )
 
     def attend_latent(
         self, q: Tensor, latent: Tensor, cache: Tensor, paging: Paging, spec: Attention
@@ -105,8 +120,5 @@ class Backend:
         q [T, heads, rank + rope] and latent [T, rank + rope] have their last channels turned. The
         latent is cached, and serves every head whole as the key and up to `rank` as the value.
         """
-        from nibble.kernels.attention import paged
-        from nibble.kernels.reference import attention as twin
-
-        attend = paged.attend_latent if self.triton else twin.attend_latent
+        attend = paged.attend_latent if self.triton else reference_attention.attend_latent
         return attend(q, latent, cache, paging, spec)

@@ -39,3 +39,20 @@ def wait_for_inputs(PDL: tl.constexpr) -> None:
     if PDL:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, mask: tl.tensor, LENGTH: tl.constexpr) -> None:
+    """Ask L2 for LENGTH elements at each of a few pointers (Hopper and later; 16-byte units)."""
+    SIZE: tl.constexpr = LENGTH * pointers.dtype.element_ty.primitive_bitwidth // 8
+    # A short vector is repeated over the threads; only thread i asks for element i.
+    thread = tl.where(mask, tl.arange(0, pointers.shape[0]), -1)
+    tl.inline_asm_elementwise(
+        """{.reg .pred p; mov.u32 $0, %tid.x; setp.eq.s32 p, $0, $2;
+        @p cp.async.bulk.prefetch.L2.global [$1], $3;}""",
+        "=&r,l,r,r",
+        [pointers.to(tl.int64), thread, SIZE],
+        tl.int32,
+        False,
+        1,
+    )
