@@ -16,7 +16,8 @@ from nibble.engine.core.startup import start_runner
 from nibble.engine.models.loader import load_model
 from nibble.engine.parallel.control import Control
 from nibble.engine.parallel.group import Ranks
-from nibble.engine.protocol import Abort, Ready, Report, ResetPrefixCache, Submit
+from nibble.engine.protocol import Abort, Ready, Report, ResetPrefixCache, Submit, Vocabulary
+from nibble.engine.sampling.grammar import Grammars
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +52,8 @@ class Engine:
         # A CPU has finished a step once it is launched: running ahead would only waste work.
         self.overlap = device.type == "cuda"
         self._control = control
+        self._grammars = Grammars()
+        make_matcher = make_matcher or self._grammars
         self._constraints = Constraints(self.scheduler, make_matcher, model.vocab_size)
         self._in_flight: tuple[Plan, Launched] | None = None
         logger.info("The engine started in %.1f s", time.perf_counter() - started)
@@ -103,6 +106,8 @@ class Engine:
                 for request_id in ids:
                     self._constraints.abort(request_id)
                     self.scheduler.abort(request_id)
+            case Vocabulary():
+                self._grammars.vocabulary = message
             case ResetPrefixCache():
                 self.scheduler.cache.forget_prefixes()
             case _:
@@ -111,6 +116,8 @@ class Engine:
     def step(self) -> Report | None:
         self._constraints.hand_over()
         plan = self.scheduler.schedule()
+        if not plan and not self._in_flight:
+            self._constraints.wait()
         launched = self._launch(plan) if plan else None
         self._collect()
         self._in_flight = launched

@@ -25,6 +25,7 @@ class Plan:
     step: Step = field(default_factory=Step)
     drawing: list[Sequence] = field(default_factory=list)
     scored: list[Sequence] = field(default_factory=list)
+    withdrawn: set[int] = field(default_factory=set)  # draws whose results are void
 
 
 class Scheduler:
@@ -76,13 +77,23 @@ class Scheduler:
             self._admit_waiting(plan)
         return plan if plan.step.rows else None
 
+    def withdraw(self, plan: Plan, draw: int) -> None:
+        """Take back a draw of the newest plan. A later step computes the token before it again."""
+        seq = plan.drawing[draw]
+        plan.withdrawn.add(draw)
+        seq.settled_len = max(seq.settled_len, seq.num_computed)  # that token has its page
+        seq.num_known -= 1
+        seq.num_computed -= 1
+
     def update(self, plan: Plan, result: Result) -> None:
         step = plan.step
         for seq, scores in zip(plan.scored, result.scores, strict=True):
             seq.scores += scores
         for draw, seq in enumerate(plan.drawing):
+            if seq.ended or draw in plan.withdrawn:
+                continue
             # A draw is stale if the step before gave several tokens, and so passed its position.
-            if not seq.ended and len(seq.tokens) == step.lengths[step.draws[draw]]:
+            if len(seq.tokens) == step.lengths[step.draws[draw]]:
                 logprobs = [] if seq.sampling.logprobs is None else result.logprobs[draw]
                 self._append(seq, result.tokens[draw], logprobs)
 
@@ -101,16 +112,16 @@ class Scheduler:
         """What has happened since the last report, if anything."""
         load = self.load
         report, self._report = self._report, Report(load)
-        news = report.tokens or report.started or report.errors or report.load != load
-        return replace(report, load=load) if news else None
+        news = report.tokens or report.started or report.finished or report.errors
+        return replace(report, load=load) if news or report.load != load else None
 
     def _advance_running(self, plan: Plan) -> bool:
         """Give every running sequence its chunk. False if the cache was too full for that."""
         step, running = plan.step, self._running
         roomy = True
         for index, seq in enumerate(running):  # preemption shortens the list from its end
-            if seq.num_known >= seq.max_len:
-                continue  # its last token is on the way
+            if seq.num_known >= seq.max_len or seq.paused:
+                continue  # its last token is on the way, or its mask
             count = seq.num_known - seq.num_computed
             if count > 1:  # a prompt leaves one token of the budget to each sequence behind it
                 spoken_for = len(step.tokens) + len(running) - index - 1

@@ -1,6 +1,7 @@
 """A request's progress."""
 
-from typing import Protocol
+from concurrent.futures import Future
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,6 +18,11 @@ class Matcher(Protocol):
         """Move past a token. True if the output must end with it."""
 
 
+class NextMask(NamedTuple):
+    allowed: np.ndarray | None  # None once the output is complete
+    seconds: float  # of processor time that it took
+
+
 class Sequence:
     """A request has tokens known and tokens computed, and each step narrows the gap.
 
@@ -26,7 +32,6 @@ class Sequence:
 
     def __init__(self, request: Request, arrival: int, matcher: Matcher | None) -> None:
         self.id, self.sampling, self.salt = request.id, request.sampling, request.cache_salt
-        self.matcher = matcher
         self.order = (request.priority, arrival)
         self.tokens = list(request.prompt_token_ids)
         self.prompt_len = len(self.tokens)
@@ -43,6 +48,11 @@ class Sequence:
         self.num_to_score = 0 if self.sampling.prompt_logprobs is None else self.prompt_len - 1
         self.num_scored = 0
         self.scores: list[TokenLogprobs] = []
+
+        # With a grammar: the mask for the token after `tokens`, which it may have to wait for.
+        self.matcher = matcher
+        self.mask: Future[NextMask] | None = None
+        self.paused = False
 
         # Kept by the cache
         self.pages: list[dict[int, int]] = []  # for each group: index in the sequence to page
