@@ -105,7 +105,7 @@ def _marks(
     drawn, counts = np.unique(np.array(output_ids, np.int64), return_counts=True)
     units = np.array(list(sampling.logit_bias.values()), float) / state.BIAS_UNIT
     biases = units.round().clip(-(2**15), 2**15 - 1).astype(np.int32)
-    fields = [
+    fields: list[tuple[np.ndarray, np.ndarray | int]] = [
         (drawn, counts.clip(max=state.MAX_COUNT).astype(np.int32)),
         (np.array(prompt_ids if sampling.repetition_penalty != 1 else [], int), state.IN_PROMPT),
         (np.array(_held_back(sampling), int), state.IS_STOP),
