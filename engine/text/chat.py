@@ -1,6 +1,7 @@
 """OpenAI's messages through a model's chat template, which transformers runs in Jinja's sandbox."""
 
 import contextlib
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -109,6 +110,11 @@ def _plain_message(message: Any, source: str) -> Json:
     calls = plain.get("tool_calls", [])
     if not isinstance(calls, list) or not all(map(_has_function, calls)):
         raise refuse("messages", "given tool_calls that each have a function", calls)
+    if calls and "tool_calls" not in source:  # the model would see an empty turn of its own
+        opening = "<|tool_call|>" if "<|tool_call|>" in source else ""  # Granite's
+        functions = [call["function"] for call in _parse_arguments(plain)["tool_calls"]]
+        written = [{"name": f.get("name"), "arguments": f["arguments"]} for f in functions]
+        plain["content"] += opening + json.dumps(written, ensure_ascii=False, default=str)
     return plain
 
 
@@ -142,8 +148,21 @@ def _dialects(messages: list[Json], options: Json) -> Iterator[tuple[list[Json],
         blank = {"description": "", "parameters": {}}
         filled = [tool | {"function": blank | _without_nulls(tool["function"])} for tool in tools]
         yield parsed, options | {"tools": filled}
-    if parsed != messages:  # DeepSeek's join the arguments as text
-        yield messages, options
+    if parsed != messages:
+        yield messages, options  # DeepSeek's join the arguments as text
+        yield [_shorten_ids(message) for message in parsed], options
+
+
+def _shorten_ids(message: Json) -> Json:
+    """Mistral's take call ids of nine characters and no others."""
+
+    def short(id_: Any) -> str:
+        return hashlib.sha256(ascii(id_).encode()).hexdigest()[:9]
+
+    if "tool_call_id" in message:
+        return message | {"tool_call_id": short(message["tool_call_id"])}
+    calls = [call | {"id": short(call.get("id"))} for call in message.get("tool_calls", [])]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _without_nulls(mapping: Json) -> Json:

@@ -58,6 +58,8 @@ def load_text(config: EngineConfig) -> ModelText:
         tokenizer = load_tokenizer(folder, config.trust_remote_code)
         template = ChatTemplate(tokenizer.hf, override and _compiles(override))
         eos.append(tokenizer.hf.eos_token_id)
+        if hf_config.get("model_type") == "gpt_oss":  # a call ends the turn, listed or not
+            eos.append(tokenizer.added_ids.get("<|call|>"))
         logger.info("Loaded the tokenizer in %.1f s", time.monotonic() - started)
     ids = [id_ for value in eos for id_ in (value if isinstance(value, list) else [value])]
     eos_ids = frozenset(id_ for id_ in ids if isinstance(id_, int))

@@ -1,9 +1,8 @@
 """Structured output as a grammar for llguidance, checked before the engine sees it."""
 
+import importlib
 import json
 from typing import Any
-
-from llguidance import LLMatcher, gbnf_to_lark, regex_to_lark
 
 from nibble.engine.errors import RequestError
 from nibble.engine.params import StructuredOutputsParams, refuse, unicode
@@ -21,9 +20,10 @@ def structured_grammar(wanted: StructuredOutputsParams) -> Grammar:
     if wanted.grammar is None:
         return checked(f"start: {structured_rule(wanted)}\n", _NAME)
     source = unicode(_NAME, wanted.grammar)
-    if len(source) <= MAX_GRAMMAR_CHARACTERS and not gbnf_to_lark.is_lark_syntax(source):
+    converter = _llguidance(".gbnf_to_lark")
+    if len(source) <= MAX_GRAMMAR_CHARACTERS:
         try:
-            source = gbnf_to_lark.gbnf_to_lark(source)
+            source = converter.any_to_lark(source)
         except Exception as error:
             raise RequestError(f"{_NAME} is not a valid grammar: {error}", _NAME) from None
     return checked(source, _NAME)
@@ -43,8 +43,9 @@ def structured_rule(wanted: StructuredOutputsParams) -> str:
     return json_rule(schema, _NAME, compact=wanted.disable_any_whitespace)
 
 
-def json_rule(schema: Any, name: str, compact: bool = False) -> str:
-    """A JSON schema, or its text, as the right side of a Lark rule. Errors blame `name`."""
+def json_rule(schema: Any, name: str, compact: bool = False, lenient: bool = False) -> str:
+    """A JSON schema, or its text, as the right side of a Lark rule. Errors blame `name`.
+    `lenient` passes over the keywords that a grammar cannot enforce, instead of refusing them."""
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
         if not isinstance(schema, dict):
@@ -54,7 +55,7 @@ def json_rule(schema: Any, name: str, compact: bool = False) -> str:
         options: dict[str, Any] = {"whitespace_pattern": _WHITESPACE}
         if compact:
             options = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        options["coerce_one_of"] = True  # pydantic writes unions so
+        options |= {"lenient": lenient, "coerce_one_of": True}  # pydantic's unions are oneOf
         text = json.dumps(schema | {"x-guidance": options}, allow_nan=False, ensure_ascii=False)
     except RequestError:
         raise
@@ -70,13 +71,22 @@ def literal(text: str) -> str:
 def checked(lark: str, name: str) -> Grammar:
     if len(unicode(name, lark)) > MAX_GRAMMAR_CHARACTERS:
         raise RequestError(f"{name} makes a grammar over {MAX_GRAMMAR_CHARACTERS} characters", name)
-    if problem := LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(lark)):
+    matcher = _llguidance().LLMatcher
+    if problem := matcher.validate_grammar(matcher.grammar_from_lark(lark)):
         raise RequestError(f"{name} cannot be enforced: {problem.splitlines()[0][:300]}", name)
     return Grammar("lark", lark)
 
 
+def _llguidance(module: str = "") -> Any:
+    try:
+        return importlib.import_module(f"llguidance{module}")
+    except ImportError:
+        message = "constrained output needs a library that is missing: pip install llguidance"
+        raise RequestError(message, _NAME) from None
+
+
 def _regex(pattern: str) -> str:
-    return f"/{regex_to_lark(pattern, '')}/" if pattern else '""'
+    return f"/{_llguidance().regex_to_lark(pattern, '')}/" if pattern else '""'
 
 
 def _is_deeper(value: Any, limit: int) -> bool:

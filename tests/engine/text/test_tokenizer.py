@@ -1,0 +1,97 @@
+import codecs
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nibble.engine.errors import CheckpointError, ConfigError
+from nibble.engine.text.files import load_tokenizer
+from nibble.engine.text.streams import WindowStream
+from tests.engine.text.vocabularies import write_sentencepiece, write_tiktoken
+from tests.stub import stub_folder
+from tests.tiny import write_tokenizer
+
+WRITERS = {"bytes": write_tokenizer, "pieces": write_sentencepiece, "tiktoken": write_tiktoken}
+TEXT = st.text("ab  é\n漢🙂", max_size=20)
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tmp_path_factory):
+    loaded = {}
+    for kind, write in WRITERS.items():
+        write(folder := tmp_path_factory.mktemp(kind))
+        loaded[kind] = load_tokenizer(folder, trust_remote_code=kind == "tiktoken")
+    return loaded
+
+
+def pieces_of(stream, tokens):
+    return [*map(stream.step, tokens), stream.flush()]
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize("fallback", [False, True])
+@given(text=TEXT)
+def test_a_stream_continues_the_prompt_and_never_splits_a_character(
+    tokenizers, kind, fallback, text
+):
+    tokenizer = tokenizers[kind]
+    prompt = tokenizer.encode("a")
+    tokens = tokenizer.encode("a" + text)[len(prompt) :]
+    stream = (
+        WindowStream(tokenizer.decode, prompt, ()) if fallback else tokenizer.stream(prompt, ())
+    )
+    assert "".join(pieces_of(stream, tokens)) == text
+    assert b"".join(map(tokenizer.token_bytes, tokens)) == text.encode()
+
+
+@pytest.mark.parametrize("kind", ["bytes", "tiktoken"])
+@given(tokens=st.lists(st.sampled_from([97, 0xF0, 0x9F, 0x99, 0xE6, 0xFF, 257, 999]), max_size=12))
+@pytest.mark.parametrize("skip", [False, True])
+def test_invalid_bytes_and_unknown_ids_stream_as_they_decode(tokenizers, kind, skip, tokens):
+    tokenizer = tokenizers[kind]
+    stream = tokenizer.stream([97], tokenizer.special_ids if skip else ())
+    assert "".join(pieces_of(stream, tokens)) == tokenizer.decode(tokens, skip)
+
+
+def test_text_is_sent_as_soon_as_its_character_is_whole(tokenizers):
+    for kind in ("bytes", "tiktoken"):
+        stream = tokenizers[kind].stream([97], ())
+        assert pieces_of(stream, "aé漢".encode()[:-1]) == ["a", "", "é", "", "", "\ufffd"]
+
+
+def test_encoding_is_the_same_from_many_threads_and_whatever_a_script_sets(tokenizers):
+    tokenizer = tokenizers["pieces"]
+    tokenizer.hf("a b", truncation=True, max_length=2)
+    with ThreadPoolExecutor(4) as pool:
+        lengths = pool.map(lambda count: len(tokenizer.encode(" a" * count)), range(200))
+        assert list(lengths) == list(range(1, 201))
+
+
+def test_a_huge_text_is_sized_up_from_a_part_of_it(tokenizers):
+    tokenizer = tokenizers["bytes"]
+    assert len(tokenizer.overflowing_tail("a" * 10**8, 1000)) < 40_000
+    assert tokenizer.overflowing_tail("<|im_start|>" * 9000, 9000) is None
+
+
+def test_remote_code_runs_only_when_trusted(tmp_path):
+    write_tiktoken(stub_folder(tmp_path))
+    with pytest.raises(ConfigError, match="--trust-remote-code"):
+        load_tokenizer(tmp_path)
+    assert load_tokenizer(tmp_path, trust_remote_code=True).encode("a<|im_end|>") == [97, 258]
+
+
+def test_files_with_a_byte_order_mark_are_read(tmp_path):
+    for path in stub_folder(tmp_path).iterdir():
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+    assert load_tokenizer(tmp_path).encode("a") == [97]
+
+
+def test_a_truncated_or_missing_tokenizer_is_named(tmp_path):
+    path = stub_folder(tmp_path) / "tokenizer.json"
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(CheckpointError, match="cannot be loaded"):
+        load_tokenizer(tmp_path)
+    path.unlink()
+    with pytest.raises(CheckpointError, match="--skip-tokenizer-init"):
+        load_tokenizer(tmp_path)
