@@ -1,0 +1,7 @@
+"""Reasoning and tool calls: reading them from a model's text, and grammars that force them."""
+
+from nibble.server.parsers.events import Arguments, Content, Event, Reasoning, ToolCall
+from nibble.server.parsers.parser import Parser
+from nibble.server.parsers.turn import ChatFormat, Turn
+
+__all__ = ["Arguments", "ChatFormat", "Content", "Event", "Parser", "Reasoning", "ToolCall", "Turn"]

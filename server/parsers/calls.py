@@ -1,0 +1,170 @@
+"""Reads tool calls. Text becomes a call once its name is whole; until then it may be content."""
+
+import contextlib
+import json
+
+from nibble.server.parsers.events import Reply
+from nibble.server.parsers.formats import Tags
+from nibble.server.parsers.plan import Plan
+from nibble.server.parsers.scanner import Reading, Scanner, Sink
+from nibble.server.parsers.tools import Tool, typed
+
+
+class CallReader:
+    def __init__(self, plan: Plan, scanner: Scanner, reply: Reply) -> None:
+        self._plan, self._format = plan, plan.calling
+        self._text, self._reply = scanner, reply
+        ends = (self._format.end_call, self._format.close.removeprefix("]"), self._format.marker)
+        self._stops = tuple(end.split()[0] for end in ends if end.strip() not in ("", "}"))
+
+    def section(self, announced: bool = True) -> Reading[None]:
+        """The calls after a marker. Unannounced ones count only if they name one of the tools."""
+        text, found = self._text, False
+        yield from text.space()
+        in_objects = self._format.in_objects or bool((yield from text.peek("[{", "{")))
+        if in_objects:
+            yield from text.take("[")
+        while (yield from self._object(announced) if in_objects else self._named()):
+            found = True
+            text.recall()
+            if in_objects:
+                yield from text.expect(",")
+            elif not self._format.call:  # nothing sets a second name apart from other text
+                break
+        rest = text.recall()
+        if not found or rest.strip(", \t\r\n"):
+            self._reply.content(rest)
+            return
+        yield from text.expect("]" if in_objects else "")
+        yield from text.expect(self._format.close.removeprefix("]"))
+        text.recall()
+
+    def arguments(self) -> Reading[None]:
+        """A JSON object, a JSON string that holds one, or nothing."""
+        yield from self._text.space()
+        if (yield from self._text.peek("{", "[")):
+            yield from self._text.json(self._reply.arguments, self._stops)
+        else:
+            self._reply.arguments(_as_arguments((yield from self._value())))
+
+    def _object(self, announced: bool) -> Reading[bool]:
+        """{"name": ..., "arguments": ...}, with its keys in any order."""
+        text, name, early, sent = self._text, None, "", False
+        if not (yield from text.expect("{")):
+            return False
+        while key := _string((yield from self._value())):
+            if not (yield from text.expect(":")):
+                break
+            if key in ("arguments", "parameters") and name and not sent:
+                sent = True
+                yield from self.arguments()
+            else:
+                value = yield from self._value()
+                early = value if key in ("arguments", "parameters") else early
+                if key == "name" and not name:
+                    name = _string(value)
+                    if not name or not (announced or name in self._plan.tools):
+                        return False
+                    self._reply.call(name)
+            if not (yield from text.expect(",")):
+                break
+        if not name:
+            return False
+        text.recall()
+        closed = yield from text.expect("}")
+        if not closed and not sent:  # broken or cut off: the rest is for the client to judge
+            self._text.unread((yield from text.until(self._stops, self._reply.arguments)))
+        if not sent and (closed or early):
+            self._reply.arguments(_as_arguments(early))
+        return True
+
+    def _named(self) -> Reading[bool]:
+        """A name between delimiters, and then its arguments."""
+        text, form = self._text, self._format
+        if not (yield from text.expect(form.call)):
+            return False
+        yield from text.space()
+        name = yield from text.word()
+        if form.ids == "counted":
+            name = name.removeprefix("functions.")
+            name = name.rpartition(":")[0] or name
+        if (yield from text.take("[CALL_ID]")):  # some of Mistral's make up an id
+            yield from text.word()
+        named = yield from text.expect(form.named)
+        yield from text.space()
+        if form.tags and not form.named.strip():
+            named = bool((yield from text.peek(form.tags.key, form.close, "{")))
+        in_json = yield from text.peek("{")
+        if not name or not (named or in_json):
+            return False
+        self._reply.call(name)
+        text.recall()
+        if form.tags and not in_json:
+            yield from self._tagged(form.tags, self._plan.tools.get(name) or Tool(name, {}, False))
+        else:
+            yield from self.arguments()
+        yield from text.expect(form.end_call)
+        return True
+
+    def _tagged(self, tags: Tags, tool: Tool) -> Reading[None]:
+        """Tags as JSON. What was cut off stays open, so that it cannot pass for a whole call."""
+        text, write, separator = self._text, self._reply.arguments, ""
+        write("{")
+        while (yield from text.expect(tags.key)):
+            key: list[str] = []
+            first, *rest = tags.value.split()
+            found = yield from text.until((first,), key.append)
+            write(f"{separator}{json.dumps(''.join(key), ensure_ascii=False)}: ")
+            separator = ", "
+            yield from text.expect(" ".join(rest))
+            if tags.value.endswith("\n"):
+                yield from text.take("\n")
+            if not found or not (yield from self._tag_value(tags, tool.kinds("".join(key)))):
+                return
+        if (yield from text.peek(*self._stops)):
+            write("}")
+
+    def _tag_value(self, tags: Tags, kinds: set[str]) -> Reading[bool]:
+        write = self._reply.arguments
+        if kinds == {"string"}:  # these can be whole files, so they stream
+            write('"')
+            ended = yield from self._until_end(tags, lambda text: write(_escaped(text)))
+            write('"' if ended else "")
+        else:
+            parts: list[str] = []
+            ended = yield from self._until_end(tags, parts.append)
+            write(typed("".join(parts), kinds))
+        return ended
+
+    def _until_end(self, tags: Tags, sink: Sink) -> Reading[bool]:
+        ends = (tags.end.rstrip(), tags.end.strip())
+        forgotten: tuple[str, ...] = ()
+        if not self._plan.constrained:  # models do forget the closing tag
+            forgotten = ("\n" + tags.key, "\n" + self._format.end_call + self._format.close)
+        marker = yield from self._text.until((*ends, *forgotten), sink)
+        if marker in forgotten:
+            self._text.unread(marker)
+        return bool(marker)
+
+    def _value(self) -> Reading[str]:
+        yield from self._text.space()
+        if not (yield from self._text.peek('"', "{", "[")):
+            return (yield from self._text.word())
+        parts: list[str] = []
+        yield from self._text.json(parts.append, self._stops)
+        return self._text.note("".join(parts))
+
+
+def _escaped(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+def _string(value: str) -> str | None:
+    with contextlib.suppress(ValueError):
+        if value.startswith('"'):
+            return json.loads(value).encode(errors="replace").decode()
+    return None
+
+
+def _as_arguments(value: str) -> str:
+    return "{}" if value in ("", '""', "null") else _string(value) or value

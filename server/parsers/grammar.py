@@ -1,0 +1,139 @@
+"""A plan as a Lark grammar, in which calls keep the model's own format."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from nibble.engine.protocol import Grammar
+from nibble.engine.text.grammar import checked, json_rule, literal, structured_rule
+from nibble.server.parsers.formats import CHANNELS, Tags
+from nibble.server.parsers.plan import Plan
+from nibble.server.parsers.tools import Json, Tool
+
+_TERMINALS = "TEXT: /(?s:.*)/\nGAP: /\\n{1,2}/\nNUMBER: /[0-9]{1,6}/\n"
+_NOTES = {"description", "title", "default", "examples", "$schema", "$comment"}
+_DEFINITIONS = ("$defs", "definitions")
+_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS, *_NOTES}
+
+
+def reply_grammar(plan: Plan, marker_ids: Mapping[str, int]) -> Grammar:
+    """`marker_ids`: the tokens among the delimiters, which a grammar can name only by id."""
+    return _Writer(plan, marker_ids).grammar()
+
+
+class _Writer:
+    def __init__(self, plan: Plan, marker_ids: Mapping[str, int]) -> None:
+        self._plan = plan
+        self._ids = marker_ids
+        tokens = sorted(marker_ids, key=len, reverse=True)
+        self._token = re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
+        self._rules: list[str] = []
+
+    def grammar(self) -> Grammar:
+        plan, thinking = self._plan, self._plan.thinking
+        start, after = self._rule(self._answer()), []
+        gap = "" if thinking is CHANNELS else "GAP?"
+        if thinking and plan.starts == "inside" and thinking.close in self._ids:
+            start, after = f"{gap} {start}", [self._ids[thinking.close]]  # no masks until then
+        elif thinking and plan.starts == "inside":
+            start = f"{self._until(thinking.close)} {gap} {start}"
+        elif thinking and plan.starts == "before":
+            start = f"({self._exact(thinking.open)} {self._until(thinking.close)} {gap})? {start}"
+        elif thinking:
+            start = f"{gap} {start}"
+        lark = "\n".join([f"start: {start}", *self._rules, _TERMINALS])
+        blamed = ["tools"] * bool(plan.tools) + ["structured_outputs"] * bool(plan.structured)
+        return replace(checked(lark, " or ".join(blamed)), after_token_ids=after)
+
+    def _answer(self) -> str:
+        plan, form = self._plan, self._plan.calling
+        opening = self._exact(CHANNELS.answer) if plan.thinking is CHANNELS else ""
+        content = self._rule(structured_rule(plan.structured)) if plan.structured else "TEXT"
+        if not plan.tools:
+            return f"{opening} {content}"
+        call = self._rule(" | ".join(map(self._call, plan.tools.values())))
+        calls = call
+        if form.between is not None and not plan.one_call:
+            calls += f" ({self._exact(form.between)} {call})*"
+        calls += f" {self._exact(form.close)}"
+        if plan.must_call:
+            return f"{self._exact(form.open)} {calls}"
+        if plan.structured or not form.marker:
+            return f"{opening} {content} | {self._exact(form.open)} {calls}"
+        rest = self._exact(form.open.removeprefix(form.marker))
+        return f"TEXT | {self._until(form.marker)} {rest} {calls}"
+
+    def _call(self, tool: Tool) -> str:
+        form = self._plan.calling
+        head = self._exact(form.call + tool.name + form.named)
+        if form.ids == "counted":
+            head = self._exact(f"{form.call}functions.{tool.name}:")
+            head += f" NUMBER {self._exact(form.named)}"
+        schema = {"type": "object", **tool.schema}
+        if schema.keys() <= _PLAIN_OBJECT and ("properties" in schema or not tool.schema):
+            schema.setdefault("additionalProperties", False)  # or models make arguments up
+        arguments = self._tagged(form.tags, tool, schema) if form.tags else None
+        if arguments is None:
+            arguments = self._json(schema, tool)
+        return f"{head} {arguments} {self._exact(form.end_call)}"
+
+    def _tagged(self, tags: Tags, tool: Tool, schema: Json) -> str | None:
+        """None if tags cannot hold to this schema; JSON then stands in their place."""
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        if (
+            not schema.keys() <= _PLAIN_OBJECT
+            or schema.get("additionalProperties") is not False
+            or not isinstance(properties, dict)
+            or not isinstance(required, list)
+            or not all(isinstance(key, str) and key in properties for key in required)
+            or not all(re.fullmatch(r"[\w.-]+", key) for key in properties)
+            or re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', json.dumps(schema))
+        ):
+            return None
+        rules = []
+        for key in properties:
+            if (value := self._tag_value(tags, tool, key)) is None:
+                return None
+            rule = self._rule(f"{self._exact(tags.key + key + tags.value)} {value}")
+            rules.append(rule if key in required else f"{rule}?")
+        return " ".join(rules)
+
+    def _tag_value(self, tags: Tags, tool: Tool, key: str) -> str | None:
+        schema, kinds = tool.schema["properties"][key], tool.kinds(key)
+        if kinds and "string" not in kinds:
+            shared = {name: tool.schema[name] for name in _DEFINITIONS if name in tool.schema}
+            return f"{self._json(shared | schema, tool)} {self._exact(tags.end)}"
+        if kinds == {"string"} and isinstance(choices := schema.get("enum"), list):
+            if choices and all(isinstance(choice, str) for choice in choices):
+                return self._rule(" | ".join(self._exact(choice + tags.end) for choice in choices))
+        elif kinds and kinds <= {"string", "null"} and _is_any_text(schema):
+            closing = tags.end.strip()
+            return f"{self._until(closing)} {self._exact(tags.end.partition(closing)[2])}"
+        return None
+
+    def _json(self, schema: Json, tool: Tool) -> str:
+        return self._rule(json_rule(schema, "tools", lenient=not tool.strict))
+
+    def _exact(self, text: str) -> str:
+        parts = filter(None, self._token.split(text))
+        return " ".join(f"<[{self._ids[p]}]>" if p in self._ids else literal(p) for p in parts)
+
+    def _until(self, delimiter: str) -> str:
+        """Any text, and then the delimiter."""
+        if self._token.match(delimiter):
+            return f"TEXT {self._exact(delimiter)}"
+        head = self._token.split(delimiter)[0]
+        rest = self._exact(delimiter.removeprefix(head))
+        return f"{self._rule(f'TEXT {literal(head)}', '[lazy]')} {rest}"
+
+    def _rule(self, body: str, option: str = "") -> str:
+        name = f"r{len(self._rules)}"
+        self._rules.append(f"{name}{option}: {body}")
+        return name
+
+
+def _is_any_text(schema: Json) -> bool:
+    options = schema.get("anyOf", [])
+    simple = (isinstance(one, dict) and one.keys() <= {"type", *_NOTES} for one in options)
+    return schema.keys() <= {"type", "anyOf", *_NOTES} and isinstance(options, list) and all(simple)

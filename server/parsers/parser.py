@@ -1,0 +1,132 @@
+"""Splits a reply into reasoning, content and tool calls as it streams."""
+
+import re
+import secrets
+
+from nibble.server.parsers.calls import CallReader
+from nibble.server.parsers.events import Event, Reply
+from nibble.server.parsers.formats import HARMONY, Thinking
+from nibble.server.parsers.plan import Plan
+from nibble.server.parsers.scanner import Reading, Scanner
+
+# gpt-oss writes messages as: <|start|>assistant<|channel|>CHANNEL to=TOOL<|message|>BODY<|end|>
+_HEADER = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
+_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+HARMONY_MARKERS = _HEADER + _ENDS
+_HEADER_WORDS = re.compile(r"<\|\w+\|>|to=[^\s<]*|\b(assistant|analysis|commentary|final|json)\b")
+
+
+class Parser:
+    """For one choice. It raises on no text, and every split of a text gives the same parts."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._text = Scanner()
+        self._reply = Reply(self._call_id, calls=bool(plan.tools), one_call=plan.one_call)
+        self._calls = CallReader(plan, self._text, self._reply)
+        self._reading = self._messages() if plan.calling is HARMONY else self._turn()
+
+    @property
+    def num_calls(self) -> int:
+        return self._reply.num_calls
+
+    def feed(self, text: str) -> list[Event]:
+        self._text.add(text)
+        next(self._reading, None)
+        return self._reply.take()
+
+    def finish(self) -> list[Event]:
+        if not self._text.ended:
+            self._text.ended = True
+            next(self._reading, None)
+            self._reply.finish()
+        return self._reply.take()
+
+    def _turn(self) -> Reading[None]:
+        thinking, end_answer = self._plan.thinking, ""
+        if thinking and (yield from self._reasoning(thinking)):
+            self._reply.end_reasoning()
+            if thinking.answer and (yield from self._opens(thinking.answer)):
+                end_answer = thinking.end_answer
+        markers = yield from self._leading_calls()
+        while marker := (yield from self._text.until((*markers, end_answer), self._reply.content)):
+            if marker == end_answer:
+                continue
+            if marker == self._plan.calling.marker:
+                self._text.note(marker)
+            else:
+                self._text.unread(marker)
+            yield from self._calls.section()
+
+    def _reasoning(self, thinking: Thinking) -> Reading[bool]:
+        """Whether the answer comes after reasoning, be that in the prompt."""
+        text, plan = self._text, self._plan
+        if plan.starts == "after":
+            return True
+        if not (yield from self._opens(thinking.open.strip())) and plan.starts == "before":
+            return False
+        call = plan.calling.marker if plan.tools and not plan.constrained else ""
+        found = yield from text.until((thinking.close, call), self._reply.reasoning)
+        if found and found == call:
+            # A draft if the reasoning goes on to its end; else the model forgot to close that.
+            held = [call]
+            if (yield from text.until((thinking.close,), held.append)):
+                self._reply.reasoning("".join(held))
+            else:
+                text.unread("".join(held))
+        return True
+
+    def _leading_calls(self) -> Reading[tuple[str, ...]]:
+        """Read calls that can only open an answer. Returns the markers of those that follow."""
+        plan, form = self._plan, self._plan.calling
+        if not plan.tools:
+            return ()
+        if plan.structured:  # a marker inside the document is a part of it
+            return (form.marker,) if (yield from self._text.peek(form.marker)) else ()
+        if not form.marker or (form.bare and not plan.constrained):
+            yield from self._calls.section(announced=False)
+        # Models forget the outer marker, so a call's own will do.
+        inner = form.call.split()[0] if form.call.startswith("<") and not plan.constrained else ""
+        return (form.marker, inner)
+
+    def _opens(self, marker: str) -> Reading[bool]:
+        yield from self._text.space()
+        found = yield from self._text.take(marker)
+        read = self._text.recall()
+        if not found:
+            self._text.unread(read)
+        return bool(found)
+
+    def _messages(self) -> Reading[None]:
+        """Harmony, in which the header of each message says what it is."""
+        text, reply = self._text, self._reply
+        marker = yield from text.take(" to=", "to=")
+        while True:
+            sink = reply.content
+            if marker and marker not in _ENDS:
+                parts = [marker]
+                if marker != "<|message|>":
+                    marker = yield from text.until(("<|message|>", *_ENDS), parts.append)
+                header = "".join(parts)
+                if marker != "<|message|>":
+                    reply.content(_HEADER_WORDS.sub("", header).strip())
+                elif name := self._recipient(header):
+                    reply.call(name)
+                    sink = reply.arguments
+                elif "analysis" in header or "to=" in header:
+                    sink = reply.reasoning
+            if not (marker := (yield from text.until(HARMONY_MARKERS, sink))):
+                return
+
+    def _recipient(self, header: str) -> str | None:
+        """A tool of the request's, or one that the model believes to be; not a built-in one."""
+        if not self._plan.tools or not (match := re.search(r"to=(functions\.)?([^\s<]+)", header)):
+            return None
+        return match[2] if match[1] or match[2] in self._plan.tools else None
+
+    def _call_id(self, name: str, index: int) -> str:
+        """In the form that the model expects to find again in the history."""
+        if self._plan.calling.ids == "counted":
+            return f"functions.{name}:{self._plan.earlier_calls + index}"
+        token = secrets.token_hex(12)
+        return token[:9] if self._plan.calling.ids == "short" else f"call_{token}"

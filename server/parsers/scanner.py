@@ -1,0 +1,122 @@
+"""Reads text that is still arriving.
+
+Each way to read is a generator that pauses until it has seen enough to answer as it would on the
+whole text. So a parser written with `yield from` is straight-line code, and cannot depend on
+where the stream was cut.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+_SPACE = re.compile(r"\s*")
+_WORD = re.compile(r"""[^\s<>\[\]{}"',]*""")
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.ended = False
+        self._text = ""
+        self._at = 0
+        self._noted: list[str] = []
+
+    def add(self, text: str) -> None:
+        self._text, self._at = self._text[self._at :] + text, 0
+
+    def unread(self, text: str) -> None:
+        self._text, self._at = text + self._text[self._at :], 0
+
+    def recall(self) -> str:
+        """What has been read, and given to no sink, since the last recall."""
+        noted, self._noted = self._noted, []
+        return "".join(noted)
+
+    def note(self, text: str) -> str:
+        self._noted.append(text)
+        return text
+
+    def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str]:
+        """Pass text to `sink` up to the first marker, and return that; "" at the end."""
+        whole, begun, longest = _patterns(markers)
+        while True:
+            safe = len(self._text)
+            if not self.ended and (
+                start := begun.search(self._text, max(self._at, safe - longest))
+            ):
+                safe = start.start()
+            if (match := whole.search(self._text, self._at)) and match.start() < safe:
+                sink(self._text[self._at : match.start()])
+                self._at = match.end()
+                return match[0]
+            sink(self._text[self._at : safe])
+            self._at = safe
+            if self.ended:
+                return ""
+            yield
+
+    def peek(self, *markers: str) -> Reading[str]:
+        """The marker that comes next, or ""."""
+        whole, begun, _ = _patterns(markers)
+        while not self.ended and (self._at == len(self._text) or begun.match(self._text, self._at)):
+            yield
+        return match[0] if (match := whole.match(self._text, self._at)) else ""
+
+    def take(self, *markers: str) -> Reading[str]:
+        """Read past the marker that comes next, and return it; or ""."""
+        marker = yield from self.peek(*markers)
+        self._at += len(marker)
+        return self.note(marker)
+
+    def expect(self, delimiter: str) -> Reading[bool]:
+        """Read past a delimiter, with any blank space before and within it."""
+        for part in delimiter.split():
+            yield from self.space()
+            if not (yield from self.take(part)):
+                return False
+        return True
+
+    def space(self) -> Reading[str]:
+        return self._run(_SPACE)
+
+    def word(self) -> Reading[str]:
+        """A name or a number. It holds no character that a marker starts with."""
+        return self._run(_WORD)
+
+    def json(self, sink: Sink, stops: tuple[str, ...] = ()) -> Reading[None]:
+        """Pass one JSON string, object or array to `sink`. A broken one ends before a stop."""
+        depth, quoted = 0, False
+        while True:
+            markers = ('"', '\\"', "\\\\") if quoted else ('"', "{", "}", "[", "]", *stops)
+            marker = yield from self.until(markers, sink)
+            if not marker or marker in stops:
+                self.unread(marker)
+                return
+            sink(marker)
+            quoted ^= marker == '"'
+            depth += (marker in "{[") - (marker in "}]")
+            if depth <= 0 and not quoted:
+                return
+
+    def _run(self, pattern: re.Pattern[str]) -> Reading[str]:
+        run = ""
+        while True:
+            match = pattern.match(self._text, self._at)
+            assert match  # it may be empty
+            run, self._at = run + match[0], match.end()
+            if self.ended or self._at < len(self._text):
+                return self.note(run)
+            yield
+
+
+@functools.cache
+def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
+    """For a whole marker, the longest first; for one cut off by the end; the longest's length."""
+    ordered = sorted(filter(None, markers), key=len, reverse=True)
+    starts = {marker[:length] for marker in ordered for length in range(1, len(marker))}
+    whole, begun = ("|".join(map(re.escape, texts)) or "(?!)" for texts in (ordered, starts))
+    return re.compile(whole), re.compile(rf"(?:{begun})\Z"), max(map(len, ordered), default=0)
