@@ -1,0 +1,242 @@
+"""Random weights from a config alone, made packed and on the device (`--load-format dummy`)."""
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibble.engine.checkpoint.experts import Names
+from nibble.engine.checkpoint.recipe import Recipe, Spec
+from nibble.engine.checkpoint.stored import CUT_UNITS, bounded
+from nibble.engine.errors import CheckpointError
+from nibble.kernels.quantize import GROUP_SIZES, group_size_for
+from nibble.kernels.specs import FeedForward
+from nibble.kernels.weight import Format, QuantWeight
+
+# Embeddings have a spread of 1, and a matrix shrinks its input by this much. The token then
+# outweighs what all layers add to it, so streams stay distinct and routing stays uniform.
+GAIN = 0.15
+# Exporters leave these plain, though their lists do not always say so.
+_ROUTERS = (".gate", ".router", ".router.layer", ".shared_expert_gate")
+# The root mean square of the values that random bytes stand for.
+_CODE_SPREAD = {
+    Format.NVFP4: 2.93,
+    Format.MXFP4: 2.93,
+    Format.INT4: 4.64,
+    Format.INT8: 73.9,
+    Format.FP8: 0.58,
+}
+
+
+def random_weight(
+    format: Format | str,
+    shape: Sequence[int],
+    device: torch.device | str,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    group_size: int | None = None,
+    zero_points: bool = False,
+    act_order: bool = False,
+    activation_bits: int = 16,
+    std: float | None = None,
+    seed: int = 0,
+) -> QuantWeight:
+    """A matrix [N, K] or a stack [E, N, K] with values of about `std`, by default K ** -0.5.
+
+    `dtype` is that of plain weights and of integers' scales. `group_size` is for integers and FP8,
+    and is 128 by default; with 0, FP8 has one scale a matrix.
+    """
+    format, (*outer, n, k) = Format(format), shape
+    std = max(k, 1) ** -0.5 if std is None else std
+    random = _Random(torch.device(device), seed)
+    if format is Format.PLAIN:
+        return QuantWeight(format, random.normal(shape, std, dtype))
+    codes = random.bytes((*outer, n, k * format.bits // 8))
+    scale = std / _CODE_SPREAD[format]
+    size = GROUP_SIZES[format] if format.is_fp4 else 128 if group_size is None else group_size
+    groups = (*outer, n, -(-k // size) if size else 0)
+    weight = QuantWeight(format, codes, group_size=size, activation_bits=activation_bits)
+    if format is Format.NVFP4:
+        scales = random.bytes(groups).bitwise_and_(7).bitwise_or_(0x70)  # 128 to 240
+        return replace(
+            weight,
+            scales=scales.view(torch.float8_e4m3fn),
+            global_scale=random.around(outer, scale / 188),
+            input_scale=random.around(outer, 16 / (6 * 448)) if activation_bits == 4 else None,
+        )
+    if format is Format.MXFP4:
+        exponent = 127 + round(math.log2(scale / 1.58))
+        return replace(weight, scales=random.bytes(groups).bitwise_and_(1).add_(exponent))
+    if format is Format.FP8:
+        weight = replace(weight, codes=codes.bitwise_and_(0xBF).view(torch.float8_e4m3fn))  # no NaN
+        if not size:
+            return replace(weight, global_scale=random.around(outer, scale))
+        return replace(weight, scales=random.around(groups, scale))
+    # Random codes average half a step below the zero point. Scales of both signs keep that from
+    # adding the same vector to every token.
+    signs = random.bytes(groups).bitwise_and_(2).to(dtype) - 1
+    weight = replace(weight, scales=random.around(groups, scale).to(dtype) * signs)
+    if zero_points:
+        zeros = random.bytes(groups).bitwise_and_(3).add_(2 ** (format.bits - 1) - 2)
+        weight = replace(weight, zeros=zeros)
+    if act_order:
+        order = random.normal((*outer, k), 1, torch.float32).argsort()
+        weight = replace(weight, group_index=(order // size).int())
+    return weight
+
+
+class _Random:
+    def __init__(self, device: torch.device, seed: int) -> None:
+        self.device = device
+        self.generator = None if device.type == "meta" else torch.Generator(device)
+        if self.generator:
+            self.generator.manual_seed(seed)
+
+    def bytes(self, shape: Sequence[int]) -> Tensor:
+        count = math.prod(shape)
+        words = torch.empty(count // 8 + 1, dtype=torch.int64, device=self.device)
+        words.random_(-(2**63), None, generator=self.generator)
+        return words.view(torch.uint8)[:count].view(*shape)
+
+    def normal(self, shape: Sequence[int], std: float, dtype: torch.dtype) -> Tensor:
+        values = torch.empty(tuple(shape), dtype=dtype, device=self.device)
+        return values.normal_(0, std, generator=self.generator)
+
+    def around(self, shape: Sequence[int], middle: float) -> Tensor:
+        values = torch.empty(tuple(shape), dtype=torch.float32, device=self.device)
+        return values.uniform_(0.75 * middle, 1.25 * middle, generator=self.generator)
+
+
+class DummyWeights:
+    """See `source.Weights`. Ranks that ask for the same part of a weight get the same values."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        hf_config: Mapping[str, Any],
+        target: Format | None,
+        dtype: torch.dtype,
+        device: torch.device,
+        seed: int,
+    ) -> None:
+        self.recipe, self.target, self.dtype, self.device = recipe, target, dtype, device
+        self.seed = seed
+        self.expert_biases = hf_config.get("model_type") == "gpt_oss"
+
+    def has(self, name: str) -> bool:
+        return False
+
+    def tensor(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: slice = slice(None),
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        dtype, rows = dtype or self.dtype, bounded(rows, shape[0])
+        part = (rows.stop - rows.start, *shape[1:])
+        if len(shape) == 1 and name.endswith(".weight"):  # a norm
+            return torch.ones(part, dtype=dtype, device=self.device)
+        std = 0.001 if len(shape) == 1 else 1 if "embed" in name else shape[-1] ** -0.5
+        return _Random(self.device, self._seed(name, rows)).normal(part, std, dtype)
+
+    def linear(self, module: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
+        spec = None if module.endswith(_ROUTERS) else self.recipe.declared(module)
+        return self._weight(module, spec, (), n, k, rows, columns)
+
+    def experts(
+        self,
+        container: str,
+        names: Names,
+        num_experts: int,
+        hidden: int,
+        width: int,
+        held: range,
+        channels: slice,
+    ) -> list[tuple[list[int], FeedForward]]:
+        if not held:
+            return []
+
+        def weight(name: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
+            module = f"{container}.{held[0]}.{name}"
+            spec = self.recipe.declared(module)
+            if self.target:
+                try:
+                    spec = Spec(self.target, group_size_for(self.target, k))
+                except ValueError as error:
+                    raise CheckpointError(f"{module} cannot be quantized: {error}") from None
+            return self._weight(module, spec, (len(held),), n, k, rows, columns)
+
+        def bias(name: str, of: QuantWeight | None) -> Tensor | None:
+            if of is None or not self.expert_biases:
+                return None
+            random = _Random(self.device, self._seed(container, name, held))
+            return random.normal((len(held), of.n), 0.001, self.dtype)
+
+        whole = slice(None)
+        gate = weight(names[0], width, hidden, channels, whole) if names[0] else None
+        up = weight(names[1], width, hidden, channels, whole)
+        down = weight(names[2], hidden, width, whole, channels)
+        spec = FeedForward(gate, up, down, gate_bias=bias("gate", gate), up_bias=bias("up", up))
+        return [(list(held), replace(spec, down_bias=bias("down", down)))]
+
+    def cut_unit(self, name: str) -> int:
+        return math.lcm(*(CUT_UNITS.get(spec.format, 1) for spec in self._specs(name)))
+
+    def group_size(self, name: str) -> int:
+        return math.lcm(self.cut_unit(name), *(max(s.group_size, 1) for s in self._specs(name)))
+
+    def skip(self, prefix: str) -> None:
+        pass
+
+    def finish(self) -> None:
+        pass
+
+    def _specs(self, name: str) -> list[Spec]:
+        if self.target and name.endswith((".experts", ".block_sparse_moe")):
+            return [Spec(self.target, GROUP_SIZES[self.target])]
+        inner = ("", ".down_proj", ".0.down_proj", ".0.w2")
+        return [spec for suffix in inner if (spec := self.recipe.declared(name + suffix))]
+
+    def _seed(self, *what: object) -> int:
+        return zlib.crc32(repr((self.seed, *what)).encode())
+
+    def _weight(
+        self,
+        module: str,
+        spec: Spec | None,
+        outer: tuple[int, ...],
+        n: int,
+        k: int,
+        rows: slice,
+        columns: slice,
+    ) -> QuantWeight:
+        spec, rows, columns = spec or Spec(Format.PLAIN), bounded(rows, n), bounded(columns, k)
+        if k % CUT_UNITS.get(spec.format, 1):
+            raise CheckpointError(
+                f"{module} cannot be {spec.format}: its {k} inputs are not a multiple of "
+                f"{CUT_UNITS[spec.format]}"
+            )
+        size = spec.group_size
+        if size < 0 or (size == 0 and spec.format is not Format.FP8):
+            size = k
+        # A cut within a group gives the group size that the same cut of real weights would.
+        lead = columns.start % size if 0 < size < k else 0
+        shape = *outer, rows.stop - rows.start, lead + columns.stop - columns.start
+        weight = random_weight(
+            spec.format,
+            shape,
+            self.device,
+            dtype=self.dtype,
+            group_size=size,
+            zero_points=spec.zero_points,
+            act_order=spec.act_order,
+            activation_bits=spec.activation_bits,
+            std=(1 if module.endswith(("lm_head", *_ROUTERS)) else GAIN) * k**-0.5,
+            seed=self._seed(module, rows, columns),
+        )
+        return weight.columns(lead, shape[-1]).map(Tensor.contiguous)

@@ -1,0 +1,80 @@
+"""Which files of a folder hold the text model's weights, and what its tensors are called."""
+
+import re
+from pathlib import Path
+
+from nibble.engine.checkpoint.config import read_json
+from nibble.engine.errors import CheckpointError
+
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+# Other copies of the weights, and files that are not the model at all.
+STRAY = ("consolidated*", "adapter*", "expected*", "optimizer*", ".*")
+
+_WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_BARE = re.compile(r"(layers|embed_tokens|norm)\.")
+_OTHER_MODEL = re.compile(r"(model\.)?(mtp|vision_\w+|visual|mm_projector|multi_modal_projector)\.")
+_SHARD = re.compile(r"(.+)-\d+-of-(\d+)\.safetensors")
+
+
+def text_name(name: str) -> str:
+    """A tensor's name as it would be in a checkpoint of the text model alone."""
+    return f"model.{name}" if _BARE.match(name) else _WRAPPER.sub("", name, count=1)
+
+
+def spellings(name: str) -> tuple[str, ...]:
+    """What a checkpoint may call a module of the text model."""
+    return name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
+
+
+def is_text(name: str) -> bool:
+    """False for vision and multi-token prediction, which Nibble does not run."""
+    return not _OTHER_MODEL.match(text_name(name))
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """The file of each of the text model's tensors; empty if there is no index."""
+    if not (folder / INDEX).exists():
+        return {}
+    files = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
+        raise CheckpointError(f"{folder / INDEX} has no weight_map from tensors to file names")
+    return {name: file for name, file in files.items() if is_text(name)}
+
+
+def weight_files(folder: Path, index: dict[str, str]) -> list[Path]:
+    """Every one of them exists."""
+    listed = [folder / name for name in sorted(set(index.values()))]
+    absent = [path.name for path in listed if not path.exists()]
+    # Tools that merge shards into one file often leave the old index beside it.
+    if len(absent) == len(listed) and (folder / SINGLE).exists():
+        return [folder / SINGLE]
+    if absent:
+        raise CheckpointError(
+            f"{folder / INDEX} names {len(absent)} missing file(s): {', '.join(absent[:5])}. "
+            "Download or copy the model again"
+        )
+    return listed or _unlisted_files(folder)
+
+
+def _unlisted_files(folder: Path) -> list[Path]:
+    found = [p for p in sorted(folder.glob("*.safetensors")) if not any(map(p.match, STRAY))]
+    shards = {path: match for path in found if (match := _SHARD.fullmatch(path.name))}
+    for stem, total in sorted({match.groups() for match in shards.values()}):
+        count = sum(match.groups() == (stem, total) for match in shards.values())
+        if count < int(total):
+            raise CheckpointError(
+                f"{folder} has only {count} of the files {stem}-*-of-{total}.safetensors. "
+                "Download or copy the model again"
+            )
+    if found:
+        return list(shards) or found
+    others = sorted(p.name for p in folder.iterdir() if p.suffix in (".bin", ".pt", ".gguf"))
+    if others:
+        raise CheckpointError(
+            f"{folder} has {others[0]} but no .safetensors weights, the only kind that Nibble "
+            "reads. Load the model in transformers and save it with save_pretrained()"
+        )
+    raise CheckpointError(
+        f"{folder} has no .safetensors weights. For random weights, pass --load-format dummy"
+    )

@@ -1,0 +1,112 @@
+"""From a model's name to a folder on this machine."""
+
+import glob
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from nibble.engine.checkpoint.files import SINGLE, STRAY, read_index
+from nibble.engine.errors import CheckpointError
+
+# Configs, the index, the tokenizer and its code, chat templates.
+SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
+
+
+def locate(
+    name: str, *, revision: str | None = None, download_dir: str | None = None, weights: bool
+) -> Path:
+    """A folder as it is, or a hub repository's small files and, if asked, its weights."""
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return path
+    if path.is_file():
+        raise CheckpointError(f"{name} is a file; give the folder that holds config.json")
+    if not name or name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1:
+        raise CheckpointError(f"the model folder {name!r} does not exist")
+    use_modelscope = os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
+    download = _from_modelscope if use_modelscope else _from_hugging_face
+
+    def fetch(wanted: Sequence[str], unwanted: Sequence[str] = ()) -> Path:
+        return download(name, revision, download_dir, list(wanted), list(unwanted))
+
+    # Subfolders such as original/, metal/ and onnx/ hold the model again, for other engines.
+    folder = fetch(SMALL_FILES, ["*/*"])
+    if not weights:
+        return folder
+    folder = fetch(
+        [glob.escape(file) for file in sorted({*read_index(folder).values()})] or [SINGLE]
+    )
+    if not any(folder.glob("*.safetensors")):
+        folder = fetch(["*.safetensors"], ["*/*", *STRAY])
+    return folder
+
+
+def _from_hugging_face(
+    name: str, revision: str | None, cache: str | None, wanted: list[str], unwanted: list[str]
+) -> Path:
+    import huggingface_hub
+
+    try:
+        folder = huggingface_hub.snapshot_download(
+            name,
+            revision=revision,
+            cache_dir=cache,
+            allow_patterns=wanted,
+            ignore_patterns=unwanted,
+        )
+    except Exception as error:  # the client raises its own, its HTTP library's and the system's
+        raise CheckpointError(_explain(error, name, revision)) from error
+    return Path(folder)
+
+
+def _explain(error: Exception, name: str, revision: str | None) -> str:
+    from huggingface_hub import constants, errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return (
+            f"{name} is gated: ask for access on its Hugging Face page, then set HF_TOKEN or "
+            "run `hf auth login`"
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{name} has no revision {revision!r}; give a branch, a tag or a commit"
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return (
+            f"{name!r} is neither a folder nor a model on Hugging Face. Check the spelling; "
+            "for a private model, set HF_TOKEN"
+        )
+    uncached = f"{name!r} is not a folder and is not fully in the Hugging Face cache"
+    if constants.HF_HUB_OFFLINE:
+        return f"{uncached}, and HF_HUB_OFFLINE forbids downloading it"
+    return f"{uncached}, and downloading it failed: {_first_line(error.__cause__ or error)}"
+
+
+def _from_modelscope(
+    name: str, revision: str | None, cache: str | None, wanted: list[str], unwanted: list[str]
+) -> Path:
+    from huggingface_hub import constants
+
+    try:
+        from modelscope import snapshot_download
+    except ImportError:
+        raise CheckpointError(
+            "VLLM_USE_MODELSCOPE is set, but ModelScope is not installed: "
+            "pip install 'nibble-serve[modelscope]'"
+        ) from None
+    try:
+        folder = snapshot_download(
+            name,
+            revision=revision,
+            cache_dir=cache,
+            allow_patterns=wanted,
+            ignore_patterns=unwanted,
+            local_files_only=constants.HF_HUB_OFFLINE,
+        )
+    except Exception as error:
+        raise CheckpointError(
+            f"{name!r} is not a folder, and ModelScope did not supply it: {_first_line(error)}"
+        ) from error
+    return Path(folder)
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

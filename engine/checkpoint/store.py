@@ -1,0 +1,207 @@
+"""The tensors in a folder's safetensors files: where each lies, and slices of many at once.
+
+The safetensors library would map whole files and return one tensor a call. Reading from the
+offsets instead fills a stack of experts in place and keeps the files out of the process's memory.
+"""
+
+import json
+import math
+import mmap
+import os
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nibble.engine.checkpoint.files import is_text, read_index, text_name, weight_files
+from nibble.engine.errors import CheckpointError
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+FLOATS = ("BF16", "F16", "F32", "F64")
+ALL = slice(None)
+
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_BYTES_PER_THREAD = 8 << 20
+
+
+class Entry(NamedTuple):
+    """One tensor in a file. `name` is the file's own, for messages."""
+
+    name: str
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+    def part(self, index: int) -> "Entry":
+        """The entry of `tensor[index]`."""
+        offset = self.offset + index * (self.nbytes // self.shape[0])
+        return self._replace(shape=self.shape[1:], offset=offset)
+
+    def fault(self, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self.name} in {self.path} {problem}")
+
+    def expect(self, dtypes: Sequence[str], *shapes: tuple[int, ...]) -> None:
+        if self.dtype not in dtypes:
+            raise self.fault(f"has dtype {self.dtype}, but must be {' or '.join(dtypes)}")
+        if self.shape not in shapes:
+            raise self.fault(
+                f"has shape {list(self.shape)}, but the config implies {list(shapes[0])}"
+            )
+
+
+class Module(NamedTuple):
+    """The tensors of one linear layer, by the last part of their names."""
+
+    name: str
+    tensors: dict[str, Entry]
+
+
+class Store:
+    """The text model's tensors, under the names that the text model alone would give them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.index = read_index(folder)
+        self.files = weight_files(folder, self.index)
+        self.entries: dict[str, Entry] = {}
+        for path in self.files:
+            for entry in _read_header(path):
+                if is_text(entry.name):
+                    self._add(entry)
+        self._modules: dict[str, dict[str, Entry]] = {}
+        for name, entry in self.entries.items():
+            module, _, last = name.rpartition(".")
+            self._modules.setdefault(module, {})[last] = entry
+        self._sorted = sorted(self._modules)
+
+    def entry(self, name: str) -> Entry:
+        if name not in self.entries:
+            raise self.missing(name)
+        return self.entries[name]
+
+    def module(self, name: str) -> Module:
+        return Module(name, self._modules.get(name, {}))
+
+    def modules_under(self, name: str) -> list[Module]:
+        """The module itself, if it has tensors, and all that it contains."""
+        first, last = (bisect_left(self._sorted, name + mark) for mark in "./")
+        names = [name] if name in self._modules else []
+        return [self.module(inner) for inner in names + self._sorted[first:last]]
+
+    def missing(self, name: str) -> CheckpointError:
+        listed = [file for key, file in self.index.items() if text_name(key) == name]
+        beside = [entry.path for entry in self.module(name.rpartition(".")[0]).tensors.values()]
+        paths = [path for path in self.files if path.name in listed] or beside[:1] or self.files
+        where = paths[0] if len(paths) == 1 else f"{paths[0]} and the other {len(paths) - 1} files"
+        return CheckpointError(f"{name} is missing from {where}")
+
+    def _add(self, entry: Entry) -> None:
+        name = text_name(entry.name)
+        other = self.entries.get(name)
+        if other is None or self.index.get(entry.name) == entry.path.name:
+            self.entries[name] = entry
+        elif entry.name not in self.index:
+            raise entry.fault(f"is also in {other.path.name}; remove the file that does not belong")
+
+
+def read(entries: Sequence[Entry], rows: slice = ALL, columns: slice = ALL) -> Tensor:
+    """`tensor[rows, columns]` of entries of one dtype and shape, stacked, on the host."""
+    shape, dtype = entries[0].shape, DTYPES[entries[0].dtype]
+    height, width = (*shape, 1, 1)[:2]
+    down, across = range(height)[rows], range(width)[columns]
+    cell_bytes = math.prod(shape[2:]) * dtype.itemsize
+    cut = (len(down), len(across))[: len(shape)] + shape[2:]
+    out = torch.empty(len(entries), *cut, dtype=dtype)
+    if not out.numel():
+        return out
+    targets = out.view(-1).view(torch.uint8).view(len(entries), len(down), -1).numpy()
+    skip = (down.start * width + across.start) * cell_bytes
+    with ExitStack() as stack:
+        files = {path: stack.enter_context(path.open("rb")) for path in {e.path for e in entries}}
+
+        def fill(indices: range) -> None:
+            for i in indices:
+                file = files[entries[i].path].fileno()
+                if not _copy(file, entries[i].offset + skip, width * cell_bytes, targets[i]):
+                    raise entries[i].fault("is cut short: the file changed while it was read")
+
+        threads = min(torch.get_num_threads(), 8, len(entries), out.nbytes // _BYTES_PER_THREAD)
+        if threads > 1:
+            pool = stack.enter_context(ThreadPoolExecutor(threads))
+            list(pool.map(fill, [range(i, len(entries), threads) for i in range(threads)]))
+        else:
+            fill(range(len(entries)))
+    return out
+
+
+def _copy(file: int, offset: int, stride: int, target: np.ndarray) -> bool:
+    """Fills the rows of `target` from places `stride` bytes apart; False if the file ends first."""
+    height, width = target.shape
+    if width == stride:
+        rest = target.reshape(-1).data
+        while rest and (count := os.preadv(file, [rest], offset)):
+            rest, offset = rest[count:], offset + count
+        return not rest
+    lead = offset % mmap.ALLOCATIONGRANULARITY
+    length = lead + (height - 1) * stride + width
+    try:
+        mapped = mmap.mmap(file, length, access=mmap.ACCESS_READ, offset=offset - lead)
+    except ValueError:
+        return False
+    with mapped:
+        target[:] = np.ndarray(target.shape, np.uint8, mapped, lead, (stride, 1))
+    return True
+
+
+def _read_header(path: Path) -> Iterator[Entry]:
+    again = "Download or copy it again"
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            opening = file.read(8)
+            start = 8 + int.from_bytes(opening, "little")
+            text = file.read(start - 8) if start <= min(size, _MAX_HEADER_BYTES) else b""
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+    if opening == b"version ":
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
+    if size < start <= _MAX_HEADER_BYTES:
+        raise CheckpointError(f"{path} is truncated: it ends within its header. {again}")
+    try:
+        header = json.loads(text)
+        header.pop("__metadata__", None)
+        needed = start + max((about["data_offsets"][1] for about in header.values()), default=0)
+        if size < needed:
+            raise CheckpointError(f"{path} is truncated: {size:,} of {needed:,} bytes. {again}")
+        for name, about in header.items():
+            first, last = about["data_offsets"]
+            entry = Entry(name, path, about["dtype"], tuple(about["shape"]), start + first)
+            if first < 0 or (entry.dtype in DTYPES and entry.nbytes != last - first):
+                raise entry.fault(f"has a size that does not fit its shape. {again}")
+            yield entry
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise CheckpointError(f"{path} is damaged or is not a safetensors file. {again}") from None
