@@ -8,6 +8,7 @@ from nibble.kernels.attention.heads import load_factors, load_heads, prepare
 from nibble.kernels.attention.tile import (
     NO_PEAK,
     absorb,
+    find_pages,
     first_visible,
     load_tile,
     score,
@@ -58,19 +59,20 @@ def _merge(
 ) -> tl.tensor:
     """The mean of some rows' results over the splits, in order, each weighted by 2 ** its log."""
     channels = tl.arange(0, G.main.block)[None, None, :]
-    peak = tl.full([rows.shape[0], 1], NO_PEAK, tl.float32)
+    peak = tl.full([rows.shape[0]], NO_PEAK, tl.float32)
     weight = tl.zeros_like(peak)
     mix = tl.full([rows.shape[0], G.main.block], 0, tl.float32)
     for start in range(0, splits, MERGED_AT_ONCE):
-        split = start + tl.arange(0, MERGED_AT_ONCE)[:, None, None]
-        index, real = split * stride + rows[None, :, None], split < splits
-        part = tl.load(results + index * G.main.block + channels, real, 0.0, cache_modifier=".cg")
+        split = start + tl.arange(0, MERGED_AT_ONCE)[None, :]
+        index, real = split * stride + rows[:, None], split < splits
+        places = results + index[:, :, None] * G.main.block + channels
+        parts = tl.load(places, real[:, :, None], 0.0, cache_modifier=".cg")
         log = tl.load(logs + index, real, -float("inf"), cache_modifier=".cg")
-        higher = tl.maximum(peak, tl.max(log, 0))
-        shares, fade = tl.exp2(log - higher[None, :, :]), tl.exp2(peak - higher)
-        mix = mix * fade + tl.sum(part * shares, 0)
-        peak, weight = higher, weight * fade + tl.sum(shares, 0)
-    return mix * (1.0 / weight)
+        higher = tl.maximum(peak, tl.max(log, 1))
+        shares, fade = tl.exp2(log - higher[:, None]), tl.exp2(peak - higher)
+        mix = mix * fade[:, None] + tl.sum(parts * shares[:, :, None], 1)
+        peak, weight = higher, weight * fade + tl.sum(shares, 1)
+    return mix * (1.0 / weight)[:, None]
 
 
 @triton.jit(
@@ -161,7 +163,7 @@ def attend_decode(
         return
 
     length = tl.load(seq_lens + seq, seq < num_seqs, 0)
-    pages = page_table + tl.load(table_rows + seq, seq < num_seqs, 0).to(tl.int64) * row_stride
+    table_row = page_table + tl.load(table_rows + seq, seq < num_seqs, 0).to(tl.int64) * row_stride
     token = tl.load(query_starts + seq, decode_rows == 0, seq).to(tl.int64)
     position, slot = tl.load(positions + token), tl.load(slots + token)
     split = item - tl.sum(tl.where(earlier, all_splits, 0))
@@ -171,46 +173,63 @@ def attend_decode(
     last_tile = first_tile + tiles * (split + 1) // splits - 1
     first_tile += tiles * split // splits
     low, live = first_visible(length - 1, G), length > 0
+    bounds = low, length - 2  # the cached keys
 
     kv_head, first_row = head_block // PER_GROUP, head_block % PER_GROUP * ROWS
     cache += kv_head * G.head_stride
-    first, second = load_tile(cache, pages, last_tile, low, length - 2, KEYS, G)
+    any_cached = low <= length - 2
+    last_pages = find_pages(table_row, last_tile, bounds, any_cached, KEYS, G)
+    pages = find_pages(table_row, first_tile, bounds, any_cached, KEYS, G)
     heads, real = _own_heads(kv_head, first_row + tl.arange(0, ROWS), G)
     peak, weight, mix = start_softmax(sinks, heads, real & (split == 0), G)
-    position = tl.where(live, position, 0)
-    q_factors = load_factors(table, position, q_norm, MAIN)
-    k_factors = load_factors(table, position, k_norm, MAIN)
-    second_factors = load_factors(table, position, None, SECOND)
+    # Every row takes its own copy of the new token, which saves passing it between warps.
+    copies = tl.zeros([ROWS, 1], tl.int32)
+    turns = tl.where(live, position, copies)
+    q_factors = load_factors(table, turns, q_norm, MAIN)
+    k_factors = load_factors(table, turns, k_norm, MAIN)
+    second_factors = load_factors(table, turns, None, SECOND)
+    first, second = load_tile(cache, last_pages, last_tile, bounds, G)
+    # Not a mask of the loads: Triton would wait for the keys before it asks for the values.
+    first, second = tl.where(any_cached, first, 0.0), tl.where(any_cached, second, 0.0)
 
     wait_for_inputs(PDL)
     places = (q + token * q_token_stride + heads.to(tl.int64) * q_head_stride)[:, None]
     raw_q = load_heads(places, real[:, None] & live, MAIN)
-    raw_k = load_heads(k + token * k_token_stride + kv_head * k_head_stride, live, MAIN)
-    raw_v = load_heads(v + token * v_token_stride + kv_head * v_head_stride, live, SECOND)
+    raw_k = load_heads(k + token * k_token_stride + kv_head * k_head_stride + copies, live, MAIN)
+    raw_v = load_heads(v + token * v_token_stride + kv_head * v_head_stride + copies, live, SECOND)
     raw_tails = load_heads(places + MAIN.width, real[:, None] & live & G.latent, SECOND)
     queries = prepare(raw_q, q_factors, q_norm, G.eps, MAIN)
     tails = prepare(raw_tails, second_factors, None, G.eps, SECOND)
     new_first = prepare(raw_k, k_factors, k_norm, G.eps, MAIN)
     new_second = prepare(raw_v, second_factors, None, G.eps, SECOND)
     writes = (slot >= 0) & (decode_rows > 0) & (split == 0) & (first_row == 0)
-    store_token(cache, slot, new_first, new_second, writes, G)
+    only_one = tl.arange(0, ROWS)[:, None] == 0
+    store_token(cache + copies, slot, new_first, new_second, writes & only_one, G)
 
-    keys = last_tile * KEYS + tl.arange(0, KEYS)
-    first = tl.where(keys[:, None] == length - 1, new_first, first)
-    if SECOND.width > 0:
-        second = tl.where(keys[:, None] == length - 1, new_second, second)
-    visible = ((keys >= low) & (keys < length))[None, :]
-    scores = tl.where(visible, score(queries, tails, first, second, G), -float("inf"))
+    own = tl.sum(queries.to(tl.float32) * new_first.to(tl.float32), 1)
+    if G.tail.width > 0:
+        own += tl.sum(tails.to(tl.float32) * new_second.to(tl.float32), 1)
+    own = tl.where(split == 0, own * G.scale, -float("inf"))
+    higher = tl.maximum(peak, own)
+    share = tl.exp2(own - higher)
+    peak, weight = higher, weight * tl.exp2(peak - higher) + share
+    mix = share[:, None] * (new_first if G.latent else new_second).to(tl.float32)
+
+    keys = last_tile * KEYS + tl.arange(0, KEYS)[None, :]
+    scores = score(queries, tails, first, second, G)
+    scores = tl.where((keys >= low) & (keys < length - 1), scores, -float("inf"))
     peak, weight, mix = absorb(peak, weight, mix, scores, first, second, G)
     if first_tile < last_tile:
         for tile in range(first_tile, last_tile):
-            older, other = load_tile(cache, pages, tile, low, length - 2, KEYS, G)
+            older, other = load_tile(cache, pages, tile, bounds, G)
+            pages = find_pages(table_row, tile + 1, bounds, True, KEYS, G)
             scores = score(queries, tails, older, other, G)
             if G.window > 0:
                 visible = tile * KEYS + tl.arange(0, KEYS)[None, :] >= low
                 scores = tl.where(visible, scores, -float("inf"))
             peak, weight, mix = absorb(peak, weight, mix, scores, older, other, G)
-    mix *= (1.0 / tl.maximum(weight, 1e-30))[:, None]
+    weight = tl.maximum(weight, 1e-30)  # a split may have no keys
+    mix *= (1.0 / weight)[:, None]
 
     if splits == 1:
         store_heads(out, token, heads, mix, real, G)

@@ -52,6 +52,10 @@ class Geometry:
         return self.main.width + self.tail.width
 
     @property
+    def page_bits(self) -> int:
+        return self.page_size.bit_length() - 1
+
+    @property
     def head_stride(self) -> int:
         return self.page_size * self.width
 
@@ -102,12 +106,19 @@ class Tiles:
     rows: int  # a row is one head of one token
     keys: int
     warps: int
-    # Each tile takes two loads in a row, its pages and then its keys, so two stages make one step.
     stages: int
     programs_per_processor: int = 1  # decoding splits sequences until there are this many
+    registers: int | None = None  # NVIDIA only: a cap that lets more programs share a processor
+
+    @property
+    def options(self) -> dict[str, int]:
+        options = {"ROWS": self.rows, "KEYS": self.keys}
+        options |= {"num_warps": self.warps, "num_stages": self.stages}
+        return options | ({"maxnreg": self.registers} if self.registers else {})
 
 
-ROOMY = (90, 100, 103, 110)  # 227 KiB of shared memory. Tiles for the rest fit in 64.
+# The large tiles need 227 KiB of shared memory, and the small ones fit in 64.
+ROOMY = (90, 100, 103, 110)
 
 
 @functools.cache
@@ -115,23 +126,24 @@ def prefill_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
     block = geometry.main.block
     if dtype == torch.float32:
         return Tiles(16, 16, 4, 1)
-    if arch not in ROOMY:
-        return Tiles(max(16, min(64, 8192 // block)), 32 if block <= 256 else 16, 4, 2)
-    if block <= 64:
-        return Tiles(128, 64, 4, 5)
-    if block <= 128:
-        return Tiles(128, 128, 8, 3)
-    return Tiles(64, 32, 8, 3)
+    if arch in ROOMY and block <= 64:
+        return Tiles(128, 64, 8, 3, registers=128 if arch == 90 else None)
+    if arch in ROOMY and block <= 256:
+        return Tiles(128, 128 if block == 128 else 32, 8, 3)
+    if arch == 90:
+        return Tiles(64, 32, 8, 3)
+    return Tiles(max(16, min(64, 8192 // block)), 32 if block <= 256 else 16, 4, 2)
 
 
 @functools.cache
 def decode_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
+    block = geometry.main.block
     if dtype == torch.float32:
         return Tiles(16, 16, 4, 1, 2)
-    wide = geometry.main.block > 256
-    if arch not in ROOMY:
-        return Tiles(16, 16 if wide else 32, 4, 2, 2)
-    rows = min(max(16, _power_of_two(geometry.group)), 64)
-    if wide:
-        return Tiles(rows, 32, 8, 5 if rows < 64 else 3, 1)
-    return Tiles(rows, min(128, 16384 // geometry.token_elements), 4, 5, 2)
+    rows = 16 if geometry.group <= 16 else 32  # 64 rows of a latent do not fit the registers
+    if arch >= 80 and block <= 256:  # about 70 KiB, which every NVIDIA GPU from Ampere on has
+        keys = min(128, 16384 // geometry.token_elements)
+        return Tiles(rows, keys, 4, 3, 2, 168 if arch == 90 and rows * block <= 2048 else None)
+    if arch in ROOMY:
+        return Tiles(rows, 64, 8, 3, 1)
+    return Tiles(16, 32 if block <= 256 else 16, 4, 2, 2)

@@ -107,11 +107,8 @@ def _prefill(
         paging.positions,
         num_seqs,
         SEQS=_seqs_block(num_seqs),
-        ROWS=tiles.rows,
-        KEYS=tiles.keys,
         G=geometry,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        **tiles.options,
         **chained(out.device),
     )
 
@@ -153,12 +150,9 @@ def _decode(
         results,
         arrival_counters(out.device),
         SEQS=_seqs_block(max(num_seqs, most_seqs)),
-        ROWS=tiles.rows,
-        KEYS=tiles.keys,
         KEPT_ROWS=kept_rows,
         MERGED_ROWS=min(kept_rows, max(1, 256 * tiles.warps // block)),
         G=geometry,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        **tiles.options,
         **chained(out.device),
     )

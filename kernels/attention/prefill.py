@@ -6,6 +6,7 @@ import triton.language as tl
 from nibble.kernels.attention.heads import load_prepared
 from nibble.kernels.attention.tile import (
     absorb,
+    find_pages,
     first_visible,
     load_tile,
     score,
@@ -46,11 +47,11 @@ def write_cache(
     slot, position = tl.load(slots + token), tl.load(positions + token)
     if slot >= 0:
         heads = tl.arange(0, KV_HEADS)[:, None]
-        real = heads < G.kv_heads
+        real, turns = heads < G.kv_heads, position + tl.zeros_like(heads)
         keys = k + token * k_token_stride + heads * k_head_stride
         values = v + token * v_token_stride + heads * v_head_stride
-        second = load_prepared(values, real, table, position, None, G.eps, SECOND)
-        first = load_prepared(keys, real, table, position, k_norm, G.eps, MAIN)
+        second = load_prepared(values, real, table, turns, None, G.eps, SECOND)
+        first = load_prepared(keys, real, table, turns, k_norm, G.eps, MAIN)
         store_token(cache + heads * G.head_stride, slot, first, second, real, G)
     else:
         WIDTH: tl.constexpr = G.heads * G.main.width
@@ -119,13 +120,18 @@ def attend_prefill(
     start = tl.load(query_starts + seq)
     count = tl.load(query_starts + seq + 1) - start
     cached = tl.load(seq_lens + seq) - count
-    pages = page_table + tl.load(table_rows + seq).to(tl.int64) * row_stride
+    table_row = page_table + tl.load(table_rows + seq).to(tl.int64) * row_stride
     rows = first_row + tl.arange(0, ROWS)
     steps = tl.minimum(rows // G.group, count - 1)
     heads = kv_head * G.group - G.offset + rows % G.group
     real = (rows < count * G.group) & (heads >= 0) & (heads < G.heads)
     tokens = start + steps
     turns = tl.load(positions + tokens)[:, None]
+    earliest = cached + first_row // G.group
+    latest = cached + tl.minimum((first_row + ROWS - 1) // G.group, count - 1)
+    low, seen_by_all = first_visible(earliest, G), first_visible(latest, G)
+    bounds = low, latest
+    pages = find_pages(table_row, low // KEYS, bounds, True, KEYS, G)
     peak, weight, mix = start_softmax(sinks, heads, real, G)
 
     wait_for_inputs(PDL)
@@ -137,19 +143,21 @@ def attend_prefill(
     if TAIL.width > 0:
         tails = load_prepared(places + MAIN.width, real[:, None], table, turns, None, G.eps, TAIL)
 
-    earliest = cached + first_row // G.group
-    latest = cached + tl.minimum((first_row + ROWS - 1) // G.group, count - 1)
-    low, seen_by_all = first_visible(earliest, G), first_visible(latest, G)
     cache += kv_head * G.head_stride
-    # One loop with a branch: separate loops for the edges would each fill and drain the pipeline.
-    for tile in range(low // KEYS, latest // KEYS + 1):
-        first, second = load_tile(cache, pages, tile, low, latest, KEYS, G)
-        scores = score(queries, tails, first, second, G)
-        if (tile * KEYS + KEYS - 1 > earliest) | (tile * KEYS < seen_by_all):
-            own = (cached + steps - tile * KEYS)[:, None]
-            visible = tl.arange(0, KEYS)[None, :] <= own
-            if G.window > 0:
-                visible &= tl.arange(0, KEYS)[None, :] > own - G.window
-            scores = tl.where(visible, scores, -float("inf"))
-        peak, weight, mix = absorb(peak, weight, mix, scores, first, second, G)
+    # This loop runs once. Triton keeps a loop's variable in shared memory for the tensor cores, but
+    # moves a computed operand to registers for each tile, and that serializes the products.
+    for _ in range(tl.minimum(count, 1)):
+        # One loop with a branch: loops of their own for the edges would each refill the pipeline.
+        for tile in range(low // KEYS, latest // KEYS + 1):
+            first, second = load_tile(cache, pages, tile, bounds, G)
+            pages = find_pages(table_row, tile + 1, bounds, True, KEYS, G)
+            scores = score(queries, tails, first, second, G)
+            if (tile * KEYS + KEYS - 1 > earliest) | (tile * KEYS < seen_by_all):
+                own = (cached + steps - tile * KEYS)[:, None]
+                visible = tl.arange(0, KEYS)[None, :] <= own
+                if G.window > 0:
+                    visible &= tl.arange(0, KEYS)[None, :] > own - G.window
+                scores = tl.where(visible, scores, -float("inf"))
+            peak, weight, mix = absorb(peak, weight, mix, scores, first, second, G)
+        queries, tails = tl.zeros_like(queries), tl.zeros_like(tails)
     store_heads(out, tokens, heads, mix * (1.0 / weight)[:, None], real, G)

@@ -38,29 +38,40 @@ def store_token(
 
 
 @triton.jit
-def load_tile(
-    cache: tl.tensor,
-    pages: tl.tensor,
+def _tile_keys(tile: tl.tensor, bounds: tl.tuple, KEYS: tl.constexpr, G: tl.constexpr) -> tl.tensor:
+    """Keys outside the inclusive `bounds` may hold NaN or have no page: the nearest stands in.
+
+    That takes fewer instructions than a masked load, and the scores are masked either way.
+    """
+    keys = tl.minimum(tl.arange(0, KEYS)[:, None] + tile * KEYS, bounds[1])
+    return tl.maximum(keys, bounds[0]) if G.window > 0 else keys
+
+
+@triton.jit
+def find_pages(
+    table_row: tl.tensor,
     tile: tl.tensor,
-    low: tl.tensor,
-    last: tl.tensor,
+    bounds: tl.tuple,
+    wanted: tl.tensor,
     KEYS: tl.constexpr,
     G: tl.constexpr,
+) -> tl.tensor:
+    """Loops call this a tile ahead. Left to the pipeliner, it takes half of the stages."""
+    return tl.load(table_row + (_tile_keys(tile, bounds, KEYS, G) >> G.page_bits), wanted, 0)
+
+
+@triton.jit
+def load_tile(
+    cache: tl.tensor, pages: tl.tensor, tile: tl.tensor, bounds: tl.tuple, G: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Both parts of a tile's tokens from `low` to `last`. The rest may hold NaN, and read as 0."""
-    within = tl.arange(0, KEYS)[:, None]
-    keys = tile * KEYS + within
-    real = within <= last - tile * KEYS
-    if G.window > 0:
-        real &= keys >= low
-    numbers = tl.load(pages + keys // G.page_size, real, 0)
-    rows = _addresses(cache, numbers, keys & (G.page_size - 1), G)
+    offsets = _tile_keys(tile, bounds, pages.shape[0], G) & (G.page_size - 1)
+    rows = _addresses(cache, pages, offsets, G)
     channels = tl.arange(0, G.main.block)[None, :]
-    first = tl.load(rows + channels, real & (channels < G.main.width), 0.0)
+    first = tl.load(rows + channels, channels < G.main.width, 0.0)
     second = first
     if G.second.width > 0:
         rest = tl.arange(0, G.second.block)[None, :]
-        second = tl.load(rows + G.second_offset + rest, real & (rest < G.second.width), 0.0)
+        second = tl.load(rows + G.second_offset + rest, rest < G.second.width, 0.0)
     return first, second
 
 

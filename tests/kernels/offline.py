@@ -124,7 +124,8 @@ def _describe(kernel, gpu, grid):
             Path(cubin.name).write_bytes(kernel.asm["cubin"])
             tools = triton.knobs.nvidia
             usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", cubin.name])
-            sass = subprocess.check_output([tools.nvdisasm.path, "-c", cubin.name], text=True)
+            command = [tools.nvdisasm.path, "-c", cubin.name]
+            sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         usage, patterns = usage.decode(), (r"REG:(\d+)", r"STACK:(\d+)")
     registers, spilled = (int(re.search(pattern, usage)[1]) for pattern in patterns)
     meta = kernel.metadata

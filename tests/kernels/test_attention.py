@@ -43,6 +43,10 @@ if ON_GPU:  # wide tiles, which only Hopper and its like are given
     LAYERS["latent-128"] = replace(LAYERS["latent"], heads=128)
 
 
+def slow_to_interpret(*names):
+    return [pytest.param(name, marks=() if ON_GPU else pytest.mark.slow) for name in names]
+
+
 def ints(values):
     return torch.tensor(list(values), dtype=torch.int32, device=DEVICE)
 
@@ -127,13 +131,15 @@ def test_a_decoding_step_matches_the_twin(name):
     assert_matches_twin(LAYERS[name], sequences, padding=1, decode_only=True)
 
 
-@pytest.mark.parametrize("name", ["qwen", "gpt-oss", "interleaved"])
+@pytest.mark.parametrize("name", ["qwen", *slow_to_interpret("gpt-oss", "interleaved")])
 def test_a_prompt_of_several_tiles_matches_the_twin(name):
     sequences = [(0, 700), (513, 257)] if ON_GPU else [(27, 70)]
     assert_matches_twin(LAYERS[name], sequences)
 
 
-@pytest.mark.parametrize("name", ["qwen", "cut-groups", "interleaved", "tiny-latent", "latent"])
+@pytest.mark.parametrize(
+    "name", ["cut-groups", *slow_to_interpret("qwen", "interleaved", "tiny-latent", "latent")]
+)
 def test_long_streams_are_split_and_merged(name, monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(paged, "num_processors", lambda device: 12)
