@@ -25,6 +25,7 @@ from nibble.engine.params import SamplingParams, refuse
 from nibble.engine.prepare import Prepared, Preparer
 from nibble.engine.process import EngineProcess
 from nibble.engine.protocol import Abort, Grammar, Load, Report, Request, ResetPrefixCache, Submit
+from nibble.engine.sampling.grammar import vocabulary_of
 from nibble.engine.text.files import load_text
 
 logger = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ class Client:
         self._choices: dict[int, Choice] = {}  # the open ones, by request id
         self._lock = threading.Lock()  # no choice is added once the open ones have been failed
         self._stopped: EngineError | None = None
+        self._vocabulary_lock, self._vocabulary_shared = threading.Lock(), False
         self._reader = threading.Thread(target=self._read, name="nibble-reader", daemon=True)
         self._reader.start()
 
@@ -124,9 +126,12 @@ class Client:
         priority: int = 0,
     ) -> Prepared:
         """Tokenize and check a request; nothing runs yet. Raises RequestError."""
-        return self._preparer.prepare(
+        prepared = self._preparer.prepare(
             prompt, params, add_special_tokens, grammar, keep_token_ids, cache_salt, priority
         )
+        if prepared.choices[0].grammar:
+            self._share_vocabulary()
+        return prepared
 
     def submit(self, prepared: Prepared, on_delta: OnDelta) -> Generation:
         """Start a request. `on_delta` runs in the reader's thread and must not block. Raises
@@ -176,6 +181,14 @@ class Client:
         self._engine.close()
         if threading.current_thread() is not self._reader:
             self._reader.join()
+
+    def _share_vocabulary(self) -> None:
+        """The engine has no tokenizer, and grammars need to know how tokens are spelt."""
+        with self._vocabulary_lock:
+            if not self._vocabulary_shared:
+                tokenizer = self._preparer.need_tokenizer("structured_outputs")
+                self._send(vocabulary_of(tokenizer, self.ready.vocab_size))
+                self._vocabulary_shared = True
 
     def _send(self, message: object) -> None:
         # The reader learns why the engine has gone, and tells every open request.

@@ -215,7 +215,7 @@ class LLM:
         with make_bar(total=len(batch), desc="Processed prompts", dynamic_ncols=True) as bar:
             try:
                 generations = self._client.submit_all(list(zip(batch, collectors, strict=True)))
-                _wait(ended, collectors, bar)
+                _wait(ended, len(batch), bar)
             finally:  # after an error or Ctrl-C, the next call finds the engine idle
                 self._client.abort(*generations)
         return [
@@ -253,10 +253,14 @@ class _Collector:
         )
 
 
-def _wait(ended: "queue.SimpleQueue[_Collector]", collectors: list[_Collector], bar: tqdm) -> None:
+def _wait(ended: "queue.SimpleQueue[_Collector]", count: int, bar: tqdm) -> None:
     num_tokens = 0
-    for _ in collectors:
-        collector = ended.get()
+    while count:
+        try:
+            collector = ended.get(timeout=0.2)  # an endless wait can sleep through Ctrl-C
+        except queue.Empty:
+            continue
+        count -= 1
         if collector.error:
             raise collector.error
         num_tokens += sum(deltas[-1].num_tokens for deltas in collector.deltas)

@@ -59,7 +59,6 @@ class Preparer:
         if params.stop:
             self.need_tokenizer("stop")
         if params.structured_outputs and not grammar:
-            self.need_tokenizer("structured_outputs")
             grammar = structured_grammar(params.structured_outputs)
         token_ids = self._tokenize(prompt, params.truncate_prompt_tokens, add_special_tokens)
         # A finished grammar allows nothing but the end, so ignore_eos cannot hold there.

@@ -7,6 +7,7 @@ from typing import Any
 from nibble.engine.errors import RequestError
 from nibble.engine.params import StructuredOutputsParams, refuse, unicode
 from nibble.engine.protocol import Grammar
+from nibble.engine.sampling.grammar import check, library
 
 MAX_SCHEMA_DEPTH = 100  # of objects and arrays in a schema's JSON
 MAX_GRAMMAR_CHARACTERS = 2**20
@@ -20,7 +21,7 @@ def structured_grammar(wanted: StructuredOutputsParams) -> Grammar:
     if wanted.grammar is None:
         return checked(f"start: {structured_rule(wanted)}\n", _NAME)
     source = unicode(_NAME, wanted.grammar)
-    converter = _llguidance(".gbnf_to_lark")
+    converter = importlib.import_module(f"{library().__name__}.gbnf_to_lark")
     if len(source) <= MAX_GRAMMAR_CHARACTERS:
         try:
             source = converter.any_to_lark(source)
@@ -71,22 +72,12 @@ def literal(text: str) -> str:
 def checked(lark: str, name: str) -> Grammar:
     if len(unicode(name, lark)) > MAX_GRAMMAR_CHARACTERS:
         raise RequestError(f"{name} makes a grammar over {MAX_GRAMMAR_CHARACTERS} characters", name)
-    matcher = _llguidance().LLMatcher
-    if problem := matcher.validate_grammar(matcher.grammar_from_lark(lark)):
-        raise RequestError(f"{name} cannot be enforced: {problem.splitlines()[0][:300]}", name)
-    return Grammar("lark", lark)
-
-
-def _llguidance(module: str = "") -> Any:
-    try:
-        return importlib.import_module(f"llguidance{module}")
-    except ImportError:
-        message = "constrained output needs a library that is missing: pip install llguidance"
-        raise RequestError(message, _NAME) from None
+    check(grammar := Grammar("lark", lark), name)
+    return grammar
 
 
 def _regex(pattern: str) -> str:
-    return f"/{_llguidance().regex_to_lark(pattern, '')}/" if pattern else '""'
+    return f"/{library().regex_to_lark(pattern, '')}/" if pattern else '""'
 
 
 def _is_deeper(value: Any, limit: int) -> bool:

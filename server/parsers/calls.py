@@ -9,6 +9,8 @@ from nibble.server.parsers.plan import Plan
 from nibble.server.parsers.scanner import Reading, Scanner, Sink
 from nibble.server.parsers.tools import Tool, typed
 
+_ARGUMENTS = ("arguments", "parameters")
+
 
 class CallReader:
     def __init__(self, plan: Plan, scanner: Scanner, reply: Reply) -> None:
@@ -39,42 +41,43 @@ class CallReader:
         yield from text.expect(self._format.close.removeprefix("]"))
         text.recall()
 
-    def arguments(self) -> Reading[None]:
+    def _arguments(self) -> Reading[None]:
         """A JSON object, a JSON string that holds one, or nothing."""
         yield from self._text.space()
         if (yield from self._text.peek("{", "[")):
             yield from self._text.json(self._reply.arguments, self._stops)
-        else:
-            self._reply.arguments(_as_arguments((yield from self._value())))
+        elif (value := (yield from self._value())) or (yield from self._text.peek(*self._stops)):
+            self._reply.arguments(_as_arguments(value))
 
     def _object(self, announced: bool) -> Reading[bool]:
         """{"name": ..., "arguments": ...}, with its keys in any order."""
-        text, name, early, sent = self._text, None, "", False
+        text, name, early, sent, strays = self._text, None, "", False, ""
         if not (yield from text.expect("{")):
             return False
-        while key := _string((yield from self._value())):
-            if not (yield from text.expect(":")):
-                break
-            if key in ("arguments", "parameters") and name and not sent:
+        while (key := _string((yield from self._value()))) and (yield from text.expect(":")):
+            if key in _ARGUMENTS and name and not sent:
                 sent = True
-                yield from self.arguments()
+                yield from self._arguments()
             else:
                 value = yield from self._value()
-                early = value if key in ("arguments", "parameters") else early
                 if key == "name" and not name:
                     name = _string(value)
                     if not name or not (announced or name in self._plan.tools):
                         return False
                     self._reply.call(name)
-            if not (yield from text.expect(",")):
+                elif key in _ARGUMENTS and not (early or sent):
+                    early = value
+                elif key not in ("id", "type"):
+                    strays += f'"{key}": {value}'
+            more = yield from text.expect(",")
+            if name:
+                text.recall()
+            if not more:
                 break
         if not name:
             return False
-        text.recall()
-        closed = yield from text.expect("}")
-        if not closed and not sent:  # broken or cut off: the rest is for the client to judge
-            self._text.unread((yield from text.until(self._stops, self._reply.arguments)))
-        if not sent and (closed or early):
+        self._reply.content(strays + text.recall())
+        if ((yield from text.expect("}")) or early) and not sent:
             self._reply.arguments(_as_arguments(early))
         return True
 
@@ -102,7 +105,7 @@ class CallReader:
         if form.tags and not in_json:
             yield from self._tagged(form.tags, self._plan.tools.get(name) or Tool(name, {}, False))
         else:
-            yield from self.arguments()
+            yield from self._arguments()
         yield from text.expect(form.end_call)
         return True
 

@@ -7,7 +7,7 @@ from nibble.server.parsers.calls import CallReader
 from nibble.server.parsers.events import Event, Reply
 from nibble.server.parsers.formats import HARMONY, Thinking
 from nibble.server.parsers.plan import Plan
-from nibble.server.parsers.scanner import Reading, Scanner
+from nibble.server.parsers.scanner import Reading, Scanner, Sink
 
 # gpt-oss writes messages as: <|start|>assistant<|channel|>CHANNEL to=TOOL<|message|>BODY<|end|>
 _HEADER = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
@@ -108,21 +108,22 @@ class Parser:
                 if marker != "<|message|>":
                     marker = yield from text.until(("<|message|>", *_ENDS), parts.append)
                 header = "".join(parts)
-                if marker != "<|message|>":
-                    reply.content(_HEADER_WORDS.sub("", header).strip())
-                elif name := self._recipient(header):
-                    reply.call(name)
-                    sink = reply.arguments
-                elif "analysis" in header or "to=" in header:
-                    sink = reply.reasoning
+                stray = _HEADER_WORDS.sub("", header).strip()
+                if marker == "<|message|>":
+                    reply.reasoning(stray)
+                    sink = self._open_message(header)
+                else:  # no header after all
+                    reply.content(stray)
             if not (marker := (yield from text.until(HARMONY_MARKERS, sink))):
                 return
 
-    def _recipient(self, header: str) -> str | None:
-        """A tool of the request's, or one that the model believes to be; not a built-in one."""
-        if not self._plan.tools or not (match := re.search(r"to=(functions\.)?([^\s<]+)", header)):
-            return None
-        return match[2] if match[1] or match[2] in self._plan.tools else None
+    def _open_message(self, header: str) -> Sink:
+        if not (to := re.search(r"to=(functions\.)?([^\s<]+)", header)):
+            return self._reply.reasoning if "analysis" in header else self._reply.content
+        if self._plan.tools and (to[1] or to[2] in self._plan.tools):
+            self._reply.call(to[2])
+            return self._reply.arguments
+        return self._reply.reasoning  # meant for a built-in tool, and there is none here
 
     def _call_id(self, name: str, index: int) -> str:
         """In the form that the model expects to find again in the history."""

@@ -1,0 +1,60 @@
+from types import SimpleNamespace
+
+import pytest
+
+from nibble.engine.errors import ConfigError, RequestError
+from nibble.server.parsers import ChatFormat
+from tests.server.parsers.replies import ADDED_IDS, EVERY, TOKEN, TOOLS, chat_format
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_a_template_that_writes_a_format_selects_it(name):
+    hint = {"glm47": "<tool_call>{function-name}<arg_key>", "llama3_json": "<|start_header_id|>"}
+    found = ChatFormat.detect(None, EVERY[name] + hint.get(name, ""), "llama")
+    assert found.calling is chat_format(name).calling
+
+
+def test_without_a_sign_in_the_template_the_type_and_vocabulary_decide():
+    tokenizer = SimpleNamespace(added_ids=ADDED_IDS)
+    found = ChatFormat.detect(tokenizer, "", "glm4_moe")
+    assert (found.calling.names, found.thinking.close) == (("glm45",), "</think>")
+    found = ChatFormat.detect(None, None, "glm4_moe")
+    assert (found.calling.names, found.thinking) == ((), None)
+
+
+def test_an_unknown_parser_is_refused_with_the_known_names():
+    with pytest.raises(ConfigError, match=r"--tool-call-parser.*hermes"):
+        ChatFormat.detect(None, "", "", tool_call_parser="hermez")
+    with pytest.raises(ConfigError, match=r"--reasoning-parser.*qwen3"):
+        ChatFormat.detect(None, "", "", reasoning_parser="qwen")
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_the_tokens_that_a_parser_reads_are_kept(name):
+    turn = chat_format(name).turn("", TOOLS)
+    assert turn.grammar is None
+    assert {ADDED_IDS[token] for token in TOKEN.findall(EVERY[name])} <= turn.keep_token_ids
+    assert ADDED_IDS["<|user|>"] not in turn.keep_token_ids
+
+
+def test_allowed_tools_narrows_the_choice():
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    assert list(chat_format("hermes").turn("", TOOLS, choice).plan.tools) == ["now"]
+
+
+@pytest.mark.parametrize(
+    ("tools", "choice", "param"),
+    [
+        (TOOLS, {"type": "function", "function": {"name": "absent"}}, "tool_choice"),
+        (TOOLS, {"type": "function"}, "tool_choice"),
+        (TOOLS, "always", "tool_choice"),
+        (None, "required", "tool_choice"),
+        ([{"type": "web_search"}], None, "tools"),
+        ([{"function": {"name": 'a"b'}}], None, "tools"),
+        ([{"function": {"name": "f", "parameters": [1]}}], None, "tools"),
+    ],
+)
+def test_bad_tools_are_refused_by_name(tools, choice, param):
+    with pytest.raises(RequestError) as caught:
+        chat_format("hermes").turn("", tools, choice)
+    assert caught.value.param == param
