@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibble.engine.checkpoint.experts import Names
+from nibble.engine.checkpoint.experts import ProjectionNames
 from nibble.engine.checkpoint.recipe import Recipe, Spec
 from nibble.engine.checkpoint.stored import CUT_UNITS, bounded
 from nibble.engine.errors import CheckpointError
@@ -20,8 +20,6 @@ from nibble.kernels.weight import Format, QuantWeight
 # Embeddings have a spread of 1, and a matrix shrinks its input by this much. The token then
 # outweighs what all layers add to it, so streams stay distinct and routing stays uniform.
 GAIN = 0.15
-# Exporters leave these plain, though their lists do not always say so.
-_ROUTERS = (".gate", ".router", ".router.layer", ".shared_expert_gate")
 # The root mean square of the values that random bytes stand for.
 _CODE_SPREAD = {
     Format.NVFP4: 2.93,
@@ -145,13 +143,14 @@ class DummyWeights:
         return _Random(self.device, self._seed(name, rows)).normal(part, std, dtype)
 
     def linear(self, module: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
-        spec = None if module.endswith(_ROUTERS) else self.recipe.declared(module)
+        # Exporters leave this gate plain, though their lists do not always say so.
+        spec = None if module.endswith("shared_expert_gate") else self.recipe.declared(module)
         return self._weight(module, spec, (), n, k, rows, columns)
 
     def experts(
         self,
         container: str,
-        names: Names,
+        names: ProjectionNames,
         num_experts: int,
         hidden: int,
         width: int,
@@ -236,7 +235,7 @@ class DummyWeights:
             zero_points=spec.zero_points,
             act_order=spec.act_order,
             activation_bits=spec.activation_bits,
-            std=(1 if module.endswith(("lm_head", *_ROUTERS)) else GAIN) * k**-0.5,
+            std=(1 if module == "lm_head" else GAIN) * k**-0.5,
             seed=self._seed(module, rows, columns),
         )
         return weight.columns(lead, shape[-1]).map(Tensor.contiguous)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from nibble.engine.checkpoint.store import DTYPES, Entry, Module, Store
 
-Names = tuple[str | None, str, str]  # gate, up, down
+ProjectionNames = tuple[str | None, str, str]  # gate, up, down
 
 # What follows a fused parameter's name, and what a linear layer would call the same tensor.
 _FUSED_SUFFIXES = {"": "weight", "scale_inv": "weight_scale_inv", "scale": "weight_scale"}
@@ -30,7 +30,7 @@ class Projection:
 
 
 def find_experts(
-    store: Store, container: str, names: Names, count: int, model_type: str
+    store: Store, container: str, names: ProjectionNames, count: int, model_type: str
 ) -> tuple[Projection | None, Projection, Projection]:
     """A module that is absent comes back without tensors."""
     gpt_oss = model_type == "gpt_oss"

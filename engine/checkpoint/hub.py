@@ -55,6 +55,10 @@ def _from_hugging_face(
             ignore_patterns=unwanted,
         )
     except Exception as error:  # the client raises its own, its HTTP library's and the system's
+        # Offline, a cache that another program filled may lack only files that nothing reads.
+        # Whatever else it lacks is named when it is opened.
+        if partial := getattr(error, "snapshot_path", None):
+            return Path(partial)
         raise CheckpointError(_explain(error, name, revision)) from error
     return Path(folder)
 

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from nibble.engine.checkpoint.dialects import read_recipe
 from nibble.engine.checkpoint.dummy import DummyWeights
-from nibble.engine.checkpoint.experts import Names
-from nibble.engine.checkpoint.recipe import Recipe, read_recipe
+from nibble.engine.checkpoint.experts import ProjectionNames
+from nibble.engine.checkpoint.recipe import Recipe
 from nibble.engine.checkpoint.stored import StoredWeights
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
@@ -57,7 +58,7 @@ class Weights(Protocol):
     def experts(
         self,
         container: str,
-        names: Names,
+        names: ProjectionNames,
         num_experts: int,
         hidden: int,
         width: int,

@@ -113,8 +113,10 @@ class Store:
         return [self.module(inner) for inner in names + self._sorted[first:last]]
 
     def missing(self, name: str) -> CheckpointError:
-        listed = [file for key, file in self.index.items() if text_name(key) == name]
-        beside = [entry.path for entry in self.module(name.rpartition(".")[0]).tensors.values()]
+        own = text_name(name)
+        listed = [file for key, file in self.index.items() if text_name(key) == own]
+        name = next((key for key in self.index if text_name(key) == own), name)
+        beside = [entry.path for entry in self.module(own.rpartition(".")[0]).tensors.values()]
         paths = [path for path in self.files if path.name in listed] or beside[:1] or self.files
         where = paths[0] if len(paths) == 1 else f"{paths[0]} and the other {len(paths) - 1} files"
         return CheckpointError(f"{name} is missing from {where}")

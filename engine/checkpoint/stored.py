@@ -13,9 +13,15 @@ import torch
 from torch import Tensor
 
 from nibble.engine.checkpoint import readers
-from nibble.engine.checkpoint.experts import Names, Projection, find_experts, fused_modules
-from nibble.engine.checkpoint.readers import INPUT_SCALES, Stack, format_family
+from nibble.engine.checkpoint.experts import (
+    Projection,
+    ProjectionNames,
+    find_experts,
+    fused_modules,
+)
+from nibble.engine.checkpoint.readers import INPUT_SCALES, format_family
 from nibble.engine.checkpoint.recipe import Recipe
+from nibble.engine.checkpoint.stack import Stack, not_finite, window
 from nibble.engine.checkpoint.store import ALL, FLOATS, Module, Store, read
 from nibble.kernels.quantize import GROUP_SIZES, group_size_for, quantize
 from nibble.kernels.specs import FeedForward
@@ -54,11 +60,6 @@ class StoredWeights:
         self.model_type = str(hf_config.get("model_type"))
         self.used: set[str] = set()  # by the names in the files
         self.has_experts = False
-        # Layers for multi-token prediction follow the model's own.
-        layers = hf_config.get("num_hidden_layers") or 0
-        extra = hf_config.get("num_nextn_predict_layers") or hf_config.get("num_mtp_modules") or 0
-        for layer in range(layers, layers + extra):
-            self.skip(f"model.layers.{layer}")
 
     def has(self, name: str) -> bool:
         return name in self.store.entries or bool(self.store.modules_under(name))
@@ -84,7 +85,7 @@ class StoredWeights:
     def experts(
         self,
         container: str,
-        names: Names,
+        names: ProjectionNames,
         num_experts: int,
         hidden: int,
         width: int,
@@ -145,9 +146,7 @@ class StoredWeights:
         self.used.update(e.name for m in modules for name, e in m.tensors.items() if name in names)
 
     def _stack(self, modules: Sequence[Module], n: int, k: int) -> Stack:
-        if not modules[0].tensors:
-            raise self.store.missing(f"{modules[0].name}.weight")
-        return Stack(modules, n, k, self.recipe, self.device)
+        return Stack(modules, n, k, self.store, self.recipe, self.device)
 
     def _kind(self, module: Module) -> tuple[Any, ...]:
         """Modules of one kind can be read as one stack."""
@@ -182,12 +181,9 @@ class StoredWeights:
         else:
             stored, keep = projection.stored_rows(rows, n)
             weight = readers.read_stack(stack, stored, columns).rows(keep).map(Tensor.contiguous)
-        if "bias" not in stack.tensors:
+        if "bias" not in stack.tensors and self.model_type != "gpt_oss":
             return weight, None
-        stack.entry("bias").expect(FLOATS, (stack.n,))
-        stored, keep = projection.stored_rows(rows, n)
-        bias = stack.read("bias", stored)[:, keep].contiguous()
-        return weight, bias.to(self.device, self.dtype)
+        return weight, read_bias(stack, projection, n, rows).to(self.device, self.dtype)
 
     def _plain_experts(
         self, stack: Stack, projection: Projection, n: int, rows: slice, columns: slice
@@ -221,16 +217,26 @@ def read_plain(stack: Stack, projection: Projection, n: int, rows: slice, column
     return stack.read("weight", stored, columns).to(stack.device)[:, keep]
 
 
+def read_bias(stack: Stack, projection: Projection, n: int, rows: slice) -> Tensor:
+    stack.entry("bias").expect(FLOATS, (stack.n,))
+    stored, keep = projection.stored_rows(rows, n)
+    return stack.read("bias", stored)[:, keep].contiguous()
+
+
+def checked_group_size(stack: Stack, format: Format) -> int:
+    try:
+        return group_size_for(format, stack.k)
+    except ValueError as error:
+        raise stack.entry("weight").fault(f"cannot be quantized: {error}") from None
+
+
 def quantized_experts(
     stack: Stack, projection: Projection, n: int, rows: slice, columns: slice, format: Format
 ) -> QuantWeight:
     """A part of what quantizing each whole matrix gives, so that all TP sizes serve one model."""
-    try:
-        size = group_size_for(format, stack.k)
-    except ValueError as error:
-        raise stack.entry("weight").fault(f"cannot be quantized: {error}") from None
+    size = checked_group_size(stack, format)
     whole = slice(0, stack.k)
-    wide = readers.window(columns, size, stack.k) if size < stack.k else whole
+    wide = window(columns, size, stack.k) if size < stack.k else whole
     if format is Format.NVFP4:  # its global scale needs the largest value of the whole matrix
         matrices = read_plain(stack, projection, n, slice(0, n), whole)
         largest = largest_values(stack, matrices)
@@ -244,7 +250,7 @@ def quantized_experts(
 
 def largest_values(stack: Stack, matrices: Tensor) -> Tensor:
     largest = torch.maximum(matrices.amax((1, 2)), -matrices.amin((1, 2)))
-    return stack.checked("weight", largest, readers.not_finite, "a NaN or infinity")
+    return stack.checked("weight", largest, not_finite, "a NaN or infinity")
 
 
 def bounded(span: slice, size: int) -> slice:

@@ -1,0 +1,245 @@
+"""Each exporter's quantization config, parsed into a `Recipe`."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nibble.engine.checkpoint.config import read_json
+from nibble.engine.checkpoint.recipe import MXFP4, NVFP4, WHOLE_ROW, Names, Recipe, Spec
+from nibble.engine.errors import CheckpointError
+from nibble.kernels.weight import Format
+
+# Of what `nibble quantize` writes. Raise it when an older Nibble would misread the files.
+EXPORT_VERSION = 1
+
+_OWN_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
+
+Json = Mapping[str, Any]
+
+
+class _Unsupported(Exception):
+    """The feature that a config asks for."""
+
+
+def read_recipe(folder: Path, hf_config: Json) -> Recipe:
+    inline = hf_config.get("quantization_config") or hf_config.get("compression_config") or {}
+    if not isinstance(inline, dict):
+        raise CheckpointError(f"{folder / 'config.json'}: quantization_config must be an object")
+    method = str(inline.get("quant_method") or "").lower()
+    for own_method, name in _OWN_FILES.items():
+        if method in ("", own_method) and (folder / name).exists():
+            both = {"quant_method": own_method} | read_json(folder / name) | inline
+            return _parse(folder / ("config.json" if inline else name), both)
+    recipe = _parse(folder / "config.json", inline) if inline else Recipe("")
+    # ModelOpt may leave its source model's FP8 config in config.json, or nothing at all.
+    if (
+        recipe.method in ("", "fp8", "modelopt")
+        and (path := folder / "hf_quant_config.json").exists()
+    ):
+        own = _parse(path, read_json(path) | {"quant_method": "modelopt"})
+        if own.specs and not (recipe.method == "modelopt" and recipe.specs):
+            return own
+    return recipe
+
+
+def _parse(path: Path, config: Json) -> Recipe:
+    try:
+        method = _method(config)
+        if method not in _PARSERS:
+            raise _Unsupported(f"quantization method {method!r}")
+        return _PARSERS[method](config)
+    except _Unsupported as feature:
+        raise CheckpointError(
+            f"{path}: {feature} is not supported. Nibble reads NVFP4, MXFP4, FP8, int4 and int8 "
+            f"weights from these methods: {', '.join(_PARSERS)}"
+        ) from None
+    except (LookupError, TypeError, ValueError, AttributeError, re.error) as error:
+        problem = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise CheckpointError(f"{path}: cannot read the quantization config: {problem}") from None
+
+
+def _method(config: Json) -> str:
+    method = str(config.get("quant_method") or config.get("quant_library") or "").lower()
+    if method.startswith("modelopt") or (
+        not method and "quant_algo" in config.get("quantization", config)
+    ):
+        return "modelopt"
+    return method.replace("_", "-")
+
+
+def _integer(bits: int) -> Format:
+    if bits not in (4, 8):
+        raise _Unsupported(f"{bits}-bit quantization")
+    return Format.INT4 if bits == 4 else Format.INT8
+
+
+def _modelopt(config: Json) -> Recipe:
+    config = config.get("quantization", config)
+    fp8 = Spec(Format.FP8, activation_bits=8)
+    algorithms = {
+        "NVFP4": replace(NVFP4, activation_bits=4, static_input=True),
+        "W4A16_NVFP4": NVFP4,
+        "FP8": replace(fp8, static_input=True),
+        "FP8_PER_CHANNEL_PER_TOKEN": replace(fp8, group_size=WHOLE_ROW),
+    }
+
+    def spec(about: Json) -> Spec:
+        algorithm = str(about["quant_algo"]).upper()
+        if algorithm not in algorithms:
+            raise _Unsupported(f"ModelOpt's quant_algo {about['quant_algo']!r}")
+        if "NVFP4" in algorithm and (about.get("group_size") or 16) != 16:
+            raise _Unsupported(f"NVFP4 with group_size {about['group_size']}")
+        return algorithms[algorithm]
+
+    excluded = Names(config.get("exclude_modules", config.get("ignore", ["lm_head"])))
+    if config["quant_algo"] is None:  # only the KV cache was calibrated
+        return Recipe("modelopt")
+    if config["quant_algo"] != "MIXED_PRECISION":
+        return Recipe("modelopt", spec(config), excluded=excluded)
+    modules: dict[Spec, list[str]] = {}
+    for module, about in config["quantized_layers"].items():
+        modules.setdefault(spec(about), []).append(module)
+    return Recipe("modelopt", None, [(Names(m), s) for s, m in modules.items()], excluded)
+
+
+def _compressed_tensors(config: Json) -> Recipe:
+    if config.get("nibble_format_version", 0) > EXPORT_VERSION:
+        raise _Unsupported("the output of a newer `nibble quantize` (upgrade Nibble)")
+    if (config.get("transform_config") or {}).get("config_groups"):
+        raise _Unsupported("transform_config (rotated weights)")
+    if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise _Unsupported("sparsity_config (weights stored sparse)")
+    default, rules = None, []
+    for group in (config.get("config_groups") or {}).values():
+        if not group.get("weights"):
+            continue
+        layout = group.get("format") or config.get("format") or "dense"
+        if not re.fullmatch(
+            r"((nvfp4-|mxfp4-)?pack|float|int|naive)-quantized|dense|mixed-precision", layout
+        ):
+            raise _Unsupported(f"compressed-tensors format {layout!r}")
+        spec = _compressed_tensors_weights(group["weights"])
+        if inputs := group.get("input_activations"):
+            static = inputs.get("dynamic") is not True
+            spec = replace(spec, activation_bits=inputs["num_bits"], static_input=static)
+        if "Linear" in group["targets"]:
+            default = spec
+        else:
+            rules.append((Names(group["targets"]), spec))
+    return Recipe("compressed-tensors", default, rules, Names(config.get("ignore")))
+
+
+def _compressed_tensors_weights(weights: Json) -> Spec:
+    bits, kind, size = weights["num_bits"], weights.get("type", "int"), weights.get("group_size")
+    strategy = weights.get("strategy") or ("group" if size else "tensor")
+    if kind == "float" and bits == 4 and size in (16, 32):
+        return NVFP4 if size == 16 else MXFP4
+    if kind != "int" and (kind, bits) != ("float", 8):
+        raise _Unsupported(f"{bits}-bit type {kind!r} with group_size {size}")
+    spec = Spec(
+        _integer(bits) if kind == "int" else Format.FP8,
+        zero_points=not weights.get("symmetric", True),
+        act_order=weights.get("actorder") in ("group", "dynamic", True),
+    )
+    if strategy == "block" and kind == "float":
+        block = weights["block_structure"]
+        rows, columns = map(int, block.split("x") if isinstance(block, str) else block)
+        return replace(spec, group_size=columns, block_rows=rows)
+    if strategy not in ("tensor", "channel", "group"):
+        raise _Unsupported(f"strategy {strategy!r} for {spec.format}")
+    return replace(spec, group_size={"tensor": 0, "channel": WHOLE_ROW, "group": size}[strategy])
+
+
+def _quark(config: Json) -> Recipe:
+    def spec(about: Json) -> Spec:
+        weight, inputs = about["weight"], about.get("input_tensors")
+        if not isinstance(weight, dict):
+            raise _Unsupported("Quark's quantization in several stages")
+        dtype, scheme = weight["dtype"], weight.get("qscheme")
+        if (dtype, weight.get("group_size"), weight.get("scale_format")) == ("fp4", 32, "e8m0"):
+            found = MXFP4
+        elif dtype == "fp8_e4m3" and scheme in ("per_tensor", "per_channel"):
+            found = Spec(Format.FP8, 0 if scheme == "per_tensor" else WHOLE_ROW)
+        else:
+            raise _Unsupported(
+                f"Quark's {dtype!r} ({scheme}, group_size {weight.get('group_size')})"
+            )
+        if not inputs:
+            return found
+        bits = {"fp4": 4, "fp8_e4m3": 8}.get(inputs["dtype"], 16)
+        return replace(found, activation_bits=bits, static_input=not inputs.get("is_dynamic"))
+
+    for step in config.get("algo_config") or []:
+        # Offline rotations are folded into the weights; online ones must be applied at run time.
+        if any(step.get(key) for key in ("online_r1_rotation", "r3", "r4")):
+            raise _Unsupported("Quark's online rotation")
+    layers = (config.get("layer_quant_config") or {}).items()
+    rules = [(Names([name]), spec(about)) for name, about in layers if about.get("weight")]
+    overall = config["global_quant_config"]
+    default = spec(overall) if overall.get("weight") else None
+    return Recipe("quark", default, rules, Names(config.get("exclude")))
+
+
+def _gpt_oss(config: Json) -> Recipe:
+    excluded = Names(config.get("modules_to_not_convert"))
+    return Recipe("mxfp4", None, [(Names(["*.experts"]), MXFP4)], excluded)
+
+
+def _gptq(config: Json) -> Recipe:
+    def spec(about: Json) -> Spec:
+        size = about.get("group_size", WHOLE_ROW)
+        return Spec(
+            _integer(about["bits"]),
+            size,
+            zero_points=not about.get("sym", True),
+            act_order=bool(about.get("desc_act")) and size != WHOLE_ROW,
+        )
+
+    layout = str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
+    if layout not in ("gptq", "gptq_v2") or config.get("is_marlin_format"):
+        raise _Unsupported(f"GPTQ's checkpoint_format {layout.replace('gptq', 'marlin')!r}")
+    if config.get("rotation") or config.get("adapter"):
+        raise _Unsupported("GPTQ with a rotation or an adapter")
+    rules, skipped = [], [] if config.get("lm_head") else ["lm_head"]
+    for pattern, changes in (config.get("dynamic") or {}).items():
+        if pattern.startswith("-:"):
+            skipped.append(f"re:{pattern[2:]}")
+        else:
+            rules.append((Names([f"re:{pattern.removeprefix('+:')}"]), spec({**config, **changes})))
+    return Recipe("gptq", spec(config), rules, Names(skipped), zeros_minus_one=layout == "gptq")
+
+
+def _awq(config: Json) -> Recipe:
+    version = str(config.get("version") or config.get("format") or "gemm").lower()
+    if version != "gemm" or config.get("backend") == "llm-awq":
+        raise _Unsupported(f"AWQ's version {version!r} (only AutoAWQ's 'gemm' layout is read)")
+    bits = config["w_bit"] if "w_bit" in config else config["bits"]
+    if bits != 4:
+        raise _Unsupported(f"{bits}-bit AWQ")
+    size = config["q_group_size"] if "q_group_size" in config else config["group_size"]
+    skipped = [f"*{part}*" for part in config.get("modules_to_not_convert") or []]
+    spec = Spec(Format.INT4, size, zero_points=True)
+    return Recipe("awq", spec, excluded=Names(["lm_head", *skipped]))
+
+
+def _fp8(config: Json) -> Recipe:
+    if config.get("fmt", "e4m3") not in ("e4m3", "float8_e4m3fn"):
+        raise _Unsupported(f"FP8 fmt {config['fmt']!r}")
+    rows, columns = config.get("weight_block_size") or (1, 0)
+    static = config.get("activation_scheme") == "static"
+    spec = Spec(Format.FP8, columns, rows, activation_bits=8, static_input=static)
+    skipped = config.get("modules_to_not_convert") or config.get("ignored_layers") or []
+    return Recipe("fp8", spec, excluded=Names(["lm_head", *skipped]))
+
+
+_PARSERS: dict[str, Callable[[Json], Recipe]] = {
+    "modelopt": _modelopt,
+    "compressed-tensors": _compressed_tensors,
+    "quark": _quark,
+    "mxfp4": _gpt_oss,
+    "gptq": _gptq,
+    "awq": _awq,
+    "fp8": _fp8,
+}
