@@ -75,6 +75,12 @@ def _integer(bits: int) -> Format:
     return Format.INT4 if bits == 4 else Format.INT8
 
 
+def _group_size(size: Any) -> int:
+    if not isinstance(size, int) or (size < 1 and size != WHOLE_ROW):
+        raise ValueError(f"a group size of {size!r}")
+    return size
+
+
 def _modelopt(config: Json) -> Recipe:
     config = config.get("quantization", config)
     fp8 = Spec(Format.FP8, activation_bits=8)
@@ -146,10 +152,12 @@ def _compressed_tensors_weights(weights: Json) -> Spec:
     if strategy == "block" and kind == "float":
         block = weights["block_structure"]
         rows, columns = map(int, block.split("x") if isinstance(block, str) else block)
-        return replace(spec, group_size=columns, block_rows=rows)
+        return replace(spec, group_size=_group_size(columns), block_rows=_group_size(rows))
     if strategy not in ("tensor", "channel", "group"):
         raise _Unsupported(f"strategy {strategy!r} for {spec.format}")
-    return replace(spec, group_size={"tensor": 0, "channel": WHOLE_ROW, "group": size}[strategy])
+    if strategy == "group":
+        return replace(spec, group_size=_group_size(size))
+    return replace(spec, group_size=WHOLE_ROW if strategy == "channel" else 0)
 
 
 def _quark(config: Json) -> Recipe:
@@ -189,7 +197,7 @@ def _gpt_oss(config: Json) -> Recipe:
 
 def _gptq(config: Json) -> Recipe:
     def spec(about: Json) -> Spec:
-        size = about.get("group_size", WHOLE_ROW)
+        size = _group_size(about.get("group_size", WHOLE_ROW))
         return Spec(
             _integer(about["bits"]),
             size,
@@ -220,14 +228,15 @@ def _awq(config: Json) -> Recipe:
         raise _Unsupported(f"{bits}-bit AWQ")
     size = config["q_group_size"] if "q_group_size" in config else config["group_size"]
     skipped = [f"*{part}*" for part in config.get("modules_to_not_convert") or []]
-    spec = Spec(Format.INT4, size, zero_points=True)
+    spec = Spec(Format.INT4, _group_size(size), zero_points=True)
     return Recipe("awq", spec, excluded=Names(["lm_head", *skipped]))
 
 
 def _fp8(config: Json) -> Recipe:
     if config.get("fmt", "e4m3") not in ("e4m3", "float8_e4m3fn"):
         raise _Unsupported(f"FP8 fmt {config['fmt']!r}")
-    rows, columns = config.get("weight_block_size") or (1, 0)
+    block = config.get("weight_block_size")
+    rows, columns = map(_group_size, block) if block else (1, 0)
     static = config.get("activation_scheme") == "static"
     spec = Spec(Format.FP8, columns, rows, activation_bits=8, static_input=static)
     skipped = config.get("modules_to_not_convert") or config.get("ignored_layers") or []

@@ -68,7 +68,7 @@ def _unlisted_files(folder: Path) -> list[Path]:
                 "Download or copy the model again"
             )
     if found:
-        return list(shards) or found
+        return [folder / SINGLE] if folder / SINGLE in found else list(shards) or found
     others = sorted(p.name for p in folder.iterdir() if p.suffix in (".bin", ".pt", ".gguf"))
     if others:
         raise CheckpointError(

@@ -79,9 +79,11 @@ def _absent_codes(stack: Stack) -> str:
     """What the codes that go with a module's remaining tensors would be called."""
     if "scales" in stack.tensors:
         return "blocks" if stack.recipe.method == "mxfp4" else "qweight"
-    packed = any(spec.format is not Format.FP8 for spec in stack.recipe.specs)
-    compressed = stack.recipe.method == "compressed-tensors" and "weight_scale" in stack.tensors
-    return "weight_packed" if packed and compressed else "weight"
+    fp4 = "weight_scale" in stack.tensors and any(spec.format.is_fp4 for spec in stack.recipe.specs)
+    packed = stack.recipe.method == "compressed-tensors" and (
+        fp4 or "weight_shape" in stack.tensors
+    )
+    return "weight_packed" if packed else "weight"
 
 
 def _plain(stack: Stack, spec: Spec, rows: slice, columns: slice) -> QuantWeight:

@@ -24,10 +24,6 @@ class Spec:
     activation_bits: int = 16
     static_input: bool = False  # activations are rounded with a stored scale
 
-    def __post_init__(self) -> None:
-        if self.group_size < WHOLE_ROW or self.block_rows < 1:
-            raise ValueError(f"a group size of {min(self.group_size, self.block_rows)}")
-
 
 NVFP4, MXFP4 = Spec(Format.NVFP4, 16), Spec(Format.MXFP4, 32)
 
