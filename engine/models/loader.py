@@ -12,6 +12,7 @@ from nibble.engine.checkpoint import hub
 from nibble.engine.checkpoint.config import read_config
 from nibble.engine.checkpoint.source import open_weights
 from nibble.engine.config import EngineConfig
+from nibble.engine.errors import ConfigError
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.decoder import Layer, Model
 from nibble.engine.layers.shapes import Architecture
@@ -19,6 +20,7 @@ from nibble.engine.models.families import describe
 from nibble.engine.models.keys import Keys
 from nibble.engine.parallel.group import Ranks
 from nibble.kernels.backend import Backend
+from nibble.kernels.selection import KernelError
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +36,10 @@ def load_model(
     hf_config = read_config(folder, config.hf_overrides)
     architecture = describe(hf_config, config.max_model_len)
     dtype = choose_dtype(config.dtype, hf_config, device)
-    backend = Backend(device, dtype, config.moe_backend, triton)
+    try:
+        backend = Backend(device, dtype, config.moe_backend, triton)
+    except KernelError as error:
+        raise ConfigError(str(error)) from None
     if config.load_format != "dummy":
         folder = hub.locate(config.model, weights=True, **where)
 

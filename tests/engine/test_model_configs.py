@@ -132,9 +132,15 @@ def test_the_dtype_follows_the_checkpoint_unless_asked(monkeypatch, asked, saved
     assert choose_dtype(asked, {"dtype": saved}, torch.device(device)) == dtype
 
 
+def test_a_kernel_that_cannot_run_is_refused_before_loading(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_moe"}')
+    with pytest.raises(ConfigError, match="--moe-backend dequant cannot run"):
+        load(tmp_path, moe_backend="dequant")
+
+
 def test_loading_is_timed_and_layers_share_one_rotary_table(tmp_path, caplog):
     with caplog.at_level(logging.INFO, logger="nibble"):
         model = load(tiny_checkpoint(tmp_path), max_model_len=100)
-    assert caplog.text.count("Loaded qwen3_moe in") == 1
+    assert caplog.text.count("Loaded qwen3_moe in") == caplog.text.count("Experts: plain") == 1
     first, second = (layer.attention.spec.rotary.table for layer in model.layers)
     assert first is second and len(first) == model.max_positions == 100

@@ -74,7 +74,10 @@ def test_any_number_of_ranks_matches_transformers(variant, name, size, by_expert
     assert distance(logits, expected) < EXACT
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "int4", "int8"])
+@pytest.mark.parametrize(
+    "format",
+    ["nvfp4"] + [pytest.param(name, marks=pytest.mark.slow) for name in ("mxfp4", "int4", "int8")],
+)
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name not in ("llama", "qwen3")])
 def test_experts_quantized_on_load_are_the_same_on_any_number_of_ranks(variant, family, format):
     folder, plain = variant(family)
@@ -89,7 +92,14 @@ def test_ranks_may_outnumber_the_blocks_of_the_vocabulary(tmp_path):
     assert distance(run_split(folder, ids, 3), oracle_logits(folder, ids)) < EXACT
 
 
-@pytest.mark.parametrize("name", ["qwen2_moe", "granitemoe", "deepseek_v3", "minimax_m2"])
+@pytest.mark.parametrize(
+    "name",
+    ["deepseek_v3"]
+    + [
+        pytest.param(name, marks=pytest.mark.slow)
+        for name in ("qwen2_moe", "gpt_oss", "minimax_m2")
+    ],
+)
 def test_the_triton_kernels_run_a_whole_model(variant, name):
     folder, expected = variant(name)
     model = load(folder, torch.float16, DEVICE, triton=True)
