@@ -1,0 +1,71 @@
+"""The routes, assembled."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+
+from nibble.engine.client import Client
+from nibble.server import version
+from nibble.server.config import ServerConfig
+from nibble.server.errors import as_api_error
+from nibble.server.gate import Gate
+from nibble.server.intake import Handler, take_in
+from nibble.server.routes import chat, completions, messages, responses, status, tokens
+from nibble.server.schemas import Schema
+from nibble.server.service import Service
+
+# Path: the body's schema, and the function that answers it in a worker thread.
+_POSTS: dict[str, tuple[type[Schema], Handler[Any]]] = {
+    "/v1/completions": (completions.CompletionRequest, completions.complete),
+    "/v1/chat/completions": (chat.ChatRequest, chat.chat),
+    "/v1/responses": (responses.ResponsesRequest, responses.respond),
+    "/v1/messages": (messages.MessagesRequest, messages.message),
+    "/v1/messages/count_tokens": (messages.CountTokensRequest, messages.count_tokens),
+    "/tokenize": (tokens.TokenizeRequest, tokens.tokenize),
+    "/detokenize": (tokens.DetokenizeRequest, tokens.detokenize),
+}
+_SCHEMA_PATH = "#/components/schemas/{model}"
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """FastAPI does not parse the bodies, so it has to be told their schemas."""
+        schemas: Any = [(schema, "validation") for schema, _ in _POSTS.values()]
+        _, found = models_json_schema(schemas, ref_template=_SCHEMA_PATH)
+        return super().openapi() | {"components": {"schemas": found["$defs"]}}
+
+
+def create_app(client: Client, config: ServerConfig) -> FastAPI:
+    service = Service(client, config)
+    app = _App(title="Nibble", version=version(), lifespan=service.running, redoc_url=None)
+    for path, (schema, handler) in _POSTS.items():
+        _add_post(app, service, path, schema, handler)
+    status.add_routes(app, service)
+    app.add_exception_handler(HTTPException, _no_such_route)
+    app.add_middleware(Gate, config.api_key)
+    app.add_middleware(  # outside the gate: a browser's preflight carries no key
+        CORSMiddleware,
+        allow_origins=config.allowed_origins,
+        allow_methods=config.allowed_methods,
+        allow_headers=config.allowed_headers,
+        allow_credentials=config.allow_credentials,
+    )
+    return app
+
+
+def _add_post(
+    app: FastAPI, service: Service, path: str, schema: type[Schema], handler: Handler[Any]
+) -> None:
+    async def endpoint(request: Request) -> Response:
+        return await take_in(service, request, schema, handler)
+
+    content = {"application/json": {"schema": {"$ref": _SCHEMA_PATH.format(model=schema.__name__)}}}
+    body = {"requestBody": {"required": True, "content": content}}
+    app.add_api_route(path, endpoint, methods=["POST"], name=handler.__name__, openapi_extra=body)
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    return as_api_error(error).response(request.scope["path"])

@@ -1,0 +1,137 @@
+"""vLLM's flags for things that Nibble does not have.
+
+One that only tunes vLLM's internals is ignored with a warning. One that would change results is an
+error, unless its value asks for what Nibble does anyway.
+"""
+
+import argparse
+from typing import Any
+
+from nibble.engine.errors import ConfigError
+
+# A flag's other spellings follow it, after a slash.
+_ALWAYS_ON = """
+    enable-auto-tool-choice enable-prompt-tokens-details enable-request-id-headers
+    no-enable-lora
+"""
+_IGNORED_SWITCHES = """
+    async-scheduling enable-chunked-prefill disable-custom-all-reduce disable-log-stats
+    enable-log-requests enable-log-outputs disable-cascade-attn disable-fastapi-docs
+    disable-frontend-multiprocessing disable-async-output-proc disable-hybrid-kv-cache-manager
+    enable-flashinfer-autotune enable-eplb enable-dbo enable-sleep-mode enable-server-load-tracking
+    enable-tokenizer-info-endpoint enable-mfu-metrics use-tqdm-on-load use-v2-block-manager
+    language-model-only skip-mm-profiling disable-mm-preprocessor-cache calculate-kv-scales
+    enable-reasoning log-error-stack ray-workers-use-nsight aggregate-engine-logging
+    enable-metrics enable-torch-compile disable-log-requests
+"""
+_IGNORED_VALUES = """
+    attention-backend attention-config/-ac compilation-config/-cc optimization-level/-O
+    kernel-config linear-backend all2all-backend performance-mode swap-space cpu-offload-gb
+    kv-offloading-size kv-offloading-backend distributed-executor-backend
+    max-parallel-loading-workers num-scheduler-steps scheduler-delay-factor scheduling-policy
+    preemption-mode max-num-partial-prefills max-long-partial-prefills long-prefill-token-threshold
+    max-seq-len-to-capture max-cudagraph-capture-size cuda-graph-max-bs prefix-caching-hash-algo
+    guided-decoding-backend structured-outputs-config tokenizer-pool-size api-server-count/-asc
+    stream-interval max-log-len disable-access-log-for-endpoints chat-template-content-format
+    limit-mm-per-prompt mm-processor-kwargs mm-processor-cache-gb mm-processor-cache-type
+    mm-encoder-tp-mode allowed-local-media-path media-io-kwargs model-loader-extra-config
+    safetensors-load-strategy eplb-config expert-placement-strategy otlp-traces-endpoint
+    kv-events-config profiler-config max-loras max-lora-rank max-cpu-loras code-revision
+    decode-context-parallel-size/-dcp mamba-ssm-cache-dtype mamba-cache-mode
+    h11-max-incomplete-event-size h11-max-header-count speculative-config/-sc
+"""
+_IGNORED_LISTS = "cudagraph-capture-sizes cuda-graph-sizes ignore-patterns"
+
+_NO_LORA = "Nibble has no LoRA adapters. Merge the adapter into the model."
+_GENERATES = "Nibble only generates text."
+# Flag: the values that ask for what Nibble does, and why any other is refused.
+_REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
+    "kv-cache-dtype": (
+        ("auto", "bfloat16", "float16"),
+        "Nibble keeps the cache in the model's dtype. Leave the flag out.",
+    ),
+    "enable-lora": ((), _NO_LORA),
+    "lora-modules": ((), _NO_LORA),
+    "task": (("auto", "generate"), _GENERATES),
+    "runner": (("auto", "generate"), _GENERATES),
+    "convert": (("auto", "none"), _GENERATES),
+    "tokenizer-mode": (("auto", "hf", "slow"), "Nibble reads Hugging Face tokenizers only."),
+    "config-format": (("auto", "hf"), "Nibble reads config.json only."),
+    "model-impl": (("auto", "vllm"), "Nibble runs its own model code only."),
+    "logprobs-mode": (("raw_logprobs",), "Nibble reports the model's own logprobs only."),
+    "response-role": (("assistant",), "Answers always have the role assistant."),
+    "disable-sliding-window": ((), "Nibble follows the window in config.json."),
+    "logits-processors": ((), "Nibble runs no plug-ins."),
+    "tool-parser-plugin": ((), "Nibble runs no plug-ins. Leave it out to use a built-in parser."),
+    "reasoning-parser-plugin": ((), "Nibble runs no plug-ins. Leave it out to use a built-in one."),
+    "middleware": ((), "Nibble runs no plug-ins. Put a proxy in front of it."),
+    "tool-server": ((), "Nibble does not run tools; the client does."),
+    "trust-request-chat-template": ((), "Give the template with --chat-template."),
+    "enable-prompt-embeds": ((), "Prompts are text or token ids."),
+    "kv-transfer-config": ((), "Nibble does not send its cache to other servers."),
+    "uds": ((), "Nibble listens on TCP only. Use --host and --port."),
+}
+_PARALLEL = ("data-parallel-size/-dp/--dp/--dp-size", "pipeline-parallel-size/-pp/--pp-size")
+
+_SAME_FILES = ("runai_streamer", "fastsafetensors", "instanttensor", "hf")
+_MOE_BACKENDS = ("auto", "aiter", "native", "dequant", "reference")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def add(entry: str, **how: Any) -> None:
+        name, *others = entry.split("/")
+        parser.add_argument(f"--{name}", *others, dest=name, help=argparse.SUPPRESS, **how)
+
+    for entry in _ALWAYS_ON.split():
+        add(entry, action="store_true")
+    for entry in _IGNORED_SWITCHES.split():
+        add(entry, action=argparse.BooleanOptionalAction)
+    for entry in _IGNORED_VALUES.split():
+        add(entry)
+    for entry in _IGNORED_LISTS.split():
+        add(entry, nargs="+")
+    for entry, (allowed, _) in _REFUSED.items():
+        add(entry, nargs=None if allowed else "?", const=None if allowed else "")
+    for entry in _PARALLEL:
+        add(entry, type=int)
+
+
+def settle(given: dict[str, Any]) -> list[str]:
+    """Raise for what cannot be honoured, and return a warning for each flag that is ignored."""
+    for name, (allowed, reason) in _REFUSED.items():
+        if name in given and given[name] not in allowed:
+            raise ConfigError(f"{f'--{name} {given[name]}'.strip()} is not supported. {reason}")
+    _refuse_other_parallelism(given)
+
+    entries = f"{_IGNORED_SWITCHES} {_IGNORED_VALUES} {_IGNORED_LISTS}".split()
+    ignored = [name for entry in entries if (name := entry.partition("/")[0]) in given]
+    warnings = [
+        "--speculative-config is ignored: Nibble does not speculate. Answers are the same."
+        if name == "speculative-config"
+        else f"--{'no-' * (given[name] is False)}{name} is ignored: Nibble has no such setting."
+        for name in ignored
+    ]
+    if given.get("load_format") in _SAME_FILES:
+        warnings.append(
+            f"--load-format {given.pop('load_format')} is ignored: it is vLLM's loader."
+        )
+    if given.get("moe_backend") == "emulation":
+        given["moe_backend"] = "reference"
+    if given.get("moe_backend", "auto") not in _MOE_BACKENDS:
+        warnings.append(
+            f"--moe-backend {given.pop('moe_backend')} is ignored: "
+            f"Nibble's are {', '.join(_MOE_BACKENDS)}."
+        )
+    return warnings
+
+
+def _refuse_other_parallelism(given: dict[str, Any]) -> None:
+    names = [entry.partition("/")[0] for entry in _PARALLEL]
+    asked = {name: given[name] for name in names if given.get(name, 1) > 1}
+    if not asked:
+        return
+    gpus = given.get("tensor_parallel_size", 1)
+    for count in asked.values():
+        gpus *= count
+    flags = " with ".join(f"--{name} {count}" for name, count in asked.items())
+    raise ConfigError(f"{flags} is not supported. Use -tp {gpus} to run on the same {gpus} GPUs.")

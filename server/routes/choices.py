@@ -1,0 +1,114 @@
+"""What completions and chat completions share: the envelope around choices, usage and logprobs."""
+
+import time
+import uuid
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from nibble.engine.outputs import Delta, Logprobs
+from nibble.engine.prepare import Prepared
+from nibble.server.answer import Answer
+from nibble.server.errors import ApiError
+from nibble.server.frames import DONE, data, encode
+from nibble.server.schemas import Completing, Json, StreamOptions
+from nibble.server.service import Service
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class ChoicesAnswer(Answer):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, service: Service, prompts: Sequence[Prepared], request: Completing) -> None:
+        super().__init__(service, prompts, request.stream)
+        config, options = service.config, request.stream_options or StreamOptions()
+        self.n = request.n
+        # Without a tokenizer the ids are the whole answer.
+        self.with_ids = request.return_token_ids or service.client.tokenizer is None
+        self.with_prompt_logprobs = request.prompt_logprobs is not None
+        as_ids = request.return_tokens_as_token_ids
+        self._tokens_as_ids = config.return_tokens_as_token_ids if as_ids is None else as_ids
+        self._with_usage = options.include_usage or config.enable_force_include_usage
+        self._running_usage = self._with_usage and options.continuous_usage_stats
+        self._generated: dict[int, int] = {}
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if request.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": request.model or service.names[0],
+        }
+        self._frame_head = f'data: {encode(self._head)[:-1]},"choices":['
+
+    @abstractmethod
+    def choice(self, delta: Delta) -> Json:
+        """A choice of an answer that is not streamed."""
+
+    @abstractmethod
+    def chunks(self, delta: Delta, first: bool) -> str:
+        """A delta's frames, each made by `frame`."""
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        usage = self._usage(range(len(self.prompts)), sum(delta.num_tokens for delta in deltas))
+        return self._head | {"choices": [self.choice(delta) for delta in deltas], "usage": usage}
+
+    def frames(self, delta: Delta) -> str:
+        first = delta.index not in self._generated
+        self._generated[delta.index] = delta.num_tokens
+        return self.chunks(delta, first)
+
+    def frame(self, choice: Json, num_tokens: int, extra: str = "") -> str:
+        if self._running_usage:
+            extra += f',"usage":{encode(self._usage([choice["index"] // self.n], num_tokens))}'
+        return f"{self._frame_head}{encode(choice)}]{extra}}}\n\n"
+
+    def last_frames(self) -> str:
+        if not self._with_usage:
+            return DONE
+        usage = self._usage(range(len(self.prompts)), sum(self._generated.values()))
+        return data(self._head | {"choices": [], "usage": usage}) + DONE
+
+    def error_frames(self, error: ApiError) -> str:
+        return data(error.for_openai()) + DONE
+
+    def token_name(self, token: int) -> str:
+        tokenizer = self.service.client.tokenizer
+        if self._tokens_as_ids or tokenizer is None:
+            return f"token_id:{token}"
+        return tokenizer.token_text(token)
+
+    def prompt_logprobs(self, place: int) -> list[Json | None]:
+        """In the form of vLLM's field of that name."""
+        scores = self.job.generations[place].prompt_logprobs or []
+        return [_by_id(position) if position else None for position in scores]
+
+    def _usage(self, places: Sequence[int], generated: int) -> Json:
+        prompt = sum(len(self.prompts[place].prompt_token_ids) for place in places)
+        cached = sum(self.job.generations[place].num_cached_tokens for place in places)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+
+def finite(logprob: float) -> float:
+    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
+
+
+def likeliest_first(position: Logprobs) -> list[tuple[int, float]]:
+    ranked = sorted(position.items(), key=lambda item: -item[1].logprob)
+    return [(token, finite(entry.logprob)) for token, entry in ranked]
+
+
+def _by_id(position: Logprobs) -> Json:
+    return {
+        str(token): {
+            "logprob": finite(entry.logprob),
+            "rank": entry.rank,
+            "decoded_token": entry.decoded_token,
+        }
+        for token, entry in position.items()
+    }

@@ -1,0 +1,95 @@
+"""A chat as OpenAI's chat API has it, made ready for the engine. Other chat APIs convert to it."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from nibble.engine.errors import RequestError
+from nibble.engine.prepare import Prepared
+from nibble.server.answer import check_size
+from nibble.server.config import MAX_MESSAGES, MAX_TOOLS
+from nibble.server.parsers import Turn
+from nibble.server.schemas import Completing, Json, Schema
+from nibble.server.service import Service
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_EXAMPLE = [{"role": "user", "content": "Hello"}]
+
+
+class Conversation(Schema):
+    """All that decides the prompt. Messages and tools reach the template as they were sent."""
+
+    messages: list[Json] = Field(min_length=1, max_length=MAX_MESSAGES, examples=[_EXAMPLE])
+    tools: Annotated[list[Json], Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: Literal["auto", "none", "required"] | Json | None = None
+    documents: Annotated[list[Json], Field(max_length=MAX_MESSAGES)] | None = None
+    reasoning_effort: Effort | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: Json = Field(default_factory=dict)
+
+
+class ChatRequest(Conversation, Completing):
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+
+def render(service: Service, chat: Conversation) -> str:
+    if chat.chat_template:  # a template is a program, and could loop for ever
+        message = "a request cannot bring a chat_template: start the server with --chat-template"
+        raise RequestError(message, "chat_template")
+    config = service.config
+    fields = {"reasoning_effort": chat.reasoning_effort, "documents": chat.documents}
+    variables = dict(config.default_chat_template_kwargs)
+    if chat.reasoning_effort:  # the request's wish outranks the server's default switch
+        variables = {k: v for k, v in variables.items() if k not in ("enable_thinking", "thinking")}
+    variables |= {name: value for name, value in fields.items() if value}
+    hidden = chat.tool_choice == "none" and config.exclude_tools_when_tool_choice_none
+    opens_turn = chat.add_generation_prompt
+    return service.client.render_chat(
+        chat.messages,
+        tools=None if hidden else chat.tools,
+        add_generation_prompt=not chat.continue_final_message if opens_turn is None else opens_turn,
+        continue_final_message=chat.continue_final_message,
+        chat_template_kwargs=variables | chat.chat_template_kwargs,
+    )
+
+
+def prepare(service: Service, request: ChatRequest) -> tuple[Prepared, Turn]:
+    service.check_model(request.model)
+    request.check()
+    if request.top_logprobs and not request.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    service.check_room(request.n)
+    params = service.client.params(
+        **request.draws(),
+        n=request.n,
+        max_tokens=request.limit(),
+        logprobs=request.top_logprobs if request.logprobs else None,
+        prompt_logprobs=request.prompt_logprobs,
+    )
+    prompt = render(service, request)
+    assert service.chat_format  # or there would have been no template to render
+    turn = service.chat_format.turn(
+        prompt,
+        tools=request.tools,
+        tool_choice=request.tool_choice,
+        parallel_tool_calls=request.parallel_tool_calls,
+        structured=request.structure(),
+    )
+    prepared = service.client.prepare(
+        prompt,
+        params,
+        add_special_tokens=request.add_special_tokens,
+        grammar=turn.grammar,
+        keep_token_ids=turn.keep_token_ids,
+        cache_salt=request.cache_salt,
+        priority=request.priority,
+    )
+    check_size(prepared)
+    return prepared, turn

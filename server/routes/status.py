@@ -1,0 +1,56 @@
+"""The routes that tell of the server, and the one that empties its prefix cache."""
+
+from fastapi import FastAPI, Response
+
+from nibble.server import version
+from nibble.server.frames import json_response
+from nibble.server.schemas import Json
+from nibble.server.service import Service
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health")
+    async def health() -> Response:
+        service.check_health()
+        return Response()
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        service.check_health()  # several tools take this route for the health check
+        cards = [_card(service, name) for name in service.names]
+        return json_response({"object": "list", "data": cards})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        if not name:
+            return await models()
+        service.check_model(name)
+        return json_response(_card(service, name))
+
+    @app.get("/version")
+    async def get_version() -> Response:
+        return json_response({"version": version()})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.exposition(), media_type="text/plain; version=0.0.4")
+
+    @app.api_route("/flush_cache", methods=["GET", "POST"], include_in_schema=False)  # SGLang's
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> Response:
+        service.check_health()
+        service.client.reset_prefix_cache()
+        return json_response({"success": True})
+
+
+def _card(service: Service, name: str) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": service.started_at,
+        "owned_by": "nibble",
+        "root": service.client.config.model,
+        "parent": None,
+        "max_model_len": service.client.ready.max_model_len,
+    }

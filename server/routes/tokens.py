@@ -1,0 +1,61 @@
+"""/tokenize and /detokenize"""
+
+from pydantic import Field, SkipValidation
+from starlette.responses import Response
+
+from nibble.engine.errors import RequestError
+from nibble.engine.params import refuse
+from nibble.server.config import MAX_MESSAGES, MAX_TOKENIZE_CHARACTERS
+from nibble.server.frames import json_response
+from nibble.server.routes.conversation import Conversation, render
+from nibble.server.schemas import Json, Schema
+from nibble.server.service import Service
+
+
+class TokenizeRequest(Conversation):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Json] = Field(default_factory=list, max_length=MAX_MESSAGES)
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Schema):
+    model: str | None = None
+    tokens: SkipValidation[list[int]]
+
+
+def tokenize(service: Service, request: TokenizeRequest) -> Response:
+    _check_model(service, request.model)
+    if (request.prompt is not None) == bool(request.messages):
+        raise RequestError("give either prompt or messages", "prompt")
+    if request.prompt is None:
+        tokens = encode(service, render(service, request), request.add_special_tokens)
+    else:
+        # As in generation, a plain prompt gets special tokens by default and a chat does not.
+        special = request.add_special_tokens or "add_special_tokens" not in request.model_fields_set
+        tokens = encode(service, request.prompt, special)
+    client = service.client
+    body: Json = {"count": len(tokens), "max_model_len": client.ready.max_model_len}
+    body |= {"tokens": tokens, "token_strs": None}
+    if request.return_token_strs and client.tokenizer:
+        body["token_strs"] = client.tokenizer.hf.convert_ids_to_tokens(tokens)
+    return json_response(body)
+
+
+def detokenize(service: Service, request: DetokenizeRequest) -> Response:
+    _check_model(service, request.model)
+    if not isinstance(request.tokens, list):
+        raise refuse("tokens", "a list of token ids", request.tokens)
+    return json_response({"prompt": service.client.decode(request.tokens)})
+
+
+def encode(service: Service, text: str, add_special_tokens: bool) -> list[int]:
+    if len(text) > MAX_TOKENIZE_CHARACTERS:  # a tokenizer takes some 100 bytes a character
+        message = f"the text is over the limit of {MAX_TOKENIZE_CHARACTERS} characters"
+        raise RequestError(message, "prompt")
+    return service.client.encode(text, add_special_tokens)
+
+
+def _check_model(service: Service, name: str | None) -> None:
+    if name != service.client.config.model:  # `vllm bench serve` sends the card's root
+        service.check_model(name)
