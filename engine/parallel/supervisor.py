@@ -148,7 +148,9 @@ class Supervisor:
             case Ready():
                 self.ready = message
                 self.settled.set()
-                if not first_host:
+                if first_host:
+                    logger.info("Ready as %s", self._name(self._config.node_rank))
+                else:
                     self._tell_hosts(message)
             case Pulse() if first_host:
                 first_host.send(message)
