@@ -1,0 +1,92 @@
+"""What the compiler makes of attention, norm and routing, at real sizes, for absent GPUs."""
+
+import re
+
+import pytest
+import torch
+
+from nibble.kernels import norm, routing
+from nibble.kernels.attention import paged
+from nibble.kernels.specs import Attention, Paging, Rotary, Router
+from tests.kernels.offline import compile_launches
+
+pytestmark = pytest.mark.slow
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def attend(layer, tokens=256, sequences=4, decode_only=False):
+    sizes = [(sequences + 1,), (sequences,), (sequences,), (sequences, 512), (tokens,), (tokens,)]
+    paging = Paging(*(empty(*size, dtype=torch.int32) for size in sizes), decode_only)
+    heads, kv_heads, dim, pairs, options = {
+        "qwen": (32, 4, 128, 64, {"q_norm": empty(128), "k_norm": empty(128)}),
+        "gpt-oss": (64, 8, 64, 32, {"sinks": empty(64, dtype=torch.float32), "window": 128}),
+        "latent": (16, 1, 576, 32, {}),
+    }[layer]
+    rotary = Rotary(empty(99, 2, pairs, dtype=torch.float32), layer == "latent")
+    spec = Attention(0.1, heads // kv_heads, rotary=rotary, **options)
+    q, k, v = empty(tokens, heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], 1)
+    if layer == "latent":
+        paged.attend_latent(q, k[:, 0], empty(99, 1, 1, 16, dim), paging, spec)
+    else:
+        paged.attend(q, k, v, empty(99, 2, kv_heads, 16, dim), paging, spec)
+
+
+def norm_and_route(tokens):
+    norm.rms_norm(empty(tokens, 2048), empty(2048), 1e-6, empty(tokens, 2048))
+    choice_bias = empty(256, dtype=torch.float32)
+    grouped = Router(empty(256, 2048), 8, "sigmoid", True, None, choice_bias, 8, 4)
+    routing.route(empty(tokens, 2048), grouped)
+
+
+def launches(*layers):
+    for layer in layers:
+        attend(layer)
+    norm_and_route(1)
+    norm_and_route(300)
+
+
+def steps_of_many_sizes():
+    for tokens, sequences in [(1, 1), (2, 1), (16, 16), (17, 3), (256, 256), (8192, 500)]:
+        attend("qwen", tokens, sequences, decode_only=tokens == sequences)
+        norm_and_route(tokens)
+
+
+def loop_over_tiles(sass):
+    """The shortest run from a label to a jump back to it that both loads and multiplies."""
+    jumps = re.finditer(r"BRA.*\((\.L_x_\d+)\)", sass)
+    loops = (sass[sass.index(f"{jump[1]}:") : jump.end()] for jump in jumps)
+    return min((loop for loop in loops if "MMA." in loop and "LDGSTS" in loop), key=len)
+
+
+def test_on_hopper_tiles_are_pipelined_and_stay_in_registers():
+    kernels = compile_launches(launches, "sm_90", "qwen", "gpt-oss", "latent")
+    assert all(kernel.fits for kernel in kernels), kernels
+    attention = [kernel for kernel in kernels if kernel.name.startswith("attend")]
+    assert len(attention) == 6
+    for kernel in attention:
+        loop = loop_over_tiles(kernel.sass)
+        # Sixteen bytes at a time, and the next tile is on its way while this one is used.
+        assert "LDGSTS.E.BYPASS.128" in loop, kernel
+        assert "DEPBAR.LE SB0, 0x2" in loop, kernel
+        assert "LDL" not in loop, kernel
+        assert kernel.spilled_bytes < 256, kernel  # a few, while the queries are prepared
+        if kernel.name == "attend_prefill":
+            # A wait after every product would mean that the assembler has serialized them.
+            assert loop.count("HGMMA") > 2 * loop.count("WARPGROUP.DEPBAR"), kernel
+    assert all("griddepcontrol.wait" in kernel.asm["ptx"] for kernel in kernels)
+
+
+@pytest.mark.parametrize("gpu", ["sm_100", "sm_120", "gfx942"])
+def test_other_gpus_get_tiles_that_fit(gpu):
+    kernels = compile_launches(launches, gpu, "qwen", "latent")
+    assert len(kernels) == 11
+    assert all(kernel.fits for kernel in kernels), kernels
+
+
+def test_the_size_of_a_step_brings_no_new_variant():
+    kernels = compile_launches(steps_of_many_sizes, "sm_90")
+    variants = {(kernel.name, kernel.asm["ptx"]) for kernel in kernels}
+    assert len(variants) == len({kernel.name for kernel in kernels}) == 7
