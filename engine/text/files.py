@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", *_PENALTIES, "max_new_tokens")
 _VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.tiktoken", "token*.py")
-_SETTINGS = ("config.json", "tokenizer*.json", "*_tokens*.json", "vocab.json")
+_SETTINGS = ("tokenizer*.json", "*_tokens*.json", "vocab.json")
 
 
 @dataclass(frozen=True)
@@ -73,25 +73,47 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
             f"{folder} holds no tokenizer: name one with --tokenizer, or send token ids with "
             "--skip-tokenizer-init"
         )
+    # Untrusted, transformers would put a tokenizer of its own choosing in that one's place.
+    if not trust_remote_code and _is_remote_code(folder):
+        raise ConfigError(
+            f"the tokenizer in {folder} is Python code from the model's repository: if you "
+            "trust it, pass --trust-remote-code"
+        )
     import transformers  # takes seconds, so the engine has been started first
 
     try:
         with _without_byte_order_marks(folder) as readable:
             hf = transformers.AutoTokenizer.from_pretrained(
-                readable, trust_remote_code=trust_remote_code
+                readable, config=_hints(folder), trust_remote_code=trust_remote_code
             )
         return Tokenizer(hf)
     except Exception as error:
-        if not trust_remote_code and "trust_remote_code" in str(error):
-            raise ConfigError(
-                f"the tokenizer in {folder} is Python code from the model's repository: if you "
-                "trust it, pass --trust-remote-code"
-            ) from None
         cause = " ".join(str(error).split())[:300]
         raise CheckpointError(
             f"the tokenizer in {folder} cannot be loaded ({type(error).__name__}: {cause}): "
             "download its files again, or name another with --tokenizer"
         ) from None
+
+
+def _is_remote_code(folder: Path) -> bool:
+    settings = folder / "tokenizer_config.json"
+    if (folder / "tokenizer.json").exists() or not settings.exists():
+        return False
+    return bool(read_json(settings).get("auto_map"))
+
+
+def _hints(folder: Path) -> Any:
+    """What transformers picks a tokenizer's class by. Left to itself it would load the whole
+    config, with the repository's code for that, and fail on things that no tokenizer needs."""
+    import transformers
+
+    path = folder / "config.json"
+    settings = read_json(path) if path.exists() else {}
+    hints = {key: settings[key] for key in ("tokenizer_class", "model_name") if key in settings}
+    hints["name_or_path"] = str(folder)
+    if (model_type := settings.get("model_type")) in transformers.CONFIG_MAPPING:
+        return transformers.AutoConfig.for_model(model_type, **hints)
+    return transformers.PreTrainedConfig(**hints)
 
 
 def _locate(name: str, revision: str | None, config: EngineConfig) -> Path:

@@ -1,4 +1,5 @@
 import codecs
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -74,8 +75,11 @@ def test_a_huge_text_is_sized_up_from_a_part_of_it(tokenizers):
     assert tokenizer.overflowing_tail("<|im_start|>" * 9000, 9000) is None
 
 
-def test_remote_code_runs_only_when_trusted(tmp_path):
+@pytest.mark.parametrize("model_type", ["kimi_k2", "kimi_k25", "deepseek_v3"])
+def test_remote_code_runs_only_when_trusted(tmp_path, model_type):
     write_tiktoken(stub_folder(tmp_path))
+    config = {"model_type": model_type, "auto_map": {"AutoConfig": "not_needed.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ConfigError, match="--trust-remote-code"):
         load_tokenizer(tmp_path)
     assert load_tokenizer(tmp_path, trust_remote_code=True).encode("a<|im_end|>") == [97, 258]
