@@ -48,6 +48,7 @@ class EngineConfig:
     dtype: str = "auto"  # auto, bfloat16, float16 or float32
     quantization: str | None = None
     moe_backend: str = "auto"
+    emulate_activations: bool = False  # the reference rounds activations as the checkpoint says
     enforce_eager: bool = False
     seed: int = 0
 

@@ -1,21 +1,32 @@
 """The one door to the kernels: layers get every operation from a `Backend`."""
 
-from collections.abc import Sequence
-from typing import Protocol
+import importlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from nibble.configs.gpus import Gpu, architecture
 from nibble.kernels import norm, routing
 from nibble.kernels.attention import paged
-from nibble.kernels.dequant import layers as dequant
+from nibble.kernels.machine import Machine, aiter_switches, detect
 from nibble.kernels.reference import attention as reference_attention
 from nibble.kernels.reference import matmul as reference_matmul
 from nibble.kernels.reference import norm as reference_norm
 from nibble.kernels.reference import routing as reference_routing
-from nibble.kernels.selection import Choice, choose_kernel
+from nibble.kernels.selection import Choice, Layer, Options, check_wanted, choose_kernel
 from nibble.kernels.specs import Attention, FeedForward, Paging, Router
-from nibble.kernels.weight import Format, QuantWeight, Scheme
+from nibble.kernels.weight import QuantWeight
+
+CPU = torch.device("cpu")
+_MODULES = {
+    "aiter": "aiter",
+    "native": "native.layers",
+    "dequant": "dequant.layers",
+    "reference": "reference.matmul",
+}
 
 
 class Dense(Protocol):
@@ -36,7 +47,10 @@ class Experts(Protocol):
 
 
 class Backend:
-    """Triton kernels on a GPU and their torch twins on the CPU, unless `triton` says otherwise."""
+    """Triton kernels on a GPU and their torch twins on the CPU, unless `triton` says otherwise.
+
+    Matrix kernels are chosen for `machine`, which by default is the one that `device` is in.
+    """
 
     def __init__(
         self,
@@ -44,44 +58,57 @@ class Backend:
         dtype: torch.dtype,
         moe_backend: str = "auto",
         triton: bool | None = None,
+        *,
+        emulate_activations: bool = False,
+        failed: Mapping[str, str] | None = None,
+        machine: Machine | None = None,
     ) -> None:
-        self.device, self.dtype, self.moe_backend = device, dtype, moe_backend
+        self.device, self.dtype = device, dtype
         self.triton = device.type == "cuda" if triton is None else triton
-        self._choices: dict[tuple[str, Scheme], Choice] = {}
-        choose_kernel(Scheme(Format.PLAIN), self.triton, moe_backend)  # fails before any loading
+        self.options = Options(moe_backend, emulate_activations, aiter_switches(), failed or {})
+        self.machine = machine or self._detect()
+        self._choices: dict[Layer, Choice] = {}
+        check_wanted(self.machine, self.options)
 
     @property
     def capturable(self) -> bool:
         """Whether the layers built so far never wait for the device, as a CUDA graph requires."""
-        on_triton = all(choice.kernel == "dequant" for choice in self._choices.values())
-        return self.device.type == "cuda" and self.triton and on_triton
+        waits = any(choice.kernel == "reference" for choice in self._choices.values())
+        return self.device.type == "cuda" and self.triton and not waits
 
     def choices(self) -> list[str]:
         """For the log: the kernel that each scheme runs on and why, one line for each."""
-        return [f"{part}: {choice}" for (part, _), choice in self._choices.items()]
+        return sorted(set(map(str, self._choices.values())))
 
     def linear(
         self, weights: Sequence[QuantWeight], biases: Sequence[Tensor | None] | None = None
     ) -> Dense:
         """The outputs of several weights on one input, side by side. They may differ in format."""
-        kind = dequant.Linear if self._packs("Linear layers", weights) else reference_matmul.Linear
-        return kind(weights, biases or [None] * len(weights), self.dtype)
+        choice = self._choose(Layer.linear(weights, self.dtype))
+        biases = biases or [None] * len(weights)
+        return _layers(choice).Linear(weights, biases, self.dtype, **_rounding(choice))
 
     def mlp(self, spec: FeedForward) -> Dense:
-        packs = self._packs("Linear layers", (spec.gate, spec.up, spec.down))
-        return (dequant.MLP if packs else reference_matmul.MLP)(spec, self.dtype)
+        choice = self._choose(Layer.feed_forward(spec, False, self.dtype))
+        return _layers(choice).MLP(spec, self.dtype, **_rounding(choice))
 
     def experts(self, spec: FeedForward, held: Sequence[int], num_experts: int) -> Experts:
         """`held` names the expert of each of the stacked weights, out of `num_experts`."""
-        if self._packs("Experts", (spec.gate, spec.up, spec.down)):
-            return dequant.Experts(spec, held, num_experts, self.dtype)
-        return reference_matmul.Experts(spec, held, self.dtype)
+        choice = self._choose(Layer.feed_forward(spec, True, self.dtype))
+        if choice.kernel == "reference":
+            return reference_matmul.Experts(spec, held, self.dtype, **_rounding(choice))
+        return _layers(choice).Experts(spec, held, num_experts, self.dtype)
 
-    def _packs(self, part: str, weights: Sequence[QuantWeight | None]) -> bool:
-        for scheme in dict.fromkeys(weight.scheme for weight in weights if weight is not None):
-            choice = choose_kernel(scheme, self.triton, self.moe_backend)
-            self._choices[part, scheme] = choice
-        return choice.kernel == "dequant"
+    def _choose(self, layer: Layer) -> Choice:
+        if layer not in self._choices:
+            self._choices[layer] = choose_kernel(layer, self.machine, self.options)
+        return self._choices[layer]
+
+    def _detect(self) -> Machine:
+        machine = detect(self.device if self.triton else CPU, self.options.allows_aiter)
+        if self.triton and self.device.type != "cuda":
+            return replace(machine, gpu=Gpu("Triton's interpreter", architecture("interpreter")))
+        return machine
 
     def rms_norm(
         self,
@@ -122,3 +149,11 @@ class Backend:
         """
         attend = paged.attend_latent if self.triton else reference_attention.attend_latent
         return attend(q, latent, cache, paging, spec)
+
+
+def _layers(choice: Choice) -> Any:
+    return importlib.import_module(f"nibble.kernels.{_MODULES[choice.kernel]}")
+
+
+def _rounding(choice: Choice) -> dict[str, Any]:
+    return {"round_activations": True} if choice.rounds and choice.kernel == "reference" else {}

@@ -109,6 +109,7 @@ def _model(parser: argparse.ArgumentParser) -> None:
     add("--override-generation-config", type=json_object, metavar="JSON")
     add("--quantization", "-q", metavar="FORMAT", help="nvfp4, mxfp4, int4 or int8, on load")
     add("--moe-backend", metavar="KERNEL", help="auto, aiter, native, dequant or reference")
+    add("--emulate-activations", action=BooleanOptionalAction, help="round as W4A4 cards do; slow")
     add("--dtype", help="auto, bfloat16, float16 or float32")
     add("--device", choices=["auto", "cuda", "cpu"])
     add("--enforce-eager", action=BooleanOptionalAction, help="do not use CUDA graphs")

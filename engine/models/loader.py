@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -36,17 +37,17 @@ def load_model(
     hf_config = read_config(folder, config.hf_overrides)
     architecture = describe(hf_config, config.max_model_len)
     dtype = choose_dtype(config.dtype, hf_config, device)
-    try:
-        backend = Backend(device, dtype, config.moe_backend, triton)
-    except KernelError as error:
-        raise ConfigError(str(error)) from None
+    with _refusals():
+        rounding = config.emulate_activations
+        backend = Backend(device, dtype, config.moe_backend, triton, emulate_activations=rounding)
     if config.load_format != "dummy":
         folder = hub.locate(config.model, weights=True, **where)
 
     started, first = time.perf_counter(), ranks.attention.rank == 0
     weights = open_weights(config, folder, hf_config, dtype, device)
     build = Builder(architecture, weights, backend, ranks, config.enable_expert_parallel)
-    model = _build(build, architecture, show_progress=first)
+    with _refusals():
+        model = _build(build, architecture, show_progress=first)
     if first:
         logger.info(
             "Loaded %s in %.1f s: %.2f GiB of weights%s, computing in %s on %s",
@@ -81,3 +82,11 @@ def _build(build: Builder, architecture: Architecture, show_progress: bool) -> M
     with tqdm(architecture.layers, "Loading", unit="layer", disable=not show_progress) as shapes:
         layers = (Layer(build, index, shape) for index, shape in enumerate(shapes))
         return Model(build, architecture, layers)
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except KernelError as error:
+        raise ConfigError(str(error)) from None

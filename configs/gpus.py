@@ -1,0 +1,73 @@
+"""GPU profiles: what each architecture can do, and the cards that `--gpu` names."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+_DATA = json.loads(Path(__file__).with_suffix(".json").read_bytes())
+CARDS: tuple[str, ...] = tuple(_DATA["cards"])
+
+
+class Vendor(StrEnum):
+    """Never told from torch's device type, which is `cuda` for AMD too."""
+
+    NVIDIA = "nvidia"
+    AMD = "amd"
+    NONE = "none"
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The defaults are for one that is not in the table: portable kernels only."""
+
+    name: str  # sm_90, gfx950; or cpu, or interpreter for Triton's
+    shared_kib: int = 64  # what one program may use
+    block_scaled: Sequence[str] = ()  # the formats that its tensor cores multiply as they are
+    since_triton: str = "0"  # the first version known to emit that instruction
+
+    @property
+    def vendor(self) -> Vendor:
+        if self.name.startswith("sm_"):
+            return Vendor.NVIDIA
+        return Vendor.AMD if self.name.startswith("gfx") else Vendor.NONE
+
+    @property
+    def known(self) -> bool:
+        return self.name in _DATA["architectures"]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    arch: Architecture
+    memory_bytes: int = 0
+    unified: bool = False  # it shares that memory with the host
+
+    def __str__(self) -> str:
+        return self.name if self.arch.vendor is Vendor.NONE else f"{self.name} ({self.arch.name})"
+
+
+@dataclass(frozen=True)
+class Image:
+    """What a target of the Dockerfile carries."""
+
+    triton: str
+    aiter: str | None = None
+
+
+def architecture(name: str) -> Architecture:
+    return Architecture(name, **_DATA["architectures"].get(name, {}))
+
+
+def card(name: str) -> Gpu:
+    """`name` is one of CARDS."""
+    entry = _DATA["cards"][name]
+    memory_bytes = int(entry["gib"] * 2**30)
+    return Gpu(entry["name"], architecture(entry["arch"]), memory_bytes, "unified" in entry)
+
+
+def image(name: str) -> Image:
+    """Our image for one of CARDS."""
+    return Image(**_DATA["images"][_DATA["cards"][name]["image"]])
