@@ -105,7 +105,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """One output for each prompt, in their order. If any is bad, none is run."""
         single = isinstance(prompts, str | dict)
-        batch: list[Any] = [prompts] if single else list(prompts)  # type: ignore[arg-type]
+        batch: list[Any] = [prompts] if single else list(prompts)
         if batch and hasattr(batch[0], "__index__") and not hasattr(batch[0], "__len__"):
             batch = [batch]
         return self._run(batch, sampling_params, use_tqdm, lora_request, priority, True)
@@ -193,7 +193,7 @@ class LLM:
     ) -> Prepared:
         if not isinstance(params, SamplingParams):
             raise refuse("sampling_params", "nibble.engine's SamplingParams", params)
-        given = prompt if isinstance(prompt, dict) else {"prompt": prompt}
+        given: Any = prompt if isinstance(prompt, dict) else {"prompt": prompt}
         known = ("prompt_token_ids", "prompt", "cache_salt")
         if unknown := [key for key, value in given.items() if key not in known and value]:
             raise refuse("prompt", "text or token ids alone", unknown[0])

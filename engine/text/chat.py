@@ -172,7 +172,7 @@ def _without_nulls(mapping: Json) -> Json:
 def _parse_arguments(message: Json) -> Json:
     calls = []
     for call in message.get("tool_calls", []):
-        arguments = call["function"].get("arguments") or {}
+        arguments: Any = call["function"].get("arguments") or {}
         with contextlib.suppress(TypeError, ValueError, RecursionError):  # models do write bad JSON
             arguments = json.loads(arguments)
         calls.append(call | {"function": call["function"] | {"arguments": arguments}})

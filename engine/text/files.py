@@ -109,8 +109,8 @@ def _hints(folder: Path) -> Any:
 
     path = folder / "config.json"
     settings = read_json(path) if path.exists() else {}
-    hints = {key: settings[key] for key in ("tokenizer_class", "model_name") if key in settings}
-    hints["name_or_path"] = str(folder)
+    hints = {"name_or_path": str(folder)}
+    hints |= {key: settings[key] for key in ("tokenizer_class", "model_name") if key in settings}
     if (model_type := settings.get("model_type")) in transformers.CONFIG_MAPPING:
         return transformers.AutoConfig.for_model(model_type, **hints)
     return transformers.PreTrainedConfig(**hints)

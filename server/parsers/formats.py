@@ -41,6 +41,7 @@ class Calling:
     end_call: str = "}"
     between: str | None = ", "  # None if a turn has one call at most
     tags: Tags | None = None  # None if the arguments are a JSON object
+    aliases: tuple[str, ...] = ()  # what the model writes in place of the marker
     bare: bool = False  # the model may leave the marker out, when calls are its whole answer
     ids: str = "random"  # or short: nine characters; or counted: functions.NAME:N, in the text too
     model_types: tuple[str, ...] = ()  # for a model whose template shows no sign
@@ -57,7 +58,7 @@ class Calling:
     @property
     def delimiters(self) -> list[str]:
         tags = [self.tags.key, self.tags.value, self.tags.end] if self.tags else []
-        return [self.open, self.close, self.call, self.named, self.end_call, *tags]
+        return [self.open, self.close, self.call, self.named, self.end_call, *tags, *self.aliases]
 
 
 def _deepseek(words: str) -> str:
@@ -211,6 +212,7 @@ CALLING = (
         signs=("<|tool_call|>",),
         open="<|tool_call|>[",
         close="]",
+        aliases=("<tool_call>", "<function_call>"),  # Granite 3.1 prefers these to its own token
         bare=True,
         model_types=("granitemoe",),
     ),

@@ -62,7 +62,8 @@ class _Writer:
         if plan.structured or not form.marker:
             return f"{opening} {content} | {self._exact(form.open)} {calls}"
         rest = self._exact(form.open.removeprefix(form.marker))
-        return f"TEXT | {self._until(form.marker)} {rest} {calls}"
+        announced = " | ".join(map(self._until, (form.marker, *form.aliases)))
+        return f"TEXT | ({announced}) {rest} {calls}"
 
     def _call(self, tool: Tool) -> str:
         form = self._plan.calling

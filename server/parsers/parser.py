@@ -52,7 +52,7 @@ class Parser:
         while marker := (yield from self._text.until((*markers, end_answer), self._reply.content)):
             if marker == end_answer:
                 continue
-            if marker == self._plan.calling.marker:
+            if marker in (self._plan.calling.marker, *self._plan.calling.aliases):
                 self._text.note(marker)
             else:
                 self._text.unread(marker)
@@ -87,7 +87,7 @@ class Parser:
             yield from self._calls.section(announced=False)
         # Models forget the outer marker, so a call's own will do.
         inner = form.call.split()[0] if form.call.startswith("<") and not plan.constrained else ""
-        return (form.marker, inner)
+        return (form.marker, *form.aliases, inner)
 
     def _opens(self, marker: str) -> Reading[bool]:
         yield from self._text.space()
@@ -102,7 +102,7 @@ class Parser:
         text, reply = self._text, self._reply
         marker = yield from text.take(" to=", "to=")
         while True:
-            sink = reply.content
+            sink: Sink = reply.content
             if marker and marker not in _ENDS:
                 parts = [marker]
                 if marker != "<|message|>":

@@ -33,7 +33,8 @@ class Tool:
     def kinds(self, key: str) -> set[str]:
         """The JSON types that an argument may have; none if the schema does not say."""
         properties = self.schema.get("properties")
-        pending, kinds = [properties.get(key) if isinstance(properties, dict) else None], set()
+        pending = [properties.get(key) if isinstance(properties, dict) else None]
+        kinds: set[str] = set()
         for _ in range(64):  # references may go round in a circle
             if not pending:
                 return kinds

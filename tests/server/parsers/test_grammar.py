@@ -115,6 +115,14 @@ def test_whatever_a_forced_grammar_allows_is_read_as_one_valid_call(name, city):
         assert arguments in ({}, {"unit": "c"}, {"unit": "f"})
 
 
+@VOCABULARIES
+def test_a_strict_call_is_held_after_an_alias_of_the_marker_too(added):
+    turn = chat_format("granite", added_ids=added).turn("", STRICT)
+    reply = f"<tool_call>[{FIRST}]"
+    assert accepts(turn, reply, added) and not accepts(turn, reply.replace("city", "town"), added)
+    assert parse(turn, reply)[2] == CALLS[:1]
+
+
 def test_a_model_with_no_tool_format_is_made_to_write_a_list():
     turn = chat_format(None, None, {}).turn("", TOOLS, "required")
     assert accepts(turn, f"[{FIRST}, {SECOND}]", {})

@@ -118,6 +118,8 @@ def test_a_call_inside_reasoning_counts_only_if_that_never_ends():
         ("hermes", f'<tool_call>{{"name":"weather","arguments":{json.dumps(ARGS)}}}</tool_call>'),
         ("hermes", f'<tool_call>{{"name": "weather", "arguments": {ARGS}\n</tool_call>'),
         ("granite", f"[\n  {FIRST}\n]"),
+        ("granite", f"<tool_call>[{FIRST}]"),
+        ("granite", f"<function_call>[{FIRST}]"),
         ("llama3_json", f'{{"name": "weather", "parameters": {ARGS}}}'),
         ("mistral", f"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{ARGS}"),
         ("mistral", f"[TOOL_CALLS]weather{ARGS}"),
