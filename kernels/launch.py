@@ -34,10 +34,17 @@ def chained(device: torch.device) -> dict[str, Any]:
 
 
 @triton.jit
-def wait_for_inputs(PDL: tl.constexpr) -> None:
-    """Wait for the kernels before this one, then let the next one start its own preamble."""
+def wait_for_inputs(PDL: tl.constexpr, RELEASE: tl.constexpr = True) -> None:
+    """Wait for the kernels before this one and, if RELEASE, let the next start its preamble."""
     if PDL:
         tl.extra.cuda.gdc_wait()
+        release_next(RELEASE)
+
+
+@triton.jit
+def release_next(PDL: tl.constexpr) -> None:
+    """Only after `wait_for_inputs`: the next kernel may then read what older ones wrote."""
+    if PDL:
         tl.extra.cuda.gdc_launch_dependents()
 
 

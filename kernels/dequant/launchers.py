@@ -1,12 +1,14 @@
 """Grids and outputs for the kernels of matmul.py."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
+from nibble.kernels.arrival import NUM_COUNTERS, arrival_counters
 from nibble.kernels.dequant.layout import STRIP, Packed
 from nibble.kernels.dequant.matmul import by_tile, by_token
-from nibble.kernels.dequant.tiles import Tile, TokenTile
+from nibble.kernels.dequant.tiles import AnyTile, TokenTile
 from nibble.kernels.launch import chained, nvidia_arch
 from nibble.kernels.specs import Activation
 
@@ -25,30 +27,34 @@ class Routes:
 def multiply(
     x: Tensor,
     weight: Packed,
-    tile: Tile | TokenTile,
+    tile: AnyTile,
     activation: Activation | None = None,
     routes: Routes | None = None,
     down: bool = False,
+    launch: bool = True,
 ) -> Tensor:
     """A dense product, or with `routes` one row of output for each route.
 
     For `down`, x has a row for each route too, and the outputs are weighted; a TokenTile also sums
-    them by token.
+    them by token. Without `launch`, the kernel is only compiled.
     """
     form, device = weight.form, x.device
     num_tokens, top_k = (len(x), 1) if routes is None else routes.ids.shape
     num_routes = num_tokens * top_k
     shares = routes.weights if routes and down else None
-    per_row = 1 if down else top_k
+    per_row, arch = 1 if down else top_k, nvidia_arch(device)
     options = {"num_warps": tile.warps, "num_stages": tile.stages, **chained(device)}
-    arch = nvidia_arch(device)
+    if tile.registers and arch:
+        options["maxnreg"] = tile.registers
     if isinstance(tile, TokenTile):
         picks = top_k if down else 1
         out = x.new_empty(num_routes // picks, form.n)
         ids, index = (routes.ids, routes.index) if routes else (None, None)
-        by_token[len(out), -(-form.strips * STRIP // tile.block_n)](
+        by_token.run(
             *(x, weight.pointers, out, ids, index, shares, x.stride(0)),
             *(form, activation, per_row, picks, tile, arch),
+            grid=(len(out), -(-form.strips * STRIP // tile.block_n)),
+            warmup=not launch,
             **options,
         )
         return out
@@ -59,10 +65,18 @@ def multiply(
     # Each expert with a route may leave one tile almost empty, and has a token at most once.
     tiles = (num_routes + min(experts, num_routes) * (height - 1)) // height
     tiles = min(tiles, experts * -(-num_tokens // height))
-    spans = -(-form.strips * STRIP // (tile.block_n * tile.repeat))
-    by_tile[(tiles * spans,)](
-        *(x, weight.pointers, out, order, counts, shares, num_tokens, x.stride(0)),
+    programs = tiles * -(-form.strips * STRIP // (tile.block_n * tile.repeat))
+    parts = arrivals = None
+    if tile.split_k > 1:
+        if programs > NUM_COUNTERS:
+            return multiply(x, weight, replace(tile, split_k=1), activation, routes, down, launch)
+        parts = x.new_empty(programs * tile.split_k, tile.block_n, height, dtype=torch.float32)
+        arrivals = arrival_counters(device)
+    by_tile.run(
+        *(x, weight.pointers, out, order, counts, shares, parts, arrivals, num_tokens, x.stride(0)),
         *(form, activation, experts, per_row, tile, arch),
+        grid=(programs, tile.split_k),
+        warmup=not launch,
         **options,
     )
     return out

@@ -6,17 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nibble.kernels.dequant.choice import Problem, bucket, choose_tile
 from nibble.kernels.dequant.launchers import Routes, multiply
 from nibble.kernels.dequant.layout import STRIP, can_join, pack
 from nibble.kernels.dequant.routes import sort_routes, sum_routes
-from nibble.kernels.dequant.tiles import Problem, Tile, TokenTile, choose_tile
+from nibble.kernels.dequant.tiles import AnyTile, Tile
 from nibble.kernels.reference.matmul import activate
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
 
 # Up to here a 16-bit layer gains more from dependent launch than from the vendor's library.
 PLAIN_TRITON_TOKENS = 1
-PLAIN_TRITON_BYTES = 64 << 20
 
 
 class Product:
@@ -35,11 +35,19 @@ class Product:
         self.weight = pack(weights, biases, dtype, gated)
         self.activation, self.num_experts, self.down = activation, num_experts, down
         self.nbytes = self.weight.nbytes
+        self.forced_tile: AnyTile | None = None  # while tuning
 
-    def tile(self, x: Tensor, routes: Routes | None) -> Tile | TokenTile:
+    @property
+    def products(self) -> list["Product"]:
+        return [self]
+
+    def problem(self, top_k: int) -> Problem:
+        return Problem(self.weight.form, self.num_experts, top_k, self.down)
+
+    def tile(self, x: Tensor, routes: Routes | None) -> AnyTile:
         num_tokens, top_k = (len(x), 1) if routes is None else routes.ids.shape
-        problem = Problem(self.weight.form, self.num_experts, top_k, self.down)
-        return choose_tile(problem, num_tokens, x.device, x.itemsize)
+        problem = self.problem(top_k)
+        return self.forced_tile or choose_tile(problem, bucket(num_tokens), x.device, x.itemsize)
 
     def __call__(self, x: Tensor, routes: Routes | None = None) -> Tensor:
         return multiply(x, self.weight, self.tile(x, routes), self.activation, routes, self.down)
@@ -60,13 +68,13 @@ class PlainProduct:
                 [m.new_zeros(len(m)) if b is None else b.to(dtype) for m, b in pairs]
             )
         self.nbytes = self.matrix.nbytes
-        self.few: Product | None = None
-        if len(self.matrix) % STRIP == 0 and self.nbytes <= PLAIN_TRITON_BYTES:
-            self.few = Product([QuantWeight(Format.PLAIN, self.matrix)], [self.bias], dtype)
+        self.products: list[Product] = []
+        if len(self.matrix) % STRIP == 0:
+            self.products = [Product([QuantWeight(Format.PLAIN, self.matrix)], [self.bias], dtype)]
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.few and len(x) <= PLAIN_TRITON_TOKENS:
-            return self.few(x)
+        if self.products and len(x) <= PLAIN_TRITON_TOKENS:
+            return self.products[0](x)
         return F.linear(x, self.matrix, self.bias)
 
 
@@ -80,14 +88,15 @@ class Linear:
                 runs.append(([], []))
             runs[-1][0].append(weight)
             runs[-1][1].append(bias)
-        self.products = [
+        self.runs = [
             (PlainProduct if run[0][0].format is Format.PLAIN else Product)(*run, dtype)
             for run in runs
         ]
-        self.nbytes = sum(product.nbytes for product in self.products)
+        self.products = [product for run in self.runs for product in run.products]
+        self.nbytes = sum(run.nbytes for run in self.runs)
 
     def __call__(self, x: Tensor) -> Tensor:
-        outputs = [product(x) for product in self.products]
+        outputs = [run(x) for run in self.runs]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
 
@@ -117,6 +126,7 @@ class MLP:
     def __init__(self, spec: FeedForward, dtype: torch.dtype) -> None:
         self.inner = Inner(spec, dtype)
         self.down = Linear([spec.down], [spec.down_bias], dtype)
+        self.products = [*self.inner.products, *self.down.products]
         self.nbytes = self.inner.nbytes + self.down.nbytes
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -129,6 +139,7 @@ class Experts:
     ) -> None:
         self.inner = Inner(spec, dtype, num_experts)
         self.down = Product([spec.down], [spec.down_bias], dtype, None, num_experts, down=True)
+        self.products = [*self.inner.products, self.down]
         self.nbytes = self.inner.nbytes + self.down.nbytes
         device = spec.down.codes.device
         self.held = torch.tensor(held, dtype=torch.int32, device=device)
@@ -139,7 +150,7 @@ class Experts:
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         routes = Routes(ids.contiguous(), weights.contiguous(), self.index)
-        tiles = [product.tile(x, routes) for product in (*self.inner.products, self.down)]
+        tiles = [product.tile(x, routes) for product in self.products]
         if any(isinstance(tile, Tile) for tile in tiles):
             routes.order, routes.counts = sort_routes(routes.ids, self.held)
         y = self.down(self.inner(x, routes), routes)

@@ -16,6 +16,7 @@ so that one thread ends up with both. Plain weights stay row-major.
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -71,6 +72,12 @@ class Packed:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._tensors() if tensor is not None)
+
+    def to(self, device: str) -> "Packed":
+        moved: list[Any] = [
+            None if tensor is None else tensor.to(device) for tensor in self._tensors()
+        ]
+        return Packed(self.form, *moved)
 
     def _tensors(self) -> tuple[Tensor | None, ...]:
         return self.codes, self.scales, self.zeros, self.group_index, self.outer, self.bias

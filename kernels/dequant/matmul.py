@@ -8,8 +8,9 @@ a fixed order, and their grids depend on shapes alone, so that a CUDA graph can 
 import triton
 import triton.language as tl
 
+from nibble.kernels.arrival import arrives_last
 from nibble.kernels.dequant.decode import load_tile
-from nibble.kernels.launch import prefetch, wait_for_inputs
+from nibble.kernels.launch import prefetch, release_next, wait_for_inputs
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -20,6 +21,8 @@ def by_tile(
     ORDER: tl.tensor,
     COUNTS: tl.tensor,
     ROUTE_WEIGHTS: tl.tensor,
+    PARTS: tl.tensor,
+    ARRIVALS: tl.tensor,
     num_tokens: tl.int32,
     x_stride: tl.int32,
     F: tl.constexpr,
@@ -36,6 +39,7 @@ def by_tile(
     ORDER          int32 [E, num_tokens]: the first COUNTS[e] are e's routes. None for a dense
                    layer, whose routes are its tokens
     ROUTE_WEIGHTS  float32 [routes] to multiply by, or None
+    PARTS          float32 [programs, T.block_n, T.block_m], scratch for a split of K, or None
     OUT            [routes, N]; rows of routes that no expert here has are left as they are
     """
     HEIGHT: tl.constexpr = T.block_m + T.extra_m
@@ -48,7 +52,7 @@ def by_tile(
 
     if ORDER is None:
         expert, first, count = 0, tile * HEIGHT, num_tokens
-        if PDL and tile == 0:
+        if PDL and T.prefetch and tile == 0 and tl.program_id(1) == 0:
             strips = span * (T.block_n * T.repeat // 16) + tl.arange(0, 32)
             mask = (tl.arange(0, 32) < T.block_n // 16) & (strips < F.strips)
             _prefetch_strips(W, strips.to(tl.int64), mask, F)
@@ -61,24 +65,25 @@ def by_tile(
         if ROUTE_WEIGHTS is not None:
             wait_for_inputs(PDL)
 
-    places = (X, W, OUT, x_stride, expert, first, count, span)
+    at = (X, W, OUT, x_stride, expert, first, count, span)
     if T.short_m > 0 and count - first <= T.short_m:
         if first < count:
             _tile(
-                places, ORDER, ROUTE_WEIGHTS, F, ACTIVATION, ROUTES_PER_ROW, T, T.short_m, 0, ARCH
+                at,
+                ORDER,
+                ROUTE_WEIGHTS,
+                PARTS,
+                ARRIVALS,
+                F,
+                ACTIVATION,
+                ROUTES_PER_ROW,
+                T,
+                True,
+                ARCH,
             )
     elif first < count:
         _tile(
-            places,
-            ORDER,
-            ROUTE_WEIGHTS,
-            F,
-            ACTIVATION,
-            ROUTES_PER_ROW,
-            T,
-            T.block_m,
-            T.extra_m,
-            ARCH,
+            at, ORDER, ROUTE_WEIGHTS, PARTS, ARRIVALS, F, ACTIVATION, ROUTES_PER_ROW, T, False, ARCH
         )
 
 
@@ -102,54 +107,70 @@ def _find_tile(
 
 @triton.jit
 def _tile(
-    places: tl.tuple,
+    at: tl.tuple,
     ORDER: tl.tensor,
     ROUTE_WEIGHTS: tl.tensor,
+    PARTS: tl.tensor,
+    ARRIVALS: tl.tensor,
     F: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROUTES_PER_ROW: tl.constexpr,
     T: tl.constexpr,
-    BM: tl.constexpr,
-    EXTRA: tl.constexpr,
+    SHORT: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     """BM + EXTRA routes. Two products share each decoded tile, as a height is a power of two."""
-    X, W, OUT, x_stride, expert, first, count, span = places
+    X, W, OUT, x_stride, expert, first, count, span = at
+    BM: tl.constexpr = T.short_m if SHORT else T.block_m
+    EXTRA: tl.constexpr = 0 if SHORT else T.extra_m
     BK: tl.constexpr = T.block_k
     S: tl.constexpr = T.block_n // 16
-    RAGGED: tl.constexpr = F.k % BK != 0
+    RAGGED: tl.constexpr = F.k % (BK * T.split_k) != 0
     routes, live = _routes(ORDER, first, count, BM)
     x = X + (routes // ROUTES_PER_ROW).to(tl.int64) * x_stride
     if EXTRA > 0:
-        more_routes, more_live = _routes(ORDER, first + BM, count, EXTRA)
-        more_x = X + (more_routes // ROUTES_PER_ROW).to(tl.int64) * x_stride
-    for block in tl.range(span * T.repeat, span * T.repeat + T.repeat, flatten=T.flatten):
+        more, more_live = _routes(ORDER, first + BM, count, EXTRA)
+        more_x = X + (more // ROUTES_PER_ROW).to(tl.int64) * x_stride
+    for turn in tl.range(T.repeat, flatten=T.repeat > 1):
+        block = span * T.repeat + turn
         strips = tl.minimum(tl.arange(0, S) + block * S, F.strips - 1).to(tl.int64)
         strips += expert * F.strips
         sums = tl.zeros((S * 16, BM), tl.float32)
         if EXTRA > 0:
             more_sums = tl.zeros((S * 16, EXTRA), tl.float32)
-        for step in range(tl.cdiv(F.k, BK)):
-            starts = tl.full((S,), step * BK, tl.int32)
+        for step in range(tl.cdiv(F.k, BK * T.split_k)):
+            start = (step * T.split_k + tl.program_id(1) if T.split_k > 1 else step) * BK
+            starts = tl.full((S,), start, tl.int32)
             weights = load_tile(W, strips, starts, F, BK, RAGGED, X.dtype.element_ty, ARCH)
-            k = step * BK + tl.arange(0, BK)[:, None]
+            k = start + tl.arange(0, BK)[:, None]
             sums = _accumulate(weights, x, k, live, sums, F, RAGGED)
             if EXTRA > 0:
                 more_sums = _accumulate(weights, more_x, k, more_live, more_sums, F, RAGGED)
-        _store(sums, W, OUT, ROUTE_WEIGHTS, routes, live, expert, block, F, ACTIVATION)
+            _finish_products(F, ARCH)
+        if T.split_k > 1:  # the program that ends last adds up all the parts, in order
+            cells = tl.arange(0, S * 16)[:, None] * BM + tl.arange(0, BM)[None, :]
+            parts = PARTS + tl.program_id(0) * (T.split_k * T.block_n * T.block_m) + cells
+            tl.store(parts + tl.program_id(1) * (S * 16 * BM), sums)
+            if arrives_last(ARRIVALS + tl.program_id(0), T.split_k):
+                total = tl.load(parts, cache_modifier=".cg")
+                for part in tl.static_range(1, tl.constexpr(T.split_k)):
+                    total += tl.load(parts + part * (S * 16 * BM), cache_modifier=".cg")
+                _store(total, W, OUT, ROUTE_WEIGHTS, routes, live, expert, block, F, ACTIVATION)
+        else:
+            _store(sums, W, OUT, ROUTE_WEIGHTS, routes, live, expert, block, F, ACTIVATION)
         if EXTRA > 0:
-            _store(
-                more_sums,
-                W,
-                OUT,
-                ROUTE_WEIGHTS,
-                more_routes,
-                more_live,
-                expert,
-                block,
-                F,
-                ACTIVATION,
-            )
+            _store(more_sums, W, OUT, ROUTE_WEIGHTS, more, more_live, expert, block, F, ACTIVATION)
+
+
+@triton.jit
+def _finish_products(F: tl.constexpr, ARCH: tl.constexpr) -> None:
+    """Hopper's products run on in the background, reading their weights from registers.
+
+    Triton 3.6 and 3.7 let the loop's next turn overwrite those (triton-lang/triton#9433), which
+    turns tall tiles into garbage. Other programs on the processor fill the gap that this leaves.
+    """
+    if ARCH == 90 and F.format != "plain":
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
@@ -158,9 +179,7 @@ def _routes(
 ) -> tuple[tl.tensor, tl.tensor]:
     routes = first + tl.arange(0, BM)
     live = routes < count
-    if ORDER is not None:
-        routes = tl.load(ORDER + routes, live, 0)
-    return routes, live
+    return tl.where(live, routes, 0) if ORDER is None else tl.load(ORDER + routes, live, 0), live
 
 
 @triton.jit
@@ -173,8 +192,13 @@ def _accumulate(
     F: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tl.tensor:
-    mask = live[None, :] & (k < F.k) if RAGGED else live[None, :]
-    return tl.dot(weights, tl.load(x[None, :] + k, mask, 0.0), sums, input_precision="ieee")
+    if RAGGED:
+        inputs = tl.load(x[None, :] + k, live[None, :] & (k < F.k), 0.0)
+    elif x.shape[0] <= 32:
+        inputs = tl.load(x[None, :] + k, live[None, :], 0.0)
+    else:  # a tall tile is mostly full, and its masks cost more than its few idle loads of row 0
+        inputs = tl.load(x[None, :] + k)
+    return tl.dot(weights, inputs, sums, input_precision="ieee")
 
 
 @triton.jit
@@ -247,7 +271,10 @@ def by_token(
     # The experts are known early unless the kernel just before chose them.
     EARLY: tl.constexpr = IDS is None or ROUTE_WEIGHTS is not None
     if not EARLY:
-        _wait(PDL, T.late)
+        wait_for_inputs(PDL, not T.late)
+        if INDEX is not None:  # noqa: SIM102
+            if tl.load(INDEX + tl.load(IDS + row)) < 0:
+                return
     experts, used = _lane_experts(IDS, INDEX, row, lanes // T.split_k, PICKS)
     strips = (experts * F.strips + local).to(tl.int64)
     rows = local[:, None] * 16 + tl.arange(0, 16)[None, :]
@@ -261,7 +288,7 @@ def by_token(
     if EARLY:
         if PDL and T.prefetch:
             _prefetch_strips(W, strips, used & (lanes % T.split_k == 0), F)
-        _wait(PDL, T.late)
+        wait_for_inputs(PDL, not T.late)
 
     x = X + ((row * PICKS + columns // T.split_k) // ROUTES_PER_ROW).to(tl.int64) * x_stride
     sums = tl.zeros((LANES * STRIPS * 16, COLUMNS), tl.float32)
@@ -269,10 +296,10 @@ def by_token(
         starts = (step * T.split_k + lanes % T.split_k) * BK
         weights = load_tile(W, strips, starts, F, BK, RAGGED, X.dtype.element_ty, ARCH)
         k = ((step * T.split_k + columns % T.split_k) * BK)[None, :] + tl.arange(0, BK)[:, None]
-        sums = _accumulate(weights, x, k, live, sums, F, RAGGED)
+        sums = _accumulate(weights, x, k, live, sums, F, RAGGED or COLUMNS > 32)
+        _finish_products(F, ARCH)
+    release_next(PDL and T.late)
 
-    if PDL and T.late:
-        tl.extra.cuda.gdc_launch_dependents()
     sums = tl.reshape(sums, (LANES * STRIPS, 16, COLUMNS))
     y = tl.sum(tl.where(lanes[:, None, None] == columns[None, None, :], sums, 0.0), 2) * outer
     if F.biased:
@@ -335,11 +362,3 @@ def _prefetch_strips(W: tl.tuple, strips: tl.tensor, mask: tl.tensor, F: tl.cons
         FP4: tl.constexpr = F.format == "nvfp4" or F.format == "mxfp4"
         SCALES: tl.constexpr = 16 * (F.num_groups + F.num_groups % 2 * FP4)
         prefetch(W[1] + strips * SCALES, mask, SCALES)
-
-
-@triton.jit
-def _wait(PDL: tl.constexpr, LATE: tl.constexpr) -> None:
-    if PDL and LATE:
-        tl.extra.cuda.gdc_wait()
-    else:
-        wait_for_inputs(PDL)

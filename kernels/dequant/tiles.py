@@ -1,12 +1,7 @@
-"""How a product is cut into programs."""
+"""How a product is cut into programs. choice.py picks one of these, and tuning.py measures them."""
 
-from dataclasses import dataclass
-
-import torch
-
-from nibble.kernels.dequant.layout import Form
-from nibble.kernels.launch import nvidia_arch
-from nibble.kernels.weight import Format
+from dataclasses import dataclass, fields
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -17,14 +12,15 @@ class TokenTile:
     block_k: int = 128  # columns for each lane and step
     split_k: int = 4  # lanes for each route
     warps: int = 4
-    stages: int = 4
-    prefetch: bool = True
-    late: bool = False
+    stages: int = 3
+    prefetch: bool = False  # ask L2 for the weights while the kernel before still runs
+    late: bool = False  # keep the next kernel's programs off the processors until the loop ends
+    registers: int = 0  # a cap for each thread, so that more programs fit a processor
 
 
 @dataclass(frozen=True)
 class Tile:
-    """For `by_tile`."""
+    """For `by_tile`. A split of K goes with neither `extra_m` nor `repeat`."""
 
     block_m: int = 16  # tokens
     block_n: int = 64  # rows of the weight
@@ -33,40 +29,27 @@ class Tile:
     stages: int = 4
     extra_m: int = 0  # more tokens, for heights such as 64 + 16
     short_m: int = 0  # an expert's last tile has this height if that is enough
-    repeat: int = 1  # blocks of rows that one program takes in turn
-    flatten: bool = False
+    repeat: int = 1  # blocks of rows that one program takes in one pipeline, for short K
     band: int = 1  # token tiles that run side by side
+    split_k: int = 1
+    prefetch: bool = False
+    registers: int = 0
 
 
-@dataclass(frozen=True)
-class Problem:
-    """One weight's product, apart from the number of tokens."""
-
-    form: Form
-    num_experts: int = 1  # in the whole layer
-    top_k: int = 1
-    down: bool = False
+AnyTile = Tile | TokenTile
+_KERNELS: dict[str, type[AnyTile]] = {"by_token": TokenTile, "by_tile": Tile}
 
 
-def choose_tile(
-    problem: Problem, num_tokens: int, device: torch.device, itemsize: int
-) -> Tile | TokenTile:
-    form = problem.form
-    hopper = nvidia_arch(device) == 90 and itemsize == 2 and not form.scattered
-    per_expert = num_tokens * problem.top_k / problem.num_experts
-    bits = Format(form.format).bits
-    if num_tokens <= 4 and not form.scattered:
-        picks = 1 << (problem.top_k - 1).bit_length() if problem.down else 1
-        split = max(1, 4 // picks)
-        return TokenTile(
-            split_k=split, warps=min(8, picks * split), block_k=128 if bits < 16 else 64, stages=3
-        )
-    if not hopper:
-        return Tile(16 if per_expert <= 16 else 64, 64, 64, 4, 2)
-    if per_expert <= 16:
-        return Tile(16, 64, 128, 4, 4)
-    if per_expert <= 32:
-        return Tile(32, 64, 128, 4, 4)
-    if per_expert <= 64:
-        return Tile(64, 128, 64, 4, 4)
-    return Tile(128, 256, 64, 8, 4, band=4)
+def to_text(tile: AnyTile) -> str:
+    """As a table of tuned tiles holds it. Options that are off are left out."""
+    values = {field.name: int(getattr(tile, field.name)) for field in fields(tile)}
+    off = {field.name for field in fields(tile) if values[field.name] == field.default in (0, 1)}
+    kernel = "by_tile" if isinstance(tile, Tile) else "by_token"
+    return " ".join([kernel, *(f"{k}={value}" for k, value in values.items() if k not in off)])
+
+
+def from_text(text: str) -> AnyTile:
+    kernel, *settings = text.split()
+    values: dict[str, Any] = {name: int(value) for name, value in (s.split("=") for s in settings)}
+    flags = {name: bool(values[name]) for name in values.keys() & {"prefetch", "late"}}
+    return _KERNELS[kernel](**values | flags)

@@ -137,6 +137,7 @@ def test_an_mlp_matches_its_twin(kind, tokens):
     "tile",
     [
         Tile(32, 64, 64, extra_m=16, short_m=16, repeat=2, band=3),
+        Tile(32, 64, 64, short_m=16, split_k=2),
         TokenTile(block_n=32, block_k=64, split_k=2),
     ],
 )
