@@ -1,0 +1,71 @@
+"""Measures the tiles that Nibble ships for this GPU's architecture, in configs/tuned/.
+
+python benchmarks/tiles.py [--out FILE] [--trials FILE]
+"""
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import blocks
+import torch
+
+from nibble.configs import tiles as tuned
+from nibble.kernels.dequant.layers import Experts, Product
+from nibble.kernels.dequant.tiles import to_text
+from nibble.kernels.dequant.tuning import BUCKETS, Job, tuner
+from nibble.kernels.launch import nvidia_arch
+from nibble.kernels.weight import Format, QuantWeight
+
+DTYPE = torch.bfloat16
+# The formats that these models are published in get every count of tokens.
+PUBLISHED = {("qwen3-30b", "nvfp4"), ("gpt-oss-20b", "mxfp4"), ("kimi-k2-tp8", "int4")}
+QWEN_ATTENTION = [(5120, 2048), (2048, 4096)]
+GPT_OSS_ATTENTION = [(5120, 2880), (2880, 4096)]
+
+
+def jobs() -> Iterator[Job]:
+    for n, k in QWEN_ATTENTION:
+        for format in ("nvfp4", "int4"):
+            yield Job(Product([blocks.random_matrix(format, n, k)], [None], DTYPE), DTYPE)
+    for n, k in GPT_OSS_ATTENTION:
+        weight = QuantWeight(Format.PLAIN, torch.randn(n, k, device="cuda", dtype=DTYPE))
+        yield Job(Product([weight], [None], DTYPE), DTYPE, buckets=BUCKETS[:7])
+    for format in blocks.FORMATS:
+        product = Product([blocks.random_matrix(format, 8192, 8192)], [None], DTYPE)
+        yield Job(product, DTYPE, buckets=BUCKETS[:5])
+    for name, shape in blocks.SHAPES.items():
+        for format in blocks.FORMATS:
+            spec = blocks.random_layer(shape, format).spec()
+            experts = Experts(spec, range(shape.experts), shape.experts, DTYPE)
+            buckets = BUCKETS if (name, format) in PUBLISHED else blocks.TOKENS
+            yield Job(experts, DTYPE, shape.top_k, buckets)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--out", type=Path, metavar="FILE")
+    parser.add_argument("--trials", type=Path, metavar="FILE", help="write every timing there")
+    parser.add_argument("--only", nargs="+", default=[""], help="problems with one of these words")
+    args = parser.parse_args()
+    out = args.out or tuned.SHIPPED / f"sm_{nvidia_arch(torch.device('cuda'))}.json"
+    trials = []
+    with tuner() as tuning:
+        todo = [job for job in jobs() if any(word in job.key for word in args.only)]
+        for job in todo:
+            tuning.prepare(job)
+        for job in todo:
+            timings = list(tuning.tune(job))
+            cells = (f"{t.tokens}: {t.tuned:.1f} ({t.untuned / t.tuned:.2f})" for t in timings)
+            print(job.key, "", *cells, flush=True)
+            tuned.add(out, torch.cuda.get_device_name(), tuning.table)
+            for timing in timings:
+                turns = [{to_text(tile): us for tile, us in turn.items()} for turn in timing.trials]
+                trials.append({"problem": job.key, "tokens": timing.tokens, "us": turns})
+            if args.trials:
+                args.trials.write_text(json.dumps(trials))
+
+
+if __name__ == "__main__":
+    main()
