@@ -111,7 +111,7 @@ def as_arguments(parser: argparse.ArgumentParser, options: dict[str, Any]) -> li
         action = parser._option_string_actions.get(flag)
         if value is None:
             continue
-        if action is not None and action.nargs in (0, "?") and isinstance(value, bool):
+        if action is not None and action.nargs in (0, "?", "*") and isinstance(value, bool):
             negated = (
                 flag.replace("--no-", "--") if flag.startswith("--no-") else f"--no-{flag[2:]}"
             )

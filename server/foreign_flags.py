@@ -91,7 +91,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for entry in _IGNORED_LISTS.split():
         add(entry, nargs="+")
     for entry, (allowed, _) in _REFUSED.items():
-        add(entry, nargs=None if allowed else "?", const=None if allowed else "")
+        add(entry, **({} if allowed else {"nargs": "*"}))
     for entry in _PARALLEL:
         add(entry, type=int)
 
@@ -100,7 +100,8 @@ def settle(given: dict[str, Any]) -> list[str]:
     """Raise for what cannot be honoured, and return a warning for each flag that is ignored."""
     for name, (allowed, reason) in _REFUSED.items():
         if name in given and given[name] not in allowed:
-            raise ConfigError(f"{f'--{name} {given[name]}'.strip()} is not supported. {reason}")
+            value = f" {given[name]}" if allowed else ""
+            raise ConfigError(f"--{name}{value} is not supported. {reason}")
     _refuse_other_parallelism(given)
 
     entries = f"{_IGNORED_SWITCHES} {_IGNORED_VALUES} {_IGNORED_LISTS}".split()

@@ -1,0 +1,2 @@
+# One GPU of 24 GB or more.
+model: openai/gpt-oss-20b

@@ -1,0 +1,203 @@
+import argparse
+import dataclasses
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from nibble.configs.presets import presets
+from nibble.engine.config import EngineConfig
+from nibble.engine.errors import ConfigError
+from nibble.server import flags
+from nibble.server.config import ServerConfig
+
+
+def parse(line):
+    return flags.parse(argparse.ArgumentParser(), shlex.split(line))
+
+
+@pytest.fixture(autouse=True)
+def no_key_from_outside(monkeypatch):
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+
+
+def test_a_model_alone_gets_the_defaults_and_loopback():
+    launch = parse("org/model")
+    assert launch.engine == EngineConfig("org/model")
+    assert launch.server == ServerConfig("127.0.0.1", 8000, ["org/model"])
+    assert launch.warnings == []
+
+
+def test_every_option_of_the_engine_and_the_server_has_a_flag():
+    parser = argparse.ArgumentParser()
+    flags.parse(parser, ["m"])
+    options = [*dataclasses.fields(EngineConfig), *dataclasses.fields(ServerConfig)]
+    text = parser.format_help()
+    assert [o.name for o in options if f"--{o.name.replace('_', '-')}" not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        (
+            "--model m -tp 2 --max_model_len=32K",
+            {"tensor_parallel_size": 2, "max_model_len": 32768},
+        ),
+        ("m --tensor-parallel 4 --max-model-len -1", {"tensor_parallel_size": 4}),
+        ("--trust-remote-code m --dtype half", {"trust_remote_code": True, "dtype": "float16"}),
+        ("m --no-enable-prefix-caching", {"enable_prefix_caching": False}),
+        ("m --kv-cache-memory-bytes 1.5G", {"kv_cache_memory_bytes": 3 * 2**29}),
+        ("m --kv-cache-dtype auto --data-parallel-size 1 -pp 1 --enable-auto-tool-choice", {}),
+        (
+            "m --hf-overrides.a.b=1 --hf_overrides.c_d x",
+            {"hf_overrides": {"a": {"b": 1}, "c_d": "x"}},
+        ),
+        (
+            "m -q modelopt_fp4 --moe-backend dequant",
+            {"quantization": "modelopt_fp4", "moe_backend": "dequant"},
+        ),
+        (
+            "--model-path m --tp 2 --context-length 8k --mem-fraction-static 0.8 "
+            "--max-running-requests 9 --chunked-prefill-size 512 --disable-radix-cache",
+            {
+                "tensor_parallel_size": 2,
+                "max_model_len": 8000,
+                "gpu_memory_utilization": 0.8,
+                "max_num_seqs": 9,
+                "max_num_batched_tokens": 512,
+                "enable_prefix_caching": False,
+            },
+        ),
+    ],
+)
+def test_vllms_and_sglangs_flags_keep_their_meaning(line, options):
+    launch = parse(line)
+    assert (launch.engine, launch.warnings) == (EngineConfig("m", **options), [])
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--async-scheduling",
+        "--no-enable-chunked-prefill",
+        "--disable-log-requests",
+        "--swap-space 16",
+        "--attention-backend FLASHINFER",
+        "--moe-backend marlin",
+        "--load-format fastsafetensors",
+        """--compilation-config '{"mode": 3}'""",
+        """--speculative-config '{"method": "ngram"}'""",
+    ],
+)
+def test_a_flag_that_only_tunes_vllm_gets_one_warning(flag):
+    launch = parse(f"{flag} m {flag}")
+    (warning,) = launch.warnings
+    assert warning.startswith(flag.split()[0]) and launch.engine == EngineConfig("m")
+
+
+def test_vllms_short_and_dotted_tuning_flags_are_taken_too():
+    assert len(parse("m -O3 -cc.mode=3 --compilation_config.backend eager").warnings) == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("m --data-parallel-size 4", "-tp 4"),
+        ("m -tp 2 --pipeline-parallel-size 2 -dp 2", "-tp 8"),
+        ("m --kv-cache-dtype fp8", "--kv-cache-dtype fp8 is not supported"),
+        ("m --enable-lora", "LoRA"),
+        ("m --lora-modules a=b c=d", "LoRA"),
+        ("m --load-format gguf", "--load-format"),
+        ("m --tool-call-parser nonsense", "hermes"),
+        ("m --api-key ''", "empty"),
+        ("--config nowhere.yaml", "gpt-oss-20b"),
+    ],
+)
+def test_a_flag_that_cannot_be_honoured_is_an_error_that_names_the_fix(line, words):
+    with pytest.raises(ConfigError, match=words):
+        parse(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("", "name a model"),
+        ("m --max-modle-len 3", "did you mean --max-model-len"),
+        ("m -tp 0", "positive"),
+        ("m --port 70000", "65535"),
+        ("m --hf-overrides {", "not JSON"),
+    ],
+)
+def test_a_mistyped_command_says_what_is_wrong(line, words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse(line)
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_is_read_however_it_was_saved_and_flags_outrank_it(tmp_path, encoding):
+    lines = [
+        "model: from-file",
+        "port: 1234",
+        "max_model_len: 4096",
+        "enforce-eager: true",
+        "enable-prefix-caching: false",
+        "enable-lora: false",
+        "served-model-name: [café, two]",
+        "hf-overrides: {rope_theta: 5}",
+        "swap-space: 4",
+        "revision:",
+    ]
+    path = tmp_path / "serve.yaml"
+    path.write_bytes("\r\n".join(lines).encode(encoding))
+    launch = parse(f"--port 9 --config {path}")
+    assert launch.engine == EngineConfig(
+        "from-file",
+        max_model_len=4096,
+        enforce_eager=True,
+        enable_prefix_caching=False,
+        hf_overrides={"rope_theta": 5},
+    )
+    assert (launch.server.port, launch.server.served_model_name) == (9, ["café", "two"])
+    assert len(launch.warnings) == 1
+    assert parse(f"typed --config {path} --no-enforce-eager").engine == dataclasses.replace(
+        launch.engine, model="typed", enforce_eager=False
+    )
+
+
+@pytest.mark.parametrize("text", ["- a list", "port: [", "!!python/object:os.getcwd {}"])
+def test_a_config_file_that_holds_no_options_is_named(tmp_path, text):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=r"bad\.yaml"):
+        parse(f"m --config {tmp_path / 'bad.yaml'}")
+
+
+def test_every_preset_names_a_model_and_needs_no_warning():
+    launches = [parse(f"--config {name}") for name in presets()]
+    assert launches and all("/" in one.engine.model and not one.warnings for one in launches)
+
+
+def test_the_api_key_may_come_from_vllms_variable(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "outer")
+    assert [parse(line).server.api_key for line in ("m", "m --api-key a b")] == [
+        ["outer"],
+        ["a", "b"],
+    ]
+    assert "outer" not in repr(parse("m"))
+
+
+def test_help_imports_nothing_heavy():
+    script = """
+import sys
+from nibble.server.cli import COMMANDS, main
+for command in [[], *([name] for name in COMMANDS)]:
+    try:
+        main([*command, "--help"])
+    except SystemExit as exit:
+        assert exit.code == 0
+sys.exit(sorted({"torch", "transformers", "fastapi"} & set(sys.modules)) or 0)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("usage: nibble") >= 4

@@ -1,0 +1,102 @@
+import anthropic
+import pytest
+from anthropic.types import Message
+
+from nibble.engine.protocol import Load, Report
+from tests.server.servers import AGENT_REPLY, HI, MODEL, WEATHER
+
+TOOLS = [{"name": "weather", "input_schema": WEATHER["parameters"]}]
+REQUEST = {"model": MODEL, "messages": HI, "max_tokens": 500}
+
+
+def prompt_of(served):
+    return served.client.decode(served.engine.requests[-1].prompt_token_ids)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_reasoning_text_and_calls_become_blocks(agent, stream):
+    if stream:
+        with agent.anthropic().messages.stream(**REQUEST, tools=TOOLS) as events:
+            answer = events.get_final_message()
+    else:
+        answer = Message.model_validate(agent.post("/v1/messages", **REQUEST, tools=TOOLS).json())
+    thought, text, *calls = answer.content
+    assert (thought.thinking.strip(), text.text.strip()) == ("Two cities.", "Looking.")
+    assert [(call.name, call.input["city"]) for call in calls] == [
+        ("weather", "Oslo"),
+        ("weather", "Rome"),
+    ]
+    assert (answer.stop_reason, answer.usage.output_tokens) == ("tool_use", len(AGENT_REPLY) + 1)
+
+
+def test_blocks_can_be_sent_back_with_tool_results(agent):
+    content = agent.post("/v1/messages", **REQUEST, tools=TOOLS).json()["content"]
+    call_id = content[-1]["id"]
+    rain = [{"type": "text", "text": "Rain"}]
+    reply = [
+        {"type": "tool_result", "tool_use_id": call_id, "content": rain},
+        {"type": "text", "text": "So?", "cache_control": {"type": "ephemeral"}},
+    ]
+    chat = {
+        "model": MODEL,
+        "messages": [
+            *HI,
+            {"role": "assistant", "content": content},
+            {"role": "user", "content": reply},
+        ],
+        "system": [{"type": "text", "text": "Be brief"}],
+        "thinking": {"type": "disabled"},
+        "tools": TOOLS,
+    }
+    messages = agent.anthropic().messages
+    answer = messages.create(**chat, max_tokens=1)
+    prompt = prompt_of(agent)
+    for piece in ["system\nBe brief", "thinking=False", "Two cities.", f"result={call_id}", "Rome"]:
+        assert piece in prompt
+    assert "tool\nRain<|im_end|>\n<|im_start|>user\nSo?" in prompt
+    assert messages.count_tokens(**chat).input_tokens == answer.usage.input_tokens
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ({}, ("Hello!", "end_turn", None)),
+        ({"max_tokens": 2}, ("He", "max_tokens", None)),
+        ({"stop_sequences": ["lo"]}, ("Hel", "stop_sequence", "lo")),
+    ],
+)
+def test_the_stop_reason_is_anthropics(served, body, expected):
+    answer = served.anthropic().messages.create(**REQUEST | body)
+    assert (answer.content[0].text, answer.stop_reason, answer.stop_sequence) == expected
+
+
+def test_a_call_that_is_cut_short_is_still_a_valid_block(agent):
+    cut = AGENT_REPLY.index("Oslo") + 2
+    answer = agent.post("/v1/messages", **REQUEST | {"max_tokens": cut}, tools=TOOLS).json()
+    assert (answer["content"][-1]["input"], answer["stop_reason"]) == ({}, "max_tokens")
+
+
+def test_a_last_turn_of_the_assistants_is_continued(served):
+    served.post(
+        "/v1/messages", **REQUEST | {"messages": [*HI, {"role": "assistant", "content": "A"}]}
+    )
+    assert prompt_of(served).endswith("assistant\nA")
+
+
+def test_cached_tokens_are_counted_apart_from_the_other_input(served):
+    engine = served.engine
+    engine.reply = lambda request: engine.inject(Report(Load(), started={request.id: 16})) or "Hi"
+    usage = served.post("/v1/messages", **REQUEST).json()["usage"]
+    prompt = len(engine.requests[0].prompt_token_ids)
+    assert (usage["cache_read_input_tokens"], usage["input_tokens"]) == (16, prompt - 16)
+    assert served.chat().json()["usage"]["prompt_tokens_details"] == {"cached_tokens": 16}
+
+
+def test_errors_have_anthropics_shape(served):
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+    with pytest.raises(anthropic.BadRequestError, match="text only") as refusal:
+        served.anthropic().messages.create(
+            **REQUEST | {"messages": [{"role": "user", "content": [image]}]}
+        )
+    assert refusal.value.body["type"] == "error"
+    assert refusal.value.body["error"]["type"] == "invalid_request_error"
