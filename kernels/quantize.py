@@ -1,4 +1,8 @@
-"""Rounds a matrix to the nearest values of a 4-bit or 8-bit format, in plain torch."""
+"""Rounds a matrix to the nearest values of a 4-bit or 8-bit format, in plain torch.
+
+Constants are multiplied by, never divided by: torch turns such a division into a product on a GPU
+alone, and the two devices would then round differently.
+"""
 
 import math
 
@@ -68,8 +72,8 @@ def quantize(
 
 def _global_scale(largest: Tensor) -> Tensor:
     """A power of two, so that its reciprocal, which compressed-tensors stores, is exact."""
-    _, exponent = (largest.float() / (_E2M1_MAX * _E4M3_MAX)).clamp(min=_TINY).frexp()
-    return _power_of_two(exponent + 127)
+    least = (largest.float() * (1 / (_E2M1_MAX * _E4M3_MAX))).clamp(min=_TINY)
+    return _power_of_two((least.view(torch.int32) >> 23) + 1)
 
 
 def _power_of_two(biased_exponent: Tensor) -> Tensor:
@@ -78,7 +82,7 @@ def _power_of_two(biased_exponent: Tensor) -> Tensor:
 
 def _nvfp4(groups: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
     magnitudes = groups.abs()
-    scales = magnitudes.amax(-1, keepdim=True) / _E2M1_MAX / global_scale
+    scales = magnitudes.amax(-1, keepdim=True) * (1 / _E2M1_MAX) / global_scale
     scales = scales.clamp_(2**-9, _E4M3_MAX).to(torch.float8_e4m3fn)
     return _e2m1(magnitudes.div_(scales.float() * global_scale), groups), scales
 
@@ -105,7 +109,7 @@ def _e2m1(magnitudes: Tensor, signed: Tensor) -> Tensor:
 
 def _integers(groups: Tensor, bits: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     middle = 2 ** (bits - 1)
-    scales = groups.abs().amax(-1, keepdim=True) / (middle - 0.5)
+    scales = groups.abs().amax(-1, keepdim=True) * (1 / (middle - 0.5))
     smallest = max(_TINY, torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps)
     scales = scales.clamp_(min=smallest).to(dtype)
     return groups.div_(scales.float()).round_().clamp_(-middle, middle - 1).add_(middle), scales

@@ -77,7 +77,7 @@ def _integer(bits: int) -> Format:
 
 def _group_size(size: Any) -> int:
     if not isinstance(size, int) or (size < 1 and size != WHOLE_ROW):
-        raise ValueError(f"a group size of {size!r}")
+        raise ValueError(f"a group size of {size!r} is neither a positive integer nor -1")
     return size
 
 

@@ -147,7 +147,7 @@ def _tensors(
         ]
         gate, up, down = (largest_values(m.stack, v) for m, v in zip(mlp, values, strict=True))
         both = torch.maximum(gate, up)  # vLLM needs gate and up to have one global scale
-        piece = {}
+        piece: dict[str, Tensor] = {}
         for matrix, stored, largest in zip(mlp, values, (both, both, down), strict=True):
             tensors = _pack(quantize(stored, format, largest=largest).expert(0).to("cpu"))
             if "bias" in matrix.stack.tensors:
@@ -180,7 +180,7 @@ def _describe(format: Format, sizes: Mapping[str, int], plain: list[str]) -> dic
     }
     if format.is_fp4:
         weights["scale_dtype"] = "torch.uint8" if format is Format.MXFP4 else "torch.float8_e4m3fn"
-    groups = {}
+    groups: dict[str, Any] = {}
     for size in sorted(set(sizes.values())):
         modules = [name for name in sizes if sizes[name] == size]
         patterns = {re.sub(r"(?<=experts\\\.)\d+", r"\\d+", re.escape(name)) for name in modules}
@@ -221,7 +221,7 @@ def _write_shards(folder: Path, pieces: Iterator[dict[str, Tensor]], limit: int)
         pending |= piece
         total += size
     save()
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(shards):
         file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors" if shards[1:] else SINGLE
         # safetensors writes files that only their owner can read.

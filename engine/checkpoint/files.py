@@ -9,7 +9,7 @@ from nibble.engine.errors import CheckpointError
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 # Other copies of the weights, and files that are not the model at all.
-STRAY = ("consolidated*", "adapter*", "expected*", "optimizer*", ".*")
+STRAY = ("consolidated*", "adapter*", "expected*", "optimizer*")
 
 _WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 _BARE = re.compile(r"(layers|embed_tokens|norm)\.")
@@ -58,7 +58,7 @@ def weight_files(folder: Path, index: dict[str, str]) -> list[Path]:
 
 
 def _unlisted_files(folder: Path) -> list[Path]:
-    found = [p for p in sorted(folder.glob("*.safetensors")) if not any(map(p.match, STRAY))]
+    found = [p for p in sorted(folder.glob("[!.]*.safetensors")) if not any(map(p.match, STRAY))]
     shards = {path: match for path in found if (match := _SHARD.fullmatch(path.name))}
     for stem, total in sorted({match.groups() for match in shards.values()}):
         count = sum(match.groups() == (stem, total) for match in shards.values())

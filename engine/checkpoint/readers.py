@@ -65,6 +65,10 @@ def _identify(stack: Stack) -> tuple[Reader, Spec]:
     if "qweight" in tensors:
         return (read_awq if stack.recipe.method == "awq" else read_gptq), integer_spec(stack)
     family = format_family(stack.modules[0])
+    if "weight_g_idx" in tensors and (family.is_fp4 or family is Format.FP8):
+        raise tensors["weight_g_idx"].fault(
+            f"orders {family} by activation, which is not supported"
+        )
     if family.is_fp4:
         reader, undeclared = (_nvfp4, NVFP4) if family is Format.NVFP4 else (_mxfp4, MXFP4)
         return reader, next(iter(stack.recipe.candidates(name, family)), undeclared)

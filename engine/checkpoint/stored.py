@@ -237,6 +237,7 @@ def quantized_experts(
     size = checked_group_size(stack, format)
     whole = slice(0, stack.k)
     wide = window(columns, size, stack.k) if size < stack.k else whole
+    largest: Tensor | None
     if format is Format.NVFP4:  # its global scale needs the largest value of the whole matrix
         matrices = read_plain(stack, projection, n, slice(0, n), whole)
         largest = largest_values(stack, matrices)

@@ -55,6 +55,14 @@ def test_chunks_and_strides_do_not_change_the_result(format, monkeypatch):
     assert torch.equal(quantize(matrix, format).dequantize(), whole)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", GROUP_SIZES)
+def test_a_gpu_and_the_cpu_give_the_same_weight(format):
+    matrix = torch.randn(2, 64, 256)
+    on_gpu = quantize(matrix.to(DEVICE), format).to("cpu")
+    assert torch.equal(on_gpu.dequantize(), quantize(matrix, format).dequantize())
+
+
 def test_integers_take_any_width_and_fp4_whole_blocks():
     matrix = torch.randn(4, 100, device=DEVICE)
     assert distance(quantize(matrix, Format.INT8).dequantize(), matrix) < ERRORS[Format.INT8]
