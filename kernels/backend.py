@@ -1,8 +1,9 @@
 """The one door to the kernels: layers get every operation from a `Backend`."""
 
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -12,21 +13,18 @@ from nibble.configs.gpus import Gpu, architecture
 from nibble.kernels import norm, routing
 from nibble.kernels.attention import paged
 from nibble.kernels.machine import Machine, aiter_switches, detect
+from nibble.kernels.probe import Probe, probe_experts, probe_linear, probe_mlp
 from nibble.kernels.reference import attention as reference_attention
 from nibble.kernels.reference import matmul as reference_matmul
 from nibble.kernels.reference import norm as reference_norm
 from nibble.kernels.reference import routing as reference_routing
 from nibble.kernels.selection import Choice, Layer, Options, check_wanted, choose_kernel
+from nibble.kernels.self_check import Case, SelfCheck
 from nibble.kernels.specs import Attention, FeedForward, Paging, Router
 from nibble.kernels.weight import QuantWeight
 
 CPU = torch.device("cpu")
-_MODULES = {
-    "aiter": "aiter",
-    "native": "native.layers",
-    "dequant": "dequant.layers",
-    "reference": "reference.matmul",
-}
+_MODULES = {"aiter": "aiter", "native": "native.layers", "dequant": "dequant.layers"}
 
 
 class Dense(Protocol):
@@ -49,7 +47,8 @@ class Experts(Protocol):
 class Backend:
     """Triton kernels on a GPU and their torch twins on the CPU, unless `triton` says otherwise.
 
-    Matrix kernels are chosen for `machine`, which by default is the one that `device` is in.
+    Matrix kernels are chosen for `machine`, which by default is the one that `device` is in, and
+    never among the `failed`. With `checking`, layers are entered in `self_check` as they are built.
     """
 
     def __init__(
@@ -62,11 +61,14 @@ class Backend:
         emulate_activations: bool = False,
         failed: Mapping[str, str] | None = None,
         machine: Machine | None = None,
+        checking: bool = False,
     ) -> None:
         self.device, self.dtype = device, dtype
         self.triton = device.type == "cuda" if triton is None else triton
         self.options = Options(moe_backend, emulate_activations, aiter_switches(), failed or {})
         self.machine = machine or self._detect()
+        self.checking, self.self_check = checking, SelfCheck(self.machine)
+        self.dry = False  # Triton kernels are being compiled instead of launched
         self._choices: dict[Layer, Choice] = {}
         check_wanted(self.machine, self.options)
 
@@ -85,19 +87,46 @@ class Backend:
     ) -> Dense:
         """The outputs of several weights on one input, side by side. They may differ in format."""
         choice = self._choose(Layer.linear(weights, self.dtype))
-        biases = biases or [None] * len(weights)
-        return _layers(choice).Linear(weights, biases, self.dtype, **_rounding(choice))
+        arguments = weights, biases or [None] * len(weights), self.dtype
+        if choice.kernel == "reference":
+            return reference_matmul.Linear(*arguments, **_rounding(choice))
+        probe = partial(probe_linear, *arguments, choice.rounds)
+        return self._build(choice, "Linear", arguments, probe)
 
     def mlp(self, spec: FeedForward) -> Dense:
         choice = self._choose(Layer.feed_forward(spec, False, self.dtype))
-        return _layers(choice).MLP(spec, self.dtype, **_rounding(choice))
+        if choice.kernel == "reference":
+            return reference_matmul.MLP(spec, self.dtype, **_rounding(choice))
+        probe = partial(probe_mlp, spec, self.dtype, choice.rounds)
+        return self._build(choice, "MLP", (spec, self.dtype), probe)
 
-    def experts(self, spec: FeedForward, held: Sequence[int], num_experts: int) -> Experts:
-        """`held` names the expert of each of the stacked weights, out of `num_experts`."""
+    def experts(
+        self, spec: FeedForward, held: Sequence[int], num_experts: int, top_k: int = 1
+    ) -> Experts:
+        """`held` names the expert of each of the stacked weights, out of `num_experts`.
+
+        `top_k` is for the self-check, which routes as the model will.
+        """
         choice = self._choose(Layer.feed_forward(spec, True, self.dtype))
         if choice.kernel == "reference":
             return reference_matmul.Experts(spec, held, self.dtype, **_rounding(choice))
-        return _layers(choice).Experts(spec, held, num_experts, self.dtype)
+        probe = partial(probe_experts, spec, held, num_experts, top_k, self.dtype, choice.rounds)
+        return self._build(choice, "Experts", (spec, held, num_experts, self.dtype), probe)
+
+    def _build(
+        self, choice: Choice, kind: str, arguments: tuple[Any, ...], probe: Callable[[], Probe]
+    ) -> Any:
+        """The kernel's layer. The first of each shape becomes a case of the self-check."""
+        shape, cases = (choice.kernel, _outline(arguments)), self.self_check.cases
+        answer = probe() if self.checking and shape not in cases else None
+        with self.self_check.blaming(choice):
+            module = importlib.import_module(f"nibble.kernels.{_MODULES[choice.kernel]}")
+            layer = getattr(module, kind)(*arguments)
+        if choice.kernel == "aiter":
+            layer = _Precompiled(layer, self)
+        if answer:
+            cases[shape] = Case(choice, layer, answer)
+        return layer
 
     def _choose(self, layer: Layer) -> Choice:
         if layer not in self._choices:
@@ -151,9 +180,26 @@ class Backend:
         return attend(q, latent, cache, paging, spec)
 
 
-def _layers(choice: Choice) -> Any:
-    return importlib.import_module(f"nibble.kernels.{_MODULES[choice.kernel]}")
+class _Precompiled:
+    """Experts that do not run on Triton alone, and would follow a dry pass's unwritten ids."""
+
+    def __init__(self, experts: Experts, backend: Backend) -> None:
+        self.experts, self.backend, self.nbytes = experts, backend, experts.nbytes
+
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return torch.empty_like(x) if self.backend.dry else self.experts(x, ids, weights)
+
+
+def _outline(value: Any) -> Hashable:
+    """What sets a layer's arguments apart, but for the numbers in them."""
+    if isinstance(value, QuantWeight):
+        return value.kind, value.codes.shape
+    if isinstance(value, FeedForward):
+        return _outline(list(vars(value).values()))
+    if isinstance(value, Sequence):
+        return tuple(_outline(item) for item in value)
+    return type(value) if isinstance(value, Tensor | int) else value
 
 
 def _rounding(choice: Choice) -> dict[str, Any]:
-    return {"round_activations": True} if choice.rounds and choice.kernel == "reference" else {}
+    return {"round_activations": True} if choice.rounds else {}

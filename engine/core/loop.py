@@ -36,7 +36,7 @@ class Engine:
         make_matcher: MakeMatcher | None = None,
     ) -> None:
         started = time.perf_counter()
-        model = load_model(config, ranks, device)
+        model = load_model(config, ranks, device, checking=True)
         self.runner = start_runner(config, model, ranks, control)
         limits, num_pages = self.runner.limits, self.runner.num_pages
         self.scheduler = Scheduler(limits, num_pages, config.enable_prefix_caching)

@@ -1,4 +1,4 @@
-"""From a loaded model to a runner that is ready: compile, profile, size the cache, capture."""
+"""From a loaded model to a ready runner: compile, check, profile, size the cache, capture."""
 
 import logging
 import time
@@ -9,6 +9,7 @@ import torch
 
 from nibble.engine.config import EngineConfig
 from nibble.engine.core import sizing, warmup
+from nibble.engine.core.checking import check_kernels
 from nibble.engine.core.graphs import side_stream
 from nibble.engine.core.precompile import compiling_only
 from nibble.engine.core.runner import Runner
@@ -33,9 +34,11 @@ def start_runner(config: EngineConfig, model: Model, ranks: Ranks, control: Cont
     # With gloo or the reference kernels, a sweep of the large shapes would take minutes.
     sweep = Shapes(limits, padded=True).large() if capturable else []
 
+    largest = max(shape.num_tokens for shape in Shapes(limits, padded=True).small() + sweep)
     if all_triton:
         with _timed("Compiled the kernels"):
-            _compile(_probe(model, limits), sweep)
+            _compile(_probe(model, limits), sweep, largest)
+    check_kernels(backend, largest, control)
     budget = _cache_budget(config, model, limits, control)
     limits, num_pages = sizing.plan_cache(config, limits, sizes, budget, control)
     cache_gib = sum(sizes[window] * pages for window, pages in num_pages.items()) / sizing.GIB
@@ -65,9 +68,13 @@ def _probe(model: Model, limits: Limits) -> Runner:
     return Runner(model, limits, {spec.window: 1 for spec in model.cache_specs}, padded=True)
 
 
-def _compile(runner: Runner, large: list[Shape]) -> None:
+def _compile(runner: Runner, large: list[Shape], max_tokens: int) -> None:
+    backend = runner.model.backend
+    backend.dry = True
     with compiling_only():
+        backend.self_check.launch(max_tokens)
         warmup.run_shapes(runner, runner.shapes.small() + large, runner.shapes.draw_buckets)
+    backend.dry = False
 
 
 def _cache_budget(config: EngineConfig, model: Model, limits: Limits, control: Control) -> int:

@@ -107,5 +107,5 @@ def _load_experts(build: Builder, name: str, shape: MoEShape, index: int) -> lis
     for held, spec in stacks:
         down_bias = None if channels.start else spec.down_bias
         spec = replace(spec, activation=shape.activation, down_bias=down_bias)
-        experts.append(build.keep(build.backend.experts(spec, held, count)))
+        experts.append(build.keep(build.backend.experts(spec, held, count, shape.router.top_k)))
     return experts

@@ -29,17 +29,21 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 
 
 def load_model(
-    config: EngineConfig, ranks: Ranks, device: torch.device, triton: bool | None = None
+    config: EngineConfig,
+    ranks: Ranks,
+    device: torch.device,
+    triton: bool | None = None,
+    **backend_options: Any,
 ) -> Model:
-    """`triton` is the `Backend`'s. The config is checked before any weights are downloaded."""
+    """The last options are the `Backend`'s. The config is checked before any download."""
     where: dict[str, Any] = {"revision": config.revision, "download_dir": config.download_dir}
     folder = hub.locate(config.model, weights=False, **where)
     hf_config = read_config(folder, config.hf_overrides)
     architecture = describe(hf_config, config.max_model_len)
     dtype = choose_dtype(config.dtype, hf_config, device)
     with _refusals():
-        rounding = config.emulate_activations
-        backend = Backend(device, dtype, config.moe_backend, triton, emulate_activations=rounding)
+        backend_options["emulate_activations"] = config.emulate_activations
+        backend = Backend(device, dtype, config.moe_backend, triton, **backend_options)
     if config.load_format != "dummy":
         folder = hub.locate(config.model, weights=True, **where)
 
