@@ -1,4 +1,7 @@
-"""Linear layers, MLPs and experts in plain torch."""
+"""Linear layers, MLPs and experts in plain torch.
+
+With `round_activations`, each matrix first rounds its inputs as its scheme describes.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -8,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nibble.kernels.reference.rounding import round_inputs
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
 
@@ -28,7 +32,9 @@ def activate(gate: Tensor | None, up: Tensor, activation: Activation) -> Tensor:
 class Matrices:
     """A weight for each expert, or a single one. The CPU expands them once; a GPU, at each use."""
 
-    def __init__(self, weight: QuantWeight, bias: Tensor | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self, weight: QuantWeight, bias: Tensor | None, dtype: torch.dtype, rounds: bool = False
+    ) -> None:
         if weight.codes.dim() == 2:
             weight = weight.map(lambda tensor: tensor[None])
             bias = None if bias is None else bias[None]
@@ -36,6 +42,9 @@ class Matrices:
         self.biases = None if bias is None else bias.float()
         self.nbytes = weight.nbytes
         self.weights = [weight.expert(e) for e in range(len(weight.codes))]
+        # Rounding needs a weight's scheme, width and input scale, and none of its rows.
+        rounds = rounds and weight.activation_bits < 16
+        self.rounding = weight.rows(slice(0)).map(Tensor.clone) if rounds else None
         self.outer_scales: list[float] | None = None
         if weight.codes.is_cpu:
             # Without its global scale an FP4 value is exact in 16 bits, so that is applied last.
@@ -49,7 +58,9 @@ class Matrices:
 
     def __call__(self, x: Tensor, expert: int = 0) -> Tensor:
         """x [T, K] times the transposed matrix, as float32 [T, N]."""
-        matrix = self.weights[expert].dequantize(self.dtype)
+        if self.rounding is not None:
+            x = round_inputs(x, self.rounding.expert(expert))
+        matrix = self.weights[expert].dequantize(x.dtype if self.rounding else self.dtype)
         slow = x.is_cpu and len(x) >= WIDEN_FROM_TOKENS and not _cpu_multiplies(self.dtype)
         may_overflow = self.outer_scales is not None and self.dtype == torch.float16
         if slow or may_overflow:
@@ -65,9 +76,15 @@ class Linear:
     """The outputs of several weights on one input, side by side."""
 
     def __init__(
-        self, weights: Sequence[QuantWeight], biases: Sequence[Tensor | None], dtype: torch.dtype
+        self,
+        weights: Sequence[QuantWeight],
+        biases: Sequence[Tensor | None],
+        dtype: torch.dtype,
+        round_activations: bool = False,
     ) -> None:
-        self.parts = [Matrices(w, b, dtype) for w, b in zip(weights, biases, strict=True)]
+        self.parts = [
+            Matrices(w, b, dtype, round_activations) for w, b in zip(weights, biases, strict=True)
+        ]
         self.nbytes = sum(part.nbytes for part in self.parts)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -76,10 +93,13 @@ class Linear:
 
 
 class MLP:
-    def __init__(self, spec: FeedForward, dtype: torch.dtype) -> None:
-        self.gate = None if spec.gate is None else Matrices(spec.gate, spec.gate_bias, dtype)
-        self.up = Matrices(spec.up, spec.up_bias, dtype)
-        self.down = Matrices(spec.down, spec.down_bias, dtype)
+    def __init__(
+        self, spec: FeedForward, dtype: torch.dtype, round_activations: bool = False
+    ) -> None:
+        matrices = functools.partial(Matrices, dtype=dtype, rounds=round_activations)
+        self.gate = None if spec.gate is None else matrices(spec.gate, spec.gate_bias)
+        self.up = matrices(spec.up, spec.up_bias)
+        self.down = matrices(spec.down, spec.down_bias)
         self.activation = spec.activation
         self.nbytes = sum(part.nbytes for part in (self.gate, self.up, self.down) if part)
 
@@ -92,8 +112,14 @@ class MLP:
 
 
 class Experts:
-    def __init__(self, spec: FeedForward, held: Sequence[int], dtype: torch.dtype) -> None:
-        self.mlp = MLP(spec, dtype)
+    def __init__(
+        self,
+        spec: FeedForward,
+        held: Sequence[int],
+        dtype: torch.dtype,
+        round_activations: bool = False,
+    ) -> None:
+        self.mlp = MLP(spec, dtype, round_activations)
         self.index = {expert: index for index, expert in enumerate(held)}
         self.nbytes = self.mlp.nbytes
 

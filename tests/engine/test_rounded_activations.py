@@ -1,0 +1,42 @@
+"""With --emulate-activations, exports give the logits that their tools' own rounding gives."""
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.engine.forward import load, run, run_split
+from tests.support import distance, shared
+
+FIXTURES = [
+    "deepseek_v3-quark-mxfp4",
+    "kimi_k25-quark-mxfp4",
+    "mixtral-ct-nvfp4",
+    "qwen3_moe-ct-mxfp4",
+    "qwen3_moe-ct-nvfp4",
+    "qwen3_moe-modelopt-mixed",
+    "qwen3_moe-modelopt-nvfp4",
+]
+
+
+def fixture(name):
+    folder = shared("checkpoints", name)
+    return folder, load_file(folder / "expected.safetensors")
+
+
+@pytest.mark.parametrize("name", FIXTURES)
+def test_emulation_gives_an_exports_rounded_logits(name):
+    folder, expected = fixture(name)
+    logits = run(load(folder, emulate_activations=True), expected["input_ids"])
+    assert distance(logits, expected["logits_act_quant"]) < 0.001
+
+
+@pytest.mark.parametrize("name", ["mixtral-ct-nvfp4", "qwen3_moe-ct-mxfp4"])
+def test_shards_round_as_the_whole_does(name):
+    folder, expected = fixture(name)
+    logits = run_split(folder, expected["input_ids"], 3, emulate_activations=True)
+    assert distance(logits, expected["logits_act_quant"]) < 0.001
+
+
+def test_emulation_leaves_a_weight_only_export_alone():
+    folder, expected = fixture("qwen3_moe-modelopt-nvfp4_no_input_scale")
+    logits = run(load(folder, emulate_activations=True), expected["input_ids"])
+    assert distance(logits, expected["logits"]) < 0.001
