@@ -68,11 +68,12 @@ class ChatFormat:
         thinking = _pick(formats.THINKING, reasoning_parser, template, "--reasoning-parser")
         thinking = thinking or (THINK if THINK.close in added else None)
         found = cls(calling or next(typical, PLAIN), thinking, added)
-        logger.info(
-            "Tool calls: %s. Reasoning: %s",
-            found.calling.names[0] if found.calling.names else "only when forced",
-            found.thinking.open.strip() if found.thinking else "none",
-        )
+        if tokenizer:  # else the names are only being checked
+            logger.info(
+                "Tool calls: %s. Reasoning: %s",
+                found.calling.names[0] if found.calling.names else "only when forced",
+                found.thinking.open.strip() if found.thinking else "none",
+            )
         return found
 
     def turn(
