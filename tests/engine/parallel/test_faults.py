@@ -19,9 +19,15 @@ FAULTS = {
 }
 
 
+@pytest.fixture
+def log(capfd, caplog):
+    """What the ranks have written, and what their supervisor has logged."""
+    return lambda: capfd.readouterr().err + caplog.text
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize(("rank", "loading"), [(0, False), (2, False), (1, True)])
-def test_a_fault_names_its_rank_and_leaves_no_process(launch, capfd, fault, rank, loading):
+def test_a_fault_names_its_rank_and_leaves_no_process(launch, log, fault, rank, loading):
     action, argument, words = FAULTS[fault]
     order = [action, rank, argument]
     engine = launch(3, script={"loading": order} if loading else {})
@@ -29,24 +35,24 @@ def test_a_fault_names_its_rank_and_leaves_no_process(launch, capfd, fault, rank
         engine.wait_ready() if loading else ask(engine, *order)
     assert len(engine.pids) == 3
     assert not running(engine.pids)
-    assert capfd.readouterr().err.count("Traceback") == (fault == "crashes")
+    assert log().count("Traceback") == (fault == "crashes")
 
 
 @pytest.mark.parametrize("size", [1, 4])
-def test_an_error_that_every_rank_meets_is_said_once(launch, capfd, size):
+def test_an_error_that_every_rank_meets_is_said_once(launch, log, size):
     engine = launch(size, script={"loading": ["refuse"]})
     with pytest.raises(EngineError, match=r"^(rank \d: )?model.safetensors is cut short$"):
         engine.wait_ready()
-    assert capfd.readouterr().err == ""
+    assert log() == ""
 
 
 @pytest.mark.parametrize("fault", ["killed", pytest.param("exhausts", marks=pytest.mark.slow)])
-def test_a_neighbours_broken_collective_does_not_hide_the_cause(launch, capfd, fault):
+def test_a_neighbours_broken_collective_does_not_hide_the_cause(launch, log, fault):
     action, argument, words = FAULTS[fault]
     engine = launch(2, script={"torch": True})
     with pytest.raises(EngineError, match=f"^rank 1 {words}"):
         ask(engine, action, 1, argument)
-    assert "Traceback" not in capfd.readouterr().err
+    assert "Traceback" not in log()
 
 
 def test_a_rank_that_dies_while_idle_is_noticed(launch):
