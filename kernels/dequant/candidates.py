@@ -4,35 +4,40 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
+import torch
+
+from nibble.kernels.dequant import hopper
 from nibble.kernels.dequant.choice import Problem
-from nibble.kernels.dequant.tiles import AnyTile, Tile, TokenTile
+from nibble.kernels.dequant.tiles import AnyTile, HopperTile, Tile, TokenTile
 
 SHORT_K = 1024
 # block_n, block_k, warps, stages and a cap on registers, by the tile's height
 _LOW = [(64, 128, 4, 4, 0), (64, 256, 4, 3, 0), (128, 128, 4, 3, 0), (128, 64, 4, 5, 0)]
-_MIDDLE = [(128, 64, 4, 4, 168), (128, 64, 4, 4, 0), (128, 128, 4, 3, 0), (64, 128, 4, 3, 0)]
-_TALL = [(128, 64, 4, 4, 0), (128, 64, 4, 5, 0), (256, 64, 8, 4, 0), (256, 128, 8, 3, 0)]
-_TALLEST = [(128, 64, 8, 4, 0), (128, 128, 8, 3, 0)]
+_MIDDLE = [(128, 64, 4, 4, 168), (128, 64, 4, 4, 0), (64, 128, 4, 3, 0)]
+_TALL = [(128, 64, 4, 4, 0)]  # one program of eight warps lost to two of four at every size
 _SHAPES = {
     (16, 0): [*_LOW, (256, 64, 4, 3, 0)],
     (32, 0): _LOW,
-    (32, 16): _LOW,
+    (32, 16): _LOW[2:],
     (64, 0): _MIDDLE,
-    (64, 16): _MIDDLE,
-    (64, 32): _MIDDLE[1:],
-    (128, 0): [*_TALL, (128, 64, 8, 4, 128), (128, 128, 4, 2, 0)],
+    (64, 16): _MIDDLE[:2],
+    (64, 32): _MIDDLE[1:2],
+    (128, 0): [*_TALL, (128, 64, 8, 4, 128)],
     (128, 16): _TALL,
-    (128, 32): _TALL[:1],
-    (128, 64): _TALLEST,
-    (256, 0): _TALLEST,
+    (128, 32): _TALL,
 }
 
 
-def candidates(problem: Problem, tokens: int) -> list[AnyTile]:
+def candidates(
+    problem: Problem, tokens: int, device: torch.device, dtype: torch.dtype
+) -> list[AnyTile]:
     few = tokens <= 4 or (tokens <= 16 and problem.routes_per_expert(tokens) <= 0.5)
     tiles: list[AnyTile] = list(_token_tiles(problem)) if few else []
     if tokens > 1:
         tiles += _tiles(problem, tokens)
+    if problem.busiest(tokens) > 48 and hopper.takes(problem.form, device, dtype):
+        shorts = (0,) if problem.num_experts == 1 else (32, 64)
+        tiles += (HopperTile(128, 6, short, band) for short in shorts for band in (4, 16))
     return tiles
 
 
@@ -47,7 +52,11 @@ def _token_tiles(problem: Problem) -> Iterator[TokenTile]:
         if strips * split_k * problem.picks <= 4 * warps:
             tile = TokenTile(16 * strips, block_k // scale, split_k, warps, stages, late=late)
             yield tile
-            if known_early and strips == 1:
+            if (
+                known_early
+                and strips == 1
+                and (problem.num_experts == 1 or problem.form.k <= SHORT_K)
+            ):
                 yield replace(tile, prefetch=True)
 
 
@@ -77,11 +86,10 @@ def _tiles(problem: Problem, tokens: int) -> Iterator[Tile]:
                     yield replace(tile, split_k=split_k)
             if k <= SHORT_K and block_n * height <= 8192 * warps // 4:
                 blocks = -(-problem.rows // block_n)
-                yield from (replace(tile, repeat=r, stages=3) for r in (2, 4, 8) if blocks % r == 0)
-    if k <= SHORT_K and busiest > 64:
+                yield from (replace(tile, repeat=r, stages=3) for r in (4, 8) if blocks % r == 0)
+    if k <= SHORT_K // 2 and busiest > 64:
         # With little to multiply, writing the output takes as long: more, smaller programs overlap.
-        for repeat in (1, 2, 4, 8):
+        for repeat in (4, 8):
             yield Tile(64, 128, 64, 4, 3, short_m=16, repeat=repeat)
-            yield Tile(64, 128, 64, 4, 3, repeat=repeat)
             yield Tile(64, 128, 64, 4, 3, 32, repeat=repeat)
             yield Tile(128, 64, 64, 4, 3, short_m=32, repeat=repeat)

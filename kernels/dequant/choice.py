@@ -3,19 +3,21 @@
 import functools
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from nibble.configs import tiles as tuned
+from nibble.kernels.dequant import hopper
 from nibble.kernels.dequant.layout import STRIP, Form
-from nibble.kernels.dequant.tiles import AnyTile, Tile, TokenTile, from_text
-from nibble.kernels.launch import nvidia_arch
+from nibble.kernels.dequant.tiles import AnyTile, HopperTile, Tile, TokenTile, from_text
+from nibble.kernels.launch import num_processors, nvidia_arch
 from nibble.kernels.weight import Format
 
 logger = logging.getLogger(__name__)
 
 MAX_BUCKET = 8192
+_HEIGHTS = ((16, 0), (32, 0), (32, 16), (64, 0), (64, 16), (64, 32), (128, 0), (128, 16), (128, 32))
 
 
 @dataclass(frozen=True)
@@ -61,46 +63,73 @@ def bucket(num_tokens: int) -> int:
 
 
 @functools.cache
-def choose_tile(problem: Problem, tokens: int, device: torch.device, itemsize: int) -> AnyTile:
+def choose_tile(problem: Problem, tokens: int, device: torch.device, dtype: torch.dtype) -> AnyTile:
     """`tokens` is a `bucket`."""
-    text = _table(device).get(problem.key, {}).get(str(tokens)) if itemsize == 2 else None
+    text = _table(device).get(problem.key, {}).get(str(tokens)) if dtype.itemsize == 2 else None
     if text is not None:
         try:
-            return from_text(text)
+            tile = from_text(text)
+            if not isinstance(tile, HopperTile) or hopper.takes(problem.form, device, dtype):
+                return tile
         except (ValueError, LookupError, TypeError, AttributeError):
             logger.warning("Ignoring the tuned tile %r. Run `nibble tune` to replace it", text)
-    return rule_of_thumb(problem, tokens, device, itemsize)
+    return rule_of_thumb(problem, tokens, device, dtype)
 
 
-def rule_of_thumb(problem: Problem, tokens: int, device: torch.device, itemsize: int) -> AnyTile:
-    form = problem.form
-    if form.scattered or itemsize > 2:
-        return Tile(16 if problem.busiest(tokens) <= 16 else 32, 64, 64, stages=2)
-    if tokens == 1 or (tokens <= 8 and problem.routes_per_expert(tokens) <= 0.5):
-        return _token_tile(problem, tokens, device)
+def rule_of_thumb(
+    problem: Problem, tokens: int, device: torch.device, dtype: torch.dtype
+) -> AnyTile:
+    """The Hopper rules follow the timings of benchmarks/tiles.py on an H100."""
+    form, busiest = problem.form, problem.busiest(tokens)
+    if form.scattered or dtype.itemsize > 2:
+        return Tile(16 if busiest <= 16 else 32, 64, 64, stages=2)
+    few = tokens == 1 or (tokens <= 8 and problem.routes_per_expert(tokens) <= 0.5)
     if nvidia_arch(device) != 90:  # modest enough for the 64 KiB of shared memory of an MI300X
-        height = next((h for h in (16, 32, 64) if problem.busiest(tokens) <= h), 128)
+        if few and problem.picks <= 8:
+            return TokenTile(16, 64, max(1, 4 // problem.picks), 4, 2)
+        height = next((height for height in (16, 32, 64) if busiest <= height), 128)
         return Tile(height, 64 if height < 64 else 128, 64, 4 if height < 128 else 8, 2, band=8)
-    return _hopper_tile(problem, tokens, device)
+    if few and problem.picks <= 16:
+        return _token_tile(problem, tokens, num_processors(device))
+    tiles = problem.num_experts * problem.routes_per_expert(tokens) / 128 * problem.rows / 256
+    if busiest > 200 and tiles >= 2 * num_processors(device) and hopper.takes(form, device, dtype):
+        return HopperTile(short_m=64 if problem.num_experts > 1 else 0, band=8)
+    return _tile(problem, tokens, num_processors(device))
 
 
-def _token_tile(problem: Problem, tokens: int, device: torch.device) -> TokenTile:
-    bits, picks = Format(problem.form.format).bits, problem.picks
-    split_k = max(1, 4 // picks)
-    roomy = nvidia_arch(device) == 90 and picks <= 8
-    block_k = 128 if bits < 16 and roomy else 64
-    return TokenTile(16, block_k, split_k, 4 if picks <= 8 else 8, 3 if roomy else 2)
+def _token_tile(problem: Problem, tokens: int, processors: int) -> TokenTile:
+    form, picks = problem.form, problem.picks
+    programs = tokens * (1 if problem.down else problem.top_k) * form.strips
+    block_k = 128 if form.format != "plain" else 64
+    if programs <= 2 * processors and form.k * picks >= 4096 and Format(form.format).bits == 4:
+        return TokenTile(16, 256, max(1, 8 // picks), 8, late=True)  # few programs: long strides
+    strips = 2 if programs > 9 * processors and picks <= 4 and not problem.down else 1
+    return TokenTile(16 * strips, block_k, max(1, 4 // picks), 4 if picks <= 8 else 8, late=True)
 
 
-def _hopper_tile(problem: Problem, tokens: int, device: torch.device) -> Tile:
-    busiest = problem.busiest(tokens)
-    if busiest <= 16:
-        return Tile(16, 64, 128, 4, 4)
-    if busiest <= 32:
-        return Tile(32, 64, 128, 4, 4)
-    if busiest <= 96:
-        return Tile(64, 128, 64, 4, 4, short_m=16)
-    return Tile(128, 128, 64, 4, 4, short_m=32, band=8)
+def _tile(problem: Problem, tokens: int, processors: int) -> Tile:
+    form, dense, busiest = problem.form, problem.num_experts == 1, problem.busiest(tokens)
+    experts = min(problem.num_experts, tokens * problem.top_k)
+    if dense:  # lower tiles than the tokens would fill, while that is needed to fill the GPU
+        fitting = (
+            h for h in (128, 64) if h <= tokens and tokens // h * problem.rows >= 96 * processors
+        )
+        block_m, extra_m = next(fitting, 64 if tokens > 64 else 32 if tokens > 16 else 16), 0
+    else:
+        block_m, extra_m = next((h for h in _HEIGHTS if busiest <= 1.06 * sum(h)), (128, 0))
+    height = block_m + extra_m
+    blocks = experts * math.ceil(busiest / height / 1.06) * problem.rows // 64
+    wide = height > 64 or (blocks >= 8 * processors and form.format != "plain")
+    tile = Tile(block_m, 128 if wide else 64, 128, 4, 3 if wide else 4, extra_m)
+    if height > 16 and wide:
+        tile = replace(tile, block_k=64, stages=4)
+    if height >= 64:
+        tile = replace(tile, short_m=0 if dense else block_m // 4, band=8 if height >= 128 else 1)
+    if form.k <= 512 and blocks >= 32 * processors and height <= 96:
+        spans = -(-problem.rows // tile.block_n)
+        return replace(tile, stages=3, repeat=math.gcd(spans, 8))
+    splits = (n for n in (8, 4, 2) if blocks * n <= 2.5 * processors and form.k >= 512 * n)
+    return tile if wide or extra_m else replace(tile, split_k=next(splits, 1), prefetch=dense)
 
 
 @functools.cache

@@ -56,26 +56,52 @@ def _decode_fp4(
     DTYPE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
+    values = fp4_values(words, F, BK)
+    pairs = _load_bytes(W[1], strips, starts, F, BK, RAGGED)
+    scales = _spread(halves(fp4_scales(pairs, F, ARCH)), BK).to(tl.bfloat16, bitcast=True)
+    if ARCH >= 80 and DTYPE == tl.bfloat16:
+        tile = multiply(values, scales, ARCH)
+    else:
+        tile = (_widen(values) * _widen(scales)).to(DTYPE)
+    return tile
+
+
+@triton.jit
+def fp4_values(words: tl.tensor, F: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
+    """bfloat16 [16 S, BK], each 2 ** -126 times its code's value."""
     w = words.to(tl.uint32, bitcast=True)
     # Three planes are a rotation away. One product moves the fourth's bits by 3, 8 and 14 at once.
     p0 = w & 0x81C081C0
     p1 = ((w >> 3) | (w << 29)) & 0x81C081C0
     p2 = ((w >> 6) | (w << 26)) & 0x81C081C0
     p3 = ((w & 0x001B001B) * 0x4108) & 0x81C081C0
-    values = _arrange(tl.join(tl.join(p0, p2), tl.join(p1, p3)), F, BK).to(
-        tl.bfloat16, bitcast=True
-    )
-    pairs = _load_bytes(W[1], strips, starts, F, BK, RAGGED)
+    return _arrange(tl.join(tl.join(p0, p2), tl.join(p1, p3)), F, BK).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def fp4_scales(pairs: tl.tensor, F: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    """The low byte of each half of a word becomes the bits of a bfloat16."""
     if F.format == "nvfp4":
-        pairs = _mask_or(pairs << 4, 0x0FF00FF0, 0x70007000, ARCH)
+        bits = _mask_or(pairs << 4, 0x0FF00FF0, 0x70007000, ARCH)
     else:
-        pairs = (pairs << 7) & 0x7F807F80
-    scales = _spread(_halves(pairs), BK).to(tl.bfloat16, bitcast=True)
-    if ARCH >= 80 and DTYPE == tl.bfloat16:
-        tile = _multiply(values, scales, ARCH)
-    else:
-        tile = (_widen(values) * _widen(scales)).to(DTYPE)
-    return tile
+        bits = (pairs << 7) & 0x7F807F80
+    return bits
+
+
+@triton.jit
+def int4_values(
+    words: tl.tensor, F: tl.constexpr, BK: tl.constexpr, BASE: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    """int16 [16 S, BK], each code or-ed into a half of BASE."""
+    planes = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
+    return _arrange(_mask_or(planes, 0x000F000F, BASE, ARCH), F, BK)
+
+
+@triton.jit
+def both_groups(words: tl.tensor) -> tl.tensor:
+    """Words of bytes [S, n, 8] to [S, 2 n, 8], each group's in the low bytes of the halves."""
+    pairs = tl.permute(tl.join(words, words >> 8), (0, 1, 3, 2))
+    return tl.reshape(pairs, (words.shape[0], 2 * words.shape[1], 8))
 
 
 @triton.jit
@@ -118,11 +144,10 @@ def _decode_int(
     FLOAT: tl.constexpr = tl.bfloat16 if NARROW else tl.float16
     BASE: tl.constexpr = 0x43004300 if NARROW else 0x64006400
     if F.format == "int4":
-        planes = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
-        planes = _mask_or(planes, 0x000F000F, BASE, ARCH)
+        raised = int4_values(words, F, BK, BASE, ARCH)
     else:
-        planes = _mask_or(tl.join(words, words >> 8), 0x00FF00FF, BASE, ARCH)
-    values = _arrange(planes, F, BK).to(FLOAT, bitcast=True)
+        raised = _arrange(_mask_or(tl.join(words, words >> 8), 0x00FF00FF, BASE, ARCH), F, BK)
+    values = raised.to(FLOAT, bitcast=True)
 
     if not F.zeros:  # a float constant: Triton would send a bit-cast one through shared memory
         MIDDLE: tl.constexpr = (128 if NARROW else 1024) + (8 if F.format == "int4" else 128)
@@ -134,12 +159,12 @@ def _decode_int(
         zeros = bits.to(tl.int16).to(FLOAT, bitcast=True)
     else:
         pairs = _mask_or(_load_bytes(W[2], strips, starts, F, BK, RAGGED), 0x00FF00FF, BASE, ARCH)
-        zeros = _spread(_halves(pairs), BK).to(FLOAT, bitcast=True)
-    steps = _subtract(values, zeros, ARCH)
+        zeros = _spread(halves(pairs), BK).to(FLOAT, bitcast=True)
+    steps = subtract(values, zeros, ARCH)
 
     scales = _load_scales(W, strips, starts, F, BK, RAGGED)
     if ARCH >= 80 and FLOAT == DTYPE and scales.dtype == DTYPE:
-        tile = _multiply(steps, scales, ARCH)
+        tile = multiply(steps, scales, ARCH)
     else:
         tile = (steps.to(tl.float32) * scales.to(tl.float32)).to(DTYPE)
     return tile
@@ -157,19 +182,13 @@ def _load_bytes(
     """int32 [S, groups, 8]: the low byte of each half is that of row g, and of row g + 8."""
     S: tl.constexpr = strips.shape[0]
     GROUPS: tl.constexpr = (BK + F.group_size - 1) // F.group_size
-    STRIP_WORDS: tl.constexpr = (F.num_groups + 1) // 2 * 8
-    if GROUPS == 1:
-        first = starts // (2 * F.group_size) * 8 if F.num_groups > 2 else starts * 0
-    else:
-        first = starts // BK * (GROUPS * 4)
-    at = first[:, None] + tl.arange(0, (GROUPS + 1) // 2 * 8)[None, :]
+    PER_WORD: tl.constexpr = 2 if F.group_size < 64 else 1
+    STRIP_WORDS: tl.constexpr = (F.num_groups + PER_WORD - 1) // PER_WORD * 8
+    first = starts // BK * (GROUPS // PER_WORD * 8) if GROUPS > 1 else starts // F.group_size * 8
+    at = first[:, None] + tl.arange(0, GROUPS // PER_WORD * 8)[None, :]
     pointers = BYTES.to(tl.pointer_type(tl.int32)) + strips[:, None] * STRIP_WORDS + at
-    words = tl.reshape(_load(pointers, at < STRIP_WORDS, RAGGED), (S, (GROUPS + 1) // 2, 8))
-    if GROUPS == 1:
-        pairs = words >> (starts // F.group_size % 2 * 8)[:, None, None]
-    else:
-        pairs = tl.reshape(tl.permute(tl.join(words, words >> 8), (0, 1, 3, 2)), (S, GROUPS, 8))
-    return pairs
+    words = tl.reshape(_load(pointers, at < STRIP_WORDS, RAGGED), (S, GROUPS // PER_WORD, 8))
+    return both_groups(words) if PER_WORD == 2 else words
 
 
 @triton.jit
@@ -196,7 +215,7 @@ def _load_scales(
         if FLOAT == tl.float32:
             bits = tl.reshape(words, (S, GROUPS, 8, 2))
         else:
-            bits = _halves(tl.reshape(words, (S, GROUPS, 8)))
+            bits = halves(tl.reshape(words, (S, GROUPS, 8)))
         scales = _spread(bits, BK).to(FLOAT, bitcast=True)
     return scales
 
@@ -224,7 +243,7 @@ def _per_row(per_strip: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _halves(words: tl.tensor) -> tl.tensor:
+def halves(words: tl.tensor) -> tl.tensor:
     return tl.join(words.to(tl.int16), (words >> 16).to(tl.int16))
 
 
@@ -234,11 +253,11 @@ def _arrange(planes: tl.tensor, F: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
     S: tl.constexpr = planes.shape[0]
     STEPS: tl.constexpr = BK * 4 // planes.shape[1]  # of 16 columns in a word
     # [strip, unit, g, c, row half, step, plane of the step, half]
-    halves = tl.reshape(_halves(planes), (S, BK // 16 // STEPS, 8, 4, 2, STEPS, 2, 2))
+    bits = tl.reshape(halves(planes), (S, BK // 16 // STEPS, 8, 4, 2, STEPS, 2, 2))
     if F.run == 2:
-        ordered = tl.permute(halves, (0, 4, 2, 1, 5, 6, 3, 7))
+        ordered = tl.permute(bits, (0, 4, 2, 1, 5, 6, 3, 7))
     else:
-        ordered = tl.permute(halves, (0, 4, 2, 1, 5, 3, 6, 7))
+        ordered = tl.permute(bits, (0, 4, 2, 1, 5, 3, 6, 7))
     return tl.reshape(ordered, (S * 16, BK))
 
 
@@ -269,7 +288,7 @@ def _mask_or(x: tl.tensor, MASK: tl.constexpr, BITS: tl.constexpr, ARCH: tl.cons
 
 
 @triton.jit
-def _multiply(a: tl.tensor, b: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+def multiply(a: tl.tensor, b: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     if a.dtype == tl.float16:
         ASM: tl.constexpr = "mul.rn.f16x2 $0, $1, $2;"
     elif ARCH >= 90:
@@ -280,7 +299,7 @@ def _multiply(a: tl.tensor, b: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _subtract(a: tl.tensor, b: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+def subtract(a: tl.tensor, b: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     """Exact: both are small integers."""
     if ARCH >= 80 and a.dtype == tl.bfloat16:
         ASM: tl.constexpr = "{.reg .b32 m; mov.b32 m, 0xBF80BF80; fma.rn.bf16x2 $0, $2, m, $1;}"

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from nibble.kernels.arrival import NUM_COUNTERS, arrival_counters
+from nibble.kernels.dequant import hopper
 from nibble.kernels.dequant.layout import STRIP, Packed
 from nibble.kernels.dequant.matmul import by_tile, by_token
-from nibble.kernels.dequant.tiles import AnyTile, TokenTile
-from nibble.kernels.launch import chained, nvidia_arch
+from nibble.kernels.dequant.tiles import AnyTile, HopperTile, TokenTile
+from nibble.kernels.launch import chained, num_processors, nvidia_arch
 from nibble.kernels.specs import Activation
 
 
@@ -35,19 +36,18 @@ def multiply(
 ) -> Tensor:
     """A dense product, or with `routes` one row of output for each route.
 
-    For `down`, x has a row for each route too, and the outputs are weighted; a TokenTile also sums
-    them by token. Without `launch`, the kernel is only compiled.
+    For `down`, x has a row for each route too, and a TokenTile gives each token's weighted sum.
+    Without `launch`, the kernel is only compiled.
     """
     form, device = weight.form, x.device
     num_tokens, top_k = (len(x), 1) if routes is None else routes.ids.shape
     num_routes = num_tokens * top_k
-    shares = routes.weights if routes and down else None
     per_row, arch = 1 if down else top_k, nvidia_arch(device)
     options = {"num_warps": tile.warps, "num_stages": tile.stages, **chained(device)}
     if tile.registers and arch:
         options["maxnreg"] = tile.registers
     if isinstance(tile, TokenTile):
-        picks = top_k if down else 1
+        picks, shares = (top_k, routes.weights) if routes and down else (1, None)
         out = x.new_empty(num_routes // picks, form.n)
         ids, index = (routes.ids, routes.index) if routes else (None, None)
         by_token.run(
@@ -61,6 +61,18 @@ def multiply(
 
     out = x.new_empty(num_routes, form.n)
     order, counts = (routes.order, routes.counts) if routes else (None, None)
+    if isinstance(tile, HopperTile):
+        if x.stride(0) % 16 or x.data_ptr() % 16:
+            x = x.clone(memory_format=torch.contiguous_format)
+        hopper.by_turns.run(
+            *(x, weight.pointers, out, order, counts, num_tokens, x.stride(0)),
+            *(form, activation, len(weight.codes), per_row, tile),
+            grid=(num_processors(device),),
+            warmup=not launch,
+            **options,
+        )
+        return out
+
     experts, height = len(weight.codes), tile.block_m + tile.extra_m
     # Each expert with a route may leave one tile almost empty, and has a token at most once.
     tiles = (num_routes + min(experts, num_routes) * (height - 1)) // height
@@ -73,8 +85,8 @@ def multiply(
         parts = x.new_empty(programs * tile.split_k, tile.block_n, height, dtype=torch.float32)
         arrivals = arrival_counters(device)
     by_tile.run(
-        *(x, weight.pointers, out, order, counts, shares, parts, arrivals, num_tokens, x.stride(0)),
-        *(form, activation, experts, per_row, tile, arch),
+        *(x, weight.pointers, out, order, counts, parts, arrivals, num_tokens, x.stride(0)),
+        *(form, activation, experts, per_row, down, tile, arch),
         grid=(programs, tile.split_k),
         warmup=not launch,
         **options,

@@ -10,13 +10,13 @@ from nibble.kernels.dequant.choice import Problem, bucket, choose_tile
 from nibble.kernels.dequant.launchers import Routes, multiply
 from nibble.kernels.dequant.layout import STRIP, can_join, pack
 from nibble.kernels.dequant.routes import sort_routes, sum_routes
-from nibble.kernels.dequant.tiles import AnyTile, Tile
+from nibble.kernels.dequant.tiles import AnyTile, TokenTile
 from nibble.kernels.reference.matmul import activate
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
 
 # Up to here a 16-bit layer gains more from dependent launch than from the vendor's library.
-PLAIN_TRITON_TOKENS = 1
+PLAIN_TRITON_TOKENS = 32
 
 
 class Product:
@@ -47,7 +47,7 @@ class Product:
     def tile(self, x: Tensor, routes: Routes | None) -> AnyTile:
         num_tokens, top_k = (len(x), 1) if routes is None else routes.ids.shape
         problem = self.problem(top_k)
-        return self.forced_tile or choose_tile(problem, bucket(num_tokens), x.device, x.itemsize)
+        return self.forced_tile or choose_tile(problem, bucket(num_tokens), x.device, x.dtype)
 
     def __call__(self, x: Tensor, routes: Routes | None = None) -> Tensor:
         return multiply(x, self.weight, self.tile(x, routes), self.activation, routes, self.down)
@@ -151,7 +151,9 @@ class Experts:
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         routes = Routes(ids.contiguous(), weights.contiguous(), self.index)
         tiles = [product.tile(x, routes) for product in self.products]
-        if any(isinstance(tile, Tile) for tile in tiles):
+        if not all(isinstance(tile, TokenTile) for tile in tiles):
             routes.order, routes.counts = sort_routes(routes.ids, self.held)
         y = self.down(self.inner(x, routes), routes)
-        return sum_routes(y, routes.ids, self.index) if isinstance(tiles[-1], Tile) else y
+        if isinstance(tiles[-1], TokenTile):
+            return y
+        return sum_routes(y, routes.ids, routes.weights, self.index)

@@ -48,6 +48,7 @@ class Form:
     run: int  # neighbouring columns that one thread holds
     group_size: int  # a power of two, unless scattered; 0 without scales
     num_groups: int
+    scale_type: str
     outer_period: int  # row r has outer[e, r % outer_period]
     zeros: bool
     scattered: bool
@@ -122,7 +123,9 @@ def pack(
         scales = _pack_bytes(scales) if first.format.is_fp4 else _pack_floats(scales)
     if first.zeros is not None:
         zeros = join([part.zeros for part in parts if part.zeros is not None])
-        zeros = _pack_bytes(zeros.repeat_interleave(repeats, dim=2))
+        # A tile may lie within one long group, and must still find it first in a word.
+        twice = group_size >= 64 and first.group_index is None
+        zeros = _pack_bytes(zeros.repeat_interleave(repeats * (1 + twice), dim=2))
     if any(b is not None for b in biases):
         blank = (outer.new_zeros(len(outer), part.n) for part in parts)
         bias = join([z if b is None else b.float() for z, b in zip(blank, biases, strict=True)])
@@ -142,6 +145,7 @@ def pack(
         run=run,
         group_size=group_size,
         num_groups=num_groups,
+        scale_type="" if scales is None else str(scales.dtype).removeprefix("torch."),
         outer_period=outer.shape[1],
         zeros=zeros is not None,
         scattered=first.group_index is not None,

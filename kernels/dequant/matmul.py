@@ -20,7 +20,6 @@ def by_tile(
     OUT: tl.tensor,
     ORDER: tl.tensor,
     COUNTS: tl.tensor,
-    ROUTE_WEIGHTS: tl.tensor,
     PARTS: tl.tensor,
     ARRIVALS: tl.tensor,
     num_tokens: tl.int32,
@@ -29,6 +28,7 @@ def by_tile(
     ACTIVATION: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
     ROUTES_PER_ROW: tl.constexpr,
+    DOWN: tl.constexpr,
     T: tl.constexpr,
     ARCH: tl.constexpr,
     PDL: tl.constexpr,
@@ -38,7 +38,6 @@ def by_tile(
     X              [rows, K], K contiguous
     ORDER          int32 [E, num_tokens]: the first COUNTS[e] are e's routes. None for a dense
                    layer, whose routes are its tokens
-    ROUTE_WEIGHTS  float32 [routes] to multiply by, or None
     PARTS          float32 [programs, T.block_n, T.block_m], scratch for a split of K, or None
     OUT            [routes, N]; rows of routes that no expert here has are left as they are
     """
@@ -58,11 +57,11 @@ def by_tile(
             _prefetch_strips(W, strips.to(tl.int64), mask, F)
         wait_for_inputs(PDL)
     else:
-        if ROUTE_WEIGHTS is None:  # otherwise the sort ended before the kernel before began
+        if not DOWN:  # otherwise the sort ended before the kernel before began
             wait_for_inputs(PDL)
-        expert, first, count = _find_tile(COUNTS, tile, NUM_EXPERTS, HEIGHT)
+        expert, first, count = find_tile(COUNTS, tile, NUM_EXPERTS, HEIGHT)
         ORDER += expert * num_tokens
-        if ROUTE_WEIGHTS is not None:
+        if DOWN:
             wait_for_inputs(PDL)
 
     at = (X, W, OUT, x_stride, expert, first, count, span)
@@ -71,7 +70,6 @@ def by_tile(
             _tile(
                 at,
                 ORDER,
-                ROUTE_WEIGHTS,
                 PARTS,
                 ARRIVALS,
                 F,
@@ -82,13 +80,11 @@ def by_tile(
                 ARCH,
             )
     elif first < count:
-        _tile(
-            at, ORDER, ROUTE_WEIGHTS, PARTS, ARRIVALS, F, ACTIVATION, ROUTES_PER_ROW, T, False, ARCH
-        )
+        _tile(at, ORDER, PARTS, ARRIVALS, F, ACTIVATION, ROUTES_PER_ROW, T, False, ARCH)
 
 
 @triton.jit
-def _find_tile(
+def find_tile(
     COUNTS: tl.tensor, tile: tl.tensor, NUM_EXPERTS: tl.constexpr, HEIGHT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A tile's expert, its first place in the expert's routes, and their count (0 past the end)."""
@@ -109,7 +105,6 @@ def _find_tile(
 def _tile(
     at: tl.tuple,
     ORDER: tl.tensor,
-    ROUTE_WEIGHTS: tl.tensor,
     PARTS: tl.tensor,
     ARRIVALS: tl.tensor,
     F: tl.constexpr,
@@ -155,11 +150,11 @@ def _tile(
                 total = tl.load(parts, cache_modifier=".cg")
                 for part in tl.static_range(1, tl.constexpr(T.split_k)):
                     total += tl.load(parts + part * (S * 16 * BM), cache_modifier=".cg")
-                _store(total, W, OUT, ROUTE_WEIGHTS, routes, live, expert, block, F, ACTIVATION)
+                _store(total, W, OUT, routes, live, expert, block, F, ACTIVATION, ARCH)
         else:
-            _store(sums, W, OUT, ROUTE_WEIGHTS, routes, live, expert, block, F, ACTIVATION)
+            _store(sums, W, OUT, routes, live, expert, block, F, ACTIVATION, ARCH)
         if EXTRA > 0:
-            _store(more_sums, W, OUT, ROUTE_WEIGHTS, more, more_live, expert, block, F, ACTIVATION)
+            _store(more_sums, W, OUT, more, more_live, expert, block, F, ACTIVATION, ARCH)
 
 
 @triton.jit
@@ -206,27 +201,23 @@ def _store(
     sums: tl.tensor,
     W: tl.tuple,
     OUT: tl.tensor,
-    ROUTE_WEIGHTS: tl.tensor,
     routes: tl.tensor,
     live: tl.tensor,
     expert: tl.tensor,
     block: tl.tensor,
     F: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:
     rows = tl.minimum(tl.arange(0, sums.shape[0]) + block * sums.shape[0], F.strips * 16 - 1)
     if F.outer_period == 1:
         outer = tl.load(W[4] + expert)
     else:
         outer = tl.load(W[4] + expert * F.outer_period + rows % F.outer_period)[:, None]
-    if ROUTE_WEIGHTS is not None:
-        shares = tl.load(ROUTE_WEIGHTS + routes, live, 0.0)[None, :]
-        outer *= shares
     y = sums * outer
     if F.biased:
-        bias = tl.load(W[5] + expert * (F.strips * 16) + rows)[:, None]
-        y += bias if ROUTE_WEIGHTS is None else bias * shares
-    y = _activate(y, F, ACTIVATION).to(OUT.dtype.element_ty)
+        y += tl.load(W[5] + expert * (F.strips * 16) + rows)[:, None]
+    y = activate(y, F, ACTIVATION, ARCH).to(OUT.dtype.element_ty)
     n = tl.arange(0, y.shape[0])[:, None] + block * y.shape[0]
     tl.store(OUT + routes.to(tl.int64)[None, :] * F.n + n, y, live[None, :] & (n < F.n))
 
@@ -306,7 +297,7 @@ def by_token(
         y += bias
     if ROUTE_WEIGHTS is not None:
         y *= shares[:, None]
-    y = _activate(tl.sum(tl.reshape(y, (LANES, STRIPS * 16, 1)), 0), F, ACTIVATION)
+    y = activate(tl.sum(tl.reshape(y, (LANES, STRIPS * 16, 1)), 0), F, ACTIVATION, ARCH)
     n = tl.arange(0, y.shape[0])[:, None] + block * y.shape[0]
     tl.store(OUT + row.to(tl.int64) * F.n + n, y, n < F.n)
 
@@ -328,7 +319,9 @@ def _lane_experts(
 
 
 @triton.jit
-def _activate(y: tl.tensor, F: tl.constexpr, ACTIVATION: tl.constexpr) -> tl.tensor:
+def activate(
+    y: tl.tensor, F: tl.constexpr, ACTIVATION: tl.constexpr, ARCH: tl.constexpr = 0
+) -> tl.tensor:
     """Rows by tokens; a gated weight's rows pair up, and half as many come out."""
     if F.gated:
         pairs = tl.permute(tl.reshape(y, (y.shape[0] // 16, 2, 8, y.shape[1])), (0, 2, 3, 1))
@@ -336,9 +329,9 @@ def _activate(y: tl.tensor, F: tl.constexpr, ACTIVATION: tl.constexpr) -> tl.ten
         if ACTIVATION.name == "clamped_swiglu":
             gate = tl.minimum(gate, ACTIVATION.limit, propagate_nan=tl.PropagateNan.ALL)
             up = tl.clamp(up, -ACTIVATION.limit, ACTIVATION.limit) + 1
-            product = gate * tl.sigmoid(1.702 * gate) * up
+            product = gate * _sigmoid(gate, 1.702, ARCH) * up
         else:
-            product = gate * tl.sigmoid(gate) * up
+            product = gate * _sigmoid(gate, 1.0, ARCH) * up
         out = tl.reshape(product, (y.shape[0] // 2, y.shape[1]))
     elif ACTIVATION is not None:
         positive = tl.maximum(y, 0.0, propagate_nan=tl.PropagateNan.ALL)
@@ -346,6 +339,22 @@ def _activate(y: tl.tensor, F: tl.constexpr, ACTIVATION: tl.constexpr) -> tl.ten
     else:
         out = y
     return out
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor, SLOPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    if ARCH > 0:  # Triton's own spends ten more instructions on subnormals
+        y = tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
+            "=r,r",
+            [x * (-1.4426950408889634 * SLOPE)],
+            tl.float32,
+            True,
+            1,
+        )
+    else:
+        y = tl.sigmoid(x * SLOPE)
+    return y
 
 
 @triton.jit

@@ -21,12 +21,12 @@ def sort_routes(ids: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
     return order, counts
 
 
-def sum_routes(outputs: Tensor, ids: Tensor, index: Tensor | None) -> Tensor:
-    """[T * top_k, width] to [T, width], leaving out the routes to experts whose `index` is -1."""
+def sum_routes(outputs: Tensor, ids: Tensor, weights: Tensor, index: Tensor | None) -> Tensor:
+    """Weighted, [T * top_k, width] to [T, width], without the experts whose `index` is -1."""
     (num_tokens, top_k), width = ids.shape, outputs.shape[1]
     out = outputs.new_empty(num_tokens, width)
     grid = (num_tokens, triton.cdiv(width, 1024))
-    _sum[grid](outputs, ids, index, out, width, top_k, 1024, **chained(ids.device))
+    _sum[grid](outputs, ids, weights, index, out, width, top_k, 1024, **chained(ids.device))
     return out
 
 
@@ -62,6 +62,7 @@ def _sort(
 def _sum(
     OUTPUTS: tl.tensor,
     IDS: tl.tensor,
+    WEIGHTS: tl.tensor,
     INDEX: tl.tensor,
     OUT: tl.tensor,
     WIDTH: tl.constexpr,
@@ -78,5 +79,5 @@ def _sum(
         mask = n < WIDTH
         if INDEX is not None:
             mask &= tl.load(INDEX + tl.load(IDS + route)) >= 0
-        total += tl.load(OUTPUTS + route * WIDTH + n, mask, 0.0).to(tl.float32)
+        total += tl.load(OUTPUTS + route * WIDTH + n, mask, 0.0) * tl.load(WEIGHTS + route)
     tl.store(OUT + token * WIDTH + n, total, n < WIDTH)

@@ -1,7 +1,7 @@
 """How a product is cut into programs. choice.py picks one of these, and tuning.py measures them."""
 
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,32 @@ class Tile:
     registers: int = 0
 
 
-AnyTile = Tile | TokenTile
-_KERNELS: dict[str, type[AnyTile]] = {"by_token": TokenTile, "by_tile": Tile}
+@dataclass(frozen=True)
+class HopperTile:
+    """For `by_turns`, which takes 256 rows by 64 columns of the weight at a time."""
+
+    block_m: int = 128
+    stages: int = 6
+    short_m: int = 0
+    band: int = 1
+
+    warps: ClassVar[int] = 8  # that multiply; four more load
+    registers: ClassVar[int] = 168  # the mean over all twelve
+
+
+AnyTile = Tile | TokenTile | HopperTile
+_KERNELS: dict[str, type[AnyTile]] = {
+    "by_token": TokenTile,
+    "by_tile": Tile,
+    "by_turns": HopperTile,
+}
 
 
 def to_text(tile: AnyTile) -> str:
     """As a table of tuned tiles holds it. Options that are off are left out."""
     values = {field.name: int(getattr(tile, field.name)) for field in fields(tile)}
     off = {field.name for field in fields(tile) if values[field.name] == field.default in (0, 1)}
-    kernel = "by_tile" if isinstance(tile, Tile) else "by_token"
+    kernel = next(name for name, kind in _KERNELS.items() if isinstance(tile, kind))
     return " ".join([kernel, *(f"{k}={value}" for k, value in values.items() if k not in off)])
 
 

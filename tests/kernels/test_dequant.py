@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nibble.kernels.dequant import layers, layout
+from nibble.kernels.dequant import hopper, layers, layout
 from nibble.kernels.dequant.launchers import Routes, multiply
 from nibble.kernels.dequant.layout import pack, unpack_codes
 from nibble.kernels.dequant.routes import sort_routes, sum_routes
-from nibble.kernels.dequant.tiles import Tile, TokenTile
+from nibble.kernels.dequant.tiles import HopperTile, Tile, TokenTile
 from nibble.kernels.reference import matmul as twins
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
@@ -148,7 +148,7 @@ def test_uneven_tiles_cover_every_route(tile):
     routes = Routes(ids, shares, None, *sort_routes(ids, torch.arange(3, device=DEVICE).int()))
     got = multiply(x, pack([weight], [None], DTYPE), tile, None, routes, down=True)
     if isinstance(tile, Tile):
-        got = sum_routes(got, ids, None)
+        got = sum_routes(got, ids, shares, None)
     products = torch.einsum(
         "tpk,tpnk->tpn", x.view(tokens, 2, -1).float(), weight.dequantize()[ids]
     )
@@ -177,3 +177,29 @@ def test_experts_past_two_gibibytes_of_weights(tokens):
     got = layers.Experts(replace(spec, **many), range(300), 300, DTYPE)(x, ids * 299, shares)
     expected = twins.Experts(spec, range(2), torch.float32)(x.float(), ids, shares)
     assert distance(got, expected) < LIMITS[DTYPE]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "tile",
+    [HopperTile(short_m=64, band=2), Tile(128, 128, 64, extra_m=16, short_m=32, band=8)],
+    ids=["gluon", "triton"],
+)
+@pytest.mark.parametrize("kind", ["nvfp4", "mxfp4", "int4", "int4-group-32"])
+def test_tall_tiles_are_right_over_many_turns(kind, tile):
+    """Long enough for a race between a product and the next decoding to show."""
+    spec = feed_forward(kind, 5, hidden=1088, width=832, activation="clamped_swiglu", biases=True)
+    held = [0, 1, 3, 4, 6]
+    experts, dense = layers.Experts(spec, held, 7, DTYPE), spec.up.expert(0).rows(slice(801))
+    linear = layers.Product([dense], [None], DTYPE)
+    if isinstance(tile, HopperTile) and not hopper.takes(linear.weight.form, DEVICE, DTYPE):
+        pytest.skip("needs Hopper, and a Triton whose Gluon is known")
+    for product in (*experts.products, linear):
+        product.forced_tile = tile
+    for tokens in (3, 3001):
+        x, routes = randn(tokens, 1088), random_routes(tokens, 7, 3)
+        expected = twins.Experts(spec, held, torch.float32)(x.float(), *routes)
+        got = experts(x, *routes)
+        assert distance(got, expected) < LIMITS[DTYPE] * 1.5
+        assert experts(x, *routes).equal(got)
+        assert distance(linear(x), x.float() @ dense.dequantize().T) < LIMITS[DTYPE]

@@ -30,8 +30,10 @@ def small_product():
 
 def test_every_candidate_survives_being_written_down():
     problem = choice.Problem(small_product().weight.form, 8, 2, down=True)
-    tiles = {tile for tokens in tuning.BUCKETS for tile in candidates(problem, tokens)}
-    assert {type(tile) for tile in tiles} == {Tile, TokenTile}
+    tiles = {
+        tile for tokens in tuning.BUCKETS for tile in candidates(problem, tokens, DEVICE, DTYPE)
+    }
+    assert {type(tile) for tile in tiles} >= {Tile, TokenTile}
     assert all(from_text(to_text(tile)) == tile for tile in tiles)
 
 
@@ -54,7 +56,7 @@ def test_the_tuner_keeps_the_fastest_tile_of_each_product_and_never_a_wrong_one(
         return sum(cost.get(tile, 5) for cost, tile in zip(costs, tiles, strict=True))
 
     monkeypatch.setattr(Product, "__call__", lambda p, *a: call(p, *a) * (p.forced_tile != wrong))
-    monkeypatch.setattr(tuning, "candidates", lambda problem, tokens: [good, better, wrong])
+    monkeypatch.setattr(tuning, "candidates", lambda *problem: [good, better, wrong])
     monkeypatch.setattr(tuning, "time_graph", time_graph)
     tuner = tuning.Tuner(NoPool())
     (timing,) = tuner.tune(tuning.Job(layer, DTYPE, 2, [16]))
@@ -88,8 +90,8 @@ def test_a_version_1_cache_chooses_the_tile(tmp_path, monkeypatch):
     (tmp_path / "gpu.json").write_text(json.dumps({"version": 1, "gpu": "", "tiles": tiles}))
     monkeypatch.setattr(choice, "_table", lambda device: tuned.read(tmp_path / "gpu.json"))
     problem, choose = small_product().problem(1), choice.choose_tile.__wrapped__
-    assert choose(problem, 16, DEVICE, 2) == Tile(32, 64, 64, 4, 2, split_k=2, prefetch=True)
-    assert choose(problem, 32, DEVICE, 2) == choice.rule_of_thumb(problem, 32, DEVICE, 2)
+    assert choose(problem, 16, DEVICE, DTYPE) == Tile(32, 64, 64, 4, 2, split_k=2, prefetch=True)
+    assert choose(problem, 32, DEVICE, DTYPE) == choice.rule_of_thumb(problem, 32, DEVICE, DTYPE)
 
 
 @pytest.mark.gpu
