@@ -5,7 +5,8 @@
 A time is the median over replays of a CUDA graph, which holds one call for each of several copies
 of the cache or weights; the L2 cache is flushed before each replay. Consecutive calls overlap by
 dependent launch, as they do in a model. Ours includes norm, rotary, the cache write and paging,
-while torch's SDPA is given finished, contiguous keys and values, and has no sinks.
+while torch's SDPA is given finished, contiguous keys and values. Where vLLM can be imported, its
+FlashAttention 3 is timed too, on a paged cache that is already written. Neither peer has sinks.
 """
 
 import argparse
@@ -144,6 +145,43 @@ class Step:
                 return None
             return microseconds(call, inputs)
 
+    def flash3_microseconds(self) -> float | None:
+        attend = flash3()
+        if attend is None:
+            return None
+        q = self.q.contiguous()
+
+        def call(held: Tensor) -> Tensor:
+            return attend(
+                q,
+                *held,
+                max_seqlen_q=self.new,
+                cu_seqlens_q=self.paging.query_starts,
+                max_seqlen_k=self.length,
+                seqused_k=self.paging.seq_lens,
+                block_table=self.paging.page_table,
+                causal=True,
+                fa_version=3,
+            )
+
+        inputs = copies(self.cache.permute(1, 0, 3, 2, 4).contiguous())
+        try:
+            call(inputs[0])
+        except Exception as error:
+            print(f"FlashAttention 3 refused: {error!r}")
+            return None
+        return microseconds(call, inputs)
+
+
+@functools.cache
+def flash3() -> Callable[..., Tensor] | None:
+    try:
+        from vllm.vllm_flash_attn import flash_attn_varlen_func
+    except Exception as error:  # a vLLM built for another torch fails in many ways
+        print(f"FlashAttention 3 is left out: {error!r}")
+        return None
+    return flash_attn_varlen_func
+
 
 def attention_row(model: Model, count: int, length: int, decode: bool) -> Row:
     step = Step(model, count, length, decode)
@@ -156,6 +194,7 @@ def attention_row(model: Model, count: int, length: int, decode: bool) -> Row:
         row["tflop_per_s"] = 2 * step.q.numel() * length / time / 1e6
     if not model.cache.latent:
         row |= {f"{name}_us": step.peer_microseconds(peer) for name, peer in PEERS.items()}
+        row["flash3_us"] = step.flash3_microseconds()
     return row
 
 

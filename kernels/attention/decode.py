@@ -6,11 +6,11 @@ import triton.language as tl
 from nibble.kernels.arrival import arrives_last
 from nibble.kernels.attention.heads import load_factors, load_heads, prepare
 from nibble.kernels.attention.tile import (
-    NO_PEAK,
     absorb,
     find_pages,
     first_visible,
     load_tile,
+    prefetch_keys,
     score,
     start_softmax,
     store_heads,
@@ -18,7 +18,7 @@ from nibble.kernels.attention.tile import (
 )
 from nibble.kernels.launch import wait_for_inputs
 
-MERGED_AT_ONCE = tl.constexpr(8)
+FAN = tl.constexpr(8)  # splits that one program merges; two rounds merge the most there can be
 
 
 @triton.jit
@@ -30,14 +30,10 @@ def _tile_range(lengths: tl.tensor, KEYS: tl.constexpr, G: tl.constexpr) -> tupl
 
 
 @triton.jit
-def _count_splits(
-    tiles: tl.tensor, total: tl.tensor, budget: int, TILE_COST: tl.constexpr
-) -> tl.tensor:
-    """A sequence's share of `budget` programs, by its share of the tiles.
-
-    One program merges the splits, so past the root of tiles * TILE_COST more of them only slow it.
-    """
-    useful = tl.minimum(tl.sqrt(tiles.to(tl.float32) * TILE_COST).to(tl.int32), tiles)
+def _count_splits(tiles: tl.tensor, total: tl.tensor, budget: int) -> tl.tensor:
+    """A sequence's share of `budget` programs, by its share of the tiles."""
+    # A second round of merging takes about as long as three tiles.
+    useful = tl.minimum(tl.maximum(tl.minimum(tiles, FAN), tiles // 3), FAN * FAN)
     return tl.maximum(tl.minimum(tiles * budget // tl.maximum(total, 1), useful), 1)
 
 
@@ -52,27 +48,35 @@ def _own_heads(kv_head: tl.tensor, rows: tl.tensor, G: tl.constexpr) -> tuple[tl
 def _merge(
     results: tl.tensor,
     logs: tl.tensor,
-    splits: tl.tensor,
-    stride: int,
     rows: tl.tensor,
+    count: tl.tensor,
+    stride: tl.tensor,
     G: tl.constexpr,
-) -> tl.tensor:
-    """The mean of some rows' results over the splits, in order, each weighted by 2 ** its log."""
-    channels = tl.arange(0, G.main.block)[None, None, :]
-    peak = tl.full([rows.shape[0]], NO_PEAK, tl.float32)
-    weight = tl.zeros_like(peak)
-    mix = tl.full([rows.shape[0], G.main.block], 0, tl.float32)
-    for start in range(0, splits, MERGED_AT_ONCE):
-        split = start + tl.arange(0, MERGED_AT_ONCE)[None, :]
-        index, real = split * stride + rows[:, None], split < splits
-        places = results + index[:, :, None] * G.main.block + channels
-        parts = tl.load(places, real[:, :, None], 0.0, cache_modifier=".cg")
-        log = tl.load(logs + index, real, -float("inf"), cache_modifier=".cg")
-        higher = tl.maximum(peak, tl.max(log, 1))
-        shares, fade = tl.exp2(log - higher[:, None]), tl.exp2(peak - higher)
-        mix = mix * fade[:, None] + tl.sum(parts * shares[:, :, None], 1)
-        peak, weight = higher, weight * fade + tl.sum(shares, 1)
-    return mix * (1.0 / weight)[:, None]
+) -> tuple[tl.tensor, tl.tensor]:
+    """The mean of `count` results, each weighted by 2 ** its log, and the log of their weight."""
+    members = tl.arange(0, FAN)[None, :]
+    index, real = rows[:, None] + members * stride, members < count
+    places = results + index[:, :, None] * G.main.block + tl.arange(0, G.main.block)[None, None, :]
+    parts = tl.load(places, real[:, :, None], 0.0, cache_modifier=".cg")
+    log = tl.load(logs + index, real, -float("inf"), cache_modifier=".cg")
+    peak = tl.max(log, 1)
+    shares = tl.exp2(log - peak[:, None])
+    weight = tl.sum(shares, 1)
+    return tl.sum(parts * shares[:, :, None], 1) * (1.0 / weight)[:, None], peak + tl.log2(weight)
+
+
+@triton.jit
+def _keep(
+    results: tl.tensor,
+    logs: tl.tensor,
+    rows: tl.tensor,
+    result: tl.tensor,
+    log: tl.tensor,
+    real: tl.tensor,
+) -> None:
+    channels = tl.arange(0, result.shape[1])[None, :]
+    tl.store(results + rows[:, None] * result.shape[1] + channels, result, real[:, None])
+    tl.store(logs + rows, log, real)
 
 
 @triton.jit(
@@ -122,6 +126,7 @@ def attend_decode(
     KEYS: tl.constexpr,
     KEPT_ROWS: tl.constexpr,
     MERGED_ROWS: tl.constexpr,
+    AHEAD: tl.constexpr,
     G: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -134,27 +139,27 @@ def attend_decode(
 
     A program takes ROWS query heads of a KV head, and one split of a sequence's keys. Each program
     works out the same splits from the lengths, so the grid, (sequences + budget) * head blocks,
-    depends on shapes alone. The last split to finish merges them all in a fixed order.
+    depends on shapes alone. The last of a team of splits to finish merges them in a fixed order,
+    and the last team merges the teams.
 
     A program loads the last of its tiles before it waits for q, so the kernel just before this one
-    must not write the cache. The new token joins that tile in registers.
+    must not write the cache. It also asks the L2 cache for its first AHEAD tiles.
     """
     MAIN: tl.constexpr = G.main
     SECOND: tl.constexpr = G.second
     PER_GROUP: tl.constexpr = (G.group + ROWS - 1) // ROWS
     HEAD_BLOCKS: tl.constexpr = G.kv_heads * PER_GROUP
-    # The bytes of a tile over those of a split's result.
-    TILE_COST: tl.constexpr = KEYS * G.token_elements / (2 * KEPT_ROWS * MAIN.block)
     head_block, item = tl.program_id(0) % HEAD_BLOCKS, tl.program_id(0) // HEAD_BLOCKS
 
     seqs = tl.arange(0, SEQS)
     lengths = tl.load(seq_lens + seqs, seqs < num_seqs, 0)
+    all_rows = tl.load(table_rows + seqs, seqs < num_seqs, 0)
     mixed = (seqs < num_seqs) & (decode_rows == 0)
     counts = tl.load(query_starts + seqs + 1, mixed, 0) - tl.load(query_starts + seqs, mixed, 0)
     taken = (counts == 1) | (seqs < decode_rows)
     _, all_tiles = _tile_range(lengths, KEYS, G)
     total = tl.sum(tl.where(taken & (lengths > 0), all_tiles, 0))
-    all_splits = tl.where(taken, _count_splits(all_tiles, total, budget, TILE_COST), 0)
+    all_splits = tl.where(taken, _count_splits(all_tiles, total, budget), 0)
     earlier = tl.cumsum(all_splits) <= item
     seq = tl.sum(earlier.to(tl.int32))
     if seq == SEQS:
@@ -163,13 +168,13 @@ def attend_decode(
         return
 
     length = tl.load(seq_lens + seq, seq < num_seqs, 0)
-    table_row = page_table + tl.load(table_rows + seq, seq < num_seqs, 0).to(tl.int64) * row_stride
+    table_row = page_table + tl.sum(tl.where(seqs == seq, all_rows, 0)).to(tl.int64) * row_stride
     token = tl.load(query_starts + seq, decode_rows == 0, seq).to(tl.int64)
     position, slot = tl.load(positions + token), tl.load(slots + token)
     split = item - tl.sum(tl.where(earlier, all_splits, 0))
     first_result = tl.sum(tl.where(earlier & (all_splits > 1), all_splits, 0))
     first_tile, tiles = _tile_range(length, KEYS, G)
-    splits = _count_splits(tiles, total, budget, TILE_COST)
+    splits = _count_splits(tiles, total, budget)
     last_tile = first_tile + tiles * (split + 1) // splits - 1
     first_tile += tiles * split // splits
     low, live = first_visible(length - 1, G), length > 0
@@ -180,6 +185,8 @@ def attend_decode(
     any_cached = low <= length - 2
     last_pages = find_pages(table_row, last_tile, bounds, any_cached, KEYS, G)
     pages = find_pages(table_row, first_tile, bounds, any_cached, KEYS, G)
+    if PDL and AHEAD > 0:
+        prefetch_keys(cache, table_row, first_tile * KEYS, low, last_tile * KEYS, AHEAD * KEYS, G)
     heads, real = _own_heads(kv_head, first_row + tl.arange(0, ROWS), G)
     peak, weight, mix = start_softmax(sinks, heads, real & (split == 0), G)
     # Every row takes its own copy of the new token, which saves passing it between warps.
@@ -238,13 +245,23 @@ def attend_decode(
     base = first_result * STRIDE + head_block * KEPT_ROWS
     logs = results + budget * (STRIDE * MAIN.block) + base
     results += base * MAIN.block
-    kept, index = tl.arange(0, ROWS) < KEPT_ROWS, split * STRIDE + tl.arange(0, ROWS)
-    channels = tl.arange(0, MAIN.block)[None, :]
-    tl.store(results + index[:, None] * MAIN.block + channels, mix, kept[:, None])
-    tl.store(logs + index, peak + tl.log2(weight), kept)
-    if arrives_last(counters + first_result * HEAD_BLOCKS + head_block, splits):
-        for start in range(0, KEPT_ROWS, MERGED_ROWS):
-            rows = start + tl.arange(0, MERGED_ROWS)
-            merged_heads, merged_real = _own_heads(kv_head, first_row + rows, G)
-            merged = _merge(results, logs, splits, STRIDE, rows, G)
-            store_heads(out, token, merged_heads, merged, merged_real, G)
+    kept = tl.arange(0, ROWS)
+    _keep(results, logs, split * STRIDE + kept, mix, peak + tl.log2(weight), kept < KEPT_ROWS)
+    counters += first_result * HEAD_BLOCKS + head_block
+    stride = STRIDE
+    while splits > 1:
+        team, final = split // FAN, splits <= FAN
+        members = tl.minimum(splits - team * FAN, FAN)
+        last = arrives_last(counters + tl.where(final, 0, team + 1) * HEAD_BLOCKS, members)
+        if last:
+            for start in range(0, KEPT_ROWS, MERGED_ROWS):
+                rows = start + tl.arange(0, MERGED_ROWS)
+                leader = team * FAN * stride + rows
+                merged, log = _merge(results, logs, leader, members, stride, G)
+                merged_heads, merged_real = _own_heads(kv_head, first_row + rows, G)
+                if final:
+                    store_heads(out, token, merged_heads, merged, merged_real, G)
+                else:
+                    tl.debug_barrier()  # all have read the place that is written next
+                    _keep(results, logs, leader, merged, log, rows < KEPT_ROWS)
+        splits, split, stride = tl.where(last, tl.cdiv(splits, FAN), 0), team, stride * FAN

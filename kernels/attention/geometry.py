@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -109,6 +109,8 @@ class Tiles:
     stages: int
     programs_per_processor: int = 1  # decoding splits sequences until there are this many
     registers: int | None = None  # NVIDIA only: a cap that lets more programs share a processor
+    specialized: bool = False  # prefill by the kernel in hopper.py, which has 128 rows and 4 warps
+    ahead: int = 0  # tiles that decoding asks the L2 cache for while it waits for its inputs
 
     @property
     def options(self) -> dict[str, int]:
@@ -119,6 +121,12 @@ class Tiles:
 
 # The large tiles need 227 KiB of shared memory, and the small ones fit in 64.
 ROOMY = (90, 100, 103, 110)
+# Measured on an H100 with the heads of gpt-oss (64 channels) and Qwen3-30B-A3B (128).
+HOPPER_PREFILL = {64: Tiles(128, 64, 8, 3, 1, 128), 128: Tiles(128, 64, 8, 3)}
+HOPPER_DECODE = {
+    64: Tiles(16, 64, 4, 3, 2, 128, ahead=1),
+    128: Tiles(16, 64, 4, 2, 2, 128, ahead=1),
+}
 
 
 @functools.cache
@@ -126,10 +134,10 @@ def prefill_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
     block = geometry.main.block
     if dtype == torch.float32:
         return Tiles(16, 16, 4, 1)
-    if arch in ROOMY and block <= 64:
-        return Tiles(128, 64, 8, 3, registers=128 if arch == 90 else None)
+    if arch == 90 and geometry.width in HOPPER_PREFILL and not geometry.latent:
+        return HOPPER_PREFILL[geometry.width]
     if arch in ROOMY and block <= 256:
-        return Tiles(128, 128 if block == 128 else 32, 8, 3)
+        return Tiles(128, 64 if block <= 128 else 32, 8, 3)
     if arch == 90:
         return Tiles(64, 32, 8, 3)
     return Tiles(max(16, min(64, 8192 // block)), 32 if block <= 256 else 16, 4, 2)
@@ -141,9 +149,11 @@ def decode_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
     if dtype == torch.float32:
         return Tiles(16, 16, 4, 1, 2)
     rows = 16 if geometry.group <= 16 else 32  # 64 rows of a latent do not fit the registers
+    if arch == 90 and rows == 16 and block in HOPPER_DECODE:
+        tiles = HOPPER_DECODE[block]
+        return tiles if geometry.group <= tiles.rows else replace(tiles, rows=rows)
     if arch >= 80 and block <= 256:  # about 70 KiB, which every NVIDIA GPU from Ampere on has
-        keys = min(128, 16384 // geometry.token_elements)
-        return Tiles(rows, keys, 4, 3, 2, 168 if arch == 90 and rows * block <= 2048 else None)
+        return Tiles(rows, min(64, 16384 // geometry.token_elements), 4, 3, 2)
     if arch in ROOMY:
         return Tiles(rows, 64, 8, 3, 1)
     return Tiles(16, 32 if block <= 256 else 16, 4, 2, 2)

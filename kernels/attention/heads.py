@@ -32,8 +32,7 @@ def load_factors(
     own = tl.full([1, SPAN.block], 1, tl.float32)
     other = own
     if norm is not None:
-        if positions.shape[0] <= 32:  # loaded as one row, it would have to pass between warps
-            norm += tl.zeros_like(positions)
+        norm += tl.zeros_like(positions)  # loaded as one row, it would have to pass between warps
         own = tl.load(norm + channels, channels < SPAN.width, 0.0).to(tl.float32)
     if SPAN.pairs > 0:
         partners, pairs, first = _pairing(SPAN)

@@ -45,8 +45,9 @@ def _launch(
 ) -> None:
     geometry = describe(out.shape[1], cache, spec)
     if not paging.decode_only:
-        _write(k, v, cache, out, paging, spec, geometry)
-        _prefill(q, cache, out, paging, spec, geometry)
+        prepared = out.new_empty(q[0].shape) if geometry.latent else out
+        _write(q, k, v, cache, prepared, out, paging, spec, geometry)
+        _prefill(prepared, cache, out, paging, spec, geometry)
     _decode(q, k, v, cache, out, paging, spec, geometry)
 
 
@@ -65,52 +66,62 @@ def _seqs_block(count: int) -> int:
 
 
 def _write(
+    q: Strided,
     k: Strided,
     v: Strided,
     cache: Tensor,
+    prepared: Tensor,
     out: Tensor,
     paging: Paging,
     spec: Attention,
     geometry: Geometry,
 ) -> None:
     kv_heads = 1 << (geometry.kv_heads - 1).bit_length()
+    warps = min(max(kv_heads * geometry.main.block // 256, 1), 16)
     write_cache[(len(out),)](
+        *q,
         *k,
         *v,
+        spec.q_norm,
         spec.k_norm,
         _table(spec),
         cache,
+        prepared,
         out,
         paging.positions,
         paging.slots,
+        HEADS=max(1, 512 * warps // geometry.main.block),
         KV_HEADS=kv_heads,
         G=geometry,
-        num_warps=min(max(kv_heads * geometry.main.block // 512, 1), 16),
+        num_warps=warps,
         **chained(out.device),
     )
 
 
 def _prefill(
-    q: Strided, cache: Tensor, out: Tensor, paging: Paging, spec: Attention, geometry: Geometry
+    q: Tensor, cache: Tensor, out: Tensor, paging: Paging, spec: Attention, geometry: Geometry
 ) -> None:
     tiles = prefill_tiles(geometry, out.dtype, nvidia_arch(out.device))
     num_seqs = len(paging.seq_lens)
     blocks = len(out) * geometry.group // tiles.rows + max(1, min(num_seqs, len(out) // 2))
-    attend_prefill[(blocks * geometry.kv_heads,)](
-        *q,
-        spec.q_norm,
-        _table(spec),
-        spec.sinks,
-        cache,
-        out,
-        *_sequences(paging),
-        paging.positions,
-        num_seqs,
-        SEQS=_seqs_block(num_seqs),
-        G=geometry,
-        **tiles.options,
-        **chained(out.device),
-    )
+    programs = blocks * geometry.kv_heads
+    arguments = q, spec.sinks, cache, out, *_sequences(paging), num_seqs
+    constants = {"SEQS": _seqs_block(num_seqs), "G": geometry, **chained(out.device)}
+    if tiles.specialized:
+        from nibble.kernels.attention.hopper import (
+            attend_prefill_hopper,
+        )  # Gluon has no interpreter
+
+        attend_prefill_hopper[(min(programs, num_processors(out.device)),)](
+            *arguments,
+            arrival_counters(out.device),
+            KEYS=tiles.keys,
+            STAGES=tiles.stages,
+            num_warps=tiles.warps,
+            **constants,
+        )
+    else:
+        attend_prefill[(programs,)](*arguments, **tiles.options, **constants)
 
 
 def _decode(
@@ -152,6 +163,7 @@ def _decode(
         SEQS=_seqs_block(max(num_seqs, most_seqs)),
         KEPT_ROWS=kept_rows,
         MERGED_ROWS=min(kept_rows, max(1, 256 * tiles.warps // block)),
+        AHEAD=tiles.ahead,
         G=geometry,
         **tiles.options,
         **chained(out.device),

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from nibble.kernels.attention.heads import load_prepared
+from nibble.kernels.attention.heads import load_factors, load_heads, load_prepared, prepare
 from nibble.kernels.attention.tile import (
     absorb,
     find_pages,
@@ -17,28 +17,57 @@ from nibble.kernels.attention.tile import (
 from nibble.kernels.launch import wait_for_inputs
 
 
+@triton.jit
+def _prepare_queries(
+    source: tl.tensor,
+    head_stride: int,
+    target: tl.tensor,
+    table: tl.tensor,
+    position: tl.tensor,
+    norm: tl.tensor,
+    HEADS: tl.constexpr,
+    SPAN: tl.constexpr,
+    G: tl.constexpr,
+) -> None:
+    factors = load_factors(table, position + tl.zeros([HEADS, 1], tl.int32), norm, SPAN)
+    channels = tl.arange(0, SPAN.block)[None, :]
+    for start in range(0, G.heads, HEADS):
+        heads = tl.arange(0, HEADS)[:, None] + start
+        raw = load_heads(source + heads.to(tl.int64) * head_stride, heads < G.heads, SPAN)
+        real = (heads < G.heads) & (channels < SPAN.width)
+        tl.store(
+            target + heads * G.width + channels, prepare(raw, factors, norm, G.eps, SPAN), real
+        )
+
+
 @triton.jit(do_not_specialize=["positions", "slots"])
 def write_cache(
+    q: tl.tensor,
+    q_token_stride: int,
+    q_head_stride: int,
     k: tl.tensor,
     k_token_stride: int,
     k_head_stride: int,
     v: tl.tensor,
     v_token_stride: int,
     v_head_stride: int,
+    q_norm: tl.tensor,
     k_norm: tl.tensor,
     table: tl.tensor,
     cache: tl.tensor,
+    prepared: tl.tensor,
     out: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
+    HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     G: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program a token: norms and turns its keys, and caches them with its values.
+    """One program a token: norms and turns its queries and keys, and caches keys and values.
 
-    For a latent cache `v` is the tail. A padding token has its row of `out` zeroed instead, as no
-    other kernel will write it.
+    The queries go to `prepared` [T, heads, width], HEADS at a time; it may be `out`. For a latent
+    cache `v` is the tail. A padding token has its row of `out` zeroed: nothing else writes it.
     """
     MAIN: tl.constexpr = G.main
     SECOND: tl.constexpr = G.second
@@ -53,6 +82,11 @@ def write_cache(
         second = load_prepared(values, real, table, turns, None, G.eps, SECOND)
         first = load_prepared(keys, real, table, turns, k_norm, G.eps, MAIN)
         store_token(cache + heads * G.head_stride, slot, first, second, real, G)
+        source, target = q + token * q_token_stride, prepared + token * (G.heads * G.width)
+        _prepare_queries(source, q_head_stride, target, table, position, q_norm, HEADS, MAIN, G)
+        if G.tail.width > 0:
+            source, target = source + MAIN.width, target + MAIN.width
+            _prepare_queries(source, q_head_stride, target, table, position, None, HEADS, SECOND, G)
     else:
         WIDTH: tl.constexpr = G.heads * G.main.width
         for start in range(0, WIDTH, 1024):
@@ -67,16 +101,11 @@ def write_cache(
         "table_rows",
         "page_table",
         "row_stride",
-        "positions",
         "num_seqs",
     ]
 )
 def attend_prefill(
     q: tl.tensor,
-    q_token_stride: int,
-    q_head_stride: int,
-    q_norm: tl.tensor,
-    table: tl.tensor,
     sinks: tl.tensor,
     cache: tl.tensor,
     out: tl.tensor,
@@ -85,7 +114,6 @@ def attend_prefill(
     table_rows: tl.tensor,
     page_table: tl.tensor,
     row_stride: int,
-    positions: tl.tensor,
     num_seqs: int,
     SEQS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -93,16 +121,15 @@ def attend_prefill(
     G: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Norms and turns q, and attends to the cache, for sequences with more than one token.
+    """Attends to the cache, for sequences with more than one token.
 
-    q [T, heads, width]; out [T, heads, main width]; the cache already holds this step's tokens.
+    q [T, heads, width], prepared; out [T, heads, main width], which may be q. The cache already
+    holds this step's tokens.
 
     For one KV head, a sequence has a row for each token and query head of the group. A program
     takes ROWS of them, the latest first, since they see the most keys. The grid is an upper bound
     from shapes alone, and programs past the work leave at once.
     """
-    MAIN: tl.constexpr = G.main
-    TAIL: tl.constexpr = G.tail
     kv_head, item = tl.program_id(0) % G.kv_heads, tl.program_id(0) // G.kv_heads
     seqs = tl.arange(0, SEQS)
     counts = tl.load(query_starts + seqs + 1, seqs < num_seqs, 0)
@@ -126,7 +153,6 @@ def attend_prefill(
     heads = kv_head * G.group - G.offset + rows % G.group
     real = (rows < count * G.group) & (heads >= 0) & (heads < G.heads)
     tokens = start + steps
-    turns = tl.load(positions + tokens)[:, None]
     earliest = cached + first_row // G.group
     latest = cached + tl.minimum((first_row + ROWS - 1) // G.group, count - 1)
     low, seen_by_all = first_visible(earliest, G), first_visible(latest, G)
@@ -135,29 +161,21 @@ def attend_prefill(
     peak, weight, mix = start_softmax(sinks, heads, real, G)
 
     wait_for_inputs(PDL)
-    places = (q + tokens.to(tl.int64) * q_token_stride + heads.to(tl.int64) * q_head_stride)[
-        :, None
-    ]
-    queries = load_prepared(places, real[:, None], table, turns, q_norm, G.eps, MAIN)
-    tails = queries
-    if TAIL.width > 0:
-        tails = load_prepared(places + MAIN.width, real[:, None], table, turns, None, G.eps, TAIL)
-
+    places = (q + (tokens.to(tl.int64) * G.heads + heads) * G.width)[:, None]
+    channels, rest = tl.arange(0, G.main.block)[None, :], tl.arange(0, G.tail.block)[None, :]
+    queries = tl.load(places + channels, real[:, None] & (channels < G.main.width), 0.0)
+    tails = tl.load(places + G.main.width + rest, real[:, None] & (rest < G.tail.width), 0.0)
     cache += kv_head * G.head_stride
-    # This loop runs once. Triton keeps a loop's variable in shared memory for the tensor cores, but
-    # moves a computed operand to registers for each tile, and that serializes the products.
-    for _ in range(tl.minimum(count, 1)):
-        # One loop with a branch: loops of their own for the edges would each refill the pipeline.
-        for tile in range(low // KEYS, latest // KEYS + 1):
-            first, second = load_tile(cache, pages, tile, bounds, G)
-            pages = find_pages(table_row, tile + 1, bounds, True, KEYS, G)
-            scores = score(queries, tails, first, second, G)
-            if (tile * KEYS + KEYS - 1 > earliest) | (tile * KEYS < seen_by_all):
-                own = (cached + steps - tile * KEYS)[:, None]
-                visible = tl.arange(0, KEYS)[None, :] <= own
-                if G.window > 0:
-                    visible &= tl.arange(0, KEYS)[None, :] > own - G.window
-                scores = tl.where(visible, scores, -float("inf"))
-            peak, weight, mix = absorb(peak, weight, mix, scores, first, second, G)
-        queries, tails = tl.zeros_like(queries), tl.zeros_like(tails)
+    # One loop with a branch: loops of their own for the edges would each refill the pipeline.
+    for tile in range(low // KEYS, latest // KEYS + 1):
+        first, second = load_tile(cache, pages, tile, bounds, G)
+        pages = find_pages(table_row, tile + 1, bounds, True, KEYS, G)
+        scores = score(queries, tails, first, second, G)
+        if (tile * KEYS + KEYS - 1 > earliest) | (tile * KEYS < seen_by_all):
+            own = (cached + steps - tile * KEYS)[:, None]
+            visible = tl.arange(0, KEYS)[None, :] <= own
+            if G.window > 0:
+                visible &= tl.arange(0, KEYS)[None, :] > own - G.window
+            scores = tl.where(visible, scores, -float("inf"))
+        peak, weight, mix = absorb(peak, weight, mix, scores, first, second, G)
     store_heads(out, tokens, heads, mix * (1.0 / weight)[:, None], real, G)

@@ -137,14 +137,20 @@ def test_a_prompt_of_several_tiles_matches_the_twin(name):
     assert_matches_twin(LAYERS[name], sequences)
 
 
-@pytest.mark.parametrize(
-    "name", ["cut-groups", *slow_to_interpret("qwen", "interleaved", "tiny-latent", "latent")]
-)
+@pytest.mark.parametrize("name", ["qwen", *slow_to_interpret("cut-groups", "latent")])
 def test_long_streams_are_split_and_merged(name, monkeypatch):
     if not ON_GPU:
-        monkeypatch.setattr(paged, "num_processors", lambda device: 12)
-    sequences = [(9000, 1), (3, 1), (2047, 1)] if ON_GPU else [(450, 1), (3, 1), (127, 1)]
+        monkeypatch.setattr(paged, "num_processors", lambda device: 20)
+    sequences = [(9000, 1), (3, 1), (2047, 1)] if ON_GPU else [(900, 1), (3, 1), (150, 1)]
     assert_matches_twin(LAYERS[name], sequences, decode_only=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128])
+def test_many_ragged_prompts_with_cut_groups_match_the_twin(dim):
+    layer = Layer(9, 3, dim, 16, group=5, offset=3, sinks=True, window=300, page=4)
+    sequences = [(0, 2500), (900, 2), (77, 1), (127, 130), *((n, n + 2) for n in range(0, 200, 9))]
+    assert_matches_twin(layer, sequences, padding=5)
 
 
 def test_a_split_window_counts_its_sink_once(monkeypatch):

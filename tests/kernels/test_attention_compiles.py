@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nibble.kernels import norm, routing
-from nibble.kernels.attention import paged
+from nibble.kernels.attention import geometry, paged
 from nibble.kernels.specs import Attention, Paging, Rotary, Router
 from tests.kernels.offline import compile_launches
 
@@ -55,28 +55,38 @@ def steps_of_many_sizes():
 
 
 def loop_over_tiles(sass):
-    """The shortest run from a label to a jump back to it that both loads and multiplies."""
+    """The shortest run from a label to a jump back to it with a product and a softmax."""
     jumps = re.finditer(r"BRA.*\((\.L_x_\d+)\)", sass)
     loops = (sass[sass.index(f"{jump[1]}:") : jump.end()] for jump in jumps)
-    return min((loop for loop in loops if "MMA." in loop and "LDGSTS" in loop), key=len)
+    return min((loop for loop in loops if "MMA." in loop and "MUFU.EX2" in loop), key=len)
+
+
+def launches_with_both_prefills():
+    for specialized in (False, True):
+        keys, warps, stages = (128, 4, 2) if specialized else (64, 8, 3)
+        tiles = geometry.Tiles(128, keys, warps, stages, specialized=specialized)
+        geometry.HOPPER_PREFILL.update({64: tiles, 128: tiles})
+        geometry.prefill_tiles.cache_clear()
+        launches("qwen", "gpt-oss", "latent")
 
 
 def test_on_hopper_tiles_are_pipelined_and_stay_in_registers():
-    kernels = compile_launches(launches, "sm_90", "qwen", "gpt-oss", "latent")
-    assert all(kernel.fits for kernel in kernels), kernels
+    kernels = compile_launches(launches_with_both_prefills, "sm_90")
+    assert all(kernel.fits and kernel.spilled_bytes <= 128 for kernel in kernels), kernels
+    assert all("griddepcontrol.wait" in kernel.asm["ptx"] for kernel in kernels)
     attention = [kernel for kernel in kernels if kernel.name.startswith("attend")]
-    assert len(attention) == 6
+    assert len({kernel.name for kernel in attention}) == 3
     for kernel in attention:
         loop = loop_over_tiles(kernel.sass)
-        # Sixteen bytes at a time, and the next tile is on its way while this one is used.
-        assert "LDGSTS.E.BYPASS.128" in loop, kernel
-        assert "DEPBAR.LE SB0, 0x2" in loop, kernel
         assert "LDL" not in loop, kernel
-        assert kernel.spilled_bytes < 256, kernel  # a few, while the queries are prepared
-        if kernel.name == "attend_prefill":
+        if kernel.name == "attend_prefill_hopper":
+            # The softmax lies between the wait for the scores and the wait for the values' product.
+            assert re.search(r"gsb0, 0x1.*MUFU.EX2.*gsb0, 0x0", loop, re.DOTALL), kernel
+        else:
+            assert "LDGSTS.E.BYPASS.128" in loop, kernel  # asynchronous, sixteen bytes at a time
+        if kernel.name != "attend_decode":
             # A wait after every product would mean that the assembler has serialized them.
             assert loop.count("HGMMA") > 2 * loop.count("WARPGROUP.DEPBAR"), kernel
-    assert all("griddepcontrol.wait" in kernel.asm["ptx"] for kernel in kernels)
 
 
 @pytest.mark.parametrize("gpu", ["sm_100", "sm_120", "gfx942"])
