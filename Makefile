@@ -1,13 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+# Empty serves the model as it is.
+QUANTIZATION ?= nvfp4
 ARGS ?=
 BIN := $(VENV)/bin
 
 .PHONY: serve test test-slow lint
 
 serve: $(VENV)/.installed
-	$(BIN)/nibble serve $(MODEL) --quantization nvfp4 $(ARGS)
+	$(BIN)/nibble serve "$(MODEL)" $(if $(QUANTIZATION),--quantization $(QUANTIZATION)) $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
@@ -24,6 +26,8 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy -p nibble
 
 $(VENV)/.installed: pyproject.toml constraints.txt
+	@test -x $(BIN)/pip || $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or \
+		sys.exit("Nibble needs Python 3.11 or later. Name one: make PYTHON=python3.12 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -c constraints.txt -e .
 	touch $@
