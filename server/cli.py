@@ -32,6 +32,19 @@ def quantize(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     return 0
 
 
+def tune(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
+    """It takes the flags of `serve`, so that a launch line can be tuned as it is."""
+    from nibble.server.flags import parse
+
+    launch = parse(parser, arguments)
+    from nibble.engine import log
+    from nibble.engine.tune import tune as tune_tiles
+
+    log.configure()
+    tune_tiles(launch.engine)
+    return 0
+
+
 def bench(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     from nibble.server.bench import command
 
@@ -43,6 +56,7 @@ Command = Callable[[argparse.ArgumentParser, Sequence[str]], int]
 COMMANDS: dict[str, tuple[Command, str]] = {
     "serve": (serve, "Serve a model over the OpenAI API."),
     "quantize": (quantize, "Write a copy of a model with its experts quantized."),
+    "tune": (tune, "Time tile sizes for a model on this GPU, and cache the fastest."),
     "bench": (bench, "Put load on any OpenAI-compatible server and measure it."),
 }
 
