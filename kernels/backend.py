@@ -70,13 +70,16 @@ class Backend:
         self.checking, self.self_check = checking, SelfCheck(self.machine)
         self.dry = False  # Triton kernels are being compiled instead of launched
         self._choices: dict[Layer, Choice] = {}
-        check_wanted(self.machine, self.options)
 
     @property
     def capturable(self) -> bool:
         """Whether the layers built so far never wait for the device, as a CUDA graph requires."""
         waits = any(choice.kernel == "reference" for choice in self._choices.values())
         return self.device.type == "cuda" and self.triton and not waits
+
+    def check_wanted(self) -> None:
+        """Raise KernelError if the user's kernel cannot run here, whatever the checkpoint."""
+        check_wanted(self.machine, self.options)
 
     def choices(self) -> list[str]:
         """For the log: the kernel that each scheme runs on and why, one line for each."""
@@ -89,14 +92,14 @@ class Backend:
         choice = self._choose(Layer.linear(weights, self.dtype))
         arguments = weights, biases or [None] * len(weights), self.dtype
         if choice.kernel == "reference":
-            return reference_matmul.Linear(*arguments, **_rounding(choice))
+            return reference_matmul.Linear(*arguments, round_activations=choice.rounds)
         probe = partial(probe_linear, *arguments, choice.rounds)
         return self._build(choice, "Linear", arguments, probe)
 
     def mlp(self, spec: FeedForward) -> Dense:
         choice = self._choose(Layer.feed_forward(spec, False, self.dtype))
         if choice.kernel == "reference":
-            return reference_matmul.MLP(spec, self.dtype, **_rounding(choice))
+            return reference_matmul.MLP(spec, self.dtype, round_activations=choice.rounds)
         probe = partial(probe_mlp, spec, self.dtype, choice.rounds)
         return self._build(choice, "MLP", (spec, self.dtype), probe)
 
@@ -109,7 +112,7 @@ class Backend:
         """
         choice = self._choose(Layer.feed_forward(spec, True, self.dtype))
         if choice.kernel == "reference":
-            return reference_matmul.Experts(spec, held, self.dtype, **_rounding(choice))
+            return reference_matmul.Experts(spec, held, self.dtype, round_activations=choice.rounds)
         probe = partial(probe_experts, spec, held, num_experts, top_k, self.dtype, choice.rounds)
         return self._build(choice, "Experts", (spec, held, num_experts, self.dtype), probe)
 
@@ -117,7 +120,7 @@ class Backend:
         self, choice: Choice, kind: str, arguments: tuple[Any, ...], probe: Callable[[], Probe]
     ) -> Any:
         """The kernel's layer. The first of each shape becomes a case of the self-check."""
-        shape, cases = (choice.kernel, _outline(arguments)), self.self_check.cases
+        shape, cases = (choice.kernel, outline(arguments)), self.self_check.cases
         answer = probe() if self.checking and shape not in cases else None
         with self.self_check.blaming(choice):
             module = importlib.import_module(f"nibble.kernels.{_MODULES[choice.kernel]}")
@@ -190,16 +193,12 @@ class _Precompiled:
         return torch.empty_like(x) if self.backend.dry else self.experts(x, ids, weights)
 
 
-def _outline(value: Any) -> Hashable:
+def outline(value: Any) -> Hashable:
     """What sets a layer's arguments apart, but for the numbers in them."""
     if isinstance(value, QuantWeight):
         return value.kind, value.codes.shape
     if isinstance(value, FeedForward):
-        return _outline(list(vars(value).values()))
+        return outline(list(vars(value).values()))
     if isinstance(value, Sequence):
-        return tuple(_outline(item) for item in value)
+        return tuple(outline(item) for item in value)
     return type(value) if isinstance(value, Tensor | int) else value
-
-
-def _rounding(choice: Choice) -> dict[str, Any]:
-    return {"round_activations": True} if choice.rounds else {}

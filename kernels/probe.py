@@ -59,13 +59,13 @@ def probe_linear(
         for start in range(0, weight.n, ROWS_AT_ONCE):
             rows = slice(start, start + ROWS_AT_ONCE)
             part = [weight.rows(rows)], [None if bias is None else bias[rows]]
-            outputs.append(reference.Linear(*part, dtype, **_rounding(rounds))(x))
+            outputs.append(reference.Linear(*part, dtype, round_activations=rounds)(x))
     return Probe((x,), torch.cat(outputs, dim=1))
 
 
 def probe_mlp(spec: FeedForward, dtype: torch.dtype, rounds: bool) -> Probe:
     x = _tokens(spec.up, dtype)
-    return Probe((x,), reference.MLP(spec, dtype, **_rounding(rounds))(x))
+    return Probe((x,), reference.MLP(spec, dtype, round_activations=rounds)(x))
 
 
 def probe_experts(
@@ -87,7 +87,9 @@ def probe_experts(
     shares = torch.randn(NUM_TOKENS, top_k, generator=random).softmax(1)
     x = _tokens(spec.up, dtype)
     inputs = x, torch.tensor(pool, dtype=torch.int32)[picks].to(x.device), shares.to(x.device)
-    layer = reference.Experts(_some_experts(spec, some), held[some], dtype, **_rounding(rounds))
+    layer = reference.Experts(
+        _some_experts(spec, some), held[some], dtype, round_activations=rounds
+    )
     return Probe(inputs, layer(*inputs))
 
 
@@ -101,7 +103,3 @@ def _some_experts(spec: FeedForward, some: slice) -> FeedForward:
 def _tokens(weight: QuantWeight, dtype: torch.dtype) -> Tensor:
     x = torch.randn(NUM_TOKENS, weight.k, generator=torch.Generator().manual_seed(0))
     return x.to(dtype).to(weight.codes.device)
-
-
-def _rounding(rounds: bool) -> dict[str, bool]:
-    return {"round_activations": True} if rounds else {}

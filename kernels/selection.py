@@ -92,16 +92,18 @@ class Choice:
     rounds: bool  # whether activations are rounded as the checkpoint describes
     passed_over: dict[str, list[Reason]]
 
-    def __str__(self) -> str:
+    @property
+    def headline(self) -> str:
         part = "Experts" if self.layer.routed else "Linear layers"
-        text = f"{part}: {self.layer.scheme} runs on {self.kernel}"
-        if self.layer.rounds and not self.rounds:
-            text += ", without rounding activations"
+        note = ", without rounding activations" * (self.layer.rounds and not self.rounds)
+        return f"{part}: {self.layer.scheme} runs on {self.kernel}{note}"
+
+    def __str__(self) -> str:
         kernels_by_reasons: dict[str, list[str]] = {}
         for kernel, reasons in self.passed_over.items():
             kernels_by_reasons.setdefault(_join(reasons), []).append(kernel)
         notes = (f"Not {' or '.join(names)}: {why}" for why, names in kernels_by_reasons.items())
-        return ". ".join([text, *notes])
+        return ". ".join([self.headline, *notes])
 
 
 def choose_kernel(layer: Layer, machine: Machine, options: Options) -> Choice:
@@ -112,7 +114,7 @@ def choose_kernel(layer: Layer, machine: Machine, options: Options) -> Choice:
     """
     passed_over = {}
     for kernel in _candidates(layer, machine, options):
-        reasons = list(_objections(kernel, layer, machine, options))
+        reasons = list(objections(kernel, layer, machine, options))
         if not reasons:
             rounds = options.emulate_activations if kernel == "reference" else kernel != "dequant"
             return Choice(layer, kernel, rounds and layer.rounds, passed_over)
@@ -123,11 +125,11 @@ def choose_kernel(layer: Layer, machine: Machine, options: Options) -> Choice:
 
 
 def check_wanted(machine: Machine, options: Options) -> None:
-    """Raise if the user's choice can run no checkpoint at all, before any is downloaded."""
+    """Raise if the user's choice can run no checkpoint at all."""
     if options.wanted != "auto":
         rounds = options.wanted != "dequant"
         easiest = Layer((Scheme(Format.MXFP4, 4 if rounds else 16),), True, 1024, 1024, "silu")
-        if reasons := list(_objections(options.wanted, easiest, machine, options)):
+        if reasons := list(objections(options.wanted, easiest, machine, options)):
             raise _refusal(options.wanted, "cannot run", reasons)
 
 
@@ -137,7 +139,8 @@ def _candidates(layer: Layer, machine: Machine, options: Options) -> Sequence[st
     return KERNELS if layer.routed and (options.wanted == "aiter" or not nvidia) else KERNELS[1:]
 
 
-def _objections(kernel: str, layer: Layer, machine: Machine, options: Options) -> Iterator[Reason]:
+def objections(kernel: str, layer: Layer, machine: Machine, options: Options) -> Iterator[Reason]:
+    """Every reason against one kernel. What a card lacks is never blamed on a library too."""
     if kernel == "reference":
         return
     if kernel == "aiter":

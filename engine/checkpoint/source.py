@@ -95,13 +95,13 @@ def open_weights(
             f"--load-format {config.load_format!r} is unknown; use auto, safetensors or dummy"
         )
     recipe = read_recipe(folder, hf_config)
-    target = _format_on_load(config.quantization, recipe)
+    target = format_on_load(config.quantization, recipe)
     if config.load_format == "dummy":
         return DummyWeights(recipe, hf_config, target, dtype, device, config.seed)
     return StoredWeights(folder, recipe, hf_config, target, dtype, device)
 
 
-def _format_on_load(option: str | None, recipe: Recipe) -> Format | None:
+def format_on_load(option: str | None, recipe: Recipe) -> Format | None:
     """What --quantization makes of plain experts. For a quantized checkpoint it is only checked."""
     if option is None:
         return None

@@ -4,7 +4,8 @@ import bisect
 import logging
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import psutil
 import torch
@@ -21,6 +22,22 @@ GIB = 1 << 30
 CPU_CACHE_BYTES = 2 * GIB  # for all ranks together
 GPU_RESERVE_BYTES = GIB  # for what a profiling pass does not show: the driver, graphs, NCCL
 MAX_CACHED_TOKENS = 1 << 22  # a small model need not fill a card with old prefixes
+HOST_RESERVE_BYTES = 8 * GIB  # of unified memory, and at most an eighth of it
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A GPU's, in bytes."""
+
+    total: int
+    free: int
+    unified: bool = False  # taking the last of it would starve the host, and the server with it
+
+    def room(self, utilization: float, held: int, step_bytes: int, sharers: int = 1) -> int:
+        """For the cache of a rank that has taken `held` so far."""
+        free = self.free - self.unified * min(HOST_RESERVE_BYTES, self.total // 8)
+        allowed = int(utilization * self.total) // sharers - held
+        return min(allowed, free // sharers) - step_bytes - GPU_RESERVE_BYTES
 
 
 def choose_limits(config: EngineConfig, max_positions: int, on_gpu: bool) -> Limits:
@@ -43,10 +60,11 @@ def gpu_budget(device: torch.device, utilization: float, step_bytes: int, contro
     card = str(properties.uuid)
     sharers = control.exchange(card).count(card)
     free, total = torch.cuda.mem_get_info(device)
-    if properties.is_integrated:  # unified memory: the driver counts the file cache as taken
+    if properties.is_integrated:
+        # The driver counts the file cache as taken, though the kernel gives it up on demand.
         free = psutil.virtual_memory().available
-    allowed = int(utilization * total) // sharers - torch.cuda.memory_reserved(device)
-    return min(allowed, free // sharers) - step_bytes - GPU_RESERVE_BYTES
+    memory = Memory(total, free, bool(properties.is_integrated))
+    return memory.room(utilization, torch.cuda.memory_reserved(device), step_bytes, sharers)
 
 
 def page_bytes(specs: Iterable[CacheSpec], dtype: torch.dtype, page_size: int) -> Counter:
@@ -61,19 +79,8 @@ def plan_cache(
     config: EngineConfig, limits: Limits, sizes: Counter, budget: int, control: Control
 ) -> tuple[Limits, dict[int | None, int]]:
     """The limits, with a context that fits, and each group's number of pages."""
-
-    def split(count: int) -> dict[int | None, int]:
-        caching = config.enable_prefix_caching
-        return {window: _group_pages(count, window, limits, caching) for window in sizes}
-
-    def cost(count: int) -> int:
-        return sum(sizes[window] * pages for window, pages in split(count).items())
-
-    useful = limits.max_num_seqs * limits.pages(limits.max_model_len)
-    if config.enable_prefix_caching:
-        useful = max(useful, limits.pages(MAX_CACHED_TOKENS))
-    useful = min(useful, (2**31 - 1) // limits.page_size)  # slots are int32
-    affordable = bisect.bisect_right(range(1, useful + 1), budget, key=cost)
+    split, cost = partial(_split, config, limits, sizes), partial(_cost, config, limits, sizes)
+    affordable = affordable_pages(config, limits, sizes, budget)
     count = control.minimum(config.num_gpu_blocks_override or affordable)
 
     length = limits.max_model_len
@@ -94,6 +101,28 @@ def plan_cache(
             "%s, so it is shortened to %d. For more, %s.", problem, room, _more_room(config)
         )
     return replace(limits, max_model_len=room), split(count)
+
+
+def affordable_pages(config: EngineConfig, limits: Limits, sizes: Counter, budget: int) -> int:
+    """The pages of full attention that the budget pays for, up to as many as can be used."""
+    useful = limits.max_num_seqs * limits.pages(limits.max_model_len)
+    if config.enable_prefix_caching:
+        useful = max(useful, limits.pages(MAX_CACHED_TOKENS))
+    useful = min(useful, (2**31 - 1) // limits.page_size)  # slots are int32
+    cost = partial(_cost, config, limits, sizes)
+    return bisect.bisect_right(range(1, useful + 1), budget, key=cost)
+
+
+def _split(
+    config: EngineConfig, limits: Limits, sizes: Counter, count: int
+) -> dict[int | None, int]:
+    caching = config.enable_prefix_caching
+    return {window: _group_pages(count, window, limits, caching) for window in sizes}
+
+
+def _cost(config: EngineConfig, limits: Limits, sizes: Counter, count: int) -> int:
+    pages = _split(config, limits, sizes, count)
+    return sum(sizes[window] * pages[window] for window in sizes)
 
 
 def _group_pages(count: int, window: int | None, limits: Limits, prefix_caching: bool) -> int:

@@ -41,17 +41,20 @@ def load_model(
     hf_config = read_config(folder, config.hf_overrides)
     architecture = describe(hf_config, config.max_model_len)
     dtype = choose_dtype(config.dtype, hf_config, device)
-    with _refusals():
+    with refusals():
         backend_options["emulate_activations"] = config.emulate_activations
         backend = Backend(device, dtype, config.moe_backend, triton, **backend_options)
+        if not any(folder.glob("*.safetensors")):  # otherwise the experts give the fuller answer
+            backend.check_wanted()
     if config.load_format != "dummy":
         folder = hub.locate(config.model, weights=True, **where)
 
     started, first = time.perf_counter(), ranks.attention.rank == 0
     weights = open_weights(config, folder, hf_config, dtype, device)
     build = Builder(architecture, weights, backend, ranks, config.enable_expert_parallel)
-    with _refusals():
-        model = _build(build, architecture, show_progress=first)
+    with refusals():
+        model = build_model(build, architecture, show_progress=first)
+        backend.check_wanted()
     if first:
         logger.info(
             "Loaded %s in %.1f s: %.2f GiB of weights%s, computing in %s on %s",
@@ -79,7 +82,7 @@ def choose_dtype(asked: str, hf_config: Mapping[str, Any], device: torch.device)
     return torch.bfloat16 if has_bfloat16 else torch.float16
 
 
-def _build(build: Builder, architecture: Architecture, show_progress: bool) -> Model:
+def build_model(build: Builder, architecture: Architecture, show_progress: bool) -> Model:
     count = len(architecture.layers)
     for draft in range(count, count + architecture.num_draft_layers):
         build.weights.skip(f"model.layers.{draft}.")
@@ -89,7 +92,7 @@ def _build(build: Builder, architecture: Architecture, show_progress: bool) -> M
 
 
 @contextmanager
-def _refusals() -> Iterator[None]:
+def refusals() -> Iterator[None]:
     try:
         yield
     except KernelError as error:

@@ -91,3 +91,14 @@ def test_every_small_step_has_a_graph_that_holds_it(rows, budget):
             assert num_tokens <= shape.num_tokens <= largest.num_tokens
             assert num_seqs <= shape.num_seqs <= rows
             assert shape in small or num_tokens > max(512, num_seqs)
+
+
+@pytest.mark.parametrize(("available", "expected"), [(100, 100 - 8 - 3), (118, 108 - 10 - 3)])
+def test_on_unified_memory_the_file_cache_counts_as_free(monkeypatch, available, expected):
+    card = SimpleNamespace(uuid="a", is_integrated=True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (GIB, 120 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 10 * GIB)
+    host = SimpleNamespace(available=available * GIB)
+    monkeypatch.setattr(sizing.psutil, "virtual_memory", lambda: host)
+    assert sizing.gpu_budget(torch.device("cuda"), 0.9, 2 * GIB, Control()) == expected * GIB

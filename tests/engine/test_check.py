@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from nibble.engine import check as checking
+from nibble.engine.check import check
+from nibble.engine.trials import Sizes
+from nibble.kernels.backend import Backend
+from nibble.kernels.reference import matmul
+from nibble.kernels.weight import Format
+
+SMALL = Sizes(hidden=128, width=128, num_experts=4, top_k=2, context=16)
+
+
+def report(*arguments):
+    lines = []
+    return check(lines.append, *arguments), "\n".join(lines)
+
+
+def on_cpu():
+    return Backend(torch.device("cpu"), torch.bfloat16)
+
+
+def test_on_a_cpu_it_gives_versions_the_reference_and_why_nothing_else_ran():
+    passed, text = report(on_cpu(), SMALL)
+    assert passed and f"torch {torch.__version__}" in text and "Triton 3." in text
+    assert text.count("| ok |") == 4 * len(Format)
+    assert "- dequant: it needs a GPU" in text
+
+
+@pytest.mark.parametrize(
+    ("spoil", "row"),
+    [
+        (lambda y: y.flip(1), "FAILED: the limit is 0.03"),
+        (lambda y: y.no, "FAILED: AttributeError"),
+    ],
+)
+def test_a_wrong_kernel_gets_its_own_rows_and_fails_the_check(monkeypatch, spoil, row):
+    right = matmul.Linear.__call__
+    monkeypatch.setattr(
+        matmul.Linear,
+        "__call__",
+        lambda self, x: spoil(right(self, x)) if x.dtype == torch.bfloat16 else right(self, x),
+    )
+    passed, text = report(on_cpu(), SMALL)
+    assert not passed and text.count(row) == text.count("| ok |") == 2 * len(Format)
+
+
+@pytest.mark.gpu
+def test_every_kernel_of_this_gpu_agrees_and_is_timed(monkeypatch):
+    monkeypatch.setitem(checking._SCHEMES, "dequant", checking._SCHEMES["dequant"][:1])
+    passed, text = report()
+    assert passed and "| dequant | experts nvfp4 w4a16 | 1024 |" in text, text

@@ -1,0 +1,177 @@
+import argparse
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+from nibble.engine.checkpoint import hub
+from nibble.engine.config import EngineConfig
+from nibble.engine.errors import ConfigError
+from nibble.engine.explain import explain
+from nibble.engine.parallel.group import Group, Ranks
+from nibble.kernels.machine import profile
+from nibble.server.explain import run
+from tests.engine.forward import load
+from tests.support import shared
+
+QWEN = {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 4,
+    "hidden_size": 256,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 96,
+    "vocab_size": 1000,
+    "head_dim": 32,
+}
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+
+
+@pytest.fixture
+def ask(capsys):
+    def ask(model, flags, text=False):
+        arguments = [str(model), *flags.split(), *["--json"] * (not text)]
+        assert run(argparse.ArgumentParser(), arguments) == 0
+        out = capsys.readouterr().out
+        return out if text else json.loads(out)
+
+    return ask
+
+
+def write(folder, **config):
+    (folder / "config.json").write_text(json.dumps(QWEN | config))
+    return folder
+
+
+def summary(answer):
+    return [
+        (
+            e["scheme"],
+            e["kernel"],
+            {k: [r["cause"] for r in v] for k, v in e["passed_over"].items()},
+        )
+        for e in answer["moe"]
+    ]
+
+
+def loaded_bytes(folder, size, triton, **options):
+    groups = (Group(rank, size) for rank in range(size))
+    options |= {"dtype": torch.float16, "triton": triton}
+    return [load(folder, ranks=Ranks(g, g), **options).weight_bytes for g in groups]
+
+
+def planned_bytes(folder, size, card, **options):
+    config = EngineConfig(str(folder), dtype="float16", tensor_parallel_size=size, **options)
+    return [rank.weight_bytes for rank in explain(config, profile(card)).ranks]
+
+
+@pytest.mark.parametrize("card", ["h100", "cpu"])
+@pytest.mark.parametrize(
+    "options", [{}, {"quantization": "mxfp4"}, {"enable_expert_parallel": True}], ids=str
+)
+def test_the_bytes_of_each_rank_are_those_that_the_loader_holds(tmp_path, card, options):
+    write(tmp_path, quantization_config=None if "quantization" in options else NVFP4)
+    held = loaded_bytes(tmp_path, 3, card != "cpu", load_format="dummy", **options)
+    assert planned_bytes(tmp_path, 3, card, **options) == held
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "deepseek_v3-ct-w4a16_g32",
+        "gpt_oss-openai-mxfp4",
+        "kimi_k25-quark-mxfp4",
+        "mixtral-awq-int4",
+        "mixtral-gptq-int4_asym_actorder",
+        "mixtral-gptq-int8",
+        "qwen3_moe-ct-w4a16",
+        "qwen3_moe-modelopt-mixed",
+    ],
+)
+def test_the_bytes_agree_with_the_exporters_real_files(name):
+    folder = shared("checkpoints", name)
+    held = loaded_bytes(folder, 2, True)
+    assert planned_bytes(folder, 2, "h100") == pytest.approx(held, rel=0.01)
+
+
+def test_tensors_overrule_the_config_where_they_are_at_hand(ask, tmp_path):
+    folder = shared("checkpoints", "qwen3_moe-modelopt-nvfp4_no_input_scale")
+    expected = [("nvfp4 w4a16", "dequant", {"native": ["checkpoint"]})]
+    assert summary(ask(folder, "--gpu b200")) == expected
+    for path in folder.glob("*config.json"):
+        shutil.copy(path, tmp_path)
+    assert summary(ask(tmp_path, "--gpu b200")) == [("nvfp4 w4a4", "native", {})]
+
+
+def test_schemes_come_commonest_first(ask, tmp_path):
+    algorithms = ["FP8", "NVFP4", "NVFP4", "NVFP4"]
+    layers = {f"model.layers.{i}.mlp.experts": {"quant_algo": a} for i, a in enumerate(algorithms)}
+    mixed = NVFP4 | {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    answer = ask(write(tmp_path, quantization_config=mixed), "--gpu h100 -tp 4")
+    assert summary(answer) == [
+        ("nvfp4 w4a4", "dequant", {"native": ["hardware"]}),
+        ("fp8 w8a8", "dequant", {"native": ["hardware", "checkpoint"]}),
+    ]
+    assert len(answer["ranks"]) == 4 and answer["fits"] is True
+
+
+def test_a_model_that_does_not_fit_is_an_answer_and_no_error(ask, tmp_path):
+    write(tmp_path, num_experts=512, hidden_size=4096, moe_intermediate_size=2048)  # 96 GiB
+    assert ask(tmp_path, "--gpu h100")["fits"] is False
+    assert "does not fit" in ask(tmp_path, "--gpu h100", text=True)
+    assert ask(tmp_path, "--gpu h100 -tp 2")["fits"] is True
+    assert ask(tmp_path, "--gpu h100 --quantization int4")["fits"] is True
+    assert ask(tmp_path, "--gpu h100 -tp 2 --gpu-memory-utilization 0.5")["fits"] is False
+
+
+def test_only_a_context_that_was_asked_for_must_fit_whole(ask, tmp_path):
+    write(tmp_path, max_position_embeddings=32768)
+    flags = "--gpu h100 --kv-cache-memory-bytes 2097152"  # a token takes 2 KiB
+    assert "shortened from 32,768 to about 1,024" in ask(tmp_path, flags, text=True)
+    assert ask(tmp_path, f"{flags} --max-model-len 1024")["fits"] is True
+    assert ask(tmp_path, f"{flags} --max-model-len 1025")["fits"] is False
+
+
+def test_unified_memory_keeps_a_reserve_for_the_host(tmp_path):
+    config, thor = EngineConfig(str(write(tmp_path)), gpu_memory_utilization=1.0), profile("thor")
+    discrete = replace(thor, gpu=replace(thor.gpu, unified=False))
+    shared_room, room = (explain(config, m).ranks[0].kv_cache_bytes for m in (thor, discrete))
+    assert room - shared_room == 8 << 30
+
+
+def test_a_kernel_that_cannot_work_is_an_error_with_every_reason(ask, tmp_path):
+    with pytest.raises(ConfigError, match=r"native cannot run.*\[hardware\].*\[checkpoint\]"):
+        ask(write(tmp_path), "--gpu h100 --moe-backend native")
+
+
+def test_no_weights_are_downloaded(ask, tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(hub, "_from_hugging_face", lambda *a: asked.extend(a[3]) or tmp_path)
+    write(tmp_path)
+    assert ask("some/model", "")["served"]
+    assert asked and not any("safetensors" in pattern for pattern in asked)
+
+
+def test_a_family_that_is_not_served_still_gets_kernels_and_reasons(ask, tmp_path):
+    write(tmp_path, model_type="novel_moe", quantization_config=NVFP4)
+    answer = ask(tmp_path, "--gpu mi350x")
+    reasons = {"aiter": ["checkpoint"], "native": ["hardware"]}
+    assert summary(answer) == [("nvfp4 w4a4", "dequant", reasons)]
+    assert (answer["served"], answer["ranks"], answer["fits"]) == (False, [], None)
+    assert "not served yet" in ask(tmp_path, "--gpu mi350x", text=True)
+
+
+def test_every_published_config_is_explained(ask):
+    for folder in shared("published").glob("*/"):
+        answer = ask(folder, "--gpu b200")
+        w4a4 = answer["moe"][0]["scheme"] == "nvfp4 w4a4"
+        assert answer["moe"][0]["kernel"] == ("native" if w4a4 else "dequant"), folder
+        assert ("nvfp4" in answer["moe"][0]["scheme"]) == ("NVFP4" in folder.name), folder
+
+
+def test_nemotron_lightning_on_thor_has_the_one_cause_checkpoint(ask):
+    folder = shared("published", "nvidia--NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4")
+    expected = [("nvfp4 w4a16", "dequant", {"native": ["checkpoint"]})]
+    assert summary(ask(folder, "--gpu thor")) == expected
