@@ -94,12 +94,17 @@ async def _hang_up(receive: Receive) -> None:
 
 
 def check_size(prompt: Prepared, size_so_far: int = 0) -> int:
-    """Each choice takes its own copy of its prompt and its options to the engine."""
+    """Each choice takes a copy of its prompt and options to the engine, and may bring scores back.
+    Returns the request's size with this prompt."""
     sampling = prompt.choices[0]
-    size = len(prompt.prompt_token_ids) + len(sampling.logit_bias) + len(sampling.stop_token_ids)
+    size = len(prompt.prompt_token_ids) * (1 + (sampling.prompt_logprobs or 0))
+    size += len(sampling.logit_bias) + len(sampling.stop_token_ids)
     size += len(sampling.grammar.source) // 16 if sampling.grammar else 0
     size = size_so_far + size * len(prompt.choices)
     if size > MAX_PROMPT_TOKENS:
-        message = f"prompts times n come to over {MAX_PROMPT_TOKENS} tokens: split the request"
+        message = (
+            f"the prompts, with their logprobs and times n, are over {MAX_PROMPT_TOKENS} tokens: "
+            "split the request"
+        )
         raise RequestError(message, "n")
     return size

@@ -45,7 +45,7 @@ def create_app(client: Client, config: ServerConfig) -> FastAPI:
         _add_post(app, service, path, schema, handler)
     status.add_routes(app, service)
     app.add_exception_handler(HTTPException, _no_such_route)
-    app.add_middleware(Gate, config.api_key)
+    app.add_middleware(Gate, api_keys=config.api_key)
     app.add_middleware(  # outside the gate: a browser's preflight carries no key
         CORSMiddleware,
         allow_origins=config.allowed_origins,

@@ -18,7 +18,7 @@ _SCALES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G
 
 def size(text: str) -> int:
     """A count of at least 1. As in vLLM, 32k is 32,000 and 32K is 32,768."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text.strip())
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text.strip().replace("_", ""))
     value = round(float(match[1]) * _SCALES[match[2]]) if match else 0
     if not match or value < 1 or ("." in text and not match[2]):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive count such as 4096 or 32K")
@@ -96,11 +96,16 @@ def read_options(name: str) -> dict[str, Any]:
             )
         path = presets()[name.removesuffix(".yaml")]
     try:
-        options = yaml.safe_load(path.read_bytes()) or {}  # from bytes, YAML honours any BOM
+        content = path.read_bytes()  # from bytes, YAML honours any BOM
+        options = yaml.safe_load(content) or {}
+        as_written = yaml.load(content, yaml.BaseLoader)
     except (OSError, yaml.YAMLError) as error:
         raise ConfigError(f"--config {name} cannot be read: {error}") from None
     if not isinstance(options, dict):
         raise ConfigError(f"--config {name} must hold lines such as `max-model-len: 8192`.")
+    for key, value in options.items():  # or the revision 0123 would be 83, and the name 3.10 be 3.1
+        if not isinstance(value, bool | dict | None):
+            options[key] = as_written.get(key, value)
     return {"--" + str(key).lstrip("-").replace("_", "-"): value for key, value in options.items()}
 
 

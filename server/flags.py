@@ -48,6 +48,8 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Launch:
     warnings = foreign_flags.settle(given)
     _lay_over_model_config(given)
     given.setdefault("served_model_name", [given["model"]])
+    if "host" not in given and os.environ.get("NIBBLE_HOST"):  # a container's default
+        given["host"] = os.environ["NIBBLE_HOST"]
     if "api_key" not in given and os.environ.get("VLLM_API_KEY"):
         given["api_key"] = [os.environ["VLLM_API_KEY"]]
     if "" in given.get("api_key", ()):  # most often a variable that was never set
@@ -172,7 +174,7 @@ def _chat(parser: argparse.ArgumentParser) -> None:
 def _http(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("HTTP").add_argument
     seconds = between(0, kind=float)
-    add("--host", help=f"default {ServerConfig.host}; 0.0.0.0 serves other machines")
+    add("--host", help=f"default $NIBBLE_HOST or {ServerConfig.host}; 0.0.0.0 serves other hosts")
     add("--port", type=between(0, 65535), help=f"default {ServerConfig.port}; 0 picks a free one")
     add("--served-model-name", nargs="+", metavar="NAME", help="default MODEL")
     add("--api-key", nargs="+", metavar="KEY", help="default $VLLM_API_KEY")

@@ -8,10 +8,12 @@ import os
 import resource
 import signal
 import socket
+import ssl
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
@@ -88,8 +90,13 @@ def _address_errors(config: ServerConfig) -> Iterator[None]:
 
 
 def _check_certificates(config: ServerConfig) -> None:
+    """uvicorn would only read them once the model has loaded."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        _uvicorn_config(lambda: None, config).load()
+        if config.ssl_certfile:
+            context.load_cert_chain(config.ssl_certfile, config.ssl_keyfile)
+        if config.ssl_ca_certs:
+            context.load_verify_locations(config.ssl_ca_certs)
     except OSError as error:
         message = f"--ssl-certfile, --ssl-keyfile or --ssl-ca-certs cannot be loaded: {error}"
         raise ConfigError(message) from None
@@ -101,33 +108,27 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
-def _uvicorn_config(make_app: object, config: ServerConfig) -> uvicorn.Config:
-    assert callable(make_app)
-    for name in ("uvicorn.error", "uvicorn.access"):
-        logging.getLogger(name).handlers = list(logging.getLogger("nibble").handlers)
+def _uvicorn_config(app: Callable[..., Any], config: ServerConfig) -> uvicorn.Config:
     settings = uvicorn.Config(
-        make_app,
-        factory=True,
-        interface="asgi3",
+        app,
         lifespan="on",
         ws="none",
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         root_path=config.root_path.rstrip("/"),
         log_config=None,
-        access_log=not config.disable_uvicorn_access_log,
         log_level=config.uvicorn_log_level,
         ssl_keyfile=config.ssl_keyfile,
         ssl_certfile=config.ssl_certfile,
         ssl_ca_certs=config.ssl_ca_certs,
         ssl_cert_reqs=config.ssl_cert_reqs,
     )
-    logging.getLogger("uvicorn.error").setLevel(max(logging.WARNING, _level(config)))
+    errors, requests = logging.getLogger("uvicorn.error"), logging.getLogger("uvicorn.access")
+    errors.handlers = requests.handlers = list(logging.getLogger("nibble").handlers)
+    requests.disabled = config.disable_uvicorn_access_log
+    if errors.level == logging.INFO:  # at which it narrates its own start and stop
+        errors.setLevel(logging.WARNING)
     return settings
-
-
-def _level(config: ServerConfig) -> int:
-    return logging.getLevelNamesMapping().get(config.uvicorn_log_level.upper(), logging.DEBUG)
 
 
 class Server(uvicorn.Server):
@@ -136,8 +137,7 @@ class Server(uvicorn.Server):
     def __init__(self, client: Client, config: ServerConfig) -> None:
         from nibble.server.app import create_app
 
-        app = create_app(client, config)
-        super().__init__(_uvicorn_config(lambda: app, config))
+        super().__init__(_uvicorn_config(create_app(client, config), config))
         self._client, self._options = client, config
         self._hurry = False
 
@@ -155,7 +155,7 @@ class Server(uvicorn.Server):
         return await super().on_tick(counter) or self._client.failure is not None
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self._hurry = self.should_exit and sig == signal.SIGINT
+        self._hurry |= self.should_exit and sig == signal.SIGINT
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -36,7 +36,7 @@ class BlocksAnswer(Answer):
         prompt, turn = prepare(service, chat)
         super().__init__(service, [prompt], chat.stream)
         self.key = uuid.uuid4().hex
-        self.model = chat.model or service.names[0]
+        self.model = service.names[0]
         self.blocks: list[Block] = []
         self.latest: Delta | None = None
         self._parser = turn.parser()

@@ -37,7 +37,7 @@ class ChoicesAnswer(Answer):
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if request.stream else self.whole_object,
             "created": int(time.time()),
-            "model": request.model or service.names[0],
+            "model": service.names[0],
         }
         self._frame_head = f'data: {encode(self._head)[:-1]},"choices":['
 

@@ -65,14 +65,12 @@ def respond(service: Service, request: ResponsesRequest) -> "ResponseAnswer":
         json.dumps([request.tools, request.tool_choice, request.text.format], allow_nan=False)
     except ValueError:
         raise RequestError("tools and text cannot hold NaN or infinity", "tools") from None
-    choice, form = request.tool_choice, request.text.format
-    if isinstance(choice, dict):
-        choice = {"type": choice.get("type"), "function": {"name": choice.get("name")}}
+    form = request.text.format
     chat = request.shared() | {
         "messages": _messages(request),
         "max_tokens": request.max_output_tokens,
         "tools": [_as_function(tool) for tool in request.tools] or None,
-        "tool_choice": None if choice == "auto" else choice,
+        "tool_choice": _as_tool_choice(request.tool_choice),
         "parallel_tool_calls": request.parallel_tool_calls,
         "reasoning_effort": request.reasoning.effort,
         "response_format": {"type": form.get("type"), "json_schema": form},
@@ -84,6 +82,15 @@ def respond(service: Service, request: ResponsesRequest) -> "ResponseAnswer":
 def _as_function(tool: Json) -> Json:
     keys = ("name", "description", "parameters", "strict")
     return {"type": "function", "function": {k: tool[k] for k in keys if tool.get(k) is not None}}
+
+
+def _as_tool_choice(choice: str | Json) -> str | Json:
+    if isinstance(choice, str):
+        return choice
+    if not isinstance(allowed := choice.get("tools"), list):
+        return _as_function(choice)
+    tools = [_as_function(tool) for tool in allowed if isinstance(tool, dict)]
+    return {"allowed_tools": {"mode": choice.get("mode"), "tools": tools}}
 
 
 def _messages(request: ResponsesRequest) -> list[Json]:

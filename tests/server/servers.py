@@ -140,7 +140,8 @@ def stub_server(folder, engine_options=None, **options):
         served.thread = threading.Thread(target=served.server.run, args=([sock],), daemon=True)
         served.thread.start()
         try:
-            until(lambda: served.server.started)
+            until(lambda: served.server.started or not served.thread.is_alive())
+            assert served.server.started
             yield served
         finally:
             served.http.close()

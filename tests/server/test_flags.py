@@ -18,7 +18,8 @@ def parse(line):
 
 
 @pytest.fixture(autouse=True)
-def no_key_from_outside(monkeypatch):
+def no_defaults_from_outside(monkeypatch):
+    monkeypatch.delenv("NIBBLE_HOST", raising=False)
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
 
 
@@ -144,7 +145,7 @@ def test_a_config_file_is_read_however_it_was_saved_and_flags_outrank_it(tmp_pat
         "enforce-eager: true",
         "enable-prefix-caching: false",
         "enable-lora: false",
-        "served-model-name: [café, two]",
+        "served-model-name: [café, 3.10]",
         "hf-overrides: {rope_theta: 5}",
         "swap-space: 4",
         "revision:",
@@ -159,7 +160,7 @@ def test_a_config_file_is_read_however_it_was_saved_and_flags_outrank_it(tmp_pat
         enable_prefix_caching=False,
         hf_overrides={"rope_theta": 5},
     )
-    assert (launch.server.port, launch.server.served_model_name) == (9, ["café", "two"])
+    assert (launch.server.port, launch.server.served_model_name) == (9, ["café", "3.10"])
     assert len(launch.warnings) == 1
     assert parse(f"typed --config {path} --no-enforce-eager").engine == dataclasses.replace(
         launch.engine, model="typed", enforce_eager=False
@@ -185,6 +186,11 @@ def test_the_api_key_may_come_from_vllms_variable(monkeypatch):
         ["a", "b"],
     ]
     assert "outer" not in repr(parse("m"))
+
+
+def test_the_default_host_may_come_from_a_variable(monkeypatch):
+    monkeypatch.setenv("NIBBLE_HOST", "::1")
+    assert [parse(line).server.host for line in ("m", "m --host localhost")] == ["::1", "localhost"]
 
 
 def test_help_imports_nothing_heavy():

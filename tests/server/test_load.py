@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 from nibble.engine.protocol import Load, Report
+from nibble.server.job import Waker
 from tests.server.servers import HI, frames, read_all, until
 
 ROUTES = {
@@ -54,6 +55,16 @@ def test_many_streams_at_once_each_get_their_own_tokens(served):
     assert texts == [prompt * 20 for prompt in prompts]
 
 
+def test_one_step_wakes_the_event_loop_once_for_all_streams(served, monkeypatch):
+    socks, wakes, wake = [held(served, stream=True) for _ in range(20)], [], Waker._wake
+    monkeypatch.setattr(Waker, "_wake", lambda waker: wakes.append(len(waker.due)) or wake(waker))
+    served.engine.inject(Report(Load(), tokens={id_: [65] for id_ in served.engine.open}))
+    for sock in socks:
+        with sock:
+            assert sock.recv(12) == b"HTTP/1.1 200"
+    assert wakes == [20]
+
+
 def test_a_stalled_reader_delays_no_one_and_later_gets_its_tokens_merged(serve):
     served = serve({"max_model_len": 2**20})
     served.engine.reply = lambda request: itertools.repeat(120)
@@ -93,8 +104,10 @@ def test_a_body_of_too_many_values_is_refused_unparsed(served, items):
 
 
 def test_choices_cannot_multiply_a_long_prompt_without_bound(serve):
-    response = serve({"max_model_len": 2**20}).complete([1] * 40_000, n=128)
-    assert response.status_code == 400 and "split the request" in response.text
+    served = serve({"max_model_len": 2**20})
+    for body in ({"n": 128}, {"n": 8, "echo": True, "logprobs": 20}):
+        response = served.complete([1] * 40_000, **body)
+        assert response.status_code == 400 and "split the request" in response.text
 
 
 def test_large_prompts_hold_up_only_each_other_and_share_a_budget(serve, monkeypatch):

@@ -79,8 +79,10 @@ def test_a_text_format_or_a_named_tool_becomes_a_grammar(served):
     served.post("/v1/responses", input="Hi", text={"format": form})
     named = {"type": "function", "name": "weather"}
     served.post("/v1/responses", input="Hi", tools=TOOLS, tool_choice=named)
-    first, second = (request.sampling.grammar.source for request in served.engine.requests)
-    assert "marked" in first and "weather" in second
+    allowed = {"type": "allowed_tools", "mode": "required", "tools": [named]}
+    served.post("/v1/responses", input="Hi", tools=TOOLS, tool_choice=allowed)
+    first, second, third = (request.sampling.grammar.source for request in served.engine.requests)
+    assert "marked" in first and "weather" in second and "weather" in third
 
 
 def test_a_failure_inside_a_stream_raises_in_the_sdk(served):
