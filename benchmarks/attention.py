@@ -16,6 +16,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -23,11 +24,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nibble.kernels.backend import Backend
+from nibble.kernels import norm, routing
+from nibble.kernels.attention import paged
+from nibble.kernels.reference import attention as paged_twin
+from nibble.kernels.reference import norm as norm_twin
+from nibble.kernels.reference import routing as routing_twin
 from nibble.kernels.specs import Attention, CacheSpec, Paging, Rotary, Router
 
 DEVICE, DTYPE = torch.device("cuda"), torch.bfloat16
-OURS, TWIN = Backend(DEVICE, DTYPE), Backend(DEVICE, DTYPE, triton=False)
 PAGE_SIZE = 16
 FLUSH_BYTES = 256 << 20
 ERROR_LIMIT = 0.015
@@ -125,10 +129,10 @@ class Step:
         self.q, self.k, self.v = projected.split([model.heads, kv_heads, kv_heads], 1)
         self.cache = randn(*model.cache.shape(table.numel(), PAGE_SIZE))
 
-    def run(self, cache: Tensor, backend: Backend = OURS) -> Tensor:
+    def run(self, cache: Tensor, module: ModuleType = paged) -> Tensor:
         if self.model.cache.latent:
-            return backend.attend_latent(self.q, self.k[:, 0], cache, self.paging, self.spec)
-        return backend.attend(self.q, self.k, self.v, cache, self.paging, self.spec)
+            return module.attend_latent(self.q, self.k[:, 0], cache, self.paging, self.spec)
+        return module.attend(self.q, self.k, self.v, cache, self.paging, self.spec)
 
     def peer_microseconds(self, peer: SDPBackend) -> float | None:
         kv_heads, dim = self.model.cache.num_heads, self.model.cache.head_dim
@@ -185,7 +189,7 @@ def flash3() -> Callable[..., Tensor] | None:
 
 def attention_row(model: Model, count: int, length: int, decode: bool) -> Row:
     step = Step(model, count, length, decode)
-    error = checked_error(step.run(step.cache), step.run(step.cache.clone(), TWIN))
+    error = checked_error(step.run(step.cache), step.run(step.cache.clone(), paged_twin))
     time = microseconds(step.run, copies(step.cache))
     row: Row = {"us": time, "error": error}
     if decode:
@@ -200,18 +204,21 @@ def attention_row(model: Model, count: int, length: int, decode: bool) -> Row:
 
 def norm_row(tokens: int, hidden: int) -> Row:
     x, residual, weight = randn(tokens, hidden), randn(tokens, hidden), randn(hidden)
-    error = checked_error(*(b.rms_norm(x, weight, 1e-6, residual.clone()) for b in (OURS, TWIN)))
-    time = microseconds(lambda total: OURS.rms_norm(x, weight, 1e-6, total), copies(residual))
+    results = (module.rms_norm(x, weight, 1e-6, residual.clone()) for module in (norm, norm_twin))
+    error = checked_error(*results)
+    time = microseconds(lambda total: norm.rms_norm(x, weight, 1e-6, total), copies(residual))
     return {"us": time, "error": error, "gb_per_s": 4 * x.nbytes / time / 1e3}
 
 
 def route_row(tokens: int, hidden: int, experts: int, top_k: int) -> Row:
     x, router = randn(tokens, hidden), Router(randn(experts, hidden) / hidden**0.5, top_k)
     # Compared as a weight for every expert, since near ties may come in either order.
-    picks = (backend.route(x, router) for backend in (OURS, TWIN))
+    picks = (module.route(x, router) for module in (routing, routing_twin))
     zeros = torch.zeros(tokens, experts, device=DEVICE)
     error = checked_error(*(zeros.scatter(1, ids.long(), weights) for ids, weights in picks))
-    time = microseconds(lambda w: OURS.route(x, replace(router, weight=w)), copies(router.weight))
+    time = microseconds(
+        lambda w: routing.route(x, replace(router, weight=w)), copies(router.weight)
+    )
     return {"us": time, "error": error}
 
 
