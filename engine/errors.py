@@ -23,3 +23,11 @@ class RequestError(NibbleError, ValueError):
 
 class EngineError(NibbleError, RuntimeError):
     """The engine did not start, or has stopped."""
+
+
+class KernelFault(EngineError):
+    """A kernel failed its self-check. The ranks' supervisor restarts them without it."""
+
+    def __init__(self, kernel: str, message: str) -> None:
+        super().__init__(message)
+        self.kernel = kernel

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from nibble.engine import log
 from nibble.engine.channel import Channel
 from nibble.engine.config import EngineConfig
-from nibble.engine.errors import NibbleError
+from nibble.engine.errors import KernelFault, NibbleError
 from nibble.engine.parallel.control import Control
 from nibble.engine.parallel.messages import Fault, Launch, Pulse
 from nibble.engine.parallel.watch import PULSE_SECONDS
@@ -35,7 +35,9 @@ def start_engine(config: EngineConfig, control: Control, launch: Launch) -> Any:
     from nibble.engine.parallel.setup import set_up_rank
 
     config, ranks, device = set_up_rank(config, control, launch.address, launch.first_address)
-    return Engine(fetch_model(config, control), ranks, control, device)
+    return Engine(
+        fetch_model(config, control), ranks, control, device, failed_kernels=launch.failed_kernels
+    )
 
 
 def main(start: Callable[[EngineConfig, Control, Launch], Any] = start_engine) -> NoReturn:
@@ -50,7 +52,7 @@ def main(start: Callable[[EngineConfig, Control, Launch], Any] = start_engine) -
     log.configure(launch.rank, launch.log_level)
     config = EngineConfig(**json.loads(launch.config_json))
     peers = [Channel.inherit(descriptor) for descriptor in launch.peer_descriptors]
-    control = Control(launch.rank, config.tensor_parallel_size, peers)
+    control = Control(launch.rank, config.tensor_parallel_size, peers, lifeline)
     client = None if launch.client_descriptor is None else Channel.inherit(launch.client_descriptor)
     pulse = threading.Thread(target=_pulse, args=(lifeline, control), daemon=True)
     pulse.start()
@@ -98,7 +100,8 @@ def _place() -> str:
 def _fault(error: BaseException, control: Control, doing: str) -> Fault:
     who, text = f"rank {control.rank}", _printable(str(error).strip())
     if isinstance(error, NibbleError):
-        return Fault(f"{who}: {text}" if control.size > 1 else text)
+        kernel = error.kernel if isinstance(error, KernelFault) else None
+        return Fault(f"{who}: {text}" if control.size > 1 else text, kernel=kernel)
     summary = ": ".join([type(error).__name__, *text.splitlines()[:1]])
     # Each allocator has its own words, and most raise a plain RuntimeError.
     signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "_alloc_failed")

@@ -18,7 +18,9 @@ def check_kernels(backend: Backend, max_tokens: int, control: Control) -> None:
     check = backend.self_check
     for kernel in check.kernels:
         started = time.perf_counter()
+        control.suspect(kernel, check.advice(kernel))
         error = check.verify(kernel, max_tokens)
+        control.suspect(None)
         logger.info(
             "Checked %s (%s) against the reference in %.1f s: the largest error is %.1e",
             kernel,

@@ -3,6 +3,7 @@
 import gc
 import logging
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from nibble.engine.core.constraints import Constraints, MakeMatcher
 from nibble.engine.core.runner import Launched
 from nibble.engine.core.scheduler import Plan, Scheduler
 from nibble.engine.core.startup import start_runner
+from nibble.engine.errors import KernelFault
 from nibble.engine.models.loader import load_model
 from nibble.engine.parallel.control import Control
 from nibble.engine.parallel.group import Ranks
 from nibble.engine.protocol import Abort, Ready, Report, ResetPrefixCache, Submit, Vocabulary
 from nibble.engine.sampling.grammar import Grammars
+from nibble.kernels.self_check import KernelFailure
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +37,14 @@ class Engine:
         control: Control,
         device: torch.device,
         make_matcher: MakeMatcher | None = None,
+        failed_kernels: Mapping[str, str] | None = None,
     ) -> None:
         started = time.perf_counter()
-        model = load_model(config, ranks, device, checking=True)
-        self.runner = start_runner(config, model, ranks, control)
+        try:
+            model = load_model(config, ranks, device, failed=failed_kernels, checking=True)
+            self.runner = start_runner(config, model, ranks, control)
+        except KernelFailure as failure:
+            raise KernelFault(failure.kernel, str(failure)) from failure
         limits, num_pages = self.runner.limits, self.runner.num_pages
         self.scheduler = Scheduler(limits, num_pages, config.enable_prefix_caching)
         self.ready = Ready(

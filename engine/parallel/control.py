@@ -6,15 +6,23 @@ from typing import Any
 
 from nibble.engine import wire
 from nibble.engine.channel import Channel
+from nibble.engine.parallel.messages import Suspect
 
 
 class Control:
     """The default is one rank. `peers` leads to ranks 1, 2... on rank 0, and else to rank 0."""
 
-    def __init__(self, rank: int = 0, size: int = 1, peers: Sequence[Channel] = ()) -> None:
+    def __init__(
+        self,
+        rank: int = 0,
+        size: int = 1,
+        peers: Sequence[Channel] = (),
+        supervisor: Channel | None = None,
+    ) -> None:
         self.rank = rank
         self.size = size
         self._peers = peers
+        self._supervisor = supervisor
         self._depth = 0
         self._marks = 0
 
@@ -51,6 +59,11 @@ class Control:
         finally:
             self._depth -= 1
             self._marks += 1
+
+    def suspect(self, kernel: str | None, advice: str = "") -> None:
+        """Blame this kernel, or none, if the rank dies: on ROCm a bad address aborts a process."""
+        if self._supervisor:
+            self._supervisor.send(Suspect(kernel, advice))
 
     @property
     def task(self) -> int | None:

@@ -18,6 +18,7 @@ class Launch:
     peer_descriptors: list[int]
     address: str  # this host's, as the others reach it
     first_address: str  # that of rank 0's host
+    failed_kernels: dict[str, str]  # in earlier starts, and how
 
 
 @message
@@ -36,6 +37,16 @@ class Fault:
     reason: str
     # Set for an unforeseen exception, which may be a mere echo of another rank's death.
     traceback: str | None = None
+    kernel: str | None = None  # the one to blame; the ranks can start again without it
+
+
+@message
+@dataclass(frozen=True)
+class Suspect:
+    """Until the next of these, the rank's death is this kernel's fault."""
+
+    kernel: str | None
+    advice: str = ""
 
 
 @message
@@ -60,3 +71,11 @@ class Stop:
     """The first host's last word to the others."""
 
     failure: str | None
+
+
+@message
+@dataclass(frozen=True)
+class Restart:
+    """Instead of Stop: all hosts join again, and start new ranks that do without these kernels."""
+
+    failed_kernels: dict[str, str]

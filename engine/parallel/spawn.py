@@ -37,6 +37,10 @@ class Child:
             return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         return False
 
+    def was_killed(self) -> bool:
+        """From outside, as for want of memory."""
+        return self.process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
+
     def describe_death(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(_EXIT_SECONDS)
@@ -51,7 +55,11 @@ class Child:
 
 
 def start_ranks(
-    config: EngineConfig, module: str, wiring: Wiring, client: socket.socket
+    config: EngineConfig,
+    module: str,
+    wiring: Wiring,
+    client: socket.socket,
+    failed_kernels: dict[str, str],
 ) -> Iterator[Child]:
     """Call this from a thread that outlives the ranks: the kernel kills them when it ends."""
     ranks = config.ranks_of(config.node_rank)
@@ -72,6 +80,7 @@ def start_ranks(
                 peer_descriptors=[sock.fileno() for sock in peers[rank]],
                 address=wiring.address,
                 first_address=wiring.first_address,
+                failed_kernels=failed_kernels,
             )
             yield _start(module, launch)
     finally:

@@ -3,6 +3,9 @@
 A rank that fails reports it and then keeps still, so its neighbours notice nothing. Only a sudden
 death breaks their connections, and therefore an unforeseen exception is held back for a moment, in
 case news of a death follows. The first host hears of every fault and tells the others the cause.
+
+A kernel that fails its self-check may have ruined a device's context, so then all ranks are ended
+and started again without it. That also makes them agree on the failure.
 """
 
 import logging
@@ -19,7 +22,7 @@ from nibble.engine.channel import Channel
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import NibbleError
 from nibble.engine.parallel.hosts import Wiring, join_hosts
-from nibble.engine.parallel.messages import Fault, Pulse, Stop
+from nibble.engine.parallel.messages import Fault, Pulse, Restart, Stop, Suspect
 from nibble.engine.parallel.spawn import Child, end_ranks, start_ranks
 from nibble.engine.parallel.watch import PULSE_SECONDS, Watch
 from nibble.engine.protocol import Ready
@@ -37,14 +40,24 @@ class Supervisor:
         self.failure: str | None = None
         self.settled = threading.Event()  # ready, or ended
         self.ended = threading.Event()  # no rank is left, and `failure` is final
-        self.children: list[Child] = []
         ours, self._client_end = socket.socketpair()
         self.channel = Channel(ours)  # to rank 0
         self._config = config
         self._module = module
         self._pid = os.getpid()
-        self._wiring = Wiring()
         self._stopping = threading.Event()
+        self._failed_kernels: dict[str, str] = {}
+        self._reset()
+        self._thread = threading.Thread(target=self._run, name="nibble-supervisor", daemon=True)
+        self._thread.start()
+
+    def _reset(self) -> None:
+        """What belongs to one start of the ranks."""
+        config = self._config
+        self.children: list[Child] = []
+        self._wiring = Wiring()
+        self._restarting = False
+        self._suspects: dict[int, Suspect] = {}  # by rank
         self._fault: Fault | None = None
         self._deadline = math.inf
         self._pulses: dict[int, Pulse] = {}  # the latest from each of our own ranks
@@ -52,8 +65,6 @@ class Supervisor:
         # The first host watches every rank. The others watch the first host, as "rank 0".
         watched = range(1 if config.node_rank else config.tensor_parallel_size)
         self._watch = Watch(watched, config.distributed_timeout_seconds)
-        self._thread = threading.Thread(target=self._run, name="nibble-supervisor", daemon=True)
-        self._thread.start()
 
     def stop(self) -> None:
         if os.getpid() != self._pid:
@@ -64,13 +75,11 @@ class Supervisor:
 
     def _run(self) -> None:
         try:
-            join_hosts(self._config, self._wiring, self._stopping)
-            if not self._stopping.is_set():
-                for child in start_ranks(
-                    self._config, self._module, self._wiring, self._client_end
-                ):
-                    self.children.append(child)
-                self._supervise()
+            self._run_ranks()
+            while self._restarting and not self._stopping.is_set():
+                self._end_ranks(Restart(self._failed_kernels))
+                self._reset()
+                self._run_ranks()
         except NibbleError as error:
             self.failure = str(error)
         except Exception as error:
@@ -83,9 +92,18 @@ class Supervisor:
                 self.ended.set()
                 self.settled.set()
 
+    def _run_ranks(self) -> None:
+        join_hosts(self._config, self._wiring, self._stopping)
+        if not self._stopping.is_set():
+            # What the client has sent so far waits in its socket, through any restart.
+            client, failed = self._client_end.dup(), self._failed_kernels
+            for child in start_ranks(self._config, self._module, self._wiring, client, failed):
+                self.children.append(child)
+            self._supervise()
+
     def _supervise(self) -> None:
         last_pulse = time.monotonic()
-        while not self._stopping.is_set():
+        while not (self._stopping.is_set() or self._restarting):
             self._sleep()
             for child in self.children:
                 self._hear_rank(child)
@@ -95,11 +113,26 @@ class Supervisor:
             if now - last_pulse >= PULSE_SECONDS:
                 self._check_pulses(now - last_pulse)
                 last_pulse = now
-            if self._fault and now >= self._deadline:
-                if self._fault.traceback:
-                    logger.error("%s", self._fault.traceback.rstrip())
-                self.failure = self._fault.reason
+            if self._fault and now >= self._deadline and not self._restarting:
+                self._act_on(self._fault)
                 return
+
+    def _act_on(self, fault: Fault) -> None:
+        kernel, first_host = fault.kernel, self._config.node_rank == 0
+        if kernel and first_host and kernel not in self._failed_kernels:
+            if kernel == self._config.moe_backend:
+                self.failure = f"--moe-backend {kernel} failed its self-check: {fault.reason}"
+            else:
+                self._restart(self._failed_kernels | {kernel: fault.reason})
+            return
+        if fault.traceback:
+            logger.error("%s", fault.traceback.rstrip())
+        self.failure = fault.reason
+
+    def _restart(self, failed_kernels: dict[str, str]) -> None:
+        kernel, reason = list(failed_kernels.items())[-1]
+        logger.warning("Restarting without %s, which failed its self-check: %s", kernel, reason)
+        self._failed_kernels, self._restarting = failed_kernels, True
 
     def _sleep(self) -> None:
         readable = select.poll()
@@ -123,11 +156,23 @@ class Supervisor:
         for message in self._drain(child.lifeline):
             if isinstance(message, Pulse):
                 self._pulses[child.rank] = message
-            self._handle(message or Fault(child.describe_death()))
+            if isinstance(message, Suspect):
+                self._suspects[child.rank] = message
+            else:
+                self._handle(message or self._death(child))
+
+    def _death(self, child: Child) -> Fault:
+        death, suspect = child.describe_death(), self._suspects.get(child.rank)
+        if suspect and suspect.kernel and not child.was_killed():
+            return Fault(f"{death} {suspect.advice}", kernel=suspect.kernel)
+        return Fault(death)
 
     def _hear_host(self, node: int, host: Channel) -> None:
         for message in self._drain(host):
             match message:
+                case Restart(failed_kernels) if node == 0:
+                    self._restart(failed_kernels)
+                    return
                 case Stop(failure=None) if node == 0:
                     self._fault = None
                     self._stopping.set()
@@ -147,6 +192,7 @@ class Supervisor:
         match message:
             case Ready():
                 self.ready = message
+                self._client_end.close()  # from now on, rank 0's death ends the client's channel
                 self.settled.set()
                 if first_host:
                     logger.info("Ready as %s", self._name(self._config.node_rank))
@@ -198,9 +244,12 @@ class Supervisor:
         return f"host {node} ({span})"
 
     def _clean_up(self) -> None:
-        self._tell_hosts(Stop(self.failure))
-        end_ranks(self.children)
+        self._end_ranks(Stop(self.failure))
         self._client_end.close()
         self.channel.close()
+
+    def _end_ranks(self, last_word: Stop | Restart) -> None:
+        self._tell_hosts(last_word)
+        end_ranks(self.children)
         for channel in [*self._wiring.hosts.values(), *self._wiring.remote_ranks.values()]:
             channel.close()

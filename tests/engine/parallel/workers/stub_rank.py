@@ -5,7 +5,7 @@ import signal
 import time
 
 from nibble.engine import worker
-from nibble.engine.errors import CheckpointError
+from nibble.engine.errors import CheckpointError, KernelFault
 from nibble.engine.protocol import Ready
 
 
@@ -23,6 +23,11 @@ class StubEngine:
                 config, control, launch.address, launch.first_address
             )
             self.group = ranks.attention
+        self.failed_kernels = lambda: launch.failed_kernels
+        if "checking" in script and not launch.failed_kernels:
+            control.suspect("native", "(try less)")
+            self.act(*script["checking"])
+            control.suspect(None)
         if "loading" in script:
             self.act(*script["loading"])
 
@@ -64,6 +69,9 @@ class StubEngine:
 
     def refuse(self):
         raise CheckpointError("model.safetensors is cut short")
+
+    def disagree(self):
+        raise KernelFault("native", "garbage")
 
     def crash(self):
         raise ZeroDivisionError("a bug")
