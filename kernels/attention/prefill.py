@@ -167,7 +167,9 @@ def attend_prefill(
     tails = tl.load(places + G.main.width + rest, real[:, None] & (rest < G.tail.width), 0.0)
     cache += kv_head * G.head_stride
     # One loop with a branch: loops of their own for the edges would each refill the pipeline.
-    for tile in range(low // KEYS, latest // KEYS + 1):
+    # There is always a tile; if ptxas cannot tell, it may serialize the products.
+    for done in range(tl.maximum(latest // KEYS - low // KEYS + 1, 1)):
+        tile = low // KEYS + done
         first, second = load_tile(cache, pages, tile, bounds, G)
         pages = find_pages(table_row, tile + 1, bounds, True, KEYS, G)
         scores = score(queries, tails, first, second, G)
