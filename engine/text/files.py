@@ -1,11 +1,7 @@
 """What the client reads of a model: its tokenizer, chat template and generation defaults."""
 
-import codecs
-import contextlib
 import logging
-import tempfile
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,17 +11,16 @@ import jinja2
 from nibble.engine.checkpoint.config import read_config, read_json
 from nibble.engine.checkpoint.hub import locate
 from nibble.engine.config import EngineConfig
-from nibble.engine.errors import CheckpointError, ConfigError, RequestError
+from nibble.engine.errors import ConfigError, RequestError
 from nibble.engine.params import SamplingParams
 from nibble.engine.text.chat import ChatTemplate, read_template
 from nibble.engine.text.tokenizer import Tokenizer
+from nibble.engine.text.tokenizer_files import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", *_PENALTIES, "max_new_tokens")
-_VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.tiktoken", "token*.py")
-_SETTINGS = ("tokenizer*.json", "*_tokens*.json", "vocab.json")
 
 
 @dataclass(frozen=True)
@@ -46,7 +41,9 @@ def load_text(config: EngineConfig) -> ModelText:
     generation = read_json(own_file) if own_file.exists() else {}
     defaults = _defaults(config, generation)
     # Whatever generation_config says about sampling, the model still ends its turns as trained.
-    eos = [hf_config.get("eos_token_id"), generation.get("eos_token_id")]
+    # config.json's id may be only its class's default, as in NVIDIA's MiniMax-M2.5.
+    own_eos = generation.get("eos_token_id")
+    eos = [hf_config.get("eos_token_id") if own_eos in (None, []) else own_eos]
     eos.append(config.override_generation_config.get("eos_token_id"))
 
     tokenizer = template = None
@@ -64,56 +61,6 @@ def load_text(config: EngineConfig) -> ModelText:
     ids = [id_ for value in eos for id_ in (value if isinstance(value, list) else [value])]
     eos_ids = frozenset(id_ for id_ in ids if isinstance(id_, int))
     return ModelText(tokenizer, template, hf_config.get("model_type", ""), eos_ids, defaults)
-
-
-def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
-    # Without its files, transformers would quietly build a tokenizer that knows no words.
-    if not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
-        raise CheckpointError(
-            f"{folder} holds no tokenizer: name one with --tokenizer, or send token ids with "
-            "--skip-tokenizer-init"
-        )
-    # Untrusted, transformers would put a tokenizer of its own choosing in that one's place.
-    if not trust_remote_code and _is_remote_code(folder):
-        raise ConfigError(
-            f"the tokenizer in {folder} is Python code from the model's repository: if you "
-            "trust it, pass --trust-remote-code"
-        )
-    import transformers  # takes seconds, so the engine has been started first
-
-    try:
-        with _without_byte_order_marks(folder) as readable:
-            hf = transformers.AutoTokenizer.from_pretrained(
-                readable, config=_hints(folder), trust_remote_code=trust_remote_code
-            )
-        return Tokenizer(hf)
-    except Exception as error:
-        cause = " ".join(str(error).split())[:300]
-        raise CheckpointError(
-            f"the tokenizer in {folder} cannot be loaded ({type(error).__name__}: {cause}): "
-            "download its files again, or name another with --tokenizer"
-        ) from None
-
-
-def _is_remote_code(folder: Path) -> bool:
-    settings = folder / "tokenizer_config.json"
-    if (folder / "tokenizer.json").exists() or not settings.exists():
-        return False
-    return bool(read_json(settings).get("auto_map"))
-
-
-def _hints(folder: Path) -> Any:
-    """What transformers picks a tokenizer's class by. Left to itself it would load the whole
-    config, with the repository's code for that, and fail on things that no tokenizer needs."""
-    import transformers
-
-    path = folder / "config.json"
-    settings = read_json(path) if path.exists() else {}
-    hints = {"name_or_path": str(folder)}
-    hints |= {key: settings[key] for key in ("tokenizer_class", "model_name") if key in settings}
-    if (model_type := settings.get("model_type")) in transformers.CONFIG_MAPPING:
-        return transformers.AutoConfig.for_model(model_type, **hints)
-    return transformers.PreTrainedConfig(**hints)
 
 
 def _locate(name: str, revision: str | None, config: EngineConfig) -> Path:
@@ -150,25 +97,3 @@ def _compiles(source: str) -> str:
     except jinja2.TemplateSyntaxError as error:
         raise ConfigError(f"chat_template, line {error.lineno}: {error.message}") from None
     return source
-
-
-@contextlib.contextmanager
-def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
-    """Some editors start a file with one, and transformers then cannot parse it."""
-    files = (path for pattern in _SETTINGS for path in folder.glob(pattern))
-    marked = {path for path in files if _starts_with(path, codecs.BOM_UTF8)}
-    if not marked:
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as copy:
-        for path in folder.iterdir():
-            if path in marked:
-                Path(copy, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
-            else:
-                Path(copy, path.name).symlink_to(path.resolve())
-        yield Path(copy)
-
-
-def _starts_with(path: Path, prefix: bytes) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(prefix)) == prefix

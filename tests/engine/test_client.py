@@ -222,6 +222,13 @@ def test_defaults_and_every_eos_come_from_the_generation_config(start, tmp_path)
     assert (sampling.temperature, sampling.stop_token_ids) == (1.0, [10, 256, EOS])
 
 
+@pytest.mark.parametrize(("own", "stops"), [({}, [2, EOS]), ({"eos_token_id": 10}, [10, EOS])])
+def test_the_eos_of_config_json_counts_only_without_another(start, tmp_path, own, stops):
+    (stub_folder(tmp_path, **own) / "config.json").write_text('{"eos_token_id": 2}')
+    client, _ = start()
+    assert client.prepare("a", client.params()).choices[0].stop_token_ids == stops
+
+
 def test_token_ids_work_without_a_tokenizer(start, tmp_path):
     (stub_folder(tmp_path) / "tokenizer.json").unlink()
     client, _ = start("a", skip_tokenizer_init=True)

@@ -4,7 +4,7 @@ import pytest
 
 from nibble.engine.errors import ConfigError, RequestError
 from nibble.engine.text.chat import ChatTemplate, read_template
-from nibble.engine.text.files import load_tokenizer
+from nibble.engine.text.tokenizer_files import load_tokenizer
 from tests.stub import stub_folder
 
 HI = [{"role": "user", "content": "hi"}]

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nibble.engine.errors import CheckpointError, ConfigError
-from nibble.engine.text.files import load_tokenizer
 from nibble.engine.text.streams import WindowStream
+from nibble.engine.text.tokenizer_files import load_tokenizer
 from tests.engine.text.vocabularies import write_sentencepiece, write_tiktoken
 from tests.stub import stub_folder
 from tests.tiny import write_tokenizer
@@ -83,6 +83,36 @@ def test_remote_code_runs_only_when_trusted(tmp_path, model_type):
     with pytest.raises(ConfigError, match="--trust-remote-code"):
         load_tokenizer(tmp_path)
     assert load_tokenizer(tmp_path, trust_remote_code=True).encode("a<|im_end|>") == [97, 258]
+
+
+def change_settings(folder, change):
+    path = folder / "tokenizer_config.json"
+    settings = json.loads(path.read_text())
+    change(settings)
+    path.write_text(json.dumps(settings))
+
+
+def test_remote_code_written_for_transformers_4_loads_with_all_its_markers(tmp_path):
+    write_tiktoken(tmp_path)
+    path = tmp_path / "tokenization_tik.py"
+    code = path.read_text().replace("convert_slow_tokenizer", "models.gpt2.tokenization_gpt2")
+    path.write_text(code.replace("added_tokens_decoder=added_tokens_decoder, ", ""))
+    marker = {259: {"content": "<think>", "special": False}}
+    change_settings(tmp_path, lambda settings: settings["added_tokens_decoder"].update(marker))
+    tokenizer = load_tokenizer(tmp_path, trust_remote_code=True)
+    assert tokenizer.added_ids["<think>"] == 259
+    assert tokenizer.special_ids == {256, 257, 258}
+    assert tokenizer.encode("a <think> ") == [97, 32, 259, 32]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral", "qwen3", "deepseek_v3"])
+def test_a_byte_level_vocabulary_labelled_as_llamas_keeps_its_spaces(tmp_path, model_type):
+    write_tokenizer(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    change_settings(tmp_path, lambda settings: settings.update(tokenizer_class="LlamaTokenizer"))
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.encode("a b") == [97, 32, 98]
+    assert tokenizer.decode([97, 32, 98]) == "a b"
 
 
 def test_files_with_a_byte_order_mark_are_read(tmp_path):

@@ -1,0 +1,129 @@
+"""Loads a folder's tokenizer through transformers, mending what published ones get wrong."""
+
+import codecs
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nibble.engine.checkpoint.config import read_json
+from nibble.engine.errors import CheckpointError, ConfigError
+from nibble.engine.text.tokenizer import Tokenizer
+
+_VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.tiktoken", "token*.py")
+_SETTINGS = ("tokenizer*.json", "*_tokens*.json", "vocab.json")
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
+    # Without its files, transformers would quietly build a tokenizer that knows no words.
+    if not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
+        raise CheckpointError(
+            f"{folder} holds no tokenizer: name one with --tokenizer, or send token ids with "
+            "--skip-tokenizer-init"
+        )
+    # Untrusted, transformers would put a tokenizer of its own choosing in that one's place.
+    if not trust_remote_code and _is_remote_code(folder):
+        raise ConfigError(
+            f"the tokenizer in {folder} is Python code from the model's repository: if you "
+            "trust it, pass --trust-remote-code"
+        )
+    try:
+        with _without_byte_order_marks(folder) as readable:
+            return Tokenizer(_from_pretrained(readable, _hints(folder), trust_remote_code))
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        raise CheckpointError(
+            f"the tokenizer in {folder} cannot be loaded ({type(error).__name__}: {cause}): "
+            "download its files again, or name another with --tokenizer"
+        ) from None
+
+
+def _from_pretrained(folder: Path, hints: Any, trust_remote_code: bool) -> Any:
+    import transformers  # takes seconds, so the engine has been started first
+
+    if trust_remote_code:
+        _restore_moved_names()
+    hf = transformers.AutoTokenizer.from_pretrained(
+        folder, config=hints, trust_remote_code=trust_remote_code
+    )
+    # DeepSeek labels byte-level vocabularies as Llama's, a class that would drop their spaces.
+    if type(hf).__name__ == "LlamaTokenizer" and _is_byte_level(folder):
+        return transformers.TokenizersBackend.from_pretrained(folder)
+    if not hasattr(hf, "backend_tokenizer"):
+        _restore_added_tokens(hf, folder)
+    return hf
+
+
+def _restore_moved_names() -> None:
+    """Kimi-K2's tokenizer, as copied into many quantized repositories, is for transformers 4."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+    from transformers.models.gpt2 import tokenization_gpt2
+
+    vars(tokenization_gpt2).setdefault("bytes_to_unicode", bytes_to_unicode)
+
+
+def _restore_added_tokens(hf: Any, folder: Path) -> None:
+    """Kimi-K2's keeps its markers of calls and reasoning from transformers, and so from parsers."""
+    from transformers import AddedToken
+
+    listed = _settings(folder).get("added_tokens_decoder") or {}
+    known = hf.added_tokens_decoder
+    hf.add_tokens(
+        [
+            AddedToken(token["content"], special=token.get("special", False), normalized=False)
+            for id_, token in listed.items()
+            if int(id_) not in known and hf.convert_tokens_to_ids(token["content"]) == int(id_)
+        ]
+    )
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    path = folder / "tokenizer_config.json"
+    return read_json(path) if path.exists() else {}
+
+
+def _is_remote_code(folder: Path) -> bool:
+    return not (folder / "tokenizer.json").exists() and bool(_settings(folder).get("auto_map"))
+
+
+def _is_byte_level(folder: Path) -> bool:
+    path = folder / "tokenizer.json"
+    decoder = (read_json(path).get("decoder") if path.exists() else None) or {}
+    return any(step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder]))
+
+
+def _hints(folder: Path) -> Any:
+    """What transformers picks a tokenizer's class by. Left to itself it would load the whole
+    config, with the repository's code for that, and fail on things that no tokenizer needs."""
+    import transformers
+
+    path = folder / "config.json"
+    settings = read_json(path) if path.exists() else {}
+    hints = {"name_or_path": str(folder)}
+    hints |= {key: settings[key] for key in ("tokenizer_class", "model_name") if key in settings}
+    if (model_type := settings.get("model_type")) in transformers.CONFIG_MAPPING:
+        return transformers.AutoConfig.for_model(model_type, **hints)
+    return transformers.PreTrainedConfig(**hints)
+
+
+@contextlib.contextmanager
+def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
+    """Some editors start a file with one, and transformers then cannot parse it."""
+    files = (path for pattern in _SETTINGS for path in folder.glob(pattern))
+    marked = {path for path in files if _starts_with(path, codecs.BOM_UTF8)}
+    if not marked:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for path in folder.iterdir():
+            if path in marked:
+                Path(copy, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            else:
+                Path(copy, path.name).symlink_to(path.resolve())
+        yield Path(copy)
+
+
+def _starts_with(path: Path, prefix: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(prefix)) == prefix
