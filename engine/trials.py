@@ -12,7 +12,7 @@ from nibble.engine.protocol import Sampling
 from nibble.engine.sampling.sampler import Sampler
 from nibble.kernels.backend import Backend
 from nibble.kernels.probe import Probe, probe_experts, probe_linear
-from nibble.kernels.self_check import LIMIT, ROUNDING_LIMIT
+from nibble.kernels.self_check import LIMIT, ROUNDING_LIMITS
 from nibble.kernels.specs import Attention, CacheSpec, FeedForward, Paging, Rotary, Router
 from nibble.kernels.weight import QuantWeight, Scheme
 
@@ -44,8 +44,7 @@ class Trial:
 def matrix_trials(backend: Backend, scheme: Scheme, sizes: Sizes, kernel: str) -> Iterator[Trial]:
     """`backend` has been told to take `kernel`."""
     hidden, width, count, dtype = sizes.hidden, sizes.width, sizes.num_experts, backend.dtype
-    rounds = kernel in ("native", "aiter")
-    limit = ROUNDING_LIMIT if rounds else LIMIT
+    rounds, limit = kernel in ROUNDING_LIMITS, ROUNDING_LIMITS.get(kernel, LIMIT)
     # The reference itself is held to what it gives in float32.
     exact = torch.float32 if kernel == "reference" else dtype
 

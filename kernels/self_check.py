@@ -18,9 +18,10 @@ from nibble.kernels.selection import Choice
 
 logger = logging.getLogger(__name__)
 
-# Relative L2 distances. Correct bfloat16 stays below 0.01. Where activations are rounded to four
-# bits, such small differences tip a few of them to the next value.
-LIMIT, ROUNDING_LIMIT = 0.03, 0.12
+LIMIT = 0.03  # a relative L2 distance; correct bfloat16 stays below 0.01
+# Small differences tip a few 4-bit activations to the next value: about 0.03 at real sizes.
+# AITER rounds by a rule of its own, or for few tokens not at all: about 0.21.
+ROUNDING_LIMITS = {"native": 0.12, "aiter": 0.3}
 MAX_OUTPUTS = 1 << 26  # in one batch. An output head never gets all of a step's tokens
 _WAYS_ROUND = {
     "aiter": "VLLM_ROCM_USE_AITER=0",
@@ -45,7 +46,7 @@ class Case:
 
     @property
     def limit(self) -> float:
-        return ROUNDING_LIMIT if self.choice.rounds else LIMIT
+        return ROUNDING_LIMITS.get(self.choice.kernel, LIMIT)
 
     def sizes(self, max_tokens: int) -> list[int]:
         """Tiles change with each power of two, so these meet every variant that serves."""
