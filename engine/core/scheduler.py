@@ -72,9 +72,11 @@ class Scheduler:
         self._end(seq)
 
     def schedule(self) -> Plan | None:
-        plan = Plan()
-        if self._advance_running(plan):
-            self._admit_waiting(plan)
+        plan, budget = Plan(), self._limits.max_num_batched_tokens
+        if any(seq.prompt_len < seq.num_known < seq.max_len for seq in self._running):
+            budget = min(budget, self._limits.max_tokens_beside_streams or budget)
+        if self._advance_running(plan, budget):
+            self._admit_waiting(plan, budget)
         return plan if plan.step.rows else None
 
     def withdraw(self, plan: Plan, draw: int) -> None:
@@ -115,7 +117,7 @@ class Scheduler:
         news = report.tokens or report.started or report.finished or report.errors
         return replace(report, load=load) if news or report.load != load else None
 
-    def _advance_running(self, plan: Plan) -> bool:
+    def _advance_running(self, plan: Plan, budget: int) -> bool:
         """Give every running sequence its chunk. False if the cache was too full for that."""
         step, running = plan.step, self._running
         roomy = True
@@ -125,7 +127,7 @@ class Scheduler:
             count = seq.num_known - seq.num_computed
             if count > 1:  # a prompt leaves one token of the budget to each sequence behind it
                 spoken_for = len(step.tokens) + len(running) - index - 1
-                count = min(count, self._limits.max_num_batched_tokens - spoken_for)
+                count = min(count, budget - spoken_for)
             length = seq.num_computed + count
             while length > seq.settled_len and not self.cache.extend(seq, length, step):
                 roomy = False
@@ -141,8 +143,8 @@ class Scheduler:
         self._num_preemptions += 1
         return seq
 
-    def _admit_waiting(self, plan: Plan) -> None:
-        step, budget = plan.step, self._limits.max_num_batched_tokens
+    def _admit_waiting(self, plan: Plan, budget: int) -> None:
+        step = plan.step
         while self._waiting and self._free_rows and len(step.tokens) < budget:
             seq = self._waiting[0]
             if not self._take_pages(seq, step):

@@ -47,7 +47,11 @@ def choose_limits(config: EngineConfig, max_positions: int, on_gpu: bool) -> Lim
         logger.warning("Only %d sequences run at once: see --max-num-batched-tokens", num_tokens)
     length = config.max_model_len or max_positions
     num_seqs = min(num_seqs, num_tokens)
-    return Limits(length, num_seqs, min(num_tokens, num_seqs * length), config.block_size)
+    # On an H100, steps of 2048 prompt tokens are nearly as efficient as steps of 8192, and hold
+    # running streams up a quarter as long. A budget that the user has set is kept as it is.
+    beside_streams = None if config.max_num_batched_tokens else max(2048, 2 * num_seqs)
+    num_tokens = min(num_tokens, num_seqs * length)
+    return Limits(length, num_seqs, num_tokens, config.block_size, beside_streams)
 
 
 def cpu_budget(control: Control) -> int:

@@ -14,6 +14,7 @@ class Limits:
     max_num_seqs: int  # also the number of rows of device state
     max_num_batched_tokens: int  # at least max_num_seqs
     page_size: int
+    max_tokens_beside_streams: int | None = None  # a lower budget while any sequence is decoding
 
     def pages(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)

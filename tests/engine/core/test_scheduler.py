@@ -193,6 +193,19 @@ def test_a_long_prompt_leaves_every_stream_its_token_whatever_its_priority():
     assert [sorted(harness.step().counts) for _ in range(7)] == [[1, 1, 1, 13]] * 7
 
 
+def test_prompts_take_smaller_steps_only_while_a_stream_is_running():
+    limits = Limits(400, 4, 64, 4, max_tokens_beside_streams=16)
+    scheduler = Scheduler(limits, {None: 200}, prefix_caching=False)
+    for request_id, length in enumerate([8, 300]):
+        scheduler.add(Request(request_id, [1] * length, Sampling(max_tokens=3)))
+    sizes = []
+    for _ in range(4):
+        plan = scheduler.schedule()
+        scheduler.update(plan, Result([[0]] * len(plan.drawing), [], []))
+        sizes.append(plan.step.counts)
+    assert sizes == [[8, 56], [1, 15], [1, 15], [64]]
+
+
 def test_lower_priority_numbers_run_first_and_then_earlier_arrivals():
     harness = Harness(rows=1)
     for request_id, priority in enumerate([1, 0, -5, 0]):
