@@ -6,6 +6,7 @@ python benchmarks/tiles.py [--out FILE] [--trials FILE]
 import argparse
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import blocks
@@ -48,11 +49,13 @@ def main() -> None:
     parser.add_argument("--out", type=Path, metavar="FILE")
     parser.add_argument("--trials", type=Path, metavar="FILE", help="write every timing there")
     parser.add_argument("--only", nargs="+", default=[""], help="problems with one of these words")
+    parser.add_argument("--min-tokens", type=int, default=1)
     args = parser.parse_args()
     out = args.out or tuned.SHIPPED / f"sm_{nvidia_arch(torch.device('cuda'))}.json"
     trials = []
     with tuner() as tuning:
         todo = [job for job in jobs() if any(word in job.key for word in args.only)]
+        todo = [replace(j, buckets=[n for n in j.buckets if n >= args.min_tokens]) for j in todo]
         for job in todo:
             tuning.prepare(job)
         for job in todo:

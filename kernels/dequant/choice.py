@@ -92,7 +92,8 @@ def rule_of_thumb(
     if few and problem.picks <= 16:
         return _token_tile(problem, tokens, num_processors(device))
     tiles = problem.num_experts * problem.routes_per_expert(tokens) / 128 * problem.rows / 256
-    if busiest > 200 and tiles >= 2 * num_processors(device) and hopper.takes(form, device, dtype):
+    long = busiest > 200 and form.k > 1024 and tiles >= 2 * num_processors(device)
+    if long and hopper.takes(form, device, dtype):
         return HopperTile(short_m=64 if problem.num_experts > 1 else 0, band=8)
     return _tile(problem, tokens, num_processors(device))
 
@@ -117,6 +118,8 @@ def _tile(problem: Problem, tokens: int, processors: int) -> Tile:
         block_m, extra_m = next(fitting, 64 if tokens > 64 else 32 if tokens > 16 else 16), 0
     else:
         block_m, extra_m = next((h for h in _HEIGHTS if busiest <= 1.06 * sum(h)), (128, 0))
+        if form.k <= 512 and block_m > 64:  # writing the output dominates: more programs hide it
+            block_m, extra_m = 64, 32
     height = block_m + extra_m
     blocks = experts * math.ceil(busiest / height / 1.06) * problem.rows // 64
     wide = height > 64 or (blocks >= 8 * processors and form.format != "plain")
@@ -127,9 +130,15 @@ def _tile(problem: Problem, tokens: int, processors: int) -> Tile:
         tile = replace(tile, short_m=0 if dense else block_m // 4, band=8 if height >= 128 else 1)
     if form.k <= 512 and blocks >= 32 * processors and height <= 96:
         spans = -(-problem.rows // tile.block_n)
-        return replace(tile, stages=3, repeat=math.gcd(spans, 8))
-    splits = (n for n in (8, 4, 2) if blocks * n <= 2.5 * processors and form.k >= 512 * n)
-    return tile if wide or extra_m else replace(tile, split_k=next(splits, 1), prefetch=dense)
+        return replace(tile, stages=3, short_m=0, repeat=math.gcd(spans, 8))
+    # Four-bit weights need more programs than 16-bit ones to keep as many bytes in flight.
+    most = processors * (1 if form.format == "plain" else 4 if height == 16 else 2.5)
+    splits = (n for n in (8, 4, 2) if blocks * n <= most and form.k >= 512 * n)
+    return (
+        tile
+        if wide or extra_m
+        else replace(tile, split_k=next(splits, 1), prefetch=dense and form.format != "plain")
+    )
 
 
 @functools.cache

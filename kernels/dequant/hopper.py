@@ -140,6 +140,12 @@ def _next(stage: gl.tensor, lap: gl.tensor, STAGES: gl.constexpr) -> tuple[gl.te
 
 
 @gluon.jit
+def _previous(stage: gl.tensor, STAGES: gl.constexpr) -> gl.tensor:
+    """Derived, since Triton does not carry a plain copy of a variable round a loop."""
+    return gl.where(stage == 0, STAGES, stage) - 1
+
+
+@gluon.jit
 def _load(
     work: gl.tuple,
     ring: gl.tuple,
@@ -224,21 +230,19 @@ def _multiply(
     low = gl.zeros([128, BM], gl.float32, SUMS)
     running = hopper.warpgroup_mma_init(gl.zeros([128, BM], gl.float32, SUMS))
     stage, lap = passed % STAGES, passed // STAGES
-    before = stage
     for step in range(F.k // BLOCK_K):
         mbarrier.wait(full.index(stage), lap)
         x = tokens.index(stage).slice(0, BM).permute((1, 0))
         weights = _decode(codes.index(2 * stage), scales.index(2 * stage), F, WEIGHTS)
         pending = hopper.warpgroup_mma(weights, x, low, is_async=True)
         high = hopper.warpgroup_mma_wait(1, (running,))
-        mbarrier.arrive(empty.index(before), pred=step > 0)
+        mbarrier.arrive(empty.index(_previous(stage, STAGES)), pred=step > 0)
         weights = _decode(codes.index(2 * stage + 1), scales.index(2 * stage + 1), F, WEIGHTS)
         running = hopper.warpgroup_mma(weights, x, high, is_async=True)
         low = hopper.warpgroup_mma_wait(1, (pending,))
-        before = stage
         stage, lap = _next(stage, lap, STAGES)
     high = hopper.warpgroup_mma_wait(0, (running,))
-    mbarrier.arrive(empty.index(before))
+    mbarrier.arrive(empty.index(_previous(stage, STAGES)))
 
     rows = OUT + routes.to(gl.int64)[None, :] * F.n
     _store(low, low_terms, rows, live, 2 * span, F, ACTIVATION, STORE)
