@@ -162,7 +162,7 @@ def _load(rings: gl.tuple, inputs: gl.tuple, SEQS: gl.constexpr, G: gl.constexpr
 @gluon.jit
 def _take_job(queries: gl.tuple, jobs: gl.tensor, use: gl.tensor) -> gl.tuple:
     index = _wait_full(queries, use)
-    job = ()
+    job: gl.tuple = ()
     for field in gl.static_range(JOB_FIELDS):
         job += (gl.max(jobs.index(index * JOB_FIELDS + field).load(FLAT), 0),)
     return job
