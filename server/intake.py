@@ -28,6 +28,7 @@ async def take_in(
     service: Service, request: Request, schema: type[Body], handler: Handler[Body]
 ) -> Response:
     service.check_health()
+    service.waker.admitting = True
     body = _Upload(service)
     try:
         await body.read(request)

@@ -17,17 +17,20 @@ from nibble.server.metrics import Metrics
 
 _REST_SHARE = 0.5  # of the time that a round of sends took
 _SHORTEST_REST = 0.001  # the event loop's timers count milliseconds
+_MOST_RESTS = 8  # in a row
 
 
 class Waker:
     """Wakes the event loop once a step, however many streams have news.
 
     The loop then rests, so that sending never takes the whole interpreter from the thread that
-    reads the engine. Tokens that come meanwhile leave together in the next chunk.
+    reads the engine, and it rests longer while new requests keep coming, so that a burst gets into
+    the batch soon. Tokens that come meanwhile leave together in the next chunk.
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.due: deque[asyncio.Event] = deque()
+        self.admitting = False  # set by each new request
         self._loop = loop
         self._busy = False
 
@@ -41,18 +44,17 @@ class Waker:
         started = time.monotonic()
         for _ in range(len(self.due)):
             self.due.popleft().set()
-        self._loop.call_soon(self._rest, started)  # runs after the tasks that were just woken
+        # This runs after the tasks that were just woken.
+        self._loop.call_soon(lambda: self._rest((time.monotonic() - started) * _REST_SHARE, 0))
 
-    def _rest(self, started: float) -> None:
-        rest = (time.monotonic() - started) * _REST_SHARE
-        if rest < _SHORTEST_REST:
-            self._resume()
+    def _rest(self, seconds: float, taken: int) -> None:
+        wanted = taken == 0 or (self.admitting and taken < _MOST_RESTS)
+        self.admitting = False
+        if wanted and seconds >= _SHORTEST_REST:
+            self._loop.call_later(seconds, self._rest, seconds, taken + 1)
         else:
-            self._loop.call_later(rest, self._resume)
-
-    def _resume(self) -> None:
-        self._busy = False
-        self.end_step()
+            self._busy = False
+            self.end_step()
 
 
 @dataclass(slots=True)
