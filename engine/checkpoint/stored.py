@@ -22,7 +22,7 @@ from nibble.engine.checkpoint.experts import (
 from nibble.engine.checkpoint.readers import INPUT_SCALES, format_family
 from nibble.engine.checkpoint.recipe import Recipe
 from nibble.engine.checkpoint.stack import Stack, not_finite, window
-from nibble.engine.checkpoint.store import ALL, FLOATS, Module, Store, read
+from nibble.engine.checkpoint.store import ALL, FLOATS, Entry, Module, Store, read
 from nibble.kernels.quantize import GROUP_SIZES, group_size_for, quantize
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import Format, QuantWeight
@@ -130,7 +130,7 @@ class StoredWeights:
         if self.target and not self.has_experts:
             logger.warning("--quantization %s has no effect: the model has no experts", self.target)
         entries = (entry for entry in self.store.entries.values() if entry.name not in self.used)
-        unused = [entry for entry in entries if not _OPTIONAL.search(entry.name)]
+        unused = [e for e in entries if not (_OPTIONAL.search(e.name) or _is_zero_bias(e))]
         if not unused:
             return
         patterns = [re.sub(r"\.\d+\.", ".*.", entry.name) for entry in unused]
@@ -181,7 +181,8 @@ class StoredWeights:
         else:
             stored, keep = projection.stored_rows(rows, n)
             weight = readers.read_stack(stack, stored, columns).rows(keep).map(Tensor.contiguous)
-        if "bias" not in stack.tensors and self.model_type != "gpt_oss":
+        biases = [module.tensors["bias"] for module in modules if "bias" in module.tensors]
+        if self.model_type != "gpt_oss" and all(map(_is_zero_bias, biases)):
             return weight, None
         return weight, read_bias(stack, projection, n, rows).to(self.device, self.dtype)
 
@@ -257,6 +258,11 @@ def largest_values(stack: Stack, matrices: Tensor) -> Tensor:
 def bounded(span: slice, size: int) -> slice:
     start, stop, _ = span.indices(size)
     return slice(start, max(start, stop))
+
+
+def _is_zero_bias(entry: Entry) -> bool:
+    """AutoGPTQ gave one to every module that had no bias."""
+    return entry.name.endswith(".bias") and entry.dtype in FLOATS and not read([entry]).any()
 
 
 def _relatives(module: Module) -> tuple[Format, ...]:

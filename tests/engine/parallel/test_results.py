@@ -9,6 +9,7 @@ import torch
 
 from nibble.engine import LLM, SamplingParams
 from tests.engine.forward import load, run
+from tests.engine.pairings import PAIRINGS, pairing
 from tests.engine.parallel.launching import ask, free_port, launcher, running
 from tests.engine.test_fixtures import CHUNKS, FIXTURES, fixture
 from tests.support import LOGIT_LIMITS, distance
@@ -62,6 +63,14 @@ def test_quantizing_on_load_gives_the_one_rank_logits(ranks, tiny, quantization)
 def test_each_export_gives_the_one_rank_logits(ranks, name, by_expert):
     folder, ids, _ = fixture(name)
     check_logits(ranks, folder, ids, by_expert)
+
+
+@SLOW
+@pytest.mark.parametrize("by_expert", [False, True])
+@pytest.mark.parametrize("name", PAIRINGS)
+def test_each_pairing_gives_the_one_rank_logits(ranks, tmp_path_factory, name, by_expert):
+    folder, _ = pairing(tmp_path_factory.getbasetemp(), name)
+    check_logits(ranks, folder, torch.randint(256, (2, sum(CHUNKS))), by_expert)
 
 
 def check_greedy(folder, tokens, slack=1e-3):
