@@ -1,9 +1,10 @@
 """From a model's name to one rank's share of it."""
 
+import ctypes
 import logging
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.decoder import Layer, Model
-from nibble.engine.layers.shapes import Architecture
+from nibble.engine.layers.shapes import Architecture, LayerShape
 from nibble.engine.models.families import describe
 from nibble.engine.models.keys import Keys
 from nibble.engine.parallel.group import Ranks
@@ -87,8 +88,16 @@ def build_model(build: Builder, architecture: Architecture, show_progress: bool)
     for draft in range(count, count + architecture.num_draft_layers):
         build.weights.skip(f"model.layers.{draft}.")
     with tqdm(architecture.layers, "Loading", unit="layer", disable=not show_progress) as shapes:
-        layers = (Layer(build, index, shape) for index, shape in enumerate(shapes))
+        layers = (_load_layer(build, index, shape) for index, shape in enumerate(shapes))
         return Model(build, architecture, layers)
+
+
+def _load_layer(build: Builder, index: int, shape: LayerShape) -> Layer:
+    layer = Layer(build, index, shape)
+    # Freed temporaries lie between the weights, where glibc would keep a third as much again.
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+    return layer
 
 
 @contextmanager
