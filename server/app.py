@@ -31,16 +31,22 @@ _SCHEMA_PATH = "#/components/schemas/{model}"
 
 
 class _App(FastAPI):
+    model_names: list[str]
+
     def openapi(self) -> dict[str, Any]:
         """FastAPI does not parse the bodies, so it has to be told their schemas."""
         schemas: Any = [(schema, "validation") for schema, _ in _POSTS.values()]
         _, found = models_json_schema(schemas, ref_template=_SCHEMA_PATH)
+        for schema in found["$defs"].values():
+            if "model" in schema["properties"]:
+                schema["properties"]["model"] = {"enum": [*self.model_names, None]}
         return super().openapi() | {"components": {"schemas": found["$defs"]}}
 
 
 def create_app(client: Client, config: ServerConfig) -> FastAPI:
     service = Service(client, config)
     app = _App(title="Nibble", version=version(), lifespan=service.running, redoc_url=None)
+    app.model_names = service.names
     for path, (schema, handler) in _POSTS.items():
         _add_post(app, service, path, schema, handler)
     status.add_routes(app, service)

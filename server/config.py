@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 # Each is well above what real clients send. docs/server.md lists them.
+MAX_HEAD_BYTES = 2**18  # a request's line and headers
 MAX_JSON_VALUES = 4_000_000  # in one body
 MAX_JSON_CONTAINERS = 500_000  # arrays and objects in one body
 MAX_MESSAGES = 16_384
@@ -36,6 +37,7 @@ class ServerConfig:
     exclude_tools_when_tool_choice_none: bool = False
     return_tokens_as_token_ids: bool = False
     enable_force_include_usage: bool = False
+    enable_tokenizer_info_endpoint: bool = False
 
     max_body_bytes: int = 32 * 2**20
     max_queued_sequences: int = 8192  # beyond those that can run at once

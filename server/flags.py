@@ -63,7 +63,7 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Launch:
 
 
 def _read(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> dict[str, Any]:
-    namespace, unknown = parser.parse_known_args(arguments)
+    namespace, unknown = parser.parse_known_args([_with_no(parser, one) for one in arguments])
     if unknown:
         flag = unknown[0].partition("=")[0]
         close = difflib.get_close_matches(flag, parser._option_string_actions, n=1, cutoff=0.8)
@@ -72,6 +72,16 @@ def _read(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> dict[str
     if model := given.pop("model_tag", None):
         given["model"] = model
     return given
+
+
+def _with_no(parser: argparse.ArgumentParser, argument: str) -> str:
+    """vLLM takes --disable-X for --no-enable-X, and --enable-X for --no-disable-X."""
+    known = parser._option_string_actions
+    for verb, opposite in (("--disable-", "--no-enable-"), ("--enable-", "--no-disable-")):
+        negation = opposite + argument.removeprefix(verb)
+        if argument.startswith(verb) and argument not in known and negation in known:
+            return negation
+    return argument
 
 
 def _check_parser_names(given: dict[str, Any]) -> None:
@@ -132,6 +142,7 @@ def _capacity(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--gpu-memory-utilization",
+        "--device-memory-utilization",
         "--mem-fraction-static",
         type=between(0.0, 1.0, float),
         metavar="SHARE",
@@ -189,6 +200,7 @@ def _http(parser: argparse.ArgumentParser) -> None:
     add("--shutdown-timeout", type=seconds, metavar="SECONDS", help="for open requests to finish")
     add("--return-tokens-as-token-ids", action=BooleanOptionalAction, help="in logprobs")
     add("--enable-force-include-usage", action=BooleanOptionalAction, help="in every stream")
+    add("--enable-tokenizer-info-endpoint", action=BooleanOptionalAction, help="/tokenizer_info")
     add("--root-path", metavar="PATH", help="the prefix that a proxy strips")
     for flag in ("--allowed-origins", "--allowed-methods", "--allowed-headers"):
         add(flag, type=strings, metavar="JSON", help='CORS; default ["*"]')

@@ -19,10 +19,16 @@ _IGNORED_SWITCHES = """
     enable-log-requests enable-log-outputs disable-cascade-attn disable-fastapi-docs
     disable-frontend-multiprocessing disable-async-output-proc disable-hybrid-kv-cache-manager
     enable-flashinfer-autotune enable-eplb enable-dbo enable-sleep-mode enable-server-load-tracking
-    enable-tokenizer-info-endpoint enable-mfu-metrics use-tqdm-on-load use-v2-block-manager
+    enable-mfu-metrics use-tqdm-on-load use-v2-block-manager
     language-model-only skip-mm-profiling disable-mm-preprocessor-cache calculate-kv-scales
     enable-reasoning log-error-stack ray-workers-use-nsight aggregate-engine-logging
-    enable-metrics enable-torch-compile disable-log-requests
+    enable-metrics enable-torch-compile disable-log-requests enable-log-deltas enable-offline-docs
+    enable-per-request-metrics kv-cache-metrics cudagraph-metrics enable-layerwise-nvtx-tracing
+    enable-logging-iteration-details jit-monitor-verbose numa-bind enable-cumem-allocator
+    enable-ep-weight-filter enable-batch-sharded-sampling enable-shm-tensor-arena monokernel
+    disable-nccl-for-dp-synchronization enable-extensible-kv-cache kv-sharing-fast-prefill
+    scheduler-reserve-full-isl long-prefill-token-threshold-adaptive disable-chunked-mm-input
+    shuffle-safetensors-files allow-deprecated-quantization fail-on-environ-validation
 """
 _IGNORED_VALUES = """
     attention-backend attention-config/-ac compilation-config/-cc optimization-level/-O
@@ -38,9 +44,23 @@ _IGNORED_VALUES = """
     safetensors-load-strategy eplb-config expert-placement-strategy otlp-traces-endpoint
     kv-events-config profiler-config max-loras max-lora-rank max-cpu-loras code-revision
     decode-context-parallel-size/-dcp mamba-ssm-cache-dtype mamba-cache-mode
-    h11-max-incomplete-event-size h11-max-header-count speculative-config/-sc
+    h11-max-incomplete-event-size h11-max-header-count speculative-config/-sc spec-method
+    spec-model spec-tokens additional-config log-level logging-config sse-keep-alive-interval
+    show-hidden-metrics-for-version kv-cache-metrics-sample custom-histogram-buckets
+    jit-monitor-mode watchdog-config renderer-num-workers pt-load-map-location
+    safetensors-prefetch-num-threads safetensors-prefetch-block-size cpu-distributed-timeout-seconds
+    data-parallel-backend dcp-comm-backend dcp-kv-cache-interleave-size cp-kv-cache-interleave-size
+    ubatch-size dbo-schedule dbo-decode-token-threshold dbo-prefill-token-threshold offload-backend
+    offload-group-size offload-num-in-group offload-prefetch-step max-num-scheduled-tokens
+    max-num-active-seqs watermark prefill-schedule-interval async-scheduling-depth ir-op-priority
+    cache-aware-admission-window cache-aware-admission-threshold prefix-cache-retention-interval
+    prefix-match-unit encoder-cache-size mm-encoder-attn-backend mm-shm-cache-max-object-size-mb
+    mamba-backend mamba-cache-dtype mamba-block-size gdn-prefill-backend lora-dtype
 """
-_IGNORED_LISTS = "cudagraph-capture-sizes cuda-graph-sizes ignore-patterns"
+_IGNORED_LISTS = """
+    cudagraph-capture-sizes cuda-graph-sizes ignore-patterns numa-bind-nodes numa-bind-cpus
+    cpu-offload-params offload-params collect-detailed-traces allowed-media-domains
+"""
 
 _NO_LORA = "Nibble has no LoRA adapters. Merge the adapter into the model."
 _GENERATES = "Nibble only generates text."
@@ -69,6 +89,8 @@ _REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "trust-request-chat-template": ((), "Give the template with --chat-template."),
     "enable-prompt-embeds": ((), "Prompts are text or token ids."),
     "kv-transfer-config": ((), "Nibble does not send its cache to other servers."),
+    "device-ids": ((), "Choose the GPUs with CUDA_VISIBLE_DEVICES."),
+    "headless": ((), "Leave it out: a host with --node-rank above 0 serves no HTTP anyway."),
     "uds": ((), "Nibble listens on TCP only. Use --host and --port."),
 }
 _PARALLEL = ("data-parallel-size/-dp/--dp/--dp-size", "pipeline-parallel-size/-pp/--pp-size")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -15,9 +15,10 @@ from nibble.engine.errors import RequestError
 from nibble.server.answer import Answer
 from nibble.server.config import MAX_JSON_CONTAINERS, MAX_JSON_VALUES
 from nibble.server.errors import ApiError
+from nibble.server.schemas import Schema
 from nibble.server.service import Service
 
-Body = TypeVar("Body", bound=BaseModel)
+Body = TypeVar("Body", bound=Schema)
 Handler = Callable[[Service, Body], Response]
 
 _LARGE_BYTES = 256 * 1024
@@ -33,15 +34,27 @@ async def take_in(
     try:
         await body.read(request)
         arrived_at = time.monotonic()
-        lane = service.large_lane if body.counted else service.small_lane
-        response = await asyncio.get_running_loop().run_in_executor(
-            lane, lambda: handler(service, validate(schema, _parse(body.content)))
-        )
+        response = await _handle(service, body, schema, handler)
     finally:
         service.large_body_bytes -= body.counted
     if isinstance(response, Answer):
         response.arrived_at = arrived_at
     return response
+
+
+async def _handle(
+    service: Service, body: "_Upload", schema: type[Body], handler: Handler[Body]
+) -> Response:
+    def begin() -> Response | Body:
+        request = validate(schema, _parse(body.content))
+        moves = request.may_need_grammar() and not body.counted
+        return request if moves else handler(service, request)
+
+    in_lane = asyncio.get_running_loop().run_in_executor
+    result = await in_lane(service.large_lane if body.counted else service.small_lane, begin)
+    if isinstance(result, Response):
+        return result
+    return await in_lane(service.grammar_lane, handler, service, result)
 
 
 class _Upload:

@@ -62,6 +62,7 @@ class _Progress:
     num_tokens: int = 0
     first_at: float = 0.0
     last_at: float = 0.0
+    ended: bool = False
 
 
 class Job:
@@ -167,6 +168,10 @@ class Job:
         if delta.finish_reason:
             metrics.finished[delta.finish_reason] += 1
             self._measure_whole(self.generations[place], progress)
+            progress.ended = True
+            choices = self._progress[place * self.n : (place + 1) * self.n]
+            if all(choice.ended for choice in choices):
+                metrics.longest.observe(max(choice.num_tokens for choice in choices))
 
     def _measure_whole(self, generation: Generation, progress: _Progress) -> None:
         metrics = self._metrics
@@ -176,6 +181,7 @@ class Job:
         metrics.queued.observe(started_at - generation.submitted_at)
         metrics.prefill.observe(progress.first_at - started_at)
         metrics.decode.observe(decoding)
+        metrics.inference.observe(progress.last_at - started_at)
         metrics.per_token.observe(decoding / max(progress.num_tokens - 1, 1))
         metrics.prompt_length.observe(len(generation.prepared.prompt_token_ids))
         metrics.output_length.observe(progress.num_tokens)

@@ -22,6 +22,7 @@ from nibble.engine.client import Client
 from nibble.engine.errors import ConfigError
 from nibble.engine.process import EngineProcess
 from nibble.server.config import ServerConfig
+from nibble.server.connection import Connection
 from nibble.server.flags import Launch
 
 logger = logging.getLogger(__name__)
@@ -112,6 +113,7 @@ def _uvicorn_config(app: Callable[..., Any], config: ServerConfig) -> uvicorn.Co
     settings = uvicorn.Config(
         app,
         lifespan="on",
+        http=Connection,
         ws="none",
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,

@@ -23,6 +23,10 @@ class Schema(BaseModel):
             return {key: item for key, item in value.items() if item is not None}
         return value
 
+    def may_need_grammar(self) -> bool:
+        """Checking a grammar can take seconds, so such requests queue apart."""
+        return False
+
 
 class StreamOptions(Schema):
     include_usage: bool = False
@@ -120,6 +124,11 @@ class Completing(Generating):
         if (limit := self.limit()) is not None and limit < (0 if self.echo else 1):
             message = f"max_tokens must be at least 1, or 0 with echo, not {str(limit)[:40]}"
             raise RequestError(message, "max_tokens")
+
+    def may_need_grammar(self) -> bool:
+        guides = [self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar]
+        formatted = self.response_format and self.response_format.type != "text"
+        return bool(formatted or self.structured_outputs or any(guides))
 
     def limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens

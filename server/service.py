@@ -31,9 +31,11 @@ class Service:
                 tool_call_parser=config.tool_call_parser,
                 reasoning_parser=config.reasoning_parser,
             )
-        # Parsing, templates and tokenizing. Large bodies queue apart, and delay only each other.
+        # Parsing, templates and tokenizing. Large bodies and grammars each queue apart, and
+        # delay only their own kind.
         self.small_lane = ThreadPoolExecutor(16, "nibble-request")
         self.large_lane = ThreadPoolExecutor(2, "nibble-large-request")
+        self.grammar_lane = ThreadPoolExecutor(8, "nibble-grammar-request")
         self.large_body_bytes = 0
         self._num_sequences = 0
         self._capacity = client.ready.max_num_seqs + config.max_queued_sequences
@@ -46,7 +48,7 @@ class Service:
             yield
         finally:
             self.client.on_step = None
-            for lane in (self.small_lane, self.large_lane):
+            for lane in (self.small_lane, self.large_lane, self.grammar_lane):
                 lane.shutdown(wait=False, cancel_futures=True)
 
     def check_health(self) -> None:

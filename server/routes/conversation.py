@@ -1,6 +1,6 @@
 """A chat as OpenAI's chat API has it, made ready for the engine. Other chat APIs convert to it."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -11,6 +11,7 @@ from nibble.server.config import MAX_MESSAGES, MAX_TOOLS
 from nibble.server.parsers import Turn
 from nibble.server.schemas import Completing, Json, Schema
 from nibble.server.service import Service
+from nibble.server.shapes import ChatMessage, ChatTool
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -20,8 +21,8 @@ _EXAMPLE = [{"role": "user", "content": "Hello"}]
 class Conversation(Schema):
     """All that decides the prompt. Messages and tools reach the template as they were sent."""
 
-    messages: list[Json] = Field(min_length=1, max_length=MAX_MESSAGES, examples=[_EXAMPLE])
-    tools: Annotated[list[Json], Field(max_length=MAX_TOOLS)] | None = None
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, examples=[_EXAMPLE])
+    tools: Annotated[list[ChatTool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | Json | None = None
     documents: Annotated[list[Json], Field(max_length=MAX_MESSAGES)] | None = None
     reasoning_effort: Effort | None = None
@@ -37,6 +38,15 @@ class ChatRequest(Conversation, Completing):
     include_reasoning: bool = True
     logprobs: bool = False
     top_logprobs: int = 0
+
+    def may_need_grammar(self) -> bool:
+        functions = [tool.get("function") for tool in self.tools or ()]
+        return super().may_need_grammar() or binds_calls(self.tool_choice, functions)
+
+
+def binds_calls(tool_choice: str | Json | None, functions: list[Any]) -> bool:
+    strict = (isinstance(function, dict) and function.get("strict") for function in functions)
+    return tool_choice not in (None, "auto", "none") or any(strict)
 
 
 def render(service: Service, chat: Conversation) -> str:

@@ -18,6 +18,9 @@ from nibble.server.routes.tokens import encode
 from nibble.server.schemas import Generating, Json, Schema
 from nibble.server.service import Service
 
+# Claude Code's first system block. It holds a new hash each time, which defeats the prefix cache.
+_BILLING_NOTE = "x-anthropic-billing-header"
+
 
 class Part(Schema):
     type: str
@@ -73,6 +76,10 @@ class CountTokensRequest(Generating):
 class MessagesRequest(CountTokensRequest):
     max_tokens: int
     stop_sequences: SkipValidation[list[str] | None] = None
+
+    def may_need_grammar(self) -> bool:
+        forced = self.tool_choice.type in ("any", "tool")
+        return bool(forced or self.output_config.format or any(t.strict for t in self.tools))
 
 
 def message(service: Service, request: MessagesRequest) -> "MessageAnswer":
@@ -132,7 +139,8 @@ def _as_chat(turn: Message) -> list[Json]:
     rest: Json = {}
     for part in turn.content:
         if part.type == "text":
-            texts.append(part.text)
+            if turn.role != "system" or not part.text.startswith(_BILLING_NOTE):
+                texts.append(part.text)
         elif part.type == "thinking":
             rest["reasoning"] = rest.get("reasoning", "") + part.thinking
         elif part.type == "tool_use":

@@ -13,9 +13,10 @@ from nibble.server.errors import ApiError
 from nibble.server.frames import event
 from nibble.server.intake import validate
 from nibble.server.routes.blocks import Block, BlocksAnswer
-from nibble.server.routes.conversation import ChatRequest, Effort
+from nibble.server.routes.conversation import ChatRequest, Effort, binds_calls
 from nibble.server.schemas import Generating, Json, Schema
 from nibble.server.service import Service
+from nibble.server.shapes import ResponsesTool
 
 
 class Item(Schema):
@@ -41,7 +42,7 @@ class ResponsesRequest(Generating):
     input: str | Annotated[list[Item], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: list[Json] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tools: list[ResponsesTool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Field(default_factory=Reasoning)
@@ -52,6 +53,9 @@ class ResponsesRequest(Generating):
     conversation: Any = None
     prompt: Any = None
     background: bool = False
+
+    def may_need_grammar(self) -> bool:
+        return self.text.format.get("type") != "text" or binds_calls(self.tool_choice, self.tools)
 
 
 def respond(service: Service, request: ResponsesRequest) -> "ResponseAnswer":

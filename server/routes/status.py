@@ -4,6 +4,7 @@ from fastapi import FastAPI, Response
 
 from nibble.server import version
 from nibble.server.frames import json_response
+from nibble.server.routes import tokens
 from nibble.server.schemas import Json
 from nibble.server.service import Service
 
@@ -35,6 +36,12 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(service.metrics.exposition(), media_type="text/plain; version=0.0.4")
+
+    if service.config.enable_tokenizer_info_endpoint:
+
+        @app.get("/tokenizer_info")
+        async def tokenizer_info() -> Response:
+            return tokens.tokenizer_info(service)
 
     @app.api_route("/flush_cache", methods=["GET", "POST"], include_in_schema=False)  # SGLang's
     @app.post("/reset_prefix_cache")

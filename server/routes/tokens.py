@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize"""
+"""/tokenize, /detokenize and /tokenizer_info"""
 
 from pydantic import Field, SkipValidation
 from starlette.responses import Response
@@ -10,12 +10,13 @@ from nibble.server.frames import json_response
 from nibble.server.routes.conversation import Conversation, render
 from nibble.server.schemas import Json, Schema
 from nibble.server.service import Service
+from nibble.server.shapes import ChatMessage
 
 
 class TokenizeRequest(Conversation):
     model: str | None = None
     prompt: str | None = None
-    messages: list[Json] = Field(default_factory=list, max_length=MAX_MESSAGES)
+    messages: list[ChatMessage] = Field(default_factory=list, max_length=MAX_MESSAGES)
     return_token_strs: bool = False
 
 
@@ -47,6 +48,17 @@ def detokenize(service: Service, request: DetokenizeRequest) -> Response:
     if not isinstance(request.tokens, list):
         raise refuse("tokens", "a list of token ids", request.tokens)
     return json_response({"prompt": service.client.decode(request.tokens)})
+
+
+def tokenizer_info(service: Service) -> Response:
+    """What lm-eval needs to do without a tokenizer of its own."""
+    tokenizer, template = service.client.tokenizer, service.client.template
+    if tokenizer is None or template is None:
+        raise RequestError("with skip_tokenizer_init there is no tokenizer to describe")
+    body: Json = {"tokenizer_class": type(tokenizer.hf).__name__, "chat_template": template.source}
+    for name in ("bos_token", "eos_token", "pad_token", "unk_token"):
+        body[name] = getattr(tokenizer.hf, name)
+    return json_response(body)
 
 
 def encode(service: Service, text: str, add_special_tokens: bool) -> list[int]:

@@ -100,3 +100,10 @@ def test_errors_have_anthropics_shape(served):
         )
     assert refusal.value.body["type"] == "error"
     assert refusal.value.body["error"]["type"] == "invalid_request_error"
+
+
+def test_claude_codes_billing_note_does_not_make_each_prompt_new(served):
+    for number in range(2):
+        texts = [f"x-anthropic-billing-header: cch={number};", "Be brief"]
+        served.post("/v1/messages", **REQUEST, system=[{"type": "text", "text": t} for t in texts])
+        assert prompt_of(served).startswith("<|im_start|>system\nBe brief<|im_end|>")

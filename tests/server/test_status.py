@@ -5,6 +5,7 @@ import pytest
 from nibble.engine.protocol import Load, Report, ResetPrefixCache
 from nibble.server import version
 from tests.server.servers import HI, MODEL, until
+from tests.tiny import CHAT_TEMPLATE
 
 
 def test_every_served_name_has_a_card_and_answers(serve):
@@ -32,6 +33,11 @@ def test_tokenizing_gives_what_generation_uses_and_detokenizing_undoes_it(served
         served.post("/detokenize", tokens=[259]),
     ]
     assert [response.status_code for response in refused] == [400] * 3
+
+
+def test_the_tokenizer_is_described_on_request(serve):
+    info = serve(enable_tokenizer_info_endpoint=True).http.get("/tokenizer_info").json()
+    assert (info["eos_token"], info["chat_template"]) == ("<|im_end|>", CHAT_TEMPLATE)
 
 
 @pytest.mark.parametrize("path", ["/reset_prefix_cache", "/flush_cache"])
@@ -63,10 +69,11 @@ def test_metrics_count_the_work_under_vllms_names(serve):
         "inter_token_latency_seconds_count": 14,
         "request_prompt_tokens_sum": 8,
         "request_generation_tokens_sum": 17,
+        "request_max_num_generation_tokens_sum": 10,
     }
     for timed in ["time_to_first_token", "e2e_request_latency", "request_time_per_output_token"]:
         expected[f"{timed}_seconds_count"] = 3
-    for phase in ["queue", "prefill", "decode"]:
+    for phase in ["queue", "prefill", "decode", "inference"]:
         expected[f"request_{phase}_time_seconds_count"] = 3
     assert {key: served.metric(key, model_name=name, engine="0") for key in expected} == expected
     ended = [served.metric("request_success_total", finished_reason=r) for r in ("stop", "length")]
