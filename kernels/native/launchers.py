@@ -27,7 +27,8 @@ class Tile:
     block_k: int
     warps: int
     stages: int
-    split_k: int = 1
+    split_k: int
+    registers: int  # a cap for each thread, or 0
     band: int = 8  # token tiles that run side by side
 
 
@@ -36,18 +37,26 @@ def choose_tile(form: Form, routes: int, experts: int, device: torch.device) -> 
     """By rule, from what the compiler makes of it. No tile has been timed on these cards."""
     arch = nvidia_arch(device)
     busiest = routes if experts == 1 else 1.5 * routes / experts
-    block_m = next((height for height in (16, 32, 64) if busiest <= height), 128)
     block_k = 256 if form.row.k > 128 else 128
-    stages = 3
-    if 0 < arch < 100:  # only tests come here; see `_finish_products` in dequant/matmul.py
+    # On NVIDIA, Triton loads ahead only what gives each of the 128 threads 4 bytes, scales too.
+    # Loading them ahead by hand for shorter tiles crashes the compiler of Triton 3.7.
+    least = 2 * form.row.group_size if arch else 16
+    block_m = next((height for height in (16, 32, 64) if max(busiest, least) <= height), 128)
+    stages, registers = 3, 0
+    if 100 <= arch < 120:
+        # A program waits for each of its products, so two or more should share a processor.
+        stages, registers = (4, 0) if block_m < 128 else (3, 128)
+    elif arch >= 120 and block_m == 128 and form.row.group_size == 16:
+        block_k, stages = 128, 4  # operands pass through registers, and 256 would spill
+    elif 0 < arch < 100:  # only tests come here; see `_finish_products` in dequant/matmul.py
         block_k, stages = 128, 1
     programs = max(min(routes, experts), routes // block_m) * -(-form.rows // BLOCK_ROWS)
     split_k = 1
-    while block_m <= 32 and split_k < 8 and 2 * split_k * programs <= num_processors(device):
+    while busiest <= 32 and split_k < 8 and 2 * split_k * programs <= num_processors(device):
         if form.row.k < 4 * split_k * block_k:
             break
         split_k *= 2
-    return Tile(block_m, block_k, 4 if block_m < 128 else 8, stages, split_k)
+    return Tile(block_m, block_k, 4 if block_m < 128 else 8, stages, split_k, registers)
 
 
 def multiply(
@@ -88,8 +97,10 @@ def multiply(
         *(*scratch, num_tokens),
         *(form, then.form.row if then else None, activation, _TRITON_TYPES[dtype], experts),
         *(1 if len(x.codes) == num_routes else top_k, tile, _emulates(form, device)),
+        ARCH=nvidia_arch(device),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        **({"maxnreg": tile.registers} if tile.registers else {}),
         **chained(device),
     )
     return out

@@ -35,6 +35,7 @@ def scaled_product(
     ROUTES_PER_ROW: tl.constexpr,
     T: tl.constexpr,
     EMULATE: tl.constexpr,
+    ARCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """For each route r of each expert e: OUT[r] = activation(X[r // ROUTES_PER_ROW] @ W[e].T).
@@ -48,6 +49,7 @@ def scaled_product(
     Sums are float32 and in a fixed order, and the grid depends on shapes alone.
     """
     BM: tl.constexpr = T.block_m
+    ROW: tl.constexpr = F.row
     BLOCKS: tl.constexpr = (F.rows + 127) // 128
     # A band of token tiles meets each block of rows together, so that L2 serves all but one.
     band, within = tl.program_id(0) // (T.band * BLOCKS), tl.program_id(0) % (T.band * BLOCKS)
@@ -67,11 +69,12 @@ def scaled_product(
     rows = tl.minimum(block * 128 + tl.arange(0, 128), F.rows - 1)
     inputs = (routes // ROUTES_PER_ROW).to(tl.int64)
     sums = _sum_over_k(
-        X + inputs * F.row.code_bytes,
-        X_SCALES + inputs * F.row.scale_bytes,
-        W + (expert * F.rows + rows).to(tl.int64) * F.row.code_bytes,
-        W_SCALES + (expert * BLOCKS + block).to(tl.int64) * (128 * F.row.scale_bytes),
-        F.row,
+        X + inputs * ROW.code_bytes,
+        X_SCALES + inputs * ROW.scale_bytes,
+        W + (expert * F.rows + rows).to(tl.int64) * ROW.code_bytes,
+        W_SCALES + (expert * BLOCKS + block).to(tl.int64) * (128 * ROW.scale_bytes),
+        live,
+        ROW,
         T,
         EMULATE,
     )
@@ -88,7 +91,7 @@ def scaled_product(
     y = sums * tl.load(OUTER + expert * F.outer_period + rows % F.outer_period)[:, None]
     if BIAS is not None:
         y += tl.load(BIAS + expert * F.rows + rows)[:, None]
-    out = tl.trans(activate(y, F, ACTIVATION).to(DTYPE))
+    out = tl.trans(activate(y, F, ACTIVATION, ARCH).to(DTYPE))
     start = block * out.shape[1]
     n = start + tl.arange(0, out.shape[1])[None, :]
     if NEXT_ROW is None:
@@ -105,6 +108,7 @@ def _sum_over_k(
     x_scales: tl.tensor,
     w: tl.tensor,
     w_scales: tl.tensor,
+    live: tl.tensor,
     ROW: tl.constexpr,
     T: tl.constexpr,
     EMULATE: tl.constexpr,
@@ -118,10 +122,11 @@ def _sum_over_k(
         step = turn * T.split_k + tl.program_id(1) if T.split_k > 1 else turn
         at = step * BYTES + tl.arange(0, BYTES)
         a = _load(w[:, None] + at[None, :], at[None, :] < ROW.code_bytes, RAGGED)
-        b = _load(x[None, :] + at[:, None], at[:, None] < ROW.code_bytes, RAGGED)
-        chunks = step * (GROUPS // 4) + tl.arange(0, GROUPS // 4)[None, :, None]
-        cells = chunks * 512 + tl.arange(0, 512)[None, None, :]
-        a_scales = _load(w_scales + cells, chunks < ROW.scale_bytes // 4, RAGGED)
+        wanted = live[None, :] & (at[:, None] < ROW.code_bytes) if RAGGED else live[None, :]
+        b = tl.load(x[None, :] + at[:, None], wanted, 0)
+        # Triton knows this very sequence, and copies from shared to tensor memory directly.
+        cells = step * (128 * GROUPS) + tl.arange(0, 128 * GROUPS)[None, :]
+        a_scales = _load(w_scales + cells, cells < 128 * ROW.scale_bytes, RAGGED)
         a_scales = tl.permute(tl.reshape(a_scales, (1, GROUPS // 4, 32, 4, 4)), (0, 3, 2, 1, 4))
         a_scales = tl.reshape(a_scales, (128, GROUPS))
         groups = step * GROUPS + tl.arange(0, GROUPS)[None, :]

@@ -7,7 +7,7 @@ from torch import Tensor
 from nibble.kernels.launch import chained, wait_for_inputs
 from nibble.kernels.native.layout import Rounded, Row
 
-BLOCK = 1024
+BLOCK_M, BLOCK_K = 8, 256
 
 
 def round_rows(
@@ -16,14 +16,16 @@ def round_rows(
     """A row for each token, by input_scale[0]; or with `ids` for each route, by its expert's."""
     top_k = 1 if ids is None else ids.shape[1]
     out = Rounded.empty(len(x) * top_k, row, x.device)
-    grid = (len(out.codes), triton.cdiv(row.k, BLOCK))
-    _round_rows[grid](
-        x, *out, input_scale, ids, index, x.stride(0), row, top_k, BLOCK, **chained(x.device)
+    count = len(out.codes)
+    _round_rows[triton.cdiv(count, BLOCK_M), triton.cdiv(row.k, BLOCK_K)](
+        *(x, *out, input_scale, ids, index, count, x.stride(0)),
+        *(row, top_k, BLOCK_M, BLOCK_K),
+        **chained(x.device),
     )
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _round_rows(
     X: tl.tensor,
     CODES: tl.tensor,
@@ -31,22 +33,25 @@ def _round_rows(
     INPUT_SCALE: tl.tensor,
     IDS: tl.tensor,
     INDEX: tl.tensor,
+    count: tl.int32,
     x_stride: tl.int32,
     ROW: tl.constexpr,
     TOP_K: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BM: tl.constexpr,
+    BK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Row r of CODES and SCALES is X[r // TOP_K], rounded by the scale of expert INDEX[IDS[r]]."""
     wait_for_inputs(PDL)
-    route, start = tl.program_id(0), tl.program_id(1) * BLOCK
-    if IDS is not None:
-        expert = tl.load(IDS + route)
-        INPUT_SCALE += expert if INDEX is None else tl.maximum(tl.load(INDEX + expert), 0)
-    k = start + tl.arange(0, BLOCK)[None, :]
-    x = tl.load(X + (route // TOP_K).to(tl.int64) * x_stride + k, k < ROW.k, 0.0)
-    rows = tl.full((1,), route, tl.int32)
-    store_rounded(x, tl.load(INPUT_SCALE), CODES, SCALES, rows, rows >= 0, start, ROW)
+    rows, start = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BK
+    live = rows < count
+    experts = tl.zeros_like(rows) if IDS is None else tl.load(IDS + rows, live, 0)
+    if INDEX is not None:
+        experts = tl.maximum(tl.load(INDEX + experts), 0)
+    k = start + tl.arange(0, BK)[None, :]
+    tokens = (rows // TOP_K).to(tl.int64)[:, None]
+    x = tl.load(X + tokens * x_stride + k, live[:, None] & (k < ROW.k), 0.0)
+    store_rounded(x, tl.load(INPUT_SCALE + experts)[:, None], CODES, SCALES, rows, live, start, ROW)
 
 
 @triton.jit
