@@ -20,7 +20,7 @@ from common import RECORDED, Row, ceilings, describe_device, prepare_vllm, write
 from models import CACHE_BYTES, MODELS, limit, write_folder
 
 PROMPT, OUTPUT, LONG_PROMPT, LONG_PROMPTS = 128, 128, 2048, 16
-STREAMS, CURVE = (1, 32, 256), (4, 8, 16, 64, 128)
+STREAMS, CURVE = (1, 32, 256), (8, 96)
 VLLM_BACKENDS = {"qwen3-30b-nvfp4": ("auto", "marlin"), "gpt-oss-20b": ("auto",)}
 GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 0.8, "top_p": 0.95}
 
@@ -62,11 +62,11 @@ class Timer:
         self.distinct = min(self.distinct, len(last_tokens) / requests)
         return elapsed
 
-    def best(self, *work: int, settings: Row = GREEDY, tries: int = 5) -> float:
+    def best(self, *work: int, settings: Row = GREEDY, tries: int = 3) -> float:
         # Not the median: some of vLLM's backends go on compiling as they meet new batch sizes.
         return min(self.seconds(*work, settings) for _ in range(tries))
 
-    def decode(self, streams: int, settings: Row = GREEDY, tries: int = 5) -> float:
+    def decode(self, streams: int, settings: Row = GREEDY, tries: int = 3) -> float:
         whole, quarter = (
             self.best(streams, PROMPT, output, settings=settings, tries=tries)
             for output in (OUTPUT, OUTPUT // 4)
@@ -89,14 +89,14 @@ def run_engine(model: str, backend: str | None, quick: bool, pipe: Connection) -
     timer.best(LONG_PROMPTS, LONG_PROMPT, 1, tries=1)
     pipe.send("ready")
     pipe.recv()
-    tries = 2 if quick else 5
+    tries = 2 if quick else 3
     rates = {f"decode x{n}": timer.decode(n, tries=tries) for n in STREAMS}
     result["tokens_per_s"] = rates | {"prefill": timer.prefill()}
     result["curve"] = {n: rates[f"decode x{n}"] for n in STREAMS}
     if not quick:
         result["curve"] |= {n: timer.decode(n, tries=1) for n in CURVE}
     if backend is None:
-        result["sampled_tokens_per_s"] = {n: timer.decode(n, SAMPLED, 2) for n in STREAMS}
+        result["sampled_tokens_per_s"] = {n: timer.decode(n, SAMPLED, tries) for n in STREAMS}
     pipe.send(result | {"distinct_last_tokens": timer.distinct})
     if backend is not None:
         timer.llm.llm_engine.engine_core.shutdown()

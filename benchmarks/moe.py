@@ -99,10 +99,9 @@ def worker(shape: str, format: str, tokens: list[int], peers: bool, pipe: Connec
     torch.cuda.synchronize()
     pipe.send("ready")
     limits = pipe.recv()
-    result = {"rows": measure(layer, names, tokens, limits)}
+    pipe.send(measure(layer, names, tokens, limits))
     if format == "nvfp4":
-        result["skewed"] = measure(layer, names, tokens, limits, skewed=True)
-    pipe.send(result)
+        pipe.send(measure(layer, names, tokens, pipe.recv(), skewed=True))
 
 
 def summarize(shape: str, format: str, row: Row, use_recorded: bool) -> Row:
@@ -188,12 +187,11 @@ def main() -> None:
         "other_formats": [],
     }
     result["peers"] = "measured in this run" if peers else f"recorded: {RECORDED['source']}"
-    for case, pipe in pipes.items():
-        pipe.send(limits)
-        for key, rows in pipe.recv().items():
-            use_recorded = key == "rows" and not peers
-            summaries = [summarize(*case, row, use_recorded) for row in rows]
-            result["other_formats" if case in others else key] += summaries
+    turns = [(case, "other_formats" if case in others else "rows") for case in pipes]
+    for case, key in turns + [(case, "skewed") for case in pipes if case[1] == "nvfp4"]:
+        pipes[case].send(limits)
+        use_recorded = key == "rows" and not peers
+        result[key] += [summarize(*case, row, use_recorded) for row in pipes[case].recv()]
         write_json(args.json, result)
     result["dense"] = dense_rows()
     write_json(args.json, result)

@@ -11,6 +11,9 @@ import torch
 import triton
 import triton.language as tl
 
+# Gluon's interface still changes between releases. With any other, the Triton kernels serve.
+KNOWN_GLUON = triton.__version__.startswith(("3.6.", "3.7."))
+
 
 @functools.cache
 def nvidia_arch(device: torch.device) -> int:

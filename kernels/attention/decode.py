@@ -10,7 +10,6 @@ from nibble.kernels.attention.tile import (
     find_pages,
     first_visible,
     load_tile,
-    prefetch_keys,
     score,
     start_softmax,
     store_heads,
@@ -126,7 +125,6 @@ def attend_decode(
     KEYS: tl.constexpr,
     KEPT_ROWS: tl.constexpr,
     MERGED_ROWS: tl.constexpr,
-    AHEAD: tl.constexpr,
     G: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -143,7 +141,7 @@ def attend_decode(
     and the last team merges the teams.
 
     A program loads the last of its tiles before it waits for q, so the kernel just before this one
-    must not write the cache. It also asks the L2 cache for its first AHEAD tiles.
+    must not write the cache. Asking L2 for more tiles as well was slower.
     """
     MAIN: tl.constexpr = G.main
     SECOND: tl.constexpr = G.second
@@ -185,8 +183,6 @@ def attend_decode(
     any_cached = low <= length - 2
     last_pages = find_pages(table_row, last_tile, bounds, any_cached, KEYS, G)
     pages = find_pages(table_row, first_tile, bounds, any_cached, KEYS, G)
-    if PDL and AHEAD > 0:
-        prefetch_keys(cache, table_row, first_tile * KEYS, low, last_tile * KEYS, AHEAD * KEYS, G)
     heads, real = _own_heads(kv_head, first_row + tl.arange(0, ROWS), G)
     peak, weight, mix = start_softmax(sinks, heads, real & (split == 0), G)
     # Every row takes its own copy of the new token, which saves passing it between warps.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from nibble.kernels.launch import KNOWN_GLUON
 from nibble.kernels.specs import Attention
 
 
@@ -110,7 +111,6 @@ class Tiles:
     programs_per_processor: int = 1  # decoding splits sequences until there are this many
     registers: int | None = None  # NVIDIA only: a cap that lets more programs share a processor
     specialized: bool = False  # prefill by the kernel in hopper.py, which has 128 rows and 4 warps
-    ahead: int = 0  # tiles that decoding asks the L2 cache for while it waits for its inputs
 
     @property
     def options(self) -> dict[str, int]:
@@ -122,11 +122,8 @@ class Tiles:
 # The large tiles need 227 KiB of shared memory, and the small ones fit in 64.
 ROOMY = (90, 100, 103, 110)
 # Measured on an H100 with the heads of gpt-oss (64 channels) and Qwen3-30B-A3B (128).
-HOPPER_PREFILL = {64: Tiles(128, 64, 8, 3, 1, 128), 128: Tiles(128, 64, 8, 3)}
-HOPPER_DECODE = {
-    64: Tiles(16, 64, 4, 3, 2, 128, ahead=1),
-    128: Tiles(16, 64, 4, 2, 2, 128, ahead=1),
-}
+HOPPER_PREFILL = {64: Tiles(128, 64, 8, 3, 1, 128), 128: Tiles(128, 128, 4, 2, specialized=True)}
+HOPPER_DECODE = {64: Tiles(8, 64, 4, 3, 2, 128), 128: Tiles(8, 64, 4, 2, 2, 128)}
 
 
 @functools.cache
@@ -135,7 +132,8 @@ def prefill_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
     if dtype == torch.float32:
         return Tiles(16, 16, 4, 1)
     if arch == 90 and geometry.width in HOPPER_PREFILL and not geometry.latent:
-        return HOPPER_PREFILL[geometry.width]
+        tiles = HOPPER_PREFILL[geometry.width]
+        return Tiles(128, 64, 8, 2, 1, 128) if tiles.specialized and not KNOWN_GLUON else tiles
     if arch in ROOMY and block <= 256:
         return Tiles(128, 64 if block <= 128 else 32, 8, 3)
     if arch == 90:

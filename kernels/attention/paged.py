@@ -108,9 +108,7 @@ def _prefill(
     arguments = q, spec.sinks, cache, out, *_sequences(paging), num_seqs
     constants = {"SEQS": _seqs_block(num_seqs), "G": geometry, **chained(out.device)}
     if tiles.specialized:
-        from nibble.kernels.attention.hopper import (
-            attend_prefill_hopper,
-        )  # Gluon has no interpreter
+        from nibble.kernels.attention.hopper import attend_prefill_hopper
 
         attend_prefill_hopper[(min(programs, num_processors(out.device)),)](
             *arguments,
@@ -163,7 +161,6 @@ def _decode(
         SEQS=_seqs_block(max(num_seqs, most_seqs)),
         KEPT_ROWS=kept_rows,
         MERGED_ROWS=min(kept_rows, max(1, 256 * tiles.warps // block)),
-        AHEAD=tiles.ahead,
         G=geometry,
         **tiles.options,
         **chained(out.device),

@@ -7,8 +7,6 @@ softmax is (peak [rows], weight [rows], mix [rows, width]), in float32 and to th
 import triton
 import triton.language as tl
 
-from nibble.kernels.launch import prefetch
-
 LOG2_E = tl.constexpr(1.4426950408889634)
 # A finite first peak, so that a row which has seen no key yet gives no NaN.
 NO_PEAK = tl.constexpr(-1e30)
@@ -75,28 +73,6 @@ def load_tile(
         rest = tl.arange(0, G.second.block)[None, :]
         second = tl.load(rows + G.second_offset + rest, rest < G.second.width, 0.0)
     return first, second
-
-
-@triton.jit
-def prefetch_keys(
-    cache: tl.tensor,
-    table_row: tl.tensor,
-    start: tl.tensor,
-    low: tl.tensor,
-    end: tl.tensor,
-    COUNT: tl.constexpr,
-    G: tl.constexpr,
-) -> None:
-    """Asks the L2 cache for those of COUNT tokens from `start` that lie in [low, end)."""
-    RUN: tl.constexpr = 16
-    if G.page_size >= RUN and G.page_stride % 8 == 0:
-        keys = start + tl.arange(0, COUNT // RUN) * RUN
-        wanted = (keys >= low) & (keys < end)
-        pages = tl.load(table_row + (keys >> G.page_bits), wanted, 0)
-        runs = _addresses(cache, pages, keys & (G.page_size - 1), G)
-        prefetch(runs, wanted, RUN * G.width)
-        if not G.latent:
-            prefetch(runs + G.second_offset, wanted, RUN * G.width)
 
 
 @triton.jit

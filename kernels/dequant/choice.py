@@ -84,11 +84,13 @@ def rule_of_thumb(
     if form.scattered or dtype.itemsize > 2:
         return Tile(16 if busiest <= 16 else 32, 64, 64, stages=2)
     few = tokens == 1 or (tokens <= 8 and problem.routes_per_expert(tokens) <= 0.5)
-    if nvidia_arch(device) != 90:  # modest enough for the 64 KiB of shared memory of an MI300X
+    if nvidia_arch(device) != 90:
+        stages = 4 if nvidia_arch(device) else 2  # an MI300X has only 64 KiB of shared memory
         if few and problem.picks <= 8:
-            return TokenTile(16, 64, max(1, 4 // problem.picks), 4, 2)
+            return TokenTile(16, 64, max(1, 4 // problem.picks), 4, stages)
         height = next((height for height in (16, 32, 64) if busiest <= height), 128)
-        return Tile(height, 64 if height < 64 else 128, 64, 4 if height < 128 else 8, 2, band=8)
+        block_n, warps = 64 if height < 64 else 128, 4 if height < 128 else 8
+        return Tile(height, block_n, 64, warps, min(stages, 3), band=8)
     if few and problem.picks <= 16:
         return _token_tile(problem, tokens, num_processors(device))
     tiles = problem.num_experts * problem.routes_per_expert(tokens) / 128 * problem.rows / 256

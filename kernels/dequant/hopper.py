@@ -7,7 +7,6 @@ half of the 256 rows while the product of the other half runs.
 """
 
 import torch
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -16,19 +15,17 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from nibble.kernels.dequant import decode
 from nibble.kernels.dequant.layout import Form
 from nibble.kernels.dequant.matmul import activate
-from nibble.kernels.launch import nvidia_arch, wait_for_inputs
+from nibble.kernels.launch import KNOWN_GLUON, nvidia_arch, wait_for_inputs
 
 BLOCK_N = gl.constexpr(256)
 BLOCK_K = gl.constexpr(64)
-# Gluon's interface still changes between releases.
-_TESTED_TRITONS = ("3.6.", "3.7.")
 
 
 def takes(form: Form, device: torch.device, dtype: torch.dtype) -> bool:
     """Four-bit weights without zero points, under bfloat16, in whole steps of K."""
     integer = form.format == "int4" and form.group_size >= 32 and form.scale_type == "bfloat16"
     plainly = not (form.zeros or form.scattered) and form.k % BLOCK_K.value == 0
-    usable = dtype == torch.bfloat16 and triton.__version__.startswith(_TESTED_TRITONS)
+    usable = dtype == torch.bfloat16 and KNOWN_GLUON
     return (
         (integer or form.format in ("nvfp4", "mxfp4"))
         and plainly
