@@ -27,7 +27,7 @@ def read_recipe(folder: Path, hf_config: Json) -> Recipe:
     inline = hf_config.get("quantization_config") or hf_config.get("compression_config") or {}
     if not isinstance(inline, dict):
         raise CheckpointError(f"{folder / 'config.json'}: quantization_config must be an object")
-    method = str(inline.get("quant_method") or "").lower()
+    method = _named_method(inline)
     for own_method, name in _OWN_FILES.items():
         if method in ("", own_method) and (folder / name).exists():
             both = {"quant_method": own_method} | read_json(folder / name) | inline
@@ -60,13 +60,19 @@ def _parse(path: Path, config: Json) -> Recipe:
         raise CheckpointError(f"{path}: cannot read the quantization config: {problem}") from None
 
 
+def _named_method(config: Json) -> str:
+    """Publishers write `awq_marlin` or `gptq_marlin` to pick vLLM's kernel for the usual layout."""
+    method = str(config.get("quant_method") or config.get("quant_library") or "")
+    return method.lower().replace("_", "-").removesuffix("-marlin")
+
+
 def _method(config: Json) -> str:
-    method = str(config.get("quant_method") or config.get("quant_library") or "").lower()
+    method = _named_method(config)
     if method.startswith("modelopt") or (
         not method and "quant_algo" in config.get("quantization", config)
     ):
         return "modelopt"
-    return method.replace("_", "-")
+    return method
 
 
 def _integer(bits: int) -> Format:

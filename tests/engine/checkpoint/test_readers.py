@@ -195,6 +195,15 @@ def test_an_exporters_own_config_file_is_enough(tmp_path, name, file, content):
     assert torch.equal(values(weight), exact)
 
 
+@pytest.mark.parametrize("name", ["awq", "gptq-int4"])
+def test_a_method_may_be_named_after_vllms_kernel(tmp_path, name):
+    tensors, exact = DIALECTS[name].write(16, 64)
+    config = dict(DIALECTS[name].config)
+    config["quant_method"] += "_marlin"
+    weights = open_folder(save(tmp_path, named("lm_head", tensors), config))
+    assert torch.equal(values(weights.linear("lm_head", 16, 64, ALL, ALL)), exact)
+
+
 @pytest.mark.parametrize("prefix", ["model.", "language_model.model.", "model.language_model.", ""])
 def test_a_wrapped_text_model_has_its_usual_names(tmp_path, prefix):
     weights = open_folder(save(tmp_path, {f"{prefix}norm.weight": torch.arange(4.0)}))
