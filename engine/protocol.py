@@ -96,14 +96,6 @@ class Ready:
 
 @message
 @dataclass(frozen=True)
-class Failed:
-    """The last message of an engine that cannot start or go on."""
-
-    reason: str
-
-
-@message
-@dataclass(frozen=True)
 class TokenLogprobs:
     """The model's own, before temperature, penalties and bias."""
 
