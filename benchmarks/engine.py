@@ -62,11 +62,11 @@ class Timer:
         self.distinct = min(self.distinct, len(last_tokens) / requests)
         return elapsed
 
-    def best(self, *work: int, settings: Row = GREEDY, tries: int = 3) -> float:
+    def best(self, *work: int, settings: Row = GREEDY, tries: int = 5) -> float:
         # Not the median: some of vLLM's backends go on compiling as they meet new batch sizes.
         return min(self.seconds(*work, settings) for _ in range(tries))
 
-    def decode(self, streams: int, settings: Row = GREEDY, tries: int = 3) -> float:
+    def decode(self, streams: int, settings: Row = GREEDY, tries: int = 5) -> float:
         whole, quarter = (
             self.best(streams, PROMPT, output, settings=settings, tries=tries)
             for output in (OUTPUT, OUTPUT // 4)
@@ -89,14 +89,14 @@ def run_engine(model: str, backend: str | None, quick: bool, pipe: Connection) -
     timer.best(LONG_PROMPTS, LONG_PROMPT, 1, tries=1)
     pipe.send("ready")
     pipe.recv()
-    tries = 2 if quick else 3
+    tries = 2 if quick else 5
     rates = {f"decode x{n}": timer.decode(n, tries=tries) for n in STREAMS}
     result["tokens_per_s"] = rates | {"prefill": timer.prefill()}
     result["curve"] = {n: rates[f"decode x{n}"] for n in STREAMS}
     if not quick:
         result["curve"] |= {n: timer.decode(n, tries=1) for n in CURVE}
     if backend is None:
-        result["sampled_tokens_per_s"] = {n: timer.decode(n, SAMPLED, tries) for n in STREAMS}
+        result["sampled_tokens_per_s"] = {n: timer.decode(n, SAMPLED, 3) for n in STREAMS}
     pipe.send(result | {"distinct_last_tokens": timer.distinct})
     if backend is not None:
         timer.llm.llm_engine.engine_core.shutdown()
