@@ -94,9 +94,8 @@ def store_rounded(
     pointers = SCALES.to(tl.pointer_type(tl.uint8)) + rows * ROW.scale_bytes + at
     tl.store(pointers, scales.to(tl.uint8), live & (at < ROW.scale_bytes))
     if GROUPS < 4:  # no program comes for the last of the padding, where a stale byte may be a NaN
-        tl.store(
-            pointers + GROUPS, 0, live & (start + K >= ROW.k) & (at + GROUPS < ROW.scale_bytes)
-        )
+        last = at // GROUPS == (ROW.k - 1) // K
+        tl.store(pointers + GROUPS, 0, live & last & (at + GROUPS < ROW.scale_bytes))
 
 
 @triton.jit

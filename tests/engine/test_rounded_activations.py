@@ -3,8 +3,12 @@
 import pytest
 from safetensors.torch import load_file
 
-from tests.engine.forward import load, run, run_split
-from tests.support import distance, shared
+from nibble.engine.config import EngineConfig
+from nibble.engine.models.loader import load_model
+from nibble.engine.parallel.group import Ranks
+from nibble.kernels.machine import profile
+from tests.engine.forward import CPU, load, run, run_split
+from tests.support import ON_GPU, distance, shared
 
 FIXTURES = [
     "deepseek_v3-quark-mxfp4",
@@ -40,3 +44,14 @@ def test_emulation_leaves_a_weight_only_export_alone():
     folder, expected = fixture("qwen3_moe-modelopt-nvfp4_no_input_scale")
     logits = run(load(folder, emulate_activations=True), expected["input_ids"])
     assert distance(logits, expected["logits"]) < 0.001
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ON_GPU, reason="needs Triton's interpreter")
+@pytest.mark.parametrize("name", ["mixtral-ct-nvfp4", "qwen3_moe-ct-mxfp4"])
+def test_the_native_kernels_give_them_too(name):
+    folder, expected = fixture(name)
+    config = EngineConfig(str(folder), dtype="float32")
+    model = load_model(config, Ranks(), CPU, machine=profile("b200"))
+    logits = run(model, expected["input_ids"][:1, :3])
+    assert distance(logits, expected["logits_act_quant"][:1, :3]) < 0.001

@@ -206,6 +206,7 @@ def test_gate_and_up_may_differ_in_their_input_scales():
 
 
 @both_formats
+@pytest.mark.filterwarnings("ignore:invalid value")  # the interpreter's
 def test_an_mlp_matches_its_twin_and_a_nan_stays_in_its_token(kind):
     spec, x = feed_forward(kind, biases=True), randn(19, 96)
     x[0, 5] = torch.nan
