@@ -1,9 +1,7 @@
 """The offline interface, called as vLLM's is."""
 
 import dataclasses
-import difflib
 import itertools
-import logging
 import os
 import queue
 import weakref
@@ -15,54 +13,13 @@ from tqdm.auto import tqdm
 
 from nibble.engine import log
 from nibble.engine.client import Client
-from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError, RequestError
 from nibble.engine.generation import Generation
+from nibble.engine.keywords import engine_config
 from nibble.engine.outputs import CompletionOutput, Delta, RequestOutput
 from nibble.engine.params import SamplingParams, refuse
 from nibble.engine.prepare import Prepared
 from nibble.engine.text.chat import Json, read_template
-
-logger = logging.getLogger(__name__)
-
-# vLLM's keywords that tune its internals, and so cannot change a result.
-_TUNING = {
-    "allowed_local_media_path",
-    "async_scheduling",
-    "attention_backend",
-    "compilation_config",
-    "cpu_offload_gb",
-    "disable_cascade_attn",
-    "disable_custom_all_reduce",
-    "disable_log_stats",
-    "distributed_executor_backend",
-    "enable_chunked_prefill",
-    "enable_sleep_mode",
-    "guided_decoding_backend",
-    "limit_mm_per_prompt",
-    "max_parallel_loading_workers",
-    "max_seq_len_to_capture",
-    "mm_processor_kwargs",
-    "model_impl",
-    "scheduling_policy",
-    "served_model_name",
-    "speculative_config",
-    "structured_outputs_config",
-    "swap_space",
-    "use_tqdm_on_load",
-}
-# vLLM's keywords of which Nibble has only these values.
-_FIXED: dict[str, tuple[Any, ...]] = {
-    "convert": ("auto", "none"),
-    "data_parallel_size": (1,),
-    "enable_lora": (False,),
-    "kv_cache_dtype": ("auto",),
-    "logprobs_mode": ("raw_logprobs",),
-    "pipeline_parallel_size": (1,),
-    "runner": ("auto", "generate"),
-    "task": ("auto", "generate"),
-    "tokenizer_mode": ("auto", "hf", "slow"),
-}
 
 Progress = bool | Callable[..., tqdm]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -90,7 +47,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         log.configure()
-        self._client = Client(_engine_config(model, options))
+        self._client = Client(engine_config(model, options))
         self._close = weakref.finalize(self, self._client.close)
         self._request_ids = itertools.count()
 
@@ -288,24 +245,3 @@ def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
     if len(value) != count:
         raise RequestError(f"{name} has {len(value)} entries for {count} prompts", name)
     return value
-
-
-def _engine_config(model: str | os.PathLike[str], options: dict[str, Any]) -> EngineConfig:
-    names = [field.name for field in dataclasses.fields(EngineConfig)]
-    fields, ignored = {}, []
-    for name, value in options.items():
-        if name in _TUNING:
-            ignored.append(name)
-        elif name in _FIXED:
-            if value is not None and value not in _FIXED[name]:
-                fix = "use tensor_parallel_size" if "parallel" in name else "leave it out"
-                raise ConfigError(f"Nibble does not have {name}={value!r}: {fix}")
-        elif name not in names:
-            close = difflib.get_close_matches(name, names, n=1)
-            hint = f"did you mean {close[0]}?" if close else "leave it out"
-            raise ConfigError(f"LLM has no keyword {name}: {hint}")
-        elif value is not None:
-            fields[name] = value
-    if ignored:
-        logger.warning("Ignoring %s, which only tune vLLM's internals", ", ".join(ignored))
-    return EngineConfig(os.fspath(model), **fields)

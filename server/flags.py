@@ -8,9 +8,9 @@ from argparse import BooleanOptionalAction
 from collections.abc import Sequence
 from typing import Any
 
+from nibble.engine import foreign_flags
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
-from nibble.server import foreign_flags
 from nibble.server.config import ServerConfig
 from nibble.server.flag_values import (
     as_arguments,
@@ -36,7 +36,7 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Launch:
     parser.argument_default = argparse.SUPPRESS
     parser.usage = "%(prog)s MODEL [options]"
     parser.epilog = "vLLM's tuning flags are accepted too, and ignored with a warning."
-    for add_arguments in (_model, _capacity, _ranks, _chat, _http, foreign_flags.add_arguments):
+    for add_arguments in (_model, _capacity, _ranks, _chat, _http, _foreign):
         add_arguments(parser)
 
     given = _read(parser, respell(arguments))
@@ -210,3 +210,22 @@ def _http(parser: argparse.ArgumentParser) -> None:
     add("--ssl-cert-reqs", type=int, choices=[0, 1, 2])
     add("--uvicorn-log-level", choices=["critical", "error", "warning", "info", "debug", "trace"])
     add("--disable-uvicorn-access-log", action=BooleanOptionalAction)
+
+
+def _foreign(parser: argparse.ArgumentParser) -> None:
+    def add(entry: str, **how: Any) -> None:
+        name, *others = entry.split("/")
+        parser.add_argument(f"--{name}", *others, dest=name, help=argparse.SUPPRESS, **how)
+
+    for entry in foreign_flags.ALWAYS_ON.split():
+        add(entry, action="store_true")
+    for entry in foreign_flags.IGNORED_SWITCHES.split():
+        add(entry, action=BooleanOptionalAction)
+    for entry in foreign_flags.IGNORED_VALUES.split():
+        add(entry)
+    for entry in foreign_flags.IGNORED_LISTS.split():
+        add(entry, nargs="+")
+    for entry, (allowed, _) in foreign_flags.REFUSED.items():
+        add(entry, **({} if allowed else {"nargs": "*"}))
+    for entry in foreign_flags.PARALLEL:
+        add(entry, type=int)

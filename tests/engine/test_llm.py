@@ -2,7 +2,7 @@
 
 import gc
 import itertools
-import logging
+import os
 import signal
 import threading
 
@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 from nibble.engine import LLM, SamplingParams, TokensPrompt
+from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError, EngineError, RequestError
+from nibble.engine.keywords import engine_config
 from tests.engine.text.vocabularies import write_sentencepiece
 from tests.stub import StubEngine, stub_folder
 
@@ -123,20 +125,25 @@ def test_dropping_the_object_stops_the_engine(engine, tmp_path):
     assert engine.closed
 
 
-def test_keywords_that_tune_vllm_get_one_warning(engine, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("nibble.engine.llm"), "handlers", [caplog.handler])
-    monkeypatch.setattr(logging.getLogger("nibble.engine.llm"), "propagate", False)
-    options = {"swap_space": 4, "compilation_config": 3, "kv_cache_dtype": "auto", "seed": None}
-    LLM(stub_folder(tmp_path), **options).close()
-    (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
-    assert "swap_space, compilation_config" in warning
+def test_keywords_that_tune_vllm_get_a_warning_each(caplog):
+    tuning = {"swap_space": 4, "language_model_only": True, "moe_backend": "marlin"}
+    usual = {"kv_cache_dtype": "auto", "seed": None, "enable_lora": False, "max_model_len": -1}
+    assert engine_config("model", tuning | usual) == EngineConfig("model")
+    assert sorted(record.message.split()[0] for record in caplog.records) == sorted(tuning)
+
+
+def test_a_token_and_a_rope_scaling_are_keywords_too(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "old")
+    options = {"hf_token": "new", "rope_scaling": {"factor": 4}, "hf_overrides": {"a": 1}}
+    assert engine_config("model", options).hf_overrides == {"rope_scaling": {"factor": 4}, "a": 1}
+    assert os.environ["HF_TOKEN"] == "new"
 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
         ({"tensor_paralel_size": 2}, "did you mean tensor_parallel_size"),
-        ({"pipeline_parallel_size": 2}, "use tensor_parallel_size"),
+        ({"pipeline_parallel_size": 2}, "Use tensor_parallel_size=2"),
         ({"enable_lora": True}, "enable_lora"),
     ],
 )

@@ -1,20 +1,19 @@
-"""vLLM's flags for things that Nibble does not have.
+"""vLLM's flags, which are also keywords of its `LLM`, for things that Nibble does not have.
 
 One that only tunes vLLM's internals is ignored with a warning. One that would change results is an
 error, unless its value asks for what Nibble does anyway.
 """
 
-import argparse
 from typing import Any
 
 from nibble.engine.errors import ConfigError
 
 # A flag's other spellings follow it, after a slash.
-_ALWAYS_ON = """
+ALWAYS_ON = """
     enable-auto-tool-choice enable-prompt-tokens-details enable-request-id-headers
     no-enable-lora
 """
-_IGNORED_SWITCHES = """
+IGNORED_SWITCHES = """
     async-scheduling enable-chunked-prefill disable-custom-all-reduce disable-log-stats
     enable-log-requests enable-log-outputs disable-cascade-attn disable-fastapi-docs
     disable-frontend-multiprocessing disable-async-output-proc disable-hybrid-kv-cache-manager
@@ -30,7 +29,7 @@ _IGNORED_SWITCHES = """
     scheduler-reserve-full-isl long-prefill-token-threshold-adaptive disable-chunked-mm-input
     shuffle-safetensors-files allow-deprecated-quantization fail-on-environ-validation
 """
-_IGNORED_VALUES = """
+IGNORED_VALUES = """
     attention-backend attention-config/-ac compilation-config/-cc optimization-level/-O
     kernel-config linear-backend all2all-backend performance-mode swap-space cpu-offload-gb
     kv-offloading-size kv-offloading-backend distributed-executor-backend
@@ -57,7 +56,7 @@ _IGNORED_VALUES = """
     prefix-match-unit encoder-cache-size mm-encoder-attn-backend mm-shm-cache-max-object-size-mb
     mamba-backend mamba-cache-dtype mamba-block-size gdn-prefill-backend lora-dtype
 """
-_IGNORED_LISTS = """
+IGNORED_LISTS = """
     cudagraph-capture-sizes cuda-graph-sizes ignore-patterns numa-bind-nodes numa-bind-cpus
     cpu-offload-params offload-params collect-detailed-traces allowed-media-domains
 """
@@ -65,7 +64,7 @@ _IGNORED_LISTS = """
 _NO_LORA = "Nibble has no LoRA adapters. Merge the adapter into the model."
 _GENERATES = "Nibble only generates text."
 # Flag: the values that ask for what Nibble does, and why any other is refused.
-_REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
+REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "kv-cache-dtype": (
         ("auto", "bfloat16", "float16"),
         "Nibble keeps the cache in the model's dtype. Leave the flag out.",
@@ -93,40 +92,27 @@ _REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "headless": ((), "Leave it out: a host with --node-rank above 0 serves no HTTP anyway."),
     "uds": ((), "Nibble listens on TCP only. Use --host and --port."),
 }
-_PARALLEL = ("data-parallel-size/-dp/--dp/--dp-size", "pipeline-parallel-size/-pp/--pp-size")
+PARALLEL = ("data-parallel-size/-dp/--dp/--dp-size", "pipeline-parallel-size/-pp/--pp-size")
 
 _SAME_FILES = ("runai_streamer", "fastsafetensors", "instanttensor", "hf")
 _MOE_BACKENDS = ("auto", "aiter", "native", "dequant", "reference")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def add(entry: str, **how: Any) -> None:
-        name, *others = entry.split("/")
-        parser.add_argument(f"--{name}", *others, dest=name, help=argparse.SUPPRESS, **how)
-
-    for entry in _ALWAYS_ON.split():
-        add(entry, action="store_true")
-    for entry in _IGNORED_SWITCHES.split():
-        add(entry, action=argparse.BooleanOptionalAction)
-    for entry in _IGNORED_VALUES.split():
-        add(entry)
-    for entry in _IGNORED_LISTS.split():
-        add(entry, nargs="+")
-    for entry, (allowed, _) in _REFUSED.items():
-        add(entry, **({} if allowed else {"nargs": "*"}))
-    for entry in _PARALLEL:
-        add(entry, type=int)
+def is_foreign(name: str) -> bool:
+    """`name` is a flag without its first two dashes."""
+    entries = f"{ALWAYS_ON} {IGNORED_SWITCHES} {IGNORED_VALUES} {IGNORED_LISTS}".split()
+    return any(name == entry.partition("/")[0] for entry in [*entries, *REFUSED, *PARALLEL])
 
 
 def settle(given: dict[str, Any]) -> list[str]:
     """Raise for what cannot be honoured, and return a warning for each flag that is ignored."""
-    for name, (allowed, reason) in _REFUSED.items():
+    for name, (allowed, reason) in REFUSED.items():
         if name in given and given[name] not in allowed:
             value = f" {given[name]}" if allowed else ""
             raise ConfigError(f"--{name}{value} is not supported. {reason}")
     _refuse_other_parallelism(given)
 
-    entries = f"{_IGNORED_SWITCHES} {_IGNORED_VALUES} {_IGNORED_LISTS}".split()
+    entries = f"{IGNORED_SWITCHES} {IGNORED_VALUES} {IGNORED_LISTS}".split()
     ignored = [name for entry in entries if (name := entry.partition("/")[0]) in given]
     warnings = [
         "--speculative-config is ignored: Nibble does not speculate. Answers are the same."
@@ -149,7 +135,7 @@ def settle(given: dict[str, Any]) -> list[str]:
 
 
 def _refuse_other_parallelism(given: dict[str, Any]) -> None:
-    names = [entry.partition("/")[0] for entry in _PARALLEL]
+    names = [entry.partition("/")[0] for entry in PARALLEL]
     asked = {name: given[name] for name in names if given.get(name, 1) > 1}
     if not asked:
         return
