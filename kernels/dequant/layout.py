@@ -104,7 +104,7 @@ def pack(
         biases = [None if bias is None else bias[None] for bias in biases]
     first = parts[0]
     run = 2 if nvidia_arch(first.codes.device) == 90 else 4
-    join = functools.partial(_join_rows, gated=gated)
+    join = functools.partial(join_rows, gated=gated)
     encoded = [_encode_scales(part) for part in parts]
     outers = [outer[:, None] for _, outer in encoded]
     heights = [STRIP // 2 if gated else 1] * len(parts)
@@ -134,7 +134,7 @@ def pack(
         codes = join([part.codes.to(dtype) for part in parts]).contiguous()
         strips = codes.shape[1] // STRIP
     else:
-        codes = _pack_codes(join([_unsigned_codes(part) for part in parts]), first.format, run)
+        codes = _pack_codes(join([unsigned_codes(part) for part in parts]), first.format, run)
         strips = codes.shape[1]
     form = Form(
         format=first.format.value,
@@ -169,15 +169,17 @@ def unpack_codes(weight: Packed) -> Tensor:
     return join_nibbles(codes) if format.bits == 4 else codes
 
 
-def _join_rows(tensors: Sequence[Tensor], gated: bool) -> Tensor:
+def join_rows(tensors: Sequence[Tensor], gated: bool) -> Tensor:
     """[E, rows, ...] of each part to [E, strips * 16, ...]."""
     if gated:
-        halves = [_pad(tensor, 1, STRIP // 2).unflatten(1, (-1, STRIP // 2)) for tensor in tensors]
+        halves = [
+            pad_to(tensor, 1, STRIP // 2).unflatten(1, (-1, STRIP // 2)) for tensor in tensors
+        ]
         return torch.stack(halves, dim=2).flatten(1, 3)
-    return _pad(tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim=1), 1, STRIP)
+    return pad_to(tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim=1), 1, STRIP)
 
 
-def _pad(tensor: Tensor, dim: int, multiple: int) -> Tensor:
+def pad_to(tensor: Tensor, dim: int, multiple: int) -> Tensor:
     missing = -tensor.shape[dim] % multiple
     return F.pad(tensor, (0, 0) * (tensor.dim() - 1 - dim) + (0, missing)) if missing else tensor
 
@@ -213,7 +215,7 @@ def _encode_scales(weight: QuantWeight) -> tuple[Tensor | None, Tensor]:
     return exponents.to(torch.uint8), outer * excess.float().exp2()
 
 
-def _unsigned_codes(weight: QuantWeight) -> Tensor:
+def unsigned_codes(weight: QuantWeight) -> Tensor:
     """Stored NVFP4 scales are positive, so a zero or a sign moves into the block's codes."""
     codes = weight.codes.view(torch.uint8)
     if weight.format is not Format.NVFP4 or weight.scales is None:
@@ -241,7 +243,7 @@ def _spread_tables(format: Format, device: torch.device) -> Tensor:
 
 def _pack_codes(codes: Tensor, format: Format, run: int) -> Tensor:
     per_byte = 8 // format.bits
-    codes = _pad(codes, 2, K_UNIT // per_byte)
+    codes = pad_to(codes, 2, K_UNIT // per_byte)
     experts, rows, row_bytes = codes.shape
     units = row_bytes // 16
     # [strip, row half, g, unit, step, plane of the step and c in either order, byte of the pair]
@@ -260,7 +262,7 @@ def _pack_codes(codes: Tensor, format: Format, run: int) -> Tensor:
 
 
 def _pack_bytes(values: Tensor) -> Tensor:
-    values = _pad(values, 2, 2).unflatten(2, (-1, 2)).unflatten(1, (-1, 2, 8))
+    values = pad_to(values, 2, 2).unflatten(2, (-1, 2)).unflatten(1, (-1, 2, 8))
     return values.permute(0, 1, 4, 3, 2, 5).contiguous()
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nibble.kernels.dequant.layout import STRIP, _join_rows, _pad, _unsigned_codes
+from nibble.kernels.dequant.layout import STRIP, join_rows, pad_to, unsigned_codes
 from nibble.kernels.weight import Format, QuantWeight
 
 BLOCK_ROWS = 128
@@ -92,23 +92,25 @@ def pack(parts: Sequence[QuantWeight], biases: Sequence[Tensor | None], gated: b
         biases = [None if bias is None else bias[None] for bias in biases]
     first = parts[0]
     row, input_scale = Row.of(first.k, first.group_size), _input_scale(first)
-    codes = _pad(_join_rows([_unsigned_codes(part) for part in parts], gated), 2, 16)
-    scales = _join_rows([p.scales.view(torch.uint8) for p in parts if p.scales is not None], gated)
+    codes = pad_to(join_rows([unsigned_codes(part) for part in parts], gated), 2, 16)
+    scales = join_rows([p.scales.view(torch.uint8) for p in parts if p.scales is not None], gated)
     if first.format is Format.NVFP4:
         scales = scales & 127  # the instructions take no sign, so that has moved into the codes
-    scales = _pad(_pad(scales, 1, BLOCK_ROWS), 2, 4).unflatten(2, (-1, 4)).unflatten(1, (-1, 4, 32))
+    scales = (
+        pad_to(pad_to(scales, 1, BLOCK_ROWS), 2, 4).unflatten(2, (-1, 4)).unflatten(1, (-1, 4, 32))
+    )
     scales = scales.permute(0, 1, 4, 3, 2, 5).contiguous().view(row.scale_dtype)
 
     outers = [(input_scale * _or_ones(part.global_scale, part))[:, None] for part in parts]
     outer = outers[0]
     if len(parts) > 1:
         heights = [STRIP // 2 if gated else part.n for part in parts]
-        outer = _join_rows([o.expand(-1, h) for o, h in zip(outers, heights, strict=True)], gated)
+        outer = join_rows([o.expand(-1, h) for o, h in zip(outers, heights, strict=True)], gated)
     bias = None
     if any(b is not None for b in biases):
         pairs = zip(parts, biases, strict=True)
         rows = [outer.new_zeros(len(outer), p.n) if b is None else b.float() for p, b in pairs]
-        bias = _join_rows(rows, gated).contiguous()
+        bias = join_rows(rows, gated).contiguous()
     n = first.n if gated else sum(part.n for part in parts)
     form = Form(row, n, codes.shape[1], gated, outer.shape[1])
     return Packed(form, codes.contiguous(), scales, outer.contiguous(), bias, input_scale)
