@@ -17,6 +17,20 @@ def serve(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     return run(launch)
 
 
+def explain(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
+    from nibble.server.explain import run
+
+    return run(parser, arguments)
+
+
+def check(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
+    parser.parse_args(arguments)
+
+    from nibble.engine.check import check as check_kernels
+
+    return 0 if check_kernels(lambda line: print(line, flush=True)) else 1
+
+
 def quantize(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
     parser.add_argument("out", metavar="OUT", help="the folder to write")
@@ -55,6 +69,8 @@ def bench(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
 Command = Callable[[argparse.ArgumentParser, Sequence[str]], int]
 COMMANDS: dict[str, tuple[Command, str]] = {
     "serve": (serve, "Serve a model over the OpenAI API."),
+    "explain": (explain, "Say which kernels a model would get, and whether it would fit."),
+    "check": (check, "Run every kernel against its reference on this GPU, as a report to paste."),
     "quantize": (quantize, "Write a copy of a model with its experts quantized."),
     "tune": (tune, "Time tile sizes for a model on this GPU, and cache the fastest."),
     "bench": (bench, "Put load on any OpenAI-compatible server and measure it."),
