@@ -36,7 +36,8 @@ def check(
     for line in _versions(backend, sizes):
         say(line)
     say("\n| Kernel | Layer | Tokens | Error | Time (us) | Result |\n|---|---|--:|--:|--:|---|")
-    passed, skipped = [], {}
+    passed = []
+    skipped: dict[str, None] = {}
     if backend.triton:
         passed.append(_report("triton", other_trials(backend, sizes), backend, say))
     else:

@@ -96,6 +96,8 @@ PARALLEL = ("data-parallel-size/-dp/--dp/--dp-size", "pipeline-parallel-size/-pp
 
 _SAME_FILES = ("runai_streamer", "fastsafetensors", "instanttensor", "hf")
 _MOE_BACKENDS = ("auto", "aiter", "native", "dequant", "reference")
+# The names of vLLM's own hold one of these. Any other name is a mistake, and is refused.
+_FOREIGN_KERNELS = ("triton", "gemm", "cutlass", "flashinfer", "marlin", "humming", "flydsl", "hpc")
 
 
 def is_foreign(name: str) -> bool:
@@ -126,7 +128,9 @@ def settle(given: dict[str, Any]) -> list[str]:
         )
     if given.get("moe_backend") == "emulation":
         given["moe_backend"] = "reference"
-    if given.get("moe_backend", "auto") not in _MOE_BACKENDS:
+    if (kernel := given.get("moe_backend", "auto")) not in _MOE_BACKENDS:
+        if not any(word in str(kernel) for word in _FOREIGN_KERNELS):
+            raise ConfigError(f"--moe-backend {kernel} is not one of {', '.join(_MOE_BACKENDS)}.")
         warnings.append(
             f"--moe-backend {given.pop('moe_backend')} is ignored: "
             f"Nibble's are {', '.join(_MOE_BACKENDS)}."

@@ -201,4 +201,4 @@ def outline(value: Any) -> Hashable:
         return outline(list(vars(value).values()))
     if isinstance(value, Sequence):
         return tuple(outline(item) for item in value)
-    return type(value) if isinstance(value, Tensor | int) else value
+    return type(value).__name__ if isinstance(value, Tensor | int) else value

@@ -45,10 +45,10 @@ def detect(device: torch.device, import_aiter: bool = True) -> Machine:
     if not import_aiter:
         found = sys.modules.get("aiter") or importlib.util.find_spec("aiter")
         return replace(machine, aiter="(not loaded)" if found else None)
-    from nibble.kernels import aiter
+    from nibble.kernels.aiter import version
 
     try:
-        return replace(machine, aiter=aiter.version())
+        return replace(machine, aiter=version())
     except Exception as error:
         return replace(machine, aiter="of unknown version", aiter_error=describe_error(error))
 

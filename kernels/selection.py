@@ -112,7 +112,7 @@ def choose_kernel(layer: Layer, machine: Machine, options: Options) -> Choice:
     The user's choice binds the experts. Other layers take no kernel before it in the order, and
     may take a later one: few checkpoints have them in the experts' scheme.
     """
-    passed_over = {}
+    passed_over: dict[str, list[Reason]] = {}
     for kernel in _candidates(layer, machine, options):
         reasons = list(objections(kernel, layer, machine, options))
         if not reasons:

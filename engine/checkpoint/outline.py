@@ -81,7 +81,7 @@ class OutlineWeights(DummyWeights):
                 self._weight(container, spec or self._on_load(k), outer, n, k, rows, columns)
                 for spec, n, k, rows, columns in [*cuts, (down, hidden, width, whole, channels)]
             ]
-            spec = FeedForward(weights[0] if names[0] else None, *weights[-2:])
+            spec = FeedForward(weights[0] if names[0] else None, weights[-2], weights[-1])
             if self.expert_biases:
                 gate, up, out = (torch.empty(*outer, w.n, device=META) for w in weights)
                 spec = replace(spec, gate_bias=gate, up_bias=up, down_bias=out)
@@ -121,7 +121,7 @@ class OutlineWeights(DummyWeights):
 
     def _on_load(self, k: int) -> Spec | None:
         try:
-            return self.target and Spec(self.target, group_size_for(self.target, k))
+            return Spec(self.target, group_size_for(self.target, k)) if self.target else None
         except ValueError as error:
             raise CheckpointError(f"the experts cannot be quantized: {error}") from None
 

@@ -1,4 +1,3 @@
-import argparse
 import json
 import shutil
 from dataclasses import replace
@@ -8,11 +7,10 @@ import torch
 
 from nibble.engine.checkpoint import hub
 from nibble.engine.config import EngineConfig
-from nibble.engine.errors import ConfigError
 from nibble.engine.explain import explain
 from nibble.engine.parallel.group import Group, Ranks
 from nibble.kernels.machine import profile
-from nibble.server.explain import run
+from nibble.server.cli import main
 from tests.engine.forward import load
 from tests.support import shared
 
@@ -33,7 +31,7 @@ NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 def ask(capsys):
     def ask(model, flags, text=False):
         arguments = [str(model), *flags.split(), *["--json"] * (not text)]
-        assert run(argparse.ArgumentParser(), arguments) == 0
+        assert main(["explain", *arguments]) == 0
         out = capsys.readouterr().out
         return out if text else json.loads(out)
 
@@ -141,9 +139,14 @@ def test_unified_memory_keeps_a_reserve_for_the_host(tmp_path):
     assert room - shared_room == 8 << 30
 
 
-def test_a_kernel_that_cannot_work_is_an_error_with_every_reason(ask, tmp_path):
-    with pytest.raises(ConfigError, match=r"native cannot run.*\[hardware\].*\[checkpoint\]"):
-        ask(write(tmp_path), "--gpu h100 --moe-backend native")
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [("native", ["cannot run", "[hardware]", "[checkpoint]"]), ("natve", ["is not one of"])],
+)
+def test_a_kernel_that_cannot_work_is_an_error_with_every_reason(tmp_path, capsys, kernel, words):
+    assert main(["explain", str(write(tmp_path)), "--gpu", "h100", "--moe-backend", kernel]) == 1
+    out, error = capsys.readouterr()
+    assert not out and all(word in error for word in words)
 
 
 def test_no_weights_are_downloaded(ask, tmp_path, monkeypatch):

@@ -184,7 +184,6 @@ def test_an_amd_card_is_not_taken_for_nvidias(rocm):
     ("code", "cause"), [("raise ImportError", "missing"), ("raise OSError('no hip')", "self-check")]
 )
 def test_only_an_import_error_means_that_aiter_is_absent(rocm, monkeypatch, tmp_path, code, cause):
-    pytest.importorskip("nibble.kernels.aiter")
     (tmp_path / "aiter.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "aiter", raising=False)
