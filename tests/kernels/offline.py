@@ -28,21 +28,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from nibble.configs import gpus
 from nibble.kernels import launch
-
-# Shared memory that one program may use, in KiB.
-SHARED_KIB = {
-    "sm_80": 163,
-    "sm_89": 99,
-    "sm_90": 227,
-    "sm_100": 227,
-    "sm_103": 227,
-    "sm_110": 227,
-    "sm_120": 99,
-    "sm_121": 99,
-    "gfx942": 64,
-    "gfx950": 160,
-}
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,7 +46,7 @@ class Compiled:
 
     @property
     def fits(self):
-        return self.shared_bytes <= SHARED_KIB[self.gpu] * 1024
+        return self.shared_bytes <= gpus.architecture(self.gpu).shared_kib * 1024
 
     def __repr__(self):
         return (

@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 
-from nibble.configs import gpus, tiles
+from nibble.configs import tiles
 from nibble.kernels.dequant import choice, layers
 from nibble.kernels.specs import FeedForward
 from tests.kernels.offline import compile_launches
@@ -61,7 +61,6 @@ def test_dequant_compiles_to_tensor_core_code_that_fits_shared_memory(target):
     kernels = compile_launches(launches, target, target)
     products = [kernel for kernel in kernels if kernel.name.startswith("by_")]
     assert len(products) == 19
-    limit = gpus.architecture(target).shared_kib * 1024
-    assert [kernel for kernel in kernels if kernel.shared_bytes > limit] == []
+    assert [kernel for kernel in kernels if not kernel.fits] == []
     instruction = "v_mfma" if target.startswith("gfx") else "MMA"
     assert [kernel for kernel in products if instruction not in kernel.sass] == []
