@@ -118,6 +118,9 @@ def _own_backend(hf: Any) -> Any:
     backend = type(hf.backend_tokenizer).from_str(hf.backend_tokenizer.to_str())
     backend.no_truncation()
     backend.no_padding()
+    # Each thread would keep 10,000 words, at up to 8 KB apiece, to save a sixth of the time.
+    if resize_cache := getattr(backend.model, "_resize_cache", None):
+        resize_cache(0)
     return backend
 
 

@@ -2,6 +2,7 @@ import codecs
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -129,3 +130,10 @@ def test_a_truncated_or_missing_tokenizer_is_named(tmp_path):
     path.unlink()
     with pytest.raises(CheckpointError, match="--skip-tokenizer-init"):
         load_tokenizer(tmp_path)
+
+
+def test_encoding_new_words_takes_no_lasting_memory(tokenizers):
+    before = psutil.Process().memory_info().rss
+    for number in range(10_000):  # a cache of these would take 80 MB
+        tokenizers["bytes"].encode(f"{number:0>250}")
+    assert psutil.Process().memory_info().rss - before < 20 * 2**20
