@@ -45,7 +45,13 @@ class _App(FastAPI):
 
 def create_app(client: Client, config: ServerConfig) -> FastAPI:
     service = Service(client, config)
-    app = _App(title="Nibble", version=version(), lifespan=service.running, redoc_url=None)
+    app = _App(
+        title="Nibble",
+        version=version(),
+        lifespan=service.running,
+        redoc_url=None,
+        responses={"4XX": {"description": "An error object"}},  # in place of FastAPI's 422
+    )
     app.model_names = service.names
     for path, (schema, handler) in _POSTS.items():
         _add_post(app, service, path, schema, handler)

@@ -1,5 +1,7 @@
 """The routes that generate nothing, and the API key."""
 
+import re
+
 import pytest
 
 from nibble.engine.protocol import Load, Report, ResetPrefixCache
@@ -80,6 +82,12 @@ def test_metrics_count_the_work_under_vllms_names(serve):
     assert ended == [2, 1]
     assert served.metric("request_generation_tokens_bucket", le="5.0") == 1
     assert served.metric("cache_config_info", block_size="16", num_gpu_blocks="4096") == 1
+
+
+def test_the_openapi_document_defines_all_that_it_refers_to(served):
+    document = served.http.get("/openapi.json")
+    named = set(re.findall(r"#/components/schemas/(\w+)", document.text))
+    assert "ChatRequest" in named and named <= document.json()["components"]["schemas"].keys()
 
 
 def test_the_api_key_guards_all_but_health_and_metrics(serve):
