@@ -169,16 +169,17 @@ def main() -> None:
     with multiprocessing.get_context("spawn").Pool(1) as pool:  # so that its memory is given back
         device, limits = pool.apply(measure_card)
     groups: list[list[tuple[str, str | None]]] = [[(model, None) for model in args.models]]
-    peers = not args.no_peers and prepare_vllm()
-    if peers:
+    if not args.no_peers and prepare_vllm():
         groups.append([(m, backend) for m in args.models for backend in VLLM_BACKENDS[m]])
-    source = "measured in this run" if peers else f"recorded: {RECORDED['source']}"
     engines: list[Row] = []
     for group in groups:
         os.environ["NIBBLE_BENCHMARK_VLLM"] = "1" if group[0][1] else ""
         engines += run_together(group, args.quick)
         rows = cells(engines, *limits)
-        write_json(args.json, {"device": device, "peers": source, "rows": rows, "engines": engines})
+        write_json(
+            args.json,
+            {"device": device, "recorded": RECORDED["source"], "rows": rows, "engines": engines},
+        )
     print(device)
     for row in rows:
         print(

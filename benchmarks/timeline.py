@@ -36,7 +36,9 @@ def measure(engine: Engine, case: str, first_id: int) -> Row:
     ]
     engine.handle(Submit(requests))
     steps, host = 2 if prefill else 4, []
-    for _ in range(1 if prefill else 12):
+    while engine.scheduler.load.num_waiting and not prefill:
+        engine.step()
+    for _ in range(1 if prefill else 4):
         engine.step()
     for _ in range(0 if prefill else 5):  # with an idle GPU, a step's call takes the host's time
         torch.cuda.synchronize()
@@ -78,6 +80,7 @@ def main() -> None:
         str(write_folder(args.model)),
         load_format="dummy",
         max_model_len=4096,
+        max_num_batched_tokens=8192,
         enable_prefix_caching=False,
         kv_cache_memory_bytes=CACHE_BYTES[args.model],
     )

@@ -27,8 +27,9 @@ def decode(data: bytes) -> Any:
 
 
 def _flatten(value: Any) -> dict[str, Any]:
-    name = type(value).__name__
-    if _CLASSES.get(name) is not type(value):
+    kind = type(value)
+    name = kind.__name__
+    if _CLASSES.get(name) is not kind:
         raise TypeError(f"{name} is not a message")
     return {_TAG: [name, *(getattr(value, field.name) for field in dataclasses.fields(value))]}
 

@@ -3,6 +3,7 @@
 import functools
 import statistics
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -33,7 +34,7 @@ def time_graph(calls: Sequence[Callable[[], object]], seconds: float = 0.06) -> 
 
 
 @functools.cache
-def _capture_state(device: int) -> tuple[torch.cuda.Stream, tuple[int, int], torch.cuda.CUDAGraph]:
+def _capture_state(device: int) -> tuple[torch.cuda.Stream, Any, torch.cuda.CUDAGraph]:
     """One stream and one pool for all timings. A pool lasts only as long as one of its graphs."""
     stream, keeper = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
     with torch.cuda.graph(keeper, stream=stream):

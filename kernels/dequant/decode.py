@@ -289,12 +289,10 @@ def _mask_or(x: tl.tensor, MASK: tl.constexpr, BITS: tl.constexpr, ARCH: tl.cons
 
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    if a.dtype == tl.float16:
-        ASM: tl.constexpr = "mul.rn.f16x2 $0, $1, $2;"
-    elif ARCH >= 90:
-        ASM: tl.constexpr = "mul.rn.bf16x2 $0, $1, $2;"
-    else:
-        ASM: tl.constexpr = "{.reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z;}"
+    # Before Hopper bfloat16 has only the fused form, to which adding -0 does nothing.
+    FUSED: tl.constexpr = "{.reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z;}"
+    BF16: tl.constexpr = "mul.rn.bf16x2 $0, $1, $2;" if ARCH >= 90 else FUSED
+    ASM: tl.constexpr = "mul.rn.f16x2 $0, $1, $2;" if a.dtype == tl.float16 else BF16
     return tl.inline_asm_elementwise(ASM, "=r,r,r", [a, b], a.dtype, True, 2)
 
 

@@ -360,12 +360,8 @@ def _sigmoid(x: tl.tensor, SLOPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor
 @triton.jit
 def _prefetch_strips(W: tl.tuple, strips: tl.tensor, mask: tl.tensor, F: tl.constexpr) -> None:
     """Start strips on their way into L2 while the kernel before still runs."""
-    if F.format == "plain":
-        CODES: tl.constexpr = 16 * F.k
-    else:
-        CODES: tl.constexpr = (
-            (F.k + 31) // 32 * (128 if F.format == "int8" or F.format == "fp8" else 64)
-        )
+    BITS: tl.constexpr = 8 if F.format == "int8" or F.format == "fp8" else 4
+    CODES: tl.constexpr = 16 * F.k if F.format == "plain" else (F.k + 31) // 32 * 16 * BITS
     prefetch(W[0] + strips * CODES, mask, CODES)
     if F.group_size > 0:
         FP4: tl.constexpr = F.format == "nvfp4" or F.format == "mxfp4"

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -163,7 +164,7 @@ def _measurer(
     return measure
 
 
-def _inputs(job: Job, tokens: int) -> tuple[Tensor, ...]:
+def _inputs(job: Job, tokens: int) -> tuple[Any, ...]:
     first = job.layer.products[0]
     device = first.weight.codes.device
     x = torch.randn(tokens, first.weight.form.k, dtype=job.dtype, device=device)
