@@ -7,6 +7,7 @@ round at all. So it is as accurate as the reference, and yet further from it tha
 
 import importlib
 import importlib.metadata
+import sys
 from collections.abc import Sequence
 from types import SimpleNamespace
 
@@ -21,16 +22,12 @@ from nibble.kernels.weight import QuantWeight
 UNIT = 256
 
 
-def version() -> str | None:
-    """None if AITER is absent. Any error but an ImportError is the caller's to report."""
-    try:
-        library = _library()
-    except ImportError:
-        return None
+def version() -> str:
+    """Imports nothing, so it also answers for an AITER that fails to load."""
     try:
         return importlib.metadata.version("amd-aiter")
     except importlib.metadata.PackageNotFoundError:  # a source tree on the path
-        return str(getattr(library.aiter, "__version__", "of unknown version"))
+        return str(getattr(sys.modules.get("aiter"), "__version__", "of unknown version"))
 
 
 class Experts:
@@ -55,7 +52,7 @@ class Experts:
             mask = [expert in held for expert in range(num_experts + 1)]
             self.mask = torch.tensor(mask, dtype=torch.int32, device=device)
         if device.type != "meta":  # bytes can be counted without the library
-            self.library = _library()
+            self.library = load()
             self.w1, self.w1_scale = self._shuffle(*first)
             self.w2, self.w2_scale = self._shuffle(*second)
 
@@ -99,7 +96,7 @@ def _stack(parts: Sequence[QuantWeight], order: Sequence[int]) -> tuple[Tensor, 
     return codes.flatten(1, 2), scales.flatten(1, 2)
 
 
-def _library() -> SimpleNamespace:
+def load() -> SimpleNamespace:
     """Imported late, since that loads AITER's compiled code, and may first build it."""
     return SimpleNamespace(
         aiter=importlib.import_module("aiter"),

@@ -11,6 +11,7 @@ import triton
 
 from nibble.configs import gpus
 from nibble.configs.gpus import Gpu
+from nibble.kernels import aiter
 
 AITER_ARCH = "gfx950"
 AITER_SWITCHES = ("VLLM_ROCM_USE_AITER", "VLLM_ROCM_USE_AITER_MOE")
@@ -20,8 +21,8 @@ AITER_SWITCHES = ("VLLM_ROCM_USE_AITER", "VLLM_ROCM_USE_AITER_MOE")
 class Machine:
     gpu: Gpu
     triton: str  # the libraries' versions
-    aiter: str | None = None  # None: it is not installed
-    aiter_error: str | None = None  # it is installed, and importing it raised this
+    aiter: str | None = None  # None: importing it raised an ImportError
+    aiter_error: str | None = None  # it is there, and importing it raised this
 
     def library(self, kernel: str) -> str:
         """What a kernel is built on, for a report."""
@@ -45,12 +46,14 @@ def detect(device: torch.device, import_aiter: bool = True) -> Machine:
     if not import_aiter:
         found = sys.modules.get("aiter") or importlib.util.find_spec("aiter")
         return replace(machine, aiter="(not loaded)" if found else None)
-    from nibble.kernels.aiter import version
-
     try:
-        return replace(machine, aiter=version())
+        aiter.load()
+    except ImportError as error:
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "aiter"
+        return machine if absent else replace(machine, aiter_error=describe_error(error))
     except Exception as error:
-        return replace(machine, aiter="of unknown version", aiter_error=describe_error(error))
+        return replace(machine, aiter=aiter.version(), aiter_error=describe_error(error))
+    return replace(machine, aiter=aiter.version())
 
 
 def detect_gpu(device: torch.device) -> Gpu:

@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 
 from nibble.configs.gpus import Vendor
-from nibble.kernels.machine import AITER_ARCH, Machine
+from nibble.kernels.machine import AITER_ARCH, AITER_SWITCHES, Machine
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import Format, QuantWeight, Scheme
 
@@ -158,10 +158,13 @@ def objections(kernel: str, layer: Layer, machine: Machine, options: Options) ->
 def _against_aiter(layer: Layer, machine: Machine, options: Options) -> Iterator[Reason]:
     if machine.gpu.arch.name != AITER_ARCH:
         yield _lacks(machine, f"is not a {AITER_ARCH} card, such as an MI350X")
+    elif machine.aiter is None and machine.aiter_error:
+        yield Reason("missing", f"importing AITER raised {machine.aiter_error}")
     elif machine.aiter is None:
         yield Reason("missing", f"AITER is not installed; the {AITER_ARCH} image has it")
     elif machine.aiter_error:
-        yield Reason("self-check", f"importing AITER raised {machine.aiter_error}")
+        advice = f"{machine.library('aiter')}; {AITER_SWITCHES[0]}=0 avoids it"
+        yield Reason("self-check", f"importing AITER raised {machine.aiter_error} ({advice})")
     yield from _against_checkpoint(layer, (Format.MXFP4,))
     if layer.activation != "silu" or layer.biased:
         yield Reason("shape", "it takes only gated SiLU experts without biases")

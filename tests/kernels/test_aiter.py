@@ -94,14 +94,3 @@ def test_the_version_is_the_installed_distributions(monkeypatch, tmp_path):
     (tmp_path / "amd_aiter-9.8.dist-info/METADATA").write_text("Name: amd-aiter\nVersion: 9.8\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert aiter.version() == "9.8"
-
-
-def test_only_an_import_error_means_that_it_is_absent(monkeypatch, tmp_path):
-    monkeypatch.delitem(sys.modules, "aiter", raising=False)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "aiter.py").write_text("raise ImportError('no such library')")
-    assert aiter.version() is None
-    (tmp_path / "aiter.py").write_text("raise RuntimeError('hipcc failed')")
-    with pytest.raises(RuntimeError, match="hipcc failed"):
-        aiter.version()

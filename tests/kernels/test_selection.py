@@ -181,12 +181,23 @@ def test_an_amd_card_is_not_taken_for_nvidias(rocm):
 
 
 @pytest.mark.parametrize(
-    ("code", "cause"), [("raise ImportError", "missing"), ("raise OSError('no hip')", "self-check")]
+    ("code", "cause", "words"),
+    [
+        ("raise ModuleNotFoundError(name='aiter')", "missing", "AITER is not installed"),
+        ("import aiters_helper", "missing", "No module named 'aiters_helper'"),
+        ("raise ImportError('undefined symbol')", "missing", "undefined symbol"),
+        ("raise OSError('no hip')", "self-check", "no hip (AITER 9.8; VLLM_ROCM_USE_AITER=0"),
+    ],
 )
-def test_only_an_import_error_means_that_aiter_is_absent(rocm, monkeypatch, tmp_path, code, cause):
+def test_only_an_import_error_means_that_aiter_is_absent(
+    rocm, monkeypatch, tmp_path, code, cause, words
+):
     (tmp_path / "aiter.py").write_text(code)
+    (tmp_path / "amd_aiter-9.8.dist-info").mkdir()
+    (tmp_path / "amd_aiter-9.8.dist-info/METADATA").write_text("Name: amd-aiter\nVersion: 9.8\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "aiter", raising=False)
     choice = choose_kernel(experts(MXFP4), machines.detect(rocm), Options())
     assert causes(choice) == {"aiter": {cause}}
+    assert words in str(choice)
     assert machines.detect(rocm, import_aiter=False).aiter_error is None
