@@ -1,6 +1,10 @@
 """What the compiler makes of the W4A4 kernels, at real sizes, for absent GPUs."""
 
+import functools
+import os
 import re
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -44,14 +48,30 @@ def numbers(version):
     return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
+@pytest.fixture(scope="module")
+def other_triton(tmp_path_factory):
+    """Installs a version in a folder of its own, for a card whose image has a newer one."""
+
+    @functools.cache
+    def install(version):
+        pytest.importorskip("uv", reason=f"uv is needed to install Triton {version}")
+        folder = tmp_path_factory.mktemp("triton")
+        command = [sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable]
+        command += ["--no-cache", "--no-deps", "--target", folder, f"triton=={version}"]
+        subprocess.run(command, check=True)
+        return str(folder)
+
+    return install
+
+
 @pytest.mark.parametrize(
     ("gpu", "kind"),
     [(gpu, str(kind)) for gpu in INSTRUCTIONS for kind in architecture(gpu).block_scaled],
 )
-def test_the_product_is_the_block_scaled_instruction_and_fits(gpu, kind):
+def test_the_product_is_the_block_scaled_instruction_and_fits(gpu, kind, other_triton, monkeypatch):
     since = architecture(gpu).since_triton
     if numbers(triton.__version__) < numbers(since):
-        pytest.skip(f"{gpu} needs Triton {since}")
+        monkeypatch.setenv("PYTHONPATH", other_triton(since), prepend=os.pathsep)
     kernels = compile_launches(launches, gpu, kind)
     assert all(kernel.fits for kernel in kernels), kernels
     products = [kernel for kernel in kernels if kernel.name == "scaled_product"]
