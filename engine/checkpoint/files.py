@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from nibble.engine.checkpoint.config import read_json
+from nibble.engine.checkpoint.config import read_config, read_json
 from nibble.engine.errors import CheckpointError
 
 INDEX = "model.safetensors.index.json"
@@ -13,7 +13,9 @@ STRAY = ("consolidated*", "adapter*", "expected*", "optimizer*")
 
 _WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 _BARE = re.compile(r"(layers|embed_tokens|norm)\.")
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _OTHER_MODEL = re.compile(r"(model\.)?(mtp|vision_\w+|visual|mm_projector|multi_modal_projector)\.")
+_DRAFT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
 _SHARD = re.compile(r"(.+)-\d+-of-(\d+)\.safetensors")
 
 
@@ -27,9 +29,21 @@ def spellings(name: str) -> tuple[str, ...]:
     return name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
 
 
-def is_text(name: str) -> bool:
+def draft_layers(folder: Path) -> range:
+    """The multi-token-prediction layers that config.json declares, numbered after the others."""
+    config = read_config(folder) if (folder / "config.json").exists() else {}
+    first = config.get("num_hidden_layers")
+    count = next((config[key] for key in _DRAFT_KEYS if config.get(key) is not None), 0)
+    if not isinstance(first, int) or not isinstance(count, int):
+        return range(0)
+    return range(first, first + count)
+
+
+def is_text(name: str, drafts: range) -> bool:
     """False for vision and multi-token prediction, which Nibble does not run."""
-    return not _OTHER_MODEL.match(text_name(name))
+    name = text_name(name)
+    layer = _LAYER.match(name)
+    return int(layer[1]) not in drafts if layer else not _OTHER_MODEL.match(name)
 
 
 def read_index(folder: Path) -> dict[str, str]:
@@ -39,7 +53,8 @@ def read_index(folder: Path) -> dict[str, str]:
     files = read_json(folder / INDEX).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
         raise CheckpointError(f"{folder / INDEX} has no weight_map from tensors to file names")
-    return {name: file for name, file in files.items() if is_text(name)}
+    drafts = draft_layers(folder)
+    return {name: file for name, file in files.items() if is_text(name, drafts)}
 
 
 def weight_files(folder: Path, index: dict[str, str]) -> list[Path]:

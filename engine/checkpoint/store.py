@@ -19,7 +19,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nibble.engine.checkpoint.files import is_text, read_index, text_name, weight_files
+from nibble.engine.checkpoint.files import (
+    draft_layers,
+    is_text,
+    read_index,
+    text_name,
+    weight_files,
+)
 from nibble.engine.errors import CheckpointError
 
 DTYPES = {
@@ -88,9 +94,10 @@ class Store:
         self.index = read_index(folder)
         self.files = weight_files(folder, self.index)
         self.entries: dict[str, Entry] = {}
+        drafts = draft_layers(folder)
         for path in self.files:
             for entry in _read_header(path):
-                if is_text(entry.name):
+                if is_text(entry.name, drafts):
                     self._add(entry)
         self._modules: dict[str, dict[str, Entry]] = {}
         for name, entry in self.entries.items():

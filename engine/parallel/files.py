@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nibble.engine.checkpoint import hub
 from nibble.engine.checkpoint.config import read_config
+from nibble.engine.checkpoint.files import read_index
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
 from nibble.engine.models.families import describe
@@ -51,7 +52,11 @@ def _fingerprint(folder: Path, weights: bool) -> str:
     digest = hashlib.sha256()
     for path in folder.glob("config.json"):
         digest.update(b"".join(path.read_bytes().split()))
-    for path in sorted(folder.glob("*.safetensors")) if weights else []:
+    if not weights:
+        return digest.hexdigest()
+    # One host may also have shards that nothing reads.
+    found, needed = sorted(folder.glob("*.safetensors")), set(read_index(folder).values())
+    for path in [path for path in found if path.name in needed] or found:
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - _SAMPLE_BYTES))
             digest.update(file.read())

@@ -4,7 +4,9 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
+from nibble.engine.checkpoint.store import Store
 from nibble.engine.errors import CheckpointError, ConfigError
 from tests.engine.checkpoint import writers
 from tests.engine.checkpoint.writers import (
@@ -177,3 +179,17 @@ def test_the_quantization_option_is_checked_against_the_files(tmp_path, name, ac
     for option in refused:
         with pytest.raises(ConfigError, match=f"--quantization '?{option}"):
             open_folder(tmp_path, quantization=option)
+
+
+def test_a_folder_may_lack_the_shards_that_nothing_reads(tmp_path):
+    last, draft = "model.layers.1.a.weight", "model.layers.2.a.weight"
+    save_file({last: torch.ones(2), draft: torch.ones(2)}, tmp_path / "a.safetensors")
+    files = dict.fromkeys([last, draft], "a.safetensors")
+    files |= {"model.layers.2.b.weight": "draft.safetensors", "visual.a": "vision.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    config = {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert list(Store(tmp_path).entries) == [last]
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    with pytest.raises(CheckpointError, match=r"1 missing file\(s\): draft"):
+        Store(tmp_path)

@@ -141,3 +141,15 @@ def test_a_bad_config_is_named(tmp_path, text, cause):
         (tmp_path / "config.json").write_text(text)
     with pytest.raises(CheckpointError, match=cause):
         read_config(tmp_path)
+
+
+@pytest.mark.parametrize("prefix", ["", "language_model."])
+def test_shards_of_draft_layers_alone_are_not_downloaded(hub, prefix):
+    layers = {2: "draft.safetensors", 1: "last.safetensors", 20: "unknown.safetensors"}
+    files = {f"{prefix}model.layers.{index}.a.weight": file for index, file in layers.items()}
+    text = {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+    hub.files |= dict.fromkeys(files.values(), "")
+    hub.files["config.json"] = json.dumps({"text_config": text} if prefix else text)
+    hub.files["model.safetensors.index.json"] = json.dumps({"weight_map": files})
+    locate("org/model", weights=True)
+    assert hub.fetched & {*files.values()} == {"last.safetensors", "unknown.safetensors"}

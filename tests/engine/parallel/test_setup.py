@@ -138,6 +138,15 @@ def test_hosts_with_different_weights_are_refused(tmp_path, downloads):
         fetch_on_ranks(["one", "two"])
 
 
+def test_a_shard_that_nothing_reads_may_be_on_one_host_alone(tmp_path, downloads):
+    one, two = (tiny_checkpoint(tmp_path / name) for name in ("one", "two"))
+    index = '{"weight_map": {"lm_head.weight": "model.safetensors", "mtp.a": "mtp.safetensors"}}'
+    for folder in (one, two):
+        (folder / "model.safetensors.index.json").write_text(index)
+    (one / "mtp.safetensors").write_text("unread")
+    assert fetch_on_ranks(["one", "two"])[-1] == str(two)
+
+
 def test_an_unknown_family_is_refused_before_its_weights_are_downloaded(tmp_path, downloads):
     (tmp_path / "config.json").write_text('{"model_type": "unheard_of"}')
     with pytest.raises(NibbleError, match="unheard_of"):
