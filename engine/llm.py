@@ -1,13 +1,15 @@
 """The offline interface, called as vLLM's is."""
 
+import copy
 import dataclasses
 import itertools
 import os
 import queue
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NoReturn, NotRequired, TypedDict
 
 from tqdm.auto import tqdm
 
@@ -16,7 +18,7 @@ from nibble.engine.client import Client
 from nibble.engine.errors import ConfigError, RequestError
 from nibble.engine.generation import Generation
 from nibble.engine.keywords import engine_config
-from nibble.engine.outputs import CompletionOutput, Delta, RequestOutput
+from nibble.engine.outputs import CompletionOutput, Delta, RequestMetrics, RequestOutput
 from nibble.engine.params import SamplingParams, refuse
 from nibble.engine.prepare import Prepared
 from nibble.engine.text.chat import Json, read_template
@@ -36,6 +38,12 @@ class TokensPrompt(TypedDict):
 
 
 Prompt = str | list[int] | TextPrompt | TokensPrompt
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tokenizing:
+    add_special_tokens: bool
+    keep: int | None  # in place of truncate_prompt_tokens
 
 
 class LLM:
@@ -59,13 +67,15 @@ class LLM:
         use_tqdm: Progress = True,
         lora_request: None = None,
         priority: Sequence[int] | None = None,
+        tokenization_kwargs: Json | None = None,
     ) -> list[RequestOutput]:
         """One output for each prompt, in their order. If any is bad, none is run."""
         single = isinstance(prompts, str | dict)
         batch: list[Any] = [prompts] if single else list(prompts)
         if batch and hasattr(batch[0], "__index__") and not hasattr(batch[0], "__len__"):
             batch = [batch]
-        return self._run(batch, sampling_params, use_tqdm, lora_request, priority, True)
+        tokenizing = _tokenizing(tokenization_kwargs, add_special_tokens=True)
+        return self._run(batch, sampling_params, use_tqdm, lora_request, priority, tokenizing)
 
     def chat(
         self,
@@ -79,6 +89,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Json] | None = None,
         chat_template_kwargs: Json | None = None,
+        tokenization_kwargs: Json | None = None,
     ) -> list[RequestOutput]:
         """As `generate`, for one conversation or a list of them."""
         chats: Any = messages if all(isinstance(m, list | tuple) for m in messages) else [messages]
@@ -91,7 +102,15 @@ class LLM:
             chat_template_kwargs=chat_template_kwargs,
         )
         prompts = [render(chat) for chat in chats]
-        return self._run(prompts, sampling_params, use_tqdm, lora_request, None, False)
+        tokenizing = _tokenizing(tokenization_kwargs, add_special_tokens=False)
+        return self._run(prompts, sampling_params, use_tqdm, lora_request, None, tokenizing)
+
+    @property
+    def llm_engine(self) -> NoReturn:
+        raise AttributeError(
+            "Nibble's LLM has no llm_engine: use generate() or chat() to run requests, "
+            "get_tokenizer() for the tokenizer, and transformers.AutoConfig for the model's config"
+        )
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer."""
@@ -124,7 +143,7 @@ class LLM:
         use_tqdm: Progress,
         lora_request: None,
         priority: Sequence[int] | None,
-        add_special_tokens: bool,
+        tokenizing: _Tokenizing,
     ) -> list[RequestOutput]:
         if lora_request is not None:
             raise RequestError("Nibble has no LoRA: merge the adapter first", "lora_request")
@@ -139,17 +158,20 @@ class LLM:
         batch = []
         for number, row in enumerate(rows):
             try:
-                batch.append(self._prepare(*row, add_special_tokens))
+                batch.append(self._prepare(*row, tokenizing))
             except RequestError as error:
                 where = f"prompt {number}: " if len(prompts) > 1 else ""
                 raise RequestError(f"{where}{error}", error.param) from None
         return self._complete(batch, use_tqdm) if batch else []
 
     def _prepare(
-        self, prompt: Any, params: SamplingParams, priority: int, add_special_tokens: bool
+        self, prompt: Any, params: SamplingParams, priority: int, tokenizing: _Tokenizing
     ) -> Prepared:
         if not isinstance(params, SamplingParams):
             raise refuse("sampling_params", "nibble.engine's SamplingParams", params)
+        if tokenizing.keep is not None:
+            params = copy.copy(params)
+            params.truncate_prompt_tokens = tokenizing.keep
         given: Any = prompt if isinstance(prompt, dict) else {"prompt": prompt}
         known = ("prompt_token_ids", "prompt", "cache_salt")
         if unknown := [key for key, value in given.items() if key not in known and value]:
@@ -157,7 +179,7 @@ class LLM:
         prepared = self._client.prepare(
             given.get("prompt_token_ids", given.get("prompt")),
             params,
-            add_special_tokens=add_special_tokens,
+            add_special_tokens=tokenizing.add_special_tokens,
             cache_salt=given.get("cache_salt"),
             priority=priority,
         )
@@ -189,10 +211,14 @@ class _Collector:
         self.error: Exception | None = None
         self._num_open = len(prepared.choices)
         self._on_end = on_end
+        self._arrival_time = time.time()
+        self._first_at = self._last_at = 0.0
 
     def __call__(self, delta: Delta) -> None:
         self.deltas[delta.index].append(delta)
+        self._first_at = self._first_at or time.monotonic()
         if delta.finish_reason:
+            self._last_at = time.monotonic()
             self._num_open -= 1
             self.error = delta.error
             if self.error or not self._num_open:
@@ -207,7 +233,34 @@ class _Collector:
             outputs=[_joined(deltas) for deltas in self.deltas],
             finished=True,
             num_cached_tokens=generation.num_cached_tokens,
+            metrics=RequestMetrics(
+                num_generation_tokens=sum(deltas[-1].num_tokens for deltas in self.deltas),
+                arrival_time=self._arrival_time,
+                queued_ts=generation.submitted_at,
+                scheduled_ts=generation.started_at or self._first_at,
+                first_token_ts=self._first_at,
+                last_token_ts=self._last_at,
+                first_token_latency=self._first_at - generation.submitted_at,
+            ),
         )
+
+
+def _tokenizing(options: Json | None, add_special_tokens: bool) -> _Tokenizing:
+    name = "tokenization_kwargs"
+    if not isinstance(options, dict | None):
+        raise refuse(name, "a dict", options)
+    rest = dict(options or {})
+    add_special_tokens = bool(rest.pop("add_special_tokens", add_special_tokens))
+    keep, longest = rest.pop("truncate_prompt_tokens", None), rest.pop("max_length", None)
+    if rest.pop("truncation", None) not in (None, False, "do_not_truncate"):
+        keep = -1 if longest is None else longest
+    elif longest is not None:
+        raise RequestError(f"{name} has max_length: add truncation=True, or leave it out", name)
+    if unknown := [key for key, value in rest.items() if value]:
+        raise RequestError(
+            f"{name} has no {unknown[0]}: tokenize with get_tokenizer(), and pass the ids", name
+        )
+    return _Tokenizing(add_special_tokens, keep)
 
 
 def _wait(ended: "queue.SimpleQueue[_Collector]", count: int, bar: tqdm) -> None:

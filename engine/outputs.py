@@ -39,9 +39,23 @@ class CompletionOutput:
     logprobs: list[Logprobs] | None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
+    lora_request: None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+
+@dataclass
+class RequestMetrics:
+    """Seconds, as the caller's process saw them. Those named `_ts` are of time.monotonic()."""
+
+    num_generation_tokens: int  # of all the choices
+    arrival_time: float  # of time.time()
+    queued_ts: float
+    scheduled_ts: float
+    first_token_ts: float
+    last_token_ts: float
+    first_token_latency: float
 
 
 @dataclass
@@ -53,3 +67,9 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int = 0
+    metrics: RequestMetrics | None = None
+    # Always None, as in vLLM when these features are not in use.
+    lora_request: None = None
+    encoder_prompt: None = None
+    encoder_prompt_token_ids: None = None
+    kv_transfer_params: None = None

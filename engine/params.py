@@ -63,11 +63,14 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None  # keep the last so many; -1 keeps what fits
     structured_outputs: StructuredOutputsParams | None = None
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None  # no other token is drawn
+    bad_words: list[str] | None = None  # refused unless empty
 
     def __post_init__(self) -> None:
         self._check_draws()
         self._check_lengths()
         self._check_stops()
+        self._check_choice_of_tokens()
         self.logit_bias = _logit_bias(self.logit_bias)
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise refuse("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)
@@ -87,7 +90,28 @@ class SamplingParams:
         if self.seed is not None:
             self.seed = integer("seed", self.seed, -(2**63))
 
+    def _check_choice_of_tokens(self) -> None:
+        if self.bad_words:
+            raise RequestError(
+                "bad_words is not supported: ban single tokens with logit_bias={token_id: -100}, "
+                "or constrain the text with structured_outputs",
+                "bad_words",
+            )
+        if self.allowed_token_ids is not None:
+            name = "allowed_token_ids"
+            ids = [integer(name, token, 0) for token in _listed(name, self.allowed_token_ids)]
+            if not ids:
+                raise refuse(name, "None or a list of at least one token id", ids)
+            self.allowed_token_ids = ids
+
     def _check_lengths(self) -> None:
+        for name in ("logprobs", "prompt_logprobs"):
+            if getattr(self, name) == -1:
+                raise RequestError(
+                    f"{name}=-1 is not supported: give a count of at least 0. For every token, "
+                    "give the vocabulary's size, and load the model with max_logprobs=-1",
+                    name,
+                )
         for name in ("max_tokens", "logprobs", "prompt_logprobs"):
             if getattr(self, name) is not None:
                 setattr(self, name, integer(name, getattr(self, name), 0))

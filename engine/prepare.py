@@ -153,7 +153,20 @@ class Preparer:
             logprobs=self._alternatives("logprobs", params.logprobs),
             prompt_logprobs=self._alternatives("prompt_logprobs", params.prompt_logprobs),
             grammar=grammar,
+            allowed_token_ids=self._allowed(params, stop_ids, grammar),
         )
+
+    def _allowed(
+        self, params: SamplingParams, stop_ids: frozenset[int], grammar: Grammar | None
+    ) -> list[int]:
+        name = "allowed_token_ids"
+        allowed = self.check_ids(name, params.allowed_token_ids or ())
+        if allowed and grammar:
+            raise RequestError(f"{name} cannot go with structured_outputs: drop one of them", name)
+        if params.min_tokens and not stop_ids.isdisjoint(allowed):
+            message = f"with min_tokens, {name} cannot hold a stop token: drop it, or min_tokens"
+            raise RequestError(message, name)
+        return allowed
 
     def _alternatives(self, name: str, count: int | None) -> int | None:
         if count is not None and count > self._max_logprobs:

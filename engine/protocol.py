@@ -35,6 +35,8 @@ class Sampling:
     logprobs: int | None = None  # how many alternatives to report with each token
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
+    # Empty allows all. Never with a grammar, nor with a stop token that min_tokens holds back.
+    allowed_token_ids: list[int] = field(default_factory=list)
 
 
 # From a client to the engine

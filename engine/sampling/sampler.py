@@ -19,6 +19,7 @@ from nibble.kernels.sampling_state import Settings
 Entry = tuple[int, Sampling, Sequence[int], Sequence[int]]  # row, how, prompt ids, output ids
 
 _GREEDY_BELOW = 1e-5  # as in vLLM
+_NEVER = 1 << 30  # a length that no sequence reaches
 _MAX_FACTOR = 1e20  # keeps temperatures and penalties, and their inverses, well inside float32
 
 
@@ -35,7 +36,9 @@ class Sampler:
         """Start or restart rows, after the steps already launched and without waiting for them."""
         settings: dict[int, Settings] = {}
         marks: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        restricted: dict[int, bool] = {}
         for row, sampling, prompt_ids, output_ids in entries:
+            restricted[row] = bool(sampling.allowed_token_ids)
             settings[row] = _settings(sampling, len(prompt_ids), self.vocab_size)
             if settings[row].marked:
                 marks[row] = _marks(sampling, prompt_ids, output_ids)
@@ -46,6 +49,9 @@ class Sampler:
             places = np.concatenate([row * self.vocab_size + marks[row][0] for row in marks])
             words = np.concatenate([words for _, words in marks.values()])
             self._marks.index_fill_(0, self._upload(np.array(list(marks))), 0)
+            # To allow only some tokens, all the others are held back as stop tokens are, for good.
+            if rows := [row for row in marks if restricted[row]]:
+                self._marks.index_fill_(0, self._upload(np.array(rows)), state.IS_STOP)
             self._marks.view(-1).index_copy_(0, self._upload(places), self._upload(words))
 
     def sample(
@@ -74,13 +80,14 @@ def _settings(sampling: Sampling, prompt_length: int, vocab_size: int) -> Settin
     temperature = min(sampling.temperature, _MAX_FACTOR)
     key = hashlib.blake2b(str(sampling.seed).encode(), digest_size=8).digest()
     key_low, key_high = struct.unpack("<II", key)
+    allowed = sampling.allowed_token_ids
     return Settings(
         sharpness=0.0 if greedy else 1 / temperature,
-        marked=bool(_penalizes(sampling) or sampling.logit_bias or _held_back(sampling)),
+        marked=bool(_penalizes(sampling) or sampling.logit_bias or _held_back(sampling) or allowed),
         repetition=min(max(sampling.repetition_penalty, 1 / _MAX_FACTOR), _MAX_FACTOR),
         frequency=sampling.frequency_penalty,
         presence=sampling.presence_penalty,
-        min_length=prompt_length + sampling.min_tokens,
+        min_length=_NEVER if allowed else prompt_length + sampling.min_tokens,
         min_p_gap=-temperature * math.log(sampling.min_p) if sampling.min_p else math.inf,
         top_k=sampling.top_k if 0 < sampling.top_k < vocab_size else 0,
         top_p=sampling.top_p,
@@ -101,18 +108,22 @@ def _held_back(sampling: Sampling) -> list[int]:
 def _marks(
     sampling: Sampling, prompt_ids: Sequence[int], output_ids: Sequence[int]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens whose words are not zero, and those words."""
+    """The tokens whose words differ from the rest of their row, and those words."""
     drawn, counts = np.unique(np.array(output_ids, np.int64), return_counts=True)
     units = np.array(list(sampling.logit_bias.values()), float) / state.BIAS_UNIT
     biases = units.round().clip(-(2**15), 2**15 - 1).astype(np.int32)
+    allowed = np.array(sampling.allowed_token_ids, int)
     fields: list[tuple[np.ndarray, np.ndarray | int]] = [
         (drawn, counts.clip(max=state.MAX_COUNT).astype(np.int32)),
         (np.array(prompt_ids if sampling.repetition_penalty != 1 else [], int), state.IN_PROMPT),
         (np.array(_held_back(sampling), int), state.IS_STOP),
         (np.array(list(sampling.logit_bias), int), biases << state.BIAS_SHIFT),
+        (allowed, 0),
     ]
     tokens = np.unique(np.concatenate([ids for ids, _ in fields]))
     words = np.zeros(len(tokens), np.int32)
     for ids, bits in fields:
         words[tokens.searchsorted(ids)] |= bits
+    if len(allowed):
+        words[~np.isin(tokens, allowed)] |= state.IS_STOP
     return tokens, words

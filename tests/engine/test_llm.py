@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 
-from nibble.engine import LLM, SamplingParams, TokensPrompt
+from nibble.engine import LLM, SamplingParams, StructuredOutputsParams, TokensPrompt
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError, EngineError, RequestError
 from nibble.engine.keywords import engine_config
@@ -150,3 +150,58 @@ def test_a_token_and_a_rope_scaling_are_keywords_too(monkeypatch):
 def test_other_keywords_are_errors(engine, tmp_path, options, cause):
     with pytest.raises(ConfigError, match=cause):
         LLM(tmp_path, **options)
+
+
+def test_outputs_have_vllms_metrics_and_its_unused_fields(llm):
+    (output,) = llm.generate("abc", SamplingParams(n=2, max_tokens=3))
+    found = output.metrics
+    assert found.num_generation_tokens == 6
+    assert 0 < found.queued_ts <= found.scheduled_ts <= found.first_token_ts <= found.last_token_ts
+    assert found.first_token_latency == found.first_token_ts - found.queued_ts
+    assert output.lora_request is output.encoder_prompt is output.outputs[0].lora_request is None
+
+
+@pytest.mark.parametrize(
+    "options", [{"truncation": True, "max_length": 2}, {"truncate_prompt_tokens": 2}]
+)
+def test_tokenization_kwargs_truncate_for_one_call(llm, options):
+    params = SamplingParams()
+    assert texts(llm.generate("abcd", params, tokenization_kwargs=options)) == ["dc"]
+    assert len(llm.chat(HI, params, tokenization_kwargs=options)[0].prompt_token_ids) == 2
+    assert texts(llm.generate("abcd", params, tokenization_kwargs={"padding": False})) == ["dcba"]
+
+
+def test_tokenization_kwargs_decide_about_special_tokens(engine, tmp_path):
+    write_sentencepiece(stub_folder(tmp_path))
+    with LLM(tmp_path) as llm:
+        chat = [{"role": "user", "content": "x"}]
+        (output,) = llm.chat(chat, tokenization_kwargs={"add_special_tokens": True})
+        assert output.prompt_token_ids.count(llm.get_tokenizer().bos_token_id) == 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "advice"),
+    [
+        ({"bad_words": ["x"]}, "bad_words .*logit_bias"),
+        ({"logprobs": -1}, "logprobs=-1 .*max_logprobs=-1"),
+        ({"prompt_logprobs": -1}, "prompt_logprobs=-1 .*max_logprobs=-1"),
+        ({"allowed_token_ids": []}, "allowed_token_ids .*at least one"),
+        ({"allowed_token_ids": [10**6]}, "allowed_token_ids .*vocabulary"),
+        ({"allowed_token_ids": [7], "stop_token_ids": [7], "min_tokens": 1}, "drop it"),
+        (
+            {"allowed_token_ids": [7], "structured_outputs": StructuredOutputsParams(regex="a")},
+            "drop one",
+        ),
+    ],
+)
+def test_sampling_that_cannot_be_served_says_what_to_do(llm, fields, advice):
+    with pytest.raises(RequestError, match=advice):
+        llm.generate("a", SamplingParams(**fields))
+
+
+def test_other_parts_of_vllm_say_what_to_use_instead(llm):
+    with pytest.raises(AttributeError, match=r"llm_engine: use generate"):
+        _ = llm.llm_engine
+    for options, advice in [({"padding": True}, "no padding"), ({"max_length": 2}, "truncation")]:
+        with pytest.raises(RequestError, match=f"tokenization_kwargs .*{advice}"):
+            llm.generate("a", tokenization_kwargs=options)

@@ -83,3 +83,11 @@ def test_a_real_model_chats_as_in_transformers():
     assert output.prompt_token_ids == prompt["input_ids"]
     assert output.outputs[0].token_ids == greedy(oracle(name), output.prompt_token_ids, 24)
     assert "Paris" in output.outputs[0].text
+
+
+def test_allowed_token_ids_give_the_likeliest_of_those(llm, folder):
+    allowed = [65, 66, 200]
+    (output,) = llm.generate("hi", SamplingParams(temperature=0, allowed_token_ids=allowed))
+    drawn = output.outputs[0].token_ids
+    logits = oracle_logits(folder, output.prompt_token_ids + drawn)[-17:-1, allowed]
+    assert drawn == [allowed[best] for best in logits.argmax(-1)]

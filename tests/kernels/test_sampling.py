@@ -90,6 +90,12 @@ def test_every_mix_of_filters_draws_what_the_twin_draws(kind):
         pair.draw(shaped(kind, pair.count), length=len(kind) + step)
 
 
+def test_no_mix_of_filters_draws_a_token_that_is_not_allowed():
+    allowed = [5, 6, VOCAB - 1]
+    pair = Pair([own | {"allowed_token_ids": allowed} for own in FILTERS])
+    assert set(pair.draw(shaped("peaked", pair.count))) <= set(allowed)
+
+
 def test_a_list_of_several_tiles_in_float32_with_an_odd_stride():
     vocab = 49_155 if ON_GPU else 8_301
     pair = Pair([{"top_p": 0.3}, {"top_k": vocab // 2, "top_p": 0.5, "temperature": 9.0}], vocab)

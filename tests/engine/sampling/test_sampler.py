@@ -148,3 +148,10 @@ def test_a_row_forgets_its_last_sequence():
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 def test_logits_that_are_not_finite_give_minus_one(bad):
     assert generate([0.0, bad], 1) == generate([0.0, bad], 1, temperature=1.0) == [-1]
+
+
+def test_only_allowed_tokens_are_drawn_whatever_favours_the_others():
+    logits = torch.tensor([500.0, 0.0, 1.0, 500.0, 500.0])
+    others = {"logit_bias": {3: 100.0}, "repetition_penalty": 1.0001, "top_k": 4}
+    tokens = generate(logits, 400, temperature=1.0, allowed_token_ids=[1, 2], **others)
+    assert_distributed(tokens, logits.masked_fill(logits > 1, -math.inf).softmax(0))
