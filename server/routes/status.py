@@ -33,6 +33,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def get_version() -> Response:
         return json_response({"version": version()})
 
+    @app.head("/metrics", include_in_schema=False)  # aiperf's first probe
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(service.metrics.exposition(), media_type="text/plain; version=0.0.4")

@@ -81,6 +81,7 @@ def test_metrics_count_the_work_under_vllms_names(serve):
     ended = [served.metric("request_success_total", finished_reason=r) for r in ("stop", "length")]
     assert ended == [2, 1]
     assert served.metric("request_generation_tokens_bucket", le="5.0") == 1
+    assert served.http.head("/metrics").status_code == 200
     assert served.metric("cache_config_info", block_size="16", num_gpu_blocks="4096") == 1
 
 
