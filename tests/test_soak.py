@@ -1,0 +1,25 @@
+import pytest
+
+from benchmarks.soak import ALLOWED_GROWTH, Outcome, soak
+from benchmarks.traffic import BAD, GOOD
+
+
+@pytest.mark.slow
+def test_a_short_soak_answers_every_good_request_and_frees_every_page():
+    outcome = soak(requests=600, connections=100)
+    assert outcome.problems() == []
+    assert outcome.passed.total() == 600
+    assert outcome.passed.keys() == {kind.__name__ for kind in GOOD + BAD}
+
+
+def test_a_soak_fails_on_a_lost_request_a_held_page_a_leak_or_a_cache_that_never_ran_short():
+    idle = {"num_requests_running": 0, "num_requests_waiting": 0, "num_preemptions_total": 0}
+    outcome = Outcome(
+        memory=[step * ALLOWED_GROWTH for step in range(4)],
+        metrics=idle | {"kv_cache_usage_perc": 0.01},
+    )
+    outcome.failed["chat: TimeoutError()"] += 1
+    for problem, words in zip(
+        outcome.problems(), ["chat", "kv_cache", "preempted", "grew by 16.0"], strict=True
+    ):
+        assert words in problem
