@@ -17,7 +17,7 @@ from nibble.kernels.weight import Format, QuantWeight
 
 # Without 16-bit matrix instructions torch's CPU product is slow for all but a few tokens, and
 # widening the weight to float32 first is quicker.
-WIDEN_FROM_TOKENS = 12
+WIDEN_FROM_TOKENS = 6
 
 
 def activate(gate: Tensor | None, up: Tensor, activation: Activation) -> Tensor:
@@ -70,6 +70,18 @@ class Matrices:
         if self.outer_scales:
             y *= self.outer_scales[expert]
         return y if self.biases is None else y + self.biases[expert]
+
+    def each(self, rows: Sequence[Tensor], experts: list[int]) -> Tensor:
+        """Each row times its own expert's matrix, in few calls: on the CPU they cost as much."""
+        pairs = zip(rows, experts, strict=True)
+        if self.rounding or not rows[0].is_cpu or self.dtype == torch.float16:
+            return torch.cat([self(row[None], expert) for row, expert in pairs])
+        y = torch.stack(
+            [torch.mv(self.weights[expert].codes, row) for row, expert in pairs]
+        ).float()
+        if self.outer_scales:
+            y *= torch.tensor([[self.outer_scales[expert]] for expert in experts])
+        return y if self.biases is None else y + self.biases[experts]
 
 
 class Linear:
@@ -124,12 +136,23 @@ class Experts:
         self.nbytes = self.mlp.nbytes
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        if len(x) == 1:
+            return self._one_token(x, ids[0].tolist(), weights)
         out = torch.zeros_like(x, dtype=torch.float32)
         for expert in sorted(self.index.keys() & set(ids.flatten().tolist())):
             tokens, picks = torch.where(ids == expert)
             y = self.mlp.through(x[tokens], self.index[expert])
             out.index_add_(0, tokens, y * weights[tokens, picks, None])
         return out.to(x.dtype)
+
+    def _one_token(self, x: Tensor, ids: list[int], weights: Tensor) -> Tensor:
+        picks = [pick for pick, expert in enumerate(ids) if expert in self.index]
+        if not picks:
+            return torch.zeros_like(x)
+        mlp, rows, experts = self.mlp, [x[0]] * len(picks), [self.index[ids[p]] for p in picks]
+        gate = None if mlp.gate is None else mlp.gate.each(rows, experts)
+        inner = activate(gate, mlp.up.each(rows, experts), mlp.activation).to(x.dtype)
+        return (weights[:, picks] @ mlp.down.each(inner.unbind(), experts)).to(x.dtype)
 
 
 @functools.cache
