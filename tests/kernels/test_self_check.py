@@ -33,7 +33,8 @@ def test_correct_kernels_pass_with_room_to_spare(dtype):
     backend = checking(dtype)
     backend.experts(feed_forward("nvfp4", 3, dtype=dtype), [2, 3, 4], 6, top_k=2)
     backend.mlp(feed_forward("int4-asymmetric", dtype=dtype))
-    assert 0 < verify(backend, 64 if ON_GPU else 1) < LIMIT / 3
+    assert len(backend.self_check.cases) == 2
+    assert verify(backend, 64 if ON_GPU else 1) < LIMIT / 3
 
 
 @pytest.mark.parametrize("wrong_call", [0, 1], ids=["gate and up", "down"])
