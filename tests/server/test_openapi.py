@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 
 from tests.server.servers import AGENT_TEMPLATE, HI, real_server
 from tests.tiny import tiny_checkpoint
@@ -50,11 +50,13 @@ def test_schemathesis_finds_no_500(real, api, path):
         assert not re.search(r'^(event: error|data: {"error")', response.text, re.MULTILINE)
         return response.status_code == 200
 
-    @settings(max_examples=12, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=12, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
     @given(*(operation.as_strategy(generation_mode=mode) for mode in GenerationMode))
     def check(one, other):
         # One bad field hides the rest of a body, so each is also tried on a request that is good.
         for body in (case.body for case in (one, other) if isinstance(case.body, dict)):
+            if len(repr(body)) > 400_000:  # rightly a 413, which the tests of the limits cover
+                continue
             send(GOOD[path] | body)
             answered.extend(name for name in body if send(GOOD[path] | {name: body[name]}))
 
