@@ -107,12 +107,11 @@ def pack(
     join = functools.partial(join_rows, gated=gated)
     encoded = [_encode_scales(part) for part in parts]
     outers = [outer[:, None] for _, outer in encoded]
-    heights = [STRIP // 2 if gated else 1] * len(parts)
-    if not gated and len(parts) > 1:
-        heights = [part.n for part in parts]
-    outer = join([o.expand(-1, height) for o, height in zip(outers, heights, strict=True)])
-    if not gated and len(parts) == 1:
+    if len(parts) == 1:
         outer = outers[0]
+    else:
+        heights = [STRIP // 2 if gated else part.n for part in parts]
+        outer = join([o.expand(-1, height) for o, height in zip(outers, heights, strict=True)])
 
     group_size, repeats = _power_of_two_groups(first)
     scales = zeros = bias = None
