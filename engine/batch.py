@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nibble.kernels.specs import CacheSpec, Paging
+from nibble.kernels.specs import CacheSpec, Paging, Recurrence
 
 
 @dataclass(frozen=True)
@@ -11,6 +11,7 @@ class Batch:
     """Layers with the same window form a group, and each group has its own pages."""
 
     groups: Mapping[int | None, Paging]
+    recurrence: Recurrence | None = None  # for all recurrent layers, if the model has any
 
     def paging(self, spec: CacheSpec) -> Paging:
         return self.groups[spec.window]

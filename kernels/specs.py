@@ -1,5 +1,6 @@
 """What the Triton kernels and their twins are told about a layer or a batch."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -115,3 +116,61 @@ class Paging:
     positions: Tensor  # [T]
     slots: Tensor  # [T], page * page_size + offset, where a token's key and value go
     decode_only: bool  # sequence i has token i and no other, or is padding
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """What one recurrent layer keeps for each sequence on one rank.
+
+    Its cache is float32, with a row for each slot.
+    """
+
+    conv_channels: int
+    conv_taps: int
+    num_heads: int  # may be 0 on a rank that holds no heads
+    value_dim: int
+    key_dim: int
+
+    def shape(self, num_slots: int) -> tuple[int, int]:
+        return num_slots, sum(_whole_lines(math.prod(part)) for part in self._parts)
+
+    @property
+    def slot_bytes(self) -> int:
+        return math.prod(self.shape(1)) * torch.float32.itemsize
+
+    def split(self, cache: Tensor) -> tuple[Tensor, Tensor]:
+        """The convolution's last inputs, oldest first, and the state: views of `cache`.
+
+        They are [slots, conv_taps - 1, conv_channels] and [slots, num_heads, value_dim, key_dim],
+        and contiguous within a slot. An offset between slots may not fit in 32 bits.
+        """
+        tail, state = self._parts
+        return (
+            cache.narrow(1, 0, math.prod(tail)).unflatten(1, tail),
+            cache.narrow(1, _whole_lines(math.prod(tail)), math.prod(state)).unflatten(1, state),
+        )
+
+    @property
+    def _parts(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        tail = self.conv_taps - 1, self.conv_channels
+        return tail, (self.num_heads, self.value_dim, self.key_dim)
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Which of a step's T tokens belong to which of S sequences, and where their states are.
+
+    All tensors are int32. A source is the sequence's own target, or a slot that no sequence writes
+    in this step and that several may read. A padding sequence has no tokens and target -1. A
+    padding token lies past query_starts[S], and gives a finite row.
+    """
+
+    query_starts: Tensor  # [S + 1]
+    sources: Tensor  # [S], the slot of the state before the first token; -1 for zeros
+    targets: Tensor  # [S], the slot that gets the state after the last token
+    decode_only: bool  # sequence i has token i and no other, or is padding
+
+
+def _whole_lines(num_floats: int) -> int:
+    """Rounded up to 128 bytes, so that every slot's parts are aligned for wide loads."""
+    return -(-num_floats // 32) * 32

@@ -10,7 +10,7 @@ from nibble.engine.batch import Batch
 from nibble.engine.config import EngineConfig
 from nibble.engine.models.loader import load_model
 from nibble.engine.parallel.group import Group, Ranks
-from nibble.kernels.specs import Paging
+from nibble.kernels.specs import CacheSpec, Paging, Recurrence, StateSpec
 
 CPU = torch.device("cpu")
 PAGE = 16
@@ -26,14 +26,12 @@ def run(model, ids, chunks=None):
     device, (count, length) = model.backend.device, ids.shape
     pages = -(-length // PAGE)
     table = torch.arange(count * pages).flip(0).view(count, pages)
-    caches = [
-        torch.zeros(spec.shape(table.numel(), PAGE), dtype=model.backend.dtype, device=device)
-        for spec in model.cache_specs
-    ]
+    caches = [_cache(spec, table, model.backend) for spec in model.cache_specs]
+    windows = {spec.window for spec in model.cache_specs if isinstance(spec, CacheSpec)}
     logits = []
-    for positions in torch.arange(length).split(chunks or length):
+    for step, positions in enumerate(torch.arange(length).split(chunks or length)):
         paging = _paging(table, positions, device)
-        batch = Batch({spec.window: paging for spec in model.cache_specs})
+        batch = Batch(dict.fromkeys(windows, paging), _recurrence(paging, step))
         hidden = model.forward(ids[:, positions].flatten().int().to(device), batch, caches)
         logits.append(model.logits(hidden).view(count, len(positions), -1))
     return torch.cat(logits, dim=1)
@@ -99,6 +97,19 @@ class _ThreadGroup(Group):
         parts = self.meeting.exchange(self.rank, x)
         assert [part.shape[1] for part in parts] == widths
         return torch.cat(parts, dim=1)
+
+
+def _cache(spec, table, backend):
+    if isinstance(spec, StateSpec):  # a slot holds what an earlier sequence left there
+        return torch.full(spec.shape(2 * len(table)), torch.nan, device=backend.device)
+    return torch.zeros(spec.shape(table.numel(), PAGE), dtype=backend.dtype, device=backend.device)
+
+
+def _recurrence(paging, step):
+    """A sequence has two slots, and moves to the other in every second step."""
+    first = 2 * paging.rows.flip(0)
+    sources = first + (step - 1) // 2 % 2 if step else torch.full_like(first, -1)
+    return Recurrence(paging.query_starts, sources, first + step // 2 % 2, paging.decode_only)
 
 
 def _paging(table, positions, device):
