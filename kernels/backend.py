@@ -15,12 +15,13 @@ from nibble.kernels.attention import paged
 from nibble.kernels.machine import Machine, aiter_switches, detect
 from nibble.kernels.probe import Probe, probe_experts, probe_linear, probe_mlp
 from nibble.kernels.reference import attention as reference_attention
+from nibble.kernels.reference import delta as reference_delta
 from nibble.kernels.reference import matmul as reference_matmul
 from nibble.kernels.reference import norm as reference_norm
 from nibble.kernels.reference import routing as reference_routing
 from nibble.kernels.selection import Choice, Layer, Options, check_wanted, choose_kernel
 from nibble.kernels.self_check import Case, SelfCheck
-from nibble.kernels.specs import Attention, FeedForward, Paging, Router
+from nibble.kernels.specs import Attention, DeltaRule, FeedForward, Paging, Recurrence, Router
 from nibble.kernels.weight import QuantWeight
 
 CPU = torch.device("cpu")
@@ -181,6 +182,24 @@ class Backend:
         """
         attend = paged.attend_latent if self.triton else reference_attention.attend_latent
         return attend(q, latent, cache, paging, spec)
+
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        a: Tensor,
+        b: Tensor,
+        state: Tensor,
+        recurrence: Recurrence,
+        spec: DeltaRule,
+    ) -> Tensor:
+        """The gated delta rule, [T, heads * value_dim]; `state` is updated in place.
+
+        q, k [T, key_heads, key_dim], v [T, heads, value_dim] and a, b [T, heads] may be views of
+        wider rows. state is float32 [slots, heads, value_dim, key_dim].
+        """
+        return reference_delta.delta_rule(q, k, v, a, b, state, recurrence, spec)
 
 
 class _Precompiled:

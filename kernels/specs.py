@@ -85,6 +85,22 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class DeltaRule:
+    """The gated delta rule on one rank's value heads, each with a state S [value_dim, key_dim].
+
+    q and k are scaled to length 1, and q then by key_dim ** -0.5. For each token, in order:
+    S *= exp(-exp(a_log) * softplus(a + dt_bias)); S += outer(sigmoid(b) * (v - S @ k), k);
+    out = S @ q. Value head h reads key head (h + head_offset) // group_size.
+    """
+
+    a_log: Tensor  # float32 [heads]
+    dt_bias: Tensor  # float32 [heads]
+    group_size: int  # value heads per key head in the whole model
+    head_offset: int = 0
+    norm_eps: float = 1e-6  # added to the squared length
+
+
+@dataclass(frozen=True)
 class CacheSpec:
     """What one layer keeps for each token on one rank."""
 
