@@ -10,18 +10,32 @@ import torch
 from torch import Tensor
 
 from nibble.configs.gpus import Gpu, architecture
-from nibble.kernels import norm, routing
+from nibble.kernels import gates, norm, routing
 from nibble.kernels.attention import paged
 from nibble.kernels.machine import Machine, aiter_switches, detect
 from nibble.kernels.probe import Probe, probe_experts, probe_linear, probe_mlp
 from nibble.kernels.reference import attention as reference_attention
+from nibble.kernels.reference import conv as reference_conv
 from nibble.kernels.reference import delta as reference_delta
+from nibble.kernels.reference import gated_norm as reference_gated_norm
+from nibble.kernels.reference import gates as reference_gates
+from nibble.kernels.reference import mamba as reference_mamba
 from nibble.kernels.reference import matmul as reference_matmul
 from nibble.kernels.reference import norm as reference_norm
 from nibble.kernels.reference import routing as reference_routing
 from nibble.kernels.selection import Choice, Layer, Options, check_wanted, choose_kernel
 from nibble.kernels.self_check import Case, SelfCheck
-from nibble.kernels.specs import Attention, DeltaRule, FeedForward, Paging, Recurrence, Router
+from nibble.kernels.specs import (
+    Attention,
+    Convolution,
+    DeltaRule,
+    FeedForward,
+    GatedNorm,
+    Mamba,
+    Paging,
+    Recurrence,
+    Router,
+)
 from nibble.kernels.weight import QuantWeight
 
 CPU = torch.device("cpu")
@@ -156,6 +170,16 @@ class Backend:
             x, weight, eps, residual, scale
         )
 
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """x [T, width] * sigmoid(gate), which is a view, [T, width] or [T, heads, head_dim]."""
+        return (gates if self.triton else reference_gates).sigmoid_gate(x, gate)
+
+    def add_shared(self, routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor) -> Tensor:
+        """routed + sigmoid(x @ gate_weight) * shared. All are [T, hidden] but the weight."""
+        return (gates if self.triton else reference_gates).add_shared(
+            routed, shared, x, gate_weight
+        )
+
     def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         """Each token's experts, int32 [T, top_k], and their weights, float32 [T, top_k]."""
         return (routing.route if self.triton else reference_routing.route)(x, router)
@@ -182,6 +206,45 @@ class Backend:
         """
         attend = paged.attend_latent if self.triton else reference_attention.attend_latent
         return attend(q, latent, cache, paging, spec)
+
+    def convolve(
+        self, x: Tensor, tail: Tensor, recurrence: Recurrence, spec: Convolution
+    ) -> Tensor:
+        """The causal convolution and SiLU of x [T, channels], whose rows may be strided.
+
+        `tail` [slots, taps - 1, channels] keeps each sequence's last inputs, the oldest first.
+        """
+        return reference_conv.convolve(x, tail, recurrence, spec)
+
+    def mamba(
+        self,
+        x: Tensor,
+        b: Tensor,
+        c: Tensor,
+        dt: Tensor,
+        state: Tensor,
+        recurrence: Recurrence,
+        spec: Mamba,
+    ) -> Tensor:
+        """Mamba-2's scan: [T, heads * head_dim]. Padding tokens give zeros.
+
+        x [T, heads, head_dim], b and c [T, groups, state_dim] and dt [T, heads] may be views;
+        `state` is [slots, heads, head_dim, state_dim].
+        """
+        return reference_mamba.scan(x, b, c, dt, state, recurrence, spec)
+
+    def gated_norm(
+        self, x: Tensor, z: Tensor, spec: GatedNorm, squares: Tensor | None = None
+    ) -> Tensor:
+        """The norm of x [T, width], gated by z [T, width]. Their rows may be strided.
+
+        Where a group spans ranks, `squares` is the sum over the ranks of `gated_squares`.
+        """
+        return reference_gated_norm.gated_norm(x, z, spec, squares)
+
+    def gated_squares(self, x: Tensor, z: Tensor, spec: GatedNorm) -> Tensor:
+        """This rank's part of each group's sum of squares: float32 [T, num_groups]."""
+        return reference_gated_norm.gated_squares(x, z, spec)
 
     def delta_rule(
         self,

@@ -101,6 +101,47 @@ class DeltaRule:
 
 
 @dataclass(frozen=True)
+class Convolution:
+    """silu(bias + the sum of weight[i] * x[t - (taps - 1) + i]), for each channel by itself."""
+
+    weight: Tensor  # [taps, channels], contiguous
+    bias: Tensor | None = None  # [channels]
+
+
+@dataclass(frozen=True)
+class Mamba:
+    """Mamba-2 on one rank's heads. For each token and head, with step = softplus(dt + dt_bias):
+
+    state = exp(step * a) * state + step * outer(x, b); y = state @ c + d * x.
+
+    Head h reads b and c of group (h + head_offset) // group_size, so a rank's share may begin and
+    end inside a group.
+    """
+
+    a: Tensor  # float32 [heads]: -exp(A_log)
+    d: Tensor  # float32 [heads]
+    dt_bias: Tensor  # float32 [heads]
+    group_size: int  # heads per group in the whole model
+    head_offset: int = 0
+    dt_limits: tuple[float, float] = (0.0, float("inf"))  # the step is clamped to these
+
+
+@dataclass(frozen=True)
+class GatedNorm:
+    """RMS norm by groups of channels: norm(x * silu(z)) if `gate_first`, else norm(x) * silu(z).
+
+    A rank holds the channels from `start` on, out of num_groups * group_size.
+    """
+
+    weight: Tensor  # one for each channel held
+    eps: float
+    group_size: int
+    num_groups: int
+    gate_first: bool
+    start: int = 0
+
+
+@dataclass(frozen=True)
 class CacheSpec:
     """What one layer keeps for each token on one rank."""
 

@@ -1,0 +1,1 @@
+"""Triton kernels for layers that carry a state from token to token."""
