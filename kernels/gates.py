@@ -1,0 +1,95 @@
+"""Sigmoid gates: on attention's output, and on a shared expert."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibble.kernels.launch import chained, wait_for_inputs
+
+GATE_BLOCK = 1024
+
+
+@triton.jit
+def _sigmoid_gate(
+    x: tl.tensor,
+    gate: tl.tensor,
+    out: tl.tensor,
+    gate_stride: int,
+    gate_head_stride: int,
+    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """out = x * sigmoid(gate).
+
+    x, out  [T, WIDTH]                       contiguous
+    gate    [T, WIDTH / HEAD_DIM, HEAD_DIM]  rows and heads may be strided
+    """
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate += row * gate_stride + columns // HEAD_DIM * gate_head_stride + columns % HEAD_DIM
+    wait_for_inputs(PDL)
+    values = tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    logits = tl.load(gate, inside, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, values * tl.sigmoid(logits), inside)
+
+
+@triton.jit
+def _add_shared(
+    routed: tl.tensor,
+    shared: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program a row: out = routed + sigmoid(x @ weight) * shared; all [T, WIDTH] contiguous."""
+    columns = tl.arange(0, BLOCK)
+    inside, places = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
+    direction = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    wait_for_inputs(PDL)
+    values = tl.load(x + places, inside, 0.0).to(tl.float32)
+    first = tl.load(routed + places, inside, 0.0).to(tl.float32)
+    second = tl.load(shared + places, inside, 0.0).to(tl.float32)
+    tl.store(out + places, first + tl.sigmoid(tl.sum(values * direction)) * second, inside)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    num_tokens, width = x.shape
+    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    if gate.stride(-1) != 1:
+        gate = gate.contiguous()
+    if out.numel():
+        _sigmoid_gate[(num_tokens, triton.cdiv(width, GATE_BLOCK))](
+            x.contiguous(),
+            gate,
+            out,
+            gate.stride(0),
+            gate.stride(1) if gate.dim() == 3 else 0,
+            WIDTH=width,
+            HEAD_DIM=gate.shape[-1],
+            BLOCK=GATE_BLOCK,
+            **chained(x.device),
+        )
+    return out
+
+
+def add_shared(routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor) -> Tensor:
+    num_tokens, width = x.shape
+    out = torch.empty(x.shape, dtype=routed.dtype, device=x.device)
+    if out.numel():
+        block = triton.next_power_of_2(width)
+        _add_shared[(num_tokens,)](
+            *(tensor.contiguous() for tensor in (routed, shared, x, gate_weight)),
+            out,
+            WIDTH=width,
+            BLOCK=block,
+            num_warps=min(max(block // 512, 1), 16),
+            **chained(x.device),
+        )
+    return out

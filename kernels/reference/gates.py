@@ -1,0 +1,12 @@
+"""Sigmoid gates in plain torch."""
+
+from torch import Tensor
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    return (x.float() * gate.flatten(1).float().sigmoid()).to(x.dtype)
+
+
+def add_shared(routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor) -> Tensor:
+    share = (x.float() @ gate_weight.float()).sigmoid()
+    return (routed.float() + share[:, None] * shared.float()).to(routed.dtype)
