@@ -82,6 +82,9 @@ class Attention:
     k_norm: Tensor | None = None
     norm_eps: float = 1e-6
     sinks: Tensor | None = None  # float32 [heads]: one more logit in each softmax, with no value
+    # With an FP8 cache, float32 [2, kv_heads]: it holds keys and values divided by these. They are
+    # for E4M3's range of 448, whichever type the cache has. A latent has one scale, given twice.
+    cache_scales: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -149,12 +152,14 @@ class CacheSpec:
     head_dim: int
     latent: bool = False  # one vector serves as both key and value (MLA)
     window: int | None = None
+    dtype: torch.dtype | None = None  # an FP8 type, or None for the model's
 
     def shape(self, num_pages: int, page_size: int) -> tuple[int, ...]:
         return num_pages, 1 if self.latent else 2, self.num_heads, page_size, self.head_dim
 
     def token_bytes(self, dtype: torch.dtype) -> int:
-        return (1 if self.latent else 2) * self.num_heads * self.head_dim * dtype.itemsize
+        """In a model of `dtype`."""
+        return math.prod(self.shape(1, 1)) * (self.dtype or dtype).itemsize
 
 
 @dataclass(frozen=True)
