@@ -174,8 +174,10 @@ class Backend:
         """x [T, width] * sigmoid(gate), which is a view, [T, width] or [T, heads, head_dim]."""
         return (gates if self.triton else reference_gates).sigmoid_gate(x, gate)
 
-    def add_shared(self, routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor) -> Tensor:
-        """routed + sigmoid(x @ gate_weight) * shared. All are [T, hidden] but the weight."""
+    def add_shared(
+        self, routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor | None
+    ) -> Tensor:
+        """routed + sigmoid(x @ gate_weight) * shared, all [T, hidden]; without a weight, the sum."""
         return (gates if self.triton else reference_gates).add_shared(
             routed, shared, x, gate_weight
         )

@@ -48,15 +48,20 @@ def _add_shared(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program a row: out = routed + sigmoid(x @ weight) * shared; all [T, WIDTH] contiguous."""
+    """One program a row: out = routed + sigmoid(x @ weight) * shared, or with no weight no gate.
+
+    All but the weight are [T, WIDTH] and contiguous.
+    """
     columns = tl.arange(0, BLOCK)
     inside, places = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
-    direction = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    if weight is not None:
+        direction = tl.load(weight + columns, inside, 0.0).to(tl.float32)
     wait_for_inputs(PDL)
-    values = tl.load(x + places, inside, 0.0).to(tl.float32)
     first = tl.load(routed + places, inside, 0.0).to(tl.float32)
     second = tl.load(shared + places, inside, 0.0).to(tl.float32)
-    tl.store(out + places, first + tl.sigmoid(tl.sum(values * direction)) * second, inside)
+    if weight is not None:
+        second *= tl.sigmoid(tl.sum(tl.load(x + places, inside, 0.0).to(tl.float32) * direction))
+    tl.store(out + places, first + second, inside)
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
@@ -79,13 +84,14 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     return out
 
 
-def add_shared(routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor) -> Tensor:
+def add_shared(routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor | None) -> Tensor:
     num_tokens, width = x.shape
     out = torch.empty(x.shape, dtype=routed.dtype, device=x.device)
     if out.numel():
         block = triton.next_power_of_2(width)
         _add_shared[(num_tokens,)](
-            *(tensor.contiguous() for tensor in (routed, shared, x, gate_weight)),
+            *(tensor.contiguous() for tensor in (routed, shared, x)),
+            None if gate_weight is None else gate_weight.contiguous(),
             out,
             WIDTH=width,
             BLOCK=block,

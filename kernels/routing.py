@@ -34,6 +34,13 @@ class Choice:
     groups: int
     top_groups: int
     scale: float
+    shared: int
+    shared_gate: bool
+
+    @property
+    def rows(self) -> int:
+        """Of the weight, and so a token's logits."""
+        return self.experts + self.shared_gate
 
     @property
     def block(self) -> int:
@@ -89,12 +96,13 @@ def _load_biases(bias: tl.tensor, C: tl.constexpr) -> tl.tensor:
 def _choose(
     logits: tl.tensor,
     preferences: tl.tensor,
+    gate: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     BY_SCORE: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """Writes one token's ids and weights, the best first."""
+    """Writes one token's ids and weights, the best first, and then those of shared experts."""
     experts = tl.arange(0, C.block)
     real = experts < C.experts
     logits = tl.where(real, logits, -float("inf"))
@@ -114,6 +122,9 @@ def _choose(
         scores /= tl.maximum(tl.sum(tl.where(picked, scores, 0.0)), 1e-20)
     tl.store(ids + places, experts, picked)
     tl.store(weights + places, scores * C.scale, picked)
+    for shared in tl.static_range(C.shared):
+        tl.store(ids + C.top_k + shared, C.experts + shared)
+        tl.store(weights + C.top_k + shared, tl.sigmoid(gate) if C.shared_gate else 1.0)
 
 
 @triton.jit
@@ -134,7 +145,8 @@ def _route_few(
 ) -> None:
     """Program (e, t) makes one logit, and the last one of token t chooses its experts.
 
-    x [T, HIDDEN]; weight [E, HIDDEN]; logits float32 [T, E], scratch; ids, weights [T, top_k]
+    x [T, HIDDEN]; weight [rows, HIDDEN]; logits float32 [T, rows], scratch;
+    ids, weights [T, top_k + shared]
     """
     expert, token = tl.program_id(0), tl.program_id(1)
     columns = tl.arange(0, BLOCK)
@@ -142,13 +154,14 @@ def _route_few(
     offsets, preferences = _load_biases(bias, C), _load_biases(choice_bias, C)
     wait_for_inputs(PDL)
     values = tl.load(x + token * x_stride + columns, columns < HIDDEN, 0.0)
-    logits += token * C.experts
+    logits += token * C.rows
     tl.store(logits + expert, tl.sum(values.to(tl.float32) * row.to(tl.float32)))
-    if arrives_last(counters + token, C.experts):
+    if arrives_last(counters + token, C.rows):
         experts = tl.arange(0, C.block)
         whole = tl.load(logits + experts, experts < C.experts, 0.0, cache_modifier=".cg") + offsets
-        first = token * C.top_k
-        _choose(whole, preferences, ids + first, weights + first, choice_bias is not None, C)
+        gate = tl.load(logits + C.experts, cache_modifier=".cg") if C.shared_gate else 0.0
+        first = token * (C.top_k + C.shared)
+        _choose(whole, preferences, gate, ids + first, weights + first, choice_bias is not None, C)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "steps"])
@@ -196,43 +209,48 @@ def _route_many(
     C: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program a token: sums logits [T, splits, E] in order, and chooses its experts."""
+    """One program a token: sums logits [T, splits, rows] in order, and chooses its experts."""
     token = tl.program_id(0).to(tl.int64)
     experts = tl.arange(0, C.block)
     whole, preferences = _load_biases(bias, C), _load_biases(choice_bias, C)
     wait_for_inputs(PDL)
+    gate = 0.0
     for split in tl.static_range(MAX_SPLITS):
-        place = logits + (token * splits + split) * C.experts + experts
-        whole += tl.load(place, (experts < C.experts) & (split < splits), 0.0)
-    first = token * C.top_k
-    _choose(whole, preferences, ids + first, weights + first, choice_bias is not None, C)
+        place = logits + (token * splits + split) * C.rows
+        whole += tl.load(place + experts, (experts < C.experts) & (split < splits), 0.0)
+        if C.shared_gate:
+            gate += tl.load(place + C.experts, split < splits, 0.0)
+    first = token * (C.top_k + C.shared)
+    _choose(whole, preferences, gate, ids + first, weights + first, choice_bias is not None, C)
 
 
 def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     (num_tokens, hidden), weight = x.shape, router.weight.contiguous()
-    ids = x.new_empty((num_tokens, router.top_k), dtype=torch.int32)
-    weights = x.new_empty((num_tokens, router.top_k), dtype=torch.float32)
+    ids = x.new_empty((num_tokens, router.top_k + router.num_shared), dtype=torch.int32)
+    weights = x.new_empty(ids.shape, dtype=torch.float32)
     if num_tokens == 0:
         return ids, weights
     if x.stride(1) != 1:
         x = x.contiguous()
     choice = Choice(
-        len(weight),
+        router.num_experts,
         router.top_k,
         router.scoring == "softmax",
         router.renormalize,
         router.num_groups,
         router.top_groups,
         float(router.scale),
+        router.num_shared,
+        router.shared_gate,
     )
     biases = router.bias, router.choice_bias
     if num_tokens <= min(FEW_TOKENS, max(1, FEW_TOKENS_BYTES // weight.nbytes)):
         block = 1 << (hidden - 1).bit_length()
-        _route_few[(choice.experts, num_tokens)](
+        _route_few[(choice.rows, num_tokens)](
             x,
             weight,
             *biases,
-            weights.new_empty((num_tokens, choice.experts)),
+            weights.new_empty((num_tokens, choice.rows)),
             arrival_counters(x.device),
             ids,
             weights,
@@ -261,7 +279,7 @@ def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
 
 
 def _split_logits(x: Tensor, weight: Tensor) -> Tensor:
-    """[T, splits, E]. The columns are split until the GPU is busy; the tile never changes."""
+    """[T, splits, rows]. The columns are split until the GPU is busy; the tile never changes."""
     (num_tokens, hidden), num_experts = x.shape, len(weight)
     block_e = 32 if num_experts <= 32 else 64
     block_k = 128 if x.dtype == weight.dtype != torch.float32 else 32

@@ -44,6 +44,9 @@ class Router:
     scores = scoring(x @ weight.T + bias), in float32. Experts are picked by score + `choice_bias`,
     within the best `top_groups` of `num_groups` equal groups; a group ranks by the sum of its two
     best. The picks' weights are their scores, summed to 1 if `renormalize`, times `scale`.
+
+    Every token also gets the `num_shared` experts E, E + 1 and so on, after its picks. Their weight
+    is 1 or, with `shared_gate`, the sigmoid of one more logit: the weight then has a row E for it.
     """
 
     weight: Tensor  # [E, hidden]
@@ -55,6 +58,12 @@ class Router:
     num_groups: int = 1
     top_groups: int = 1
     scale: float = 1.0
+    num_shared: int = 0
+    shared_gate: bool = False
+
+    @property
+    def num_experts(self) -> int:
+        return len(self.weight) - self.shared_gate
 
 
 @dataclass(frozen=True)

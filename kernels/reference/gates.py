@@ -7,6 +7,8 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     return (x.float() * gate.flatten(1).float().sigmoid()).to(x.dtype)
 
 
-def add_shared(routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor) -> Tensor:
+def add_shared(routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor | None) -> Tensor:
+    if gate_weight is None:
+        return routed + shared
     share = (x.float() @ gate_weight.float()).sigmoid()
     return (routed.float() + share[:, None] * shared.float()).to(routed.dtype)

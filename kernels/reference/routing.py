@@ -8,8 +8,19 @@ from nibble.kernels.specs import Router
 
 
 def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
-    bias = None if router.bias is None else router.bias.float()
-    logits = F.linear(x.float(), router.weight.float(), bias)
+    logits, num_experts = F.linear(x.float(), router.weight.float()), router.num_experts
+    ids, weights = _pick(logits[:, :num_experts], router)
+    if not router.num_shared:
+        return ids, weights
+    shape = len(x), router.num_shared
+    shared = torch.arange(num_experts, num_experts + shape[1], dtype=ids.dtype, device=x.device)
+    share = logits[:, num_experts:].sigmoid() if router.shared_gate else weights.new_ones(1)
+    return torch.cat([ids, shared.expand(shape)], 1), torch.cat([weights, share.expand(shape)], 1)
+
+
+def _pick(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    if router.bias is not None:
+        logits = logits + router.bias
     scores = logits.softmax(-1) if router.scoring == "softmax" else logits.sigmoid()
     if router.choice_bias is not None:
         merits = scores + router.choice_bias

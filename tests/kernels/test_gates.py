@@ -33,6 +33,7 @@ def test_the_shared_expert_is_added_by_its_gate(backend, width, dtype):
     out = backend.add_shared(routed, shared, x, weight)
     assert out.dtype == dtype
     assert distance(out, exact) < LIMITS[dtype]
+    assert distance(backend.add_shared(routed, shared, x, None), routed + shared) < LIMITS[dtype]
 
 
 def test_a_rank_without_heads_gates_nothing(backend):

@@ -14,6 +14,8 @@ ROUTERS = {
     "unnormalized": (6, 40, torch.float32, torch.float32, {"top_k": 2, "renormalize": False}),
     "gpt-oss": (32, 360, HALF, HALF, {"top_k": 4, "bias": True}),
     "every-expert": (3, 32, HALF, HALF, {"top_k": 3, "scoring": "sigmoid"}),
+    "shared": (8, 32, HALF, HALF, {"top_k": 3, "scoring": "sigmoid", "num_shared": 2}),
+    "gated-shared": (33, 32, HALF, HALF, {"top_k": 3, "num_shared": 1, "shared_gate": True}),
     "deepseek": (
         24,
         72,
@@ -60,6 +62,29 @@ def test_routing_matches_its_twin(name, tokens):
 @pytest.mark.parametrize(("experts", "tokens"), [(130, 1), (512, 9), (6, routing.BLOCK_TOKENS + 1)])
 def test_experts_and_tokens_may_pass_a_tile(experts, tokens):
     assert_matches_twin(*make(experts, 64, HALF, HALF, {"top_k": 2}, tokens))
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (257, {"top_k": 8, "num_shared": 1, "shared_gate": True}),
+        (512, {"top_k": 10}),
+        (512, {"top_k": 22, "scoring": "sigmoid", "choice_bias": True, "scale": 5.0}),
+    ],
+    ids=["qwen3.6", "qwen3-next", "nemotron-super"],
+)
+def test_many_experts_are_picked_of_hundreds(rows, options):
+    assert_matches_twin(*make(rows, 64, HALF, HALF, options, routing.FEW_TOKENS + 1))
+
+
+def test_shared_experts_follow_the_picks_with_their_own_weight():
+    x = torch.tensor([[0.2, 0.6, 0.4, 0.9]]).logit()
+    router = Router(torch.eye(4), 2, "sigmoid", scale=2.0, num_shared=2, shared_gate=True)
+    ids, weights = twin.route(x, router)
+    assert ids.tolist() == [[1, 2, 3, 4]]
+    assert weights[0].tolist() == pytest.approx([1.2, 0.8, 0.9, 0.9])
+    ids, weights = twin.route(x, Router(torch.eye(4), 1, scale=2.0, num_shared=1))
+    assert (ids.tolist(), weights.tolist()) == ([[3, 4]], [[2.0, 1.0]])
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
