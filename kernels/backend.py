@@ -177,7 +177,7 @@ class Backend:
     def add_shared(
         self, routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor | None
     ) -> Tensor:
-        """routed + sigmoid(x @ gate_weight) * shared, all [T, hidden]; without a weight, the sum."""
+        """routed + sigmoid(x @ gate_weight) * shared, all [T, hidden]; with no weight, the sum."""
         return (gates if self.triton else reference_gates).add_shared(
             routed, shared, x, gate_weight
         )
