@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable, Sequence
 
+from nibble.engine.cache import keep_bytecode
 from nibble.engine.errors import NibbleError
 from nibble.server import version
 
@@ -12,6 +13,7 @@ def serve(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     from nibble.server.flags import parse
 
     launch = parse(parser, arguments)
+    keep_bytecode()
     from nibble.server.launch import run
 
     return run(launch)

@@ -1,4 +1,4 @@
-"""OpenAI's messages through a model's chat template, which transformers runs in Jinja's sandbox."""
+"""OpenAI's messages through a model's chat template, which runs in Jinja's sandbox."""
 
 import contextlib
 import hashlib
@@ -10,10 +10,13 @@ from typing import Any
 
 from nibble.engine.errors import ConfigError, RequestError
 from nibble.engine.params import refuse, unicode
+from nibble.engine.text import jinja
+from nibble.engine.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_REASONING = ("reasoning", "reasoning_content", "thinking")
 # These would reach transformers' own options instead of the template.
 _RESERVED = {"self", "conversation", "conversations", "messages", "chat_template", "tokenize"}
 _RESERVED |= {"return_assistant_tokens_mask", "return_tensors", "return_dict", "tokenizer_kwargs"}
@@ -22,9 +25,9 @@ _RESERVED |= {"return_assistant_tokens_mask", "return_tensors", "return_dict", "
 class ChatTemplate:
     """`source` is the template for chats with tools, or None if the model has no template."""
 
-    def __init__(self, hf_tokenizer: Any, override: str | None = None) -> None:
-        self._hf = hf_tokenizer
-        found = override or hf_tokenizer.chat_template
+    def __init__(self, tokenizer: Tokenizer, override: str | None = None) -> None:
+        self._tokenizer = tokenizer
+        found: Any = override or tokenizer.traits.chat_template
         self._named: dict[str, str] = found if isinstance(found, dict) else {"default": found}
         self.source = self._pick(with_tools=True)
 
@@ -58,14 +61,20 @@ class ChatTemplate:
         errors = []
         for conversation, given in _dialects(plain, options):
             try:
-                text = self._hf.apply_chat_template(
-                    conversation, chat_template=source, tokenize=False, **given
-                )
+                text = self._apply(source, conversation, given)
             except Exception as error:  # a template is a program, and may raise anything
                 errors.append(str(error).encode(errors="replace").decode()[:500] or repr(error))
             else:
                 return unicode("messages", text)
         raise RequestError(f"the chat template refused these messages: {errors[0]}", "messages")
+
+    def _apply(self, source: str, messages: list[Json], options: Json) -> str:
+        traits = self._tokenizer.traits
+        if traits.is_stock and jinja.is_plain([messages, options]):
+            return jinja.render(source, messages, traits.named_tokens | options)
+        # A model's own code may prepare the chat, and a script may give functions as tools.
+        apply = self._tokenizer.hf.apply_chat_template
+        return apply(messages, chat_template=source, tokenize=False, **options)
 
     def _pick(self, with_tools: bool) -> str | None:
         source = (with_tools and self._named.get("tool_use")) or self._named.get("default")
@@ -103,7 +112,7 @@ def _plain_message(message: Any, source: str) -> Json:
     plain["content"] = _text(message.get("content"))
     if plain["role"] == "developer" and "developer" not in source:
         plain["role"] = "system"
-    if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):
+    if reasoning := next(filter(None, map(plain.get, _REASONING)), None):
         plain["reasoning"] = plain["reasoning_content"] = reasoning
         if not (plain["content"] and "tool_calls" in plain):  # gpt-oss refuses all three at once
             plain.setdefault("thinking", reasoning)

@@ -14,6 +14,7 @@ from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError, RequestError
 from nibble.engine.params import SamplingParams
 from nibble.engine.text.chat import ChatTemplate, read_template
+from nibble.engine.text.jinja import compile_template
 from nibble.engine.text.tokenizer import Tokenizer
 from nibble.engine.text.tokenizer_files import load_tokenizer
 
@@ -53,8 +54,8 @@ def load_text(config: EngineConfig) -> ModelText:
             revision = config.revision if name == config.model else None
             folder = _locate(name, config.tokenizer_revision or revision, config)
         tokenizer = load_tokenizer(folder, config.trust_remote_code)
-        template = ChatTemplate(tokenizer.hf, override and _compiles(override))
-        eos.append(tokenizer.hf.eos_token_id)
+        template = ChatTemplate(tokenizer, override and _compiles(override))
+        eos.append(tokenizer.traits.eos_token_id)
         if hf_config.get("model_type") == "gpt_oss":  # a call ends the turn, listed or not
             eos.append(tokenizer.added_ids.get("<|call|>"))
         logger.info("Loaded the tokenizer in %.1f s", time.monotonic() - started)
@@ -90,10 +91,8 @@ def _defaults(config: EngineConfig, models_own: dict[str, Any]) -> dict[str, Any
 
 def _compiles(source: str) -> str:
     """A slip in the user's own template should stop the launch rather than fail every chat."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
     try:
-        render_jinja_template([], chat_template=source)
+        compile_template(source)
     except jinja2.TemplateSyntaxError as error:
         raise ConfigError(f"chat_template, line {error.lineno}: {error.message}") from None
     return source

@@ -1,8 +1,10 @@
-"""A transformers tokenizer, made safe for threads, for huge prompts and for streaming."""
+"""A model's tokenizer, made safe for threads, for huge prompts and for streaming."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from nibble.engine.params import unicode
@@ -20,26 +22,46 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's byte fallba
 _SENTENCEPIECE_STEPS = {"Replace", "Metaspace", "ByteFallback", "Fuse", "Strip"}
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What transformers knows of a tokenizer beside its algorithm, as plain JSON."""
+
+    class_name: str
+    size: int
+    added_ids: dict[str, int]
+    special_ids: list[int]
+    named_tokens: dict[str, str]  # bos_token and its like
+    eos_token_id: int | None
+    chat_template: str | dict[str, str] | None
+    splits_special_tokens: bool
+    is_stock: bool  # transformers' own class around a Rust tokenizer, which can do without it
+
+
 class Tokenizer:
-    """hf           transformers' object
+    """`backend` is a Rust tokenizer of our own, or None for one written in Python.
+
     added_ids    the ids of the added tokens, by their text
     special_ids  those that skip_special_tokens leaves out
     """
 
-    def __init__(self, hf: Any) -> None:
-        self.hf = hf
-        added = hf.added_tokens_decoder
-        self.added_ids: dict[str, int] = {str(token): id_ for id_, token in added.items()}
-        flagged = (id_ for id_, token in added.items() if token.special)
-        self.special_ids = frozenset([*flagged, *hf.all_special_ids])
+    def __init__(self, traits: Traits, backend: Any, load_hf: Callable[[], Any]) -> None:
+        self.traits, self._load_hf = traits, load_hf
+        self.added_ids, self.special_ids = traits.added_ids, frozenset(traits.special_ids)
         self._added_text = {id_: text for text, id_ in self.added_ids.items()}
-        self._size = max([len(hf), *(id_ + 1 for id_ in added)])  # a model may have more rows
-        self._backend = _own_backend(hf)
+        self._size = traits.size  # a model may have more rows
+        self._backend = backend
+        if backend is not None:
+            _configure(backend, traits)
         self._anchor = self.encode("a", add_special_tokens=False)
         self._spelling = _Memo(self._spell)
         steps = _decoder_steps(self._backend)
         self._byte_level = steps == {"ByteLevel"}
         self._spelt_in_bytes = self._byte_level or bool(steps and steps <= _SENTENCEPIECE_STEPS)
+
+    @functools.cached_property
+    def hf(self) -> Any:
+        """transformers' object. The first use may take seconds."""
+        return self._load_hf()
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         unicode("prompt", text)
@@ -67,6 +89,14 @@ class Tokenizer:
             return self.hf.decode(known)
         return self._backend.decode(known, skip_special_tokens=False)
 
+    def piece(self, token: int) -> Any:
+        """As the vocabulary writes the token, or None if it has no such id."""
+        if token >= self._size:
+            return None
+        if self._backend is None:
+            return self.hf.convert_ids_to_tokens(token)
+        return self._backend.id_to_token(token)
+
     def token_bytes(self, token: int) -> bytes:
         """As the token stands inside a text: with its leading space, or part of a character."""
         return self._spelling[token]
@@ -85,7 +115,7 @@ class Tokenizer:
     def _spell(self, token: int) -> bytes:
         if token in self._added_text:
             return self._added_text[token].encode()
-        piece = self.hf.convert_ids_to_tokens(token) if token < self._size else None
+        piece = self.piece(token)
         if not isinstance(piece, str):
             return piece or b""
         if not self._byte_level:
@@ -110,18 +140,13 @@ class _Memo(dict[int, bytes]):
         return self.setdefault(token, self._spell(token))
 
 
-def _own_backend(hf: Any) -> Any:
-    """A copy of the Rust tokenizer, or None for one written in Python. transformers' calls change
-    their padding and truncation in place, and a script may make those at any time."""
-    if not hasattr(hf, "backend_tokenizer"):
-        return None
-    backend = type(hf.backend_tokenizer).from_str(hf.backend_tokenizer.to_str())
+def _configure(backend: Any, traits: Traits) -> None:
+    backend.encode_special_tokens = traits.splits_special_tokens
     backend.no_truncation()
     backend.no_padding()
     # Each thread would keep 10,000 words, at up to 8 KB apiece, to save a sixth of the time.
     if resize_cache := getattr(backend.model, "_resize_cache", None):
         resize_cache(0)
-    return backend
 
 
 def _decoder_steps(backend: Any) -> set[str]:

@@ -2,14 +2,18 @@
 
 import codecs
 import contextlib
+import functools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from nibble.engine.checkpoint.config import read_json
 from nibble.engine.errors import CheckpointError, ConfigError
-from nibble.engine.text.tokenizer import Tokenizer
+from nibble.engine.text import tokenizer_cache
+from nibble.engine.text.tokenizer import Tokenizer, Traits
 
 _VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.tiktoken", "token*.py")
 _SETTINGS = ("tokenizer*.json", "*_tokens*.json", "vocab.json")
@@ -29,14 +33,50 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
             "trust it, pass --trust-remote-code"
         )
     try:
-        with _without_byte_order_marks(folder) as readable:
-            return Tokenizer(_from_pretrained(readable, _hints(folder), trust_remote_code))
+        return _load(folder.absolute(), trust_remote_code)
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
         raise CheckpointError(
             f"the tokenizer in {folder} cannot be loaded ({type(error).__name__}: {cause}): "
             "download its files again, or name another with --tokenizer"
         ) from None
+
+
+def _load(folder: Path, trust_remote_code: bool) -> Tokenizer:
+    @functools.cache
+    def load_hf() -> Any:
+        with _without_byte_order_marks(folder) as readable:
+            return _from_pretrained(readable, _hints(folder), trust_remote_code)
+
+    path = tokenizer_cache.path_for(folder, trust_remote_code)
+    if kept := tokenizer_cache.read(path):
+        return Tokenizer(*kept, load_hf)
+    hf = load_hf()
+    traits = _traits(hf)
+    if not hasattr(hf, "backend_tokenizer"):
+        return Tokenizer(traits, None, load_hf)
+    # A copy: transformers' calls change padding and truncation in place, whenever a script likes.
+    serialized = hf.backend_tokenizer.to_str()
+    if traits.is_stock:
+        tokenizer_cache.write(path, traits, serialized)
+    return Tokenizer(traits, tokenizers.Tokenizer.from_str(serialized), load_hf)
+
+
+def _traits(hf: Any) -> Traits:
+    added = hf.added_tokens_decoder
+    flagged = (id_ for id_, token in added.items() if token.special)
+    is_own_class = type(hf).__module__.startswith("transformers.")
+    return Traits(
+        class_name=type(hf).__name__,
+        size=max([len(hf), *(id_ + 1 for id_ in added)]),
+        added_ids={str(token): id_ for id_, token in added.items()},
+        special_ids=list({*flagged, *hf.all_special_ids}),
+        named_tokens=hf.special_tokens_map,
+        eos_token_id=hf.eos_token_id,
+        chat_template=hf.chat_template,
+        splits_special_tokens=bool(getattr(hf, "split_special_tokens", False)),
+        is_stock=is_own_class and hasattr(hf, "backend_tokenizer"),
+    )
 
 
 def _from_pretrained(folder: Path, hints: Any, trust_remote_code: bool) -> Any:

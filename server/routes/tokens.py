@@ -39,7 +39,7 @@ def tokenize(service: Service, request: TokenizeRequest) -> Response:
     body: Json = {"count": len(tokens), "max_model_len": client.ready.max_model_len}
     body |= {"tokens": tokens, "token_strs": None}
     if request.return_token_strs and client.tokenizer:
-        body["token_strs"] = client.tokenizer.hf.convert_ids_to_tokens(tokens)
+        body["token_strs"] = [client.tokenizer.piece(token) for token in tokens]
     return json_response(body)
 
 
@@ -55,9 +55,9 @@ def tokenizer_info(service: Service) -> Response:
     tokenizer, template = service.client.tokenizer, service.client.template
     if tokenizer is None or template is None:
         raise RequestError("with skip_tokenizer_init there is no tokenizer to describe")
-    body: Json = {"tokenizer_class": type(tokenizer.hf).__name__, "chat_template": template.source}
+    body: Json = {"tokenizer_class": tokenizer.traits.class_name, "chat_template": template.source}
     for name in ("bos_token", "eos_token", "pad_token", "unk_token"):
-        body[name] = getattr(tokenizer.hf, name)
+        body[name] = tokenizer.traits.named_tokens.get(name)
     return json_response(body)
 
 

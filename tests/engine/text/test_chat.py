@@ -17,7 +17,7 @@ HISTORY = [
 
 @pytest.fixture(scope="module")
 def template(tmp_path_factory):
-    return ChatTemplate(load_tokenizer(stub_folder(tmp_path_factory.mktemp("model"))).hf)
+    return ChatTemplate(load_tokenizer(stub_folder(tmp_path_factory.mktemp("model"))))
 
 
 def test_parts_null_content_and_the_developer_role_become_plain_text(template):
