@@ -42,7 +42,7 @@ def tune(config: EngineConfig) -> None:
 
 def model_jobs(model: Model) -> Iterator[Job]:
     """The self-check holds one layer of each distinct shape."""
-    blocks = (layer.feed_forward for layer in model.architecture.layers)
+    blocks = (block for layer in model.architecture.layers for block in layer)
     top_k = next((block.router.top_k for block in blocks if isinstance(block, MoEShape)), 1)
     dtype = model.backend.dtype
     for case in model.backend.self_check.cases.values():

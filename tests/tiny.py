@@ -42,6 +42,16 @@ _GROUPED_EXPERTS = {
     "first_k_dense_replace": 1,
     "routed_scaling_factor": 2.5,
 }
+_DELTA_NETS = _QWEN_EXPERTS | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_value_heads": 6,
+    "linear_num_key_heads": 2,
+    "linear_value_head_dim": 16,
+    "linear_key_head_dim": 32,
+    "shared_expert_intermediate_size": 96,
+}
 FAMILIES = {
     "llama": {},
     "qwen3": {"head_dim": 32},
@@ -67,6 +77,23 @@ FAMILIES = {
     },
     "glm4_moe": _GROUPED_EXPERTS | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
     "minimax_m2": _EXPERTS | {"head_dim": 32, "partial_rotary_factor": 0.5},
+    "nemotron_h": {
+        "num_hidden_layers": 5,
+        "hybrid_override_pattern": "ME*-M",
+        "head_dim": 32,
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 32,
+        "n_groups": 2,
+        "chunk_size": 16,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 64,
+        "moe_shared_expert_intermediate_size": 128,
+        "routed_scaling_factor": 2.5,
+    },
+    "qwen3_next": _DELTA_NETS,
+    "qwen3_5_moe_text": _DELTA_NETS,
 }
 
 
@@ -129,10 +156,12 @@ def _randomize(model, generator):
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
         if "norm" in name:
-            tensor.copy_(1 + 0.2 * noise)
+            tensor.add_(0.2 * noise)  # it starts at 1, or at 0 where the norm adds 1
         elif "bias" in name:
             tensor.copy_(0.2 * noise)
-        elif "sinks" in name or "embed_tokens" in name:
+        elif name.endswith("A_log"):  # heads remember 3 to 30 tokens or so
+            tensor.copy_(noise - 2)
+        elif "sinks" in name or "embed" in name:
             tensor.copy_(noise)
         else:
             tensor.copy_(noise * (3 if "lm_head" in name else 1) / tensor.shape[-1] ** 0.5)

@@ -28,6 +28,8 @@ _CODE_SPREAD = {
     Format.INT8: 73.9,
     Format.FP8: 0.58,
 }
+# The mean and spread of a recurrent head's constants. Heads then remember 5 to 500 tokens or so.
+_HEAD_CONSTANTS = {"A_log": (1.0, 0.7), "dt_bias": (-5.0, 1.0), "D": (1.0, 0.1)}
 
 
 def random_weight(
@@ -140,12 +142,11 @@ class DummyWeights:
         if len(shape) == 1 and name.endswith(".weight"):  # a norm
             return torch.ones(part, dtype=dtype, device=self.device)
         std = 0.001 if len(shape) == 1 else 1 if "embed" in name else shape[-1] ** -0.5
-        return _Random(self.device, self._seed(name, rows)).normal(part, std, dtype)
+        mean, std = _HEAD_CONSTANTS.get(name.rpartition(".")[2], (0, std))
+        return _Random(self.device, self._seed(name, rows)).normal(part, std, dtype).add_(mean)
 
     def linear(self, module: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
-        # Exporters leave this gate plain, though their lists do not always say so.
-        spec = None if module.endswith("shared_expert_gate") else self.recipe.declared(module)
-        return self._weight(module, spec, (), n, k, rows, columns)
+        return self._weight(module, self.recipe.declared(module), (), n, k, rows, columns)
 
     def experts(
         self,

@@ -12,6 +12,7 @@ SINGLE = "model.safetensors"
 STRAY = ("consolidated*", "adapter*", "expected*", "optimizer*")
 
 _WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_BACKBONE = re.compile(r"^backbone\.")
 _BARE = re.compile(r"(layers|embed_tokens|norm)\.")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _OTHER_MODEL = re.compile(r"(model\.)?(mtp|vision_\w+|visual|mm_projector|multi_modal_projector)\.")
@@ -21,12 +22,14 @@ _SHARD = re.compile(r"(.+)-\d+-of-(\d+)\.safetensors")
 
 def text_name(name: str) -> str:
     """A tensor's name as it would be in a checkpoint of the text model alone."""
-    return f"model.{name}" if _BARE.match(name) else _WRAPPER.sub("", name, count=1)
+    name = f"model.{name}" if _BARE.match(name) else _WRAPPER.sub("", name, count=1)
+    return _BACKBONE.sub("model.", name)
 
 
 def spellings(name: str) -> tuple[str, ...]:
     """What a checkpoint may call a module of the text model."""
-    return name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
+    stems = (name.replace("model.", stem, 1) for stem in ("model.language_model.", "backbone."))
+    return name, f"language_model.{name}", *stems
 
 
 def draft_layers(folder: Path) -> range:

@@ -16,7 +16,8 @@ class GroupedAttention:
         heads, kv_heads, dim = shape.num_heads, shape.num_kv_heads, shape.head_dim
         unit = build.weights.cut_unit(f"{name}.o_proj")
         share = split_heads(heads, kv_heads, dim, self.group.size, unit)[self.group.rank]
-        self.head_counts = [len(share.queries), len(share.kv), len(share.kv)]
+        self.gated, num_gates = shape.gated, len(share.queries) * shape.gated
+        self.head_counts = [num_gates, len(share.queries), len(share.kv), len(share.kv)]
         self.cache_spec = CacheSpec(len(share.kv), dim, window=shape.window)
         wide = shape.qk_norm == "all_heads"
         self.wide_norm = WideNorm(build, name, shape, share) if wide else None
@@ -25,7 +26,7 @@ class GroupedAttention:
             return
         q_rows, kv_rows = span(share.queries, dim), span(share.kv, dim)
         parts = [
-            Projection(f"{name}.q_proj", heads * dim, q_rows, shape.qkv_bias),
+            _query_projection(f"{name}.q_proj", shape, share.queries),
             Projection(f"{name}.k_proj", kv_heads * dim, kv_rows, shape.qkv_bias),
             Projection(f"{name}.v_proj", kv_heads * dim, kv_rows, shape.qkv_bias),
         ]
@@ -39,10 +40,12 @@ class GroupedAttention:
                 self.wide_norm.stand_by(x)
             return self.group.sum(torch.zeros_like(x))
         heads = self.qkv(x).unflatten(1, (-1, self.cache_spec.head_dim))
-        q, k, v = heads.split(self.head_counts, dim=1)
+        gate, q, k, v = heads.split(self.head_counts, dim=1)
         if self.wide_norm:
             q, k = self.wide_norm(q, k)
         mixed = self.backend.attend(q, k, v, cache, batch.paging(self.cache_spec), self.spec)
+        if self.gated:
+            mixed = self.backend.sigmoid_gate(mixed, gate.flatten(1))
         return self.group.sum(self.out(mixed))
 
 
@@ -80,12 +83,21 @@ class WideNorm:
         return (x.flatten(1) * scale[:, None] * self.weights[which]).to(x.dtype).view(x.shape)
 
 
+def _query_projection(module: str, shape: AttentionShape, heads: range) -> Projection:
+    """The gates, if any, and then the queries. In the file each query is followed by its gate."""
+    n, dim = shape.num_heads * shape.head_dim, shape.head_dim
+    if not shape.gated:
+        return Projection(module, n, span(heads, dim), shape.qkv_bias)
+    starts = [(2 * head + is_gate) * dim for is_gate in (1, 0) for head in heads]
+    return Projection(module, 2 * n, [slice(at, at + dim) for at in starts], shape.qkv_bias)
+
+
 def _spec(build: Builder, name: str, shape: AttentionShape, share: HeadShare) -> Attention:
     group_size = shape.num_heads // shape.num_kv_heads
     q_norm = k_norm = sinks = None
     if shape.qk_norm == "each_head":
-        q_norm = build.vector(f"{name}.q_norm.weight", shape.head_dim)
-        k_norm = build.vector(f"{name}.k_norm.weight", shape.head_dim)
+        q_norm = build.norm(f"{name}.q_norm", shape.head_dim)
+        k_norm = build.norm(f"{name}.k_norm", shape.head_dim)
     if shape.sinks:
         sinks = build.vector(f"{name}.sinks", shape.num_heads, span(share.queries), torch.float32)
     return Attention(

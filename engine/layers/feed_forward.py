@@ -8,7 +8,7 @@ from torch import Tensor
 from nibble.engine.layers.builder import Builder, Projection
 from nibble.engine.layers.shapes import PROJECTIONS, MLPShape, MoEShape, RouterShape
 from nibble.engine.parallel.group import Group
-from nibble.engine.parallel.plan import span, split_channels, split_experts
+from nibble.engine.parallel.plan import ExpertShare, span, split_channels, split_experts
 from nibble.kernels.backend import Dense, Experts
 from nibble.kernels.specs import FeedForward, Router
 
@@ -27,27 +27,28 @@ class MoE:
         self.backend, self.group = build.backend, build.ranks.experts
         name = build.find([f"{layer}.{module}" for module in shape.modules])
         self.router = _load_router(build, name, shape.router)
-        self.stacks = _load_experts(build, f"{name}.experts", shape, index)
+        share = _share_experts(build, f"{name}.experts", shape, index)
+        self.stacks = _load_experts(build, f"{name}.experts", shape, share)
+        self.latent = _load_latent(build, name, shape, share)
         self.shared = shape.shared and _load_mlp(build, name, shape.shared, self.group)
         self.shared_gate = None
         if shape.shared_gate:
-            gate = Projection(f"{name}.{shape.shared_gate}", 1, slice(0, 1))
-            self.shared_gate = build.fused([gate], build.hidden_size)
+            self.shared_gate = build.matrix(f"{name}.{shape.shared_gate}", 1, build.hidden_size)[0]
 
     def __call__(self, x: Tensor) -> Tensor:
         out = self._routed(x) if self.stacks else torch.zeros_like(x)
-        if self.shared and self.shared_gate:
-            out.addcmul_(self.shared(x), self.shared_gate(x).sigmoid_())
-        elif self.shared:
-            out += self.shared(x)
+        if self.shared:
+            out = self.backend.add_shared(out, self.shared(x), x, self.shared_gate)
         return self.group.sum(out)
 
     def _routed(self, x: Tensor) -> Tensor:
         ids, weights = self.backend.route(x, self.router)
+        if self.latent:
+            x = self.latent[0](x)
         out = self.stacks[0](x, ids, weights)
         for stack in self.stacks[1:]:
             out += stack(x, ids, weights)
-        return out
+        return self.latent[1](out) if self.latent else out
 
 
 def _load_mlp(build: Builder, parent: str, shape: MLPShape, group: Group) -> Dense | None:
@@ -60,11 +61,13 @@ def _load_mlp(build: Builder, parent: str, shape: MLPShape, group: Group) -> Den
         return None
     channels, whole = span(plan[group.rank]), slice(0, hidden)
     down_bias = build.bias(Projection(down, hidden, whole, shape.bias))
+    gated = shape.activation.name != "relu2"
     spec = FeedForward(
-        gate=weights.linear(gate, shape.width, hidden, channels, whole),
+        gate=weights.linear(gate, shape.width, hidden, channels, whole) if gated else None,
         up=weights.linear(up, shape.width, hidden, channels, whole),
         down=weights.linear(down, hidden, shape.width, whole, channels),
-        gate_bias=build.bias(Projection(gate, shape.width, channels, shape.bias)),
+        activation=shape.activation,
+        gate_bias=build.bias(Projection(gate, shape.width, channels, shape.bias and gated)),
         up_bias=build.bias(Projection(up, shape.width, channels, shape.bias)),
         down_bias=None if channels.start else down_bias,
     )
@@ -90,16 +93,37 @@ def _load_router(build: Builder, block: str, shape: RouterShape) -> Router:
     )
 
 
-def _load_experts(build: Builder, name: str, shape: MoEShape, index: int) -> list[Experts]:
+def _share_experts(build: Builder, name: str, shape: MoEShape, index: int) -> ExpertShare:
     weights, group, count = build.weights, build.ranks.experts, shape.router.num_experts
     cuts = weights.cut_unit(name), weights.group_size(name)
     plan = split_experts(count, shape.width, group.size, build.expert_parallel, *cuts)
     # The larger shares of an uneven plan go round from layer to layer, which evens out memory.
-    share = plan[(group.rank + index) % group.size]
-    if not (share.experts and share.channels):
+    return plan[(group.rank + index) % group.size]
+
+
+def _load_latent(
+    build: Builder, block: str, shape: MoEShape, share: ExpertShare
+) -> tuple[Dense, Dense] | None:
+    """The projections to and from the experts' size, whole on each rank that has a share."""
+    names = f"{block}.fc1_latent_proj", f"{block}.fc2_latent_proj"
+    if not shape.latent:
+        return None
+    for name in names:
+        build.weights.skip(f"{name}.")
+    if not share:
+        return None
+    hidden, first = build.hidden_size, share.experts.start == share.channels.start == 0
+    down = Projection(names[0], shape.latent, slice(0, shape.latent), shape.latent_bias)
+    up = Projection(names[1], hidden, slice(0, hidden), shape.latent_bias and first)
+    return build.fused([down], hidden), build.fused([up], shape.latent)
+
+
+def _load_experts(build: Builder, name: str, shape: MoEShape, share: ExpertShare) -> list[Experts]:
+    weights, count = build.weights, shape.router.num_experts
+    if not share:
         weights.skip(f"{name}.")
         return []
-    channels, hidden = span(share.channels), build.hidden_size
+    channels, hidden = span(share.channels), shape.latent or build.hidden_size
     stacks = weights.experts(
         name, shape.projections, count, hidden, shape.width, share.experts, channels
     )

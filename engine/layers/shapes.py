@@ -5,13 +5,13 @@ from typing import Literal
 
 from nibble.kernels.specs import Activation
 
-Projections = tuple[str, str, str]  # the module names of gate, up and down
+Projections = tuple[str | None, str, str]  # the module names of gate, up and down
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # radians a position, for each pair of channels
+    frequencies: tuple[float, ...]  # radians a position, for each pair of channels; may be none
     max_positions: int  # the context to serve
     magnitude: float = 1.0
     interleaved: bool = False
@@ -28,6 +28,8 @@ class AttentionShape:
     out_bias: bool = False
     qk_norm: Literal["each_head", "all_heads"] | None = None
     sinks: bool = False
+    gated: bool = False  # q_proj also gives each head a gate, whose sigmoid weighs its result
+    module: str = "self_attn"
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,33 @@ class LatentAttentionShape:
 
 
 @dataclass(frozen=True)
+class MambaShape:
+    num_heads: int
+    num_key_heads: int  # the groups of B and C
+    value_dim: int
+    key_dim: int
+    conv_taps: int
+    conv_bias: bool
+    bias: bool
+    dt_limits: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class DeltaNetShape:
+    num_heads: int
+    num_key_heads: int
+    value_dim: int
+    key_dim: int
+    conv_taps: int
+    by_key_head: bool  # in_proj_qkvz and in_proj_ba, rather than a module for each part
+
+
+@dataclass(frozen=True)
 class MLPShape:
     width: int
     module: str = "mlp"
     bias: bool = False
+    activation: Activation = field(default_factory=Activation)
 
 
 @dataclass(frozen=True)
@@ -75,12 +100,23 @@ class MoEShape:
     activation: Activation = field(default_factory=Activation)
     shared: MLPShape | None = None  # an expert that every token takes
     shared_gate: str | None = None  # the module whose sigmoid weighs that one
+    latent: int | None = None  # the routed experts work at this size, between two projections
+    latent_bias: bool = False
+
+
+BlockShape = (
+    AttentionShape | LatentAttentionShape | MambaShape | DeltaNetShape | MLPShape | MoEShape
+)
+LayerShape = tuple[BlockShape, ...]
 
 
 @dataclass(frozen=True)
-class LayerShape:
-    attention: AttentionShape | LatentAttentionShape
-    feed_forward: MLPShape | MoEShape
+class Names:
+    """The modules around the blocks."""
+
+    embedding: tuple[str, ...] = ("model.embed_tokens",)  # the names it may have been saved under
+    norms: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")  # one for each block
+    final_norm: str = "model.norm"
 
 
 @dataclass(frozen=True)
@@ -90,6 +126,8 @@ class Architecture:
     norm_eps: float
     rope: Rope
     layers: tuple[LayerShape, ...]
+    names: Names = Names()
+    norms_add_one: bool = False  # they multiply by 1 + weight
     tied: bool = False  # the embedding is the output head too
     num_draft_layers: int = 0  # for multi-token prediction, saved after the others; never loaded
     embedding_scale: float = 1.0

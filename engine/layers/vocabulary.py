@@ -3,22 +3,23 @@
 from torch import Tensor
 
 from nibble.engine.layers.builder import Builder, Projection
+from nibble.engine.layers.shapes import Architecture
 from nibble.engine.parallel.plan import span, split_channels
 from nibble.kernels.weight import Format, QuantWeight
 
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+HEAD = "lm_head"
 
 
 class Vocabulary:
-    def __init__(self, build: Builder, vocab_size: int, tied: bool) -> None:
+    def __init__(self, build: Builder, architecture: Architecture) -> None:
         self.group, self.hidden_size = build.ranks.attention, build.hidden_size
         self.dtype = build.backend.dtype
-        plan = split_channels(vocab_size, self.group.size)
+        plan = split_channels(architecture.vocab_size, self.group.size)
         self.ids, self.widths = plan[self.group.rank], [len(ids) for ids in plan]
         if self.ids:
-            self._load(build, vocab_size, tied)
-        for name in (EMBEDDING, HEAD):
-            if tied or not self.ids:
+            self._load(build, architecture)
+        for name in (*architecture.names.embedding, HEAD):
+            if architecture.tied or not self.ids:
                 build.weights.skip(f"{name}.")
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -35,10 +36,10 @@ class Vocabulary:
         share = self.head(hidden) if self.ids else hidden.new_empty(len(hidden), 0)
         return self.group.gather(share, self.widths)
 
-    def _load(self, build: Builder, vocab_size: int, tied: bool) -> None:
-        rows = span(self.ids)
+    def _load(self, build: Builder, architecture: Architecture) -> None:
+        rows, vocab_size, tied = span(self.ids), architecture.vocab_size, architecture.tied
         # A tied matrix is saved once, under either name.
-        name = build.find([EMBEDDING, HEAD]) if tied else EMBEDDING
+        name = build.find(architecture.names.embedding + ((HEAD,) if tied else ()))
         self.table = build.matrix(name, vocab_size, self.hidden_size, rows)
         if tied:
             self.head = build.backend.linear([QuantWeight(Format.PLAIN, self.table)])

@@ -22,7 +22,6 @@ DEFAULTS = {
     "rms_norm_eps": 1e-6,
     "rope_theta": 10_000.0,
 }
-LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 def read_architecture(
@@ -45,11 +44,24 @@ def layer_indices(keys: Keys) -> range:
     return range(keys.count("num_hidden_layers"))
 
 
+def read_layer_types(keys: Keys, kind: str, otherwise: Callable[[int], bool]) -> list[bool]:
+    """Whether each layer is of `kind` rather than full attention, by `layer_types` if it is set."""
+    indices, types = layer_indices(keys), keys.items("layer_types", str)
+    if types and (len(types) < len(indices) or not set(types) <= {"full_attention", kind}):
+        keys.refuse("layer_types", f"full_attention or {kind} for each of {len(indices)} layers")
+    return [types[i] == kind if types else otherwise(i) for i in indices]
+
+
+def read_grouped_heads(keys: Keys, heads_key: str, groups_key: str) -> tuple[int, int]:
+    heads = keys.count(heads_key)
+    groups = keys.count(groups_key, heads)
+    if heads % groups:
+        keys.refuse(groups_key, f"a divisor of {heads_key} ({heads})")
+    return heads, groups
+
+
 def read_attention(keys: Keys) -> AttentionShape:
-    heads = keys.count("num_attention_heads")
-    kv_heads = keys.count("num_key_value_heads", heads)
-    if heads % kv_heads:
-        keys.refuse("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
+    heads, kv_heads = read_grouped_heads(keys, "num_attention_heads", "num_key_value_heads")
     dim = keys.count("head_dim", keys.count("hidden_size") // heads)
     bias = keys.flag("attention_bias")
     return AttentionShape(heads, kv_heads, dim, dim**-0.5, qkv_bias=bias, out_bias=bias)
@@ -59,10 +71,7 @@ def with_windows(
     keys: Keys, attention: AttentionShape, slides: Callable[[int], bool]
 ) -> list[AttentionShape]:
     """Each layer's attention. `layer_types` says which have a window; without it, `slides` does."""
-    indices, types = layer_indices(keys), keys.items("layer_types", str)
-    if types and (len(types) < len(indices) or not set(types) <= set(LAYER_TYPES)):
-        keys.refuse("layer_types", f"{' or '.join(LAYER_TYPES)} for each of {len(indices)} layers")
-    sliding = [types[i] == "sliding_attention" if types else slides(i) for i in indices]
+    sliding = read_layer_types(keys, "sliding_attention", slides)
     window = (keys.count("sliding_window", 0, least=0) or None) if any(sliding) else None
     return [replace(attention, window=window) if slid else attention for slid in sliding]
 
@@ -80,13 +89,13 @@ def read_grouped_feed_forwards(keys: Keys) -> list[MLPShape | MoEShape]:
     width = keys.count("moe_intermediate_size")
     shared_width = width * keys.count("n_shared_experts", 0, least=0)
     shared = MLPShape(shared_width, "shared_experts") if shared_width else None
-    moe = MoEShape(_read_grouped_router(keys), width, shared=shared)
+    moe = MoEShape(read_grouped_router(keys), width, shared=shared)
     mlp = MLPShape(keys.count("intermediate_size"))
     first, every = keys.count("first_k_dense_replace", 0, least=0), keys.count("moe_layer_freq", 1)
     return [moe if i >= first and i % every == 0 else mlp for i in layer_indices(keys)]
 
 
-def _read_grouped_router(keys: Keys) -> RouterShape:
+def read_grouped_router(keys: Keys) -> RouterShape:
     keys.choice("scoring_func", ["sigmoid"], "sigmoid")
     keys.choice("topk_method", ["noaux_tc"], "noaux_tc")
     router = read_router(keys, "num_local_experts", "n_routed_experts")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.shapes import Architecture, LatentAttentionShape, LayerShape
+from nibble.engine.layers.shapes import Architecture, LatentAttentionShape
 from nibble.engine.models.common import read_architecture, read_grouped_feed_forwards
 from nibble.engine.models.keys import Keys
 from nibble.engine.models.rope import softmax_gain
@@ -47,6 +47,6 @@ def describe(keys: Keys, context: int | None) -> Architecture:
         scale=(nope_dim + rope_dim) ** -0.5 * softmax_gain(keys),
         bias=keys.flag("attention_bias"),
     )
-    layers = [LayerShape(attention, each) for each in read_grouped_feed_forwards(keys)]
+    layers = [(attention, each) for each in read_grouped_feed_forwards(keys)]
     model = read_architecture(keys, layers, rope_dim, context)
     return replace(model, rope=replace(model.rope, interleaved=keys.flag("rope_interleave")))

@@ -13,9 +13,12 @@ from nibble.engine.models import (
     llama,
     minimax_m2,
     mixtral,
+    nemotron_h,
     qwen2_moe,
     qwen3,
+    qwen3_5_moe,
     qwen3_moe,
+    qwen3_next,
 )
 from nibble.engine.models.keys import Keys
 
@@ -29,9 +32,13 @@ FAMILIES = {
     "llama": llama,
     "minimax_m2": minimax_m2,
     "mixtral": mixtral,
+    "nemotron_h": nemotron_h,
     "qwen2_moe": qwen2_moe,
     "qwen3": qwen3,
+    "qwen3_5_moe": qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_5_moe,
     "qwen3_moe": qwen3_moe,
+    "qwen3_next": qwen3_next,
 }
 
 

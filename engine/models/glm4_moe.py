@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.shapes import Architecture, LayerShape
+from nibble.engine.layers.shapes import Architecture
 from nibble.engine.models.common import (
     read_architecture,
     read_attention,
@@ -35,5 +35,5 @@ def describe(keys: Keys, context: int | None) -> Architecture:
     attention = replace(
         read_attention(keys), out_bias=False, qk_norm="each_head" if qk_norm else None
     )
-    layers = [LayerShape(attention, each) for each in read_grouped_feed_forwards(keys)]
+    layers = [(attention, each) for each in read_grouped_feed_forwards(keys)]
     return read_architecture(keys, layers, attention.head_dim, context)

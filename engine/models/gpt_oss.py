@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.shapes import Architecture, LayerShape, MoEShape
+from nibble.engine.layers.shapes import Architecture, MoEShape
 from nibble.engine.models.common import read_architecture, read_attention, read_router, with_windows
 from nibble.engine.models.keys import Keys
 from nibble.kernels.specs import Activation
@@ -45,5 +45,5 @@ def describe(keys: Keys, context: int | None) -> Architecture:
         keys.count("intermediate_size"),
         activation=Activation("clamped_swiglu", keys.positive("swiglu_limit", 7.0)),
     )
-    layers = [LayerShape(each, moe) for each in with_windows(keys, attention, lambda i: i % 2 == 0)]
+    layers = [(each, moe) for each in with_windows(keys, attention, lambda i: i % 2 == 0)]
     return read_architecture(keys, layers, attention.head_dim, context)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.shapes import Architecture, LayerShape, MoEShape
+from nibble.engine.layers.shapes import Architecture, MoEShape
 from nibble.engine.models.common import (
     layer_indices,
     read_architecture,
@@ -24,7 +24,7 @@ def describe(keys: Keys, context: int | None) -> Architecture:
     attention = replace(read_attention(keys), scale=keys.positive("attention_multiplier", 1))
     router = replace(read_router(keys, "num_local_experts"), modules=("router.layer", "router"))
     moe = MoEShape(router, keys.count("intermediate_size"), modules=("block_sparse_moe",))
-    layers = [LayerShape(attention, moe) for _ in layer_indices(keys)]
+    layers = [(attention, moe) for _ in layer_indices(keys)]
     return replace(
         read_architecture(keys, layers, attention.head_dim, context),
         embedding_scale=keys.positive("embedding_multiplier", 1),

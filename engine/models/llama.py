@@ -1,6 +1,6 @@
 """Llama, and the dense models that are saved as it."""
 
-from nibble.engine.layers.shapes import Architecture, LayerShape, MLPShape
+from nibble.engine.layers.shapes import Architecture, MLPShape
 from nibble.engine.models.common import layer_indices, read_architecture, read_attention
 from nibble.engine.models.keys import Keys
 
@@ -14,5 +14,5 @@ DEFAULTS = {
 def describe(keys: Keys, context: int | None) -> Architecture:
     attention = read_attention(keys)
     mlp = MLPShape(keys.count("intermediate_size"), bias=keys.flag("mlp_bias"))
-    layers = [LayerShape(attention, mlp) for _ in layer_indices(keys)]
+    layers = [(attention, mlp) for _ in layer_indices(keys)]
     return read_architecture(keys, layers, attention.head_dim, context)

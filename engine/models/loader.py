@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from nibble.engine.checkpoint.source import open_weights
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
 from nibble.engine.layers.builder import Builder
-from nibble.engine.layers.decoder import Layer, Model
+from nibble.engine.layers.decoder import Block, Model, load_block
 from nibble.engine.layers.shapes import Architecture, LayerShape
 from nibble.engine.models.families import describe
 from nibble.engine.models.keys import Keys
@@ -89,15 +90,15 @@ def build_model(build: Builder, architecture: Architecture, show_progress: bool)
         build.weights.skip(f"model.layers.{draft}.")
     with tqdm(architecture.layers, "Loading", unit="layer", disable=not show_progress) as shapes:
         layers = (_load_layer(build, index, shape) for index, shape in enumerate(shapes))
-        return Model(build, architecture, layers)
+        return Model(build, architecture, chain.from_iterable(layers))
 
 
-def _load_layer(build: Builder, index: int, shape: LayerShape) -> Layer:
-    layer = Layer(build, index, shape)
+def _load_layer(build: Builder, index: int, shape: LayerShape) -> list[Block]:
+    blocks = [load_block(build, index, block) for block in shape]
     # Freed temporaries lie between the weights, where glibc would keep a third as much again.
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
-    return layer
+    return blocks
 
 
 @contextmanager

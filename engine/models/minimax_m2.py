@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.shapes import Architecture, LayerShape
+from nibble.engine.layers.shapes import Architecture
 from nibble.engine.models.common import layer_indices, read_architecture, read_attention
 from nibble.engine.models.keys import Keys
 from nibble.engine.models.mixtral import read_moe
@@ -34,5 +34,5 @@ def describe(keys: Keys, context: int | None) -> Architecture:
     choice_bias = "e_score_correction_bias" if keys.flag("use_routing_bias") else None
     router = replace(moe.router, float32=True, scoring="sigmoid", choice_bias=choice_bias)
     moe = replace(moe, router=router)
-    layers = [LayerShape(attention, moe) for _ in layer_indices(keys)]
+    layers = [(attention, moe) for _ in layer_indices(keys)]
     return read_architecture(keys, layers, attention.head_dim, context)

@@ -1,6 +1,6 @@
 """Mixtral."""
 
-from nibble.engine.layers.shapes import Architecture, LayerShape, MoEShape
+from nibble.engine.layers.shapes import Architecture, MoEShape
 from nibble.engine.models.common import read_architecture, read_attention, read_router, with_windows
 from nibble.engine.models.keys import Keys
 
@@ -18,7 +18,7 @@ DEFAULTS = {
 
 def describe(keys: Keys, context: int | None) -> Architecture:
     attention, moe = read_attention(keys), read_moe(keys)
-    layers = [LayerShape(each, moe) for each in with_windows(keys, attention, lambda _: True)]
+    layers = [(each, moe) for each in with_windows(keys, attention, lambda _: True)]
     return read_architecture(keys, layers, attention.head_dim, context)
 
 

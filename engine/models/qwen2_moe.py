@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.shapes import Architecture, LayerShape, MLPShape, MoEShape
+from nibble.engine.layers.shapes import Architecture, MLPShape, MoEShape
 from nibble.engine.models.common import (
     layer_indices,
     read_architecture,
@@ -34,10 +34,13 @@ def describe(keys: Keys, context: int | None) -> Architecture:
     attention = replace(read_attention(keys), qkv_bias=keys.flag("qkv_bias"), out_bias=False)
     sliding, last = keys.flag("use_sliding_window"), keys.count("max_window_layers", 0, least=0)
     attentions = with_windows(keys, attention, lambda i: sliding and i % 2 == 0 and i < last)
-    shared_width = keys.count("shared_expert_intermediate_size", 0, least=0)
-    shared = MLPShape(shared_width, "shared_expert") if shared_width else None
-    layers = map(LayerShape, attentions, read_feed_forwards(keys, shared))
+    layers = zip(attentions, read_feed_forwards(keys, read_shared_expert(keys)), strict=True)
     return read_architecture(keys, layers, attention.head_dim, context)
+
+
+def read_shared_expert(keys: Keys) -> MLPShape | None:
+    width = keys.count("shared_expert_intermediate_size", 0, least=0)
+    return MLPShape(width, "shared_expert") if width else None
 
 
 def read_feed_forwards(keys: Keys, shared: MLPShape | None = None) -> list[MLPShape | MoEShape]:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.shapes import Architecture, LayerShape, MLPShape
+from nibble.engine.layers.shapes import Architecture, MLPShape
 from nibble.engine.models.common import read_architecture, read_attention, with_windows
 from nibble.engine.models.keys import Keys
 
@@ -22,5 +22,5 @@ def describe(keys: Keys, context: int | None) -> Architecture:
     sliding, first = keys.flag("use_sliding_window"), keys.count("max_window_layers", 0, least=0)
     mlp = MLPShape(keys.count("intermediate_size"))
     attentions = with_windows(keys, attention, lambda i: sliding and i >= first)
-    layers = [LayerShape(each, mlp) for each in attentions]
+    layers = [(each, mlp) for each in attentions]
     return read_architecture(keys, layers, attention.head_dim, context)

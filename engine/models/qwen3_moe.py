@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.shapes import Architecture, LayerShape
+from nibble.engine.layers.shapes import Architecture
 from nibble.engine.models.common import read_architecture, read_attention, with_windows
 from nibble.engine.models.keys import Keys
 from nibble.engine.models.qwen2_moe import read_feed_forwards
@@ -24,5 +24,5 @@ DEFAULTS = {
 def describe(keys: Keys, context: int | None) -> Architecture:
     attention = replace(read_attention(keys), qk_norm="each_head")
     attentions = with_windows(keys, attention, lambda _: keys.flag("use_sliding_window"))
-    layers = map(LayerShape, attentions, read_feed_forwards(keys))
+    layers = zip(attentions, read_feed_forwards(keys), strict=True)
     return read_architecture(keys, layers, attention.head_dim, context)

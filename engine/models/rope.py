@@ -39,6 +39,17 @@ def read_rope(keys: Keys, head_dim: int, context: int | None) -> Rope:
     return Rope(tuple(blended), context or limit, magnitude)
 
 
+def without_rope(keys: Keys, context: int | None) -> Rope:
+    """For attention that turns nothing."""
+    limit = keys.count("max_position_embeddings")
+    if context and context > limit:
+        raise ConfigError(
+            f"--max-model-len {context} is more than the {limit} positions that this model has. "
+            "Lower it, or raise max_position_embeddings with --hf-overrides."
+        )
+    return Rope((), context or limit)
+
+
 def softmax_gain(keys: Keys) -> float:
     """What latent attention's scale gains under YaRN, so that it reaches unturned channels too."""
     rope = _parameters(keys)

@@ -24,6 +24,9 @@ class ExpertShare:
     experts: range
     channels: range  # of each of those experts
 
+    def __bool__(self) -> bool:
+        return bool(self.experts and self.channels)
+
 
 def split(total: int, size: int, unit: int = 1) -> list[range]:
     """range(total) in `size` nearly equal parts, cut at multiples of `unit`, the larger first."""

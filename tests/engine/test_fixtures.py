@@ -18,6 +18,7 @@ FIXTURES = [
     "mixtral-gptq-int4",
     "mixtral-gptq-int4_asym_actorder",
     "mixtral-gptq-int8",
+    "nemotron_h-modelopt-mixed_w4a16",
     "qwen3_moe-ct-mxfp4",
     "qwen3_moe-ct-nvfp4",
     "qwen3_moe-ct-nvfp4a16",

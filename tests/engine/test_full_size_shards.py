@@ -106,7 +106,7 @@ def test_the_shards_of_a_layer_sum_to_the_whole(config, format):
     if DEVICE.type == "cuda" and "hidden_size" in config:
         pytest.skip("the small layers stand in for the full ones where there is no GPU")
     architecture = describe(config, max_model_len=16)
-    shape = architecture.layers[-1].feed_forward
+    shape = architecture.layers[-1][-1]
     weights = RandomLayer(format, biased=shape.router.bias)
     x = torch.randn(TOKENS, architecture.hidden_size, device=DEVICE).bfloat16()
 

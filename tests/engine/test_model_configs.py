@@ -142,5 +142,5 @@ def test_loading_is_timed_and_layers_share_one_rotary_table(tmp_path, caplog):
     with caplog.at_level(logging.INFO, logger="nibble"):
         model = load(tiny_checkpoint(tmp_path), max_model_len=100)
     assert caplog.text.count("Loaded qwen3_moe in") == caplog.text.count("Experts: plain") == 1
-    first, second = (layer.attention.spec.rotary.table for layer in model.layers)
+    first, second = (block.spec.rotary.table for block in model.blocks[::2])
     assert first is second and len(first) == model.max_positions == 100

@@ -103,7 +103,5 @@ def total_bits(model, size, bits, scale_bits, group, padded=True):
         head += matrix(s.nope_dim + s.value_dim, s.kv_rank)
         return s.num_heads * head + size * matrix(s.q_rank + s.kv_rank + s.rope_dim, hidden)
 
-    layers = sum(
-        attention(each.attention) + feed_forward(each.feed_forward) for each in model.layers
-    )
+    layers = sum(attention(first) + feed_forward(second) for first, second in model.layers)
     return layers + sum(2 * matrix(len(p), hidden) for p in split_channels(model.vocab_size, size))

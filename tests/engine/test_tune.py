@@ -16,7 +16,7 @@ def test_each_distinct_layer_of_a_model_is_tuned_once(tmp_path):
     jobs = list(model_jobs(model))
     assert len({job.key for job in jobs}) == len(jobs) >= 3  # at least QKV, output and experts
     (experts,) = (job for job in jobs if "nvfp4" in job.key)
-    assert experts.top_k == model.layers[0].feed_forward.router.top_k
+    assert experts.top_k == model.blocks[1].router.top_k
     assert experts.dtype == torch.float16
 
 

@@ -75,11 +75,11 @@ def is_nvfp4(matrix):
 def test_the_experts_that_the_engine_computes_with_hold_nvfp4_values():
     config = EngineConfig(GRANITE, quantization="nvfp4", max_model_len=2048)
     model = load_model(config, Ranks(), torch.device("cpu"))
-    for layer in model.layers:
-        (stack,) = layer.feed_forward.stacks
+    for block in model.blocks[1::2]:
+        (stack,) = block.stacks
         for matrices in (stack.mlp.gate, stack.mlp.up, stack.mlp.down):
             # The CPU expands the blocks on load, and applies each expert's global scale last.
             rows = torch.cat([expert.dequantize()[::128] for expert in matrices.weights])
             assert rows.any() and is_nvfp4(rows)
-    unquantized = model.layers[0].attention.out.parts[0].weights[0].dequantize()
+    unquantized = model.blocks[0].out.parts[0].weights[0].dequantize()
     assert not is_nvfp4(unquantized[:8])

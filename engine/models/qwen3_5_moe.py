@@ -1,0 +1,19 @@
+"""The text model of Qwen3.5 and Qwen3.6: Qwen3-Next, with the delta net's projections apart.
+
+Its rotary embedding has three axes for images. On text they are equal, so it is the usual one.
+"""
+
+from nibble.engine.layers.shapes import Architecture
+from nibble.engine.models import qwen3_next
+from nibble.engine.models.keys import Keys
+
+DEFAULTS = qwen3_next.DEFAULTS | {
+    "vocab_size": 248_320,
+    "num_hidden_layers": 40,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+}
+
+
+def describe(keys: Keys, context: int | None) -> Architecture:
+    return qwen3_next.describe(keys, context, by_key_head=False)

@@ -1,0 +1,54 @@
+"""Qwen3-Next: gated delta nets, with gated attention in every few layers."""
+
+from dataclasses import replace
+
+from nibble.engine.layers.shapes import Architecture, DeltaNetShape
+from nibble.engine.models.common import (
+    read_architecture,
+    read_attention,
+    read_grouped_heads,
+    read_layer_types,
+)
+from nibble.engine.models.keys import Keys
+from nibble.engine.models.qwen2_moe import read_feed_forwards, read_shared_expert
+
+DEFAULTS = {
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "attn_output_gate": True,
+    "partial_rotary_factor": 0.25,
+    "max_position_embeddings": 32_768,
+    "linear_num_value_heads": 32,
+    "linear_num_key_heads": 16,
+    "linear_value_head_dim": 128,
+    "linear_key_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "norm_topk_prob": True,
+}
+
+
+def describe(keys: Keys, context: int | None, by_key_head: bool = True) -> Architecture:
+    gated = keys.flag("attn_output_gate")
+    attention = replace(read_attention(keys), qk_norm="each_head", gated=gated)
+    keys.choice("output_gate_type", ("silu", "swish"), "silu")
+    delta_net = DeltaNetShape(
+        *read_grouped_heads(keys, "linear_num_value_heads", "linear_num_key_heads"),
+        value_dim=keys.count("linear_value_head_dim"),
+        key_dim=keys.count("linear_key_head_dim"),
+        conv_taps=keys.count("linear_conv_kernel_dim"),
+        by_key_head=by_key_head,
+    )
+    every = keys.count("full_attention_interval", 4)
+    linear = read_layer_types(keys, "linear_attention", lambda i: (i + 1) % every > 0)
+    mixers = [delta_net if is_linear else attention for is_linear in linear]
+    layers = zip(mixers, read_feed_forwards(keys, read_shared_expert(keys)), strict=True)
+    return replace(read_architecture(keys, layers, attention.head_dim, context), norms_add_one=True)
