@@ -8,9 +8,14 @@
 
 `compile_launches` works in a subprocess, since the tests' own process runs the interpreter. A
 script without TRITON_INTERPRET can use `with compiling("sm_90") as kernels:` in place.
+
+For a card that needs a newer Triton than the installed one, `compile_launches` takes that of the
+card's image. Reading `sass` takes about as long as compiling, so prefer `asm` where it will do.
 """
 
+import atexit
 import contextlib
+import functools
 import inspect
 import os
 import pickle
@@ -19,17 +24,24 @@ import runpy
 import subprocess
 import sys
 import tempfile
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
 import triton
+from packaging.version import Version
 from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITFunction
 
 from nibble.configs import gpus
 from nibble.kernels import launch
+from tests.support import ROOT
+
+TARGETS = ["sm_80", "sm_90", "sm_100", "sm_110", "sm_120", "sm_121", "gfx942", "gfx950"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,10 +51,32 @@ class Compiled:
     grid: tuple[int, ...]
     num_warps: int
     shared_bytes: int
-    registers: int
-    spilled_bytes: int
     asm: dict[str, str]  # ttir, ttgir, llir, and ptx or amdgcn
-    sass: str  # the machine code; on AMD, the amdgcn text
+    cubin: bytes | None
+    tools: dict[str, str]  # the paths of those that came with its Triton
+
+    @functools.cached_property
+    def sass(self):
+        """The machine code; on AMD, the amdgcn text."""
+        return self.asm.get("amdgcn") or self._read_cubin("nvdisasm", "-c")
+
+    @property
+    def registers(self):
+        return int(re.search(r"(?:REG|\.vgpr_count):\s*(\d+)", self._usage)[1])
+
+    @property
+    def spilled_bytes(self):
+        return int(re.search(r"(?:STACK|\.private_segment_fixed_size):\s*(\d+)", self._usage)[1])
+
+    @functools.cached_property
+    def _usage(self):
+        return self.asm.get("amdgcn") or self._read_cubin("cuobjdump", "-res-usage")
+
+    def _read_cubin(self, tool, option):
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            Path(file.name).write_bytes(self.cubin)
+            command = [self.tools[tool], option, file.name]
+            return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
     @property
     def fits(self):
@@ -103,43 +137,83 @@ def _answering(name, answer):
 
 def _describe(kernel, gpu, grid):
     asm = {stage: text for stage, text in kernel.asm.items() if isinstance(text, str)}
-    if "amdgcn" in asm:
-        usage = sass = asm["amdgcn"]
-        patterns = r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)"
-    else:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-            Path(cubin.name).write_bytes(kernel.asm["cubin"])
-            tools = triton.knobs.nvidia
-            usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", cubin.name])
-            command = [tools.nvdisasm.path, "-c", cubin.name]
-            sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        usage, patterns = usage.decode(), (r"REG:(\d+)", r"STACK:(\d+)")
-    registers, spilled = (int(re.search(pattern, usage)[1]) for pattern in patterns)
-    meta = kernel.metadata
-    return Compiled(
-        kernel.name, gpu, tuple(grid), meta.num_warps, meta.shared, registers, spilled, asm, sass
-    )
+    tools = {name: getattr(triton.knobs.nvidia, name).path for name in ("cuobjdump", "nvdisasm")}
+    meta, cubin = kernel.metadata, kernel.asm.get("cubin")
+    return Compiled(kernel.name, gpu, tuple(grid), meta.num_warps, meta.shared, asm, cubin, tools)
 
 
 def compile_launches(function, gpu, *args):
     """The kernels that a module-level `function(*args)` launches, in order, compiled for `gpu`."""
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    compiler = _compiler(_other_triton(gpu) or os.environ.get("PYTHONPATH", ""))
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder, "exchange")
         path = os.path.abspath(inspect.getfile(function))
         exchange.write_bytes(pickle.dumps((path, function.__name__, gpu, args)))
-        subprocess.run(
-            [sys.executable, "-c", "from tests.kernels.offline import _serve; _serve()", exchange],
-            cwd=Path(__file__).resolve().parents[2],
-            env=environment,
-            check=True,
-        )
+        try:
+            print(exchange, file=compiler.stdin, flush=True)
+            status = compiler.stdout.readline().strip()
+        except BaseException:  # such as a timeout; the next call would get this one's answer
+            _compiler.cache_clear()
+            raise
+        assert status, "the compiler's process has died"
+        output = exchange.with_name("output").read_text(errors="replace")
+        assert status == "0", f"compiling for {gpu} ended with status {status}:\n{output}"
+        print(output, end="")
         return pickle.loads(exchange.read_bytes())
 
 
+def _other_triton(gpu):
+    """The folder of the Triton that the card's image has, if the installed one is too old."""
+    if Version(triton.__version__) >= Version(gpus.architecture(gpu).since_triton):
+        return None
+    card = next(card for card in gpus.CARDS if gpus.card(card).arch.name == gpu)
+    version = gpus.image(card).triton
+    folder = ROOT / "build" / f"triton-{version}"
+    folder.parent.mkdir(exist_ok=True)
+    if not folder.exists():
+        with tempfile.TemporaryDirectory(dir=folder.parent) as unfinished:
+            command = [sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable]
+            command += ["--no-cache", "--no-deps", "--target", f"{unfinished}/triton"]
+            subprocess.run([*command, f"triton=={version}"], check=True)
+            with contextlib.suppress(OSError):  # another worker was quicker
+                Path(unfinished, "triton").rename(folder)
+    return str(folder)
+
+
+@functools.cache
+def _compiler(python_path):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    # A process that has opened a GPU must not fork.
+    environment |= {"PYTHONPATH": python_path, "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-c", "from tests.kernels.offline import _serve; _serve()"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    process = subprocess.Popen(command, cwd=ROOT, env=environment, **pipes)
+    atexit.register(process.communicate)
+    return process
+
+
 def _serve():
-    exchange = Path(sys.argv[1])
-    path, name, gpu, args = pickle.loads(exchange.read_bytes())
-    with compiling(gpu) as kernels:
-        runpy.run_path(path)[name](*args)
-    exchange.write_bytes(pickle.dumps(kernels))
+    """Pays once for the slow imports, and forks for each request so that none sees another's."""
+    triton_key()
+    torch.randn(1, device="meta") + 1
+    for line in sys.stdin:
+        if not (child := os.fork()):
+            os._exit(_answer(Path(line.strip())))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+
+
+def _answer(exchange):
+    with exchange.with_name("output").open("w") as output:
+        for stream in (1, 2):
+            os.dup2(output.fileno(), stream)
+    try:
+        path, name, gpu, args = pickle.loads(exchange.read_bytes())
+        with compiling(gpu) as kernels:
+            runpy.run_path(path)[name](*args)
+        exchange.write_bytes(pickle.dumps(kernels))
+    except BaseException:
+        traceback.print_exc()
+        return 1
+    finally:
+        sys.stdout.flush()
+    return 0
