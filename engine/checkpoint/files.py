@@ -22,6 +22,8 @@ _SHARD = re.compile(r"(.+)-\d+-of-(\d+)\.safetensors")
 
 def text_name(name: str) -> str:
     """A tensor's name as it would be in a checkpoint of the text model alone."""
+    if name.startswith("model.layers."):  # nearly all of some 100,000 names
+        return name
     name = f"model.{name}" if _BARE.match(name) else _WRAPPER.sub("", name, count=1)
     return _BACKBONE.sub("model.", name)
 

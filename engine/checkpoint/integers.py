@@ -98,11 +98,11 @@ def read_compressed(stack: Stack, spec: Spec, rows: slice, columns: slice) -> Qu
     per_word = 32 // bits
     if "weight_packed" in stack.tensors:
         stack.entry("weight_packed").expect(["I32"], (n, count_units(k, per_word)))
-        codes = _bytes(stack.read("weight_packed", rows, units_of(columns, per_word)))
+        codes = _bytes(stack.upload("weight_packed", rows, units_of(columns, per_word)))
         codes = codes[..., : (columns.stop - columns.start) * bits // 8]
     else:
         stack.entry("weight").expect(["I8"], (n, k))
-        codes = stack.read("weight", rows, columns).view(torch.uint8).bitwise_xor_(128)
+        codes = stack.upload("weight", rows, columns).view(torch.uint8).bitwise_xor_(128)
     if spec.group_size == 0 and not spec.zero_points:
         scales = stack.scalars("weight_scale")[:, None, None].expand(-1, codes.shape[1], 1)
         return _integers(stack, spec, codes, scales, None, None)
@@ -128,7 +128,7 @@ def read_gptq(stack: Stack, spec: Spec, rows: slice, columns: slice) -> QuantWei
     stack.entry("scales").expect(FLOATS, (count, stack.n))
     stack.entry("qzeros").expect(["I32"], (count, count_units(stack.n, per_word)))
     groups, index = _groups(stack, spec, "g_idx", columns)
-    codes = _bytes(stack.read("qweight", units_of(columns, per_word), rows).to(stack.device).mT)
+    codes = _bytes(stack.upload("qweight", units_of(columns, per_word), rows).mT)
     codes = codes[..., : (columns.stop - columns.start) * bits // 8]
     words = stack.read("qzeros", groups, units_of(rows, per_word))
     if stack.recipe.zeros_minus_one:
@@ -150,11 +150,11 @@ def read_awq(stack: Stack, spec: Spec, rows: slice, columns: slice) -> QuantWeig
     outputs = torch.arange(rows.start, rows.stop) - rows.start // 8 * 8
     field_of_row = outputs // 8 * 8 + torch.tensor(_AWQ_FIELDS)[outputs % 8]
     zeros = _fields(stack.read("qzeros", groups, units_of(rows, 8)), 4).mT[:, field_of_row]
-    words = stack.read("qweight", columns, units_of(rows, 8))
+    words = stack.upload("qweight", columns, units_of(rows, 8))
     shape = len(words), len(outputs), words.shape[1] // 2
     codes = torch.empty(shape, dtype=torch.uint8, device=stack.device)
     field_of_row = field_of_row.to(stack.device)
-    for matrix, packed in zip(codes, words.to(stack.device), strict=True):
+    for matrix, packed in zip(codes, words, strict=True):
         fields = _fields(packed, 4)  # an expert at a time, as this doubles the size
         matrix.copy_((fields[0::2] | fields[1::2] << 4).T[field_of_row])
     return _integers(stack, spec, codes, stack.scales("scales", groups, rows).mT, zeros, None)

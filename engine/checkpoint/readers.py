@@ -92,7 +92,7 @@ def _absent_codes(stack: Stack) -> str:
 
 def _plain(stack: Stack, spec: Spec, rows: slice, columns: slice) -> QuantWeight:
     check_plain(stack, (stack.n, stack.k))
-    return QuantWeight(Format.PLAIN, stack.read("weight", rows, columns))
+    return QuantWeight(Format.PLAIN, stack.upload("weight", rows, columns))
 
 
 def check_plain(stack: Stack, shape: tuple[int, int]) -> None:
@@ -111,15 +111,15 @@ def _fp4_codes(stack: Stack, spec: Spec, rows: slice, columns: slice) -> Tensor:
         )
     if name == "blocks":
         stack.entry(name).expect(["U8"], (n, k // 32, 16))
-        return stack.read(name, rows, units_of(columns, 32)).flatten(-2)
+        return stack.upload(name, rows, units_of(columns, 32)).flatten(-2)
     stack.entry(name).expect(["U8"], (n, k // 2))
-    return stack.read(name, rows, units_of(columns, 2))
+    return stack.upload(name, rows, units_of(columns, 2))
 
 
 def _nvfp4(stack: Stack, spec: Spec, rows: slice, columns: slice) -> QuantWeight:
     codes = _fp4_codes(stack, spec, rows, columns)
     stack.entry("weight_scale").expect(["F8_E4M3"], (stack.n, stack.k // 16))
-    scales = stack.read("weight_scale", rows, units_of(columns, 16))
+    scales = stack.upload("weight_scale", rows, units_of(columns, 16))
     stack.checked(
         "weight_scale",
         scales.view(torch.uint8),
@@ -144,7 +144,7 @@ def _mxfp4(stack: Stack, spec: Spec, rows: slice, columns: slice) -> QuantWeight
 
 
 def _exponents(stack: Stack, name: str, rows: slice, columns: slice) -> Tensor:
-    scales = stack.read(name, rows, columns).view(torch.uint8)
+    scales = stack.upload(name, rows, columns).view(torch.uint8)
     return stack.checked(name, scales, lambda bits: bool(bits.max() == 255), "a NaN (byte 255)")
 
 
@@ -163,7 +163,7 @@ def _fp8_scale_names(stack: Stack) -> tuple[str, ...]:
 
 def _fp8(stack: Stack, spec: Spec, rows: slice, columns: slice) -> QuantWeight:
     stack.entry("weight").expect(["F8_E4M3"], (stack.n, stack.k))
-    codes, name = stack.read("weight", rows, columns), stack.key(*_fp8_scale_names(stack))
+    codes, name = stack.upload("weight", rows, columns), stack.key(*_fp8_scale_names(stack))
     if spec.group_size == 0:
         return QuantWeight(Format.FP8, codes, global_scale=stack.scalars(name))
     stack.entry(name).expect([*FLOATS, "F8_E8M0", "U8"], *scale_shapes(stack, spec))

@@ -49,6 +49,10 @@ class Stack:
     def read(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         return read([module.tensors[name] for module in self.modules], rows, columns)
 
+    def upload(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        """As `read`, for large tensors: straight to the device."""
+        return read([module.tensors[name] for module in self.modules], rows, columns, self.device)
+
     def checked(
         self, name: str, values: Tensor, faulty: Callable[[Tensor], bool], what: str
     ) -> Tensor:

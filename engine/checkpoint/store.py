@@ -12,6 +12,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,9 +46,11 @@ DTYPES = {
 }
 FLOATS = ("BF16", "F16", "F32", "F64")
 ALL = slice(None)
+HOST = torch.device("cpu")
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_BYTES_PER_THREAD = 8 << 20
+_RUN_BYTES = 2 << 20  # the most that a thread reads at once, and the least worth a thread
+_STAGED_BYTES = 64 << 20
 
 
 class Entry(NamedTuple):
@@ -97,7 +100,7 @@ class Store:
         drafts = draft_layers(folder)
         for path in self.files:
             for entry in _read_header(path):
-                if is_text(entry.name, drafts):
+                if entry.name in self.index or is_text(entry.name, drafts):
                     self._add(entry)
         self._modules: dict[str, dict[str, Entry]] = {}
         for name, entry in self.entries.items():
@@ -137,34 +140,68 @@ class Store:
             raise entry.fault(f"is also in {other.path.name}; remove the file that does not belong")
 
 
-def read(entries: Sequence[Entry], rows: slice = ALL, columns: slice = ALL) -> Tensor:
-    """`tensor[rows, columns]` of entries of one dtype and shape, stacked, on the host."""
+class _Run(NamedTuple):
+    """Some consecutive rows of an entry."""
+
+    entry: Entry
+    offset: int
+    height: int
+
+
+def read(
+    entries: Sequence[Entry], rows: slice = ALL, columns: slice = ALL, device: torch.device = HOST
+) -> Tensor:
+    """`tensor[rows, columns]` of entries of one dtype and shape, stacked."""
     shape, dtype = entries[0].shape, DTYPES[entries[0].dtype]
     height, width = (*shape, 1, 1)[:2]
     down, across = range(height)[rows], range(width)[columns]
     cell_bytes = math.prod(shape[2:]) * dtype.itemsize
     cut = (len(down), len(across))[: len(shape)] + shape[2:]
-    out = torch.empty(len(entries), *cut, dtype=dtype)
+    out = torch.empty(len(entries), *cut, dtype=dtype, device=device)
     if not out.numel():
         return out
-    targets = out.view(-1).view(torch.uint8).view(len(entries), len(down), -1).numpy()
-    skip = (down.start * width + across.start) * cell_bytes
+    lines = out.view(-1).view(torch.uint8).view(len(entries) * len(down), -1)
+    step = max(1, _RUN_BYTES // lines.shape[1])
+    spans = [
+        ((top * width + across.start) * cell_bytes, min(step, down.stop - top))
+        for top in down[::step]
+    ]
+    runs = [_Run(entry, entry.offset + skip, count) for entry in entries for skip, count in spans]
+    (_fill if out.is_cpu else _fill_staged)(runs, width * cell_bytes, lines)
+    return out
+
+
+def _fill_staged(runs: Sequence[_Run], stride: int, lines: Tensor) -> None:
+    """A piece travels while the next is read. torch reuses its pinned memory, which spares the
+    page faults of a new buffer and the driver's own copy."""
+    count, done = max(1, _STAGED_BYTES // (runs[0].height * lines.shape[1])), 0
+    for first in range(0, len(runs), count):
+        piece = runs[first : first + count]
+        shape = sum(run.height for run in piece), lines.shape[1]
+        staged = torch.empty(shape, dtype=torch.uint8, pin_memory=lines.is_cuda)
+        _fill(piece, stride, staged)
+        lines[done : done + len(staged)].copy_(staged, non_blocking=True)
+        done += len(staged)
+
+
+def _fill(runs: Sequence[_Run], stride: int, lines: Tensor) -> None:
+    target = lines.numpy()
+    jobs = list(zip(runs, accumulate(run.height for run in runs), strict=True))
     with ExitStack() as stack:
-        files = {path: stack.enter_context(path.open("rb")) for path in {e.path for e in entries}}
+        paths = {run.entry.path for run in runs}
+        files = {path: stack.enter_context(path.open("rb", 0)).fileno() for path in paths}
 
-        def fill(indices: range) -> None:
-            for i in indices:
-                file = files[entries[i].path].fileno()
-                if not _copy(file, entries[i].offset + skip, width * cell_bytes, targets[i]):
-                    raise entries[i].fault("is cut short: the file changed while it was read")
+        def fill(share: list[tuple[_Run, int]]) -> None:
+            for (entry, offset, height), end in share:
+                if not _copy(files[entry.path], offset, stride, target[end - height : end]):
+                    raise entry.fault("is cut short: the file changed while it was read")
 
-        threads = min(torch.get_num_threads(), 8, len(entries), out.nbytes // _BYTES_PER_THREAD)
+        threads = min(torch.get_num_threads(), 8, len(runs), lines.nbytes // _RUN_BYTES)
         if threads > 1:
             pool = stack.enter_context(ThreadPoolExecutor(threads))
-            list(pool.map(fill, [range(i, len(entries), threads) for i in range(threads)]))
+            list(pool.map(fill, [jobs[i::threads] for i in range(threads)]))
         else:
-            fill(range(len(entries)))
-    return out
+            fill(jobs)
 
 
 def _copy(file: int, offset: int, stride: int, target: np.ndarray) -> bool:

@@ -60,6 +60,7 @@ class StoredWeights:
         self.model_type = str(hf_config.get("model_type"))
         self.used: set[str] = set()  # by the names in the files
         self.has_experts = False
+        self._known_formats: dict[str, set[tuple[Format, int]]] = {}
 
     def has(self, name: str) -> bool:
         return name in self.store.entries or bool(self.store.modules_under(name))
@@ -73,7 +74,7 @@ class StoredWeights:
         entry = self.store.entry(name)
         entry.expect(FLOATS, tuple(shape))
         self.used.add(entry.name)
-        return read([entry], rows)[0].to(self.device).to(dtype or self.dtype)
+        return read([entry], rows, ALL, self.device)[0].to(dtype or self.dtype)
 
     def linear(self, module: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
         found = self.store.module(module)
@@ -156,6 +157,8 @@ class StoredWeights:
 
     def _formats(self, name: str) -> set[tuple[Format, int]]:
         """The formats and group sizes in a module or container, as they will be served."""
+        if name in self._known_formats:
+            return self._known_formats[name]
         fused = [module for module in fused_modules(self.store, name) if module.tensors]
         are_experts = name.endswith(".experts") or any("_linear" in m.name for m in fused)
         found = set()
@@ -166,7 +169,7 @@ class StoredWeights:
             else:
                 specs = self.recipe.candidates(module.name, *_relatives(module))
                 found.add((family, specs[0].group_size if specs else 0))
-        return found
+        return self._known_formats.setdefault(name, found)
 
     def _project(
         self, projection: Projection, ids: list[int], n: int, k: int, rows: slice, columns: slice
@@ -213,9 +216,9 @@ def read_plain(stack: Stack, projection: Projection, n: int, rows: slice, column
     stored, keep = projection.stored_rows(rows, n)
     if projection.transposed:
         readers.check_plain(stack, (stack.k, stack.n))
-        return stack.read("weight", columns, stored).to(stack.device).mT[:, keep]
+        return stack.upload("weight", columns, stored).mT[:, keep]
     readers.check_plain(stack, (stack.n, stack.k))
-    return stack.read("weight", stored, columns).to(stack.device)[:, keep]
+    return stack.upload("weight", stored, columns)[:, keep]
 
 
 def read_bias(stack: Stack, projection: Projection, n: int, rows: slice) -> Tensor:
