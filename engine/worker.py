@@ -3,22 +3,28 @@
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import json
+import logging
 import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from nibble.engine import log
+from nibble.engine.cache import keep_bytecode
 from nibble.engine.channel import Channel
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import KernelFault, NibbleError
 from nibble.engine.parallel.control import Control
 from nibble.engine.parallel.messages import Fault, Launch, Pulse
 from nibble.engine.parallel.watch import PULSE_SECONDS
+
+logger = logging.getLogger("nibble.engine.worker")  # __name__ is "__main__"
 
 _PR_SET_PDEATHSIG = 1
 _MORE_MEMORY = {
@@ -29,12 +35,20 @@ _MORE_MEMORY = {
 
 
 def start_engine(config: EngineConfig, control: Control, launch: Launch) -> Any:
+    started = time.perf_counter()
+    keep_bytecode()
+    if config.device != "cpu":
+        _start_cuda_driver()
+    gc.disable()  # imports make many objects and no garbage
     # Imported late: torch takes seconds, and by now the rank has a pulse and can report errors.
     from nibble.engine.core.loop import Engine
     from nibble.engine.parallel.files import fetch_model
     from nibble.engine.parallel.setup import set_up_rank
 
+    gc.freeze()
+    gc.enable()
     config, ranks, device = set_up_rank(config, control, launch.address, launch.first_address)
+    logger.info("Imported torch and set up %s in %.1f s", device, time.perf_counter() - started)
     return Engine(
         fetch_model(config, control), ranks, control, device, failed_kernels=launch.failed_kernels
     )
@@ -71,6 +85,13 @@ def main(start: Callable[[EngineConfig, Control, Launch], Any] = start_engine) -
     # Leaving now would break the other ranks' connections, and bury the cause under their errors.
     pulse.join()
     _exit()
+
+
+def _start_cuda_driver() -> None:
+    """While torch is being imported. If the driver is absent or at fault, torch says so later."""
+    with contextlib.suppress(OSError, AttributeError):
+        start = ctypes.CDLL("libcuda.so.1").cuInit
+        threading.Thread(target=start, args=(0,), daemon=True).start()
 
 
 def _die_with(parent_pid: int) -> None:

@@ -1,5 +1,6 @@
 """What every family shares: a list of blocks, each of which adds to the residual after a norm."""
 
+import copy
 from collections.abc import Iterable, Sequence
 
 from torch import Tensor
@@ -65,6 +66,15 @@ class Model:
             x = block(x, batch, next(cache)) if isinstance(block, Mixer) else block(x)
             x = norm(x, next_norm, eps, residual, scale)
         return x
+
+    def one_of_each(self) -> "Model":
+        """With only the first block of each shape: the same kernels, in far fewer launches."""
+        kinds = [shape for layer in self.architecture.layers for shape in layer]
+        short = copy.copy(self)
+        short.blocks = [self.blocks[i] for i, kind in enumerate(kinds) if kinds.index(kind) == i]
+        short.norms = self.norms[: len(short.blocks) + 1]
+        short.cache_specs = [block.cache_spec for block in short.blocks if isinstance(block, Mixer)]
+        return short
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[S, hidden_size] to [S, vocab_size], whole on every rank."""

@@ -15,7 +15,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from nibble.server import launch
+from nibble.server import address, listener
 from nibble.server.config import ServerConfig
 from tests.stub import stub_client
 from tests.tiny import CHAT_TEMPLATE
@@ -134,9 +134,13 @@ def stub_server(folder, engine_options=None, **options):
     config = ServerConfig(
         **{"port": 0, "served_model_name": [MODEL], "shutdown_timeout": 0} | options
     )
-    with launch.bind(config) as sock:
+    with address.bind(config) as sock:
         served = Served(sock.getsockname()[1])
-        served.client, served.engine, served.server = client, engine, launch.Server(client, config)
+        served.client, served.engine, served.server = (
+            client,
+            engine,
+            listener.Server(client, config),
+        )
         served.thread = threading.Thread(target=served.server.run, args=([sock],), daemon=True)
         served.thread.start()
         try:

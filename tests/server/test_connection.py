@@ -35,7 +35,7 @@ def test_the_limit_on_headers_is_each_requests_own_and_spares_the_body(served):
 
 
 def test_a_silent_connection_is_closed_but_not_one_that_waits_for_its_answer(serve, monkeypatch):
-    monkeypatch.setattr("nibble.server.launch._KEEP_ALIVE_SECONDS", 0.5)
+    monkeypatch.setattr("nibble.server.listener._KEEP_ALIVE_SECONDS", 0.5)
     served = serve()
     served.engine.running.clear()
     waiting = served.send("/v1/completions", prompt="Hi")

@@ -1,0 +1,38 @@
+"""Takes the server's address before the model loads, so that a busy port fails at once."""
+
+import contextlib
+import socket
+from collections.abc import Iterator
+
+from nibble.engine.errors import ConfigError
+from nibble.server.config import ServerConfig
+
+
+def bind(config: ServerConfig) -> socket.socket:
+    """A socket that holds the address but refuses connections until the model is ready."""
+    with address_errors(config):
+        family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+        sock = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        try:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            # The kernel drops a client that has stopped reading, which frees all that it held.
+            if hasattr(socket, "TCP_USER_TIMEOUT"):
+                with contextlib.suppress(OSError):  # some sandboxes lack it
+                    milliseconds = int(config.stall_timeout * 1000)
+                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+            sock.bind((config.host.strip("[]"), config.port))
+        except OSError:
+            sock.close()
+            raise
+    return sock
+
+
+@contextlib.contextmanager
+def address_errors(config: ServerConfig) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(
+            f"cannot listen on {config.host} port {config.port}: {error.strerror or error}. "
+            "Choose another --host or --port."
+        ) from None
