@@ -14,6 +14,7 @@ from nibble.kernels import gates, norm, routing
 from nibble.kernels.attention import paged
 from nibble.kernels.machine import Machine, aiter_switches, detect
 from nibble.kernels.probe import Probe, probe_experts, probe_linear, probe_mlp
+from nibble.kernels.recurrent import conv, delta, gated_norm, mamba
 from nibble.kernels.reference import attention as reference_attention
 from nibble.kernels.reference import conv as reference_conv
 from nibble.kernels.reference import delta as reference_delta
@@ -216,7 +217,7 @@ class Backend:
 
         `tail` [slots, taps - 1, channels] keeps each sequence's last inputs, the oldest first.
         """
-        return reference_conv.convolve(x, tail, recurrence, spec)
+        return (conv if self.triton else reference_conv).convolve(x, tail, recurrence, spec)
 
     def mamba(
         self,
@@ -228,25 +229,27 @@ class Backend:
         recurrence: Recurrence,
         spec: Mamba,
     ) -> Tensor:
-        """Mamba-2's scan: [T, heads * head_dim]. Padding tokens give zeros.
+        """Mamba-2's scan: [T, heads * head_dim], in float32 where x is float16.
 
         x [T, heads, head_dim], b and c [T, groups, state_dim] and dt [T, heads] may be views;
         `state` is [slots, heads, head_dim, state_dim].
         """
-        return reference_mamba.scan(x, b, c, dt, state, recurrence, spec)
+        return (mamba if self.triton else reference_mamba).scan(
+            x, b, c, dt, state, recurrence, spec
+        )
 
     def gated_norm(
         self, x: Tensor, z: Tensor, spec: GatedNorm, squares: Tensor | None = None
     ) -> Tensor:
-        """The norm of x [T, width], gated by z [T, width]. Their rows may be strided.
+        """The norm of x [T, width], gated by z [T, width], in z's dtype. Rows may be strided.
 
         Where a group spans ranks, `squares` is the sum over the ranks of `gated_squares`.
         """
-        return reference_gated_norm.gated_norm(x, z, spec, squares)
+        return (gated_norm if self.triton else reference_gated_norm).gated_norm(x, z, spec, squares)
 
     def gated_squares(self, x: Tensor, z: Tensor, spec: GatedNorm) -> Tensor:
         """This rank's part of each group's sum of squares: float32 [T, num_groups]."""
-        return reference_gated_norm.gated_squares(x, z, spec)
+        return (gated_norm if self.triton else reference_gated_norm).gated_squares(x, z, spec)
 
     def delta_rule(
         self,
@@ -264,7 +267,8 @@ class Backend:
         q, k [T, key_heads, key_dim], v [T, heads, value_dim] and a, b [T, heads] may be views of
         wider rows. state is float32 [slots, heads, value_dim, key_dim].
         """
-        return reference_delta.delta_rule(q, k, v, a, b, state, recurrence, spec)
+        rule = delta.delta_rule if self.triton else reference_delta.delta_rule
+        return rule(q, k, v, a, b, state, recurrence, spec)
 
 
 class _Precompiled:

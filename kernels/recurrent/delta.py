@@ -1,0 +1,158 @@
+"""The gated delta rule's launches: one for decoding, and two more for a step with prompts."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+from torch import Tensor
+
+from nibble.kernels.launch import chained, num_processors, nvidia_arch
+from nibble.kernels.recurrent.delta_scan import delta_scan, delta_solve
+from nibble.kernels.recurrent.delta_step import delta_step
+from nibble.kernels.recurrent.sequences import rows, step_arguments
+from nibble.kernels.specs import DeltaRule, Recurrence
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """What the kernels know of a layer when they are compiled."""
+
+    heads: int
+    value_dim: int
+    key_dim: int
+    group: int  # value head h reads key head (h + offset) // group
+    offset: int
+    slot_stride: int
+    eps: float
+
+    @property
+    def key_block(self) -> int:
+        return max(16, 1 << (self.key_dim - 1).bit_length())
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.value_dim
+
+    @property
+    def scale(self) -> float:
+        return float(self.key_dim**-0.5)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    chunk: int  # tokens, at most 64
+    scan_rows: int  # of a head's state, in one program
+    scan_stages: int
+    scan_warps: int = 4
+    solve_warps: int = 4
+    step_rows: int = 32
+    step_warps: int = 4
+    # The grids stop at this many programs for each processor, which then take several items each.
+    # A grid for the most items that the shapes allow would mostly hold programs with nothing to do.
+    solve_programs: int = 8
+    scan_programs: int = 4
+
+
+def choose_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
+    if dtype == torch.float32 or geometry.key_block > 128:
+        return Tiles(16, 16, 1, step_rows=16)
+    if arch == 90:
+        return Tiles(64, 64, 3)
+    return Tiles(32, 32, 2)  # fits 64 KiB of shared memory
+
+
+def delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor,
+    recurrence: Recurrence,
+    spec: DeltaRule,
+) -> Tensor:
+    num_tokens, heads, value_dim = v.shape
+    out = v.new_empty((num_tokens, heads * value_dim))
+    if not (out.numel() and len(recurrence.sources)):
+        return out.zero_()
+    if not state[0].is_contiguous():
+        raise ValueError("each slot of the recurrent state must be contiguous")
+    sharing = spec.group_size, spec.head_offset
+    geometry = Geometry(heads, value_dim, k.shape[2], *sharing, state.stride(0), spec.norm_eps)
+    tiles = choose_tiles(geometry, v.dtype, nvidia_arch(v.device))
+    delta_step[(heads * triton.cdiv(value_dim, tiles.step_rows), len(recurrence.sources))](
+        *_strided([q, k, v, a, b]),
+        spec.a_log,
+        spec.dt_bias,
+        state,
+        out,
+        *step_arguments(recurrence),
+        num_tokens,
+        ROWS=tiles.step_rows,
+        G=geometry,
+        num_warps=tiles.step_warps,
+        **chained(v.device),
+    )
+    if not recurrence.decode_only:
+        maps = _solve([q, k, a, b], recurrence, spec, geometry, tiles)
+        _scan([q, k, v], maps, state, out, recurrence, geometry, tiles)
+    return out
+
+
+def _solve(
+    inputs: list[Tensor], recurrence: Recurrence, spec: DeltaRule, geometry: Geometry, tiles: Tiles
+) -> list[Tensor]:
+    q, num_seqs = inputs[0], len(recurrence.sources)
+    shape = len(q), geometry.heads
+    maps = [q.new_empty((*shape, width)) for width in (tiles.chunk, geometry.key_block)]
+    maps.append(q.new_empty((*shape, 4), dtype=torch.float32))
+    most_chunks = len(q) // tiles.chunk + num_seqs
+    delta_solve[_grid(geometry.heads, most_chunks, tiles.solve_programs, q.device)](
+        *_strided(inputs),
+        spec.a_log,
+        spec.dt_bias,
+        *maps,
+        recurrence.query_starts,
+        num_seqs,
+        CHUNK=tiles.chunk,
+        G=geometry,
+        num_warps=tiles.solve_warps,
+        num_stages=1,
+        **chained(q.device),
+    )
+    return maps
+
+
+def _scan(
+    inputs: list[Tensor],
+    maps: list[Tensor],
+    state: Tensor,
+    out: Tensor,
+    recurrence: Recurrence,
+    geometry: Geometry,
+    tiles: Tiles,
+) -> None:
+    num_seqs = len(recurrence.sources)
+    blocks = geometry.heads * triton.cdiv(geometry.value_dim, tiles.scan_rows)
+    delta_scan[_grid(blocks, num_seqs, tiles.scan_programs, out.device)](
+        *_strided(inputs),
+        *maps,
+        state,
+        out,
+        *step_arguments(recurrence),
+        CHUNK=tiles.chunk,
+        ROWS=tiles.scan_rows,
+        STAGES=tiles.scan_stages,
+        G=geometry,
+        num_warps=tiles.scan_warps,
+        num_stages=1,
+        **chained(out.device),
+    )
+
+
+def _strided(tensors: list[Tensor]) -> list[Tensor | int]:
+    return [argument for tensor in tensors for argument in rows(tensor)]
+
+
+def _grid(blocks: int, most_items: int, programs: int, device: torch.device) -> tuple[int, int]:
+    return blocks, min(most_items, max(programs * num_processors(device) // blocks, 1))
