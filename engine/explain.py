@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from nibble.engine.checkpoint.config import read_config
 from nibble.engine.checkpoint.outline import META, OutlineWeights
 from nibble.engine.config import EngineConfig
 from nibble.engine.core import sizing
+from nibble.engine.core.step import Limits
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.decoder import Model
 from nibble.engine.models.families import FAMILIES, describe
@@ -36,6 +38,7 @@ class Rank:
     weight_bytes: int
     kv_cache_bytes: int  # the room that is left, after an estimate of what a step needs
     kv_cache_tokens: int
+    state_bytes: int  # for the recurrent states of running sequences and of cached prefixes
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Explanation:
     ranks: list[Rank] = field(default_factory=list)
     max_model_len: int | None = None  # as asked for, or the model's
     fits: bool | None = None
+    max_num_seqs: int | None = None
+    num_states: int = 0
 
     @property
     def served(self) -> bool:
@@ -71,7 +76,7 @@ def explain(config: EngineConfig, machine: Machine | None = None) -> Explanation
         backend.check_wanted()
     if not served:
         return Explanation(model_type, backend.machine, backend.commonest(routed=True))
-    ranks = [_plan_rank(config, model, models, backend) for model in models]
+    limits, ranks = _plan_ranks(config, models, backend)
     # Unless the context is given, serving shortens it to what the cache holds.
     needed = config.max_model_len or 2
     return Explanation(
@@ -82,6 +87,8 @@ def explain(config: EngineConfig, machine: Machine | None = None) -> Explanation
         ranks,
         models[0].max_positions,
         all(rank.kv_cache_tokens >= needed for rank in ranks),
+        limits.max_running,
+        limits.num_slots,
     )
 
 
@@ -176,24 +183,41 @@ def _build_ranks(
     return [build_model(build, architecture, show_progress=False) for build in builders]
 
 
-def _plan_rank(config: EngineConfig, model: Model, models: list[Model], backend: _Planner) -> Rank:
+def _plan_ranks(
+    config: EngineConfig, models: list[Model], backend: _Planner
+) -> tuple[Limits, list[Rank]]:
+    limits = sizing.choose_limits(config, models[0].max_positions, backend.on_gpu)
+    rooms = [_room(config, limits, model, models, backend) for model in models]
+    pages = [sizing.page_bytes(m.cache_specs, backend.dtype, limits.page_size) for m in models]
+    slots = [sizing.slot_bytes(model.cache_specs) or 0 for model in models]
+    if any(slots):
+        count = min(map(partial(sizing.affordable_slots, config, limits), pages, slots, rooms))
+        limits = sizing.with_slots(config, limits, count)
+    ranks = []
+    for model, sizes, slot, room in zip(models, pages, slots, rooms, strict=True):
+        states = limits.num_slots * slot
+        tokens = sizing.affordable_pages(config, limits, sizes, room - states) * limits.page_size
+        ranks.append(Rank(model.weight_bytes, max(room - states, 0), tokens, states))
+    return limits, ranks
+
+
+def _room(
+    config: EngineConfig, limits: Limits, model: Model, models: list[Model], backend: _Planner
+) -> int:
+    """The bytes that one rank has for its cache."""
     gpu, itemsize = backend.machine.gpu, backend.dtype.itemsize
-    limits = sizing.choose_limits(config, model.max_positions, backend.on_gpu)
     if backend.on_gpu:
         # A few hidden states and the widest layer's results; then logits, and copies to sample.
         step = limits.max_num_batched_tokens * (6 * model.hidden_size + backend.widest) * itemsize
         step += limits.max_num_seqs * model.vocab_size * (itemsize + 8)
+        step += sizing.graph_bytes(config, limits, step)
         memory = sizing.Memory(gpu.memory_bytes, gpu.memory_bytes - model.weight_bytes, gpu.unified)
         room = memory.room(config.gpu_memory_utilization, model.weight_bytes, step)
         spare = memory.room(1.0, model.weight_bytes, step)
     else:
         spare = (gpu.memory_bytes - sum(each.weight_bytes for each in models)) // len(models)
         room = min(sizing.CPU_CACHE_BYTES // len(models), spare // 2)
-    if config.kv_cache_memory_bytes:
-        room = min(config.kv_cache_memory_bytes, spare)
-    sizes = sizing.page_bytes(model.cache_specs, backend.dtype, limits.page_size)
-    pages = sizing.affordable_pages(config, limits, sizes, room)
-    return Rank(model.weight_bytes, max(room, 0), pages * limits.page_size)
+    return min(config.kv_cache_memory_bytes, spare) if config.kv_cache_memory_bytes else room
 
 
 def _guess_experts(

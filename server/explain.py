@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from nibble.engine.explain import Explanation
     from nibble.kernels.selection import Choice
 
-GIB = 1 << 30
+MIB, GIB = 1 << 20, 1 << 30
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
@@ -57,6 +57,8 @@ def as_json(answer: "Explanation") -> dict[str, Any]:
         "linear": [entry(choice) for choice in answer.linear],
         "ranks": [dataclasses.asdict(rank) for rank in answer.ranks],
         "max_model_len": answer.max_model_len,
+        "max_num_seqs": answer.max_num_seqs,
+        "num_states": answer.num_states,
         "fits": answer.fits,
     }
 
@@ -73,11 +75,23 @@ def as_text(answer: "Explanation") -> Iterator[str]:
     if not answer.served:
         yield "\nThis family is not served yet, so its memory is not known."
         return
-    yield f"\n{'Rank':>4}  {'Weights':>12}  {'KV cache':>12}  {'Tokens':>10}"
-    for index, rank in enumerate(answer.ranks):
-        sizes = (f"{size / GIB:8.2f} GiB" for size in (rank.weight_bytes, rank.kv_cache_bytes))
-        yield f"{index:>4}  {'  '.join(sizes)}  {rank.kv_cache_tokens:>10,}"
+    yield from _memory(answer)
     yield f"\n{_verdict(answer)}"
+
+
+def _memory(answer: "Explanation") -> Iterator[str]:
+    states = f"  {'States':>12}" if answer.num_states else ""
+    yield f"\n{'Rank':>4}  {'Weights':>12}{states}  {'KV cache':>12}  {'Tokens':>10}"
+    for index, rank in enumerate(answer.ranks):
+        sizes = [rank.weight_bytes, *[rank.state_bytes] * bool(states), rank.kv_cache_bytes]
+        cells = "  ".join(f"{size / GIB:8.2f} GiB" for size in sizes)
+        yield f"{index:>4}  {cells}  {rank.kv_cache_tokens:>10,}"
+    if answer.num_states and answer.fits:
+        each = sum(rank.state_bytes for rank in answer.ranks) / answer.num_states
+        yield (
+            f"\nA sequence's recurrent state takes {each / MIB:.1f} MiB. There is room for "
+            f"{answer.num_states:,}, and up to {answer.max_num_seqs:,} sequences run at once."
+        )
 
 
 def _verdict(answer: "Explanation") -> str:

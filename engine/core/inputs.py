@@ -1,7 +1,7 @@
 """A step as tensors: one buffer at a fixed address, filled by one transfer.
 
-    drawn | draw_rows draw_lengths | last query_starts seq_lens rows | sources tokens positions
-          | slots of each group | table_cells table_pages
+    drawn | draw_rows draw_lengths | last query_starts seq_lens rows state_sources state_targets
+          | sources tokens positions | slots of each group | table_cells table_pages
 
 `drawn` stays on the device: the last step's tokens. The model's input is `buffer[sources]`, where
 a source points into `drawn` or into `tokens`. Up to `slots`, offsets depend on the shape alone.
@@ -17,10 +17,13 @@ from torch import Tensor
 from nibble.engine.batch import Batch
 from nibble.engine.core.shapes import Shape, round_up
 from nibble.engine.core.step import Limits, Step
-from nibble.kernels.specs import Paging
+from nibble.kernels.specs import Paging, Recurrence
 
 _ALIGN = 4  # Triton compiles other kernels for pointers that are not multiples of 16 bytes
-_PER_SEQUENCE = ("drawn", "draw_rows", "draw_lengths", "last", "query_starts", "seq_lens", "rows")
+_PER_SEQUENCE = (
+    *("drawn", "draw_rows", "draw_lengths"),
+    *("last", "query_starts", "seq_lens", "rows", "state_sources", "state_targets"),
+)
 
 
 class Inputs:
@@ -69,9 +72,10 @@ class Inputs:
         stride = round_up(shape.num_tokens, _ALIGN)
         per_token = self._buffer.narrow(0, self._tokens_at, (3 + len(self._windows)) * stride)
         sources, _, positions, *slots = per_token.view(-1, stride)[:, : shape.num_tokens]
+        query_starts = self.view("query_starts", shape.num_seqs + 1)
         groups = {
             window: Paging(
-                self.view("query_starts", shape.num_seqs + 1),
+                query_starts,
                 self.view("seq_lens", shape.num_seqs),
                 self.view("rows", shape.num_seqs),
                 self._tables[group],
@@ -81,7 +85,13 @@ class Inputs:
             )
             for group, window in enumerate(self._windows)
         }
-        return self._buffer.index_select(0, sources), Batch(groups)
+        recurrence = Recurrence(
+            query_starts,
+            self.view("state_sources", shape.num_seqs),
+            self.view("state_targets", shape.num_seqs),
+            shape.decode_only,
+        )
+        return self._buffer.index_select(0, sources), Batch(groups, recurrence)
 
     def _fill(self, host: np.ndarray, step: Step) -> None:
         rows, counts, lengths = np.array([step.rows, step.counts, step.lengths], np.int32)
@@ -89,13 +99,15 @@ class Inputs:
         num_tokens = len(step.tokens)
 
         per_sequence = host[: self._tokens_at].reshape(len(_PER_SEQUENCE), -1)
-        _, draw_rows, draw_lengths, last, query_starts, seq_lens, seq_rows = per_sequence
+        _, draw_rows, draw_lengths, last, query_starts, seq_lens, seq_rows, *states = per_sequence
         _pad(draw_rows, rows[draws], -1)
         _pad(draw_lengths, lengths[draws], 0)
         _pad(last, ends[draws] - 1, 0)
         _pad(query_starts, ends - counts, num_tokens)
         _pad(seq_lens, lengths, 0)
         _pad(seq_rows, rows, 0)
+        _pad(states[0], step.sources, -1)
+        _pad(states[1], step.targets, -1)
 
         per_token = host[self._tokens_at :].reshape(3 + len(self._windows), -1)
         sources, tokens, positions, *slots = per_token

@@ -50,7 +50,7 @@ class Engine:
         self.ready = Ready(
             max_model_len=limits.max_model_len,
             vocab_size=model.vocab_size,
-            max_num_seqs=limits.max_num_seqs,
+            max_num_seqs=limits.max_running,
             num_pages=max(num_pages.values()),
             page_size=limits.page_size,
             device=device.type,

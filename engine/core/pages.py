@@ -4,91 +4,40 @@ The device runs steps in order and every scheduled step is run. So a page may be
 offered to other sequences, as soon as the step that last reads or writes it is scheduled.
 """
 
-import hashlib
-from array import array
-from collections import OrderedDict
 from collections.abc import Mapping
 
+from nibble.engine.core.pool import Pool
 from nibble.engine.core.sequence import Sequence
+from nibble.engine.core.states import States
 from nibble.engine.core.step import Limits, Step
 
 
-class PagePool:
-    """One layer group's pages. A page with a key outlives its users, until the room is needed."""
-
-    def __init__(self, size: int, window: int | None) -> None:
-        self.size, self.window = size, window
-        self.by_key: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
-        self._users: dict[int, int] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()  # with a key; the longest unused first
-        self._blank: list[int] = []
-        self._num_touched = 0  # the pages from here on have never been used
-
-    @property
-    def num_free(self) -> int:
-        return self.size - len(self._users)
-
-    def take(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
-        elif self._num_touched < self.size:
-            page = self._num_touched
-            self._num_touched += 1
-        else:
-            page, _ = self._idle.popitem(last=False)
-            self.forget(page)
-        self._users[page] = 1
-        return page
-
-    def share(self, page: int) -> None:
-        self._idle.pop(page, None)
-        self._users[page] = self._users.get(page, 0) + 1
-
-    def release(self, page: int) -> None:
-        if others := self._users.pop(page) - 1:
-            self._users[page] = others
-        elif page in self._keys:
-            self._idle[page] = None
-        else:
-            self._blank.append(page)
-
-    def publish(self, page: int, key: bytes) -> None:
-        if key not in self.by_key:
-            self.by_key[key], self._keys[page] = page, key
-
-    def forget(self, page: int) -> None:
-        if page in self._keys:
-            del self.by_key[self._keys.pop(page)]
-
-    def forget_all(self) -> None:
-        self._blank += self._idle
-        self._idle.clear()
-        self._keys.clear()
-        self.by_key.clear()
-
-
 class PagedCache:
-    """Gives sequences their pages in every group, and notes the changes in a step."""
+    """Gives sequences their pages in every group, and notes the changes in a step.
+
+    If the model has recurrent layers, a sequence comes and goes in `states` too.
+    """
 
     def __init__(
         self, limits: Limits, num_pages: Mapping[int | None, int], prefix_caching: bool
     ) -> None:
-        self.pools = [PagePool(size, window) for window, size in num_pages.items()]
+        self.pools = [Pool(size, window) for window, size in num_pages.items()]
+        self.states = States(limits, prefix_caching) if limits.num_slots else None
+        self.all_pools = [*self.pools, self.states.pool] if self.states else self.pools
         self._limits, self._prefix_caching = limits, prefix_caching
 
     @property
     def usage(self) -> float:
-        return max(1 - pool.num_free / pool.size for pool in self.pools)
+        return max(1 - pool.num_free / pool.size for pool in self.all_pools)
 
     def could_hold(self, length: int) -> bool:
         return all(self._limits.peak_pages(length, pool.window) <= pool.size for pool in self.pools)
 
-    def admit(self, seq: Sequence, row: int, max_cached: int, step: Step) -> bool:
+    def admit(self, seq: Sequence, row: int, step: Step) -> bool:
         """Start `seq` on its longest cached prefix, if there is room for all its known tokens."""
-        num_hits = self._count_hits(seq, max_cached // self._limits.page_size)
+        num_hits, num_seen = self._count_hits(seq, seq.max_cached // self._limits.page_size)
         num_cached = num_hits * self._limits.page_size
-        fits = True
+        fits = not self.states or self.states.pool.num_free > 0
         for pool in self.pools:
             first = self._first_page(pool, num_cached)
             held = {index: pool.by_key[seq.keys[index]] for index in range(first, num_hits)}
@@ -106,6 +55,8 @@ class PagedCache:
         seq.num_pages = seq.num_published = num_hits
         for group, held in enumerate(seq.pages):
             self._note(step, group, row, held)
+        if self.states:
+            self.states.admit(seq, num_seen * self._limits.page_size)
         return True
 
     def extend(self, seq: Sequence, length: int, step: Step) -> bool:
@@ -129,6 +80,8 @@ class PagedCache:
     def release(self, seq: Sequence, spoiled: bool = False) -> None:
         """Give up all pages. Those of a `spoiled` sequence may hold NaN, and are not kept."""
         self._publish(seq, seq.num_computed)
+        if self.states:
+            self.states.release(seq, spoiled)
         for pool, held in zip(self.pools, seq.pages, strict=True):
             for page in reversed(held.values()):  # so that a prefix is evicted from its end
                 if spoiled:
@@ -138,7 +91,7 @@ class PagedCache:
         seq.num_computed = seq.num_pages = seq.num_published = seq.settled_len = 0
 
     def forget_prefixes(self) -> None:
-        for pool in self.pools:
+        for pool in self.all_pools:
             pool.forget_all()
 
     def _note(self, step: Step, group: int, row: int, pages: dict[int, int]) -> None:
@@ -146,7 +99,7 @@ class PagedCache:
         step.table_cells += [start + index for index in pages]
         step.table_pages += pages.values()
 
-    def _first_page(self, pool: PagePool, position: int) -> int:
+    def _first_page(self, pool: Pool, position: int) -> int:
         """The first page that the token at `position` reads."""
         if pool.window is None:
             return 0
@@ -163,36 +116,33 @@ class PagedCache:
         end = min(length, len(seq.tokens)) // self._limits.page_size
         if not self._prefix_caching or end <= seq.num_published:
             return
-        self._extend_keys(seq, end)
+        seq.extend_keys(end, self._limits.page_size)
         for pool, held in zip(self.pools, seq.pages, strict=True):
             for index in range(seq.num_published, end):
                 if index in held:
                     pool.publish(held[index], seq.keys[index])
         seq.num_published = end
 
-    def _count_hits(self, seq: Sequence, most: int) -> int:
-        """The longest prefix, in pages, after which every group has all that a token reads."""
+    def _count_hits(self, seq: Sequence, most: int) -> tuple[int, int]:
+        """The longest prefix, in pages, after which every layer has all that a token reads.
+
+        Also the longest that lacks nothing but a recurrent state.
+        """
         if not self._prefix_caching:
-            return 0
-        self._extend_keys(seq, most)
+            return 0, 0
+        seq.extend_keys(most, self._limits.page_size)
         runs = [0] * len(self.pools)  # for each group, where its run of cached pages begins
-        best = 0
+        best = seen = 0
         for end, key in enumerate(seq.keys[:most], 1):
             usable = True
             for group, pool in enumerate(self.pools):
                 if key not in pool.by_key:
                     if pool.window is None:
-                        return best
+                        return best, seen
                     runs[group] = end
                 usable &= runs[group] <= self._first_page(pool, end * self._limits.page_size)
             if usable:
-                best = end
-        return best
-
-    def _extend_keys(self, seq: Sequence, count: int) -> None:
-        """A key is a SHA-256 chain over the salt and every token so far: none can be forged."""
-        size = self._limits.page_size
-        for index in range(len(seq.keys), count):
-            parent = seq.keys[-1] if index else hashlib.sha256(ascii(seq.salt).encode()).digest()
-            tokens = array("i", seq.tokens[index * size : (index + 1) * size])
-            seq.keys.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+                seen = end
+                if not self.states or key in self.states.pool.by_key:
+                    best = end
+        return best, seen

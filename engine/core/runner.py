@@ -18,6 +18,7 @@ from nibble.engine.layers.decoder import Model
 from nibble.engine.protocol import TokenLogprobs
 from nibble.engine.sampling import logprobs
 from nibble.engine.sampling.sampler import Sampler
+from nibble.kernels.specs import CacheSpec, StateSpec
 
 SCORED_AT_ONCE = 128  # a prompt's logits are made in pieces: whole, they would take gigabytes
 
@@ -58,7 +59,7 @@ class Runner:
         self.shapes, self.graphs = Shapes(limits, padded), Graphs()
         dtype = model.backend.dtype
         self.caches = [
-            _zeros(spec.shape(num_pages[spec.window], limits.page_size), dtype, self.device)
+            _zeros(*_layout(spec, limits, num_pages, dtype), self.device)
             for spec in model.cache_specs
         ]
         self._inputs = Inputs(limits, list(num_pages), self.device)
@@ -151,6 +152,17 @@ class Runner:
 
 def _unpack(gathered: Gathered) -> Iterator[TokenLogprobs]:
     return map(TokenLogprobs, *(part.tolist() for part in gathered))
+
+
+def _layout(
+    spec: CacheSpec | StateSpec,
+    limits: Limits,
+    num_pages: Mapping[int | None, int],
+    dtype: torch.dtype,
+) -> tuple[tuple[int, ...], torch.dtype]:
+    if isinstance(spec, StateSpec):
+        return spec.shape(limits.num_slots), torch.float32
+    return spec.shape(num_pages[spec.window], limits.page_size), spec.dtype or dtype
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -26,6 +26,7 @@ class Plan:
     drawing: list[Sequence] = field(default_factory=list)
     scored: list[Sequence] = field(default_factory=list)
     withdrawn: set[int] = field(default_factory=set)  # draws whose results are void
+    full: bool = False  # the budget has cut a chunk short
 
 
 class Scheduler:
@@ -39,7 +40,7 @@ class Scheduler:
         self._limits = limits
         self._running: list[Sequence] = []  # both by priority, then by arrival
         self._waiting: list[Sequence] = []
-        self._free_rows = list(reversed(range(limits.max_num_seqs)))
+        self._free_rows = list(reversed(range(limits.max_running)))
         self._arrivals = itertools.count()
         self._blocked: tuple[Sequence, list[int]] | None = None  # and the free pages it met
         self._num_preemptions = self._num_queries = self._num_hits = 0
@@ -85,7 +86,10 @@ class Scheduler:
         plan.withdrawn.add(draw)
         seq.settled_len = max(seq.settled_len, seq.num_computed)  # that token has its page
         seq.num_known -= 1
-        seq.num_computed -= 1
+        if not self.cache.states:
+            seq.num_computed -= 1
+        elif not self.cache.states.rewind(seq):
+            self._preempt(seq)
 
     def update(self, plan: Plan, result: Result) -> None:
         step = plan.step
@@ -127,29 +131,42 @@ class Scheduler:
             count = seq.num_known - seq.num_computed
             if count > 1:  # a prompt leaves one token of the budget to each sequence behind it
                 spoken_for = len(step.tokens) + len(running) - index - 1
-                count = min(count, budget - spoken_for)
+                count = self._chunk_size(plan, seq, budget - spoken_for)
             length = seq.num_computed + count
             while length > seq.settled_len and not self.cache.extend(seq, length, step):
                 roomy = False
-                if self._preempt_last() is seq:
+                self._preempt(last := running[-1])
+                if last is seq:
                     return False
             self._add_chunk(plan, seq, length)
         return roomy
 
-    def _preempt_last(self) -> Sequence:
-        seq = self._running[-1]
+    def _chunk_size(self, plan: Plan, seq: Sequence, room: int) -> int:
+        end = next((stop for stop in seq.stops if stop > seq.num_computed), seq.num_known)
+        wanted = end - seq.num_computed
+        if wanted <= room:
+            return wanted
+        plan.full = True
+        return self.cache.states.trim(seq, room) if self.cache.states else room
+
+    def _preempt(self, seq: Sequence) -> None:
         self._vacate(seq)
         bisect.insort(self._waiting, seq, key=_order)
         self._num_preemptions += 1
-        return seq
 
     def _admit_waiting(self, plan: Plan, budget: int) -> None:
-        step = plan.step
-        while self._waiting and self._free_rows and len(step.tokens) < budget:
-            seq = self._waiting[0]
+        step, states = plan.step, self.cache.states
+        passed = 0  # these will do better in a later step, and a row is kept for each
+        while passed < min(len(self._waiting), len(self._free_rows)):
+            seq = self._waiting[passed]
+            if plan.full or len(step.tokens) >= budget:
+                return
+            if seq.paused or (states and states.is_coming(seq)):
+                passed += 1
+                continue
             if not self._take_pages(seq, step):
                 return
-            del self._waiting[0]
+            del self._waiting[passed]
             bisect.insort(self._running, seq, key=_order)
             prompt, output = seq.tokens[: seq.prompt_len], seq.tokens[seq.prompt_len :]
             step.admissions.append(Admission(self._free_rows.pop(), seq.sampling, prompt, output))
@@ -158,19 +175,17 @@ class Scheduler:
                 self._report.started[seq.id] = seq.num_computed
                 self._num_queries += seq.prompt_len
                 self._num_hits += seq.num_computed
-            length = min(seq.num_known, seq.num_computed + budget - len(step.tokens))
+            length = seq.num_computed + self._chunk_size(plan, seq, budget - len(step.tokens))
             extended = self.cache.extend(seq, length, step)
             assert extended
             self._add_chunk(plan, seq, length)
 
     def _take_pages(self, seq: Sequence, step: Step) -> bool:
-        free = [pool.num_free for pool in self.cache.pools]
+        free = [pool.num_free for pool in self.cache.all_pools]
         # Looking up a long prompt is slow, so one that did not fit waits until there is more room.
         if self._blocked and self._blocked[0] is seq and all(map(le, free, self._blocked[1])):
             return False
-        # The last token is always computed, for its logits; so is each that is yet to be scored.
-        max_cached = seq.num_scored if seq.num_scored < seq.num_to_score else seq.num_known - 1
-        admitted = self.cache.admit(seq, self._free_rows[-1], max_cached, step)
+        admitted = self.cache.admit(seq, self._free_rows[-1], step)
         self._blocked = None if admitted else (seq, free)
         return admitted
 
@@ -179,6 +194,8 @@ class Scheduler:
         assert seq.row is not None
         if seq.num_scored < seq.num_to_score:
             self._add_scoring(plan, seq, min(length, seq.num_to_score))
+        if self.cache.states:
+            self.cache.states.advance(seq, step)
         step.tokens += seq.tokens[start:length]
         if length > len(seq.tokens):
             step.tokens.append(~seq.draw)

@@ -1,5 +1,7 @@
 """A request's progress."""
 
+import hashlib
+from array import array
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
@@ -60,3 +62,22 @@ class Sequence:
         self.keys: list[bytes] = []  # of its whole pages, as far as they have been needed
         self.num_published = 0  # pages offered to the prefix cache
         self.settled_len = 0  # up to this length its pages need no attention
+
+        # Kept by the cache, if the model has recurrent layers
+        self.source = self.target = -1  # the slots that its last chunk read and wrote
+        self.chunk_start = 0  # the length that the source stands for
+        self.stops: list[int] = []  # the lengths ahead at which it is to save a state, in order
+        self.last_kept = 0  # the length of its newest saved state that is meant to stay
+        self.trailing: bytes | None = None  # the key of one that its next will replace
+
+    @property
+    def max_cached(self) -> int:
+        """The last token is always computed, for its logits; so is each yet to be scored."""
+        return self.num_scored if self.num_scored < self.num_to_score else self.num_known - 1
+
+    def extend_keys(self, count: int, page_size: int) -> None:
+        """A key is a SHA-256 chain over the salt and every token so far: none can be forged."""
+        for index in range(len(self.keys), count):
+            parent = self.keys[-1] if index else hashlib.sha256(ascii(self.salt).encode()).digest()
+            tokens = array("i", self.tokens[index * page_size : (index + 1) * page_size])
+            self.keys.append(hashlib.sha256(parent + tokens.tobytes()).digest())

@@ -7,7 +7,8 @@ from nibble.engine.core.step import Limits, Step
 
 # Each bucket costs start-up a warm-up pass and a capture; each padding token costs a step little.
 _DECODE_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448)
-_MIXED_BUCKETS = (16, 32, 64, 128, 192, 256, 320, 384, 512)
+# Launched from Python, a step of 48 layers takes the host longer than 2048 tokens take an H100.
+_MIXED_BUCKETS = (16, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 896, *range(1024, 2049, 256))
 
 
 class Shape(NamedTuple):
@@ -29,7 +30,9 @@ class Shapes:
         self._max_tokens = round_up(limits.max_num_batched_tokens, 16)
         buckets = [*_DECODE_BUCKETS, *range(512, self._max_seqs, 128)]
         self.draw_buckets = [n for n in buckets if n < self._max_seqs] + [self._max_seqs]
-        self._mixed_buckets = sorted({min(n, self._max_tokens) for n in _MIXED_BUCKETS})
+        # While prompts wait beside streams, every step is as large as its budget, and fits exactly.
+        buckets = [*_MIXED_BUCKETS, round_up(limits.max_tokens_beside_streams or 1, 16)]
+        self._mixed_buckets = sorted({min(n, self._max_tokens) for n in buckets})
 
     def of(self, step: Step) -> Shape:
         num_tokens, num_seqs = len(step.tokens), len(step.rows)

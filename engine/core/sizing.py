@@ -1,9 +1,9 @@
-"""How many sequences, tokens and pages the engine works with."""
+"""How many sequences, tokens, pages and recurrent states the engine works with."""
 
 import bisect
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,18 +11,22 @@ import psutil
 import torch
 
 from nibble.engine.config import EngineConfig
+from nibble.engine.core.shapes import Shapes
 from nibble.engine.core.step import Limits
 from nibble.engine.errors import ConfigError
 from nibble.engine.parallel.control import Control
-from nibble.kernels.specs import CacheSpec
+from nibble.kernels.specs import CacheSpec, StateSpec
 
 logger = logging.getLogger(__name__)
 
 GIB = 1 << 30
 CPU_CACHE_BYTES = 2 * GIB  # for all ranks together
-GPU_RESERVE_BYTES = GIB  # for what a profiling pass does not show: the driver, graphs, NCCL
+GPU_RESERVE_BYTES = GIB  # for what a profiling pass does not show: the driver, NCCL
 MAX_CACHED_TOKENS = 1 << 22  # a small model need not fill a card with old prefixes
+MIN_USEFUL_SLOTS = 256  # one user with few streams still has many conversations
 HOST_RESERVE_BYTES = 8 * GIB  # of unified memory, and at most an eighth of it
+
+Specs = Sequence[CacheSpec | StateSpec]
 
 
 @dataclass(frozen=True)
@@ -71,12 +75,77 @@ def gpu_budget(device: torch.device, utilization: float, step_bytes: int, contro
     return memory.room(utilization, torch.cuda.memory_reserved(device), step_bytes, sharers)
 
 
-def page_bytes(specs: Iterable[CacheSpec], dtype: torch.dtype, page_size: int) -> Counter:
+def graph_bytes(config: EngineConfig, limits: Limits, step_bytes: int) -> int:
+    """CUDA graphs have memory of their own: about the largest one's share of the largest step."""
+    if config.enforce_eager:
+        return 0
+    shapes = Shapes(limits, padded=True)
+    return step_bytes * max(shapes.small()).num_tokens // shapes.large()[-1].num_tokens
+
+
+def page_bytes(specs: Specs, dtype: torch.dtype, page_size: int) -> Counter:
     """For each group by its window, in an order that all ranks share: one page in all layers."""
     sizes: Counter = Counter()
     for spec in specs:
-        sizes[spec.window] += spec.token_bytes(dtype) * page_size
-    return sizes
+        if isinstance(spec, CacheSpec):
+            sizes[spec.window] += spec.token_bytes(dtype) * page_size
+    # Without attention, pages hold nothing, but their keys still show where prompts part.
+    return sizes or Counter({None: 0})
+
+
+def slot_bytes(specs: Specs) -> int | None:
+    """One sequence's state in all recurrent layers; None if the model has none."""
+    sizes = [spec.slot_bytes for spec in specs if isinstance(spec, StateSpec)]
+    return sum(sizes) if sizes else None
+
+
+def affordable_slots(
+    config: EngineConfig, limits: Limits, sizes: Counter, slot: int, budget: int
+) -> int:
+    """States take up to half of the budget, or what pages cannot use. What the user set counts."""
+    seqs, cost = limits.max_num_seqs, partial(_cost, config, limits, sizes)
+    # Without a prefix cache, a few more than the sequences need still serve those with grammars.
+    useful = max(4 * seqs, MIN_USEFUL_SLOTS) if config.enable_prefix_caching else seqs * 9 // 8 + 2
+    if not slot:
+        return useful
+    fixed = config.num_gpu_blocks_override
+    context = cost(fixed or _context_pages(limits, sizes))
+    share = max(budget // 2, budget - cost(fixed or _useful_pages(config, limits)))
+    if config.max_num_seqs:
+        running = (seqs + seqs // 3 * config.enable_prefix_caching) * slot
+        share = max(share, min(running, budget - min(context, budget // 4)))
+    if config.max_model_len or fixed:
+        share = min(share, budget - context)
+    return max(1, min(useful, share // slot))
+
+
+def with_slots(config: EngineConfig, limits: Limits, count: int) -> Limits:
+    """Running sequences leave a quarter of the slots to the prefix cache."""
+    spare = count // 4 if config.enable_prefix_caching else 0
+    return replace(limits, num_slots=count, num_spare_slots=spare)
+
+
+def plan_states(
+    config: EngineConfig, limits: Limits, sizes: Counter, slot: int, budget: int, control: Control
+) -> Limits:
+    """The limits, with as many slots as every rank can afford."""
+    if not control.minimum(int(slot <= budget)):
+        raise ConfigError(
+            f"One sequence's recurrent state needs {max(control.exchange(slot)) / GIB:.3g} GiB, "
+            f"which is more than is left for the cache. To make room, {_more_bytes(config)}."
+        )
+    count = control.minimum(affordable_slots(config, limits, sizes, slot, budget))
+    limits = with_slots(config, limits, count)
+    expected = limits.max_num_seqs if config.max_num_seqs else limits.max_num_seqs // 8
+    if limits.max_running < expected and control.rank == 0:
+        logger.warning(
+            "There is room for %d recurrent states, so only %d sequences run at once. "
+            "For more, %s.",
+            count,
+            limits.max_running,
+            _more_bytes(config),
+        )
+    return limits
 
 
 def plan_cache(
@@ -91,7 +160,7 @@ def plan_cache(
     if all(limits.peak_pages(length, window) <= pages for window, pages in split(count).items()):
         return limits, split(count)
     room = count * limits.page_size
-    needed = max(limits.peak_pages(length, window) for window in sizes)
+    needed = _context_pages(limits, sizes)
     problem = (
         f"The KV cache holds {room} tokens in {cost(count) / GIB:.3g} GiB, "
         f"and a context of {length} needs {cost(needed) / GIB:.3g} GiB"
@@ -109,12 +178,19 @@ def plan_cache(
 
 def affordable_pages(config: EngineConfig, limits: Limits, sizes: Counter, budget: int) -> int:
     """The pages of full attention that the budget pays for, up to as many as can be used."""
-    useful = limits.max_num_seqs * limits.pages(limits.max_model_len)
+    cost = partial(_cost, config, limits, sizes)
+    return bisect.bisect_right(range(1, _useful_pages(config, limits) + 1), budget, key=cost)
+
+
+def _context_pages(limits: Limits, sizes: Counter) -> int:
+    return max(limits.peak_pages(limits.max_model_len, window) for window in sizes)
+
+
+def _useful_pages(config: EngineConfig, limits: Limits) -> int:
+    useful = limits.max_running * limits.pages(limits.max_model_len)
     if config.enable_prefix_caching:
         useful = max(useful, limits.pages(MAX_CACHED_TOKENS))
-    useful = min(useful, (2**31 - 1) // limits.page_size)  # slots are int32
-    cost = partial(_cost, config, limits, sizes)
-    return bisect.bisect_right(range(1, useful + 1), budget, key=cost)
+    return min(useful, (2**31 - 1) // limits.page_size)  # a token's place in them is an int32
 
 
 def _split(
@@ -142,6 +218,10 @@ def _group_pages(count: int, window: int | None, limits: Limits, prefix_caching:
 def _more_room(config: EngineConfig) -> str:
     if config.num_gpu_blocks_override:
         return "raise --num-gpu-blocks-override"
+    return _more_bytes(config)
+
+
+def _more_bytes(config: EngineConfig) -> str:
     if config.kv_cache_memory_bytes:
         return "raise --kv-cache-memory-bytes"
     if config.device == "cpu" or not torch.cuda.is_available():

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -28,7 +29,6 @@ def start_runner(config: EngineConfig, model: Model, ranks: Ranks, control: Cont
     backend = model.backend
     on_gpu = backend.device.type == "cuda"
     limits = sizing.choose_limits(config, model.max_positions, on_gpu)
-    sizes = sizing.page_bytes(model.cache_specs, backend.dtype, limits.page_size)
     all_triton = bool(control.minimum(int(backend.capturable)))
     capturable = all_triton and ranks.attention.capturable and ranks.experts.capturable
     # With gloo or the reference kernels, a sweep of the large shapes would take minutes.
@@ -39,33 +39,50 @@ def start_runner(config: EngineConfig, model: Model, ranks: Ranks, control: Cont
         with _timed("Compiled the kernels"):
             _compile(_probe(model, limits), sweep, largest)
     check_kernels(backend, largest, control)
-    budget = _cache_budget(config, model, limits, control)
-    limits, num_pages = sizing.plan_cache(config, limits, sizes, budget, control)
-    cache_gib = sum(sizes[window] * pages for window, pages in num_pages.items()) / sizing.GIB
-    try:
-        runner = Runner(model, limits, num_pages, padded=on_gpu)
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise ConfigError(
-            f"There is no room for a KV cache of {cache_gib:.2f} GiB. Lower whichever is set of "
-            "--kv-cache-memory-bytes, --num-gpu-blocks-override and --gpu-memory-utilization."
-        ) from error
-    logger.info(
-        "KV cache: %d tokens in %.2f GiB. Context: %d tokens. A step: %d sequences, %d tokens",
-        max(num_pages.values()) * limits.page_size,
-        cache_gib,
-        limits.max_model_len,
-        limits.max_num_seqs,
-        limits.max_num_batched_tokens,
-    )
+    runner = _allocate(config, model, limits, control)
     if on_gpu:
         graphs = capturable and not config.enforce_eager
         _warm_up(runner, sweep[::4], config.max_logprobs, graphs)
     return runner
 
 
+def _allocate(config: EngineConfig, model: Model, limits: Limits, control: Control) -> Runner:
+    """A runner with as much cache as there is room for."""
+    sizes = sizing.page_bytes(model.cache_specs, model.backend.dtype, limits.page_size)
+    slot, state_bytes = sizing.slot_bytes(model.cache_specs), 0
+    budget = config.kv_cache_memory_bytes or 0
+    if not budget and (slot is not None or not config.num_gpu_blocks_override):
+        budget = _cache_budget(config, model, limits, control)
+    if slot is not None:
+        limits = sizing.plan_states(config, limits, sizes, slot, budget, control)
+        state_bytes = limits.num_slots * slot
+    limits, num_pages = sizing.plan_cache(config, limits, sizes, budget - state_bytes, control)
+    kv_bytes = sum(sizes[window] * pages for window, pages in num_pages.items())
+    try:
+        runner = Runner(model, limits, num_pages, padded=model.backend.device.type == "cuda")
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise ConfigError(
+            f"There is no room for a KV cache of {(kv_bytes + state_bytes) / sizing.GIB:.2f} GiB. "
+            "Lower whichever is set of --kv-cache-memory-bytes, --num-gpu-blocks-override and "
+            "--gpu-memory-utilization."
+        ) from error
+    logger.info(
+        "KV cache: %d tokens in %.2f GiB. Context: %d tokens. A step: %d sequences, %d tokens",
+        max(num_pages.values()) * limits.page_size,
+        kv_bytes / sizing.GIB,
+        limits.max_model_len,
+        limits.max_running,
+        limits.max_num_batched_tokens,
+    )
+    if slot is not None:
+        logger.info("Recurrent states: %d in %.2f GiB", limits.num_slots, state_bytes / sizing.GIB)
+    return runner
+
+
 def _probe(model: Model, limits: Limits) -> Runner:
     """A runner with next to no cache."""
-    return Runner(model, limits, {spec.window: 1 for spec in model.cache_specs}, padded=True)
+    windows = sizing.page_bytes(model.cache_specs, model.backend.dtype, limits.page_size)
+    return Runner(model, replace(limits, num_slots=1), dict.fromkeys(windows, 1), padded=True)
 
 
 def _compile(runner: Runner, large: list[Shape], max_tokens: int) -> None:
@@ -78,8 +95,6 @@ def _compile(runner: Runner, large: list[Shape], max_tokens: int) -> None:
 
 
 def _cache_budget(config: EngineConfig, model: Model, limits: Limits, control: Control) -> int:
-    if config.kv_cache_memory_bytes or config.num_gpu_blocks_override:
-        return config.kv_cache_memory_bytes or 0
     device = model.backend.device
     if device.type != "cuda":
         return sizing.cpu_budget(control)
@@ -90,6 +105,7 @@ def _cache_budget(config: EngineConfig, model: Model, limits: Limits, control: C
         warmup.run_heaviest(_probe(model, limits), config.max_logprobs)
         step_bytes = torch.cuda.max_memory_reserved(device) - before
         torch.cuda.empty_cache()
+    step_bytes += sizing.graph_bytes(config, limits, step_bytes)
     return sizing.gpu_budget(device, config.gpu_memory_utilization, step_bytes, control)
 
 

@@ -15,6 +15,12 @@ class Limits:
     max_num_batched_tokens: int  # at least max_num_seqs
     page_size: int
     max_tokens_beside_streams: int | None = None  # a lower budget while any sequence is decoding
+    num_slots: int = 0  # for recurrent states, if the model has any
+    num_spare_slots: int = 0  # of those, kept for saved states however many sequences wait
+
+    @property
+    def max_running(self) -> int:
+        return min(self.max_num_seqs, self.num_slots - self.num_spare_slots or self.max_num_seqs)
 
     def pages(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
@@ -65,6 +71,9 @@ class Step:
     rows: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
+    # With recurrent layers, the slots of its state before the step (-1: zeros) and after it.
+    sources: list[int] = field(default_factory=list)
+    targets: list[int] = field(default_factory=list)
     # ~i stands for draw i of the step before, which the host has not seen yet.
     tokens: list[int] = field(default_factory=list)
     draws: list[int] = field(default_factory=list)  # the sequences that draw a token, by index

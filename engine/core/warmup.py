@@ -10,7 +10,7 @@ from nibble.engine.core.step import Admission, Masks, Scoring, Step
 from nibble.engine.protocol import Sampling
 
 # Kernels are chosen by shape alone, so one token and much padding stand for any step.
-_STEP = Step(rows=[0], counts=[1], lengths=[1], tokens=[0], draws=[0])
+_STEP = Step(rows=[0], counts=[1], lengths=[1], sources=[-1], targets=[0], tokens=[0], draws=[0])
 _SAMPLING = Sampling(1, temperature=1.0, repetition_penalty=1.1)
 
 

@@ -102,7 +102,8 @@ class _ThreadGroup(Group):
 def _cache(spec, table, backend):
     if isinstance(spec, StateSpec):  # a slot holds what an earlier sequence left there
         return torch.full(spec.shape(2 * len(table)), torch.nan, device=backend.device)
-    return torch.zeros(spec.shape(table.numel(), PAGE), dtype=backend.dtype, device=backend.device)
+    dtype = spec.dtype or backend.dtype
+    return torch.zeros(spec.shape(table.numel(), PAGE), dtype=dtype, device=backend.device)
 
 
 def _recurrence(paging, step):

@@ -95,7 +95,7 @@ def assert_greedy(model, requests, seen):
 def assert_idle(engine):
     while engine.has_work:
         engine.step()
-    assert all(pool.num_free == pool.size for pool in engine.scheduler.cache.pools)
+    assert all(pool.num_free == pool.size for pool in engine.scheduler.cache.all_pools)
 
 
 @pytest.mark.parametrize("ahead", [False, True])
@@ -111,8 +111,8 @@ def test_chunks_and_mixed_batches_give_what_one_forward_pass_gives(model, ahead)
 
 
 def test_steps_too_large_for_a_graph_give_the_same(model):
-    engine = start(model, max_num_batched_tokens=600)
-    requests = [Request(i, prompt(n, i), Sampling(4)) for i, n in enumerate([200, 201, 130])]
+    engine = start(model, max_num_batched_tokens=2200, max_num_seqs=9, num_gpu_blocks_override=150)
+    requests = [Request(i, prompt(230 + i, i), Sampling(2)) for i in range(9)]
     assert_greedy(model, requests, run(engine, requests))
 
 

@@ -85,12 +85,12 @@ def test_a_gpu_budget_keeps_to_its_share_and_to_what_is_free(monkeypatch, free, 
 def test_every_small_step_has_a_graph_that_holds_it(rows, budget):
     shapes = Shapes(Limits(4096, rows, budget, 16), padded=True)
     small, largest = set(shapes.small()), shapes.large()[-1]
-    for num_tokens in range(1, min(budget, 800) + 1):
+    for num_tokens in range(1, min(budget, 2100) + 1):
         for num_seqs in {1, min(rows, num_tokens)}:
             shape = shapes.of(Step(rows=[0] * num_seqs, tokens=[0] * num_tokens))
             assert num_tokens <= shape.num_tokens <= largest.num_tokens
             assert num_seqs <= shape.num_seqs <= rows
-            assert shape in small or num_tokens > max(512, num_seqs)
+            assert shape in small or num_tokens > max(2048, num_seqs)
 
 
 @pytest.mark.parametrize(("available", "expected"), [(100, 100 - 8 - 3), (118, 108 - 10 - 3)])
