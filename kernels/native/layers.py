@@ -10,11 +10,11 @@ from torch import Tensor
 
 from nibble.kernels.dequant.launchers import Routes
 from nibble.kernels.dequant.routes import sort_routes, sum_routes
-from nibble.kernels.native.launchers import multiply
-from nibble.kernels.native.layout import Rounded, pack, round_alike
+from nibble.kernels.native.launchers import are_few, multiply, multiply_few
+from nibble.kernels.native.layout import Packed, Rounded, pack, round_alike
 from nibble.kernels.native.rounding import round_rows
 from nibble.kernels.reference.matmul import activate
-from nibble.kernels.specs import FeedForward
+from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import QuantWeight
 
 
@@ -28,15 +28,35 @@ class Product:
         scales = self.weight.input_scale
         self.one_input_scale = scales.is_meta or bool((scales == scales[0]).all())
 
-    def round(self, x: Tensor, routes: Routes | None = None) -> Rounded:
+    def _round(self, x: Tensor, routes: Routes | None) -> Rounded:
         """Each row once, unless it is a token whose experts differ in their input scales."""
         row, scales = self.weight.form.row, self.weight.input_scale
         if routes is None or self.one_input_scale:
             return round_rows(x, row, scales)
         return round_rows(x, row, scales, routes.ids.view(len(x), -1), routes.index)
 
-    def __call__(self, x: Tensor, dtype: torch.dtype, routes: Routes | None = None) -> Tensor:
-        return multiply(self.round(x, routes), self.weight, dtype, routes)[0]
+    def __call__(
+        self,
+        x: Tensor | Rounded,
+        dtype: torch.dtype,
+        routes: Routes | None = None,
+        *,
+        activation: Activation | None = None,
+        then: Packed | None = None,
+        summed: bool = False,
+    ) -> tuple[Tensor, ...]:
+        """See `multiply_few`. Routes are left unsorted if they are few."""
+        num_rows = len(x if isinstance(x, Tensor) else x.codes)
+        if routes.order is None if routes else are_few(num_rows):
+            return multiply_few(
+                x, self.weight, dtype, routes, activation=activation, then=then, summed=summed
+            )
+        # In the product, each block of 128 rows and each of a token's experts would round again.
+        rounded = self._round(x, routes) if isinstance(x, Tensor) else x
+        out = multiply(rounded, self.weight, dtype, routes, activation=activation, then=then)
+        if routes and summed:
+            return (sum_routes(out[0], routes.ids, routes.weights, routes.index),)
+        return out
 
 
 class Linear:
@@ -51,7 +71,7 @@ class Linear:
         self.nbytes = sum(product.weight.nbytes for product in self.launches)
 
     def __call__(self, x: Tensor) -> Tensor:
-        outputs = [product(x, self.dtype) for product in self.launches]
+        outputs = [product(x, self.dtype)[0] for product in self.launches]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
 
@@ -73,19 +93,14 @@ class MLP:
         self.nbytes = sum(product.weight.nbytes for product in (*self.inner, self.down))
 
     def __call__(self, x: Tensor, routes: Routes | None = None) -> Tensor:
-        return multiply(self._inner(x, routes), self.down.weight, self.dtype, routes)[0]
+        return self.down(self._inner(x, routes), self.dtype, routes, summed=True)[0]
 
-    def _inner(self, x: Tensor, routes: Routes | None) -> Rounded:
+    def _inner(self, x: Tensor, routes: Routes | None) -> Tensor | Rounded:
         if len(self.inner) == 2:
-            gate, up = (product(x, torch.float32, routes) for product in self.inner)
-            return self.down.round(activate(gate, up, self.activation).to(self.dtype), routes)
+            gate, up = (product(x, torch.float32, routes)[0] for product in self.inner)
+            return activate(gate, up, self.activation).to(self.dtype)
         first, then = self.inner[0], self.down.weight
-        rounded = first.round(x, routes)
-        return Rounded(
-            *multiply(
-                rounded, first.weight, self.dtype, routes, activation=self.activation, then=then
-            )
-        )
+        return Rounded(*first(x, self.dtype, routes, activation=self.activation, then=then))
 
 
 class Experts:
@@ -93,7 +108,7 @@ class Experts:
         self, spec: FeedForward, held: Sequence[int], num_experts: int, dtype: torch.dtype
     ) -> None:
         self.mlp = MLP(spec, dtype)
-        self.nbytes = self.mlp.nbytes
+        self.nbytes, self.num_experts = self.mlp.nbytes, num_experts
         self.held = torch.tensor(held, dtype=torch.int32, device=spec.down.codes.device)
         self.index: Tensor | None = None
         if list(held) != list(range(num_experts)):
@@ -101,6 +116,7 @@ class Experts:
             self.index = self.held.new_tensor([places.get(e, -1) for e in range(num_experts)])
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        ids, weights = ids.contiguous(), weights.contiguous()
-        routes = Routes(ids, weights, self.index, *sort_routes(ids, self.held))
-        return sum_routes(self.mlp(x, routes), ids, weights, self.index)
+        routes = Routes(ids.contiguous(), weights.contiguous(), self.index)
+        if not are_few(len(x), ids.shape[1], self.num_experts):
+            routes.order, routes.counts = sort_routes(routes.ids, self.held)
+        return self.mlp(x, routes)

@@ -68,12 +68,13 @@ def scaled_product(
     routes = tl.where(live, places, 0) if ORDER is None else tl.load(ORDER + places, live, 0)
     rows = tl.minimum(block * 128 + tl.arange(0, 128), F.rows - 1)
     inputs = (routes // ROUTES_PER_ROW).to(tl.int64)
-    sums = _sum_over_k(
+    sums = sum_over_k(
         X + inputs * ROW.code_bytes,
         X_SCALES + inputs * ROW.scale_bytes,
         W + (expert * F.rows + rows).to(tl.int64) * ROW.code_bytes,
         W_SCALES + (expert * BLOCKS + block).to(tl.int64) * (128 * ROW.scale_bytes),
         live,
+        tl.program_id(1),
         ROW,
         T,
         EMULATE,
@@ -91,6 +92,25 @@ def scaled_product(
     y = sums * tl.load(OUTER + expert * F.outer_period + rows % F.outer_period)[:, None]
     if BIAS is not None:
         y += tl.load(BIAS + expert * F.rows + rows)[:, None]
+    at = (routes, live, expert, block)
+    store_outputs(y, at, OUT, OUT_SCALES, NEXT_INPUT_SCALE, F, NEXT_ROW, ACTIVATION, DTYPE, ARCH)
+
+
+@triton.jit
+def store_outputs(
+    y: tl.tensor,
+    at: tl.tuple,
+    OUT: tl.tensor,
+    OUT_SCALES: tl.tensor,
+    NEXT_INPUT_SCALE: tl.tensor,
+    F: tl.constexpr,
+    NEXT_ROW: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    DTYPE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """Activate y [a block's 128 rows, routes] and write it, rounded if there is a NEXT_ROW."""
+    routes, live, expert, block = at
     out = tl.trans(activate(y, F, ACTIVATION, ARCH).to(DTYPE))
     start = block * out.shape[1]
     n = start + tl.arange(0, out.shape[1])[None, :]
@@ -103,23 +123,25 @@ def scaled_product(
 
 
 @triton.jit
-def _sum_over_k(
+def sum_over_k(
     x: tl.tensor,
     x_scales: tl.tensor,
     w: tl.tensor,
     w_scales: tl.tensor,
     live: tl.tensor,
+    share: tl.tensor,
     ROW: tl.constexpr,
     T: tl.constexpr,
     EMULATE: tl.constexpr,
 ) -> tl.tensor:
-    """This program's share of K, [128 rows, tokens]. The pointers are to the rows' beginnings."""
+    """One of T.split_k shares of K, [128 rows, tokens]. The pointers are to where rows begin."""
     BYTES: tl.constexpr = T.block_k // 2
     GROUPS: tl.constexpr = T.block_k // ROW.group_size
     RAGGED: tl.constexpr = ROW.k % (T.block_k * T.split_k) != 0
+    TURNS: tl.constexpr = triton.cdiv(ROW.k, T.block_k * T.split_k)
     sums = tl.zeros((128, x.shape[0]), tl.float32)
-    for turn in range(tl.cdiv(ROW.k, T.block_k * T.split_k)):
-        step = turn * T.split_k + tl.program_id(1) if T.split_k > 1 else turn
+    for turn in range(TURNS):
+        step = share * TURNS + turn if T.split_k > 1 else turn
         at = step * BYTES + tl.arange(0, BYTES)
         a = _load(w[:, None] + at[None, :], at[None, :] < ROW.code_bytes, RAGGED)
         wanted = live[None, :] & (at[:, None] < ROW.code_bytes) if RAGGED else live[None, :]

@@ -134,6 +134,7 @@ def test_fp8_inputs_take_a_static_scale_or_their_own(size, scale):
     [
         ("nvfp4", 16, 1, torch.float32),
         ("nvfp4", 272, 130, DTYPE),
+        ("mxfp4", 1312, 5, DTYPE),
         ("mxfp4", 288, 17, DTYPE),
         ("mxfp4", 512, 40, torch.float32),
     ],
@@ -161,11 +162,11 @@ def test_zero_subnormal_and_negative_weight_scales_are_exact():
     assert got.equal(6 * weight.dequantize().T)
 
 
-@both_formats
-def test_a_long_sum_for_few_tokens_is_split_and_repeats_its_bits(kind):
-    weight, x = w4a4(kind, 40, 2080, input_scale=input_scales()), randn(2, 2080)
+@pytest.mark.parametrize(("kind", "tokens"), [("nvfp4", 2), ("mxfp4", 9)])
+def test_a_long_sum_for_few_tokens_is_split_and_repeats_its_bits(kind, tokens):
+    weight, x = w4a4(kind, 40, 2080, input_scale=input_scales()), randn(tokens, 2080)
     linear = layers.Linear([weight], [None], DTYPE)
-    assert launchers.choose_tile(linear.launches[0].weight.form, 2, 1, x.device).split_k > 1
+    assert launchers.choose_tile(linear.launches[0].weight.form, tokens, 1, x.device).split_k > 1
     expected = twins.Linear([weight], [None], torch.float32, round_activations=True)(x.float())
     assert distance(linear(x), expected) < LIMITS[DTYPE]
     assert linear(x).equal(linear(x))
@@ -175,6 +176,26 @@ def test_a_long_sum_for_few_tokens_is_split_and_repeats_its_bits(kind):
 @pytest.mark.parametrize("tokens", [1, 70])
 def test_experts_match_their_twin(kind, tokens):
     check_experts(feed_forward(kind, 5), tokens, 3, range(5), 5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "activation", "tokens", "held"),
+    [("nvfp4", "relu2", 3, range(0, 24, 2)), ("mxfp4", "clamped_swiglu", 2, range(24))],
+)
+def test_a_few_tokens_take_two_launches_of_experts(kind, activation, tokens, held, monkeypatch):
+    for name in ("sort_routes", "round_rows", "sum_routes"):
+        monkeypatch.delattr(layers, name)
+    spec = feed_forward(kind, len(held), hidden=160, width=96, activation=activation, biases=True)
+    check_experts(spec, tokens, 3, held, 24)
+
+
+def test_one_token_is_split_over_k_in_both_products_and_gets_zeros_from_absent_experts(monkeypatch):
+    monkeypatch.setattr(launchers, "num_processors", lambda device: 64)
+    spec = feed_forward("nvfp4", 2, hidden=1040, width=1040, activation="relu2", biases=True)
+    experts, (x, ids, weights) = check_experts(spec, 1, 2, [0, 2], 3)
+    assert launchers.choose_tile(experts.mlp.down.weight.form, 2, 2, x.device).split_k > 1
+    elsewhere = layers.Experts(spec, [3, 4], 5, DTYPE)
+    assert not elsewhere(x, ids, weights).any()
 
 
 def test_an_expert_that_every_token_picks_takes_several_tiles():
@@ -199,16 +220,17 @@ def test_experts_with_one_input_scale_share_their_rounded_tokens():
     assert experts.mlp.inner[0].one_input_scale
 
 
-def test_gate_and_up_may_differ_in_their_input_scales():
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_gate_and_up_may_differ_in_their_input_scales(tokens):
     spec = feed_forward("nvfp4", 3, biases=True)
     gate = replace(spec.gate, input_scale=input_scales(3))
-    check_experts(replace(spec, gate=gate), 7, 2, [0, 2, 3], 4)
+    check_experts(replace(spec, gate=gate), tokens, 2, [0, 2, 3], 4)
 
 
-@both_formats
+@pytest.mark.parametrize(("kind", "tokens"), [("nvfp4", 19), ("mxfp4", 19), ("nvfp4", 7)])
 @pytest.mark.filterwarnings("ignore:invalid value")  # the interpreter's
-def test_an_mlp_matches_its_twin_and_a_nan_stays_in_its_token(kind):
-    spec, x = feed_forward(kind, biases=True), randn(19, 96)
+def test_an_mlp_matches_its_twin_and_a_nan_stays_in_its_token(kind, tokens):
+    spec, x = feed_forward(kind, biases=True), randn(tokens, 96)
     x[0, 5] = torch.nan
     got, expected = layers.MLP(spec, DTYPE)(x), twins.MLP(spec, DTYPE, round_activations=True)(x)
     assert distance(got[1:], expected[1:]) < TWO_PRODUCTS
