@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from nibble.kernels.arrival import arrives_last
+from nibble.kernels.attention.fp8 import as_cached, as_queries, from_planes, load_units, to_planes
 from nibble.kernels.attention.heads import load_factors, load_heads, prepare
 from nibble.kernels.attention.tile import (
     absorb,
@@ -107,6 +108,7 @@ def attend_decode(
     table: tl.tensor,
     sinks: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     query_starts: tl.tensor,
     seq_lens: tl.tensor,
@@ -131,6 +133,7 @@ def attend_decode(
     """Norms and turns q and k, caches k and v, and attends, for sequences with one token.
 
     q [T, heads, width]; k, v [T, kv_heads, width]; for a latent cache `v` is the tail.
+    scales       float32 [2, kv_heads] if the cache is FP8, which is then given as bytes
     decode_rows  T if the step only decodes, and padding gives zeros. In a mixed step 0: the cache
                  is written already, and other sequences are left alone.
     results      float32 scratch: [budget, head blocks, KEPT_ROWS, main block], then a log a row.
@@ -180,6 +183,8 @@ def attend_decode(
 
     kv_head, first_row = head_block // PER_GROUP, head_block % PER_GROUP * ROWS
     cache += kv_head * G.head_stride
+    key_unit, value_unit = load_units(scales, kv_head, G)
+    scale = G.scale * key_unit
     any_cached = low <= length - 2
     last_pages = find_pages(table_row, last_tile, bounds, any_cached, KEYS, G)
     pages = find_pages(table_row, first_tile, bounds, any_cached, KEYS, G)
@@ -193,7 +198,7 @@ def attend_decode(
     second_factors = load_factors(table, turns, None, SECOND)
     first, second = load_tile(cache, last_pages, last_tile, bounds, G)
     # Not a mask of the loads: Triton would wait for the keys before it asks for the values.
-    first, second = tl.where(any_cached, first, 0.0), tl.where(any_cached, second, 0.0)
+    first, second = tl.where(any_cached, first, 0), tl.where(any_cached, second, 0)
 
     wait_for_inputs(PDL)
     places = (q + token * q_token_stride + heads.to(tl.int64) * q_head_stride)[:, None]
@@ -201,10 +206,11 @@ def attend_decode(
     raw_k = load_heads(k + token * k_token_stride + kv_head * k_head_stride + copies, live, MAIN)
     raw_v = load_heads(v + token * v_token_stride + kv_head * v_head_stride + copies, live, SECOND)
     raw_tails = load_heads(places + MAIN.width, real[:, None] & live & G.latent, SECOND)
-    queries = prepare(raw_q, q_factors, q_norm, G.eps, MAIN)
-    tails = prepare(raw_tails, second_factors, None, G.eps, SECOND)
-    new_first = prepare(raw_k, k_factors, k_norm, G.eps, MAIN)
-    new_second = prepare(raw_v, second_factors, None, G.eps, SECOND)
+    queries = as_queries(prepare(raw_q, q_factors, q_norm, G.eps, MAIN), G)
+    tails = as_queries(prepare(raw_tails, second_factors, None, G.eps, SECOND), G)
+    # The new token sees itself as later ones will, however the cache rounds it.
+    new_first = as_cached(prepare(raw_k, k_factors, k_norm, G.eps, MAIN), key_unit, G)
+    new_second = as_cached(prepare(raw_v, second_factors, None, G.eps, SECOND), value_unit, G)
     writes = (slot >= 0) & (decode_rows > 0) & (split == 0) & (first_row == 0)
     only_one = tl.arange(0, ROWS)[:, None] == 0
     store_token(cache + copies, slot, new_first, new_second, writes & only_one, G)
@@ -212,16 +218,17 @@ def attend_decode(
     own = tl.sum(queries.to(tl.float32) * new_first.to(tl.float32), 1)
     if G.tail.width > 0:
         own += tl.sum(tails.to(tl.float32) * new_second.to(tl.float32), 1)
-    own = tl.where(split == 0, own * G.scale, -float("inf"))
+    own = tl.where(split == 0, own * scale, -float("inf"))
     higher = tl.maximum(peak, own)
     share = tl.exp2(own - higher)
     peak, weight = higher, weight * tl.exp2(peak - higher) + share
-    mix = share[:, None] * (new_first if G.latent else new_second).to(tl.float32)
+    mix = to_planes(share[:, None] * (new_first if G.latent else new_second).to(tl.float32), G)
+    queries, tails = to_planes(queries, G), to_planes(tails, G)
 
     keys = last_tile * KEYS + tl.arange(0, KEYS)[None, :]
     scores = score(queries, tails, first, second, G)
     scores = tl.where((keys >= low) & (keys < length - 1), scores, -float("inf"))
-    peak, weight, mix = absorb(peak, weight, mix, scores, first, second, G)
+    peak, weight, mix = absorb(peak, weight, mix, scores, first, second, scale, queries[0].dtype, G)
     if first_tile < last_tile:
         for tile in range(first_tile, last_tile):
             older, other = load_tile(cache, pages, tile, bounds, G)
@@ -230,9 +237,11 @@ def attend_decode(
             if G.window > 0:
                 visible = tile * KEYS + tl.arange(0, KEYS)[None, :] >= low
                 scores = tl.where(visible, scores, -float("inf"))
-            peak, weight, mix = absorb(peak, weight, mix, scores, older, other, G)
+            peak, weight, mix = absorb(
+                peak, weight, mix, scores, older, other, scale, queries[0].dtype, G
+            )
     weight = tl.maximum(weight, 1e-30)  # a split may have no keys
-    mix *= (1.0 / weight)[:, None]
+    mix = from_planes(mix, G) * (value_unit / weight)[:, None]
 
     if splits == 1:
         store_heads(out, token, heads, mix, real, G)

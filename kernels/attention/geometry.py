@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from nibble.kernels.launch import KNOWN_GLUON
+from nibble.kernels.launch import KNOWN_GLUON, nvidia_arch
 from nibble.kernels.specs import Attention
 
 
@@ -22,10 +22,11 @@ class Span:
     width: int
     pairs: int = 0
     interleaved: bool = False
+    planes: int = 1  # of at least 16 channels each, for the products
 
     @property
     def block(self) -> int:
-        return max(16, _power_of_two(self.width))
+        return max(16 * self.planes, _power_of_two(self.width))
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Geometry:
     page_stride: int
     scale: float  # for exp2
     eps: float
+    fp8: bool
+    ptx: bool  # FP8 is widened by inline assembly
 
     @property
     def width(self) -> int:
@@ -67,7 +70,7 @@ class Geometry:
 
     @property
     def second(self) -> Span:
-        return self.tail if self.latent else Span(self.main.width)
+        return self.tail if self.latent else replace(self.main, pairs=0, interleaved=False)
 
     @property
     def token_elements(self) -> int:
@@ -85,20 +88,25 @@ def describe(heads: int, cache: Tensor, spec: Attention) -> Geometry:
         main, tail = Span(width - 2 * pairs), Span(2 * pairs, pairs, interleaved)
     else:
         main, tail = Span(width, pairs, interleaved), Span(0)
+    fp8 = cache.itemsize == 1
+    if fp8 and (main.width % 2 or spec.cache_scales is None):
+        raise ValueError("an FP8 cache needs scales, and heads of an even size")
     group, offset = (heads, 0) if kv_heads == 1 else (spec.group_size, spec.head_offset)
     return Geometry(
         heads=heads,
         kv_heads=kv_heads,
         group=group,
         offset=offset,
-        main=main,
-        tail=tail,
+        main=replace(main, planes=1 + fp8),
+        tail=replace(tail, planes=1 + fp8),
         latent=parts == 1,
         window=spec.window or 0,
         page_size=page_size,
         page_stride=cache.stride(0),
         scale=spec.scale * math.log2(math.e),
         eps=float(spec.norm_eps),
+        fp8=fp8,
+        ptx=fp8 and nvidia_arch(cache.device) > 0,
     )
 
 

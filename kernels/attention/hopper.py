@@ -2,8 +2,8 @@
 
 One program stays on each processor. Its loader warps claim jobs, each 128 rows of one sequence and
 KV head, and copy queries, keys and values into rings in shared memory, running on into the next
-job. Two groups of warps take 64 rows each, and do a tile's softmax while the tensor cores multiply
-the tile before it by its values.
+job. They widen an FP8 cache to float16 on the way. Two groups of warps take 64 rows each, and do a
+tile's softmax while the tensor cores multiply the tile before it by its values.
 
 A ring is (buffers, full, free), with a barrier of each kind for each buffer. Use number n of a ring
 of S buffers is round n // S of buffer n % S. Readers wait for that round of `full`. The loader
@@ -14,6 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
+    fence_async_shared,
     mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
@@ -64,6 +65,14 @@ def _fill(ring: gl.tuple, use: gl.tensor, pointers: gl.tensor) -> None:
     index = _wait_free(ring, use)
     async_copy.async_copy_global_to_shared(ring[0].index(index), pointers)
     async_copy.mbarrier_arrive(ring[1].index(index), increment_count=False)
+
+
+@gluon.jit
+def _fill_widened(ring: gl.tuple, use: gl.tensor, codes: gl.tensor) -> None:
+    index = _wait_free(ring, use)
+    ring[0].index(index).store(codes.to(gl.float8e4nv, bitcast=True).to(gl.float16))
+    fence_async_shared()
+    mbarrier.arrive(ring[1].index(index))  # by one thread, after a barrier
 
 
 @gluon.jit
@@ -150,8 +159,13 @@ def _load(rings: gl.tuple, inputs: gl.tuple, SEQS: gl.constexpr, G: gl.constexpr
             within = kv_head * G.head_stride + (seen & (G.page_size - 1)) * G.width
             rows = cache + pages * G.page_stride + within
             pointers = rows[:, None] + gl.arange(0, G.width, gl.SliceLayout(0, COPY))[None, :]
-            _fill(keys, use, pointers)
-            _fill(values, use, pointers + G.second_offset)
+            if G.fp8:
+                key_codes, value_codes = gl.load(pointers), gl.load(pointers + G.second_offset)
+                _fill_widened(keys, use, key_codes)
+                _fill_widened(values, use, value_codes)
+            else:
+                _fill(keys, use, pointers)
+                _fill(values, use, pointers + G.second_offset)
             use += 1
         ticket = gl.atomic_add(counter, 1, sem="relaxed")
         gl.store(counter, 0, ticket == total - 1)  # each job ends with one ticket, so this is last
@@ -176,6 +190,7 @@ def _soften(
     first_key: gl.tensor,
     positions: gl.tensor,
     reach: gl.tuple,
+    scale: gl.tensor,
     G: gl.constexpr,
 ) -> gl.tuple:
     """A tile's shares, the factor for what came before, and the new peak and weight."""
@@ -187,14 +202,19 @@ def _soften(
         if G.window > 0:
             visible &= columns > own - G.window
         scores = gl.where(visible, scores, -float("inf"))
-    higher = gl.maximum(peak, gl.max(scores, 1) * G.scale)
-    shares, fade = gl.exp2(scores * G.scale - higher[:, None]), gl.exp2(peak - higher)
+    higher = gl.maximum(peak, gl.max(scores, 1) * scale)
+    shares, fade = gl.exp2(scores * scale - higher[:, None]), gl.exp2(peak - higher)
     return shares, fade, higher, weight * fade + gl.sum(shares, 1)
 
 
 @gluon.jit
 def _attend(
-    rings: gl.tuple, out: gl.tensor, sinks: gl.tensor, half: gl.constexpr, G: gl.constexpr
+    rings: gl.tuple,
+    out: gl.tensor,
+    sinks: gl.tensor,
+    scales: gl.tensor,
+    half: gl.constexpr,
+    G: gl.constexpr,
 ) -> None:
     jobs, queries, keys, values = rings
     KEYS: gl.constexpr = keys[0].shape[1]
@@ -202,7 +222,7 @@ def _attend(
     MIX: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, G.width, 16])
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, MIX, 2)
     PER_ROW: gl.constexpr = gl.SliceLayout(1, MIX)
-    DTYPE: gl.constexpr = out.dtype.element_ty
+    DTYPE: gl.constexpr = keys[0].dtype
     unused = gl.full([HALF, KEYS], 0, gl.float32, SCORES)
 
     taken, use = 0, 0
@@ -216,12 +236,15 @@ def _attend(
         if sinks is not None:
             peak = gl.maximum(gl.load(sinks + heads).to(gl.float32) * LOG2_E, peak)
             weight += 1
+        scale = G.scale * gl.load(scales + job[4]) if G.fp8 else G.scale
         positions, first_key = job[2] + steps, reach[0] // KEYS * KEYS
 
         k = _wait_full(keys, use)
         scores = warpgroup_mma(q, keys[0].index(k).permute((1, 0)), unused, use_acc=False)
         _release(keys, k)
-        shares, fade, peak, weight = _soften(scores, peak, weight, first_key, positions, reach, G)
+        shares, fade, peak, weight = _soften(
+            scores, peak, weight, first_key, positions, reach, scale, G
+        )
         p = gl.convert_layout(shares.to(DTYPE), OPERAND)
         mix = gl.full([HALF, G.width], 0, gl.float32, MIX)
         for key in range(first_key + KEYS, reach[1] + 1, KEYS):
@@ -232,7 +255,9 @@ def _attend(
             mixing = warpgroup_mma(p, values[0].index(v), mix, is_async=True)
             scores = warpgroup_mma_wait(1, deps=[coming])
             _release(keys, k)
-            shares, fade, peak, weight = _soften(scores, peak, weight, key, positions, reach, G)
+            shares, fade, peak, weight = _soften(
+                scores, peak, weight, key, positions, reach, scale, G
+            )
             # This passes at once. Without its branch, ptxas moves the next wait above the softmax.
             _wait_full(values, use)
             # Naming p keeps its registers from being reused while the product reads them.
@@ -249,9 +274,10 @@ def _attend(
         use += 1
         taken += 1
 
-        mix *= gl.convert_layout(1.0 / weight, PER_ROW, assert_trivial=True)[:, None]
+        value_scale = gl.load(scales + G.kv_heads + job[4]) if G.fp8 else 1.0
+        mix *= gl.convert_layout(value_scale / weight, PER_ROW, assert_trivial=True)[:, None]
         out_steps, out_heads, real = _rows(job, half, COPY, G)
-        result = gl.convert_layout(mix.to(DTYPE), COPY)
+        result = gl.convert_layout(mix.to(out.dtype.element_ty), COPY)
         gl.store(_places(out, job[0] + out_steps, out_heads, G), result, real[:, None])
         job = _take_job(queries, jobs, taken)
 
@@ -270,6 +296,7 @@ def attend_prefill_hopper(
     q: gl.tensor,
     sinks: gl.tensor,
     cache: gl.tensor,
+    scales: gl.tensor,
     out: gl.tensor,
     query_starts: gl.tensor,
     seq_lens: gl.tensor,
@@ -297,17 +324,17 @@ def attend_prefill_hopper(
     rings = (
         gl.allocate_shared_memory(gl.int32, [2 * JOB_FIELDS, 1], PLAIN),
         _make_ring(q_buffers, 2, LOADERS + 1),
-        _make_ring(k_buffers, STAGES, LOADERS),
-        _make_ring(v_buffers, STAGES, LOADERS),
+        _make_ring(k_buffers, STAGES, 1 if G.fp8 else LOADERS),
+        _make_ring(v_buffers, STAGES, 1 if G.fp8 else LOADERS),
     )
     inputs = q, cache, query_starts, seq_lens, table_rows, page_table, row_stride, num_seqs, counter
     wait_for_inputs(PDL)
     gl.warp_specialize(
         [
-            (_attend, (rings, out, sinks, gl.constexpr(0), G)),
-            (_attend, (rings, out, sinks, gl.constexpr(1), G)),
+            (_attend, (rings, out, sinks, scales, gl.constexpr(0), G)),
+            (_attend, (rings, out, sinks, scales, gl.constexpr(1), G)),
             (_load, (rings, inputs, SEQS, G)),
         ],
         [4, 4],
-        [216, 72],
+        [208, 88] if G.fp8 else [216, 72],
     )

@@ -44,8 +44,12 @@ def _launch(
     q: Strided, k: Strided, v: Strided, cache: Tensor, out: Tensor, paging: Paging, spec: Attention
 ) -> None:
     geometry = describe(out.shape[1], cache, spec)
+    if geometry.fp8:
+        cache = cache.view(torch.uint8)  # Triton has no name for the type on every GPU
     if not paging.decode_only:
         prepared = out.new_empty(q[0].shape) if geometry.latent else out
+        if geometry.fp8 and out.dtype == torch.bfloat16:
+            prepared = prepared.view(torch.float16)
         _write(q, k, v, cache, prepared, out, paging, spec, geometry)
         _prefill(prepared, cache, out, paging, spec, geometry)
     _decode(q, k, v, cache, out, paging, spec, geometry)
@@ -86,6 +90,7 @@ def _write(
         spec.k_norm,
         _table(spec),
         cache,
+        spec.cache_scales,
         prepared,
         out,
         paging.positions,
@@ -105,7 +110,7 @@ def _prefill(
     num_seqs = len(paging.seq_lens)
     blocks = len(out) * geometry.group // tiles.rows + max(1, min(num_seqs, len(out) // 2))
     programs = blocks * geometry.kv_heads
-    arguments = q, spec.sinks, cache, out, *_sequences(paging), num_seqs
+    arguments = q, spec.sinks, cache, spec.cache_scales, out, *_sequences(paging), num_seqs
     constants = {"SEQS": _seqs_block(num_seqs), "G": geometry, **chained(out.device)}
     if tiles.specialized:
         from nibble.kernels.attention.hopper import attend_prefill_hopper
@@ -149,6 +154,7 @@ def _decode(
         _table(spec),
         spec.sinks,
         cache,
+        spec.cache_scales,
         out,
         *_sequences(paging),
         paging.positions,

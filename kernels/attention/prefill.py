@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from nibble.kernels.attention.fp8 import as_cached, as_queries, from_planes, load_units, to_planes
 from nibble.kernels.attention.heads import load_factors, load_heads, load_prepared, prepare
 from nibble.kernels.attention.tile import (
     absorb,
@@ -35,9 +36,8 @@ def _prepare_queries(
         heads = tl.arange(0, HEADS)[:, None] + start
         raw = load_heads(source + heads.to(tl.int64) * head_stride, heads < G.heads, SPAN)
         real = (heads < G.heads) & (channels < SPAN.width)
-        tl.store(
-            target + heads * G.width + channels, prepare(raw, factors, norm, G.eps, SPAN), real
-        )
+        queries = as_queries(prepare(raw, factors, norm, G.eps, SPAN), G)
+        tl.store(target + heads * G.width + channels, queries, real)
 
 
 @triton.jit(do_not_specialize=["positions", "slots"])
@@ -55,6 +55,7 @@ def write_cache(
     k_norm: tl.tensor,
     table: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     prepared: tl.tensor,
     out: tl.tensor,
     positions: tl.tensor,
@@ -81,6 +82,8 @@ def write_cache(
         values = v + token * v_token_stride + heads * v_head_stride
         second = load_prepared(values, real, table, turns, None, G.eps, SECOND)
         first = load_prepared(keys, real, table, turns, k_norm, G.eps, MAIN)
+        key_unit, value_unit = load_units(scales, tl.minimum(heads, G.kv_heads - 1), G)
+        first, second = as_cached(first, key_unit, G), as_cached(second, value_unit, G)
         store_token(cache + heads * G.head_stride, slot, first, second, real, G)
         source, target = q + token * q_token_stride, prepared + token * (G.heads * G.width)
         _prepare_queries(source, q_head_stride, target, table, position, q_norm, HEADS, MAIN, G)
@@ -108,6 +111,7 @@ def attend_prefill(
     q: tl.tensor,
     sinks: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     query_starts: tl.tensor,
     seq_lens: tl.tensor,
@@ -124,7 +128,7 @@ def attend_prefill(
     """Attends to the cache, for sequences with more than one token.
 
     q [T, heads, width], prepared; out [T, heads, main width], which may be q. The cache already
-    holds this step's tokens.
+    holds this step's tokens. If it is FP8, it is given as bytes, with `scales` [2, kv_heads].
 
     For one KV head, a sequence has a row for each token and query head of the group. A program
     takes ROWS of them, the latest first, since they see the most keys. The grid is an upper bound
@@ -159,12 +163,15 @@ def attend_prefill(
     bounds = low, latest
     pages = find_pages(table_row, low // KEYS, bounds, True, KEYS, G)
     peak, weight, mix = start_softmax(sinks, heads, real, G)
+    key_unit, value_unit = load_units(scales, kv_head, G)
+    scale = G.scale * key_unit
 
     wait_for_inputs(PDL)
     places = (q + (tokens.to(tl.int64) * G.heads + heads) * G.width)[:, None]
     channels, rest = tl.arange(0, G.main.block)[None, :], tl.arange(0, G.tail.block)[None, :]
     queries = tl.load(places + channels, real[:, None] & (channels < G.main.width), 0.0)
     tails = tl.load(places + G.main.width + rest, real[:, None] & (rest < G.tail.width), 0.0)
+    queries, tails = to_planes(queries, G), to_planes(tails, G)
     cache += kv_head * G.head_stride
     # One loop with a branch: loops of their own for the edges would each refill the pipeline.
     # There is always a tile; if ptxas cannot tell, it may serialize the products.
@@ -179,5 +186,7 @@ def attend_prefill(
             if G.window > 0:
                 visible &= tl.arange(0, KEYS)[None, :] > own - G.window
             scores = tl.where(visible, scores, -float("inf"))
-        peak, weight, mix = absorb(peak, weight, mix, scores, first, second, G)
-    store_heads(out, tokens, heads, mix * (1.0 / weight)[:, None], real, G)
+        peak, weight, mix = absorb(
+            peak, weight, mix, scores, first, second, scale, queries[0].dtype, G
+        )
+    store_heads(out, tokens, heads, from_planes(mix, G) * (value_unit / weight)[:, None], real, G)

@@ -1,22 +1,18 @@
 """What prefill and decoding share: the cache's layout, and the online softmax over its tiles.
 
 A cached token has two parts: key and value, or a latent's main part and its tail. The state of a
-softmax is (peak [rows], weight [rows], mix [rows, width]), in float32 and to the base 2.
+softmax is (peak [rows], weight [rows], mix [rows, width]), in float32 and to the base 2. Queries
+and `mix` are tuples of planes; see fp8.py.
 """
 
 import triton
 import triton.language as tl
 
+from nibble.kernels.attention.fp8 import narrow, to_planes, widen
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 # A finite first peak, so that a row which has seen no key yet gives no NaN.
 NO_PEAK = tl.constexpr(-1e30)
-
-
-@triton.jit
-def _addresses(
-    cache: tl.tensor, pages: tl.tensor, offsets: tl.tensor, G: tl.constexpr
-) -> tl.tensor:
-    return cache + pages.to(tl.int64) * G.page_stride + offsets * G.width
 
 
 @triton.jit
@@ -28,13 +24,14 @@ def store_token(
     real: tl.tensor,
     G: tl.constexpr,
 ) -> None:
-    """`cache` points at each row's KV head in page 0."""
-    rows = _addresses(cache, slot // G.page_size, slot % G.page_size, G)
+    """`cache` points at each row's KV head in page 0. The parts come from `as_cached`."""
+    page, offset = slot // G.page_size, slot % G.page_size
+    rows = cache + page.to(tl.int64) * G.page_stride + offset * G.width
     channels = tl.arange(0, G.main.block)[None, :]
-    tl.store(rows + channels, first, real & (channels < G.main.width))
+    tl.store(rows + channels, narrow(first, G), real & (channels < G.main.width))
     if G.second.width > 0:
         rest = tl.arange(0, G.second.block)[None, :]
-        tl.store(rows + G.second_offset + rest, second, real & (rest < G.second.width))
+        tl.store(rows + G.second_offset + rest, narrow(second, G), real & (rest < G.second.width))
 
 
 @triton.jit
@@ -61,17 +58,30 @@ def find_pages(
 
 
 @triton.jit
+def _load_part(rows: tl.tensor, SPAN: tl.constexpr, G: tl.constexpr) -> tl.tensor:
+    if G.fp8:
+        pairs = tl.arange(0, SPAN.block // 2)[None, :]
+        return tl.load(rows + pairs, pairs < SPAN.width // 2, 0)
+    else:
+        channels = tl.arange(0, SPAN.block)[None, :]
+        return tl.load(rows + channels, channels < SPAN.width, 0.0)
+
+
+@triton.jit
 def load_tile(
     cache: tl.tensor, pages: tl.tensor, tile: tl.tensor, bounds: tl.tuple, G: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     offsets = _tile_keys(tile, bounds, pages.shape[0], G) & (G.page_size - 1)
-    rows = _addresses(cache, pages, offsets, G)
-    channels = tl.arange(0, G.main.block)[None, :]
-    first = tl.load(rows + channels, channels < G.main.width, 0.0)
+    MAIN: tl.constexpr = G.main
+    SECOND: tl.constexpr = G.second
+    PACK: tl.constexpr = MAIN.planes
+    if G.fp8:
+        cache = cache.to(tl.pointer_type(tl.int16))
+    rows = cache + pages.to(tl.int64) * (G.page_stride // PACK) + offsets * (G.width // PACK)
+    first = _load_part(rows, MAIN, G)
     second = first
     if G.second.width > 0:
-        rest = tl.arange(0, G.second.block)[None, :]
-        second = tl.load(rows + G.second_offset + rest, rest < G.second.width, 0.0)
+        second = _load_part(rows + G.second_offset // PACK, SECOND, G)
     return first, second
 
 
@@ -90,16 +100,20 @@ def start_softmax(
     if sinks is not None:
         peak = tl.maximum(tl.load(sinks + heads, real, NO_PEAK).to(tl.float32) * LOG2_E, peak)
         weight = real.to(tl.float32)
-    return peak, weight, tl.full([heads.shape[0], G.main.block], 0, tl.float32)
+    return peak, weight, to_planes(tl.full([heads.shape[0], G.main.block], 0, tl.float32), G)
 
 
 @triton.jit
 def score(
-    q: tl.tensor, q_tail: tl.tensor, first: tl.tensor, second: tl.tensor, G: tl.constexpr
+    q: tl.tuple, q_tail: tl.tuple, first: tl.tensor, second: tl.tensor, G: tl.constexpr
 ) -> tl.tensor:
-    scores = tl.dot(q, tl.trans(first), input_precision="ieee")
-    if G.tail.width > 0:
-        scores = tl.dot(q_tail, tl.trans(second), scores, input_precision="ieee")
+    scores = tl.zeros([q[0].shape[0], first.shape[0]], tl.float32)
+    for plane in tl.static_range(len(q)):
+        keys = widen(first, plane, q[0].dtype, G)
+        scores = tl.dot(q[plane], tl.trans(keys), scores, input_precision="ieee")
+        if G.tail.width > 0:
+            keys = widen(second, plane, q[0].dtype, G)
+            scores = tl.dot(q_tail[plane], tl.trans(keys), scores, input_precision="ieee")
     return scores
 
 
@@ -107,19 +121,25 @@ def score(
 def absorb(
     peak: tl.tensor,
     weight: tl.tensor,
-    mix: tl.tensor,
+    mix: tl.tuple,
     scores: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
+    scale: tl.tensor,
+    DTYPE: tl.constexpr,
     G: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The state after one more tile, whose scores are not yet scaled."""
-    values = first if G.latent else second
-    higher = tl.maximum(peak, tl.max(scores, 1) * G.scale)
-    shares = tl.exp2(scores * G.scale - higher[:, None])
+    """The state after one more tile, whose scores are not yet scaled. DTYPE is the queries'."""
+    higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+    shares = tl.exp2(scores * scale - higher[:, None])
     fade = tl.exp2(peak - higher)
-    mix = tl.dot(shares.to(values.dtype), values, mix * fade[:, None], input_precision="ieee")
-    return higher, weight * fade + tl.sum(shares, 1), mix
+    mixed: tl.tuple = ()
+    for plane in tl.static_range(len(mix)):
+        values = widen(first if G.latent else second, plane, DTYPE, G)
+        mixed += (
+            tl.dot(shares.to(DTYPE), values, mix[plane] * fade[:, None], input_precision="ieee"),
+        )
+    return higher, weight * fade + tl.sum(shares, 1), mixed
 
 
 @triton.jit

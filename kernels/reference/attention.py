@@ -14,6 +14,7 @@ from nibble.kernels.specs import Attention, Paging, Rotary
 # Queries are taken in blocks, so that a long prompt's mask or scores stay small.
 MAX_SCORES = 1 << 25
 MAX_QUERIES = 256
+FP8_LARGEST = 448.0
 
 
 def attend(
@@ -38,7 +39,7 @@ def attend_latent(
     both = torch.cat([q, latent[:, None]], dim=1).float()
     if spec.rotary:
         _turn(both[..., rank:], paging.positions, spec.rotary)
-    entries = both[:, None, -1:].to(cache.dtype)
+    entries = both[:, None, -1:].to(latent.dtype)
     spec = replace(spec, group_size=q.shape[1], head_offset=0)
     out = _write_and_attend(both[:, :-1], entries, cache, paging, spec)
     return out[..., :rank].to(q.dtype).contiguous()
@@ -64,7 +65,12 @@ def _write_and_attend(
 ) -> Tensor:
     starts, page_size = paging.query_starts.tolist(), cache.shape[3]
     slots = paging.slots[: starts[-1]]
-    cache[slots // page_size, :, :, slots % page_size] = entries[: starts[-1]]
+    entries, fp8 = entries[: starts[-1]], cache.dtype if cache.itemsize == 1 else None
+    if fp8:
+        scales, largest = _fp8_range(fp8, spec, cache.shape[1])
+        entries = (entries / scales).clamp_(-largest, largest).to(fp8).view(torch.uint8)
+        cache = cache.view(torch.uint8)  # torch does not index FP8 on every device
+    cache[slots // page_size, :, :, slots % page_size] = entries
 
     out = torch.zeros_like(q)
     sequences = zip(
@@ -76,10 +82,20 @@ def _write_and_attend(
         first = _first_key(length - (end - start), spec)
         pages = paging.page_table[row, first // page_size : -(-length // page_size)]
         held = cache.index_select(0, pages).permute(1, 2, 0, 3, 4)
+        held = held.view(fp8) if fp8 else held
         held = held.to(torch.float32, memory_format=torch.contiguous_format).flatten(2, 3)
+        if fp8:
+            held *= scales[..., None]
         held = held.narrow(2, first % page_size, length - first)
         _attend_sequence(q[start:end], held, out[start:end], spec)
     return out
+
+
+def _fp8_range(dtype: torch.dtype, spec: Attention, parts: int) -> tuple[Tensor, float]:
+    """The scales [parts, kv_heads, 1] for a cache of this type, and the most that it holds."""
+    assert spec.cache_scales is not None
+    stretch = 2 if dtype == torch.float8_e4m3fnuz else 1  # its bits stand for half as much
+    return spec.cache_scales[:parts, :, None] * stretch, FP8_LARGEST / stretch
 
 
 def _first_key(position: int, spec: Attention) -> int:

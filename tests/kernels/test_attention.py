@@ -11,6 +11,7 @@ from nibble.kernels.specs import Attention, CacheSpec, Paging, Rotary
 from tests.support import DEVICE, HALF_DTYPES, ON_GPU, distance
 
 LIMITS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
+FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Layer:
     latent: bool = False
     page: int = 16
     dtype: torch.dtype = HALF_DTYPES[0]
+    fp8: torch.dtype | None = None
 
 
 LAYERS = {
@@ -39,8 +41,17 @@ LAYERS = {
     "latent": Layer(16, 1, 576, 32, interleaved=True, latent=True),
     "tiny-latent": Layer(3, 1, 32, 4, latent=True, page=8, dtype=torch.float32),
 }
+LAYERS |= {
+    "gpt-oss-fp8": replace(LAYERS["gpt-oss"], fp8=FN),
+    "cut-groups-fp8": replace(LAYERS["cut-groups"], window=70, fp8=FNUZ),
+    "latent-fp8": replace(LAYERS["latent"], dim=576 if ON_GPU else 96, fp8=FN),
+}
 if ON_GPU:  # wide tiles, which only Hopper and its like are given
     LAYERS["latent-128"] = replace(LAYERS["latent"], heads=128)
+    LAYERS["qwen3.6"] = Layer(16, 2, 256, 32, norm=True)
+    LAYERS["nemotron"] = Layer(32, 2, 128, 0)
+    LAYERS |= {f"{n}-fp8": replace(LAYERS[n], fp8=FN) for n in ("qwen", "qwen3.6", "nemotron")}
+FP8_LAYERS = [name for name in LAYERS if LAYERS[name].fp8] if ON_GPU else []
 
 
 def slow_to_interpret(*names):
@@ -55,6 +66,7 @@ def make_spec(layer, positions):
     angles = 6 * torch.rand(positions, layer.pairs, device=DEVICE)
     rotary = Rotary(torch.stack([angles.cos(), angles.sin()], 1), layer.interleaved)
     q_norm, k_norm = (1 + 0.3 * torch.randn(2, layer.dim)).to(DEVICE, layer.dtype)
+    scales = (0.01 + 0.1 * torch.rand(1 if layer.latent else 2, layer.kv_heads)).expand(2, -1)
     return Attention(
         scale=2 * layer.dim**-0.5,
         group_size=layer.group or layer.heads // layer.kv_heads,
@@ -64,6 +76,7 @@ def make_spec(layer, positions):
         q_norm=q_norm if layer.norm else None,
         k_norm=k_norm if layer.norm else None,
         sinks=3 + torch.randn(layer.heads, device=DEVICE) if layer.sinks else None,
+        cache_scales=scales.contiguous().to(DEVICE) if layer.fp8 else None,
     )
 
 
@@ -78,6 +91,7 @@ def make_step(layer, sequences, padding=0, decode_only=False):
         first = max(0, cached + 1 - layer.window) if layer.window else 0
         old, fresh = torch.arange(first, cached), torch.arange(cached, cached + new)
         entries = torch.randn(len(old), *shape[1:3], layer.dim).to(layer.dtype)
+        entries *= 10 if layer.fp8 else 1
         cache[table[row, old // layer.page], :, :, old % layer.page] = entries
         positions += fresh.tolist()
         slots += (table[row, fresh // layer.page] * layer.page + fresh % layer.page).tolist()
@@ -94,7 +108,7 @@ def make_step(layer, sequences, padding=0, decode_only=False):
     )
     projected = torch.randn(len(slots) + padding, layer.heads + 2 * layer.kv_heads, layer.dim)
     projected[len(slots) :] = torch.nan
-    return projected.to(DEVICE, layer.dtype), cache.to(DEVICE), paging
+    return projected.to(DEVICE, layer.dtype), cache.to(layer.fp8 or layer.dtype).to(DEVICE), paging
 
 
 def run(module, layer, projected, cache, paging, spec):
@@ -104,6 +118,10 @@ def run(module, layer, projected, cache, paging, spec):
     return module.attend(q, k, v, cache, paging, spec)
 
 
+def on_host(cache):
+    return cache.cpu().float()
+
+
 def assert_matches_twin(layer, sequences, **options):
     spec = make_spec(layer, max(map(sum, sequences)))
     projected, cache, paging = make_step(layer, sequences, **options)
@@ -111,12 +129,17 @@ def assert_matches_twin(layer, sequences, **options):
     expected = run(twin, layer, projected, expected_cache, paging, spec)
     out = run(paged, layer, projected, cache, paging, spec)
     assert out.dtype == expected.dtype
+    # Now and then a key lies between two FP8 values, and the last bit of its rotation decides.
+    limit, cache_limit = LIMITS[layer.dtype], LIMITS[layer.dtype] / 4
+    if layer.fp8 and layer.dtype != torch.float32:
+        limit, cache_limit = 2 * limit, 2e-3
     starts = paging.query_starts.tolist()[: len(sequences) + 1]
     for start, end in itertools.pairwise(starts):
-        assert distance(out[start:end], expected[start:end]) < LIMITS[layer.dtype]
+        assert distance(out[start:end], expected[start:end]) < limit
     assert not out[starts[-1] :].any()
+    cache, expected_cache = on_host(cache), on_host(expected_cache)
     assert torch.equal(cache.isnan(), expected_cache.isnan())
-    assert distance(cache.nan_to_num(), expected_cache.nan_to_num()) < LIMITS[layer.dtype] / 4
+    assert distance(cache.nan_to_num(), expected_cache.nan_to_num()) < cache_limit
     assert not arrival_counters(out.device).any()
 
 
@@ -131,13 +154,15 @@ def test_a_decoding_step_matches_the_twin(name):
     assert_matches_twin(LAYERS[name], sequences, padding=1, decode_only=True)
 
 
-@pytest.mark.parametrize("name", ["qwen", *slow_to_interpret("gpt-oss", "interleaved")])
+@pytest.mark.parametrize(
+    "name", ["qwen", *slow_to_interpret("gpt-oss", "interleaved"), *FP8_LAYERS]
+)
 def test_a_prompt_of_several_tiles_matches_the_twin(name):
     sequences = [(0, 700), (513, 257)] if ON_GPU else [(27, 70)]
     assert_matches_twin(LAYERS[name], sequences)
 
 
-@pytest.mark.parametrize("name", ["qwen", *slow_to_interpret("cut-groups", "latent")])
+@pytest.mark.parametrize("name", ["qwen", *slow_to_interpret("cut-groups", "latent"), *FP8_LAYERS])
 def test_long_streams_are_split_and_merged(name, monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(paged, "num_processors", lambda device: 20)
@@ -146,9 +171,10 @@ def test_long_streams_are_split_and_merged(name, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [None, FN], ids=["plain", "fp8"])
 @pytest.mark.parametrize("dim", [64, 128])
-def test_many_ragged_prompts_with_cut_groups_match_the_twin(dim):
-    layer = Layer(9, 3, dim, 16, group=5, offset=3, sinks=True, window=300, page=4)
+def test_many_ragged_prompts_with_cut_groups_match_the_twin(dim, fp8):
+    layer = Layer(9, 3, dim, 16, group=5, offset=3, sinks=True, window=300, page=4, fp8=fp8)
     sequences = [(0, 2500), (900, 2), (77, 1), (127, 130), *((n, n + 2) for n in range(0, 200, 9))]
     assert_matches_twin(layer, sequences, padding=5)
 
@@ -175,6 +201,13 @@ def test_a_rank_without_heads_gives_empty_rows(module):
     assert run(module, layer, *make_step(layer, [(2, 3)]), make_spec(layer, 5)).shape == (3, 0)
 
 
+def rounded(x, scales):
+    """x [T, heads, width], each as the nearest value that an E4M3 times its head's scale has."""
+    values = torch.arange(127, dtype=torch.uint8).view(FN).double().to(x.device)
+    nearest = torch.bucketize(x.abs() / scales[:, None], (values[1:] + values[:-1]) / 2)
+    return x.sign() * values[nearest] * scales[:, None]
+
+
 def by_definition(layer, projected, spec):
     """A whole prompt in float64, with no cache."""
     q, k, v = projected.double().split([layer.heads, layer.kv_heads, layer.kv_heads], 1)
@@ -193,6 +226,8 @@ def by_definition(layer, projected, spec):
         return x
 
     q, k = prepared(q, spec.q_norm), prepared(k, spec.k_norm)
+    if layer.fp8:
+        k, v = rounded(k, spec.cache_scales[0]), rounded(v, spec.cache_scales[1])
     owners = (torch.arange(layer.heads) + spec.head_offset) // spec.group_size
     k, v = k[:, owners], (k[..., :rank] if layer.latent else v)[:, owners]
     age = (torch.arange(count)[:, None] - torch.arange(count)).to(DEVICE)
@@ -219,6 +254,28 @@ def test_the_twin_follows_the_definition_however_a_prompt_is_cut(name, monkeypat
         )
         parts.append(run(twin, layer, projected[start:end], cache, step, spec).flatten(1))
     assert distance(torch.cat(parts), by_definition(layer, projected, spec).flatten(1)) < 1e-5
+
+
+@pytest.mark.parametrize("fp8", [FN, FNUZ], ids=["fn", "fnuz"])
+@pytest.mark.parametrize("module", [paged, twin], ids=["triton", "twin"])
+def test_fp8_rounds_to_nearest_even_saturates_and_is_read_back_exactly(module, fp8):
+    layer = replace(LAYERS["qwen"], fp8=fp8)
+    exact = torch.arange(127, dtype=torch.uint8).view(FN).float()
+    ties = (exact[1:] + exact[:-1]) / 2
+    beyond = torch.tensor([464, 480, 1e4, torch.inf, 1e-7])
+    values = torch.cat([exact, ties, ties * 0.99, ties * 1.01, beyond, torch.zeros(2)])
+    values = torch.cat([values, -values]).view(-1, layer.dim).to(layer.dtype)
+    expected = values.float().clamp(-448, 448).to(FN).float()
+    # With a window of one, a token's result is its own value.
+    spec = replace(make_spec(layer, 8), window=1, cache_scales=torch.ones(2, 1, device=DEVICE))
+    for sequences in [(0, 8)], [(0, 1)] * 8:
+        projected, cache, paging = make_step(layer, sequences, decode_only=len(sequences) > 1)
+        projected[:, -1] = values
+        out = run(module, layer, projected, cache, paging, spec)
+        assert torch.equal(out[:, : layer.dim].float().cpu(), expected)
+        slots = paging.slots.cpu()
+        held = on_host(cache)[slots // layer.page, 1, 0, slots % layer.page]
+        assert torch.equal(held * (2 if fp8 == FNUZ else 1), expected)
 
 
 @pytest.mark.parametrize("decode_only", [False, True])
