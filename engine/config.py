@@ -12,9 +12,11 @@ _CHOICES = {
     "load_format": ("auto", "safetensors", "dummy"),
     "device": ("auto", "cuda", "cpu"),
     "dtype": ("auto", "bfloat16", "float16", "float32"),
+    "kv_cache_dtype": ("auto", "fp8", "bfloat16", "float16", "float32"),
     "distributed_backend": ("auto", "nccl", "gloo"),
 }
-_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_DTYPE_ALIASES = {"half": "float16", "float": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_DTYPE_ALIASES |= dict.fromkeys(("fp8_e4m3", "float8_e4m3fn", "float8_e4m3fnuz"), "fp8")
 _RANGES = {  # every other whole number is at least 1
     "seed": (-(2**63), 2**63 - 1),
     "max_logprobs": (-1, 2**63 - 1),
@@ -46,6 +48,7 @@ class EngineConfig:
     # Arithmetic
     device: str = "auto"  # auto, cuda or cpu
     dtype: str = "auto"  # auto, bfloat16, float16 or float32
+    kv_cache_dtype: str = "auto"  # fp8; with any other, the cache has the model's dtype
     quantization: str | None = None
     moe_backend: str = "auto"
     emulate_activations: bool = False  # the reference rounds activations as the checkpoint says
@@ -74,8 +77,9 @@ class EngineConfig:
     distributed_timeout_seconds: float = 300.0
 
     def __post_init__(self) -> None:
-        dtype = str(self.dtype).removeprefix("torch.")
-        object.__setattr__(self, "dtype", _DTYPE_ALIASES.get(dtype, dtype))
+        for name in ("dtype", "kv_cache_dtype"):
+            dtype = str(getattr(self, name)).removeprefix("torch.")
+            object.__setattr__(self, name, _DTYPE_ALIASES.get(dtype, dtype))
         for option in fields(self):
             value = _plain(option.name, getattr(self, option.name), option.type)
             object.__setattr__(self, option.name, value)
@@ -133,7 +137,9 @@ def _plain_mapping(name: str, value: Any) -> dict[str, Any]:
 
 def _check_value(name: str, value: Any) -> None:
     need = None
-    if name in _CHOICES and value not in _CHOICES[name]:
+    if name == "kv_cache_dtype" and "e5m2" in value:
+        need = "fp8 (E4M3, which is as small, more exact, and runs on every GPU)"
+    elif name in _CHOICES and value not in _CHOICES[name]:
         need = f"one of {', '.join(_CHOICES[name])}"
     elif name in ("model", "master_addr") and not value.strip():
         need = "given"

@@ -111,7 +111,12 @@ class _Planner(Backend):
         device = torch.device("cuda" if present and not machine else "cpu")
         rounding = config.emulate_activations
         super().__init__(
-            device, dtype, config.moe_backend, emulate_activations=rounding, machine=machine
+            device,
+            dtype,
+            config.moe_backend,
+            emulate_activations=rounding,
+            fp8_cache=config.kv_cache_dtype == "fp8",
+            machine=machine,
         )
         self.device = META
         self.counts: Counter[Layer] = Counter()

@@ -65,10 +65,8 @@ _NO_LORA = "Nibble has no LoRA adapters. Merge the adapter into the model."
 _GENERATES = "Nibble only generates text."
 # Flag: the values that ask for what Nibble does, and why any other is refused.
 REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
-    "kv-cache-dtype": (
-        ("auto", "bfloat16", "float16"),
-        "Nibble keeps the cache in the model's dtype. Leave the flag out.",
-    ),
+    "kv-cache-dtype-skip-layers": ((), "Nibble gives all layers' caches the same type."),
+    "quantization-param-path": ((), "Nibble reads the cache's scales from the checkpoint only."),
     "enable-lora": ((), _NO_LORA),
     "lora-modules": ((), _NO_LORA),
     "task": (("auto", "generate"), _GENERATES),

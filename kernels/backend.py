@@ -75,6 +75,7 @@ class Backend:
         triton: bool | None = None,
         *,
         emulate_activations: bool = False,
+        fp8_cache: bool = False,
         failed: Mapping[str, str] | None = None,
         machine: Machine | None = None,
         checking: bool = False,
@@ -83,6 +84,9 @@ class Backend:
         self.triton = device.type == "cuda" if triton is None else triton
         self.options = Options(moe_backend, emulate_activations, aiter_switches(), failed or {})
         self.machine = machine or self._detect()
+        fnuz = self.machine.gpu.arch.name == "gfx942"
+        fp8 = torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
+        self.cache_dtype = fp8 if fp8_cache else None  # for `CacheSpec.dtype`
         self.checking, self.self_check = checking, SelfCheck(self.machine)
         self.dry = False  # Triton kernels are being compiled instead of launched
         self._choices: dict[Layer, Choice] = {}

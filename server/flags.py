@@ -123,6 +123,7 @@ def _model(parser: argparse.ArgumentParser) -> None:
     add("--moe-backend", metavar="KERNEL", help="auto, aiter, native, dequant or reference")
     add("--emulate-activations", action=BooleanOptionalAction, help="round as W4A4 cards do; slow")
     add("--dtype", help="auto, bfloat16, float16 or float32")
+    add("--kv-cache-dtype", metavar="DTYPE", help="auto (the model's), or fp8 for half the size")
     add("--device", choices=["auto", "cuda", "cpu"])
     add("--enforce-eager", action=BooleanOptionalAction, help="do not use CUDA graphs")
     add("--disable-cuda-graph", dest="enforce_eager", action="store_true", help=argparse.SUPPRESS)

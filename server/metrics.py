@@ -83,6 +83,7 @@ class Metrics(Collector):
         waiting = max(client.num_open - load.num_running, 0)
         cache = {
             "block_size": str(client.ready.page_size),
+            "cache_dtype": client.config.kv_cache_dtype,
             "num_gpu_blocks": str(client.ready.num_pages),
             "enable_prefix_caching": str(client.config.enable_prefix_caching),
             "gpu_memory_utilization": str(client.config.gpu_memory_utilization),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,24 @@ def read_recipe(folder: Path, hf_config: Json) -> Recipe:
         if own.specs and not (recipe.method == "modelopt" and recipe.specs):
             return own
     return recipe
+
+
+def declares_fp8_cache(folder: Path, hf_config: Json) -> bool:
+    """Whether the checkpoint was calibrated for one. This only informs, so it never raises."""
+    configs = [hf_config.get("quantization_config") or hf_config.get("compression_config")]
+    with suppress(CheckpointError):
+        configs.append(read_json(folder / "hf_quant_config.json"))
+    configs += [config.get("quantization") for config in configs if isinstance(config, dict)]
+    keys = "kv_cache_quant_algo", "kv_cache_scheme", "kv_cache_quant_config"
+    schemes = [config.get(key) for config in configs if isinstance(config, dict) for key in keys]
+    return any(map(_is_fp8, schemes))
+
+
+def _is_fp8(scheme: Any) -> bool:
+    """ModelOpt gives a name, compressed-tensors a type and its bits, and Quark a nest of rules."""
+    if isinstance(scheme, dict) and "num_bits" in scheme:
+        return (scheme.get("type"), scheme["num_bits"]) == ("float", 8)
+    return "fp8" in str(scheme).lower()
 
 
 def _parse(path: Path, config: Json) -> Recipe:

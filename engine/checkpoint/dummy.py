@@ -145,6 +145,9 @@ class DummyWeights:
         mean, std = _HEAD_CONSTANTS.get(name.rpartition(".")[2], (0, std))
         return _Random(self.device, self._seed(name, rows)).normal(part, std, dtype).add_(mean)
 
+    def optional(self, name: str) -> Tensor | None:
+        return None
+
     def linear(self, module: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
         return self._weight(module, self.recipe.declared(module), (), n, k, rows, columns)
 

@@ -52,6 +52,9 @@ class Weights(Protocol):
     ) -> Tensor:
         """Some rows of a tensor of `shape`, unquantized, in the model's dtype by default."""
 
+    def optional(self, name: str) -> Tensor | None:
+        """A small tensor of any shape, if the files hold it: flat, float32, and on the host."""
+
     def linear(self, module: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
         """A part of the matrix [n, k]. Columns are cut at multiples of `cut_unit`."""
 

@@ -76,6 +76,13 @@ class StoredWeights:
         self.used.add(entry.name)
         return read([entry], rows, ALL, self.device)[0].to(dtype or self.dtype)
 
+    def optional(self, name: str) -> Tensor | None:
+        if entry := self.store.entries.get(name):
+            entry.expect(FLOATS, entry.shape)
+            self.used.add(entry.name)
+            return read([entry]).flatten().float()
+        return None
+
     def linear(self, module: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
         found = self.store.module(module)
         self._use([found], _MATRIX_TENSORS)

@@ -18,7 +18,9 @@ class GroupedAttention:
         share = split_heads(heads, kv_heads, dim, self.group.size, unit)[self.group.rank]
         self.gated, num_gates = shape.gated, len(share.queries) * shape.gated
         self.head_counts = [num_gates, len(share.queries), len(share.kv), len(share.kv)]
-        self.cache_spec = CacheSpec(len(share.kv), dim, window=shape.window)
+        self.cache_spec = CacheSpec(
+            len(share.kv), dim, window=shape.window, dtype=self.backend.cache_dtype
+        )
         wide = shape.qk_norm == "all_heads"
         self.wide_norm = WideNorm(build, name, shape, share) if wide else None
         if not share.queries:
@@ -110,4 +112,5 @@ def _spec(build: Builder, name: str, shape: AttentionShape, share: HeadShare) ->
         k_norm=k_norm,
         norm_eps=build.norm_eps,
         sinks=sinks,
+        cache_scales=build.cache_scales.for_heads(name, shape.num_kv_heads, span(share.kv)),
     )

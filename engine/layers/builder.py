@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nibble.engine.checkpoint.source import Weights
+from nibble.engine.layers.cache_scales import CacheScales
 from nibble.engine.layers.shapes import Architecture, Rope
 from nibble.engine.parallel.group import Ranks
 from nibble.kernels.backend import Backend, Dense, Experts
@@ -55,6 +56,7 @@ class Builder:
         self.hidden_size, self.norm_eps = architecture.hidden_size, architecture.norm_eps
         self.norms_add_one, rope = architecture.norms_add_one, architecture.rope
         self.rotary = build_rotary(rope, backend.device) if rope.frequencies else None
+        self.cache_scales = CacheScales(weights, backend)
         self.nbytes = 0
 
     def keep(self, held: Held) -> Held:

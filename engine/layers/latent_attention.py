@@ -21,7 +21,8 @@ class LatentAttention:
         unit = build.weights.cut_unit(f"{name}.o_proj")
         plan = split_heads(shape.num_heads, 1, shape.value_dim, self.group.size, unit)
         heads = plan[self.group.rank].queries
-        self.cache_spec = CacheSpec(min(len(heads), 1), shape.kv_rank + shape.rope_dim, latent=True)
+        width, dtype = shape.kv_rank + shape.rope_dim, self.backend.cache_dtype
+        self.cache_spec = CacheSpec(min(len(heads), 1), width, latent=True, dtype=dtype)
         if not heads:
             build.weights.skip(f"{name}.")
             return
@@ -29,7 +30,10 @@ class LatentAttention:
         self._load_expansions(build, name, heads)
         k, columns = shape.num_heads * shape.value_dim, span(heads, shape.value_dim)
         self.out = build.output(f"{name}.o_proj", k, columns, shape.bias)
-        self.spec = Attention(shape.scale, group_size=shape.num_heads, rotary=build.rotary)
+        scales = build.cache_scales.for_latent(name)
+        self.spec = Attention(
+            shape.scale, shape.num_heads, rotary=build.rotary, cache_scales=scales
+        )
 
     def __call__(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         if not self.cache_spec.num_heads:

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from nibble.engine.checkpoint import hub
 from nibble.engine.checkpoint.config import read_config
+from nibble.engine.checkpoint.dialects import declares_fp8_cache
 from nibble.engine.checkpoint.source import open_weights
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
@@ -45,6 +46,7 @@ def load_model(
     dtype = choose_dtype(config.dtype, hf_config, device)
     with refusals():
         backend_options["emulate_activations"] = config.emulate_activations
+        backend_options["fp8_cache"] = config.kv_cache_dtype == "fp8"
         backend = Backend(device, dtype, config.moe_backend, triton, **backend_options)
         if not any(folder.glob("*.safetensors")):  # otherwise the experts give the fuller answer
             backend.check_wanted()
@@ -69,8 +71,33 @@ def load_model(
         )
         for line in backend.choices():
             logger.info("%s", line)
+        _log_cache_type(config, build, declares_fp8_cache(folder, hf_config))
         weights.finish()
     return model
+
+
+def _log_cache_type(config: EngineConfig, build: Builder, declares_fp8: bool) -> None:
+    scales, backend = build.cache_scales, build.backend
+    kept = str(backend.cache_dtype or backend.dtype).removeprefix("torch.")
+    if backend.cache_dtype:
+        origin = "the checkpoint's scales" if scales.num_found else "scales of 1, as none is stored"
+        logger.info("The KV cache is %s, with %s", kept, origin)
+    elif config.kv_cache_dtype not in ("auto", kept):
+        asked = config.kv_cache_dtype
+        logger.warning("--kv-cache-dtype %s is ignored: the cache follows --dtype, %s", asked, kept)
+    elif declares_fp8 and config.kv_cache_dtype == "auto":
+        gain = "halve it" if backend.dtype.itemsize == 2 else "halve it twice over"
+        logger.info(
+            "The KV cache is %s. The checkpoint declares FP8: --kv-cache-dtype fp8 would %s",
+            kept,
+            gain,
+        )
+    if scales.unusable:
+        logger.warning(
+            "%d of the KV cache's scales, such as %s, are zero, negative or not finite; 1 is used",
+            len(scales.unusable),
+            scales.unusable[0],
+        )
 
 
 def choose_dtype(asked: str, hf_config: Mapping[str, Any], device: torch.device) -> torch.dtype:

@@ -51,6 +51,8 @@ def test_every_option_of_the_engine_and_the_server_has_a_flag():
         ("m --disable-prefix-caching --disable-lora", {"enable_prefix_caching": False}),
         ("m --device-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
         ("m --kv-cache-memory-bytes 1.5G", {"kv_cache_memory_bytes": 3 * 2**29}),
+        ("m --kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "fp8"}),
+        ("m --kv-cache-dtype bf16", {"kv_cache_dtype": "bfloat16"}),
         ("m --kv-cache-dtype auto --data-parallel-size 1 -pp 1 --enable-auto-tool-choice", {}),
         (
             "m --hf-overrides.a.b=1 --hf_overrides.c_d x",
@@ -110,7 +112,8 @@ def test_vllms_short_and_dotted_tuning_flags_are_taken_too():
     [
         ("m --data-parallel-size 4", "-tp 4"),
         ("m -tp 2 --pipeline-parallel-size 2 -dp 2", "-tp 8"),
-        ("m --kv-cache-dtype fp8", "--kv-cache-dtype fp8 is not supported"),
+        ("m --kv-cache-dtype fp8_e5m2", "--kv-cache-dtype must be fp8 "),
+        ("m --kv-cache-dtype nvfp4", "--kv-cache-dtype must be one of auto, fp8"),
         ("m --enable-lora", "LoRA"),
         ("m --device-ids 2,3", "CUDA_VISIBLE_DEVICES"),
         ("m --lora-modules a=b c=d", "LoRA"),
