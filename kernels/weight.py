@@ -103,12 +103,12 @@ class QuantWeight:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._tensors().values())
+        return sum(tensor.nbytes for tensor in self.tensors().values())
 
     @property
     def kind(self) -> tuple[Any, ...]:
         """Weights of one kind and size can be stacked."""
-        dtypes = tuple((name, tensor.dtype) for name, tensor in self._tensors().items())
+        dtypes = tuple((name, tensor.dtype) for name, tensor in self.tensors().items())
         return self.scheme, self.group_size, dtypes
 
     def to(self, device: torch.device | str) -> "QuantWeight":
@@ -166,10 +166,10 @@ class QuantWeight:
         self, change: Callable[[Tensor], Tensor], names: Sequence[str] = _TENSORS
     ) -> "QuantWeight":
         """A copy with `change` applied to those of the named tensors that this weight has."""
-        changed: dict[str, Any] = {n: change(t) for n, t in self._tensors().items() if n in names}
+        changed: dict[str, Any] = {n: change(t) for n, t in self.tensors().items() if n in names}
         return replace(self, **changed)
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Tensor]:
         return {name: tensor for name in _TENSORS if (tensor := getattr(self, name)) is not None}
 
     def _values(self) -> Tensor:
@@ -204,7 +204,7 @@ def stack(weights: Sequence[QuantWeight]) -> QuantWeight:
         raise ValueError("only weights of one kind can be stacked")
     stacked: dict[str, Any] = {
         name: torch.stack([getattr(weight, name) for weight in weights])
-        for name in first._tensors()
+        for name in first.tensors()
     }
     return replace(first, **stacked)
 
