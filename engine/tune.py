@@ -9,7 +9,6 @@ from nibble.configs import tiles as tuned
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
 from nibble.engine.layers.decoder import Model
-from nibble.engine.layers.shapes import MoEShape
 from nibble.engine.models.loader import load_model
 from nibble.engine.parallel.group import Group, Ranks
 from nibble.kernels.dequant import layers
@@ -42,12 +41,11 @@ def tune(config: EngineConfig) -> None:
 
 def model_jobs(model: Model) -> Iterator[Job]:
     """The self-check holds one layer of each distinct shape."""
-    blocks = (block for layer in model.architecture.layers for block in layer)
-    top_k = next((block.router.top_k for block in blocks if isinstance(block, MoEShape)), 1)
     dtype = model.backend.dtype
     for case in model.backend.self_check.cases.values():
         if isinstance(case.layer, layers.Experts):
-            yield Job(case.layer, dtype, top_k)
+            _, ids, _ = case.probe.inputs
+            yield Job(case.layer, dtype, top_k=ids.shape[1])
         elif isinstance(case.layer, layers.Linear | layers.MLP):
             for product in case.layer.products:
                 plain = product.weight.form.format == "plain" and product.activation is None

@@ -7,16 +7,18 @@ from torch import Tensor
 
 from nibble.engine.layers.builder import Builder, Projection
 from nibble.engine.layers.shapes import PROJECTIONS, MLPShape, MoEShape, RouterShape
+from nibble.engine.layers.shared_expert import absorb
 from nibble.engine.parallel.group import Group
 from nibble.engine.parallel.plan import ExpertShare, span, split_channels, split_experts
-from nibble.kernels.backend import Dense, Experts
+from nibble.kernels.backend import Dense
 from nibble.kernels.specs import FeedForward, Router
 
 
 class MLP:
     def __init__(self, build: Builder, layer: str, shape: MLPShape) -> None:
         self.group = build.ranks.attention
-        self.share = _load_mlp(build, layer, shape, self.group)
+        spec = _read_mlp(build, layer, shape, self.group)
+        self.share = spec and build.keep(build.backend.mlp(spec))
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.group.sum(self.share(x) if self.share else torch.zeros_like(x))
@@ -27,19 +29,34 @@ class MoE:
         self.backend, self.group = build.backend, build.ranks.experts
         name = build.find([f"{layer}.{module}" for module in shape.modules])
         self.router = _load_router(build, name, shape.router)
-        share = _share_experts(build, f"{name}.experts", shape, index)
-        self.stacks = _load_experts(build, f"{name}.experts", shape, share)
-        self.latent = _load_latent(build, name, shape, share)
-        self.shared = shape.shared and _load_mlp(build, name, shape.shared, self.group)
         self.shared_gate = None
         if shape.shared_gate:
             self.shared_gate = build.matrix(f"{name}.{shape.shared_gate}", 1, build.hidden_size)[0]
+        share = _share_experts(build, f"{name}.experts", shape, index)
+        self.latent = _load_latent(build, name, shape, share)
+        stacks = _read_experts(build, f"{name}.experts", shape, share)
+        shared = shape.shared and _read_mlp(build, name, shape.shared, self.group)
+        if shared and stacks and not self.latent and (longer := absorb(stacks[0][1], shared)):
+            extra = self._pick_always(shared.up.n // longer.up.n)
+            stacks[0], shared = ([*stacks[0][0], *extra], longer), None
+        self.shared = shared and build.keep(self.backend.mlp(shared))
+        router = self.router
+        sizes = router.num_experts + router.num_shared, router.top_k + router.num_shared
+        self.stacks = [build.keep(self.backend.experts(s, held, *sizes)) for held, s in stacks]
 
     def __call__(self, x: Tensor) -> Tensor:
         out = self._routed(x) if self.stacks else torch.zeros_like(x)
         if self.shared:
             out = self.backend.add_shared(out, self.shared(x), x, self.shared_gate)
         return self.group.sum(out)
+
+    def _pick_always(self, count: int) -> range:
+        """Gives every token `count` more experts, weighed by the shared gate. Returns their ids."""
+        self.router = replace(self.router, num_shared=count)
+        if self.shared_gate is not None:
+            weight = torch.cat([self.router.weight, self.shared_gate[None]])
+            self.router = replace(self.router, weight=weight, shared_gate=True)
+        return range(self.router.num_experts, self.router.num_experts + count)
 
     def _routed(self, x: Tensor) -> Tensor:
         ids, weights = self.backend.route(x, self.router)
@@ -51,7 +68,7 @@ class MoE:
         return self.latent[1](out) if self.latent else out
 
 
-def _load_mlp(build: Builder, parent: str, shape: MLPShape, group: Group) -> Dense | None:
+def _read_mlp(build: Builder, parent: str, shape: MLPShape, group: Group) -> FeedForward | None:
     """This rank's term of the MLP's output, if it has one."""
     weights, hidden, name = build.weights, build.hidden_size, f"{parent}.{shape.module}"
     gate, up, down = (f"{name}.{projection}" for projection in PROJECTIONS)
@@ -62,7 +79,7 @@ def _load_mlp(build: Builder, parent: str, shape: MLPShape, group: Group) -> Den
     channels, whole = span(plan[group.rank]), slice(0, hidden)
     down_bias = build.bias(Projection(down, hidden, whole, shape.bias))
     gated = shape.activation.name != "relu2"
-    spec = FeedForward(
+    return FeedForward(
         gate=weights.linear(gate, shape.width, hidden, channels, whole) if gated else None,
         up=weights.linear(up, shape.width, hidden, channels, whole),
         down=weights.linear(down, hidden, shape.width, whole, channels),
@@ -71,7 +88,6 @@ def _load_mlp(build: Builder, parent: str, shape: MLPShape, group: Group) -> Den
         up_bias=build.bias(Projection(up, shape.width, channels, shape.bias)),
         down_bias=None if channels.start else down_bias,
     )
-    return build.keep(build.backend.mlp(spec))
 
 
 def _load_router(build: Builder, block: str, shape: RouterShape) -> Router:
@@ -118,7 +134,10 @@ def _load_latent(
     return build.fused([down], hidden), build.fused([up], shape.latent)
 
 
-def _load_experts(build: Builder, name: str, shape: MoEShape, share: ExpertShare) -> list[Experts]:
+def _read_experts(
+    build: Builder, name: str, shape: MoEShape, share: ExpertShare
+) -> list[tuple[list[int], FeedForward]]:
+    """Stacks of one kind, each with its experts' ids."""
     weights, count = build.weights, shape.router.num_experts
     if not share:
         weights.skip(f"{name}.")
@@ -127,9 +146,6 @@ def _load_experts(build: Builder, name: str, shape: MoEShape, share: ExpertShare
     stacks = weights.experts(
         name, shape.projections, count, hidden, shape.width, share.experts, channels
     )
-    experts = []
-    for held, spec in stacks:
-        down_bias = None if channels.start else spec.down_bias
-        spec = replace(spec, activation=shape.activation, down_bias=down_bias)
-        experts.append(build.keep(build.backend.experts(spec, held, count, shape.router.top_k)))
-    return experts
+    if channels.start:  # the rank with the first channels adds it
+        stacks = [(held, replace(spec, down_bias=None)) for held, spec in stacks]
+    return [(held, replace(spec, activation=shape.activation)) for held, spec in stacks]
