@@ -193,7 +193,7 @@ CALLING = (
         end_call="</function>\n",
         between="</tool_call>\n<tool_call>\n",
         tags=Tags("<parameter=", ">\n", "\n</parameter>\n"),
-        model_types=("nemotron_h",),
+        model_types=("nemotron_h", "qwen3_5_moe", "qwen3_5_moe_text"),
     ),
     Calling(("nemotron_json",), ("<TOOLCALL>",), "<TOOLCALL>[", "]</TOOLCALL>"),
     replace(
@@ -222,7 +222,7 @@ CALLING = (
         open="<tool_call>\n",
         close="\n</tool_call>",
         between="\n</tool_call>\n<tool_call>\n",
-        model_types=("qwen3", "qwen3_moe", "qwen2_moe"),
+        model_types=("qwen3", "qwen3_moe", "qwen3_next", "qwen2_moe"),
     ),
     Calling(
         names=("llama3_json",),
