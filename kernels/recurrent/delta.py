@@ -43,10 +43,8 @@ class Tiles:
     chunk: int  # tokens, at most 64
     scan_rows: int  # of a head's state, in one program
     scan_stages: int
-    scan_warps: int = 4
-    solve_warps: int = 4
-    step_rows: int = 32
-    step_warps: int = 4
+    step_rows: int = 8
+    solve_registers: int | None = None  # NVIDIA only: a cap, so that more programs run at once
     # The grids stop at this many programs for each processor, which then take several items each.
     # A grid for the most items that the shapes allow would mostly hold programs with nothing to do.
     solve_programs: int = 8
@@ -55,7 +53,7 @@ class Tiles:
 
 def choose_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
     if dtype == torch.float32 or geometry.key_block > 128:
-        return Tiles(16, 16, 1, step_rows=16)
+        return Tiles(16, 16, 1)
     if arch == 90:
         return Tiles(64, 64, 3)
     return Tiles(32, 32, 2)  # fits 64 KiB of shared memory
@@ -90,10 +88,10 @@ def delta_rule(
         num_tokens,
         ROWS=tiles.step_rows,
         G=geometry,
-        num_warps=tiles.step_warps,
+        num_warps=1,  # no sum then passes between warps
         **chained(v.device),
     )
-    if not recurrence.decode_only:
+    if num_tokens > 1 and not recurrence.decode_only:
         maps = _solve([q, k, a, b], recurrence, spec, geometry, tiles)
         _scan([q, k, v], maps, state, out, recurrence, geometry, tiles)
     return out
@@ -116,8 +114,8 @@ def _solve(
         num_seqs,
         CHUNK=tiles.chunk,
         G=geometry,
-        num_warps=tiles.solve_warps,
         num_stages=1,
+        **({"maxnreg": tiles.solve_registers} if tiles.solve_registers else {}),
         **chained(q.device),
     )
     return maps
@@ -144,7 +142,6 @@ def _scan(
         ROWS=tiles.scan_rows,
         STAGES=tiles.scan_stages,
         G=geometry,
-        num_warps=tiles.scan_warps,
         num_stages=1,
         **chained(out.device),
     )

@@ -85,9 +85,9 @@ def _invert(upper: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=STEP_ARGUMENTS + GATE_ARGUMENTS)
 def delta_solve(
     q: tl.tensor,
-    q_stride: int,
+    Q_STRIDE: tl.constexpr,
     k: tl.tensor,
-    k_stride: int,
+    K_STRIDE: tl.constexpr,
     a: tl.tensor,
     a_stride: int,
     b: tl.tensor,
@@ -107,32 +107,32 @@ def delta_solve(
 
     to_outputs  [T, heads, CHUNK]      how a token's surprise enters each output of its chunk
     to_state    [T, heads, key_block]  and the state after the chunk
-    gains       [T, heads, 4]          float32: the decay since the chunk began, and that times
-                                       the factors that norm the raw query and the raw key
+    gains       [T, heads, 4]          float32: the decay since the chunk began, times the raw
+                                       query's scale, the raw key's negated, and 1; then a gap
     """
-    # Every operand of the solve lies within [-1, 1], where float16 is the finer 16-bit type.
+    # The operands of the solve are about 1 at most, where float16 is the finer 16-bit type.
     FINE: tl.constexpr = tl.float32 if k.dtype.element_ty == tl.float32 else tl.float16
     head, steps, columns = tl.program_id(0), tl.arange(0, CHUNK), tl.arange(0, G.key_block)[None, :]
     channels = (head + G.offset) // G.group * G.key_dim + columns
     rate, bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
     num_chunks = _count_chunks(query_starts, num_seqs, CHUNK)
     wait_for_inputs(PDL)
-    for chunk in range(tl.program_id(1), num_chunks, tl.num_programs(1)):
+    for chunk in tl.range(tl.program_id(1), num_chunks, tl.num_programs(1), disable_licm=True):
         seq, number = _find_chunk(query_starts, num_seqs, chunk, CHUNK)
         first, end = tl.load(query_starts + seq) + number * CHUNK, tl.load(query_starts + seq + 1)
         tokens, real = first.to(tl.int64) + steps, steps < end - first
         inside = real[:, None] & (columns < G.key_dim)
-        keys = tl.load(k + tokens[:, None] * k_stride + channels, inside, 0.0)
-        queries = tl.load(q + tokens[:, None] * q_stride + channels, inside, 0.0)
+        keys = tl.load(k + tokens[:, None] * K_STRIDE + channels, inside, 0.0)
+        queries = tl.load(q + tokens[:, None] * Q_STRIDE + channels, inside, 0.0)
         gates = a + tokens * a_stride + head, b + tokens * b_stride + head
         log_decay, beta = load_gates(*gates, real, rate, bias)
         log_decay = tl.maximum(log_decay, FORGOTTEN)
         logs = tl.cumsum(log_decay)
         key_norms, query_norms = inverse_lengths(keys, G), inverse_lengths(queries, G)
         entries, since_start = tokens * G.heads + head, tl.exp(logs)
-        tl.store(gains + entries * 4, since_start, real)
-        tl.store(gains + entries * 4 + 1, since_start * query_norms * G.scale, real)
-        tl.store(gains + entries * 4 + 2, since_start * key_norms, real)
+        tl.store(gains + entries * 4, since_start * query_norms * G.scale, real)
+        tl.store(gains + entries * 4 + 1, -since_start * key_norms, real)
+        tl.store(gains + entries * 4 + 2, since_start, real)
         to_end = tl.exp(tl.sum(log_decay) - logs) * key_norms
         kept = (keys * to_end[:, None]).to(FINE)
 
@@ -152,11 +152,11 @@ def delta_solve(
 @triton.jit(do_not_specialize=STEP_ARGUMENTS)
 def delta_scan(
     q: tl.tensor,
-    q_stride: int,
+    Q_STRIDE: tl.constexpr,
     k: tl.tensor,
-    k_stride: int,
+    K_STRIDE: tl.constexpr,
     v: tl.tensor,
-    v_stride: int,
+    V_STRIDE: tl.constexpr,
     to_outputs: tl.tensor,
     to_state: tl.tensor,
     gains: tl.tensor,
@@ -176,43 +176,48 @@ def delta_scan(
     tokens, and through later ones at the grid's stride.
 
     Tokens run along the columns, so the state and the surprises are left operands, and stay in
-    registers. Tensors are as in `delta_step` and `delta_solve`.
+    registers. Tensors are as in `delta_step` and `delta_solve`. Constant strides spare the
+    registers that a tile's addresses would take.
     """
     BLOCKS: tl.constexpr = (G.value_dim + ROWS - 1) // ROWS
     DTYPE: tl.constexpr = k.dtype.element_ty
-    head, rows = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * ROWS + tl.arange(0, ROWS)
-    steps, columns = tl.arange(0, CHUNK), tl.arange(0, G.key_block)[None, :]
-    channels = (head + G.offset) // G.group * G.key_dim + columns
-    values_at, real_rows = head * G.value_dim + rows[None, :], rows[None, :] < G.value_dim
-    state += (head * G.value_dim + rows[:, None]) * G.key_dim + columns
-    real_state = (rows[:, None] < G.value_dim) & (columns < G.key_dim)
+    head, first_row = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * ROWS
+    steps, rows = tl.arange(0, CHUNK)[:, None], tl.arange(0, ROWS)
+    columns, held = tl.arange(0, G.key_block), first_row + rows < G.value_dim
+    held |= G.value_dim % ROWS == 0  # so that the compiler knows
+    key_channel, channel = (head + G.offset) // G.group * G.key_dim, head * G.value_dim + first_row
+    q, k, v, out = q + key_channel, k + key_channel, v + channel, out + channel
+    state += (channel + rows[:, None]) * G.key_dim + columns
+    real_state = held[:, None] & (columns < G.key_dim)
+    # Values enter by a product too: Triton then fetches them ahead into shared memory, and not
+    # into registers, which would spill.
+    shrink = tl.where(rows[:, None] == rows, 1 / HEADROOM, 0.0).to(DTYPE)
     num_long = _count_chunks(query_starts, num_seqs, WHOLE)
     wait_for_inputs(PDL)
-    for item in range(tl.program_id(1), num_long, tl.num_programs(1)):
+    for item in tl.range(tl.program_id(1), num_long, tl.num_programs(1), disable_licm=True):
         seq, _ = _find_chunk(query_starts, num_seqs, item, WHOLE)
         start, count, source, target = locate(query_starts, sources, targets, seq)
         memory = tl.load(state + source * G.slot_stride, real_state & (source >= 0), 0.0)
         memory *= 1 / HEADROOM
         for done in tl.range(0, count, CHUNK, num_stages=STAGES):
-            tokens, real = start + done + steps, steps < count - done
-            last = start + tl.minimum(done + CHUNK, count) - 1
-            decay = tl.load(gains + (last * G.heads + head) * 4)
-            entries = tokens * G.heads + head
-            query_gains = tl.load(gains + entries * 4 + 1, real, 0.0)[None, :]
-            key_gains = tl.load(gains + entries * 4 + 2, real, 0.0)[None, :]
-            tokens, entries, real = tokens[:, None], entries[:, None], real[:, None]
-            inside = real & (columns < G.key_dim)
-            keys = tl.load(k + tokens * k_stride + channels, inside, 0.0)
-            queries = tl.load(q + tokens * q_stride + channels, inside, 0.0)
-            values = tl.load(v + tokens * v_stride + values_at, real & real_rows, 0.0)
-            output_map = tl.load(to_outputs + entries * CHUNK + steps[None, :], real, 0.0)
-            state_map = tl.load(to_state + entries * G.key_block + columns, real, 0.0)
+            first, real = start + done, steps < count - done
+            entry, last = first * G.heads + head, tl.minimum(count - done, CHUNK) - 1
+            entries, inside = steps * G.heads, real & (columns < G.key_dim)
+            decay = tl.load(gains + (entry + last * G.heads) * 4 + 2)
+            pairs = tl.load(gains + entry * 4 + (entries * 4 + tl.arange(0, 2)), real, 0.0)
+            query_gains, key_gains = tl.split(pairs)
+            keys = tl.load(k + first * K_STRIDE + (steps * K_STRIDE + columns), inside, 0.0)
+            queries = tl.load(q + first * Q_STRIDE + (steps * Q_STRIDE + columns), inside, 0.0)
+            values = tl.load(v + first * V_STRIDE + (steps * V_STRIDE + rows), real & held, 0.0)
+            places = to_outputs + entry * CHUNK + (entries * CHUNK + tl.arange(0, CHUNK))
+            output_map = tl.load(places, real, 0.0)
+            places = to_state + entry * G.key_block + (entries * G.key_block + columns)
+            state_map = tl.load(places, real, 0.0)
 
             rounded = memory.to(DTYPE)
-            expected, recalled = _dot(rounded, keys.T), _dot(rounded, queries.T)
-            surprises = (values.T.to(tl.float32) * (1 / HEADROOM) - expected * key_gains).to(DTYPE)
-            outputs = _dot(surprises, output_map, recalled * query_gains)
+            surprises = _dot(shrink, values.T, _dot(rounded, keys.T) * key_gains).to(DTYPE)
+            outputs = _dot(surprises, output_map, _dot(rounded, queries.T) * query_gains)
             memory = _dot(surprises, state_map, memory * decay)
             outputs = (outputs * HEADROOM).to(DTYPE).T
-            tl.store(out + tokens * G.width + values_at, outputs, real & real_rows)
+            tl.store(out + first * G.width + (steps * G.width + rows), outputs, real & held)
         tl.store(state + target * G.slot_stride, memory * HEADROOM, real_state & (target >= 0))

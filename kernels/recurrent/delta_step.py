@@ -87,7 +87,6 @@ def delta_step(
         memory *= tl.exp(log_decay)
         change = (value.to(tl.float32) - tl.sum(memory * key, 1)) * beta
         memory += change[:, None] * key
-        tl.debug_barrier()  # in a small tile, several warps read the same part of the state
         tl.store(state + target * G.slot_stride + places, memory, real & (target >= 0))
         tl.store(out + token * G.width, tl.sum(memory * query, 1), real_rows)
     zero_padding(out, real_rows, first_padding, num_seqs, num_tokens, G.width)
