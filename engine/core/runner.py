@@ -1,5 +1,6 @@
 """Runs steps on one rank's device. Nothing here waits for the device but `Launched.wait`."""
 
+import copy
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -106,6 +107,14 @@ class Runner:
         for size in reversed(self.shapes.draw_buckets):
             calls[size] = partial(self._sample, size)
         self.graphs.capture(calls)
+
+    def one_of_each(self) -> "Runner":
+        """With one block of each kind, no graphs and no memory of its own."""
+        short = copy.copy(self)
+        short.model, short.graphs = self.model.one_of_each(), Graphs()
+        specs = self.model.cache_specs
+        short.caches = [self.caches[specs.index(spec)] for spec in short.model.cache_specs]
+        return short
 
     def _forward(self, shape: Shape) -> Tensor:
         hidden = self.model.forward(*self._inputs.batch(shape), self.caches)

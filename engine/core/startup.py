@@ -37,12 +37,12 @@ def start_runner(config: EngineConfig, model: Model, ranks: Ranks, control: Cont
     largest = max(shape.num_tokens for shape in Shapes(limits, padded=True).small() + sweep)
     if all_triton:
         with _timed("Compiled the kernels"):
-            _compile(_probe(model, limits), sweep, largest)
+            _compile(_probe(model.one_of_each(), limits), sweep, largest)
     check_kernels(backend, largest, control)
     runner = _allocate(config, model, limits, control)
     if on_gpu:
         graphs = capturable and not config.enforce_eager
-        _warm_up(runner, sweep[::4], config.max_logprobs, graphs)
+        _warm_up(runner, sweep, config.max_logprobs, graphs)
     return runner
 
 
@@ -111,9 +111,11 @@ def _cache_budget(config: EngineConfig, model: Model, limits: Limits, control: C
 
 def _warm_up(runner: Runner, large: list[Shape], max_logprobs: int, graphs: bool) -> None:
     small, draws = runner.shapes.small(), runner.shapes.draw_buckets
+    short = runner.one_of_each()  # it loads the same kernels, and the host is the limit here
     with side_stream(runner.device):
         with _timed("Warmed up small steps"):
-            warmup.run_shapes(runner, small, draws)
+            warmup.run_shapes(short, small, [])
+            warmup.run_shapes(runner, [min(small), max(small)], draws)
         if graphs:
             with _timed("Captured CUDA graphs"):
                 runner.capture()
@@ -121,7 +123,7 @@ def _warm_up(runner: Runner, large: list[Shape], max_logprobs: int, graphs: bool
     with _timed("Warmed up large steps"):
         # The largest first: the allocator then serves the others from the same blocks.
         warmup.run_heaviest(runner, max_logprobs)
-        warmup.run_shapes(runner, large, [])
+        warmup.run_shapes(short, large, [])
 
 
 @contextmanager

@@ -31,7 +31,11 @@ TOLERANCE, STRAY_SHARE = (0.1, 0.03) if ON_GPU else (0.002, 0.0)
 
 @pytest.fixture(scope="module", params=["qwen3_moe", "gpt_oss"])  # the second has sliding windows
 def model(request, tmp_path_factory):
-    folder = tiny_checkpoint(tmp_path_factory.mktemp(request.param), request.param)
+    return tiny_model(tmp_path_factory, request.param)
+
+
+def tiny_model(tmp_path_factory, family, **config):
+    folder = tiny_checkpoint(tmp_path_factory.mktemp(family), family, **config)
     return SimpleNamespace(folder=folder, oracle=oracle(folder))
 
 
@@ -120,6 +124,7 @@ def test_warming_up_leaves_no_trace(model):
     engine = start(model)
     shapes = engine.runner.shapes
     warmup.run_shapes(engine.runner, shapes.small(), shapes.draw_buckets)
+    warmup.run_shapes(engine.runner.one_of_each(), shapes.large(), [])
     warmup.run_heaviest(engine.runner, 20)
     requests = [Request(0, prompt(20), Sampling(12))]
     assert_greedy(model, requests, run(engine, requests))

@@ -3,133 +3,17 @@
 import random
 import subprocess
 import sys
-from collections import defaultdict
 
 import pytest
 
-from nibble.engine import wire
 from nibble.engine.core.scheduler import Scheduler
 from nibble.engine.core.step import Limits, Result
-from nibble.engine.protocol import Request, Sampling, TokenLogprobs
-
-VOCAB = 5
-BAD = 99  # after this token the logits are not finite
+from nibble.engine.protocol import Request, Sampling
+from tests.engine.core.harness import BAD, VOCAB, Harness, expected_output
 
 
-def next_token(tokens):
-    return -1 if BAD in tokens else hash(tuple(tokens)) % VOCAB
-
-
-def expected_output(request):
-    tokens = list(request.prompt_token_ids)
-    for _ in range(request.sampling.max_tokens):
-        tokens.append(next_token(tokens))
-        if tokens[-1] in request.sampling.stop_token_ids:
-            break
-    return tokens[len(request.prompt_token_ids) :]
-
-
-class FakeRunner:
-    """A slot of its cache holds all the tokens up to its own, as keys and values do in effect."""
-
-    def __init__(self, limits, num_pages, tokens_per_draw):
-        self.limits, self.num_pages, self.tokens_per_draw = limits, num_pages, tokens_per_draw
-        self.table, self.slots, self.texts, self.drawn = {}, {}, {}, []
-
-    def slot(self, group, row, position):
-        index, offset = divmod(position, self.limits.page_size)
-        cell = (group * self.limits.max_num_seqs + row) * self.limits.table_width + index
-        assert 0 <= self.table[cell] < list(self.num_pages.values())[group]
-        return group, self.table[cell], offset
-
-    def run(self, step):
-        step = wire.decode(wire.encode(step))
-        assert sum(step.counts) == len(step.tokens) <= self.limits.max_num_batched_tokens
-        assert len(set(step.rows)) == len(step.rows) and min(step.counts) > 0
-        assert len(set(step.table_cells)) == len(step.table_cells)
-        self.table.update(zip(step.table_cells, step.table_pages, strict=True))
-        for new in step.admissions:
-            self.texts[new.row] = new.prompt_ids + new.output_ids
-        tokens = iter(self.drawn[~token] if token < 0 else token for token in step.tokens)
-        chunks, written, contexts = (
-            list(zip(step.rows, step.counts, step.lengths, strict=True)),
-            {},
-            [],
-        )
-        for row, count, length in chunks:
-            self.texts[row][length - count : length] = [next(tokens) for _ in range(count)]
-            for position in range(length - count, length):
-                contexts.append(self.texts[row][: position + 1])
-                for group in range(len(self.num_pages)):
-                    assert self.slot(group, row, position) not in written
-                    written[self.slot(group, row, position)] = contexts[-1]
-        self.slots |= written
-        for row, count, length in chunks:
-            for group, window in enumerate(self.num_pages):
-                for position in range(max(0, length - count + 1 - (window or 10**9)), length):
-                    held = self.slots[self.slot(group, row, position)]
-                    assert held == self.texts[row][: position + 1]
-
-        draws = [self.draw(self.texts[step.rows[i]][: step.lengths[i]]) for i in step.draws]
-        self.drawn = [max(0, draw[0]) for draw in draws]
-        scores = [  # the "logprob" of a token is its position, and the "rank" its id
-            [TokenLogprobs(len(contexts[s.first + i]), t, [], []) for i, t in enumerate(s.targets)]
-            for s in step.scorings
-        ]
-        return Result(draws, [], scores)
-
-    def draw(self, text):
-        for _ in range(self.tokens_per_draw):
-            text = [*text, next_token(text)]
-        return text[-self.tokens_per_draw :]
-
-
-class Harness:
-    def __init__(self, pages=None, rows=4, budget=32, page_size=4, caching=True, tokens_per_draw=1):
-        limits, pages = Limits(128, rows, budget, page_size), pages or {None: 100}
-        self.scheduler = Scheduler(limits, pages, caching)
-        self.runner = FakeRunner(limits, pages, tokens_per_draw)
-        self.in_flight = None
-        self.tokens, self.cached, self.scores, self.ends = defaultdict(list), {}, {}, {}
-
-    def add(self, request_id, prompt, max_tokens=1, salt=None, priority=0, **sampling):
-        request = Request(
-            request_id, list(prompt), Sampling(max_tokens, **sampling), salt, priority
-        )
-        self.scheduler.add(request)
-        return request
-
-    def step(self, overlap=True):
-        plan = self.scheduler.schedule()
-        launched = plan and (plan, self.runner.run(plan.step))
-        for done in (self.in_flight, None if overlap else launched):
-            if done:
-                self.scheduler.update(*done)
-        self.in_flight = launched if overlap else None
-        if report := self.scheduler.take_report():
-            assert not self.ends.keys() & {*report.tokens, *report.finished, *report.errors}
-            assert not self.cached.keys() & report.started.keys()
-            for request_id, tokens in report.tokens.items():
-                self.tokens[request_id] += tokens
-            self.cached |= report.started
-            self.scores |= report.prompt_logprobs
-            self.ends |= report.finished | dict.fromkeys(report.errors, "error")
-        return plan and plan.step
-
-    def drain(self, overlap=True):
-        for _ in range(20_000):
-            self.step(overlap)
-            if not self.scheduler.sequences and not self.in_flight:
-                assert self.held() == [0] * len(self.held())
-                return
-        pytest.fail("a request never ended")
-
-    def held(self):
-        return [pool.size - pool.num_free for pool in self.scheduler.cache.pools]
-
-
-@pytest.mark.parametrize("seed", range(150))
-def test_under_any_traffic_every_request_ends_right_and_no_page_leaks(seed):
+@pytest.mark.parametrize("seed", range(300))
+def test_under_any_traffic_every_request_ends_right_and_nothing_leaks(seed):
     rng = random.Random(seed)
     page_size, rows, overlap = rng.choice([1, 4, 8]), rng.randint(1, 6), rng.random() < 0.8
     windows = rng.choice([[None], [None, 6], [1, None], [9], [3, None, 17]])
@@ -140,10 +24,13 @@ def test_under_any_traffic_every_request_ends_right_and_no_page_leaks(seed):
         page_size=page_size,
         caching=rng.random() < 0.8,
         tokens_per_draw=rng.choice([1, 1, 1, 3]),
+        slots=seed % 2 * rng.choice([1, 2, 3, rows + 2, 12, 200]),
     )
+    if harness.runner.tokens_per_draw == 1:
+        harness.is_late = lambda: rng.random() < 0.15
     requests, aborted, texts = [], set(), [[]]
     for request_id in range(30):
-        stem = rng.choice(texts)[: rng.randint(0, 40)]
+        stem = rng.choice(texts)[: rng.randint(0, 60)]
         request = harness.add(
             request_id,
             stem + rng.choices(range(VOCAB), k=rng.randint(not stem, 12)),
@@ -152,6 +39,7 @@ def test_under_any_traffic_every_request_ends_right_and_no_page_leaks(seed):
             priority=rng.choice([0, 0, -1, 1]),
             stop_token_ids=rng.choice([[], [], [0]]),
             prompt_logprobs=rng.choice([None, None, 0]),
+            matcher=rng.choice([None, None, None, object()]),
         )
         requests.append(request)
         texts.append(request.prompt_token_ids + expected_output(request))
@@ -180,7 +68,7 @@ def test_under_any_traffic_every_request_ends_right_and_no_page_leaks(seed):
             if request.sampling.prompt_logprobs is not None:
                 scores = [(one.logprob, one.rank) for one in harness.scores[request.id]]
                 assert scores == list(enumerate(ids))[1:]
-    for pool in harness.scheduler.cache.pools:
+    for pool in harness.scheduler.cache.all_pools:
         assert sorted(pool.take() for _ in range(pool.size)) == list(range(pool.size))
 
 
