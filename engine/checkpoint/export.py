@@ -22,7 +22,7 @@ from tqdm import tqdm
 from nibble.engine.checkpoint import hub
 from nibble.engine.checkpoint.config import read_config, read_json
 from nibble.engine.checkpoint.dialects import EXPORT_VERSION, read_recipe
-from nibble.engine.checkpoint.experts import Projection, find_experts
+from nibble.engine.checkpoint.experts import Projection, ProjectionNames, find_experts
 from nibble.engine.checkpoint.files import INDEX, SINGLE
 from nibble.engine.checkpoint.recipe import Recipe
 from nibble.engine.checkpoint.stack import Stack
@@ -40,7 +40,7 @@ from nibble.kernels.weight import Format, QuantWeight
 logger = logging.getLogger(__name__)
 
 SHARD_BYTES = 2 << 30
-_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_DENSE = re.compile(r"(.+\.(?:mlp|mixer))\.down_proj\.weight")
 _EXPERT = re.compile(r"(.+)\.(?:experts\.(\d+)?|(?:in|out)put_linear\.)")
 _STAGING = ".nibble-partial-"
 
@@ -94,13 +94,15 @@ def quantize_checkpoint(
 
 
 def _find_mlps(store: Store, hf_config: Mapping[str, Any]) -> list[list[_Matrix]]:
-    """Gate, up and down of each. Fused experts become one module each, as the library expects."""
+    """The matrices of each. Fused experts become one module each, as the library expects."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    hidden = hf_config.get("hidden_size")
+    hidden = hf_config.get("moe_latent_size") or hf_config.get("hidden_size")
+    gate = None if hf_config.get("mlp_hidden_act") == "relu2" else "gate_proj"
+    usual = gate, "up_proj", "down_proj"
     if not isinstance(hidden, int) or hidden < 1:
         raise CheckpointError("config.json must give a positive hidden_size")
 
-    def mlp(parent: str, names: Sequence[str], found: Sequence[Any], index: int) -> list[_Matrix]:
+    def mlp(parent: str, names: ProjectionNames, found: Sequence[Any], index: int) -> list[_Matrix]:
         def stack(projection: Projection, n: int, k: int) -> Stack:
             rows = n if projection.half is None else 2 * n
             return Stack([projection.modules[index]], rows, k, store, Recipe(""), device)
@@ -110,6 +112,7 @@ def _find_mlps(store: Store, hf_config: Mapping[str, Any]) -> list[list[_Matrix]
         return [
             _Matrix(f"{parent}.{name}", stack(projection, n, k), projection, n)
             for name, projection, (n, k) in zip(names, found, shapes, strict=True)
+            if name
         ]
 
     counts: dict[str, int] = {}
@@ -122,14 +125,13 @@ def _find_mlps(store: Store, hf_config: Mapping[str, Any]) -> list[list[_Matrix]
             counts[container] = max(counts.get(container, 0), count)
     mlps = []
     for container, count in counts.items():
-        names = ("w1", "w3", "w2") if store.module(f"{container}.0.w2").tensors else _PROJECTIONS
+        names = ("w1", "w3", "w2") if store.module(f"{container}.0.w2").tensors else usual
         found = find_experts(store, container, names, count, str(hf_config.get("model_type")))
         mlps += [mlp(f"{container}.{e}", names, found, e) for e in range(count)]
     for name in () if counts else store.entries:
-        if name.endswith(".mlp.down_proj.weight"):
-            parent = name.removesuffix(".down_proj.weight")
-            dense = [Projection([store.module(f"{parent}.{last}")]) for last in _PROJECTIONS]
-            mlps.append(mlp(parent, _PROJECTIONS, dense, 0))
+        if match := _DENSE.fullmatch(name):
+            dense = [Projection([store.module(f"{match[1]}.{last}")]) for last in usual]
+            mlps.append(mlp(match[1], usual, dense, 0))
     return mlps
 
 
@@ -145,10 +147,10 @@ def _tensors(
         values = [
             read_plain(m.stack, m.projection, m.n, slice(0, m.n), slice(0, m.stack.k)) for m in mlp
         ]
-        gate, up, down = (largest_values(m.stack, v) for m, v in zip(mlp, values, strict=True))
-        both = torch.maximum(gate, up)  # vLLM needs gate and up to have one global scale
+        *inner, down = (largest_values(m.stack, v) for m, v in zip(mlp, values, strict=True))
+        both = torch.stack(inner).amax(0)  # vLLM needs gate and up to have one global scale
         piece: dict[str, Tensor] = {}
-        for matrix, stored, largest in zip(mlp, values, (both, both, down), strict=True):
+        for matrix, stored, largest in zip(mlp, values, [both] * len(inner) + [down], strict=True):
             tensors = _pack(quantize(stored, format, largest=largest).expert(0).to("cpu"))
             if "bias" in matrix.stack.tensors:
                 rows = slice(0, matrix.n)

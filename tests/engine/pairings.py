@@ -12,6 +12,9 @@ from tests.tiny import tiny_checkpoint
 
 # Wider than a block of 128, and with a number of blocks that 2 and 4 ranks cannot share.
 _SIZES = {"hidden_size": 160, "intermediate_size": 384, "moe_intermediate_size": 384}
+# As in the published models, the shared expert is as wide as the others.
+_DELTA_NETS = {"shared_expert_intermediate_size": 384, "linear_num_value_heads": 8}
+_HYBRID = dict.fromkeys(["qwen3_next", "qwen3_5_moe_text"], _DELTA_NETS)
 PAIRINGS = [
     "deepseek_v3 block-fp8",
     "qwen3_moe block-fp8",
@@ -23,6 +26,9 @@ PAIRINGS = [
     "qwen3_moe gptq-v2-act-order",
     "qwen3_moe gptq-int4-one-group",
     "qwen2_moe gptq-int4-symmetric",
+    "qwen3_next block-fp8",
+    "qwen3_next modelopt-nvfp4",
+    "qwen3_5_moe_text gptq-v2-act-order",
 ]
 
 
@@ -30,7 +36,7 @@ PAIRINGS = [
 def pairing(root, name):
     """The quantized folder, and a plain one with exactly its values."""
     family, dialect = name.split()
-    plain = tiny_checkpoint(root / f"{name} plain", family, **_SIZES)
+    plain = tiny_checkpoint(root / f"{name} plain", family, **_SIZES | _HYBRID.get(family, {}))
     packed = shutil.copytree(plain, root / name)
     exact, stored = load_file(plain / "model.safetensors"), {}
     with torch.random.fork_rng(devices=[]):
@@ -56,6 +62,8 @@ def pairing(root, name):
 def _is_quantized(module, tensor, dialect):
     """GPTQ's tools round the routers too."""
     router = module.endswith("gate")
+    if module.endswith("shared_expert_gate") and "gptq" in dialect:  # one row fills no word
+        return False
     return tensor.dim() == 2 and ".layers." in module and (not router or "gptq" in dialect)
 
 

@@ -70,6 +70,15 @@ def test_an_export_gives_them_on_any_number_of_ranks(name, size, by_expert):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_shards_of_mamba_run_through_triton(size):
+    """Its two groups of B and C, and of the norm, are whole on two ranks and cut on more."""
+    folder, ids, expected = fixture("nemotron_h-modelopt-mixed_w4a16")
+    logits = run_split(folder, ids, size, CHUNKS, dtype=torch.bfloat16, device=DEVICE)
+    assert distance(logits, expected) < LOGIT_LIMITS[torch.bfloat16]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "by_expert"),
     [

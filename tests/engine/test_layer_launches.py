@@ -4,13 +4,18 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nibble.engine.batch import Batch
 from nibble.kernels.backend import Backend
-from tests.engine.forward import load
+from tests.engine.forward import load, run
 from tests.tiny import tiny_checkpoint
 
-MOE_LAYER = ["linear", "attend", "linear", "rms_norm", "route", "experts", "rms_norm"]
-DENSE_LAYER = ["linear", "attend", "linear", "rms_norm", "mlp", "rms_norm"]
+ATTENTION = ["rms_norm", "linear", "attend", "linear"]
+GATED_ATTENTION = ["rms_norm", "linear", "attend", "sigmoid_gate", "linear"]
+MAMBA = ["rms_norm", "linear", "convolve", "mamba", "gated_norm", "linear"]
+DELTA_NET = ["rms_norm", "linear", "convolve", "delta_rule", "gated_norm", "linear"]
+MLP = ["rms_norm", "mlp"]
+MOE = ["rms_norm", "route", "experts"]
+MOE_AND_SHARED = [*MOE, "mlp", "add_shared"]
+OPERATIONS = {*GATED_ATTENTION, *MAMBA, *DELTA_NET, *MOE_AND_SHARED}
 
 
 class Launches(TorchDispatchMode):
@@ -41,27 +46,32 @@ class Launches(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(
-    ("family", "start", "layer"),
+    ("family", "expected"),
     [
-        ("qwen3_moe", [], MOE_LAYER),
-        ("gpt_oss", [], MOE_LAYER),
-        ("granitemoe", ["mul_"], MOE_LAYER),
-        ("llama", [], DENSE_LAYER),
+        ("qwen3_moe", 2 * (ATTENTION + MOE)),
+        ("gpt_oss", 2 * (ATTENTION + MOE)),
+        ("granitemoe", ["mul_", *2 * (ATTENTION + MOE)]),
+        ("llama", 2 * (ATTENTION + MLP)),
+        ("qwen2_moe", 2 * (ATTENTION + MOE_AND_SHARED)),  # its shared expert has another width
+        ("nemotron_h", MAMBA + MOE + ATTENTION + MLP + MAMBA),
+        ("qwen3_next", DELTA_NET + MOE + GATED_ATTENTION + MOE + DELTA_NET + MOE),
+        ("qwen3_5_moe_text", DELTA_NET + MOE + GATED_ATTENTION + MOE + DELTA_NET + MOE),
     ],
 )
 def test_a_layer_launches_nothing_but_the_backend_s_operations(
-    tmp_path, monkeypatch, family, start, layer
+    tmp_path, monkeypatch, family, expected
 ):
     launches = Launches()
-    for name in ("linear", "mlp", "experts"):
-        monkeypatch.setattr(Backend, name, launches.counting(name, getattr(Backend, name)))
-    for name in ("rms_norm", "route"):
-        monkeypatch.setattr(Backend, name, launches.counted(name, getattr(Backend, name)))
-    monkeypatch.setattr(
-        Backend, "attend", launches.counted("attend", lambda _, q, *a: q.flatten(1))
-    )
+    for name in OPERATIONS:
+        wrap = launches.counting if name in ("linear", "mlp", "experts") else launches.counted
+        monkeypatch.setattr(Backend, name, wrap(name, getattr(Backend, name)))
     model = load(tiny_checkpoint(tmp_path, family))
-    tokens, batch = torch.arange(3).int(), Batch({spec.window: None for spec in model.cache_specs})
-    with launches:
-        model.forward(tokens, batch, [None, None])
-    assert launches.names == ["index_select", *start, "rms_norm", *layer, *layer]
+    forward = model.forward
+
+    def watched(*arguments):
+        with launches:
+            return forward(*arguments)
+
+    model.forward = watched
+    run(model, torch.arange(3)[None])
+    assert launches.names == ["index_select", *expected, "rms_norm", "linear"]

@@ -98,6 +98,14 @@ def test_rotary_dim_is_another_spelling_of_a_partial_rotation(tmp_path):
         ({"model_type": "deepseek_v3", "n_group": 7}, "n_group is 7"),
         ({"model_type": "deepseek_v3", "topk_group": 9}, "topk_group is 9"),
         ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "MX"}, 'pattern is "MX"'),
+        ({"model_type": "nemotron_h", "layers_block_type": ["conv"]}, "layers_block_type"),
+        ({"model_type": "nemotron_h", "layers_block_type": []}, "layers_block_type"),
+        ({"model_type": "nemotron_h", "n_groups": 3}, "n_groups is 3"),
+        ({"model_type": "nemotron_h", "mlp_hidden_act": "silu"}, "mlp_hidden_act"),
+        ({"model_type": "nemotron_h", "time_step_limit": [1, 0]}, "time_step_limit"),
+        ({"model_type": "qwen3_next", "linear_num_key_heads": 5}, "linear_num_key_heads is 5"),
+        ({"model_type": "qwen3_next", "layer_types": ["sliding_attention"] * 48}, "layer_types"),
     ],
     ids=str,
 )
@@ -112,9 +120,10 @@ def test_a_bad_config_is_named_before_weights_are_fetched(tmp_path, monkeypatch,
         load("some/model", "auto")
 
 
-def test_a_context_beyond_the_model_s_is_refused():
+@pytest.mark.parametrize("family", ["llama", "nemotron_h"])
+def test_a_context_beyond_the_model_s_is_refused(family):
     with pytest.raises(ConfigError, match=r"--max-model-len 2049 .* 2048"):
-        describe({"model_type": "llama"}, 2049)
+        describe({"model_type": family, "max_position_embeddings": 2048}, 2049)
 
 
 @pytest.mark.parametrize(

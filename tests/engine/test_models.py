@@ -44,6 +44,16 @@ VARIANTS = {
         "minimax_m2",
         {"num_attention_heads": 12, "num_key_value_heads": 3},
     ),
+    "latent experts": (
+        "nemotron_h",
+        {"moe_latent_size": 32, "mlp_bias": True, "use_bias": True, "use_conv_bias": False}
+        | {"n_groups": 1, "conv_kernel": 2, "time_step_limit": [0.3, 0.9]},
+    ),
+    "odd delta net": (
+        "qwen3_next",
+        {"linear_num_key_heads": 3, "linear_conv_kernel_dim": 3, "attention_bias": True}
+        | {"shared_expert_intermediate_size": 80, "mlp_only_layers": [1]},
+    ),
 }
 
 
@@ -97,7 +107,7 @@ def test_ranks_may_outnumber_the_blocks_of_the_vocabulary(tmp_path):
     ["deepseek_v3"]
     + [
         pytest.param(name, marks=pytest.mark.slow)
-        for name in ("qwen2_moe", "gpt_oss", "minimax_m2")
+        for name in ("qwen2_moe", "gpt_oss", "minimax_m2", "nemotron_h", "qwen3_next")
     ],
 )
 def test_the_triton_kernels_run_a_whole_model(variant, name):

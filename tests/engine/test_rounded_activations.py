@@ -14,6 +14,7 @@ FIXTURES = [
     "deepseek_v3-quark-mxfp4",
     "kimi_k25-quark-mxfp4",
     "mixtral-ct-nvfp4",
+    "nemotron_h-modelopt-mixed_w4a16",
     "qwen3_moe-ct-mxfp4",
     "qwen3_moe-ct-nvfp4",
     "qwen3_moe-modelopt-mixed",

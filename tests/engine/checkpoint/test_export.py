@@ -31,7 +31,8 @@ def all_tensors(folder):
 @pytest.mark.parametrize(
     ("family", "format"),
     [("qwen3_moe", format) for format in FORMATS]
-    + [("granitemoe", "nvfp4"), ("gpt_oss", "mxfp4"), ("mixtral", "int8"), ("deepseek_v3", "int4")],
+    + [("granitemoe", "nvfp4"), ("gpt_oss", "mxfp4"), ("mixtral", "int8"), ("deepseek_v3", "int4")]
+    + [("nemotron_h", "nvfp4"), ("qwen3_5_moe_text", "int4")],
 )
 def test_an_export_is_the_model_that_quantizing_on_load_gives(tmp_path, family, format, caplog):
     source, out = tiny_checkpoint(tmp_path / "source", family), tmp_path / "new" / "out"
@@ -42,6 +43,16 @@ def test_an_export_is_the_model_that_quantizing_on_load_gives(tmp_path, family, 
     assert distance(logits, run(load(source, quantization=format), IDS)) < 1e-5
     assert distance(logits, run(load(source), IDS)) > 1e-4
     assert "unused" not in caplog.text
+
+
+def test_latent_experts_and_mlps_without_a_gate_are_exported(tmp_path):
+    latent = tiny_checkpoint(tmp_path / "latent", "nemotron_h", moe_latent_size=32)
+    quantize_checkpoint(str(latent), tmp_path / "a", "int4")
+    on_load = run(load(latent, quantization="int4"), IDS)
+    assert distance(run(load(tmp_path / "a"), IDS), on_load) < 1e-5
+    dense = tiny_checkpoint(tmp_path / "dense", "nemotron_h", hybrid_override_pattern="M-*-M")
+    quantize_checkpoint(str(dense), tmp_path / "b", "int8")
+    assert 1e-4 < distance(run(load(tmp_path / "b"), IDS), run(load(dense), IDS)) < 0.05
 
 
 def test_experts_fused_by_transformers_are_exported_one_by_one(tmp_path, source):
