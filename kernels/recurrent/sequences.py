@@ -25,7 +25,7 @@ def rows(x: Tensor) -> tuple[Tensor, int]:
 def locate(
     query_starts: tl.tensor, sources: tl.tensor, targets: tl.tensor, seq: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A sequence's first token, number of tokens, source and target. All but the number are int64."""
+    """A sequence's first token, its count of tokens, source and target: int64, but the count."""
     start = tl.load(query_starts + seq)
     count = tl.load(query_starts + seq + 1) - start
     source, target = tl.load(sources + seq), tl.load(targets + seq)

@@ -18,7 +18,7 @@ def gated_norm(x: Tensor, z: Tensor, spec: GatedNorm, squares: Tensor | None = N
         squares = _squares(gated if spec.gate_first else x.float(), spec)
     groups = (torch.arange(x.shape[1], device=x.device) + spec.start) // spec.group_size
     factors = torch.rsqrt(squares / spec.group_size + spec.eps)
-    return gated.mul_(factors[:, groups]).mul_(spec.weight).to(x.dtype)
+    return gated.mul_(factors[:, groups]).mul_(spec.weight).to(z.dtype)
 
 
 def _squares(values: Tensor, spec: GatedNorm) -> Tensor:

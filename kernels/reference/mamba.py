@@ -10,10 +10,15 @@ from nibble.kernels.specs import Mamba, Recurrence
 CHUNK = 64
 
 
+def output_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Until the norm that follows, outputs may be past the range of float16."""
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
 def scan(
     x: Tensor, b: Tensor, c: Tensor, dt: Tensor, state: Tensor, recurrence: Recurrence, spec: Mamba
 ) -> Tensor:
-    out = x.new_zeros(x.shape)
+    out = x.new_zeros(x.shape, dtype=output_dtype(x.dtype))
     if not out.numel():
         return out.flatten(1)
     groups = (torch.arange(x.shape[1], device=x.device) + spec.head_offset) // spec.group_size
@@ -27,7 +32,7 @@ def scan(
         y = _chunk(
             current, values * sizes[..., None], keys, queries, sizes * spec.a[:, None], groups
         )
-        out[tokens] = y.addcmul_(values, spec.d[:, None, None]).transpose(1, 2).to(x.dtype)
+        out[tokens] = y.addcmul_(values, spec.d[:, None, None]).transpose(1, 2).to(out.dtype)
 
     starts, counts = recurrence.query_starts[:-1].long(), recurrence.query_starts.diff()
     for count in set(counts.tolist()) - {0}:  # sequences of one length go together

@@ -1,0 +1,99 @@
+"""RMS norm by groups of channels, with a SiLU gate before or after it."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibble.kernels.launch import chained, wait_for_inputs
+from nibble.kernels.recurrent.sequences import rows
+from nibble.kernels.specs import GatedNorm
+
+TILE = 1024  # channels for each program, unless a group has more
+
+
+@triton.jit
+def _gated_norm(
+    x: tl.tensor,
+    x_stride: int,
+    z: tl.tensor,
+    z_stride: int,
+    weight: tl.tensor,
+    squares: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    START: tl.constexpr,
+    SIZE: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    GATE_FIRST: tl.constexpr,
+    GROUPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program takes GROUPS groups, of SIZE channels, of one token.
+
+    x, z     [T, WIDTH]       the channels from START on; rows may be strided
+    squares  [T, NUM_GROUPS]  float32; if None, they are summed here
+    out      [T, WIDTH]       rounded once; if None, this rank's squares are written instead
+    """
+    token = tl.program_id(0).to(tl.int64)
+    groups = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    if out is not None:
+        groups += START // SIZE
+    within = tl.arange(0, BLOCK)[None, :]
+    columns = groups * SIZE + within - START
+    inside = (within < SIZE) & (columns >= 0) & (columns < WIDTH)
+    gain = tl.load(weight + columns, inside, 0.0)
+    wait_for_inputs(PDL)
+    values = tl.load(x + token * x_stride + columns, inside, 0.0).to(tl.float32)
+    gate = tl.load(z + token * z_stride + columns, inside, 0.0).to(tl.float32)
+    gated = values * (gate * tl.sigmoid(gate))
+    total = tl.sum(gated * gated if GATE_FIRST else values * values, 1, keep_dims=True)
+    if out is None:
+        tl.store(squares + token * NUM_GROUPS + groups, total, groups < NUM_GROUPS)
+    else:
+        if squares is not None:
+            total = tl.load(squares + token * NUM_GROUPS + groups, groups < NUM_GROUPS, 1.0)
+        factor = tl.rsqrt(total * (1.0 / SIZE) + eps)
+        tl.store(out + token * WIDTH + columns, gated * factor * gain.to(tl.float32), inside)
+
+
+def gated_norm(x: Tensor, z: Tensor, spec: GatedNorm, squares: Tensor | None = None) -> Tensor:
+    out = torch.empty(z.shape, dtype=z.dtype, device=z.device)
+    if out.numel():
+        held = triton.cdiv(spec.start % spec.group_size + x.shape[1], spec.group_size)
+        _launch(x, z, spec, None if squares is None else squares.contiguous(), out, held)
+    return out
+
+
+def gated_squares(x: Tensor, z: Tensor, spec: GatedNorm) -> Tensor:
+    squares = torch.empty(len(x), spec.num_groups, dtype=torch.float32, device=x.device)
+    if not x.numel():
+        return squares.zero_()
+    _launch(x, z, spec, squares, None, spec.num_groups)
+    return squares
+
+
+def _launch(
+    x: Tensor, z: Tensor, spec: GatedNorm, squares: Tensor | None, out: Tensor | None, count: int
+) -> None:
+    block = triton.next_power_of_2(spec.group_size)
+    groups = max(TILE // block, 1)
+    _gated_norm[(len(x), triton.cdiv(count, groups))](
+        *rows(x),
+        *rows(z),
+        spec.weight,
+        squares,
+        out,
+        float(spec.eps),
+        WIDTH=x.shape[1],
+        START=spec.start,
+        SIZE=spec.group_size,
+        NUM_GROUPS=spec.num_groups,
+        GATE_FIRST=spec.gate_first,
+        GROUPS=groups,
+        BLOCK=block,
+        num_warps=min(groups * block // 512, 16),
+        **chained(x.device),
+    )
