@@ -1,17 +1,19 @@
 """Times attention, norm and routing on a GPU, each after a check against its torch twin.
 
-    python benchmarks/attention.py [--json FILE] [--only WORD]
+    python benchmarks/attention.py [--json FILE] [--only PATTERN] [--no-peers]
 
 A time is the median over replays of a CUDA graph, which holds one call for each of several copies
 of the cache or weights; the L2 cache is flushed before each replay. Consecutive calls overlap by
 dependent launch, as they do in a model. Ours includes norm, rotary, the cache write and paging,
 while torch's SDPA is given finished, contiguous keys and values. Where vLLM can be imported, its
-FlashAttention 3 is timed too, on a paged cache that is already written. Neither peer has sinks.
+FlashAttention 3 is timed too, on a paged cache that is already written. Neither peer has sinks,
+and neither is timed with an FP8 cache.
 """
 
 import argparse
 import functools
 import json
+import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -53,6 +55,12 @@ MODELS = {
     "qwen3-30b": Model(32, CacheSpec(4, 128), 64, norm=True),
     "gpt-oss": Model(64, CacheSpec(8, 64), 32, sinks=True),
     "mla-tp8": Model(16, CacheSpec(1, 576, latent=True), 32),
+    "qwen3.6": Model(16, CacheSpec(2, 256), 32, norm=True),
+    "nemotron": Model(32, CacheSpec(2, 128), 0),
+}
+MODELS |= {
+    f"{name} fp8": replace(model, cache=replace(model.cache, dtype=torch.float8_e4m3fn))
+    for name, model in MODELS.items()
 }
 DECODES = [(1, 256), (32, 256), (256, 256), (32, 8192), (1, 32768)]  # sequences, length
 PREFILLS = [(4, 2048), (1, 16384)]
@@ -117,17 +125,20 @@ class Step:
             decode_only=decode,
         )
         angles = 6 * torch.rand(length, model.pairs, device=DEVICE)
+        rotary = Rotary(torch.stack([angles.cos(), angles.sin()], 1), model.cache.latent)
+        fp8 = model.cache.dtype
         self.spec = Attention(
             scale=dim**-0.5,
             group_size=model.heads // kv_heads,
-            rotary=Rotary(torch.stack([angles.cos(), angles.sin()], 1), model.cache.latent),
+            rotary=rotary if model.pairs else None,
             q_norm=randn(dim) if model.norm else None,
             k_norm=randn(dim) if model.norm else None,
             sinks=randn(model.heads).float() if model.sinks else None,
+            cache_scales=torch.full((2, kv_heads), 0.9, device=DEVICE) if fp8 else None,
         )
         projected = randn(count * self.new, model.heads + 2 * kv_heads, dim)
         self.q, self.k, self.v = projected.split([model.heads, kv_heads, kv_heads], 1)
-        self.cache = randn(*model.cache.shape(table.numel(), PAGE_SIZE))
+        self.cache = randn(*model.cache.shape(table.numel(), PAGE_SIZE)).to(fp8 or DTYPE)
 
     def run(self, cache: Tensor, module: ModuleType = paged) -> Tensor:
         if self.model.cache.latent:
@@ -187,7 +198,7 @@ def flash3() -> Callable[..., Tensor] | None:
     return flash_attn_varlen_func
 
 
-def attention_row(model: Model, count: int, length: int, decode: bool) -> Row:
+def attention_row(model: Model, count: int, length: int, decode: bool, peers: bool) -> Row:
     step = Step(model, count, length, decode)
     error = checked_error(step.run(step.cache), step.run(step.cache.clone(), paged_twin))
     time = microseconds(step.run, copies(step.cache))
@@ -196,7 +207,7 @@ def attention_row(model: Model, count: int, length: int, decode: bool) -> Row:
         row["gb_per_s"] = step.cache.nbytes / time / 1e3
     else:
         row["tflop_per_s"] = 2 * step.q.numel() * length / time / 1e6
-    if not model.cache.latent:
+    if peers and not model.cache.latent and not model.cache.dtype:
         row |= {f"{name}_us": step.peer_microseconds(peer) for name, peer in PEERS.items()}
         row["flash3_us"] = step.flash3_microseconds()
     return row
@@ -222,12 +233,12 @@ def route_row(tokens: int, hidden: int, experts: int, top_k: int) -> Row:
     return {"us": time, "error": error}
 
 
-def cases() -> Iterator[tuple[str, Callable[[], Row]]]:
+def cases(peers: bool) -> Iterator[tuple[str, Callable[[], Row]]]:
     for name, model in MODELS.items():
         for kind, sizes in ("decode", DECODES), ("prefill", [] if model.cache.latent else PREFILLS):
             for count, length in sizes:
-                measure = functools.partial(attention_row, model, count, length, kind == "decode")
-                yield f"{name} {kind} {count}x{length}", measure
+                case = model, count, length, kind == "decode", peers
+                yield f"{name} {kind} {count}x{length}", functools.partial(attention_row, *case)
     for tokens in TOKENS:
         yield f"qwen3-30b norm {tokens}", functools.partial(norm_row, tokens, 2048)
     for name, sizes in {"qwen3-30b": (2048, 128, 8), "gpt-oss": (2880, 32, 4)}.items():
@@ -238,17 +249,18 @@ def cases() -> Iterator[tuple[str, Callable[[], Row]]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows there")
-    parser.add_argument("--only", default="", metavar="WORD", help="cases whose name has this")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="such as 'fp8|nemotron'")
+    parser.add_argument("--no-peers", action="store_true", help="time Nibble alone")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
     torch.manual_seed(0)
     rows = []
-    for name, measure in cases():
-        if args.only in name:
+    for name, measure in cases(not args.no_peers):
+        if re.search(args.only, name):
             row = measure()
             figures = (f"{key} {value:.4g}" for key, value in row.items() if value is not None)
-            print(f"{name:28}", "  ".join(figures), flush=True)
+            print(f"{name:30}", "  ".join(figures), flush=True)
             rows.append({"case": name} | row)
     if args.json:
         report = {"device": torch.cuda.get_device_name(), "rows": rows}

@@ -132,6 +132,7 @@ ROOMY = (90, 100, 103, 110)
 # Measured on an H100 with the heads of gpt-oss (64 channels) and Qwen3-30B-A3B (128).
 HOPPER_PREFILL = {64: Tiles(128, 64, 8, 3, 1, 128), 128: Tiles(128, 128, 4, 2, specialized=True)}
 HOPPER_DECODE = {64: Tiles(8, 64, 4, 3, 2, 128), 128: Tiles(8, 64, 4, 2, 2, 128)}
+HOPPER_DECODE_FP8 = {64: Tiles(8, 64, 4, 4, 4, 128), 128: Tiles(8, 64, 4, 3, 3, 168)}
 
 
 @functools.cache
@@ -155,8 +156,9 @@ def decode_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
     if dtype == torch.float32:
         return Tiles(16, 16, 4, 1, 2)
     rows = 16 if geometry.group <= 16 else 32  # 64 rows of a latent do not fit the registers
-    if arch == 90 and rows == 16 and block in HOPPER_DECODE:
-        tiles = HOPPER_DECODE[block]
+    measured = HOPPER_DECODE_FP8 if geometry.fp8 else HOPPER_DECODE
+    if arch == 90 and rows == 16 and block in measured:
+        tiles = measured[block]
         return tiles if geometry.group <= tiles.rows else replace(tiles, rows=rows)
     if arch >= 80 and block <= 256:  # about 70 KiB, which every NVIDIA GPU from Ampere on has
         return Tiles(rows, min(64, 16384 // geometry.token_elements), 4, 3, 2)
