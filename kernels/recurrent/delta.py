@@ -56,7 +56,8 @@ def choose_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
         return Tiles(16, 16, 1)
     if arch == 90:
         return Tiles(64, 64, 3)
-    return Tiles(32, 32, 2)  # fits 64 KiB of shared memory
+    # These fit 64 KiB of shared memory. For AMD, Triton 3.7 fails to compile a second stage.
+    return Tiles(32, 32, 2 if arch else 1)
 
 
 def delta_rule(

@@ -176,6 +176,11 @@ def test_programs_take_several_prompts_each(monkeypatch):
     assert_follows_definition(make([2, 66, 1, 3, 4, 200]), delta.delta_rule)
 
 
+def test_the_tiles_of_other_cards_follow_the_definition(monkeypatch):
+    monkeypatch.setattr(delta, "nvidia_arch", lambda device: 120)
+    assert_follows_definition(make([70, 2], QWEN), delta.delta_rule)
+
+
 @BOTH
 def test_a_rank_may_hold_no_heads(rule):
     assert make([3, 1], (0, 16, 16, 2, 1)).run(rule).shape == (4, 0)

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from nibble.kernels.recurrent import conv, gated_norm, mamba
-from nibble.kernels.specs import Convolution, GatedNorm, Mamba, Recurrence, StateSpec
+from nibble.kernels import gates
+from nibble.kernels.recurrent import conv, delta, gated_norm, mamba
+from nibble.kernels.specs import Convolution, DeltaRule, GatedNorm, Mamba, Recurrence, StateSpec
 from tests.kernels.offline import TARGETS, compile_launches
 
 pytestmark = pytest.mark.slow
@@ -26,7 +27,17 @@ def mamba_layer(tokens, recurrence, dtype):
     gated_norm.gated_norm(y, z, GatedNorm(empty(4096, dtype=dtype), 1e-5, 512, 8, True))
 
 
-LAYERS = [mamba_layer]
+def delta_layer(tokens, recurrence, dtype):
+    """Qwen3.6-35B-A3B's."""
+    kept, per_head = StateSpec(8192, 4, 32, 128, 128), empty(32, dtype=torch.float32)
+    _, state = kept.split(empty(*kept.shape(9), dtype=torch.float32))
+    q, k, v = empty(tokens, 64, 128, dtype=dtype).split([16, 16, 32], 1)
+    b, a = empty(tokens, 64, dtype=dtype).chunk(2, 1)
+    y = delta.delta_rule(q, k, v, a, b, state, recurrence, DeltaRule(per_head, per_head, 2))
+    gates.add_shared(gates.sigmoid_gate(y, y), y, y, y[0])
+
+
+LAYERS = [delta_layer, mamba_layer]
 
 
 def launches(dtype=torch.bfloat16, tokens=256, sequences=4):
