@@ -3,12 +3,11 @@
 import importlib.util
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from nibble.kernels.timing import time_graph
+from nibble.engine.cache import keep_bytecode
 
 Row = dict[str, Any]
 
@@ -17,6 +16,10 @@ RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
 
 def ceilings() -> tuple[float, float]:
     """Measured bytes read per second, and bf16 FLOP per second."""
+    import torch
+
+    from nibble.kernels.timing import time_graph
+
     data = torch.randn(1 << 29, device="cuda")
     a, b = torch.randn(2, 8192, 8192, device="cuda").bfloat16()
     read = min(time_graph([data.sum] * 4), time_graph([lambda: torch.dot(*data.view(2, -1))] * 4))
@@ -24,6 +27,8 @@ def ceilings() -> tuple[float, float]:
 
 
 def describe_device(bandwidth: float, rate: float) -> str:
+    import torch
+
     return (
         f"{torch.cuda.get_device_name()}, torch {torch.__version__}: "
         f"reads {bandwidth / 1e12:.2f} TB/s, bf16 {rate / 1e12:.0f} TFLOP/s"
@@ -45,6 +50,14 @@ def prepare_vllm() -> bool:
     if importlib.util.find_spec("flashinfer") is None:
         os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     return True
+
+
+def share_bytecode() -> None:
+    """The peer's processes get the cache that Nibble's own have, and start sooner for it."""
+    keep_bytecode()
+    if sys.pycache_prefix and not sys.dont_write_bytecode:
+        os.environ["PYTHONPYCACHEPREFIX"] = sys.pycache_prefix
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def write_json(path: Path | None, document: Row) -> None:

@@ -1,6 +1,6 @@
 """Tokens a second of the whole engine on random weights, beside vLLM's on the same card.
 
-    python benchmarks/engine.py [--json FILE]
+    python benchmarks/engine.py [--models NAME ...] [--long-context] [--json FILE]
 
 Without vLLM the peer's figures are the recorded ones. docs/performance.md has the method.
 """
@@ -8,193 +8,154 @@ Without vLLM the peer's figures are the recorded ones. docs/performance.md has t
 import argparse
 import multiprocessing
 import os
-import random
+import signal
 import statistics
 import sys
 import time
-from multiprocessing.connection import Connection
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from common import RECORDED, Row, ceilings, describe_device, prepare_vllm, write_json
-from models import CACHE_BYTES, MODELS, limit, write_folder
+from models import CACHE_BYTES, MAX_STREAMS, MODELS, SIZES, limit
+from timers import VLLM_PROCESS, Job, Work
+from turns import spawned, take_turns
 
-PROMPT, OUTPUT, LONG_PROMPT, LONG_PROMPTS = 128, 128, 2048, 16
-STREAMS, CURVE = (1, 32, 256), (8, 96)
 VLLM_BACKENDS = {"qwen3-30b-nvfp4": ("auto", "marlin"), "gpt-oss-20b": ("auto",)}
-GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 0.8, "top_p": 0.95}
+LONG_MODEL, LONG_CASES = "qwen3-30b-nvfp4", ((1, 32000), (24, 8192))
+LONG_CACHE_BYTES = {"auto": 19 << 30, "fp8": 10 << 30}
+WORKING_BYTES = 3.5 * 2**30  # an engine's context, graphs and largest step
+
+Results = list[tuple[Job, Row]]
+Ceilings = tuple[float, float]
 
 
-class Timer:
-    """One engine, called the same way whichever it is."""
+def make_job(
+    model: str, work: Work, cache: int, backend: str | None = None, **options: object
+) -> Job:
+    options["kv_cache_memory_bytes"] = cache
+    gpu_bytes = SIZES[model].held_bytes + cache + WORKING_BYTES
+    return Job(model, MODELS[model] | {"dtype": "bfloat16"}, work, options, backend, gpu_bytes)
 
-    def __init__(self, model: str, backend: str | None) -> None:
-        options: dict[str, Any] = {}
-        if backend is None:
-            from nibble.engine import LLM, SamplingParams
+
+def plan(models: list[str], long_context: bool, peers: bool, quick: bool) -> list[Job]:
+    work = Work(curve=(), tries=2) if quick else Work()
+    compared = [model for model in models if model in VLLM_BACKENDS]
+    jobs = [make_job(m, replace(work, sampled=True), CACHE_BYTES[m]) for m in compared]
+    for model in (model for model in models if model not in compared):
+        own = replace(work, streams=(1, 32, MAX_STREAMS[model]), curve=())
+        jobs.append(make_job(model, own, CACHE_BYTES[model]))
+    for dtype, cache in LONG_CACHE_BYTES.items() if long_context else ():
+        own = replace(work, streams=(max(LONG_CASES)[0],), long=LONG_CASES)
+        options = {"kv_cache_dtype": dtype, "max_model_len": 32768, "enable_prefix_caching": True}
+        jobs.append(make_job(LONG_MODEL, own, cache, **options))
+    for model in compared if peers else ():
+        jobs += [make_job(model, work, CACHE_BYTES[model], name) for name in VLLM_BACKENDS[model]]
+    return jobs
+
+
+def own_rows(job: Job, result: Row, card: Ceilings) -> list[Row]:
+    work, cache_bytes = job.work, 1 if job.options.get("kv_cache_dtype") == "fp8" else 2
+    extra = work.output * 5 / 8  # the mean number of new tokens over the part that is timed
+    steps = {f"decode x{n}": (n, work.prompt + extra, True) for n in work.streams}
+    steps |= {f"decode x{n} at {length}": (n, length + extra, True) for n, length in work.long}
+    steps["prefill"] = 8192, work.prefill[1] / 2, False
+    return [
+        {
+            "model": job.model,
+            "case": case,
+            "tokens_per_s": rate,
+            "limit_tokens_per_s": limit(job.model, *steps[case], *card, cache_bytes),
+        }
+        for case, rate in result["tokens_per_s"].items()
+    ]
+
+
+def beside_peer(row: Row, results: Results) -> Row:
+    """Until every backend has been timed, the recorded figure stands for the missing ones."""
+    model, case = row["model"], row["case"]
+    peers = [r for job, r in results if job.backend and job.model == model]
+    rates = [(peer["tokens_per_s"][case], peer["engine"]) for peer in peers]
+    if len(rates) < len(VLLM_BACKENDS[model]):
+        rates.append((RECORDED["engine_tokens_per_s"][model][case], "vllm (recorded)"))
+    rate, peer = max(rates)
+    return row | {"peer": peer, "peer_tokens_per_s": rate, "speedup": row["tokens_per_s"] / rate}
+
+
+def report(results: Results, card: Ceilings) -> Row:
+    timed = [(job, result) for job, result in results if "failure" not in result]
+    found: Row = {"recorded": RECORDED["source"]}
+    found |= {key: [] for key in ("rows", "engines", "hybrids", "long_context")}
+    for job, result in timed:
+        rows = [] if job.backend else own_rows(job, result, card)
+        spread = {"distinct_last_tokens": result["distinct_last_tokens"]}
+        if job.work.long:
+            cache = {"kv_cache_dtype": job.options["kv_cache_dtype"]}
+            found["long_context"] += [row | cache | spread for row in rows]
+        elif job.model in VLLM_BACKENDS:
+            found["rows"] += [beside_peer(row, timed) for row in rows]
+            found["engines"].append(result)
         else:
-            from vllm import LLM, SamplingParams
+            found["hybrids"] += [row | spread for row in rows]
+    found["failures"] = [
+        f"{job.engine} failed on {job.model} with {job.options} {result['failure']}"
+        for job, result in results
+        if "failure" in result
+    ]
+    return found
 
-            # The share of memory is only a start-up check, as the cache's size is given.
-            options = {"moe_backend": backend, "gpu_memory_utilization": 0.1}
-        self.params = SamplingParams
-        self.llm = LLM(
-            str(write_folder(model)),
-            load_format="dummy",
-            skip_tokenizer_init=True,
-            max_model_len=4096,
-            max_num_seqs=max(STREAMS),
-            max_num_batched_tokens=8192,
-            enable_prefix_caching=False,
-            kv_cache_memory_bytes=CACHE_BYTES[model],
-            **options,
+
+def show(found: Row) -> None:
+    for row in found["rows"] + found["hybrids"] + found["long_context"]:
+        rate, notes = row["tokens_per_s"], []
+        if "peer" in row:
+            notes.append(f"{row['speedup']:.2f}x {row['peer']}")
+        if "kv_cache_dtype" in row:
+            notes.append(f"{row['kv_cache_dtype']} cache")
+        notes.append(f"{rate / row['limit_tokens_per_s']:.0%} of the limit")
+        print(f"{row['model']:22} {row['case']:19} {rate:8.0f} tokens/s, {', '.join(notes)}")
+    if found["rows"]:
+        print(
+            f"geometric mean {statistics.geometric_mean(r['speedup'] for r in found['rows']):.3f}"
         )
-        self.distinct = 1.0  # falls if streams collapse onto one token, which skews the routing
-
-    def seconds(self, requests: int, prompt: int, output: int, settings: Row) -> float:
-        ids = [random.choices(range(1000, 150_000), k=prompt) for _ in range(requests)]
-        params = self.params(max_tokens=output, ignore_eos=True, detokenize=False, **settings)
-        began = time.perf_counter()
-        done = self.llm.generate([{"prompt_token_ids": i} for i in ids], params, use_tqdm=False)
-        elapsed = time.perf_counter() - began
-        assert all(len(one.outputs[0].token_ids) == output for one in done)
-        last_tokens = {one.outputs[0].token_ids[-1] for one in done}
-        self.distinct = min(self.distinct, len(last_tokens) / requests)
-        return elapsed
-
-    def best(self, *work: int, settings: Row = GREEDY, tries: int = 5) -> float:
-        # Not the median: some of vLLM's backends go on compiling as they meet new batch sizes.
-        return min(self.seconds(*work, settings) for _ in range(tries))
-
-    def decode(self, streams: int, settings: Row = GREEDY, tries: int = 5) -> float:
-        whole, quarter = (
-            self.best(streams, PROMPT, output, settings=settings, tries=tries)
-            for output in (OUTPUT, OUTPUT // 4)
-        )
-        return streams * (OUTPUT - OUTPUT // 4) / (whole - quarter)
-
-    def prefill(self) -> float:
-        return LONG_PROMPTS * LONG_PROMPT / self.best(LONG_PROMPTS, LONG_PROMPT, 1)
+    for failure in found["failures"]:
+        print(failure)
 
 
-def run_engine(model: str, backend: str | None, quick: bool, pipe: Connection) -> None:
-    """Start, report ready, wait for the turn, and send back the figures."""
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    launched = time.perf_counter()
-    timer = Timer(model, backend)
-    timer.seconds(1, PROMPT, 1, GREEDY)
-    result: Row = {"first_token_s": time.perf_counter() - launched}
-    for streams in STREAMS:
-        timer.best(streams, PROMPT, 4, tries=2)
-    timer.best(LONG_PROMPTS, LONG_PROMPT, 1, tries=1)
-    pipe.send("ready")
-    pipe.recv()
-    tries = 2 if quick else 5
-    rates = {f"decode x{n}": timer.decode(n, tries=tries) for n in STREAMS}
-    result["tokens_per_s"] = rates | {"prefill": timer.prefill()}
-    result["curve"] = {n: rates[f"decode x{n}"] for n in STREAMS}
-    if not quick:
-        result["curve"] |= {n: timer.decode(n, tries=1) for n in CURVE}
-    if backend is None:
-        result["sampled_tokens_per_s"] = {n: timer.decode(n, SAMPLED, 3) for n in STREAMS}
-    pipe.send(result | {"distinct_last_tokens": timer.distinct})
-    if backend is not None:
-        timer.llm.llm_engine.engine_core.shutdown()
+def measure_card() -> tuple[str, Ceilings, int]:
+    import torch
 
-
-def run_together(engines: list[tuple[str, str | None]], quick: bool) -> list[Row]:
-    """They start side by side, and are measured one at a time while the others are idle."""
-    context, started = multiprocessing.get_context("spawn"), []
-    for engine in engines:
-        pipe, theirs = context.Pipe()
-        process = context.Process(target=run_engine, args=(*engine, quick, theirs))
-        process.start()
-        theirs.close()
-        started.append((engine, pipe, process))
-    for _, pipe, _ in started:
-        pipe.poll(None)
-    results = []
-    for (model, backend), pipe, process in started:
-        name = "nibble" if backend is None else f"vllm {backend}"
-        try:
-            pipe.recv()
-            pipe.send("go")
-            results.append({"model": model, "engine": name} | pipe.recv())
-            print(results[-1], flush=True)
-        except EOFError:
-            print(f"{name} failed on {model}; its log is on standard error", flush=True)
-        process.join()
-    return results
-
-
-def cells(engines: list[Row], bandwidth: float, rate: float) -> list[Row]:
-    rows = []
-    for ours in (engine for engine in engines if engine["engine"] == "nibble"):
-        model = ours["model"]
-        peers = [e for e in engines if e["model"] == model and e is not ours]
-        for case, tokens_per_s in ours["tokens_per_s"].items():
-            recorded = RECORDED["engine_tokens_per_s"][model][case], "vllm (recorded)"
-            peer_rate, peer = max(
-                ((e["tokens_per_s"][case], e["engine"]) for e in peers), default=recorded
-            )
-            step = (8192, LONG_PROMPT / 2, False)
-            if case != "prefill":
-                step = int(case.removeprefix("decode x")), PROMPT + OUTPUT * 5 / 8, True
-            rows.append(
-                {
-                    "model": model,
-                    "case": case,
-                    "tokens_per_s": tokens_per_s,
-                    "peer": peer,
-                    "peer_tokens_per_s": peer_rate,
-                    "limit_tokens_per_s": limit(model, *step, bandwidth, rate),
-                    "speedup": tokens_per_s / peer_rate,
-                }
-            )
-    return rows
-
-
-def measure_card() -> tuple[str, tuple[float, float]]:
-    limits = ceilings()
-    return describe_device(*limits), limits
+    card = ceilings()
+    return describe_device(*card), card, torch.cuda.get_device_properties(0).total_memory
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--json", type=Path, metavar="FILE")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(VLLM_BACKENDS))
+    parser.add_argument("--long-context", action="store_true", help="with and without an FP8 cache")
     parser.add_argument("--no-peers", action="store_true", help="use the recorded figures")
     parser.add_argument("--quick", action="store_true", help="fewer tries, and no curve")
+    parser.add_argument("--patience", type=float, default=330, help="seconds for an engine's start")
     args = parser.parse_args()
-    with multiprocessing.get_context("spawn").Pool(1) as pool:  # so that its memory is given back
-        device, limits = pool.apply(measure_card)
-    groups: list[list[tuple[str, str | None]]] = [[(model, None) for model in args.models]]
-    if not args.no_peers and prepare_vllm():
-        groups.append([(m, backend) for m in args.models for backend in VLLM_BACKENDS[m]])
-    engines: list[Row] = []
-    for group in groups:
-        os.environ["NIBBLE_BENCHMARK_VLLM"] = "1" if group[0][1] else ""
-        engines += run_together(group, args.quick)
-        rows = cells(engines, *limits)
-        write_json(
-            args.json,
-            {"device": device, "recorded": RECORDED["source"], "rows": rows, "engines": engines},
-        )
-    print(device)
-    for row in rows:
-        print(
-            f"{row['model']:16} {row['case']:12} {row['tokens_per_s']:8.0f} tokens/s, "
-            f"{row['speedup']:.2f}x {row['peer']}, "
-            f"{row['tokens_per_s'] / row['limit_tokens_per_s']:.0%} of the limit"
-        )
-    if len(rows) < len(args.models) * (len(STREAMS) + 1):
-        raise SystemExit("Nibble failed on a model")
-    print(f"geometric mean {statistics.geometric_mean(row['speedup'] for row in rows):.3f}")
+    jobs = plan(args.models, args.long_context, not args.no_peers and prepare_vllm(), args.quick)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the engines are ended
+    results, began = [], time.monotonic()
+    with spawned(jobs) as children:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:  # which gives its memory back
+            device, card, gpu_bytes = pool.apply(measure_card)
+        print(device, flush=True)
+        for job, result in take_turns(children, gpu_bytes, args.patience):
+            results.append((job, result))
+            print(f"after {time.monotonic() - began:.0f} s: {result}", flush=True)
+            write_json(args.json, {"device": device} | report(results, card))
+    show(report(results, card))
+    if any("failure" in result for job, result in results if job.backend is None):
+        raise SystemExit("Nibble failed on a model; its log is on standard error")
 
 
 if __name__ == "__main__":
     main()
-elif os.environ.get("NIBBLE_BENCHMARK_VLLM"):  # every child process, vLLM's engine core included
+elif os.environ.get(VLLM_PROCESS):  # vLLM's engine core, where it is spawned and not forked
     import vllm_setup
 
     vllm_setup.prepare_process()

@@ -1,8 +1,9 @@
 """Times `nibble serve` over HTTP with random weights: start-up, streaming, and latency under load.
 
-    python benchmarks/serving.py [--model FOLDER] [--json FILE]
+    python benchmarks/serving.py [--model FOLDER] [--start-only] [--json FILE]
 
-FOLDER holds a config; the default is Qwen3-30B-A3B in NVFP4. docs/performance.md has the method.
+By default it writes Qwen3-30B-A3B in NVFP4, 18 GB, to the temporary folder. A FOLDER without
+weights needs only a config. docs/performance.md has the method.
 """
 
 import argparse
@@ -12,7 +13,6 @@ import json
 import os
 import shutil
 import socket
-import string
 import subprocess
 import sys
 import tempfile
@@ -22,47 +22,60 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from common import Row, write_json
-from models import write_folder
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from models import MODELS
+from random_files import cached_share, write_checkpoint, write_tokenizer
+
+from nibble.engine.checkpoint.config import read_config
 
 NIBBLE = [sys.executable, "-m", "nibble.server"]
 PROMPT, OUTPUT = 128, 128
 
 
-def add_tokenizer(folder: Path, size: int) -> None:
-    """A byte-level one of the model's size, so that the server detokenizes as it would for real."""
-    words = ("Ġ" + "".join(word) for word in itertools.product(string.ascii_lowercase, repeat=4))
-    tokens = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)
-    tokenizer = Tokenizer(models.BPE(dict(zip(tokens, range(size), strict=False)), []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+def prepare(model: Path | None, scratch: Path) -> Path:
+    if model and any(model.glob("*.safetensors")):
+        return model
+    if model:
+        shutil.copytree(model, scratch)
+    else:
+        scratch.mkdir()
+        write_checkpoint(scratch, MODELS["qwen3-30b-nvfp4"])
+    write_tokenizer(scratch, read_config(scratch)["vocab_size"])
+    return scratch
 
 
 @contextlib.contextmanager
-def server(folder: Path, cache: str) -> Iterator[tuple[str, float]]:
-    """Its address, and the seconds from the command to the first token."""
+def server(folder: Path, cache: str) -> Iterator[tuple[str, Row]]:
+    """Its address, the seconds from the command to a chat's first token, and the share of the
+    weights that the page cache held before."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
+    weights = sorted(folder.glob("*.safetensors"))
+    command = [*NIBBLE, "serve", str(folder), "--port", str(port)]
+    command += [] if weights else ["--load-format", "dummy"]
+    caches = {"TRITON_CACHE_DIR": f"{cache}/triton", "CUDA_CACHE_PATH": f"{cache}/cuda"}
+    caches |= {"XDG_CACHE_HOME": cache, "PYTHONPYCACHEPREFIX": ""}
+    held = cached_share(weights) if weights else None
     url, began = f"http://127.0.0.1:{port}", time.perf_counter()
-    command = [*NIBBLE, "serve", str(folder), "--load-format", "dummy", "--port", str(port)]
-    process = subprocess.Popen(
-        command, env=os.environ | {"TRITON_CACHE_DIR": cache}, stdout=sys.stderr
-    )
-    body = json.dumps({"prompt": [1000] * PROMPT, "max_tokens": 1}).encode()
+    process = subprocess.Popen(command, env=os.environ | caches, stdout=sys.stderr)
+    chat = [{"role": "user", "content": " word" * PROMPT}]
+    body = json.dumps({"messages": chat, "max_tokens": 1}).encode()
     request = urllib.request.Request(
-        f"{url}/v1/completions", body, {"content-type": "application/json"}
+        f"{url}/v1/chat/completions", body, {"content-type": "application/json"}
     )
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         while True:
-            with contextlib.suppress(ConnectionError, urllib.error.URLError):
-                urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).read()
+            try:
+                opener.open(request).read()
                 break
+            except urllib.error.HTTPError as error:
+                raise SystemExit(f"the server refused a chat: {error.read().decode()}") from None
+            except OSError:
+                pass  # it does not listen yet
             if process.poll() is not None or time.perf_counter() - began > 600:
                 raise SystemExit("the server did not start")
             time.sleep(0.05)
-        yield url, time.perf_counter() - began
+        yield url, {"start_s": time.perf_counter() - began, "in_page_cache": held}
     finally:
         process.terminate()
         process.wait()
@@ -109,21 +122,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", type=Path, metavar="FOLDER")
     parser.add_argument("--json", type=Path, metavar="FILE")
+    parser.add_argument("--start-only", action="store_true", help="put no load on the server")
     args = parser.parse_args()
+    result: Row = {}
+
+    def record(**figures: object) -> None:
+        result.update(figures)
+        write_json(args.json, result)
+        print(json.dumps(figures), flush=True)
+
     with tempfile.TemporaryDirectory() as scratch:
-        folder, cache = Path(scratch, "model"), f"{scratch}/cache"
-        shutil.copytree(args.model or write_folder("qwen3-30b-nvfp4"), folder)
-        vocab_size = json.loads((folder / "config.json").read_text())["vocab_size"]
-        add_tokenizer(folder, vocab_size)
-        with server(folder, cache) as (_, cold):
-            result: Row = {"cold_start_s": cold}
-        with server(folder, cache) as (url, warm):
-            load = Load(url, vocab_size)
-            result["warm_start_s"] = warm
-            result["streams"] = {streams: load.decode(streams) for streams in (1, 32, 256)}
-            result["arrivals"] = load.arrivals()
-    write_json(args.json, result)
-    print(json.dumps(result, indent=1))
+        began = time.perf_counter()
+        folder, cache = prepare(args.model, Path(scratch, "model")), f"{scratch}/cache"
+        size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+        record(file_bytes=size, preparing_s=time.perf_counter() - began)
+        with server(folder, cache) as (_, start):
+            record(**{f"cold_{key}": value for key, value in start.items()})
+        with server(folder, cache) as (url, start):
+            record(**{f"warm_{key}": value for key, value in start.items()})
+            if not args.start_only:
+                load, streams = Load(url, read_config(folder)["vocab_size"]), {}
+                for count in (1, 32, 256):
+                    streams[count] = load.decode(count)
+                    record(streams=streams)
+                record(arrivals=load.arrivals())
 
 
 if __name__ == "__main__":

@@ -1,19 +1,20 @@
 """Where the time of one step goes, kernel by kernel.
 
-    python benchmarks/timeline.py [--json FILE]
+    python benchmarks/timeline.py MODEL [--kv-cache-dtype fp8] [--json FILE]
 
 Kernels overlap by dependent launch, so each is charged from the end of the one before to its own.
 """
 
 import argparse
 import random
+import re
 import time
 from collections import Counter
 from pathlib import Path
 
 import torch
 from common import Row, write_json
-from models import CACHE_BYTES, MODELS, write_folder
+from models import CACHE_BYTES, MAX_STREAMS, MODELS, token_range, write_folder
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from nibble.engine import log
@@ -23,14 +24,54 @@ from nibble.engine.parallel.control import Control
 from nibble.engine.parallel.group import Ranks
 from nibble.engine.protocol import Abort, Request, Sampling, Submit
 
-CASES = {"decode x1": 1, "decode x32": 32, "decode x256": 256, "prefill": 16}
+# A kernel that is in none of these gets a row under its own name.
+ROWS = {
+    "norms": "_rms_norm",
+    "attention": "attend_.*|write_cache|_sigmoid_gate",
+    "routing": "_route_.*|_router_logits|_sort",
+    "sums of experts": "_sum|_add_shared",
+    "recurrence": "_?(delta|mamba|conv|gated_norm).*",
+}
+PRODUCT = re.compile("by_t.*|nvjet.*|scaled_product.*")
+IDLE_US = 20  # a longer gap is the host's doing, or the profiler's
 
 
-def measure(engine: Engine, case: str, first_id: int) -> Row:
-    prefill = case == "prefill"
-    prompts = [
-        random.choices(range(1000, 150_000), k=2048 if prefill else 200) for _ in range(CASES[case])
+def kernel_name(raw: str) -> str:
+    """Without C++'s namespaces and arguments."""
+    name = raw.removeprefix("void ").replace("(anonymous namespace)::", "")
+    return re.split(r"<|(?<! )\(", name)[0].rpartition("::")[2]
+
+
+def charge(events: list[tuple[str, float, float]], steps: int) -> Row:
+    """From each kernel's name, start and end to the microseconds of a step, by kernel and row."""
+    spent: Counter[tuple[str, str]] = Counter()
+    calls: Counter[tuple[str, str]] = Counter()
+    events = sorted(events, key=lambda event: event[2])
+    previous, before, idle = events[0][1], "start", 0.0
+    for raw, start, end in events:
+        if start - previous > IDLE_US:
+            previous, idle = start, idle + start - previous
+        kernel = kernel_name(raw)
+        kind = next((row for row, names in ROWS.items() if re.fullmatch(names, kernel)), kernel)
+        kind = "products" if PRODUCT.fullmatch(kernel) else kind
+        # The products share a few kernels; what comes before one tells which it is.
+        key = f"products after {before}" if kind == "products" else kind, kernel
+        spent[key] += (end - previous) / steps
+        calls[key] += 1
+        previous, before = end, kind
+    rows: Counter[str] = Counter()
+    for (row, _), us in spent.items():
+        rows[row] += us
+    kernels = [
+        {"row": row, "kernel": kernel, "calls": calls[row, kernel] / steps, "us": us}
+        for (row, kernel), us in spent.most_common()
     ]
+    totals = {"step_us": spent.total(), "idle_us": idle / steps}
+    return totals | {"rows": dict(rows.most_common()), "kernels": kernels}
+
+
+def measure(engine: Engine, tokens: range, count: int, prefill: bool, first_id: int) -> Row:
+    prompts = [random.choices(tokens, k=2048 if prefill else 200) for _ in range(count)]
     requests = [
         Request(first_id + i, ids, Sampling(1 if prefill else 200)) for i, ids in enumerate(prompts)
     ]
@@ -54,44 +95,46 @@ def measure(engine: Engine, case: str, first_id: int) -> Row:
     while engine.has_work:
         engine.step()
 
-    events = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
-    events.sort(key=lambda event: event.time_range.end)
-    spent: Counter[str] = Counter()
-    calls: Counter[str] = Counter()
-    previous, before = events[0].time_range.start, "start"
-    for event in events:
-        kernel = event.name.removeprefix("void ").split("<")[0][-40:]
-        # The products share two kernels; what comes before one tells which it is.
-        name = f"{kernel} after {before}" if kernel.startswith(("by_t", "nvjet")) else kernel
-        spent[name] += (event.time_range.end - previous) / steps
-        calls[name] += 1
-        previous, before = event.time_range.end, kernel
-    kernels = [{"kernel": k, "calls": calls[k] / steps, "us": us} for k, us in spent.most_common()]
-    return {"step_us": spent.total(), "host_us": 1e6 * min(host, default=0), "kernels": kernels}
+    on_gpu = (event for event in profiler.events() if event.device_type == DeviceType.CUDA)
+    events = [(event.name, event.time_range.start, event.time_range.end) for event in on_gpu]
+    return charge(events, steps) | {"host_us": 1e6 * min(host, default=0)}
+
+
+def show(title: str, found: Row) -> None:
+    times = (
+        f"{key.removesuffix('_us')} {found[key]:.0f} us" for key in found if key.endswith("_us")
+    )
+    print(f"{title}: {', '.join(times)}")
+    for row, us in found["rows"].items():
+        kernels = (k for k in found["kernels"] if k["row"] == row)
+        parts = (f"{k['calls']:g} x {k['us'] / k['calls']:.1f} {k['kernel']}" for k in kernels)
+        print(f"  {us:8.0f} us  {row}: {', '.join(parts)}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--json", type=Path, metavar="FILE")
+    parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
     args = parser.parse_args()
     log.configure()
     config = EngineConfig(
         str(write_folder(args.model)),
         load_format="dummy",
         max_model_len=4096,
+        max_num_seqs=MAX_STREAMS[args.model],
+        kv_cache_dtype=args.kv_cache_dtype,
         max_num_batched_tokens=8192,
         enable_prefix_caching=False,
         kv_cache_memory_bytes=CACHE_BYTES[args.model],
     )
     engine = Engine(config, Ranks(), Control(), torch.device("cuda", 0))
-    result = {case: measure(engine, case, 1000 * i) for i, case in enumerate(CASES)}
-    write_json(args.json, result)
-    for case, row in result.items():
-        print(f"{args.model} {case}: {row['step_us']:.0f} us a step; host {row['host_us']:.0f} us")
-        for k in (k for k in row["kernels"] if k["us"] > 0.004 * row["step_us"]):
-            each = k["us"] / k["calls"]
-            print(f"  {k['us']:8.0f} us = {k['calls']:3.0f} x {each:7.1f}  {k['kernel']}")
+    cases = {f"decode x{n}": n for n in (1, 32, MAX_STREAMS[args.model])} | {"prefill": 16}
+    tokens, result = token_range(MODELS[args.model]), {}
+    for index, (case, count) in enumerate(cases.items()):
+        result[case] = measure(engine, tokens, count, case == "prefill", 1000 * index)
+        write_json(args.json, result)
+        show(f"{args.model} {case}", result[case])
 
 
 if __name__ == "__main__":

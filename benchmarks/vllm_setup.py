@@ -1,5 +1,6 @@
 """What each of vLLM's processes needs before engine.py can time it."""
 
+import contextlib
 import inspect
 
 import torch
@@ -36,3 +37,11 @@ def prepare_process() -> None:
         # Not in torch 2.11. vLLM handles subgraphs that return a bare tensor too.
         split_module.split_module = lambda *args, tuple_return=False, **kw: split(*args, **kw)
     vars(torch.accelerator).setdefault("empty_host_cache", lambda: None)  # used at shutdown
+
+
+def inspect_model(architecture: str) -> None:
+    """vLLM caches this slow step of its start. It needs no GPU, so it can be taken early."""
+    from vllm import LLM, ModelRegistry  # noqa: F401  # LLM is imported on first use
+
+    with contextlib.suppress(Exception):  # the start then takes it, and reports any fault
+        ModelRegistry.models[architecture].inspect_model_cls()
