@@ -12,6 +12,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -140,12 +141,7 @@ class Store:
             raise entry.fault(f"is also in {other.path.name}; remove the file that does not belong")
 
 
-class _Run(NamedTuple):
-    """Some consecutive rows of an entry."""
-
-    entry: Entry
-    offset: int
-    height: int
+_Run = tuple[Entry, int, int]  # the offset and the number of some consecutive rows of an entry
 
 
 def read(
@@ -166,7 +162,7 @@ def read(
         ((top * width + across.start) * cell_bytes, min(step, down.stop - top))
         for top in down[::step]
     ]
-    runs = [_Run(entry, entry.offset + skip, count) for entry in entries for skip, count in spans]
+    runs = [(entry, entry.offset + skip, count) for entry in entries for skip, count in spans]
     (_fill if out.is_cpu else _fill_staged)(runs, width * cell_bytes, lines)
     return out
 
@@ -174,10 +170,10 @@ def read(
 def _fill_staged(runs: Sequence[_Run], stride: int, lines: Tensor) -> None:
     """A piece travels while the next is read. torch reuses its pinned memory, which spares the
     page faults of a new buffer and the driver's own copy."""
-    count, done = max(1, _STAGED_BYTES // (runs[0].height * lines.shape[1])), 0
+    count, done = max(1, _STAGED_BYTES // (runs[0][2] * lines.shape[1])), 0
     for first in range(0, len(runs), count):
         piece = runs[first : first + count]
-        shape = sum(run.height for run in piece), lines.shape[1]
+        shape = sum(height for *_, height in piece), lines.shape[1]
         staged = torch.empty(shape, dtype=torch.uint8, pin_memory=lines.is_cuda)
         _fill(piece, stride, staged)
         lines[done : done + len(staged)].copy_(staged, non_blocking=True)
@@ -185,15 +181,16 @@ def _fill_staged(runs: Sequence[_Run], stride: int, lines: Tensor) -> None:
 
 
 def _fill(runs: Sequence[_Run], stride: int, lines: Tensor) -> None:
-    target = lines.numpy()
-    jobs = list(zip(runs, accumulate(run.height for run in runs), strict=True))
+    target, width = lines.numpy().reshape(-1).data, lines.shape[1]
+    jobs = list(zip(runs, accumulate(height * width for _, _, height in runs), strict=True))
+    copy = _copy if width == stride else partial(_copy_strided, width, stride)
     with ExitStack() as stack:
-        paths = {run.entry.path for run in runs}
+        paths = {entry.path for entry, _, _ in runs}
         files = {path: stack.enter_context(path.open("rb", 0)).fileno() for path in paths}
 
         def fill(share: list[tuple[_Run, int]]) -> None:
             for (entry, offset, height), end in share:
-                if not _copy(files[entry.path], offset, stride, target[end - height : end]):
+                if not copy(files[entry.path], offset, target[end - height * width : end]):
                     raise entry.fault("is cut short: the file changed while it was read")
 
         threads = min(torch.get_num_threads(), 8, len(runs), lines.nbytes // _RUN_BYTES)
@@ -204,14 +201,16 @@ def _fill(runs: Sequence[_Run], stride: int, lines: Tensor) -> None:
             fill(jobs)
 
 
-def _copy(file: int, offset: int, stride: int, target: np.ndarray) -> bool:
-    """Fills the rows of `target` from places `stride` bytes apart; False if the file ends first."""
-    height, width = target.shape
-    if width == stride:
-        rest = target.reshape(-1).data
-        while rest and (count := os.preadv(file, [rest], offset)):
-            rest, offset = rest[count:], offset + count
-        return not rest
+def _copy(file: int, offset: int, target: memoryview) -> bool:
+    """False if the file ends first."""
+    while 0 < (count := os.preadv(file, [target], offset)) < len(target):
+        target, offset = target[count:], offset + count
+    return count > 0
+
+
+def _copy_strided(width: int, stride: int, file: int, offset: int, target: memoryview) -> bool:
+    """As `_copy`, from rows of `width` bytes that lie `stride` apart."""
+    height = len(target) // width
     lead = offset % mmap.ALLOCATIONGRANULARITY
     length = lead + (height - 1) * stride + width
     try:
@@ -219,7 +218,8 @@ def _copy(file: int, offset: int, stride: int, target: np.ndarray) -> bool:
     except ValueError:
         return False
     with mapped:
-        target[:] = np.ndarray(target.shape, np.uint8, mapped, lead, (stride, 1))
+        rows = np.asarray(target).reshape(height, width)
+        rows[:] = np.ndarray(rows.shape, np.uint8, mapped, lead, (stride, 1))
     return True
 
 

@@ -84,7 +84,7 @@ def test_any_share_of_the_experts_has_its_exact_values(tmp_path, name, caplog):
 
 
 def test_reading_on_several_threads_fills_every_expert(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "_BYTES_PER_THREAD", 1)
+    monkeypatch.setattr(store, "_RUN_BYTES", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     tensors, exact = expert_tensors(writers.nvfp4, COUNT, HIDDEN, WIDTH)
     check_any_share(open_folder(save(tmp_path, tensors)), exact)
