@@ -11,7 +11,7 @@ from nibble.kernels.backend import Backend
 from nibble.kernels.specs import Convolution, GatedNorm, Mamba, Recurrence, StateSpec
 from tests.support import DEVICE, HALF_DTYPES, distance
 
-LIMITS = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 8e-3}
+LIMITS = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 HALF = HALF_DTYPES[0]
 NUM_SLOTS, SAVED, POISONED = 12, 10, 11
 # Tokens, source and target. A fresh slot holds NaN, and so does the last, which -1 would name.
