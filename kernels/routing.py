@@ -122,7 +122,7 @@ def _choose(
         scores /= tl.maximum(tl.sum(tl.where(picked, scores, 0.0)), 1e-20)
     tl.store(ids + places, experts, picked)
     tl.store(weights + places, scores * C.scale, picked)
-    for shared in tl.static_range(C.shared):
+    for shared in tl.static_range(tl.constexpr(C.shared)):
         tl.store(ids + C.top_k + shared, C.experts + shared)
         tl.store(weights + C.top_k + shared, tl.sigmoid(gate) if C.shared_gate else 1.0)
 
