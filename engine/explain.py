@@ -5,7 +5,7 @@ Every rank's share is built by the loader's own code, from tensors that have onl
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -25,8 +25,7 @@ from nibble.engine.models.families import FAMILIES, describe
 from nibble.engine.models.keys import Keys
 from nibble.engine.models.loader import build_model, choose_dtype, refusals
 from nibble.engine.parallel.group import Group, Ranks
-from nibble.kernels.backend import Backend, outline
-from nibble.kernels.dequant import layers as dequant
+from nibble.kernels.backend import Backend, layer_class, outline
 from nibble.kernels.machine import Machine
 from nibble.kernels.selection import Choice, Layer
 from nibble.kernels.specs import FeedForward
@@ -127,19 +126,19 @@ class _Planner(Backend):
         self, weights: Sequence[QuantWeight], biases: Sequence[Tensor | None] | None = None
     ) -> Any:
         layer, biases = Layer.linear(weights, self.dtype), biases or [None] * len(weights)
-        return self._hold(layer, weights, dequant.Linear, (weights, biases))
+        return self._hold(layer, weights, "Linear", (weights, biases))
 
     def mlp(self, spec: FeedForward) -> Any:
         self.widest = max(self.widest, spec.up.n)
         layer = Layer.feed_forward(spec, False, self.dtype)
-        return self._hold(layer, _weights(spec), dequant.MLP, (spec,))
+        return self._hold(layer, _weights(spec), "MLP", (spec,))
 
     def experts(
         self, spec: FeedForward, held: Sequence[int], num_experts: int, top_k: int = 1
     ) -> Any:
         self.widest = max(self.widest, top_k * (spec.up.n + spec.up.k))
         layer = Layer.feed_forward(spec, True, self.dtype)
-        return self._hold(layer, _weights(spec), dequant.Experts, (spec, held, num_experts))
+        return self._hold(layer, _weights(spec), "Experts", (spec, held, num_experts))
 
     def count(self, layer: Layer, times: int = 1) -> Choice:
         self.counts[layer] += times
@@ -158,7 +157,7 @@ class _Planner(Backend):
         self,
         layer: Layer,
         weights: Sequence[QuantWeight],
-        kind: Callable[..., Any],
+        kind: str,
         arguments: tuple[Any, ...],
     ) -> _Held:
         choice = self.count(layer, len(weights[0].codes) if layer.routed else 1)
@@ -167,9 +166,8 @@ class _Planner(Backend):
             return _Held(values * self.dtype.itemsize)
         if choice.kernel == "reference":
             return _Held(sum(weight.nbytes for weight in weights))
-        # The other kernels hold the same codes and scales, and differ only in padding.
         if (shape := outline(arguments)) not in self._sizes:
-            self._sizes[shape] = kind(*arguments, self.dtype).nbytes
+            self._sizes[shape] = layer_class(choice.kernel, kind)(*arguments, self.dtype).nbytes
         return _Held(self._sizes[shape])
 
 

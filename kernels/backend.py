@@ -143,8 +143,7 @@ class Backend:
         shape, cases = (choice.kernel, outline(arguments)), self.self_check.cases
         answer = probe() if self.checking and shape not in cases else None
         with self.self_check.blaming(choice):
-            module = importlib.import_module(f"nibble.kernels.{_MODULES[choice.kernel]}")
-            layer = getattr(module, kind)(*arguments)
+            layer = layer_class(choice.kernel, kind)(*arguments)
         if choice.kernel == "aiter":
             layer = _Precompiled(layer, self)
         if answer:
@@ -283,6 +282,11 @@ class _Precompiled:
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         return torch.empty_like(x) if self.backend.dry else self.experts(x, ids, weights)
+
+
+def layer_class(kernel: str, kind: str) -> Any:
+    """A kernel's Linear, MLP or Experts. On the meta device they only count their bytes."""
+    return getattr(importlib.import_module(f"nibble.kernels.{_MODULES[kernel]}"), kind)
 
 
 def outline(value: Any) -> Hashable:

@@ -7,12 +7,16 @@ import torch
 
 from nibble.engine.checkpoint import hub
 from nibble.engine.config import EngineConfig
+from nibble.engine.core.loop import Engine
 from nibble.engine.explain import explain
+from nibble.engine.models.loader import load_model
+from nibble.engine.parallel.control import Control
 from nibble.engine.parallel.group import Group, Ranks
 from nibble.kernels.machine import profile
 from nibble.server.cli import main
 from tests.engine.forward import load
 from tests.support import shared
+from tests.tiny import tiny_checkpoint
 
 QWEN = {
     "model_type": "qwen3_moe",
@@ -94,6 +98,20 @@ def test_the_bytes_agree_with_the_exporters_real_files(name):
     assert planned_bytes(folder, 2, "h100") == pytest.approx(held, rel=0.01)
 
 
+@pytest.mark.parametrize(("card", "kernel"), [("b200", "native"), ("mi350x", "aiter")])
+def test_the_bytes_include_the_chosen_kernels_own_padding(tmp_path, card, kernel):
+    mxfp4 = {"dtype": "fp4", "group_size": 32, "scale_format": "e8m0"}
+    settings = {"weight": mxfp4, "input_tensors": mxfp4}
+    write(tmp_path, quantization_config={"quant_method": "quark", "global_quant_config": settings})
+    padded, plain = (planned_bytes(tmp_path, 1, card, moe_backend=k) for k in (kernel, "dequant"))
+    if kernel == "aiter":  # each of three matrices grows from a width of 96 to 256
+        assert padded[0] - plain[0] == pytest.approx(4 * 8 * 3 * 160 * 256 * 17 / 32, rel=0.02)
+    else:
+        config = EngineConfig(str(tmp_path), dtype="float16", load_format="dummy")
+        held = load_model(config, Ranks(), torch.device("cpu"), machine=profile(card)).weight_bytes
+        assert padded == [held] != plain
+
+
 def test_tensors_overrule_the_config_where_they_are_at_hand(ask, tmp_path):
     folder = shared("checkpoints", "qwen3_moe-modelopt-nvfp4_no_input_scale")
     expected = [("nvfp4 w4a16", "dequant", {"native": ["checkpoint"]})]
@@ -172,6 +190,43 @@ def test_every_published_config_is_explained(ask):
         w4a4 = answer["moe"][0]["scheme"] == "nvfp4 w4a4"
         assert answer["moe"][0]["kernel"] == ("native" if w4a4 else "dequant"), folder
         assert ("nvfp4" in answer["moe"][0]["scheme"]) == ("NVFP4" in folder.name), folder
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "floats"),  # of recurrent layers, and of each one's state and tail
+    [
+        ("NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4", 23, 64 * 64 * 128 + 3 * 6144),
+        ("NVIDIA-Nemotron-3-Super-120B-A12B-NVFP4", 40, 128 * 64 * 128 + 3 * 10240),
+        ("Qwen3.6-35B-A3B-NVFP4", 30, 32 * 128 * 128 + 3 * 8192),
+    ],
+)
+def test_the_published_hybrids_are_sized_with_their_states(ask, name, layers, floats):
+    answer = ask(shared("published", f"nvidia--{name}"), "--gpu spark")
+    (rank,) = answer["ranks"]
+    assert rank["state_bytes"] == answer["num_states"] * layers * floats * 4
+    assert answer["fits"] and 32 < answer["max_num_seqs"] < answer["num_states"]
+    held = rank["weight_bytes"] + rank["state_bytes"] + rank["kv_cache_bytes"]
+    assert 0.8 < held / answer["gpu"]["memory_bytes"] < 0.9
+
+
+def test_states_and_pages_are_those_that_the_engine_allocates(ask, tmp_path):
+    tiny_checkpoint(tmp_path, "nemotron_h")
+    config = EngineConfig(str(tmp_path), device="cpu", kv_cache_memory_bytes=1 << 20)
+    engine = Engine(config, Ranks(), Control(), torch.device("cpu"))
+    flags = "--gpu cpu --kv-cache-memory-bytes 1048576"
+    answer = ask(tmp_path, flags)
+    assert answer["num_states"] == engine.runner.limits.num_slots
+    assert answer["max_num_seqs"] == engine.ready.max_num_seqs
+    assert answer["ranks"][0]["kv_cache_tokens"] == 16 * engine.ready.num_pages
+    assert sum(cache.nbytes for cache in engine.runner.caches) <= 1 << 20
+    assert f"room for {answer['num_states']}," in ask(tmp_path, flags, text=True)
+    assert "does not fit" in ask(tmp_path, "--gpu cpu --kv-cache-memory-bytes 9000", text=True)
+
+
+def test_an_fp8_cache_holds_twice_the_tokens(ask, tmp_path):
+    flags = "--gpu h100 --kv-cache-memory-bytes 2097152 --kv-cache-dtype"
+    auto, fp8 = (ask(write(tmp_path), f"{flags} {kind}")["ranks"][0] for kind in ("auto", "fp8"))
+    assert (auto["kv_cache_tokens"], fp8["kv_cache_tokens"]) == (1024, 2048)
 
 
 def test_nemotron_lightning_on_thor_has_the_one_cause_checkpoint(ask):
