@@ -43,7 +43,7 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Launch:
     if "config" in given:
         given = _read(parser, as_arguments(parser, read_options(given["config"]))) | given
     if not given.get("model"):
-        parser.error("name a model: nibble serve MODEL")
+        parser.error(f"name a model: {parser.prog} MODEL")
 
     warnings = foreign_flags.settle(given)
     _lay_over_model_config(given)
