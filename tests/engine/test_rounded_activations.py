@@ -1,6 +1,7 @@
 """With --emulate-activations, exports give the logits that their tools' own rounding gives."""
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from nibble.engine.config import EngineConfig
@@ -9,6 +10,7 @@ from nibble.engine.parallel.group import Ranks
 from nibble.kernels.machine import profile
 from tests.engine.forward import CPU, load, run, run_split
 from tests.support import ON_GPU, distance, shared
+from tests.tiny import tiny_checkpoint
 
 FIXTURES = [
     "deepseek_v3-quark-mxfp4",
@@ -56,3 +58,18 @@ def test_the_native_kernels_give_them_too(name):
     model = load_model(config, Ranks(), CPU, machine=profile("b200"))
     logits = run(model, expected["input_ids"][:1, :3])
     assert distance(logits, expected["logits_act_quant"][:1, :3]) < 0.001
+
+
+@pytest.mark.skipif(ON_GPU, reason="needs Triton's interpreter")
+def test_native_runs_nemotrons_ungated_experts_as_the_emulation_does(tmp_path):
+    layers = {"num_hidden_layers": 2, "hybrid_override_pattern": "*E"}
+    folder, ids = tiny_checkpoint(tmp_path, "nemotron_h", **layers), torch.tensor([[5, 6]])
+    nvfp4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "exclude_modules": ["lm_head"]}
+    options = {"load_format": "dummy", "hf_overrides": {"quantization_config": nvfp4}}
+    config = EngineConfig(str(folder), dtype="float32", **options)
+    model = load_model(config, Ranks(), CPU, machine=profile("thor"))
+    assert "Experts: nvfp4 w4a4 runs on native" in model.backend.choices()
+    rounded, unrounded = (
+        run(load(folder, emulate_activations=flag, **options), ids) for flag in (True, False)
+    )
+    assert distance(run(model, ids, [1, 1]), rounded) < 0.1 * distance(unrounded, rounded)

@@ -122,9 +122,12 @@ def test_projections_of_mixed_schemes_are_a_matter_of_the_checkpoint(other):
     assert causes(choice) == {"native": {"checkpoint"}}
 
 
-def test_aiter_leaves_experts_that_it_has_no_kernel_for():
-    layer = experts(MXFP4, activation="clamped_swiglu", biased=True)
-    assert causes(choose_kernel(layer, profile("mi350x"), Options())) == {"aiter": {"shape"}}
+@pytest.mark.parametrize(
+    "unusual", [{"activation": "clamped_swiglu"}, {"activation": "relu2"}, {"biased": True}]
+)
+def test_aiter_leaves_experts_that_it_has_no_kernel_for_to_native(unusual):
+    choice = choose_kernel(experts(MXFP4, **unusual), profile("mi350x"), Options())
+    assert (choice.kernel, causes(choice)) == ("native", {"aiter": {"shape"}})
 
 
 def test_a_failed_kernel_is_passed_over_unless_it_is_forced():
