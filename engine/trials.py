@@ -13,7 +13,20 @@ from nibble.engine.sampling.sampler import Sampler
 from nibble.kernels.backend import Backend
 from nibble.kernels.probe import Probe, probe_experts, probe_linear
 from nibble.kernels.self_check import LIMIT, ROUNDING_LIMITS
-from nibble.kernels.specs import Attention, CacheSpec, FeedForward, Paging, Rotary, Router
+from nibble.kernels.specs import (
+    Attention,
+    CacheSpec,
+    Convolution,
+    DeltaRule,
+    FeedForward,
+    GatedNorm,
+    Mamba,
+    Paging,
+    Recurrence,
+    Rotary,
+    Router,
+    StateSpec,
+)
 from nibble.kernels.weight import QuantWeight, Scheme
 
 PAGE = 16
@@ -75,8 +88,22 @@ def matrix_trials(backend: Backend, scheme: Scheme, sizes: Sizes, kernel: str) -
 def other_trials(backend: Backend, sizes: Sizes) -> Iterator[Trial]:
     """The kernels that have no alternative but their twins."""
     twin = Backend(backend.device, backend.dtype, triton=False)
-    steps = {"norm": _norm, "routing": _routing, "attention": _attention}
-    steps["latent attention"] = partial(_attention, latent=True)
+    fp8 = Backend(
+        backend.device, backend.dtype, fp8_cache=True, machine=backend.machine
+    ).cache_dtype
+    steps: dict[str, Callable[[Backend, Sizes, int], Step]] = {
+        "norm": _norm,
+        "routing": _routing,
+        "gates": _gates,
+        "attention": _attention,
+        "attention, FP8 cache": partial(_attention, fp8=fp8),
+        "latent attention": partial(_attention, latent=True),
+        "latent attention, FP8 cache": partial(_attention, latent=True, fp8=fp8),
+        "convolution": _convolution,
+        "Mamba-2": _mamba,
+        "delta rule": _delta_rule,
+        "gated norm": _gated_norm,
+    }
     for name, prepare in steps.items():
         for tokens in (1, sizes.context):
             run, compared = prepare(backend, sizes, tokens)
@@ -112,20 +139,37 @@ def _routing(backend: Backend, sizes: Sizes, tokens: int) -> Step:
     return lambda on: on.route(x, router), scores
 
 
-def _attention(backend: Backend, sizes: Sizes, tokens: int, latent: bool = False) -> Step:
+def _gates(backend: Backend, sizes: Sizes, tokens: int) -> Step:
+    x, y, z = (_normal(backend, tokens, sizes.hidden) for _ in range(3))
+    weight = _normal(backend, sizes.hidden) * sizes.hidden**-0.5
+
+    def run(on: Backend) -> Tensor:
+        return on.add_shared(on.sigmoid_gate(x, y), y, z, weight)
+
+    return run, run
+
+
+def _attention(
+    backend: Backend,
+    sizes: Sizes,
+    tokens: int,
+    latent: bool = False,
+    fp8: torch.dtype | None = None,
+) -> Step:
     """The last `tokens` of one sequence."""
     heads, length = sizes.num_heads // (2 if latent else 1), sizes.context
     kept = CacheSpec(1, 576, latent=True) if latent else CacheSpec(max(heads // 8, 1), 128)
     dim, num_pages = kept.head_dim, length // PAGE
     angles = _normal(backend, length, 32 if latent else 64).float()
     rotary = Rotary(torch.stack([angles.cos(), angles.sin()], dim=1), interleaved=latent)
-    spec = Attention(dim**-0.5, heads // kept.num_heads, rotary=rotary)
+    scales = angles.new_ones(2, kept.num_heads) if fp8 else None
+    spec = Attention(dim**-0.5, heads // kept.num_heads, rotary=rotary, cache_scales=scales)
     places = range(length - tokens, length)
     table = [[0, tokens], [length], [0], [list(range(num_pages))], places, places]
     indices = (torch.tensor(each, dtype=torch.int32, device=backend.device) for each in table)
     paging = Paging(*indices, decode_only=tokens == 1)  # type: ignore[misc, arg-type]
     qkv = _normal(backend, tokens, heads + 2 * kept.num_heads, dim)
-    cache = _normal(backend, *kept.shape(num_pages, PAGE))
+    cache = _normal(backend, *kept.shape(num_pages, PAGE)).to(fp8 or backend.dtype)
 
     def run(on: Backend, qkv: Tensor = qkv, cache: Tensor = cache) -> Tensor:
         q, k, v = qkv.split([heads, kept.num_heads, kept.num_heads], dim=1)
@@ -134,6 +178,64 @@ def _attention(backend: Backend, sizes: Sizes, tokens: int, latent: bool = False
         return on.attend(q, k, v, cache, paging, spec)
 
     return run, lambda on: run(on, qkv.clone(), cache.clone())
+
+
+def _convolution(backend: Backend, sizes: Sizes, tokens: int) -> Step:
+    x = _normal(backend, tokens, sizes.hidden)
+    spec = Convolution(_normal(backend, 4, sizes.hidden), _normal(backend, sizes.hidden))
+    tail, _, recurrence = _states(backend, StateSpec(sizes.hidden, 4, 0, 1, 1), tokens)
+    return _and_state(lambda on: on.convolve(x, tail, recurrence, spec), tail)
+
+
+def _mamba(backend: Backend, sizes: Sizes, tokens: int) -> Step:
+    heads = sizes.num_heads
+    x, dt = _normal(backend, tokens, heads, 64), _normal(backend, tokens, heads)
+    b, c = (_normal(backend, tokens, -(-heads // 8), 128) for _ in range(2))
+    a, d, bias = (_normal(backend, heads).float() for _ in range(3))
+    spec = Mamba(-a.exp(), d, bias - 3, 8)
+    _, state, recurrence = _states(backend, StateSpec(0, 1, heads, 64, 128), tokens)
+    return _and_state(lambda on: on.mamba(x, b, c, dt, state, recurrence, spec), state)
+
+
+def _delta_rule(backend: Backend, sizes: Sizes, tokens: int) -> Step:
+    heads = sizes.num_heads
+    q, k, v = (_normal(backend, tokens, count, 128) for count in (heads // 2, heads // 2, heads))
+    a, b = (_normal(backend, tokens, heads) for _ in range(2))
+    spec = DeltaRule(_normal(backend, heads).float(), _normal(backend, heads).float() - 3, 2)
+    _, state, recurrence = _states(backend, StateSpec(0, 1, heads, 128, 128), tokens)
+    return _and_state(lambda on: on.delta_rule(q, k, v, a, b, state, recurrence, spec), state)
+
+
+def _gated_norm(backend: Backend, sizes: Sizes, tokens: int) -> Step:
+    x, z = (_normal(backend, tokens, sizes.hidden) for _ in range(2))
+    spec = GatedNorm(_normal(backend, sizes.hidden), 1e-5, sizes.hidden // 4, 4, gate_first=True)
+
+    def run(on: Backend) -> Tensor:
+        return on.gated_norm(x, z, spec)
+
+    return run, run
+
+
+def _states(backend: Backend, kept: StateSpec, tokens: int) -> tuple[Tensor, Tensor, Recurrence]:
+    """One sequence goes on from slot 0, which stays as it is, and ends in slot 1."""
+    table = [0, tokens], [0], [1]
+    starts, *slots = (
+        torch.tensor(each, dtype=torch.int32, device=backend.device) for each in table
+    )
+    tail, state = kept.split(_normal(backend, *kept.shape(2)).float())
+    return tail, state, Recurrence(starts, slots[0], slots[1], decode_only=tokens == 1)
+
+
+def _and_state(run: Callable[[Backend], Tensor], states: Tensor) -> Step:
+    """The output and the state that is left count alike, whatever their sizes."""
+
+    def both(on: Backend) -> Tensor:
+        states[1].zero_()
+        return torch.cat(
+            [part.flatten() / part.numel() ** 0.5 for part in (run(on).float(), states[1])]
+        )
+
+    return run, both
 
 
 def _sampling(backend: Backend, sizes: Sizes, count: int = 8) -> Trial:

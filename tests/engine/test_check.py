@@ -1,12 +1,16 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from nibble.engine import check as checking
 from nibble.engine.check import check
-from nibble.engine.trials import Sizes
+from nibble.engine.trials import Sizes, other_trials
 from nibble.kernels.backend import Backend
 from nibble.kernels.reference import matmul
+from nibble.kernels.self_check import LIMIT
 from nibble.kernels.weight import Format
+from tests.support import ON_GPU
 
 SMALL = Sizes(hidden=128, width=128, num_experts=4, top_k=2, context=16)
 
@@ -43,6 +47,16 @@ def test_a_wrong_kernel_gets_its_own_rows_and_fails_the_check(monkeypatch, spoil
     )
     passed, text = report(on_cpu(), SMALL)
     assert not passed and text.count(row) == text.count("| ok |") == 2 * len(Format)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ON_GPU, reason="needs Triton's interpreter")
+def test_the_kernels_that_have_only_a_twin_are_tried_and_agree():
+    backend = Backend(torch.device("cpu"), torch.float16, triton=True)
+    trials = list(other_trials(backend, replace(SMALL, num_heads=2, vocab_size=256)))
+    assert {"Mamba-2", "delta rule", "attention, FP8 cache"} < {trial.name for trial in trials}
+    errors = {(trial.name, trial.num_tokens): trial.error() for trial in trials}
+    assert {case: error for case, error in errors.items() if not error < LIMIT} == {}
 
 
 @pytest.mark.gpu
