@@ -231,18 +231,18 @@ def _guess_experts(
     count_key = keys.spelling("n_routed_experts", "num_experts", "num_local_experts")
     if not (count := keys.count(count_key, 0, least=0)):
         return
-    num_layers = keys.count("num_hidden_layers", len(keys.items("layers_block_type", str)))
+    num_layers = keys.count("num_hidden_layers", 0, least=0)
     width = keys.count(keys.spelling("moe_intermediate_size", "intermediate_size"))
-    gated = hf_config.get("mlp_hidden_act") != "relu2"
-    block = "model.layers.{}.mlp" if gated else "backbone.layers.{}.mixer"
-    names = "gate_proj" if gated else None, "up_proj", "down_proj"
+    names = "gate_proj", "up_proj", "down_proj"
     found: Counter[tuple[Scheme, ...]] = Counter()
     for index in range(num_layers):
-        kinds = weights.expert_specs(f"{block.format(index)}.experts", names, count, range(count))
+        kinds = weights.expert_specs(
+            f"model.layers.{index}.mlp.experts", names, count, range(count)
+        )
         for specs, ids in kinds.items():
             # A layer with nothing quantized may have no experts at all.
             if schemes := [Scheme(spec.format, spec.activation_bits) for spec in specs if spec]:
                 found[tuple(dict.fromkeys(schemes))] += len(ids)
-    shape = keys.count("hidden_size"), width, "silu" if gated else "relu2"
+    shape = keys.count("hidden_size"), width, "silu"
     for kind, times in (found or {(Scheme(weights.target or Format.PLAIN),): 1}).items():
         backend.count(Layer(kind, True, *shape, dtype=backend.dtype), times)

@@ -1,4 +1,4 @@
-"""Compiles Triton kernels side by side. One after another, a cold start would take minutes."""
+"""Compiles kernels side by side. One after another, a cold start would take minutes."""
 
 import os
 from collections.abc import Hashable, Iterator
@@ -9,6 +9,8 @@ from typing import Any
 import triton
 from torch import Tensor
 
+from nibble.kernels.nvrtc import CudaKernel
+
 
 @contextmanager
 def compiling_only() -> Iterator[None]:
@@ -18,7 +20,7 @@ def compiling_only() -> Iterator[None]:
     asynchronous mode alone is not enough: in it, a launch still waits for its own kernel.
     A kernel that fails here is compiled again when it is launched, and raises its error there.
     """
-    run = triton.JITFunction.run
+    run, run_cuda = triton.JITFunction.run, CudaKernel.run
     kernels: dict[Hashable, Any] = {}
 
     def compile_only(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
@@ -27,13 +29,17 @@ def compiling_only() -> Iterator[None]:
         if call not in kernels:
             kernels[call] = run(self, *args, grid=grid, warmup=True, **kwargs)
 
+    def compile_cuda(self: CudaKernel, *_: Any) -> None:
+        if self not in kernels:
+            kernels[self] = pool.submit(self.compile)
+
     with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
-        triton.JITFunction.run = compile_only
+        triton.JITFunction.run, CudaKernel.run = compile_only, compile_cuda  # type: ignore
         try:
             with triton.AsyncCompileMode(pool, ignore_errors=True):
                 yield
         finally:
-            triton.JITFunction.run = run
+            triton.JITFunction.run, CudaKernel.run = run, run_cuda  # type: ignore
         for future in {id(kernel): kernel for kernel in kernels.values()}.values():
             if isinstance(future, triton.FutureKernel) and (kernel := future.kernel):
                 # Triton 3.6 builds a launcher for each signature with the C compiler, and keeps it.

@@ -68,7 +68,6 @@ class Sequence:
         self.chunk_start = 0  # the length that the source stands for
         self.stops: list[int] = []  # the lengths ahead at which it is to save a state, in order
         self.last_kept = 0  # the length of its newest saved state that is meant to stay
-        self.trailing: bytes | None = None  # the key of one that its next will replace
 
     @property
     def max_cached(self) -> int:

@@ -6,7 +6,7 @@ and its next chunk reads that slot and writes another. So states lie where chunk
 
 - at a stop shortly before the end of the prompt, and at one where it parts from an older prompt;
 - now and then on the way through a long prompt;
-- at the last whole page so far, a state that each next one replaces.
+- at the last whole page so far, a state that each next one replaces, while there is room.
 """
 
 from nibble.engine.core.pool import Pool
@@ -26,6 +26,7 @@ class States:
         self.pool = Pool(limits.num_slots)
         self._page_size, self._prefix_caching = limits.page_size, prefix_caching
         self._coming: dict[bytes, int] = {}  # the key of each stop ahead, and its place among keys
+        self._trailing: dict[Sequence, bytes] = {}  # saved states that the next will replace
 
     def is_coming(self, seq: Sequence) -> bool:
         """Whether a running sequence is about to save a state from which `seq` could start."""
@@ -84,7 +85,8 @@ class States:
             return
         # One step runs ahead, so the state may have taken in a token that is unknown or a stop.
         if seq.chunk_start < seq.num_computed < len(seq.tokens):
-            self._save(seq)
+            self._save(seq, leaving=True)
+        self._trailing.pop(seq, None)
         self._pass_stops(seq, seq.max_len)
         self._drop_source(seq)
         self.pool.release(seq.target)
@@ -107,21 +109,25 @@ class States:
         while seq.stops and seq.stops[0] <= length:
             del self._coming[self._key(seq, seq.stops.pop(0))]
 
-    def _save(self, seq: Sequence) -> bool:
+    def _save(self, seq: Sequence, leaving: bool = False) -> bool:
         """Offer the sequence's state, if it lies at the end of a page and is not there already."""
         length = seq.num_computed
         if not self._prefix_caching or length % self._page_size:
             return False
         if (key := self._key(seq, length)) in self.pool.by_key:
             return False
-        self._discard(seq.trailing)
-        self.pool.publish(seq.target, key)
         # Gaps that grow with the length keep a long prompt from flushing all other states.
         spaced = length - seq.last_kept >= max(length // 4, MIN_SPACING_TOKENS)
-        if length in seq.stops or (spaced and length < seq.prompt_len):
-            seq.last_kept, seq.trailing = length, None
+        stays = leaving or length in seq.stops or (spaced and length < seq.prompt_len)
+        # Many streams would otherwise evict every state, each other's too, within a page of steps.
+        if not stays and seq not in self._trailing and 2 * len(self._trailing) >= self.pool.num_free:
+            return False
+        self._discard(self._trailing.pop(seq, None))
+        self.pool.publish(seq.target, key)
+        if stays:
+            seq.last_kept = length
         else:
-            seq.trailing = key
+            self._trailing[seq] = key
         return True
 
     def _discard(self, key: bytes | None) -> None:

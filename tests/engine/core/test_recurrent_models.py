@@ -1,10 +1,12 @@
 """Whole engines on tiny models with recurrent layers, against one forward pass of transformers."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from nibble.engine import LLM, SamplingParams
 from nibble.engine.core import constraints, sizing, warmup
 from nibble.engine.protocol import Abort, Grammar, Request, Sampling
 from nibble.kernels.specs import StateSpec
@@ -90,3 +92,18 @@ def test_a_model_without_attention_caches_prefixes_too(tmp_path_factory):
     seen = run(start(model, num_gpu_blocks_override=None), requests)
     assert [seen[i].cached for i in range(3)] == [0, 0, 32]
     assert_greedy(model, requests, seen)
+
+
+@pytest.mark.slow
+def test_uneven_ranks_agree_on_their_slots_and_share_prefixes(tmp_path_factory):
+    heads = {"mamba_num_heads": 2, "n_groups": 1}  # so the third rank holds no state
+    model = tiny_model(tmp_path_factory, "nemotron_h", **heads)
+    ids, params = prompt(45), SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+    llm = LLM(model.folder, tensor_parallel_size=3, device="cpu", kv_cache_memory_bytes=1 << 18)
+    try:
+        outputs = llm.generate([ids, ids], params, use_tqdm=False)
+    finally:
+        llm.close()
+    assert [output.num_cached_tokens for output in outputs] == [0, 32]
+    seen = [SimpleNamespace(tokens=list(output.outputs[0].token_ids)) for output in outputs]
+    assert_greedy(model, [Request(i, ids, Sampling(8)) for i in range(2)], seen)

@@ -10,7 +10,7 @@ from nibble.engine.core.sizing import GIB
 from nibble.engine.core.step import Limits, Step
 from nibble.engine.errors import ConfigError
 from nibble.engine.parallel.control import Control
-from nibble.kernels.specs import CacheSpec
+from nibble.kernels.specs import CacheSpec, StateSpec
 
 FULL, WINDOWED = CacheSpec(8, 64), CacheSpec(8, 64, window=128)
 PAGE_BYTES = 2 * 8 * 64 * 2 * 16
@@ -64,6 +64,62 @@ def test_a_rank_without_heads_takes_the_page_count_of_the_others():
     assert plan(GIB, [CacheSpec(0, 64)], control)[1] == {None: 700}
 
 
+STATE = StateSpec(0, 4, 64, 64, 128)  # as large as 64 pages
+
+
+def plan_hybrid(num_states, specs=(FULL, STATE), control=None, **options):
+    """The limits and the number of pages, with a budget that `num_states` would fill."""
+    config, control = EngineConfig("model", **options), control or Control()
+    limits = sizing.choose_limits(config, max_positions=4096, on_gpu=True)
+    sizes, slot = sizing.page_bytes(specs, torch.bfloat16, 16), sizing.slot_bytes(specs)
+    budget = int(num_states * STATE.slot_bytes)
+    limits = sizing.plan_states(config, limits, sizes, slot, budget, control)
+    left = budget - limits.num_slots * slot
+    limits, pages = sizing.plan_cache(config, limits, sizes, left, control)
+    assert pages[None] * sizes[None] <= left
+    return limits, pages[None]
+
+
+def test_states_take_half_the_budget_and_fewer_sequences_run_if_that_is_too_little():
+    limits, pages = plan_hybrid(200)
+    assert (limits.num_slots, limits.max_running, pages) == (100, 75, 6400)
+    assert plan_hybrid(200, enable_prefix_caching=False)[0].max_running == 100
+    assert plan_hybrid(800)[0].max_running == 256
+
+
+def test_states_take_no_more_than_they_can_use_but_all_that_pages_cannot():
+    assert plan_hybrid(4000)[0].num_slots == 1024
+    assert plan_hybrid(200, [STATE])[0].num_slots == 200
+    limits, pages = plan_hybrid(200, num_gpu_blocks_override=640)
+    assert (limits.num_slots, pages) == (190, 640)
+
+
+def test_a_chosen_number_of_sequences_gets_its_states_or_a_warning(monkeypatch):
+    warnings = []
+    monkeypatch.setattr(sizing.logger, "warning", lambda text, *args: warnings.append(text % args))
+    assert (plan_hybrid(200, max_num_seqs=130)[0].max_running, warnings) == (130, [])
+    limits, _ = plan_hybrid(200, max_num_seqs=190)
+    assert limits.max_model_len == 4096 and "only 147 sequences" in warnings[0]
+
+
+def test_a_chosen_context_comes_before_all_states_but_one():
+    limits, _ = plan_hybrid(5)
+    assert (limits.num_slots, limits.max_model_len) == (2, 3072)
+    assert plan_hybrid(5, max_model_len=4096)[0].num_slots == 1
+    with pytest.raises(ConfigError, match="Lower --max-model-len to 4096"):
+        plan_hybrid(5, max_model_len=4097)
+
+
+def test_no_room_for_one_state_is_an_error():
+    with pytest.raises(ConfigError, match=r"recurrent state needs 0\.00195 GiB"):
+        plan_hybrid(0.9)
+
+
+def test_a_rank_without_recurrent_heads_takes_the_slot_count_of_the_others():
+    control = SimpleNamespace(rank=1, minimum=lambda n: min(n, 700))
+    assert plan_hybrid(20, [FULL, StateSpec(0, 4, 0, 64, 128)], control)[0].num_slots == 700
+
+
 def test_cpu_ranks_share_two_gibibytes():
     assert 0 < 4 * sizing.cpu_budget(Control(size=4)) <= 2 * GIB
 
@@ -91,6 +147,14 @@ def test_every_small_step_has_a_graph_that_holds_it(rows, budget):
             assert num_tokens <= shape.num_tokens <= largest.num_tokens
             assert num_seqs <= shape.num_seqs <= rows
             assert shape in small or num_tokens > max(2048, num_seqs)
+
+
+@pytest.mark.parametrize("rows", [None, 8, 1100])
+def test_the_budget_beside_streams_fills_a_graph_exactly(rows):
+    limits = sizing.choose_limits(EngineConfig("model", max_num_seqs=rows), 4096, on_gpu=True)
+    shapes, budget = Shapes(limits, padded=True), limits.max_tokens_beside_streams
+    shape = shapes.of(Step(rows=[0], tokens=[0] * budget))
+    assert shape in shapes.small() and shape.num_tokens - budget < 16
 
 
 @pytest.mark.parametrize(("available", "expected"), [(100, 100 - 8 - 3), (118, 108 - 10 - 3)])

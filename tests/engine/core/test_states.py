@@ -116,6 +116,15 @@ def test_saved_states_give_way_to_running_sequences():
     assert harness.scheduler.load.num_preemptions == 0
 
 
+def test_more_streams_than_spare_slots_do_not_flush_the_saved_states():
+    harness = hybrid(slots=24, rows=16)
+    ask(harness, text(60))
+    for i in range(1, 17):
+        harness.add(i, text(5, i) + [5 + i] * (i // 2), 70)
+    harness.drain()
+    assert ask(harness, text(60)) == 48
+
+
 def test_a_state_is_of_no_use_without_the_pages_before_it():
     harness = hybrid(pages=8)
     assert [ask(harness, text(125, seed)) for seed in (1, 2, 1)] == [0, 0, 0]
