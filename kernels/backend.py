@@ -175,7 +175,7 @@ class Backend:
         )
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
-        """x [T, width] * sigmoid(gate), which is a view, [T, width] or [T, heads, head_dim]."""
+        """x * sigmoid(gate), both [T, width]. The gate's rows may be strided."""
         return (gates if self.triton else reference_gates).sigmoid_gate(x, gate)
 
     def add_shared(

@@ -16,24 +16,17 @@ def _sigmoid_gate(
     gate: tl.tensor,
     out: tl.tensor,
     gate_stride: int,
-    gate_head_stride: int,
     WIDTH: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """out = x * sigmoid(gate).
-
-    x, out  [T, WIDTH]                       contiguous
-    gate    [T, WIDTH / HEAD_DIM, HEAD_DIM]  rows and heads may be strided
-    """
+    """out = x * sigmoid(gate), all [T, WIDTH]. Only the gate's rows may be strided."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gate += row * gate_stride + columns // HEAD_DIM * gate_head_stride + columns % HEAD_DIM
     wait_for_inputs(PDL)
     values = tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32)
-    logits = tl.load(gate, inside, 0.0).to(tl.float32)
+    logits = tl.load(gate + row * gate_stride + columns, inside, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, values * tl.sigmoid(logits), inside)
 
 
@@ -67,7 +60,7 @@ def _add_shared(
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     num_tokens, width = x.shape
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
-    if gate.stride(-1) != 1:
+    if gate.stride(1) != 1:
         gate = gate.contiguous()
     if out.numel():
         _sigmoid_gate[(num_tokens, triton.cdiv(width, GATE_BLOCK))](
@@ -75,9 +68,7 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
             gate,
             out,
             gate.stride(0),
-            gate.stride(1) if gate.dim() == 3 else 0,
             WIDTH=width,
-            HEAD_DIM=gate.shape[-1],
             BLOCK=GATE_BLOCK,
             **chained(x.device),
         )

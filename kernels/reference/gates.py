@@ -4,7 +4,7 @@ from torch import Tensor
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    return (x.float() * gate.flatten(1).float().sigmoid()).to(x.dtype)
+    return (x.float() * gate.float().sigmoid()).to(x.dtype)
 
 
 def add_shared(routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor | None) -> Tensor:

@@ -13,15 +13,13 @@ def backend(request):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *HALF_DTYPES])
-@pytest.mark.parametrize(("heads", "head_dim"), [(3, 10), (5, 256)])
-def test_a_gate_may_lie_between_the_query_heads_or_after_them(backend, heads, head_dim, dtype):
-    x = torch.randn(4, heads * head_dim).to(DEVICE, dtype)
-    projected = (3 * torch.randn(4, 2 * heads * head_dim)).to(DEVICE, dtype)
-    between = projected.view(4, heads, 2, head_dim)[:, :, 1]
-    for gate in between, projected[:, heads * head_dim :]:
-        out = backend.sigmoid_gate(x, gate)
-        assert out.dtype == dtype
-        assert distance(out, x.double() * gate.double().flatten(1).sigmoid()) < LIMITS[dtype]
+@pytest.mark.parametrize("width", [30, 1280])
+def test_a_gate_may_be_part_of_a_wider_projection(backend, width, dtype):
+    x = torch.randn(4, width).to(DEVICE, dtype)
+    gate = (3 * torch.randn(4, 2 * width)).to(DEVICE, dtype)[:, width:]
+    out = backend.sigmoid_gate(x, gate)
+    assert out.dtype == dtype
+    assert distance(out, x.double() * gate.double().sigmoid()) < LIMITS[dtype]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *HALF_DTYPES])
@@ -38,4 +36,4 @@ def test_the_shared_expert_is_added_by_its_gate(backend, width, dtype):
 
 def test_a_rank_without_heads_gates_nothing(backend):
     x = torch.empty(4, 0, device=DEVICE)
-    assert backend.sigmoid_gate(x, x.view(4, 0, 16)).shape == (4, 0)
+    assert backend.sigmoid_gate(x, x).shape == (4, 0)
