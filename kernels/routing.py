@@ -190,9 +190,16 @@ def _router_logits(
         across, down = columns[None, :], columns[:, None]
         a = tl.load(x + tokens * x_stride + across, (tokens < num_tokens) & (across < HIDDEN), 0.0)
         b = tl.load(weight + experts * HIDDEN + down, (experts < EXPERTS) & (down < HIDDEN), 0.0)
-        if a.dtype != b.dtype:
-            a, b = a.to(tl.float32), b.to(tl.float32)
-        total = tl.dot(a, b, total, input_precision="ieee")
+        if a.dtype == tl.bfloat16 and b.dtype == tl.float32:
+            # Three bfloat16 terms hold every bit of a float32, and go to the tensor cores.
+            for _ in tl.static_range(3):
+                term = b.to(tl.bfloat16)
+                total = tl.dot(a, term, total)
+                b -= term.to(tl.float32)
+        else:
+            if a.dtype != b.dtype:
+                a, b = a.to(tl.float32), b.to(tl.float32)
+            total = tl.dot(a, b, total, input_precision="ieee")
     place = logits + (tokens * tl.num_programs(2) + split) * EXPERTS + experts
     tl.store(place, total, (tokens < num_tokens) & (experts < EXPERTS))
 
@@ -282,7 +289,9 @@ def _split_logits(x: Tensor, weight: Tensor) -> Tensor:
     """[T, splits, rows]. The columns are split until the GPU is busy; the tile never changes."""
     (num_tokens, hidden), num_experts = x.shape, len(weight)
     block_e = 32 if num_experts <= 32 else 64
-    block_k = 128 if x.dtype == weight.dtype != torch.float32 else 32
+    block_k = 64 if x.dtype == torch.bfloat16 else 32
+    if x.dtype == weight.dtype != torch.float32:
+        block_k = 128
     tiles = -(-num_experts // block_e), -(-num_tokens // BLOCK_TOKENS)
     blocks = -(-hidden // block_k)
     wanted = min(max(num_processors(x.device) // (tiles[0] * tiles[1]), 1), MAX_SPLITS)
