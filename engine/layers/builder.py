@@ -37,7 +37,9 @@ class Apart:
         self.launches = launches
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        return [part for dense, widths in self.launches for part in dense(x).split(widths, dim=1)]
+        # The narrow ones come last, but run first: they fetch their weights during the norm.
+        outputs = [dense(x).split(widths, dim=1) for dense, widths in reversed(self.launches)]
+        return [part for parts in reversed(outputs) for part in parts]
 
 
 class Builder:

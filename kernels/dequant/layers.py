@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nibble.kernels.dequant import narrow
 from nibble.kernels.dequant.choice import Problem, bucket, choose_tile
 from nibble.kernels.dequant.launchers import Routes, multiply
 from nibble.kernels.dequant.layout import STRIP, can_join, pack
@@ -73,6 +74,8 @@ class PlainProduct:
             self.products = [Product([QuantWeight(Format.PLAIN, self.matrix)], [self.bias], dtype)]
 
     def __call__(self, x: Tensor) -> Tensor:
+        if narrow.takes(x, self.matrix):
+            return narrow.multiply(x, self.matrix, self.bias)
         if self.products and len(x) <= PLAIN_TRITON_TOKENS:
             return self.products[0](x)
         return F.linear(x, self.matrix, self.bias)

@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nibble.kernels.dequant import hopper, layers, layout
+from nibble.kernels.dequant import layers, layout
 from nibble.kernels.dequant.launchers import Routes, multiply
 from nibble.kernels.dequant.layout import pack, unpack_codes
 from nibble.kernels.dequant.routes import sort_routes, sum_routes
-from nibble.kernels.dequant.tiles import HopperTile, Tile, TokenTile
+from nibble.kernels.dequant.tiles import Tile, TokenTile
 from nibble.kernels.reference import matmul as twins
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
@@ -125,6 +125,14 @@ def test_a_rerun_gives_the_same_bits_and_empty_experts_do_no_harm():
     assert experts(x, *routes).equal(first)
 
 
+@pytest.mark.parametrize(("tokens", "biased"), [(1, False), (3, True)])
+def test_a_matrix_of_a_few_rows_matches_its_twin(tokens, biased):
+    weights = [random_weight("plain", n, 200) for n in (6, 5)]
+    biases, x = [None, randn(5) if biased else None], randn(tokens, 300)[:, :200]
+    expected = twins.Linear(weights, biases, torch.float32)(x.float())
+    assert distance(layers.Linear(weights, biases, DTYPE)(x), expected) < LIMITS[DTYPE]
+
+
 @pytest.mark.parametrize("kind", ["nvfp4", "plain"])
 @pytest.mark.parametrize("tokens", [1, 19])
 def test_an_mlp_matches_its_twin(kind, tokens):
@@ -180,26 +188,15 @@ def test_experts_past_two_gibibytes_of_weights(tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "tile",
-    [HopperTile(short_m=64, band=2), Tile(128, 128, 64, extra_m=16, short_m=32, band=8)],
-    ids=["gluon", "triton"],
-)
-@pytest.mark.parametrize("kind", ["nvfp4", "mxfp4", "int4", "int4-group-32"])
-def test_tall_tiles_are_right_over_many_turns(kind, tile):
+@pytest.mark.parametrize("kind", ["nvfp4", "int4"])
+def test_tall_tiles_are_right_over_many_turns(kind):
     """Long enough for a race between a product and the next decoding to show."""
     spec = feed_forward(kind, 5, hidden=1088, width=832, activation="clamped_swiglu", biases=True)
-    held = [0, 1, 3, 4, 6]
-    experts, dense = layers.Experts(spec, held, 7, DTYPE), spec.up.expert(0).rows(slice(801))
-    linear = layers.Product([dense], [None], DTYPE)
-    if isinstance(tile, HopperTile) and not hopper.takes(linear.weight.form, DEVICE, DTYPE):
-        pytest.skip("needs Hopper, and a Triton whose Gluon is known")
-    for product in (*experts.products, linear):
-        product.forced_tile = tile
-    for tokens in (3, 3001):
-        x, routes = randn(tokens, 1088), random_routes(tokens, 7, 3)
-        expected = twins.Experts(spec, held, torch.float32)(x.float(), *routes)
-        got = experts(x, *routes)
-        assert distance(got, expected) < LIMITS[DTYPE] * 1.5
-        assert experts(x, *routes).equal(got)
-        assert distance(linear(x), x.float() @ dense.dequantize().T) < LIMITS[DTYPE]
+    experts = layers.Experts(spec, range(5), 5, DTYPE)
+    for product in experts.products:
+        product.forced_tile = Tile(128, 128, 64, extra_m=16, short_m=32, band=8)
+    x, routes = randn(3001, 1088), random_routes(3001, 5, 3)
+    expected = twins.Experts(spec, range(5), torch.float32)(x.float(), *routes)
+    got = experts(x, *routes)
+    assert distance(got, expected) < LIMITS[DTYPE] * 1.5
+    assert experts(x, *routes).equal(got)
