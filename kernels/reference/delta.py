@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nibble.kernels.reference.conv import read_slots, write_slots
 from nibble.kernels.specs import DeltaRule, Recurrence
 
 CHUNK = 64
@@ -38,7 +39,6 @@ def delta_rule(
     if not out.numel():
         return out.flatten(1)
     spans = list(pairwise(recurrence.query_starts.tolist()))
-    sources, targets = recurrence.sources.tolist(), recurrence.targets.tolist()
     singles = [i for i, (start, end) in enumerate(spans) if end - start == 1]
     together = max(BATCH_BYTES // state[0].nbytes, 1)
     batches = [singles[i : i + together] for i in range(0, len(singles), together)]
@@ -46,13 +46,10 @@ def delta_rule(
     for batch in batches:
         rows = torch.tensor([row for i in batch for row in range(*spans[i])], device=v.device)
         tokens = _prepare(q[rows], k[rows], v[rows], a[rows], b[rows], spec)
-        memory = state[[max(sources[i], 0) for i in batch]]
-        memory[[sources[i] < 0 for i in batch]] = 0
+        memory = read_slots(state, recurrence.sources[batch])
         result = _step(tokens, memory) if len(rows) == len(batch) else _scan(tokens, memory[0])
         out[rows] = result.to(out.dtype)
-        for i, after in zip(batch, memory, strict=True):
-            if targets[i] >= 0:
-                state[targets[i]] = after
+        write_slots(state, recurrence.targets[batch], memory)
     return out.flatten(1)
 
 
