@@ -18,7 +18,7 @@ from nibble.kernels.attention.tile import (
 )
 from nibble.kernels.launch import wait_for_inputs
 
-FAN = tl.constexpr(8)  # splits that one program merges; two rounds merge the most there can be
+FAN = tl.constexpr(8)  # splits that one program merges
 
 
 @triton.jit
@@ -30,11 +30,16 @@ def _tile_range(lengths: tl.tensor, KEYS: tl.constexpr, G: tl.constexpr) -> tupl
 
 
 @triton.jit
-def _count_splits(tiles: tl.tensor, total: tl.tensor, budget: int) -> tl.tensor:
+def _count_splits(
+    tiles: tl.tensor, total: tl.tensor, budget: int, ROUNDS: tl.constexpr
+) -> tl.tensor:
     """A sequence's share of `budget` programs, by its share of the tiles."""
     # A second round of merging takes about as long as three tiles.
-    useful = tl.minimum(tl.maximum(tl.minimum(tiles, FAN), tiles // 3), FAN * FAN)
-    return tl.maximum(tl.minimum(tiles * budget // tl.maximum(total, 1), useful), 1)
+    useful = tl.minimum(tl.maximum(tl.minimum(tiles, FAN), tiles // 3), FAN**ROUNDS)
+    splits = tl.maximum(tl.minimum(tiles * budget // tl.maximum(total, 1), useful), 1)
+    if ROUNDS > 2:  # a third is not worth a few more splits
+        splits = tl.where(splits < 14 * FAN, tl.minimum(splits, FAN * FAN), splits)
+    return splits
 
 
 @triton.jit
@@ -127,6 +132,7 @@ def attend_decode(
     KEYS: tl.constexpr,
     KEPT_ROWS: tl.constexpr,
     MERGED_ROWS: tl.constexpr,
+    ROUNDS: tl.constexpr,
     G: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -141,7 +147,7 @@ def attend_decode(
     A program takes ROWS query heads of a KV head, and one split of a sequence's keys. Each program
     works out the same splits from the lengths, so the grid, (sequences + budget) * head blocks,
     depends on shapes alone. The last of a team of splits to finish merges them in a fixed order,
-    and the last team merges the teams.
+    and the last team merges the teams, in up to ROUNDS rounds.
 
     A program loads the last of its tiles before it waits for q, so the kernel just before this one
     must not write the cache. Asking L2 for more tiles as well was slower.
@@ -160,7 +166,7 @@ def attend_decode(
     taken = (counts == 1) | (seqs < decode_rows)
     _, all_tiles = _tile_range(lengths, KEYS, G)
     total = tl.sum(tl.where(taken & (lengths > 0), all_tiles, 0))
-    all_splits = tl.where(taken, _count_splits(all_tiles, total, budget), 0)
+    all_splits = tl.where(taken, _count_splits(all_tiles, total, budget, ROUNDS), 0)
     earlier = tl.cumsum(all_splits) <= item
     seq = tl.sum(earlier.to(tl.int32))
     if seq == SEQS:
@@ -175,7 +181,7 @@ def attend_decode(
     split = item - tl.sum(tl.where(earlier, all_splits, 0))
     first_result = tl.sum(tl.where(earlier & (all_splits > 1), all_splits, 0))
     first_tile, tiles = _tile_range(length, KEYS, G)
-    splits = _count_splits(tiles, total, budget)
+    splits = _count_splits(tiles, total, budget, ROUNDS)
     last_tile = first_tile + tiles * (split + 1) // splits - 1
     first_tile += tiles * split // splits
     low, live = first_visible(length - 1, G), length > 0
@@ -269,4 +275,6 @@ def attend_decode(
                 else:
                     tl.debug_barrier()  # all have read the place that is written next
                     _keep(results, logs, leader, merged, log, rows < KEPT_ROWS)
+        if ROUNDS > 2:  # slower teams of this round still count
+            counters += (tl.cdiv(splits, FAN) + 1) * HEAD_BLOCKS
         splits, split, stride = tl.where(last, tl.cdiv(splits, FAN), 0), team, stride * FAN

@@ -147,6 +147,8 @@ def prefill_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
         return Tiles(128, 64 if block <= 128 else 32, 8, 3)
     if arch == 90:
         return Tiles(64, 32, 8, 3)
+    if arch and geometry.fp8 and block <= 256:  # with fewer rows, warps would repeat each other
+        return Tiles(64, 32, 4, 2)
     return Tiles(max(16, min(64, 8192 // block)), 32 if block <= 256 else 16, 4, 2)
 
 

@@ -127,6 +127,11 @@ def _prefill(
         attend_prefill[(programs,)](*arguments, **tiles.options, **constants)
 
 
+def _merge_rounds(budget: int) -> int:
+    """Two rounds merge 64 splits. With few KV heads, one long stream needs more to fill a GPU."""
+    return 3 if budget >= 128 else 2
+
+
 def _decode(
     q: Strided,
     k: Strided,
@@ -167,6 +172,7 @@ def _decode(
         SEQS=_seqs_block(max(num_seqs, most_seqs)),
         KEPT_ROWS=kept_rows,
         MERGED_ROWS=min(kept_rows, max(1, 256 * tiles.warps // block)),
+        ROUNDS=_merge_rounds(budget),
         G=geometry,
         **tiles.options,
         **chained(out.device),

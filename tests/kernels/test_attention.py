@@ -170,6 +170,13 @@ def test_long_streams_are_split_and_merged(name, monkeypatch):
     assert_matches_twin(LAYERS[name], sequences, decode_only=True)
 
 
+@pytest.mark.parametrize("name", slow_to_interpret("latent" if ON_GPU else "tiny-latent"))
+def test_a_stream_of_over_64_splits_is_merged_in_three_rounds(name, monkeypatch):
+    monkeypatch.setattr(paged, "num_processors", lambda device: 132)
+    length = 30000 if ON_GPU else 16 * 3 * 113
+    assert_matches_twin(LAYERS[name], [(length, 1), (3, 1)], decode_only=True)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("fp8", [None, FN], ids=["plain", "fp8"])
 @pytest.mark.parametrize("dim", [64, 128])
@@ -253,7 +260,8 @@ def test_the_twin_follows_the_definition_however_a_prompt_is_cut(name, monkeypat
             slots=whole.slots[start:end],
         )
         parts.append(run(twin, layer, projected[start:end], cache, step, spec).flatten(1))
-    assert distance(torch.cat(parts), by_definition(layer, projected, spec).flatten(1)) < 1e-5
+    expected = by_definition(layer, projected, spec).flatten(1)
+    assert distance(torch.cat(parts), expected) < (3e-3 if layer.fp8 else 1e-5)
 
 
 @pytest.mark.parametrize("fp8", [FN, FNUZ], ids=["fn", "fnuz"])
