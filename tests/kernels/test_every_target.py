@@ -1,18 +1,22 @@
-"""`dequant` compiles for every card, with the tiles that it would use there, and fits."""
+"""The portable kernels compile for every card, with the tiles that they would use, and fit."""
 
+import re
 from unittest import mock
 
 import pytest
 import torch
-import triton
 
 from nibble.configs import tiles
-from nibble.kernels.dequant import choice, layers
-from nibble.kernels.specs import FeedForward
-from tests.kernels.offline import compile_launches
+from nibble.kernels import norm, routing
+from nibble.kernels.dequant import choice, layers, narrow
+from nibble.kernels.specs import FeedForward, Router
+from tests.kernels import test_sampling
+from tests.kernels.offline import TARGETS, compile_launches
 from tests.kernels.weights import random_weight
 
-TARGETS = ["sm_80", "sm_90", "sm_100", "sm_110", "sm_120", "sm_121", "gfx942", "gfx950"]
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("target", TARGETS)]
+
+TENSOR_CORES = r"mma\.sync|wgmma\.mma|tcgen05\.mma|v_mfma"
 # Each way of decoding, in the type that its checkpoints usually have.
 DENSE = {
     "mxfp4": torch.bfloat16,
@@ -53,14 +57,26 @@ def launches(target):
             dense(kind, dtype, [1, 4096])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("target", TARGETS)
 def test_dequant_compiles_to_tensor_core_code_that_fits_shared_memory(target):
-    if target == "sm_110" and triton.__version__.startswith("3.6"):
-        pytest.skip("the assembler of Triton 3.6 does not know sm_110")
     kernels = compile_launches(launches, target, target)
     products = [kernel for kernel in kernels if kernel.name.startswith("by_")]
     assert len(products) == 19
     assert [kernel for kernel in kernels if not kernel.fits] == []
-    instruction = "v_mfma" if target.startswith("gfx") else "MMA"
-    assert [kernel for kernel in products if instruction not in kernel.sass] == []
+    for kernel in products:
+        assert re.search(TENSOR_CORES, kernel.asm.get("ptx") or kernel.sass), kernel
+
+
+def small_launches():
+    choice_bias = empty(256, dtype=torch.float32)
+    grouped = Router(empty(256, 2048), 8, "sigmoid", True, None, choice_bias, 8, 4)
+    for n in (1, 300):
+        norm.rms_norm(empty(n, 2048), empty(2048), 1e-6, empty(n, 2048))
+        routing.route(empty(n, 2048), grouped)
+    narrow.multiply(empty(1, 2048), empty(64, 2048), None)
+    test_sampling.launches()
+
+
+def test_norm_routing_and_sampling_compile_and_fit_shared_memory(target):
+    kernels = compile_launches(small_launches, target)
+    assert len({kernel.name for kernel in kernels}) == 7
+    assert [kernel for kernel in kernels if not kernel.fits] == []
