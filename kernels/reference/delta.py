@@ -11,7 +11,7 @@ from nibble.kernels.reference.conv import read_slots, write_slots
 from nibble.kernels.specs import DeltaRule, Recurrence
 
 CHUNK = 64
-BATCH_BYTES = 4 << 20  # of states updated together, so that they stay in the CPU's cache
+BATCH_BYTES = 2 << 20  # of states updated together, so that they stay in the CPU's cache
 FORGOTTEN = -40.0  # a log decay that leaves nothing; much lower, and products turn denormal
 
 
@@ -46,10 +46,14 @@ def delta_rule(
     for batch in batches:
         rows = torch.tensor([row for i in batch for row in range(*spans[i])], device=v.device)
         tokens = _prepare(q[rows], k[rows], v[rows], a[rows], b[rows], spec)
-        memory = read_slots(state, recurrence.sources[batch])
+        sources, targets = recurrence.sources[batch], recurrence.targets[batch]
+        # Copying a large state out and back would take longer than a token's update.
+        in_place = len(batch) == 1 and int(sources) == int(targets) >= 0
+        memory = state[int(sources)][None] if in_place else read_slots(state, sources)
         result = _step(tokens, memory) if len(rows) == len(batch) else _scan(tokens, memory[0])
         out[rows] = result.to(out.dtype)
-        write_slots(state, recurrence.targets[batch], memory)
+        if not in_place:
+            write_slots(state, targets, memory)
     return out.flatten(1)
 
 
