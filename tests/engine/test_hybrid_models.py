@@ -77,6 +77,13 @@ def test_every_spelling_of_nemotron_s_layers_is_the_same_model():
     assert [isinstance(block, MambaShape) for (block,) in model.layers] == [1, 0, 0, 0, 1]
 
 
+def test_mamba_s_step_is_kept_within_the_config_s_limits(tmp_path):
+    folder = tiny_checkpoint(tmp_path, "nemotron_h", time_step_limit=[0.3, 0.9])
+    if oracle(folder).model.layers[0].mixer.time_step_limit[0] != 0.3:
+        pytest.skip("this version of transformers ignores time_step_limit")
+    assert distance(run(load(folder), IDS, [8, 1]), oracle_logits(folder, IDS)) < EXACT
+
+
 def test_nemotron_builds_no_rotary_table(tmp_path):
     model = load(tiny_checkpoint(tmp_path, "nemotron_h", max_position_embeddings=2**40))
     assert model.max_positions == 2**40 and model.blocks[2].spec.rotary is None

@@ -47,7 +47,7 @@ VARIANTS = {
     "latent experts": (
         "nemotron_h",
         {"moe_latent_size": 32, "mlp_bias": True, "use_bias": True, "use_conv_bias": False}
-        | {"n_groups": 1, "conv_kernel": 2, "time_step_limit": [0.3, 0.9]},
+        | {"n_groups": 1, "conv_kernel": 2},
     ),
     "odd delta net": (
         "qwen3_next",
