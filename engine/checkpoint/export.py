@@ -97,7 +97,7 @@ def _find_mlps(store: Store, hf_config: Mapping[str, Any]) -> list[list[_Matrix]
     """The matrices of each. Fused experts become one module each, as the library expects."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     hidden = hf_config.get("moe_latent_size") or hf_config.get("hidden_size")
-    gate = None if hf_config.get("mlp_hidden_act") == "relu2" else "gate_proj"
+    gate = None if hf_config.get("model_type") == "nemotron_h" else "gate_proj"
     usual = gate, "up_proj", "down_proj"
     if not isinstance(hidden, int) or hidden < 1:
         raise CheckpointError("config.json must give a positive hidden_size")
