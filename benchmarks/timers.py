@@ -7,6 +7,7 @@ import os
 import random
 import sys
 import time
+import traceback
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -136,9 +137,9 @@ def run(job: Job, folder: Path, pipe: Connection) -> None:
         pipe.recv()
         pipe.send((None, timer.measure() | {"distinct_last_tokens": timer.distinct}))
     except Exception as error:
+        traceback.print_exc()  # first: the message gets this process killed
         with contextlib.suppress(OSError):
             pipe.send((f"{type(error).__name__}: {' '.join(str(error).split())[:300]}", {}))
-        raise
 
 
 def _import(job: Job) -> Any:
