@@ -5,11 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from nibble.kernels.backend import Backend
+from nibble.kernels.machine import profile
 from nibble.kernels.native import launchers, layers
 from nibble.kernels.native.layout import Rounded, Row
 from nibble.kernels.native.rounding import round_rows
 from nibble.kernels.reference import matmul as twins
 from nibble.kernels.reference.rounding import round_inputs
+from nibble.kernels.self_check import KernelFailure
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
 from tests.kernels.weights import random_weight
@@ -244,6 +247,16 @@ def test_the_weights_are_held_once_and_can_be_counted_without_memory(kind):
     counted = layers.Experts(replace(spec, **weights), range(2), 2, DTYPE).nbytes
     assert counted == layers.Experts(spec, range(2), 2, DTYPE).nbytes
     assert counted < 1.001 * sum(weight.nbytes for weight in weights.values())
+
+
+def test_the_self_check_passes_it_until_one_scale_tensor_is_wrongly_shuffled():
+    backend = Backend(DEVICE, DTYPE, machine=profile("b200"), checking=True)
+    experts = backend.experts(feed_forward("nvfp4", 1, hidden=64, width=64), [0], 1)
+    assert backend.self_check.verify("native", 1) < TWO_PRODUCTS
+    scales = experts.mlp.down.weight.scales.view(torch.uint8)
+    scales.copy_(scales.roll(1, -1))
+    with pytest.raises(KernelFailure, match="--moe-backend dequant avoids it"):
+        backend.self_check.verify("native", 1)
 
 
 @pytest.mark.gpu

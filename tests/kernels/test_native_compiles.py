@@ -40,11 +40,11 @@ def experts(kind, num_tokens, top_k, hidden, width, gated):
 
 
 def launches(kind):
-    """The tallest tile, rounding its outputs; and short ones, with a ragged K that is split."""
+    """The tallest tile, rounding its outputs; and shorter ones, with a ragged K that is split."""
     experts(kind, 2048, 8, 2048, 768, gated=True)
     experts(kind, 1, 6, 2688, 1856, gated=False)
     linear = layers.Linear([w4a4(kind, 2880, 2880)], [empty(2880)], torch.bfloat16)
-    for num_tokens in (8, 16):
+    for num_tokens in (8, 16, 64):
         linear(empty(num_tokens, 2880))
 
 
@@ -56,7 +56,7 @@ def test_the_product_is_the_block_scaled_instruction_and_fits(gpu, kind):
     kernels = compile_launches(launches, gpu, kind)
     assert all(kernel.fits for kernel in kernels), kernels
     products = [kernel for kernel in kernels if kernel.name.startswith("scaled_product")]
-    assert len(products) == 6
+    assert len(products) == 7
     for kernel in products:
         assert re.search(INSTRUCTIONS[gpu], kernel.asm.get("ptx") or kernel.sass), kernel
         assert kernel.spilled_bytes < 256, kernel
