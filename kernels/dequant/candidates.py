@@ -35,9 +35,10 @@ def candidates(
     tiles: list[AnyTile] = list(_token_tiles(problem)) if few else []
     if tokens > 1:
         tiles += _tiles(problem, tokens)
-    if problem.busiest(tokens) > 48 and hopper.takes(problem.form, device, dtype):
-        shorts = (0,) if problem.num_experts == 1 else (32, 64)
-        tiles += (HopperTile(128, 6, short, band) for short in shorts for band in (4, 16))
+    if problem.busiest(tokens) > 48 and hopper.takes(
+        problem.form, problem.num_experts, device, dtype
+    ):
+        tiles.append(HopperTile())
     return tiles
 
 

@@ -69,7 +69,9 @@ def choose_tile(problem: Problem, tokens: int, device: torch.device, dtype: torc
     if text is not None:
         try:
             tile = from_text(text)
-            if not isinstance(tile, HopperTile) or hopper.takes(problem.form, device, dtype):
+            if not isinstance(tile, HopperTile) or hopper.takes(
+                problem.form, problem.num_experts, device, dtype
+            ):
                 return tile
         except (ValueError, LookupError, TypeError, AttributeError):
             logger.warning("Ignoring the tuned tile %r. Run `nibble tune` to replace it", text)
@@ -86,8 +88,9 @@ def rule_of_thumb(
     few = tokens == 1 or (tokens <= 8 and problem.routes_per_expert(tokens) <= 0.5)
     if nvidia_arch(device) != 90:
         stages = 4 if nvidia_arch(device) else 2  # an MI300X has only 64 KiB of shared memory
-        if few and problem.picks <= 8:
-            return TokenTile(16, 64, max(1, 4 // problem.picks), 4, stages)
+        if few and problem.picks <= 16:
+            warps = 4 if problem.picks <= 8 else 8
+            return TokenTile(16, 64, max(1, 4 // problem.picks), warps, stages)
         height = next((height for height in (16, 32, 64) if busiest <= height), 128)
         block_n, warps = 64 if height < 64 else 128, 4 if height < 128 else 8
         return Tile(height, block_n, 64, warps, min(stages, 3), band=8)
@@ -95,8 +98,8 @@ def rule_of_thumb(
         return _token_tile(problem, tokens, num_processors(device))
     tiles = problem.num_experts * problem.routes_per_expert(tokens) / 128 * problem.rows / 256
     long = busiest > 200 and form.k > 1024 and tiles >= 2 * num_processors(device)
-    if long and hopper.takes(form, device, dtype):
-        return HopperTile(short_m=64 if problem.num_experts > 1 else 0, band=8)
+    if long and hopper.takes(form, problem.num_experts, device, dtype):
+        return HopperTile()
     return _tile(problem, tokens, num_processors(device))
 
 

@@ -38,7 +38,7 @@ def load_tile(
         if F.format == "nvfp4" or F.format == "mxfp4":
             tile = _decode_fp4(words, W, strips, starts, F, BK, RAGGED, DTYPE, ARCH)
         elif F.format == "fp8":
-            tile = _decode_fp8(words, W, strips, starts, F, BK, RAGGED, DTYPE)
+            tile = _decode_fp8(words, W, strips, starts, F, BK, RAGGED, DTYPE, ARCH)
         else:
             tile = _decode_int(words, W, strips, starts, F, BK, RAGGED, DTYPE, ARCH)
     return tile
@@ -114,16 +114,23 @@ def _decode_fp8(
     BK: tl.constexpr,
     RAGGED: tl.constexpr,
     DTYPE: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> tl.tensor:
-    # With its exponent widened by a zero bit, an E4M3 is a float16 of 2 ** -8 times its value.
+    # With its exponent widened by zeros, an E4M3 is a bfloat16 of 2 ** -120 times its value, or a
+    # float16 of 2 ** -8 times.
     w = words.to(tl.uint32, bitcast=True)
     both = tl.join(w << 8, w)
-    planes = (both & 0x80008000) | ((both >> 1) & 0x3F803F80)
-    values = _arrange(planes, F, BK).to(tl.float16, bitcast=True).to(tl.float32)
-    if F.group_size == 0:
-        tile = values * 256.0
+    if ARCH >= 80 and DTYPE == tl.bfloat16 and F.group_size == 0:
+        planes = (both & 0x80008000) | ((both >> 4) & 0x07F007F0)
+        small = _arrange(planes, F, BK).to(DTYPE, bitcast=True)
+        tile = multiply(small, tl.full(small.shape, 2.0**120, DTYPE), ARCH)
     else:
-        tile = values * (_load_scales(W, strips, starts, F, BK, RAGGED).to(tl.float32) * 256.0)
+        planes = (both & 0x80008000) | ((both >> 1) & 0x3F803F80)
+        values = _arrange(planes, F, BK).to(tl.float16, bitcast=True).to(tl.float32)
+        if F.group_size == 0:
+            tile = values * 256.0
+        else:
+            tile = values * (_load_scales(W, strips, starts, F, BK, RAGGED).to(tl.float32) * 256.0)
     return tile.to(DTYPE)
 
 

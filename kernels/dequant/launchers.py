@@ -10,7 +10,7 @@ from nibble.kernels.dequant import hopper
 from nibble.kernels.dequant.layout import STRIP, Packed
 from nibble.kernels.dequant.matmul import by_tile, by_token
 from nibble.kernels.dequant.tiles import AnyTile, HopperTile, TokenTile
-from nibble.kernels.launch import chained, num_processors, nvidia_arch
+from nibble.kernels.launch import chained, nvidia_arch
 from nibble.kernels.specs import Activation
 
 
@@ -42,6 +42,15 @@ def multiply(
     form, device = weight.form, x.device
     num_tokens, top_k = (len(x), 1) if routes is None else routes.ids.shape
     num_routes = num_tokens * top_k
+    order, counts = (routes.order, routes.counts) if routes else (None, None)
+    if isinstance(tile, HopperTile):
+        out = x.new_empty(num_routes, form.n)
+        if launch:
+            hopper.launch(x, weight, out, order, counts, tile, activation, down)
+        else:
+            hopper.kernel(form, activation, x.dtype, tile).compile()
+        return out
+
     per_row, arch = 1 if down else top_k, nvidia_arch(device)
     options = {"num_warps": tile.warps, "num_stages": tile.stages, **chained(device)}
     if tile.registers and arch:
@@ -60,19 +69,6 @@ def multiply(
         return out
 
     out = x.new_empty(num_routes, form.n)
-    order, counts = (routes.order, routes.counts) if routes else (None, None)
-    if isinstance(tile, HopperTile):
-        if x.stride(0) % 16 or x.data_ptr() % 16:
-            x = x.clone(memory_format=torch.contiguous_format)
-        hopper.by_turns.run(
-            *(x, weight.pointers, out, order, counts, num_tokens, x.stride(0)),
-            *(form, activation, len(weight.codes), per_row, tile),
-            grid=(num_processors(device),),
-            warmup=not launch,
-            **options,
-        )
-        return out
-
     experts, height = len(weight.codes), tile.block_m + tile.extra_m
     # Each expert with a route may leave one tile almost empty, and has a token at most once.
     tiles = (num_routes + min(experts, num_routes) * (height - 1)) // height

@@ -37,6 +37,7 @@ class Product:
         self.activation, self.num_experts, self.down = activation, num_experts, down
         self.nbytes = self.weight.nbytes
         self.forced_tile: AnyTile | None = None  # while tuning
+        self._tiles: dict[tuple[int, int], AnyTile] = {}
 
     @property
     def products(self) -> list["Product"]:
@@ -47,8 +48,10 @@ class Product:
 
     def tile(self, x: Tensor, routes: Routes | None) -> AnyTile:
         num_tokens, top_k = (len(x), 1) if routes is None else routes.ids.shape
-        problem = self.problem(top_k)
-        return self.forced_tile or choose_tile(problem, bucket(num_tokens), x.device, x.dtype)
+        key = bucket(num_tokens), top_k
+        if key not in self._tiles:
+            self._tiles[key] = choose_tile(self.problem(top_k), key[0], x.device, x.dtype)
+        return self.forced_tile or self._tiles[key]
 
     def __call__(self, x: Tensor, routes: Routes | None = None) -> Tensor:
         return multiply(x, self.weight, self.tile(x, routes), self.activation, routes, self.down)

@@ -1,7 +1,7 @@
 """How a product is cut into programs. choice.py picks one of these, and tuning.py measures them."""
 
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,12 @@ class Tile:
 class HopperTile:
     """For `by_turns`, which takes 256 rows by 64 columns of the weight at a time."""
 
-    block_m: int = 128
-    stages: int = 6
-    short_m: int = 0
-    band: int = 1
-
-    warps: ClassVar[int] = 8  # that multiply; four more load
-    registers: ClassVar[int] = 168  # the mean over all twelve
+    block_m: int = 160  # the most tokens; each product is only as wide as its own
+    stages: int = 16  # or as many as fit
+    band: int = 16
+    unit: int = 16
+    turns: int = 1
+    strips: int = 2
 
 
 AnyTile = Tile | TokenTile | HopperTile
@@ -69,4 +68,6 @@ def from_text(text: str) -> AnyTile:
     kernel, *settings = text.split()
     values: dict[str, Any] = {name: int(value) for name, value in (s.split("=") for s in settings)}
     flags = {name: bool(values[name]) for name in values.keys() & {"prefetch", "late"}}
+    if kernel == "by_turns":
+        values.pop("short_m", None)  # older caches have it; the kernel now fits every tile
     return _KERNELS[kernel](**values | flags)

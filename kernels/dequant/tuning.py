@@ -30,6 +30,8 @@ COLD_BYTES = 200 << 20  # several times any L2 cache
 KEEP_WITHIN = 1.015  # a tile in use for fewer tokens stays if it is this close: one kernel less
 AGREEMENT = 0.01
 
+Measure = Callable[[Sequence[AnyTile]], float]
+
 
 @dataclass(frozen=True)
 class Job:
@@ -78,12 +80,9 @@ class Tuner:
             options = [_tiles(job, product, tokens) for product in job.layer.products]
             best = [tiles[0] for tiles in options]
             untuned, trials = measure(best), []
-            # One product at a time. The first is tried again, as its best may depend on the others.
-            for turn in [*range(len(best)), *[0] * (len(best) > 1)]:
-                product, others = job.layer.products[turn], (best[:turn], best[turn + 1 :])
+            for turn, product in enumerate(job.layer.products):  # one product at a time
                 tiles = [t for t in options[turn] if self._compile(job, product, t).result()]
-                times = {tile: measure([*others[0], tile, *others[1]]) for tile in tiles}
-                options[turn] = sorted(times, key=times.__getitem__)[:4]
+                times = _race(tiles, partial(_with_others, measure, best, turn))
                 close = [t for t in times if times[t] <= KEEP_WITHIN * min(times.values())]
                 best[turn] = min(close, key=lambda tile: (tile not in used, times[tile]))
                 trials.append(times)
@@ -103,6 +102,17 @@ class Tuner:
             arguments = outline, tile, job.dtype, job.top_k, partly_held
             self._compiled[key] = self._pool.submit(_compile, *arguments)
         return self._compiled[key]
+
+
+def _race(tiles: Sequence[AnyTile], measure: Callable[[AnyTile], float]) -> dict[AnyTile, float]:
+    """The times of the four fastest. The GPU slows as it heats, so they run there and back."""
+    finalists = sorted(tiles, key=measure)[:4] if len(tiles) > 4 else list(tiles)
+    there = {tile: measure(tile) for tile in finalists}
+    return {tile: (there[tile] + measure(tile)) / 2 for tile in reversed(finalists)}
+
+
+def _with_others(measure: Measure, tiles: Sequence[AnyTile], turn: int, tile: AnyTile) -> float:
+    return measure([*tiles[:turn], tile, *tiles[turn + 1 :]])
 
 
 @contextmanager
@@ -136,9 +146,7 @@ def _compile(product: Product, tile: AnyTile, dtype: torch.dtype, top_k: int, pa
     return True
 
 
-def _measurer(
-    job: Job, copies: Sequence[Product | Experts], tokens: int
-) -> Callable[[Sequence[AnyTile]], float]:
+def _measurer(job: Job, copies: Sequence[Product | Experts], tokens: int) -> Measure:
     """Times a tile for each product. One that cannot run, or is wrong, takes for ever."""
     count = max(len(copies), 12) if tokens <= 64 else 4 if tokens <= 512 else 2
     calls = [partial(copies[i % len(copies)], *_inputs(job, tokens)) for i in range(count)]

@@ -38,7 +38,7 @@ from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITFunction
 
 from nibble.configs import gpus
-from nibble.kernels import launch
+from nibble.kernels import launch, nvrtc
 from tests.support import ROOT
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "sm_110", "sm_120", "sm_121", "gfx942", "gfx950"]
@@ -109,10 +109,16 @@ def compiling(gpu, processors=132):
         kernels.append(_describe(kernel, gpu, grid))
         return kernel
 
+    def compile_cuda(self, argument, programs, shared_bytes, device):
+        sizes = (programs,), self.threads // 32, shared_bytes
+        kernels.append(Compiled(self.name, gpu, *sizes, {}, self.compile(), _tools()))
+
     answers = {"nvidia_arch": target.arch if nvidia else 0, "num_processors": processors}
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
         stack.enter_context(mock.patch.object(JITFunction, "run", compile_only))
+        stack.enter_context(mock.patch.object(nvrtc.CudaKernel, "run", compile_cuda))
+        stack.enter_context(mock.patch.object(nvrtc, "tensor_map", lambda *_: bytes(128)))
         for name, answer in answers.items():
             stack.enter_context(_answering(name, answer))
         yield kernels
@@ -137,9 +143,12 @@ def _answering(name, answer):
 
 def _describe(kernel, gpu, grid):
     asm = {stage: text for stage, text in kernel.asm.items() if isinstance(text, str)}
-    tools = {name: getattr(triton.knobs.nvidia, name).path for name in ("cuobjdump", "nvdisasm")}
     meta, cubin = kernel.metadata, kernel.asm.get("cubin")
-    return Compiled(kernel.name, gpu, tuple(grid), meta.num_warps, meta.shared, asm, cubin, tools)
+    return Compiled(kernel.name, gpu, tuple(grid), meta.num_warps, meta.shared, asm, cubin, _tools())
+
+
+def _tools():
+    return {name: getattr(triton.knobs.nvidia, name).path for name in ("cuobjdump", "nvdisasm")}
 
 
 def compile_launches(function, gpu, *args):

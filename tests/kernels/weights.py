@@ -13,6 +13,7 @@ KINDS = {
     "int4": (Format.INT4, 128, {}),
     "int4-group-32": (Format.INT4, 32, {}),
     "int4-asymmetric": (Format.INT4, 32, {"zeros": True}),
+    "int4-asymmetric-128": (Format.INT4, 128, {"zeros": True}),
     "int4-group-48": (Format.INT4, 48, {"zeros": True, "scale_dtype": torch.float32}),
     "int4-act-order": (Format.INT4, 32, {"zeros": True, "scattered": True}),
     "int8-channel": (Format.INT8, 1 << 20, {}),
