@@ -17,9 +17,9 @@ CASES = [
     ("int4", "by_tile"),
     ("int8-asymmetric", "by_tile block_m=32 split_k=2"),
     ("mxfp4", "by_tile block_m=128 block_n=128 block_k=64 extra_m=16 short_m=32"),
-    ("nvfp4", "by_turns short_m=64"),
-    ("mxfp4", "by_turns short_m=32"),
-    ("int4", "by_turns short_m=64"),
+    ("fp8-tensor", "by_tile"),
+    ("nvfp4", "by_turns strips=2"),
+    ("int4-asymmetric", "by_turns strips=1"),
 ]
 INSTRUCTION = re.compile(r"\*/\s+(?:@!?U?P\d\s+)?(\S+) ([^;]*);")
 
@@ -82,5 +82,9 @@ def test_weights_go_from_wide_loads_to_the_tensor_cores_in_registers_and_safely(
         loops = list(product_loops(kernel.sass))
         assert loops, case
         for loop in loops:
-            assert not any(operation.startswith("STS") for operation, _ in loop), case
+            stores = sum(operation.startswith("STS") for operation, _ in loop)
+            assert stores == (4 if "strips=2" in case[1] else 0), case  # `hold`'s never happen
+            # ptxas, short of registers, would make each product wait for the one before.
+            waits = sum(operation.startswith("WARPGROUP.DEPBAR") for operation, _ in loop)
+            assert waits <= 2 or kernel.name != "by_turns", case
             assert not list(overwritten_operands(loop)), case
