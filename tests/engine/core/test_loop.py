@@ -132,6 +132,10 @@ def test_warming_up_leaves_no_trace(model):
 
 @pytest.mark.gpu
 def test_launching_a_step_neither_waits_for_the_gpu_nor_compiles(model, monkeypatch):
+    assert_no_wait_and_no_compile(model, monkeypatch)
+
+
+def assert_no_wait_and_no_compile(model, monkeypatch):
     sizes = {"max_num_seqs": 20, "max_num_batched_tokens": 1024, "num_gpu_blocks_override": None}
     engine, compiled = start(model, Counting, **sizes), []
     monkeypatch.setattr(

@@ -11,7 +11,7 @@ from nibble.engine.core import constraints, sizing, warmup
 from nibble.engine.protocol import Abort, Grammar, Request, Sampling
 from nibble.kernels.specs import StateSpec
 from tests.engine.core.test_constraints import Alternating, Tardy
-from tests.engine.core.test_loop import assert_greedy, assert_idle, prompt, run, start, tiny_model
+from tests.engine.core.test_loop import assert_greedy, assert_idle, assert_no_wait_and_no_compile, prompt, run, start, tiny_model
 from tests.support import ON_GPU
 
 
@@ -36,6 +36,11 @@ def test_chunks_mixed_batches_and_reused_slots_give_what_one_pass_gives(model, a
     assert_greedy(model, requests, run(engine, requests))
     assert bool(len(engine.runner.graphs)) == (ON_GPU and ahead)
     assert_idle(engine)
+
+
+@pytest.mark.gpu
+def test_launching_a_step_neither_waits_for_the_gpu_nor_compiles(model, monkeypatch):
+    assert_no_wait_and_no_compile(model, monkeypatch)
 
 
 def test_prefix_hits_change_nothing_but_the_work(model):
