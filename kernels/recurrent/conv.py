@@ -28,7 +28,7 @@ def _load_filter(
     weight: tl.tensor, bias: tl.tensor, channels: tl.tensor, WIDTH: tl.constexpr, TAPS: tl.constexpr
 ) -> tl.tuple:
     """The taps, then the bias."""
-    factors = ()
+    factors: tl.tuple = ()
     for tap in tl.static_range(TAPS):
         factors += (tl.load(weight + tap * WIDTH + channels, channels < WIDTH, 0.0),)
     if bias is None:
@@ -77,7 +77,7 @@ def convolve_tiles(
     # Each thread loads the taps that it needs, which saves passing them between warps.
     factors = _load_filter(weight, bias, channels + tl.zeros([TOKENS, 1], tl.int32), WIDTH, TAPS)
     wait_for_inputs(PDL)
-    line = ()
+    line: tl.tuple = ()
     for tap in tl.static_range(TAPS):
         earlier = tokens - (TAPS - 1 - tap)
         line += (tl.load(x + earlier * x_stride + channels, inside & (earlier >= 0), 0.0),)
@@ -117,7 +117,8 @@ def convolve_edges(
     factors = _load_filter(weight, bias, channels, WIDTH, TAPS)
     real = (channels < WIDTH) & (count > 0)
     saved, known = tail + source * slot_stride + channels, real & (source >= 0)
-    line, staying = (), ()
+    line: tl.tuple = ()
+    staying: tl.tuple = ()
     for i in tl.static_range(KEPT):
         line += (tl.load(saved + i * WIDTH, known, 0.0),)
         moved = tl.minimum(count, KEPT) + i
@@ -127,7 +128,7 @@ def convolve_edges(
     x += start * x_stride + channels
     for i in tl.static_range(OUTPUTS):
         line += (tl.load(x + i * x_stride, real & (i < count), 0.0),)
-    renewed = ()
+    renewed: tl.tuple = ()
     for i in tl.static_range(KEPT):
         token = (count - KEPT + i).to(tl.int64)
         arriving = tl.load(x + token * x_stride, real & (token >= 0), 0.0)

@@ -63,4 +63,4 @@ def _chunk(state: Tensor, x: Tensor, b: Tensor, c: Tensor, logs: Tensor, groups:
 
 def _decay(logs: Tensor) -> Tensor:
     """exp, but zero where it no longer counts: subnormal numbers are very slow on a CPU."""
-    return F.threshold_(logs.clamp(min=-51.0).exp_(), 2e-22, 0.0)
+    return F.threshold(logs.clamp(min=-51.0).exp_(), 2e-22, 0.0, inplace=True)
