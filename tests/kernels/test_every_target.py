@@ -16,7 +16,7 @@ from tests.kernels.weights import random_weight
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("target", TARGETS)]
 
-TENSOR_CORES = r"mma\.sync|wgmma\.mma|tcgen05\.mma|v_mfma"
+TENSOR_CORES = r"mma\.sync|wgmma\.mma|tcgen05\.mma|HGMMA|v_mfma"
 # Each way of decoding, in the type that its checkpoints usually have.
 DENSE = {
     "mxfp4": torch.bfloat16,
