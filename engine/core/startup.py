@@ -82,7 +82,8 @@ def _allocate(config: EngineConfig, model: Model, limits: Limits, control: Contr
 def _probe(model: Model, limits: Limits) -> Runner:
     """A runner with next to no cache."""
     windows = sizing.page_bytes(model.cache_specs, model.backend.dtype, limits.page_size)
-    return Runner(model, replace(limits, num_slots=1), dict.fromkeys(windows, 1), padded=True)
+    # A view of one slot has another stride, for which kernels would be compiled in vain.
+    return Runner(model, replace(limits, num_slots=2), dict.fromkeys(windows, 1), padded=True)
 
 
 def _compile(runner: Runner, large: list[Shape], max_tokens: int) -> None:

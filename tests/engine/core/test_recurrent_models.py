@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nibble.engine import LLM, SamplingParams
-from nibble.engine.core import constraints, sizing, warmup
+from nibble.engine.core import constraints, sizing, startup, warmup
 from nibble.engine.protocol import Abort, Grammar, Request, Sampling
 from nibble.kernels.specs import StateSpec
 from tests.engine.core.test_constraints import Alternating, Tardy
@@ -36,6 +36,18 @@ def test_chunks_mixed_batches_and_reused_slots_give_what_one_pass_gives(model, a
     assert_greedy(model, requests, run(engine, requests))
     assert bool(len(engine.runner.graphs)) == (ON_GPU and ahead)
     assert_idle(engine)
+
+
+def test_the_dry_pass_meets_the_strides_that_serving_will(model):
+    runner = start(model).runner
+    probe = startup._probe(runner.model, runner.limits)
+    caches = zip(runner.model.cache_specs, runner.caches, probe.caches, strict=True)
+    strides = [
+        [[part.stride() for part in spec.split(cache)] for cache in pair]
+        for spec, *pair in caches
+        if isinstance(spec, StateSpec)
+    ]
+    assert strides and all(real == dry for real, dry in strides)
 
 
 @pytest.mark.gpu
