@@ -144,7 +144,9 @@ def _answering(name, answer):
 def _describe(kernel, gpu, grid):
     asm = {stage: text for stage, text in kernel.asm.items() if isinstance(text, str)}
     meta, cubin = kernel.metadata, kernel.asm.get("cubin")
-    return Compiled(kernel.name, gpu, tuple(grid), meta.num_warps, meta.shared, asm, cubin, _tools())
+    return Compiled(
+        kernel.name, gpu, tuple(grid), meta.num_warps, meta.shared, asm, cubin, _tools()
+    )
 
 
 def _tools():
