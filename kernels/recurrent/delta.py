@@ -12,6 +12,12 @@ from nibble.kernels.recurrent.delta_step import delta_step
 from nibble.kernels.recurrent.sequences import rows, step_arguments
 from nibble.kernels.specs import DeltaRule, Recurrence
 
+# This and Hopper's tiles were measured on an H100 with the heads of Qwen3.6-35B-A3B.
+STEP_ROWS = 8
+# With prompts in a step, a grid for all that the shapes allow would be mostly idle programs, at a
+# nanosecond each. So grids stop at this many for each processor, which take several items each.
+STEP_PROGRAMS, SOLVE_PROGRAMS, SCAN_PROGRAMS = 28, 2, 4  # 28 is what the registers hold
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -43,12 +49,6 @@ class Tiles:
     chunk: int  # tokens, at most 64
     scan_rows: int  # of a head's state, in one program
     scan_stages: int
-    step_rows: int = 8
-    solve_registers: int | None = None  # NVIDIA only: a cap, so that more programs run at once
-    # The grids stop at this many programs for each processor, which then take several items each.
-    # A grid for the most items that the shapes allow would mostly hold programs with nothing to do.
-    solve_programs: int = 8
-    scan_programs: int = 4
 
 
 def choose_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
@@ -78,8 +78,8 @@ def delta_rule(
         raise ValueError("each slot of the recurrent state must be contiguous")
     sharing = spec.group_size, spec.head_offset
     geometry = Geometry(heads, value_dim, k.shape[2], *sharing, state.stride(0), spec.norm_eps)
-    tiles = choose_tiles(geometry, v.dtype, nvidia_arch(v.device))
-    delta_step[(heads * triton.cdiv(value_dim, tiles.step_rows), len(recurrence.sources))](
+    grid = heads * triton.cdiv(value_dim, STEP_ROWS), len(recurrence.sources)
+    delta_step[grid if recurrence.decode_only else _grid(*grid, STEP_PROGRAMS, v.device)](
         *_strided([q, k, v, a, b]),
         spec.a_log,
         spec.dt_bias,
@@ -87,12 +87,13 @@ def delta_rule(
         out,
         *step_arguments(recurrence),
         num_tokens,
-        ROWS=tiles.step_rows,
+        ROWS=STEP_ROWS,
         G=geometry,
         num_warps=1,  # no sum then passes between warps
         **chained(v.device),
     )
     if num_tokens > 1 and not recurrence.decode_only:
+        tiles = choose_tiles(geometry, v.dtype, nvidia_arch(v.device))
         maps = _solve([q, k, a, b], recurrence, spec, geometry, tiles)
         _scan([q, k, v], maps, state, out, recurrence, geometry, tiles)
     return out
@@ -106,7 +107,7 @@ def _solve(
     maps = [q.new_empty((*shape, width)) for width in (tiles.chunk, geometry.key_block)]
     maps.append(q.new_empty((*shape, 4), dtype=torch.float32))
     most_chunks = len(q) // tiles.chunk + num_seqs
-    delta_solve[_grid(geometry.heads, most_chunks, tiles.solve_programs, q.device)](
+    delta_solve[_grid(geometry.heads, most_chunks, SOLVE_PROGRAMS, q.device)](
         *_strided(inputs),
         spec.a_log,
         spec.dt_bias,
@@ -116,7 +117,6 @@ def _solve(
         CHUNK=tiles.chunk,
         G=geometry,
         num_stages=1,
-        **({"maxnreg": tiles.solve_registers} if tiles.solve_registers else {}),
         **chained(q.device),
     )
     return maps
@@ -133,7 +133,7 @@ def _scan(
 ) -> None:
     num_seqs = len(recurrence.sources)
     blocks = geometry.heads * triton.cdiv(geometry.value_dim, tiles.scan_rows)
-    delta_scan[_grid(blocks, num_seqs, tiles.scan_programs, out.device)](
+    delta_scan[_grid(blocks, num_seqs, SCAN_PROGRAMS, out.device)](
         *_strided(inputs),
         *maps,
         state,

@@ -51,7 +51,8 @@ def delta_step(
     G: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Program (i, s) updates ROWS rows of one head's state, if sequence s has exactly one token.
+    """Program (i, s) updates ROWS rows of one head's state for sequence s, and for later ones at
+    the grid's stride: for those that have exactly one token.
 
     q, k   [T, key heads, key_dim]             tokens may be strided, as in v, a and b
     state  [slots, heads, value_dim, key_dim]  float32, read and written once
@@ -59,34 +60,37 @@ def delta_step(
     """
     BLOCKS: tl.constexpr = (G.value_dim + ROWS - 1) // ROWS
     head, first_row = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * ROWS
-    seq = tl.program_id(1)
+    lane, lanes = tl.program_id(1), tl.num_programs(1)
     rows, columns = first_row + tl.arange(0, ROWS), tl.arange(0, G.key_block)[None, :]
     real_rows, real_columns = rows < G.value_dim, columns < G.key_dim
-    token, count, source, target = locate(query_starts, sources, targets, seq)
-    first_padding = tl.load(query_starts + num_seqs) + seq
+    channels = (head + G.offset) // G.group * G.key_dim + columns
+    token, count, source, target = locate(query_starts, sources, targets, lane)
+    first_padding = tl.load(query_starts + num_seqs) + lane
     rate, bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
     state += head * G.value_dim * G.key_dim
-    before = state + source * G.slot_stride
     if PDL and G.value_dim % ROWS == 0 and G.key_dim % 4 == 0 and G.slot_stride % 4 == 0:
         one = tl.zeros([1], tl.int32)
         wanted = (count == 1) & (source >= one)
-        prefetch(before + first_row * G.key_dim + one, wanted, ROWS * G.key_dim)
+        tile = state + source * G.slot_stride + first_row * G.key_dim
+        prefetch(tile + one, wanted, ROWS * G.key_dim)
     wait_for_inputs(PDL)
     out += head * G.value_dim + rows
-    if count == 1:
-        channels = (head + G.offset) // G.group * G.key_dim + columns
-        places, real = rows[:, None] * G.key_dim + columns, real_rows[:, None] & real_columns
-        memory = tl.load(before + places, real & (source >= 0), 0.0)
-        query = tl.load(q + token * q_stride + channels, real_columns, 0.0).to(tl.float32)
-        key = tl.load(k + token * k_stride + channels, real_columns, 0.0).to(tl.float32)
-        value = tl.load(v + token * v_stride + head * G.value_dim + rows, real_rows, 0.0)
-        gates = a + token * a_stride + head, b + token * b_stride + head
-        log_decay, beta = load_gates(*gates, True, rate, bias)
-        key *= inverse_lengths(key, G)[:, None]
-        query *= inverse_lengths(query, G)[:, None] * G.scale
-        memory *= tl.exp(log_decay)
-        change = (value.to(tl.float32) - tl.sum(memory * key, 1)) * beta
-        memory += change[:, None] * key
-        tl.store(state + target * G.slot_stride + places, memory, real & (target >= 0))
-        tl.store(out + token * G.width, tl.sum(memory * query, 1), real_rows)
-    zero_padding(out, real_rows, first_padding, num_seqs, num_tokens, G.width)
+    for seq in tl.range(lane, num_seqs, lanes, disable_licm=True):
+        if count == 1:
+            places, real = rows[:, None] * G.key_dim + columns, real_rows[:, None] & real_columns
+            memory = tl.load(state + source * G.slot_stride + places, real & (source >= 0), 0.0)
+            query = tl.load(q + token * q_stride + channels, real_columns, 0.0).to(tl.float32)
+            key = tl.load(k + token * k_stride + channels, real_columns, 0.0).to(tl.float32)
+            value = tl.load(v + token * v_stride + head * G.value_dim + rows, real_rows, 0.0)
+            gates = a + token * a_stride + head, b + token * b_stride + head
+            log_decay, beta = load_gates(*gates, True, rate, bias)
+            key *= inverse_lengths(key, G)[:, None]
+            query *= inverse_lengths(query, G)[:, None] * G.scale
+            memory *= tl.exp(log_decay)
+            change = (value.to(tl.float32) - tl.sum(memory * key, 1)) * beta
+            memory += change[:, None] * key
+            tl.store(state + target * G.slot_stride + places, memory, real & (target >= 0))
+            tl.store(out + token * G.width, tl.sum(memory * query, 1), real_rows)
+        if seq + lanes < num_seqs:
+            token, count, source, target = locate(query_starts, sources, targets, seq + lanes)
+    zero_padding(out, real_rows, first_padding, lanes, num_tokens, G.width)

@@ -171,9 +171,9 @@ def test_prompts_are_found_among_hundreds_of_sequences(rule):
     assert_follows_definition(make([3, *[0] * 520, 70, 1, 2], (1, 8, 16, 1, 0)), rule)
 
 
-def test_programs_take_several_prompts_each(monkeypatch):
+def test_programs_take_several_sequences_each(monkeypatch):
     monkeypatch.setattr(delta, "_grid", lambda blocks, *_: (blocks, 2))
-    assert_follows_definition(make([2, 66, 1, 3, 4, 200]), delta.delta_rule)
+    assert_follows_definition(make([2, 66, 1, 1, 1, 3, 1, 130, 0], padding=5), delta.delta_rule)
 
 
 def test_the_tiles_of_other_cards_follow_the_definition(monkeypatch):
