@@ -4,7 +4,14 @@ import triton
 import triton.language as tl
 
 from nibble.kernels.arrival import arrives_last
-from nibble.kernels.attention.fp8 import as_cached, as_queries, from_planes, load_units, to_planes
+from nibble.kernels.attention.fp8 import (
+    as_cached,
+    as_queries,
+    from_planes,
+    load_units,
+    to_planes,
+    widen,
+)
 from nibble.kernels.attention.heads import load_factors, load_heads, prepare
 from nibble.kernels.attention.tile import (
     absorb,
@@ -205,6 +212,7 @@ def attend_decode(
     first, second = load_tile(cache, last_pages, last_tile, bounds, G)
     # Not a mask of the loads: Triton would wait for the keys before it asks for the values.
     first, second = tl.where(any_cached, first, 0), tl.where(any_cached, second, 0)
+    first, second = widen(first, q, G), widen(second, q, G)
 
     wait_for_inputs(PDL)
     places = (q + token * q_token_stride + heads.to(tl.int64) * q_head_stride)[:, None]
@@ -234,18 +242,17 @@ def attend_decode(
     keys = last_tile * KEYS + tl.arange(0, KEYS)[None, :]
     scores = score(queries, tails, first, second, G)
     scores = tl.where((keys >= low) & (keys < length - 1), scores, -float("inf"))
-    peak, weight, mix = absorb(peak, weight, mix, scores, first, second, scale, queries[0].dtype, G)
+    peak, weight, mix = absorb(peak, weight, mix, scores, first, second, scale, G)
     if first_tile < last_tile:
         for tile in range(first_tile, last_tile):
             older, other = load_tile(cache, pages, tile, bounds, G)
+            older, other = widen(older, q, G), widen(other, q, G)
             pages = find_pages(table_row, tile + 1, bounds, True, KEYS, G)
             scores = score(queries, tails, older, other, G)
             if G.window > 0:
                 visible = tile * KEYS + tl.arange(0, KEYS)[None, :] >= low
                 scores = tl.where(visible, scores, -float("inf"))
-            peak, weight, mix = absorb(
-                peak, weight, mix, scores, older, other, scale, queries[0].dtype, G
-            )
+            peak, weight, mix = absorb(peak, weight, mix, scores, older, other, scale, G)
     weight = tl.maximum(weight, 1e-30)  # a split may have no keys
     mix = from_planes(mix, G) * (value_unit / weight)[:, None]
 

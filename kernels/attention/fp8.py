@@ -54,17 +54,19 @@ def narrow(x: tl.tensor, G: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def widen(pairs: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr, G: tl.constexpr) -> tl.tensor:
-    """One plane of a tile, which is int16 [keys, width / 2]."""
-    if not G.fp8:
-        return pairs
-    elif G.ptx:
-        return tl.inline_asm_elementwise(
-            ODD if PLANE else EVEN, "=r,r", [pairs], tl.float16, True, 2
-        ).to(DTYPE)
+def widen(part: tl.tensor, q: tl.tensor, G: tl.constexpr) -> tl.tuple:
+    """The planes of a tile's part, for the queries at `q`. FP8 comes as int16 pairs."""
+    if G.fp8:
+        if G.ptx:
+            even = tl.inline_asm_elementwise(EVEN, "=r,r", [part], tl.float16, True, 2)
+            odd = tl.inline_asm_elementwise(ODD, "=r,r", [part], tl.float16, True, 2)
+        else:
+            even = (part << 8 >> 1 & -0x4080).to(tl.float16, bitcast=True)
+            odd = (part >> 1 & -0x4080).to(tl.float16, bitcast=True)
+        DTYPE: tl.constexpr = tl.float32 if q.dtype.element_ty == tl.float32 else tl.float16
+        return even.to(DTYPE), odd.to(DTYPE)
     else:
-        high = pairs if PLANE else pairs << 8
-        return (high >> 1 & -0x4080).to(tl.float16, bitcast=True).to(DTYPE)
+        return (part,)
 
 
 @triton.jit

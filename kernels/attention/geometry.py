@@ -129,10 +129,23 @@ class Tiles:
 
 # The large tiles need 227 KiB of shared memory, and the small ones fit in 64.
 ROOMY = (90, 100, 103, 110)
-# Measured on an H100 with the heads of gpt-oss (64 channels) and Qwen3-30B-A3B (128).
-HOPPER_PREFILL = {64: Tiles(128, 64, 8, 3, 1, 128), 128: Tiles(128, 128, 4, 2, specialized=True)}
-HOPPER_DECODE = {64: Tiles(8, 64, 4, 3, 2, 128), 128: Tiles(8, 64, 4, 2, 2, 128)}
-HOPPER_DECODE_FP8 = {64: Tiles(8, 64, 4, 4, 4, 128), 128: Tiles(8, 64, 4, 3, 3, 168)}
+# Measured on an H100 with the heads of gpt-oss (64 channels), Qwen3-30B (128) and Qwen3.6 (256).
+HOPPER_PREFILL = {
+    64: Tiles(128, 64, 8, 3, 1, 128),
+    128: Tiles(128, 128, 4, 2, specialized=True),
+    256: Tiles(128, 32, 4, 2, specialized=True),
+}
+HOPPER_PREFILL_FP8 = HOPPER_PREFILL | {64: Tiles(128, 128, 4, 4, specialized=True)}
+HOPPER_DECODE = {
+    64: Tiles(8, 64, 4, 3, 2, 128),
+    128: Tiles(8, 64, 4, 2, 2, 128),
+    256: Tiles(8, 64, 8, 3, 1),
+}
+HOPPER_DECODE_FP8 = {
+    64: Tiles(8, 64, 4, 4, 4, 128),
+    128: Tiles(8, 64, 4, 3, 3, 168),
+    256: Tiles(8, 64, 4, 3, 2),
+}
 
 
 @functools.cache
@@ -140,9 +153,12 @@ def prefill_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
     block = geometry.main.block
     if dtype == torch.float32:
         return Tiles(16, 16, 4, 1)
-    if arch == 90 and geometry.width in HOPPER_PREFILL and not geometry.latent:
-        tiles = HOPPER_PREFILL[geometry.width]
-        return Tiles(128, 64, 8, 2, 1, 128) if tiles.specialized and not KNOWN_GLUON else tiles
+    measured = HOPPER_PREFILL_FP8 if geometry.fp8 else HOPPER_PREFILL
+    if arch == 90 and geometry.width in measured and not geometry.latent:
+        if KNOWN_GLUON or not measured[block].specialized:
+            return measured[block]
+        if block == 128 and not geometry.fp8:
+            return Tiles(128, 64, 8, 2, 1, 128)
     if arch in ROOMY and block <= 256:
         return Tiles(128, 64 if block <= 128 else 32, 8, 3)
     if arch == 90:

@@ -311,7 +311,7 @@ def attend_prefill_hopper(
     G: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    """The contract of `attend_prefill`, for 16-bit heads of 64 or 128 channels, on any grid.
+    """The contract of `attend_prefill`, for heads of 64, 128 or 256 channels, on any grid.
 
     `counter` is zero before and after. A job is (first token, tokens, cached tokens, first row,
     KV head).

@@ -3,7 +3,14 @@
 import triton
 import triton.language as tl
 
-from nibble.kernels.attention.fp8 import as_cached, as_queries, from_planes, load_units, to_planes
+from nibble.kernels.attention.fp8 import (
+    as_cached,
+    as_queries,
+    from_planes,
+    load_units,
+    to_planes,
+    widen,
+)
 from nibble.kernels.attention.heads import load_factors, load_heads, load_prepared, prepare
 from nibble.kernels.attention.tile import (
     absorb,
@@ -178,6 +185,7 @@ def attend_prefill(
     for done in range(tl.maximum(latest // KEYS - low // KEYS + 1, 1)):
         tile = low // KEYS + done
         first, second = load_tile(cache, pages, tile, bounds, G)
+        first, second = widen(first, q, G), widen(second, q, G)
         pages = find_pages(table_row, tile + 1, bounds, True, KEYS, G)
         scores = score(queries, tails, first, second, G)
         if (tile * KEYS + KEYS - 1 > earliest) | (tile * KEYS < seen_by_all):
@@ -186,7 +194,5 @@ def attend_prefill(
             if G.window > 0:
                 visible &= tl.arange(0, KEYS)[None, :] > own - G.window
             scores = tl.where(visible, scores, -float("inf"))
-        peak, weight, mix = absorb(
-            peak, weight, mix, scores, first, second, scale, queries[0].dtype, G
-        )
+        peak, weight, mix = absorb(peak, weight, mix, scores, first, second, scale, G)
     store_heads(out, tokens, heads, from_planes(mix, G) * (value_unit / weight)[:, None], real, G)

@@ -1,14 +1,14 @@
 """What prefill and decoding share: the cache's layout, and the online softmax over its tiles.
 
 A cached token has two parts: key and value, or a latent's main part and its tail. The state of a
-softmax is (peak [rows], weight [rows], mix [rows, width]), in float32 and to the base 2. Queries
-and `mix` are tuples of planes; see fp8.py.
+softmax is (peak [rows], weight [rows], mix [rows, width]), in float32 and to the base 2. Queries,
+widened tiles and `mix` are tuples of planes; see fp8.py.
 """
 
 import triton
 import triton.language as tl
 
-from nibble.kernels.attention.fp8 import narrow, to_planes, widen
+from nibble.kernels.attention.fp8 import narrow, to_planes
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # A finite first peak, so that a row which has seen no key yet gives no NaN.
@@ -105,15 +105,13 @@ def start_softmax(
 
 @triton.jit
 def score(
-    q: tl.tuple, q_tail: tl.tuple, first: tl.tensor, second: tl.tensor, G: tl.constexpr
+    q: tl.tuple, q_tail: tl.tuple, first: tl.tuple, second: tl.tuple, G: tl.constexpr
 ) -> tl.tensor:
-    scores = tl.zeros([q[0].shape[0], first.shape[0]], tl.float32)
+    scores = tl.zeros([q[0].shape[0], first[0].shape[0]], tl.float32)
     for plane in tl.static_range(len(q)):
-        keys = widen(first, plane, q[0].dtype, G)
-        scores = tl.dot(q[plane], tl.trans(keys), scores, input_precision="ieee")
+        scores = tl.dot(q[plane], tl.trans(first[plane]), scores, input_precision="ieee")
         if G.tail.width > 0:
-            keys = widen(second, plane, q[0].dtype, G)
-            scores = tl.dot(q_tail[plane], tl.trans(keys), scores, input_precision="ieee")
+            scores = tl.dot(q_tail[plane], tl.trans(second[plane]), scores, input_precision="ieee")
     return scores
 
 
@@ -123,22 +121,21 @@ def absorb(
     weight: tl.tensor,
     mix: tl.tuple,
     scores: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
+    first: tl.tuple,
+    second: tl.tuple,
     scale: tl.tensor,
-    DTYPE: tl.constexpr,
     G: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The state after one more tile, whose scores are not yet scaled. DTYPE is the queries'."""
+    """The state after one more tile, whose scores are not yet scaled."""
+    values = first if G.latent else second
     higher = tl.maximum(peak, tl.max(scores, 1) * scale)
     shares = tl.exp2(scores * scale - higher[:, None])
     fade = tl.exp2(peak - higher)
+    rounded = shares.to(values[0].dtype)
     mixed: tl.tuple = ()
     for plane in tl.static_range(len(mix)):
-        values = widen(first if G.latent else second, plane, DTYPE, G)
-        mixed += (
-            tl.dot(shares.to(DTYPE), values, mix[plane] * fade[:, None], input_precision="ieee"),
-        )
+        faded = mix[plane] * fade[:, None]
+        mixed += (tl.dot(rounded, values[plane], faded, input_precision="ieee"),)
     return higher, weight * fade + tl.sum(shares, 1), mixed
 
 

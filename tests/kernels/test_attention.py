@@ -179,7 +179,7 @@ def test_a_stream_of_over_64_splits_is_merged_in_three_rounds(name, monkeypatch)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fp8", [None, FN], ids=["plain", "fp8"])
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 def test_many_ragged_prompts_with_cut_groups_match_the_twin(dim, fp8):
     layer = Layer(9, 3, dim, 16, group=5, offset=3, sinks=True, window=300, page=4, fp8=fp8)
     sequences = [(0, 2500), (900, 2), (77, 1), (127, 130), *((n, n + 2) for n in range(0, 200, 9))]

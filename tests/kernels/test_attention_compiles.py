@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 # Cards that get the same tiles share the kinds of head out between them, to keep this quick.
 LAYERS_BY_TARGET = {
     "sm_80": ["qwen", "latent fp8"],
-    "sm_90": ["qwen3.6", "nemotron fp8"],
+    "sm_90": ["qwen3.6", "gpt-oss fp8"],
     "sm_100": ["latent", "qwen3.6 fp8"],
     "sm_110": ["qwen3.6", "nemotron fp8"],
     "sm_120": ["latent", "qwen3.6 fp8"],
