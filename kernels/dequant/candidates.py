@@ -33,12 +33,14 @@ def candidates(
 ) -> list[AnyTile]:
     few = tokens <= 4 or (tokens <= 16 and problem.routes_per_expert(tokens) <= 0.5)
     tiles: list[AnyTile] = list(_token_tiles(problem)) if few else []
-    if tokens > 1:
+    turns = hopper.takes(problem.form, problem.num_experts, device, dtype)
+    # With so many routes, `by_tile` lost to `by_turns` on every shape.
+    if tokens > 1 and not (turns and problem.busiest(tokens) > 1024):
         tiles += _tiles(problem, tokens)
-    if problem.busiest(tokens) > 48 and hopper.takes(
-        problem.form, problem.num_experts, device, dtype
-    ):
-        tiles.append(HopperTile())
+    if tokens > 1 and turns:
+        tiles.append(HopperTile(hopper.LOW))
+        if problem.busiest(tokens) > 48:
+            tiles += (HopperTile(hopper.TALL, band=band) for band in (4, 16))
     return tiles
 
 

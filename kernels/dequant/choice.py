@@ -96,11 +96,23 @@ def rule_of_thumb(
         return Tile(height, block_n, 64, warps, min(stages, 3), band=8)
     if few and problem.picks <= 16:
         return _token_tile(problem, tokens, num_processors(device))
-    tiles = problem.num_experts * problem.routes_per_expert(tokens) / 128 * problem.rows / 256
-    long = busiest > 200 and form.k > 1024 and tiles >= 2 * num_processors(device)
-    if long and hopper.takes(form, problem.num_experts, device, dtype):
-        return HopperTile()
+    suits = _suits_turns(problem, tokens, num_processors(device))
+    if suits and hopper.takes(form, problem.num_experts, device, dtype):
+        return HopperTile(hopper.LOW if busiest <= hopper.LOW else hopper.TALL)
     return _tile(problem, tokens, num_processors(device))
+
+
+def _suits_turns(problem: Problem, tokens: int, processors: int) -> bool:
+    """`by_turns` never splits K, so it needs enough items to keep the processors busy."""
+    form, spans = problem.form, -(-problem.rows // hopper.BLOCK_N)
+    if problem.num_experts == 1:
+        if form.format == "fp8":  # its steps read twice as much, and `by_tile` decodes it slower
+            return tokens * spans >= 20 * processors or (tokens > 8 and 3 * spans >= processors)
+        return tokens * spans >= 56 * processors
+    touched = problem.num_experts * (1 - (1 - problem.top_k / problem.num_experts) ** tokens)
+    if problem.busiest(tokens) > 16:
+        return touched * spans * max(1, problem.busiest(tokens) // 64) >= 0.75 * processors
+    return 512 <= form.k <= 4096 and touched * spans >= 3 * processors
 
 
 def _token_tile(problem: Problem, tokens: int, processors: int) -> TokenTile:

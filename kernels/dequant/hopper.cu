@@ -5,8 +5,10 @@
 // is left. Its warps have three roles, which meet only at barriers in shared memory:
 //
 //   warp 0      draws the next item, and has the copy engine bring its codes and scales
-//   warps 2, 3  gather its tokens into the same ring of stages, 64 columns of K to a stage
-//   warps 4-11  two groups of 128 rows. Each decodes 64 rows while the product of its other 64 runs
+//   warps 1-3   gather its tokens into the same ring of stages, 64 columns of K to a stage
+//   the others  decode and multiply STRIPS strips each. Sixteen warps with one strip hide each
+//               other's waits. Tall tiles leave registers for eight, which decode one strip while
+//               the product of their other runs
 //
 // A product is as wide as its item, to the next UNIT of tokens, which Triton cannot express.
 // An item's sums never leave one thread, so the order in which items are drawn changes no bit.
@@ -38,7 +40,7 @@ struct Arguments {
   u32* tickets;               // zero between kernels
   int num_tokens, num_experts, routes_per_row, x_stride;  // the stride is in bytes
   int n, steps, strips, outer_period, group_shift;        // 2 ** group_shift steps share a scale
-  int sorted_long_ago, height, stages, band, turns, unused;
+  int sorted_long_ago, height, stages, band;
   float limit;
 };
 
@@ -231,7 +233,7 @@ INLINE void gather(const Arguments& a, Shared& s, u32 thread) {
   }
 }
 
-// ---- Warps 4 to 11: decoding, as in decode.py, and products
+// ---- The other warps: decoding, as in decode.py, and products
 
 // What one thread has of a strip in a stage: for each unit, a word of each of its two rows.
 struct Packed { u32 codes[UNITS][2], scales[2], zeros; };
@@ -451,7 +453,7 @@ INLINE void finish(const Arguments& a, Shared& s, Worker& w, Place slot, int cou
     Sums<LOW * UNIT> sums = {};
     multiply<LOW * UNIT>(a, s, w, sums);
     // The second group falls behind the first, so that one multiplies while the other stores.
-    if (STRIPS == 2 && w.warp >= 4 && a.turns) wait(s.stored[slot.index], slot.lap);
+    if (STRIPS == 2 && w.warp >= 4) wait(s.stored[slot.index], slot.lap);
     store<LOW * UNIT>(a, s, s.items[slot.index], count, sums, terms, strip, w.warp, w.lane);
   }
 }

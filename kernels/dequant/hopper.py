@@ -1,7 +1,7 @@
 """Builds and launches `by_turns` of hopper.cu, a fast path over `by_tile`.
 
-Sizes are arguments, not constants, so one compiled kernel serves every layer of a format and
-activation, at every count of tokens.
+Sizes are arguments, not constants, so two builds serve every layer of a format and activation, at
+every count of tokens.
 """
 
 import functools
@@ -20,14 +20,16 @@ from nibble.kernels.specs import Activation
 from nibble.kernels.weight import Format
 
 BLOCK_N, BLOCK_K = 256, 64
-MAX_HEIGHTS = {1: 96, 2: 160}  # by the strips of a warp, whose sums must fit its registers
+# The most tokens in a tile, for the two builds: a warp's sums must fit its registers.
+LOW, TALL = 96, 160
+_STRIPS, _UNITS = {LOW: 1, TALL: 2}, {LOW: 8, TALL: 16}
 MAX_STAGES, MAX_EXPERTS = 16, 1024
 _RING_AT = 20 << 10
 _FORMATS, _ACTIVATIONS = (
     ("nvfp4", "mxfp4", "int4", "fp8"),
     ("none", "silu", "clamped_swiglu", "relu2"),
 )
-_ARGUMENTS = struct.Struct("384s 7Q 15i f 8x")
+_ARGUMENTS = struct.Struct("384s 7Q 13i f 16x")
 
 
 def takes(form: Form, num_experts: int, device: torch.device, dtype: torch.dtype) -> bool:
@@ -47,16 +49,8 @@ def kernel(
     form: Form, activation: Activation | None, dtype: torch.dtype, tile: HopperTile
 ) -> nvrtc.CudaKernel:
     name = activation.name if activation else "none"
-    return _kernel(
-        form.format,
-        _scale_words(form),
-        form.zeros,
-        form.biased,
-        name,
-        dtype,
-        tile.unit,
-        tile.strips,
-    )
+    most = _most(tile)
+    return _kernel(form.format, _scale_words(form), form.zeros, form.biased, name, dtype, most)
 
 
 def launch(
@@ -74,11 +68,10 @@ def launch(
     if x.stride(0) % 8 or x.data_ptr() % 16:
         x = x.clone(memory_format=torch.contiguous_format)
     num_tokens = len(x) if order is None else order.shape[1]
-    height = min(
-        -(-min(tile.block_m, num_tokens) // tile.unit) * tile.unit, MAX_HEIGHTS[tile.strips]
-    )
+    unit = _UNITS[_most(tile)]
+    height = -(-max(1, min(tile.block_m, num_tokens, TALL)) // unit) * unit
     if order is None:
-        height = _dense_height(num_tokens, height, tile.unit, form.n, num_processors(device))
+        height = _dense_height(num_tokens, height, unit, form.n, num_processors(device))
     stage_bytes = _tokens_at(form.format, _scale_words(form), form.zeros) + 2 * BLOCK_K * height
     stages = max(
         2, min(tile.stages, MAX_STAGES, (nvrtc.MAX_SHARED_BYTES - _RING_AT) // stage_bytes)
@@ -96,13 +89,17 @@ def launch(
         *(num_tokens, len(weight.codes), len(out) // len(x), x.stride(0) * 2),
         *(form.n, form.k // BLOCK_K, form.strips, form.outer_period),
         max(form.group_size // BLOCK_K, 1).bit_length() - 1,
-        *(down or order is None, height, stages, max(tile.band, 1), tile.turns, 0),
+        *(down or order is None, height, stages, max(tile.band, 1)),
         activation.limit if activation else 0.0,
     )
     shared_bytes = _RING_AT + stages * stage_bytes
     kernel(form, activation, x.dtype, tile).run(
         argument, num_processors(device), shared_bytes, device
     )
+
+
+def _most(tile: HopperTile) -> int:
+    return LOW if tile.block_m <= LOW else TALL
 
 
 @functools.lru_cache(4096)
@@ -145,9 +142,9 @@ def _kernel(
     biased: bool,
     activation: str,
     dtype: torch.dtype,
-    unit: int,
-    strips: int,
+    most: int,
 ) -> nvrtc.CudaKernel:
+    strips, unit = _STRIPS[most], _UNITS[most]
     element = "bf16" if dtype == torch.bfloat16 else "f16"
     constants = {
         "FORMAT": format.upper(),
@@ -158,7 +155,7 @@ def _kernel(
         "BFLOAT": int(dtype == torch.bfloat16),
         "UNIT": unit,
         "STRIPS": strips,
-        "MAX_HEIGHT": MAX_HEIGHTS[strips],
+        "MAX_HEIGHT": most,
         "MAX_STAGES": MAX_STAGES,
         "MAX_EXPERTS": MAX_EXPERTS,
         "RING_AT": _RING_AT,
@@ -168,7 +165,7 @@ def _kernel(
         f"enum {{ {', '.join(map(str.upper, _FORMATS + _ACTIVATIONS))} }};",
         f'#define FLOAT "{element}"',
         *(f"constexpr int {name} = {value};" for name, value in constants.items()),
-        *(_wgmma(n, element) for n in range(unit, MAX_HEIGHTS[strips] + 1, unit)),
+        *(_wgmma(n, element) for n in range(unit, most + 1, unit)),
         "#line 1",
         Path(__file__).with_name("hopper.cu").read_text(),
     ]

@@ -43,9 +43,6 @@ class HopperTile:
     block_m: int = 160  # the most tokens; each product is only as wide as its own
     stages: int = 16  # or as many as fit
     band: int = 16
-    unit: int = 16
-    turns: int = 1
-    strips: int = 2
 
 
 AnyTile = Tile | TokenTile | HopperTile

@@ -18,8 +18,8 @@ CASES = [
     ("int8-asymmetric", "by_tile block_m=32 split_k=2"),
     ("mxfp4", "by_tile block_m=128 block_n=128 block_k=64 extra_m=16 short_m=32"),
     ("fp8-tensor", "by_tile"),
-    ("nvfp4", "by_turns strips=2"),
-    ("int4-asymmetric", "by_turns strips=1"),
+    ("nvfp4", "by_turns block_m=160"),
+    ("int4-asymmetric", "by_turns block_m=96"),
 ]
 INSTRUCTION = re.compile(r"\*/\s+(?:@!?U?P\d\s+)?(\S+) ([^;]*);")
 
@@ -83,7 +83,7 @@ def test_weights_go_from_wide_loads_to_the_tensor_cores_in_registers_and_safely(
         assert loops, case
         for loop in loops:
             stores = sum(operation.startswith("STS") for operation, _ in loop)
-            assert stores == (4 if "strips=2" in case[1] else 0), case  # `hold`'s never happen
+            assert stores == (4 if "block_m=160" in case[1] else 0), case  # `hold`'s never happen
             # ptxas, short of registers, would make each product wait for the one before.
             waits = sum(operation.startswith("WARPGROUP.DEPBAR") for operation, _ in loop)
             assert waits <= 2 or kernel.name != "by_turns", case

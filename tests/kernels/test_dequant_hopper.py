@@ -17,8 +17,8 @@ BF16, F16 = torch.bfloat16, torch.float16
 LIMITS = {BF16: 0.008, F16: 0.001}
 
 
-@pytest.fixture(params=[1, 2])
-def strips(request):
+@pytest.fixture(params=[hopper.LOW, hopper.TALL])
+def height(request):
     return request.param
 
 
@@ -37,10 +37,10 @@ def forced(layer, dtype, **options):
         *((kind, F16) for kind in ("int4-asymmetric", "int4-asymmetric-128", "fp8-tensor")),
     ],
 )
-def test_a_linear_layer_is_right_at_every_width_of_product(kind, dtype, strips):
+def test_a_linear_layer_is_right_at_every_width_of_product(kind, dtype, height):
     for k, many in ((64, 33680), (1088, 800)):  # with so many rows, no tile is cut lower
         weights = [random_weight(kind, n, k, dtype=dtype) for n in (many, 40)]
-        linear = forced(layers.Linear(weights, [None] * 2, dtype), dtype, strips=strips)
+        linear = forced(layers.Linear(weights, [None] * 2, dtype), dtype, block_m=height)
         exact = torch.cat([weight.dequantize() for weight in weights]).T
         for tokens in (*range(1, 170, 8), 160, 9001):
             x = torch.randn(tokens, k + 8 + tokens % 3, device=DEVICE).to(dtype)[:, :k]
@@ -52,7 +52,7 @@ def test_a_linear_layer_is_right_at_every_width_of_product(kind, dtype, strips):
     [("nvfp4", "silu", False), ("mxfp4", "clamped_swiglu", True), ("nvfp4", "relu2", False)],
 )
 def test_experts_are_right_under_skewed_routing_and_a_rerun_gives_the_same_bits(
-    kind, activation, biased, strips
+    kind, activation, biased, height
 ):
     held, hidden, width = [e for e in range(90) if e % 7 != 3], 1088, 320
     gate, up, down = (
@@ -64,11 +64,15 @@ def test_experts_are_right_under_skewed_routing_and_a_rerun_gives_the_same_bits(
     spec = FeedForward(gate, up, down, Activation(activation, 1.5), *biases * biased)
     experts, twin = layers.Experts(spec, held, 90, BF16), twins.Experts(spec, held, torch.float32)
     odds = torch.arange(90, 0, -1, device=DEVICE) ** -1.5
-    for tokens, options in [(3, {}), (700, {"block_m": 48, "stages": 2, "band": 2}), (3001, {})]:
+    for tokens, options in [
+        (3, {}),
+        (700, {"block_m": height // 2 + 32, "stages": 2, "band": 2}),
+        (3001, {}),
+    ]:
         x = torch.randn(tokens, hidden, device=DEVICE).to(BF16)
         ids = torch.multinomial(odds.expand(tokens, -1), 3).int()
         shares = torch.rand(tokens, 3, device=DEVICE)
-        got = forced(experts, BF16, strips=strips, **options)(x, ids, shares)
+        got = forced(experts, BF16, **{"block_m": height} | options)(x, ids, shares)
         assert distance(got, twin(x.float(), ids, shares)) < LIMITS[BF16] * 1.5
         assert experts(x, ids, shares).equal(got)
     assert not experts(x[:5], torch.full_like(ids[:5], 3), shares[:5]).any()  # held elsewhere
