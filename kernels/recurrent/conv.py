@@ -19,8 +19,9 @@ from nibble.kernels.recurrent.sequences import (
 )
 from nibble.kernels.specs import Convolution, Recurrence
 
-TILE_TOKENS, TILE_CHANNELS = 16, 256
-EDGE_CHANNELS = 512
+# The fastest on an H100 for 6144 channels.
+TILE_TOKENS, TILE_CHANNELS = 8, 256
+EDGE_CHANNELS = 256
 
 
 @triton.jit

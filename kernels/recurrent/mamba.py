@@ -1,4 +1,4 @@
-"""Launches Mamba-2: one kernel for a step that only decodes, and two for a mixed one."""
+"""Launches Mamba-2: one kernel for prompts, and one for sequences with a single token."""
 
 from dataclasses import dataclass
 
@@ -28,12 +28,20 @@ def update_tiles(shape: Shape) -> Tiles:
     return Tiles(min(max(2048 // shape.state_block, 1), triton.next_power_of_2(shape.head_dim)), 4)
 
 
-def chunk_tiles(shape: Shape, dtype: torch.dtype, arch: int) -> Tiles:
-    """Only bfloat16 is multiplied as it is; the others' operands take twice the room."""
+def chunk_tiles(
+    shape: Shape, dtype: torch.dtype, arch: int, processors: int
+) -> tuple[Tiles, Tiles | None]:
+    """Tiles for any prompt, and perhaps others for one that has most of a step to itself."""
+    if (arch, dtype, shape.head_dim, shape.state_block) == (90, torch.bfloat16, 64, 128):
+        # On an H100 with 64 heads, 64 prompts of 128 tokens take 333 us in whole heads and 633 in
+        # halves. One of 8192 tokens takes 391 and 248, since whole heads leave processors idle.
+        halves = Tiles(32, 4, 64, 3) if 2 * shape.heads <= processors else None
+        return Tiles(64, 4, 64, 2), halves
+    # Only bfloat16 is multiplied as it is; the others' operands take twice the room.
     chunk = {torch.bfloat16: 64, torch.float16: 32}.get(dtype, 16)
     chunk = max(chunk * 128 // max(shape.state_block, 128), 16)
     rows = 32 if shape.head_dim > 16 and shape.state_block <= 256 else 16
-    return Tiles(rows, 4, chunk, 3 if arch in (90, 100, 103, 110) else 2)
+    return Tiles(rows, 4, chunk, 3 if arch in (90, 100, 103, 110) else 2), None
 
 
 def scan(
@@ -43,16 +51,22 @@ def scan(
     if not out.numel():
         return out.flatten(1)
     (num_tokens, heads, head_dim), num_seqs = x.shape, len(recurrence.sources)
-    shape, arch = _describe(state, spec), nvidia_arch(x.device)
+    shape, arch, processors = (
+        _describe(state, spec),
+        nvidia_arch(x.device),
+        num_processors(x.device),
+    )
     inputs = *rows(x), *rows(b), *rows(c), *rows(dt), spec.a, spec.d, spec.dt_bias
     arguments = *inputs, out, state, state.stride(0), *step_arguments(recurrence)
-    if num_tokens > 1 and not recurrence.decode_only:
-        tiles = chunk_tiles(shape, x.dtype, arch)
+
+    def prompts(tiles: Tiles, above: int, most: int, count: int) -> None:
         programs = heads * triton.cdiv(head_dim, tiles.rows)
         # Not one for each sequence: most may have a single token, and idle programs take time too.
-        lanes = min(num_seqs, triton.cdiv(8 * num_processors(x.device), programs))
+        lanes = min(count, max(4 * processors // programs, 1))
         mamba_chunks[(programs, lanes)](
             *arguments,
+            above,
+            most,
             out.new_empty((lanes * programs, 2, SPAN.value), dtype=torch.float32),
             ROWS=tiles.rows,
             CHUNK=tiles.chunk,
@@ -62,6 +76,13 @@ def scan(
             num_warps=tiles.warps,
             **chained(x.device),
         )
+
+    if num_tokens > 1 and not recurrence.decode_only:
+        usual, lone = chunk_tiles(shape, x.dtype, arch, processors)
+        most = num_tokens * 3 // 4 if lone else num_tokens
+        prompts(usual, 1, most, num_seqs)
+        if lone:
+            prompts(lone, most, num_tokens, 1)
     tiles = update_tiles(shape)
     mamba_update[(heads * triton.cdiv(head_dim, tiles.rows), num_seqs)](
         *arguments, num_tokens, ROWS=tiles.rows, G=shape, num_warps=tiles.warps, **chained(x.device)

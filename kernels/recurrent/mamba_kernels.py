@@ -113,14 +113,16 @@ def mamba_update(
 
 
 @triton.jit
-def _next_prompt(query_starts: tl.tensor, seq: tl.tensor, num_seqs: int) -> tl.tensor:
-    """The first of this program's sequences from `seq` on that has several tokens, or num_seqs."""
+def _next_prompt(
+    query_starts: tl.tensor, seq: tl.tensor, num_seqs: int, above: int, most: int
+) -> tl.tensor:
+    """The first of this program's sequences from `seq` on whose length is in range, or num_seqs."""
     found = num_seqs
     while seq < found:
         seqs = seq + tl.arange(0, 128) * tl.num_programs(1)
         ends = tl.load(query_starts + seqs + 1, seqs < num_seqs, 0)
         counts = ends - tl.load(query_starts + seqs, seqs < num_seqs, 0)
-        found = tl.min(tl.where(counts > 1, seqs, num_seqs))
+        found = tl.min(tl.where((counts > above) & (counts <= most), seqs, num_seqs))
         seq += 128 * tl.num_programs(1)
     return found
 
@@ -188,7 +190,7 @@ def _chunk(
     return y, _product(tl.trans(keys), written, memory * tl.exp2(whole), PRECISION)
 
 
-@triton.jit(do_not_specialize=STEP_ARGUMENTS)
+@triton.jit(do_not_specialize=[*STEP_ARGUMENTS, "above", "most"])
 def mamba_chunks(
     x: tl.tensor,
     X_STRIDE: tl.constexpr,
@@ -208,6 +210,8 @@ def mamba_chunks(
     sources: tl.tensor,
     targets: tl.tensor,
     num_seqs: int,
+    above: int,
+    most: int,
     notes: tl.tensor,
     ROWS: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -216,7 +220,7 @@ def mamba_chunks(
     G: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Serves the sequences that have several tokens; the grid's second axis deals them out.
+    """Serves the sequences with above < tokens <= most; the grid's second axis deals them out.
 
     The state stays in registers, in float32, from a sequence's first chunk to its last. Strides are
     constants, since the loop has no registers to spare for addresses.
@@ -231,7 +235,7 @@ def mamba_chunks(
     rate, skip, bias = tl.load(a + head), tl.load(d + head), tl.load(dt_bias + head)
     state += channels * G.state_dim + columns[:, None]
     notes += (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * 2 * SPAN
-    seq = _next_prompt(query_starts, tl.program_id(1), num_seqs)
+    seq = _next_prompt(query_starts, tl.program_id(1), num_seqs, above, most)
 
     wait_for_inputs(PDL)
     while seq < num_seqs:
@@ -251,4 +255,4 @@ def mamba_chunks(
                 y, memory = _chunk(queries, keys, values, memory, notes + done, skip, PRECISION)
                 tl.store(out + tokens * WIDTH + channels, y, real & held)
         tl.store(state + target * slot_stride, memory, held & used[:, None] & (target >= 0))
-        seq = _next_prompt(query_starts, seq + tl.num_programs(1), num_seqs)
+        seq = _next_prompt(query_starts, seq + tl.num_programs(1), num_seqs, above, most)

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from nibble.kernels.backend import Backend
+from nibble.kernels.recurrent import mamba
 from nibble.kernels.specs import Convolution, GatedNorm, Mamba, Recurrence, StateSpec
-from tests.support import DEVICE, HALF_DTYPES, distance
+from tests.support import DEVICE, HALF_DTYPES, ON_GPU, distance
 
 LIMITS = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 HALF = HALF_DTYPES[0]
@@ -165,6 +166,16 @@ def test_mamba_equals_its_recurrence_at_real_sizes_and_repeats_its_bits(backend,
     assert_same(again, state)
 
 
+@pytest.mark.parametrize("longest", [21, 22])  # of 28 and 29 tokens: at the limit, and past it
+def test_a_prompt_with_tiles_of_its_own_is_scanned_once(monkeypatch, longest):
+    if not ON_GPU:
+        tiles = mamba.Tiles(64, 4, 64), mamba.Tiles(32, 4, 64)
+        monkeypatch.setattr(mamba, "chunk_tiles", lambda *_: tiles)
+    sequences = [(1, 0, 0), (4, 1, 1), (longest, 2, 2)]
+    inputs, state, spec = mamba_case(sequences, HALF, 2, 64, 128, group_size=8, offset=0)
+    check_mamba(Backend(DEVICE, HALF, triton=True), inputs, state, sequences, spec)
+
+
 def test_steps_keep_to_their_limits(backend):
     sequences = [(1, 0, 0), (20, 1, 1)]
     inputs, state, spec = mamba_case(sequences, HALF, 2, 1, 3)
@@ -190,7 +201,8 @@ def test_float16_does_not_overflow_before_the_norm(backend):
     assert normed.dtype == torch.float16 and normed.isfinite().all()
 
 
-def test_a_long_prompt_is_found_behind_many_sequences(backend):
+def test_a_long_prompt_is_found_behind_many_sequences(backend, monkeypatch):
+    monkeypatch.setattr(mamba, "num_processors", lambda device: 0)  # one program looks at them all
     sequences = [(0, -1, -1)] * 15 + [(1, 0, 0)] + [(0, -1, -1)] * 130 + [(1030, 1, 1), (2, 2, 2)]
     inputs, state, spec = mamba_case(sequences, HALF, 1, 4, 4)
     check_mamba(backend, inputs, state, sequences, spec)
