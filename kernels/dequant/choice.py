@@ -106,7 +106,7 @@ def _suits_turns(problem: Problem, tokens: int, processors: int) -> bool:
     """`by_turns` never splits K, so it needs enough items to keep the processors busy."""
     form, spans = problem.form, -(-problem.rows // hopper.BLOCK_N)
     if problem.num_experts == 1:
-        if form.format == "fp8":  # its steps read twice as much, and `by_tile` decodes it slower
+        if Format(form.format).bits == 8:  # a step reads twice as much in the same time
             return tokens * spans >= 20 * processors or (tokens > 8 and 3 * spans >= processors)
         return tokens * spans >= 56 * processors
     touched = problem.num_experts * (1 - (1 - problem.top_k / problem.num_experts) ** tokens)

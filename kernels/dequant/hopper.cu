@@ -24,7 +24,7 @@ constexpr u32 ALL = 0xFFFFFFFF;
 constexpr u32 BASE = BFLOAT ? 0x43004300 : 0x64006400;  // 128 or 1024, to which a code is added
 constexpr bool GATED = ACTIVATION == SILU || ACTIVATION == CLAMPED_SWIGLU;
 // A stage holds codes, scales, zero points and then the tokens, which start at a multiple of 1024.
-constexpr int UNITS = FORMAT == FP8 ? 4 : 2;  // of a strip in a stage, each of two words a thread
+constexpr int UNITS = FORMAT == FP8 || FORMAT == INT8 ? 4 : 2;  // of a strip in a stage, each of two words a thread
 constexpr int CODE_BYTES = 16 * 256 * UNITS, SCALE_BYTES = 16 * 4 * SCALE_WORDS, ZERO_BYTES = 512 * ZEROS;
 constexpr int WEIGHT_BYTES = CODE_BYTES + SCALE_BYTES + ZERO_BYTES;
 static_assert(WEIGHT_BYTES <= TOKENS_AT && TOKENS_AT % 1024 == 0);
@@ -276,12 +276,25 @@ INLINE u32 mask_or(u32 x, u32 mask, u32 bits) {
     asm volatile("{.reg .b16 a, b; .reg .b32 r; mov.b32 {a, b}, %1; mov.b32 r, {b, b};"          \
                  operation FLOAT "x2 %0, %0, r;}" : "+r"(pair) : "r"(rows));
 
+INLINE u32 subtract(u32 a, u32 b) {
+  asm("sub.rn." FLOAT "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// The integer codes at the bottom of both halves, as floats that are too large by a constant.
+INLINE u32 integers(u32 word) {
+  if (FORMAT == INT4) return mask_or(word, 0x000F000F, BASE);
+  if (!BFLOAT) return mask_or(word, 0x00FF00FF, BASE);
+  // A bfloat16 has room for seven bits, so the eighth picks what to take away: 128 or 256.
+  return subtract(mask_or(word, 0x007F007F, BASE), mask_or(~word, 0x00800080, BASE));
+}
+
 INLINE u32 plane(u32 word, int index) {
   if (FORMAT == FP8) {  // each byte with its sign spread over the one above, moved into a float
     asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(index ? 0xB391 : 0xA280));
     return BFLOAT ? word << 4 & 0x87F087F0 : word << 7 & 0xBF80BF80;
   }
-  if (FORMAT == INT4) return mask_or(word >> 4 * index, 0x000F000F, BASE);
+  if (FORMAT == INT4 || FORMAT == INT8) return integers(word >> 2 * UNITS * index);
   if (index == 3) return (word & 0x001B001B) * 0x4108 & 0x81C081C0;
   return __funnelshift_r(word, word, 3 * index) & 0x81C081C0;
 }
@@ -299,13 +312,13 @@ INLINE void decode(const Packed& p, u32 (&weights)[4][4]) {
   UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
     const u32 scales = scales_of(p, quarter);
     const bool second_group = SCALE_WORDS == 16 && quarter >= 2;
-    const u32 zeros = ZEROS ? mask_or(p.zeros >> 8 * second_group, 0x00FF00FF, BASE) : 0;
+    const u32 zeros = ZEROS ? integers(p.zeros >> 8 * second_group) : 0;
     UNROLL for (int i = 0; i < 4; ++i) {
       u32 pair = plane(p.codes[quarter * UNITS / 4][i % 2], quarter % (4 / UNITS) * 2 + i / 2);
       if (ZEROS) {
         WITH_ROW("sub.rn.", pair, zeros, i % 2)
-      } else if (FORMAT == INT4) {
-        asm("sub.rn." FLOAT "x2 %0, %0, %1;" : "+r"(pair) : "r"(BASE + 0x00080008));
+      } else if (FORMAT == INT4 || (FORMAT == INT8 && !BFLOAT)) {
+        pair = subtract(pair, BASE + (FORMAT == INT4 ? 0x00080008 : 0x00800080));
       }
       WITH_ROW("mul.rn.", pair, scales, i % 2)
       weights[quarter][i] = pair;

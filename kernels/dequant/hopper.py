@@ -26,7 +26,7 @@ _STRIPS, _UNITS = {LOW: 1, TALL: 2}, {LOW: 8, TALL: 16}
 MAX_STAGES, MAX_EXPERTS = 16, 1024
 _RING_AT = 20 << 10
 _FORMATS, _ACTIVATIONS = (
-    ("nvfp4", "mxfp4", "int4", "fp8"),
+    ("nvfp4", "mxfp4", "int4", "int8", "fp8"),
     ("none", "silu", "clamped_swiglu", "relu2"),
 )
 _ARGUMENTS = struct.Struct("384s 7Q 13i f 16x")
@@ -34,7 +34,7 @@ _ARGUMENTS = struct.Struct("384s 7Q 13i f 16x")
 
 def takes(form: Form, num_experts: int, device: torch.device, dtype: torch.dtype) -> bool:
     """Weights that decode in `dtype` alone, in whole steps of K and whole 16-byte stores."""
-    if form.format == "int4":
+    if form.format in ("int4", "int8"):
         decodes = form.group_size >= 32 and f"torch.{form.scale_type}" == str(dtype)
     elif form.format == "fp8":
         decodes = form.group_size == 0
@@ -127,7 +127,7 @@ def _code_words(format: str) -> int:
 def _scale_words(form: Form) -> int:
     if form.group_size == 0:
         return 0
-    return 16 if form.group_size == (32 if form.format == "int4" else 16) else 8
+    return 16 if form.group_size == (16 if Format(form.format).is_fp4 else 32) else 8
 
 
 def _tokens_at(format: str, scale_words: int, zeros: bool) -> int:

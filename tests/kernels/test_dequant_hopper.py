@@ -35,6 +35,7 @@ def forced(layer, dtype, **options):
     [
         *((kind, BF16) for kind in ("nvfp4", "mxfp4", "int4", "int4-group-32", "fp8-tensor")),
         *((kind, F16) for kind in ("int4-asymmetric", "int4-asymmetric-128", "fp8-tensor")),
+        *((kind, dtype) for kind in ("int8-channel", "int8-asymmetric") for dtype in LIMITS),
     ],
 )
 def test_a_linear_layer_is_right_at_every_width_of_product(kind, dtype, height):

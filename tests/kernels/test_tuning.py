@@ -9,7 +9,7 @@ from nibble.configs import tiles as tuned
 from nibble.kernels.dequant import choice, tuning
 from nibble.kernels.dequant.candidates import candidates
 from nibble.kernels.dequant.layers import Experts, Product
-from nibble.kernels.dequant.tiles import Tile, TokenTile, from_text, to_text
+from nibble.kernels.dequant.tiles import HopperTile, Tile, TokenTile, from_text, to_text
 from nibble.kernels.specs import FeedForward
 from tests.kernels.weights import random_weight
 from tests.support import DEVICE, HALF_DTYPES
@@ -92,6 +92,10 @@ def test_a_version_1_cache_chooses_the_tile(tmp_path, monkeypatch):
     problem, choose = small_product().problem(1), choice.choose_tile.__wrapped__
     assert choose(problem, 16, DEVICE, DTYPE) == Tile(32, 64, 64, 4, 2, split_k=2, prefetch=True)
     assert choose(problem, 32, DEVICE, DTYPE) == choice.rule_of_thumb(problem, 32, DEVICE, DTYPE)
+
+
+def test_a_version_1_tile_with_a_short_height_still_opens():
+    assert from_text("by_turns block_m=128 stages=6 short_m=64 band=4") == HopperTile(128, 6, 4)
 
 
 @pytest.mark.gpu
