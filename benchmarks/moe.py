@@ -104,6 +104,16 @@ def worker(shape: str, format: str, tokens: list[int], peers: bool, pipe: Connec
         pipe.send(measure(layer, names, tokens, pipe.recv(), skewed=True))
 
 
+def take_turn(case: tuple[str, str], pipe: Connection, limits: Limits) -> list[Row]:
+    """A kernel's fault can end its worker, which should cost no other worker's rows."""
+    try:
+        pipe.send(limits)
+        return pipe.recv()
+    except (EOFError, OSError):
+        print(*case, "was not measured: its process died", flush=True)
+        return []
+
+
 def summarize(shape: str, format: str, row: Row, use_recorded: bool) -> Row:
     times = row["times"]
     ours = times.get(OURS)
@@ -178,7 +188,8 @@ def main() -> None:
         context.Process(target=worker, args=(*case, args.tokens, peers, theirs)).start()
         theirs.close()
     for pipe in pipes.values():
-        pipe.recv()
+        with contextlib.suppress(EOFError):  # its turn reports it
+            pipe.recv()
     limits = ceilings()
     result: Row = {
         "device": describe_device(*limits),
@@ -189,9 +200,9 @@ def main() -> None:
     result["peers"] = "measured in this run" if peers else f"recorded: {RECORDED['source']}"
     turns = [(case, "other_formats" if case in others else "rows") for case in pipes]
     for case, key in turns + [(case, "skewed") for case in pipes if case[1] == "nvfp4"]:
-        pipes[case].send(limits)
         use_recorded = key == "rows" and not peers
-        result[key] += [summarize(*case, row, use_recorded) for row in pipes[case].recv()]
+        rows = take_turn(case, pipes[case], limits)
+        result[key] += [summarize(*case, row, use_recorded) for row in rows]
         write_json(args.json, result)
     result["dense"] = dense_rows()
     write_json(args.json, result)
@@ -205,7 +216,8 @@ def main() -> None:
     if speedups := [row["speedup"] for row in result["rows"] if row["speedup"]]:
         mean = statistics.geometric_mean(speedups)
         print(f"\n{len(speedups)} cells: geometric mean {mean:.3f}, lowest {min(speedups):.3f}")
-    if not all(row["us"] for row in result["rows"]):
+    cells = len(args.shapes) * len(args.formats) * len(args.tokens)
+    if sum(bool(row["us"]) for row in result["rows"]) < cells:
         raise SystemExit("some cells were wrong or failed")
 
 
