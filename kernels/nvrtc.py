@@ -9,6 +9,7 @@ import hashlib
 import struct
 import threading
 from ctypes import byref, c_void_p
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,14 +25,15 @@ _DEPENDENT = (ctypes.c_uint64 * 9)(6, 1)
 
 @functools.cache
 def version() -> tuple[int, ...] | None:
-    """NVRTC's, or None where there is none that knows Hopper."""
+    """NVRTC's, if it knows Hopper. One that is newer than torch's may outrun the driver."""
     try:
         from cuda.bindings import nvrtc
 
         found = tuple(_checked(nvrtc.nvrtcVersion()))
     except (ImportError, OSError, RuntimeError):
         return None
-    return found if found >= (12, 3) else None
+    newest = int(torch.version.cuda.split(".")[0]) if torch.version.cuda else found[0]
+    return found if (12, 3) <= found < (newest + 1,) else None
 
 
 class CudaKernel:
@@ -68,9 +70,14 @@ class CudaKernel:
 
     def _cached(self) -> bytes:
         key = hashlib.sha256(repr((version(), _OPTIONS, self.source)).encode()).hexdigest()
-        cache, file = get_cache_manager(key), f"{self.name}.cubin"
-        with open(cache.get_file(file) or cache.put(self._build(), file), "rb") as cubin:
-            return cubin.read()
+        cache, file = get_cache_manager(key), f"{self.name}.bin"
+        # The driver is not told the code's length, and would read past the end of a damaged file.
+        kept = Path(path).read_bytes() if (path := cache.get_file(file)) else b""
+        if kept[:32] == hashlib.sha256(kept[32:]).digest():
+            return kept[32:]
+        cubin = self._build()
+        cache.put(hashlib.sha256(cubin).digest() + cubin, file)
+        return cubin
 
     def _build(self) -> bytes:
         from cuda.bindings import nvrtc

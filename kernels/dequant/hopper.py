@@ -1,4 +1,4 @@
-"""Builds and launches `by_turns` of hopper.cu, a fast path over `by_tile`.
+"""Builds and launches `by_turns` of cuda/by_turns.cu, a fast path over `by_tile`.
 
 Sizes are arguments, not constants, so two builds serve every layer of a format and activation, at
 every count of tokens.
@@ -6,6 +6,7 @@ every count of tokens.
 
 import functools
 import struct
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -22,14 +23,12 @@ from nibble.kernels.weight import Format
 BLOCK_N, BLOCK_K = 256, 64
 # The most tokens in a tile, for the two builds: a warp's sums must fit its registers.
 LOW, TALL = 96, 160
-_STRIPS, _UNITS = {LOW: 1, TALL: 2}, {LOW: 8, TALL: 16}
 MAX_STAGES, MAX_EXPERTS = 16, 1024
 _RING_AT = 20 << 10
-_FORMATS, _ACTIVATIONS = (
-    ("nvfp4", "mxfp4", "int4", "int8", "fp8"),
-    ("none", "silu", "clamped_swiglu", "relu2"),
-)
-_ARGUMENTS = struct.Struct("384s 7Q 13i f 16x")
+_FORMATS = "nvfp4", "mxfp4", "int4", "int8", "fp8"
+_ACTIVATIONS = "none", "silu", "clamped_swiglu", "relu2"
+_SOURCES = "shared.cu", "loads.cu", "decode.cu", "store.cu", "by_turns.cu"
+_ARGUMENTS = struct.Struct("384s 7Q 13i f 16x")  # `Arguments` of shared.cu
 
 
 def takes(form: Form, num_experts: int, device: torch.device, dtype: torch.dtype) -> bool:
@@ -45,12 +44,44 @@ def takes(form: Form, num_experts: int, device: torch.device, dtype: torch.dtype
     return decodes and whole and fits and nvidia_arch(device) == 90 and bool(nvrtc.version())
 
 
-def kernel(
+@dataclass(frozen=True)
+class Build:
+    """What one kernel is compiled for. Words are those of a strip in one step of K."""
+
+    format: str
+    scale_words: int
+    zeros: bool
+    biased: bool
+    activation: str
+    dtype: torch.dtype
+    most: int  # LOW or TALL
+
+    @property
+    def code_words(self) -> int:
+        return BLOCK_K * Format(self.format).bits // 2
+
+    @property
+    def unit(self) -> int:
+        """Products come in widths of so many tokens. Each width adds to the time to compile."""
+        return 8 if self.most == LOW else 16
+
+    @property
+    def tokens_at(self) -> int:
+        weight_bytes = 16 * 4 * (self.code_words + self.scale_words + 8 * self.zeros)
+        return -(-weight_bytes // 1024) * 1024
+
+    @property
+    def kernel(self) -> nvrtc.CudaKernel:
+        return _kernel(self)
+
+
+def build_for(
     form: Form, activation: Activation | None, dtype: torch.dtype, tile: HopperTile
-) -> nvrtc.CudaKernel:
-    name = activation.name if activation else "none"
-    most = _most(tile)
-    return _kernel(form.format, _scale_words(form), form.zeros, form.biased, name, dtype, most)
+) -> Build:
+    two_words = form.group_size == (16 if Format(form.format).is_fp4 else 32)
+    scale_words = 16 if two_words else 8 if form.group_size else 0
+    name, most = activation.name if activation else "none", LOW if tile.block_m <= LOW else TALL
+    return Build(form.format, scale_words, form.zeros, form.biased, name, dtype, most)
 
 
 def launch(
@@ -68,38 +99,26 @@ def launch(
     if x.stride(0) % 8 or x.data_ptr() % 16:
         x = x.clone(memory_format=torch.contiguous_format)
     num_tokens = len(x) if order is None else order.shape[1]
-    unit = _UNITS[_most(tile)]
-    height = -(-max(1, min(tile.block_m, num_tokens, TALL)) // unit) * unit
+    build, processors = build_for(form, activation, x.dtype, tile), num_processors(device)
+    height = -(-max(1, min(tile.block_m, num_tokens, TALL)) // build.unit) * build.unit
     if order is None:
-        height = _dense_height(num_tokens, height, unit, form.n, num_processors(device))
-    stage_bytes = _tokens_at(form.format, _scale_words(form), form.zeros) + 2 * BLOCK_K * height
-    stages = max(
-        2, min(tile.stages, MAX_STAGES, (nvrtc.MAX_SHARED_BYTES - _RING_AT) // stage_bytes)
-    )
-    boxes = (
-        (weight.codes, _code_words(form.format)),
-        (weight.scales, _scale_words(form)),
-        (weight.zeros, 8),
-    )
+        height = _dense_height(num_tokens, height, build.unit, form.n, processors)
+    stage_bytes = build.tokens_at + 2 * BLOCK_K * height
+    fitting = (nvrtc.MAX_SHARED_BYTES - _RING_AT) // stage_bytes
+    stages = max(2, min(tile.stages, MAX_STAGES, fitting))
+    boxes = (weight.codes, build.code_words), (weight.scales, build.scale_words), (weight.zeros, 8)
     tensors = x, out, weight.outer, weight.bias, order, counts
     argument = _ARGUMENTS.pack(
         b"".join(_strips(tensor, words) for tensor, words in boxes if tensor is not None),
         *(0 if tensor is None else tensor.data_ptr() for tensor in tensors),
         arrival_counters(device).data_ptr(),
-        *(num_tokens, len(weight.codes), len(out) // len(x), x.stride(0) * 2),
+        *(num_tokens, len(weight.codes), len(out) // max(len(x), 1), x.stride(0) * 2),
         *(form.n, form.k // BLOCK_K, form.strips, form.outer_period),
         max(form.group_size // BLOCK_K, 1).bit_length() - 1,
-        *(down or order is None, height, stages, max(tile.band, 1)),
+        *(down or order is None, height, stages, min(max(tile.band, 1), 1024)),
         activation.limit if activation else 0.0,
     )
-    shared_bytes = _RING_AT + stages * stage_bytes
-    kernel(form, activation, x.dtype, tile).run(
-        argument, num_processors(device), shared_bytes, device
-    )
-
-
-def _most(tile: HopperTile) -> int:
-    return LOW if tile.block_m <= LOW else TALL
+    build.kernel.run(argument, processors, _RING_AT + stages * stage_bytes, device)
 
 
 @functools.lru_cache(4096)
@@ -119,55 +138,32 @@ def _strips(tensor: Tensor, box_words: int) -> bytes:
     return nvrtc.tensor_map(tensor.data_ptr(), strips, tensor.nbytes // strips // 4, 16, box_words)
 
 
-def _code_words(format: str) -> int:
-    """What a strip has in one step."""
-    return BLOCK_K * Format(format).bits // 2
-
-
-def _scale_words(form: Form) -> int:
-    if form.group_size == 0:
-        return 0
-    return 16 if form.group_size == (16 if Format(form.format).is_fp4 else 32) else 8
-
-
-def _tokens_at(format: str, scale_words: int, zeros: bool) -> int:
-    return -(-16 * 4 * (_code_words(format) + scale_words + 8 * zeros) // 1024) * 1024
-
-
 @functools.cache
-def _kernel(
-    format: str,
-    scale_words: int,
-    zeros: bool,
-    biased: bool,
-    activation: str,
-    dtype: torch.dtype,
-    most: int,
-) -> nvrtc.CudaKernel:
-    strips, unit = _STRIPS[most], _UNITS[most]
-    element = "bf16" if dtype == torch.bfloat16 else "f16"
+def _kernel(build: Build) -> nvrtc.CudaKernel:
+    strips = 1 if build.most == LOW else 2
+    element = "bf16" if build.dtype == torch.bfloat16 else "f16"
     constants = {
-        "FORMAT": format.upper(),
-        "ACTIVATION": activation.upper(),
-        "SCALE_WORDS": scale_words,
-        "ZEROS": int(zeros),
-        "BIASED": int(biased),
-        "BFLOAT": int(dtype == torch.bfloat16),
-        "UNIT": unit,
+        "FORMAT": build.format.upper(),
+        "ACTIVATION": build.activation.upper(),
+        "SCALE_WORDS": build.scale_words,
+        "ZEROS": int(build.zeros),
+        "BIASED": int(build.biased),
+        "BFLOAT": int(element == "bf16"),
+        "UNIT": build.unit,
         "STRIPS": strips,
-        "MAX_HEIGHT": most,
+        "MAX_HEIGHT": build.most,
         "MAX_STAGES": MAX_STAGES,
         "MAX_EXPERTS": MAX_EXPERTS,
         "RING_AT": _RING_AT,
-        "TOKENS_AT": _tokens_at(format, scale_words, zeros),
+        "TOKENS_AT": build.tokens_at,
     }
+    folder = Path(__file__).with_name("cuda")
     lines = [
         f"enum {{ {', '.join(map(str.upper, _FORMATS + _ACTIVATIONS))} }};",
         f'#define FLOAT "{element}"',
         *(f"constexpr int {name} = {value};" for name, value in constants.items()),
-        *(_wgmma(n, element) for n in range(unit, most + 1, unit)),
-        "#line 1",
-        Path(__file__).with_name("hopper.cu").read_text(),
+        *(_wgmma(n, element) for n in range(build.unit, build.most + 1, build.unit)),
+        *(f'#line 1 "{name}"\n{(folder / name).read_text()}' for name in _SOURCES),
     ]
     return nvrtc.CudaKernel("by_turns", "\n".join(lines), threads=128 + 512 // strips)
 

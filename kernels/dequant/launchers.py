@@ -48,7 +48,7 @@ def multiply(
         if launch:
             hopper.launch(x, weight, out, order, counts, tile, activation, down)
         else:
-            hopper.kernel(form, activation, x.dtype, tile).compile()
+            hopper.build_for(form, activation, x.dtype, tile).kernel.compile()
         return out
 
     per_row, arch = 1 if down else top_k, nvidia_arch(device)

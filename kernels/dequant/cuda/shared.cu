@@ -1,0 +1,80 @@
+// What the roles of by_turns share: its arguments, its shared memory and the barriers there.
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+constexpr int SLOTS = 4;  // items that are planned and not yet finished
+constexpr int WORKERS = 16 / STRIPS;  // warps that multiply
+constexpr u32 ALL = 0xFFFFFFFF;
+constexpr u32 BASE = BFLOAT ? 0x43004300 : 0x64006400;  // 128 or 1024, to which a code is added
+constexpr bool GATED = ACTIVATION == SILU || ACTIVATION == CLAMPED_SWIGLU;
+// A stage holds codes, scales, zero points and then the tokens, which start at a multiple of 1024.
+constexpr int UNITS = FORMAT == FP8 || FORMAT == INT8 ? 4 : 2;  // of a strip: two words a thread
+constexpr int CODE_BYTES = 16 * 256 * UNITS, SCALE_BYTES = 16 * 4 * SCALE_WORDS;
+constexpr int ZERO_BYTES = 16 * 32 * ZEROS;
+constexpr int WEIGHT_BYTES = CODE_BYTES + SCALE_BYTES + ZERO_BYTES;
+static_assert(WEIGHT_BYTES <= TOKENS_AT && TOKENS_AT % 1024 == 0);
+
+struct alignas(64) TensorMap { char opaque[128]; };
+
+struct Arguments {
+  TensorMap codes, scales, zeros;  // int32 [strips of all experts, words]
+  const char* x;
+  char* out;
+  const float *outer, *bias;
+  const int *order, *counts;  // null for a dense layer
+  u32* tickets;               // zero between kernels
+  int num_tokens, num_experts, routes_per_row, x_stride;  // the stride is in bytes
+  int n, steps, strips, outer_period, group_shift;        // 2 ** group_shift steps share a scale
+  int sorted_long_ago, height, stages, band;
+  float limit;
+};
+
+struct Item {
+  int expert, span, count;  // a count of 0 ends the program
+  int routes[MAX_HEIGHT];
+};
+
+struct Shared {
+  uint4 staging[WORKERS][32];
+  u64 full[MAX_STAGES], empty[MAX_STAGES], planned[SLOTS], stored[SLOTS], finished[SLOTS];
+  Item items[SLOTS];
+  int counts[MAX_EXPERTS], ends[MAX_EXPERTS];  // routes of an expert; tiles up to and with its own
+};
+static_assert(sizeof(Shared) <= RING_AT && RING_AT % 1024 == 0);
+
+INLINE u32 address(const void* shared) { return __cvta_generic_to_shared(shared); }
+INLINE int uniform(int x) { return __shfl_sync(ALL, x, 0); }  // tells the compiler so
+// The compiler would work `x` out anew in every step of a loop, but cannot see through a shuffle.
+template <typename T> INLINE T kept(T x) { return __shfl_sync(ALL, x, threadIdx.x % 32); }
+INLINE int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
+INLINE void wait_for_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+INLINE void expect(u64& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address(&barrier)), "r"(arrivals));
+}
+
+INLINE void arrive(u64& barrier, bool condition) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0];}"
+               ::"r"(address(&barrier)), "r"(u32(condition)) : "memory");
+}
+
+// Waiting for lap -1, that is with parity 1 on a fresh barrier, passes at once.
+INLINE void wait(u64& barrier, int parity) {
+  asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared.b64 p, [%0], %1;"
+               "@!p bra AGAIN;}" ::"r"(address(&barrier)), "r"(parity) : "memory");
+}
+
+// A place in a ring. Every role keeps its own, and all pass the same places in the same order.
+struct Place {
+  int index = 0, lap = 0;
+  INLINE void advance(int size) {
+    if (++index == size) index = 0, lap ^= 1;
+  }
+};
+
+INLINE u32 stage_address(const Arguments& a, Shared& s, Place stage) {
+  return address(&s) + RING_AT + stage.index * (TOKENS_AT + 128 * a.height);
+}
