@@ -9,6 +9,8 @@ import os
 import re
 from pathlib import Path
 
+from nibble.configs.cache import cache_folder
+
 logger = logging.getLogger(__name__)
 
 VERSION = 1
@@ -18,8 +20,7 @@ Table = dict[str, dict[str, str]]
 
 
 def cache_path(gpu: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "nibble" / "tiles" / f"{re.sub(r'[^a-z0-9]+', '-', gpu.lower())}.json"
+    return cache_folder("tiles") / f"{re.sub(r'[^a-z0-9]+', '-', gpu.lower())}.json"
 
 
 def load(architecture: str, gpu: str) -> Table:

@@ -1,5 +1,7 @@
-"""What one start keeps for the next, in the user's cache. All of it can be deleted at any time."""
+"""Python's bytecode, kept in the user's cache."""
 
+import contextlib
+import glob
 import importlib.util
 import os
 import sys
@@ -7,16 +9,19 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any, NoReturn
 
-
-def cache_folder(name: str) -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "nibble", name)
+from nibble.configs.cache import cache_folder
 
 
 def keep_bytecode() -> None:
     """Where the libraries came without bytecode and Python cannot add it, as in many images, it
     would compile torch at every start. For Nibble's own processes only, never a user's script."""
     if sys.pycache_prefix is None and any(map(_is_compiled_every_time, ("torch", "triton"))):
-        sys.pycache_prefix, sys.dont_write_bytecode = str(cache_folder("bytecode")), False
+        folder = cache_folder("bytecode")
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        # A prefix hides the bytecode that Python's own library has, so it must hold or take some.
+        if os.access(folder, os.W_OK) or glob.glob("*", root_dir=folder):
+            sys.pycache_prefix, sys.dont_write_bytecode = str(folder), False
 
 
 class _BytecodeOnly(SourceFileLoader):

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import tokenizers
 
-from nibble.engine.cache import cache_folder
+from nibble.configs.cache import cache_folder
 from nibble.engine.text.tokenizer import Traits
 
 logger = logging.getLogger(__name__)
@@ -26,6 +26,7 @@ MAX_KEPT = 32
 
 _LIBRARIES = ("transformers", "tokenizers", "mistral-common", "sentencepiece", "tiktoken")
 _INPUTS = ("config.json", "*token*", "vocab*", "merges*", "tekken*", "*.model", "chat_template*")
+_MAX_INPUT_BYTES = 256 << 20  # published vocabularies take a few tens of megabytes
 
 
 def path_for(folder: Path, trust_remote_code: bool) -> Path:
@@ -34,8 +35,10 @@ def path_for(folder: Path, trust_remote_code: bool) -> Path:
     digest = hashlib.sha256(ascii([VERSION, versions, str(folder), trust_remote_code]).encode())
     paths = {path for pattern in (*_INPUTS, "*chat_templates/*") for path in folder.glob(pattern)}
     for path in sorted(paths):
-        if path.is_file() and path.suffix != ".safetensors":
-            digest.update(os.fsencode(path) + hashlib.sha256(path.read_bytes()).digest())
+        # The patterns also meet a user's other files, which may be private or huge.
+        with contextlib.suppress(OSError):
+            if path.is_file() and path.stat().st_size <= _MAX_INPUT_BYTES:
+                digest.update(os.fsencode(path) + hashlib.sha256(path.read_bytes()).digest())
     return cache_folder("tokenizers") / f"{digest.hexdigest()}.jsonl"
 
 

@@ -4,6 +4,9 @@ import sys
 
 import pytest
 
+from nibble.configs.cache import cache_folder
+from nibble.engine import cache as bytecode
+
 SCRIPT = "from nibble.engine.cache import keep_bytecode; keep_bytecode(); import torch"
 
 
@@ -20,3 +23,19 @@ def test_bytecode_that_python_cannot_keep_beside_torch_is_kept_in_the_cache(tmp_
     env = {"PYTHONPATH": str(site), "XDG_CACHE_HOME": str(cache), "PYTHONPYCACHEPREFIX": ""}
     subprocess.run([sys.executable, "-B", "-c", SCRIPT], env=os.environ | env, check=True)
     assert any(cache.glob("nibble/bytecode/**/torch/*.pyc")) == (installed != "compiled")
+
+
+def test_a_cache_that_cannot_be_made_does_not_hide_pythons_own_bytecode(tmp_path, monkeypatch):
+    (tmp_path / "nibble").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(bytecode, "_is_compiled_every_time", lambda package: True)
+    monkeypatch.setattr(sys, "pycache_prefix", None)
+    bytecode.keep_bytecode()
+    assert sys.pycache_prefix is None
+
+
+def test_a_user_with_no_home_gets_no_cache_in_the_working_folder(monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os, "getuid", lambda: 2**31 - 9)
+    assert cache_folder("tiles").is_absolute()
