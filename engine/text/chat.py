@@ -70,9 +70,11 @@ class ChatTemplate:
 
     def _apply(self, source: str, messages: list[Json], options: Json) -> str:
         traits = self._tokenizer.traits
-        if traits.is_stock and jinja.is_plain([messages, options]):
+        names_field = isinstance(options["continue_final_message"], str)
+        if traits.is_stock and not names_field and jinja.is_plain([messages, options]):
             return jinja.render(source, messages, traits.named_tokens | options)
-        # A model's own code may prepare the chat, and a script may give functions as tools.
+        # A model's own code may prepare the chat, and a script may give functions as tools or
+        # continue another field than the content.
         apply = self._tokenizer.hf.apply_chat_template
         return apply(messages, chat_template=source, tokenize=False, **options)
 

@@ -16,7 +16,7 @@ from nibble.engine.text import tokenizer_cache
 from nibble.engine.text.tokenizer import Tokenizer, Traits
 
 _VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.tiktoken", "token*.py")
-_SETTINGS = ("tokenizer*.json", "*_tokens*.json", "vocab.json")
+_SETTINGS = ("tokenizer*.json", "*_tokens*.json", "vocab.*", "merges.txt")
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:

@@ -122,6 +122,13 @@ def test_files_with_a_byte_order_mark_are_read(tmp_path):
     assert load_tokenizer(tmp_path).encode("a") == [97]
 
 
+def test_a_list_of_merges_saved_on_windows_is_read(tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    (tmp_path / "vocab.json").write_text('{"a": 0, "b": 1, "ab": 2}')
+    (tmp_path / "merges.txt").write_bytes(codecs.BOM_UTF8 + b"#version: 0.2\r\na b\r\n")
+    assert load_tokenizer(tmp_path).encode("aba") == [2, 0]
+
+
 def test_a_truncated_or_missing_tokenizer_is_named(tmp_path):
     path = stub_folder(tmp_path) / "tokenizer.json"
     path.write_bytes(path.read_bytes()[:100])

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -120,6 +121,22 @@ def test_a_cache_that_cannot_be_written_costs_a_warning(tmp_path, cache, caplog)
     assert "XDG_CACHE_HOME" in caplog.text
 
 
+def test_other_files_with_like_names_need_not_be_readable(tmp_path, monkeypatch):
+    write_tokenizer(tmp_path)
+    expected, read = tokenizer_cache.path_for(tmp_path, False), Path.read_bytes
+    (tmp_path / "hf_token").touch()
+    with (tmp_path / "tokenized.arrow").open("wb") as huge:
+        huge.truncate(1 << 30)
+
+    def as_another_user(path):  # root may read anything
+        if path.name == "hf_token":
+            raise PermissionError(path)
+        return read(path)
+
+    monkeypatch.setattr(Path, "read_bytes", as_another_user)
+    assert tokenizer_cache.path_for(tmp_path, False) == expected
+
+
 def test_the_cache_is_bounded_and_holds_no_remote_code(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(tokenizer_cache, "MAX_KEPT", 2)
     write_tiktoken(tmp_path)
@@ -169,6 +186,17 @@ def test_templates_run_as_in_transformers(tmp_path, source, last, continued):
 def test_a_template_changes_nothing_but_its_own_names(source):
     with pytest.raises(jinja.jinja2.TemplateError):
         jinja.render(source, CHAT, {})
+
+
+def test_another_field_than_the_content_is_continued_as_in_transformers(tmp_path):
+    write_tokenizer(tmp_path)
+    tokenizer, chat = load_tokenizer(tmp_path), [CHAT[-1] | {"reasoning_content": "So"}]
+    source = "{{ messages[0].reasoning_content }}|{{ messages[0].content }}."
+    options = {"add_generation_prompt": False, "continue_final_message": "reasoning_content"}
+    expected = tokenizer.hf.apply_chat_template(
+        chat, chat_template=source, tokenize=False, **options
+    )
+    assert ChatTemplate(tokenizer).render(chat, source=source, **options) == expected
 
 
 def test_a_script_may_give_functions_as_tools(tmp_path):
