@@ -61,7 +61,7 @@ def _versions(backend: Backend, sizes: Sizes) -> Iterator[str]:
         own = metadata.version("nibble-serve")
     yield f"- Nibble {own}, Python {platform.python_version()}, {platform.platform()}"
     libraries = {"torch": torch.__version__, "CUDA": torch.version.cuda, "ROCm": torch.version.hip}
-    libraries |= {"Triton": machine.triton, "AITER": machine.aiter}
+    libraries |= {"Triton": machine.triton, "AITER": machine.aiter, "NVRTC": machine.nvrtc}
     yield "- " + ", ".join(f"{name} {version}" for name, version in libraries.items() if version)
     memory = f"{gpu.memory_bytes / 2**30:.1f} GiB{' unified' * gpu.unified}"
     yield f"- {gpu}, {memory}; torch finds {torch.cuda.device_count()} GPU(s)"

@@ -11,7 +11,7 @@ import triton
 
 from nibble.configs import gpus
 from nibble.configs.gpus import Gpu
-from nibble.kernels import aiter
+from nibble.kernels import aiter, nvrtc
 
 AITER_ARCH = "gfx950"
 AITER_SWITCHES = ("VLLM_ROCM_USE_AITER", "VLLM_ROCM_USE_AITER_MOE")
@@ -23,12 +23,15 @@ class Machine:
     triton: str  # the libraries' versions
     aiter: str | None = None  # None: importing it raised an ImportError
     aiter_error: str | None = None  # it is there, and importing it raised this
+    nvrtc: str | None = None  # on Hopper alone, where it builds dequant's fast path
 
     def library(self, kernel: str) -> str:
         """What a kernel is built on, for a report."""
         if kernel == "aiter":
             return f"AITER {self.aiter}"
-        return f"torch {torch.__version__}" if kernel == "reference" else f"Triton {self.triton}"
+        if kernel == "reference":
+            return f"torch {torch.__version__}"
+        return f"Triton {self.triton}" + (f", NVRTC {self.nvrtc}" if self.nvrtc else "")
 
 
 def profile(card: str) -> Machine:
@@ -41,6 +44,9 @@ def profile(card: str) -> Machine:
 def detect(device: torch.device, import_aiter: bool = True) -> Machine:
     """Importing AITER may build and load its code, so that is left out where it will not run."""
     machine = Machine(detect_gpu(device), triton.__version__)
+    if machine.gpu.arch.name == "sm_90":
+        version = ".".join(map(str, nvrtc.version() or ()))
+        return replace(machine, nvrtc=version or "missing, which slows large batches")
     if machine.gpu.arch.name != AITER_ARCH:
         return machine
     if not import_aiter:

@@ -204,3 +204,12 @@ def test_only_an_import_error_means_that_aiter_is_absent(
     assert causes(choice) == {"aiter": {cause}}
     assert words in str(choice)
     assert machines.detect(rocm, import_aiter=False).aiter_error is None
+
+
+@pytest.mark.parametrize(("found", "said"), [((13, 0), "NVRTC 13.0"), (None, "NVRTC missing")])
+def test_on_hopper_dequants_libraries_include_the_compiler_of_its_fast_path(
+    monkeypatch, found, said
+):
+    monkeypatch.setattr(machines, "detect_gpu", lambda device: machines.profile("h100").gpu)
+    monkeypatch.setattr(machines.nvrtc, "version", lambda: found)
+    assert said in machines.detect(torch.device("cuda")).library("dequant")
