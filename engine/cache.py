@@ -7,9 +7,12 @@ import os
 import sys
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import CodeType
 from typing import Any, NoReturn
 
 from nibble.configs.cache import cache_folder
+
+_pythons_get_code = SourceFileLoader.get_code
 
 
 def keep_bytecode() -> None:
@@ -22,6 +25,17 @@ def keep_bytecode() -> None:
         # A prefix hides the bytecode that Python's own library has, so it must hold or take some.
         if os.access(folder, os.W_OK) or glob.glob("*", root_dir=folder):
             sys.pycache_prefix, sys.dont_write_bytecode = str(folder), False
+            SourceFileLoader.get_code = _get_code  # type: ignore[assignment, method-assign]
+
+
+def _get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+    """A full disk can cut bytecode short, and Python would then fail at every start."""
+    try:
+        return _pythons_get_code(loader, name)
+    except (EOFError, TypeError, ValueError):
+        with contextlib.suppress(OSError):
+            os.unlink(importlib.util.cache_from_source(loader.path))
+        return loader.source_to_code(loader.get_data(loader.path), loader.path)
 
 
 class _BytecodeOnly(SourceFileLoader):

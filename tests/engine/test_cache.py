@@ -23,6 +23,9 @@ def test_bytecode_that_python_cannot_keep_beside_torch_is_kept_in_the_cache(tmp_
     env = {"PYTHONPATH": str(site), "XDG_CACHE_HOME": str(cache), "PYTHONPYCACHEPREFIX": ""}
     subprocess.run([sys.executable, "-B", "-c", SCRIPT], env=os.environ | env, check=True)
     assert any(cache.glob("nibble/bytecode/**/torch/*.pyc")) == (installed != "compiled")
+    for path in cache.glob("nibble/bytecode/**/torch/*.pyc"):
+        path.write_bytes(path.read_bytes()[:-20])
+    subprocess.run([sys.executable, "-B", "-c", SCRIPT], env=os.environ | env, check=True)
 
 
 def test_a_cache_that_cannot_be_made_does_not_hide_pythons_own_bytecode(tmp_path, monkeypatch):
