@@ -150,3 +150,5 @@ def test_pypi_has_a_wheel_of_everything_for_the_images_platform(target, tmp_path
     assert ("\ntorch==" in result.stdout) == (target not in ROCM)
     # CUDA 12 builds have no code that Thor can run.
     assert ("\ncuda-toolkit==13." in result.stdout) == (target not in ROCM)
+    for package in ("cuda-bindings", "nvidia-cuda-nvrtc"):  # for kernels/nvrtc.py
+        assert (f"\n{package}==13." in f"\n{result.stdout}") == (target not in ROCM)
