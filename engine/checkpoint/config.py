@@ -40,6 +40,10 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dic
     rope = _rope(config, path) | _rope(overrides, "--hf-overrides")
     if overrides.get("rope_scaling", True) is None and "rope_parameters" not in overrides:
         rope["rope_type"] = "default"
+    if type(count := overrides.get("num_hidden_layers")) is int:
+        # These overrule the number of layers, so a shorter model needs them cut.
+        lists = "layers_block_type", "hybrid_override_pattern"
+        config |= {k: config[k][:count] for k in lists if isinstance(config.get(k), list | str)}
     config |= overrides
     for old in ("torch_dtype", "rope_scaling", "rope_theta"):
         config.pop(old, None)
@@ -51,6 +55,8 @@ def _lift_text_model(config: Mapping[str, Any]) -> dict[str, Any]:
     text = outer.pop("text_config", None)
     if not isinstance(text, dict):
         return outer
+    if outer.get("tie_word_embeddings"):  # the head is the wrapper's
+        text = text | {"tie_word_embeddings": True}
     return outer | {k: v for k, v in text.items() if v is not None or k not in outer}
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from nibble.engine.layers.builder import Builder, Projection
+from nibble.engine.layers.builder import ALL, Builder, Projection
 from nibble.engine.layers.shapes import Architecture
 from nibble.engine.parallel.plan import span, split_channels
 from nibble.kernels.weight import Format, QuantWeight
@@ -41,7 +41,16 @@ class Vocabulary:
         # A tied matrix is saved once, under either name.
         name = build.find(architecture.names.embedding + ((HEAD,) if tied else ()))
         self.table = build.matrix(name, vocab_size, self.hidden_size, rows)
-        if tied:
+        if tied and not self._has_own_head(build, name, vocab_size):
             self.head = build.backend.linear([QuantWeight(Format.PLAIN, self.table)])
         else:
             self.head = build.fused([Projection(HEAD, vocab_size, rows)], self.hidden_size)
+
+    def _has_own_head(self, build: Builder, embedding: str, vocab_size: int) -> bool:
+        """As in transformers, a saved head that is no copy of the embedding overrules the tie."""
+        if embedding == HEAD or not build.weights.has(HEAD):
+            return False
+        head = build.weights.linear(HEAD, vocab_size, self.hidden_size, span(self.ids), ALL)
+        if head.format is not Format.PLAIN:
+            return True
+        return not (self.table.is_meta or head.codes.equal(self.table))

@@ -113,7 +113,8 @@ def _read_step_limits(keys: Keys) -> tuple[float, float]:
 
 
 def _read_attention(keys: Keys) -> AttentionShape:
-    return replace(read_attention(keys), module="mixer")
+    """It has no biases, whatever `attention_bias` says."""
+    return replace(read_attention(keys), module="mixer", qkv_bias=False, out_bias=False)
 
 
 def _read_mlp(keys: Keys, key: str = "intermediate_size", module: str = "mixer") -> MLPShape:

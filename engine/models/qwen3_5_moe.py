@@ -13,7 +13,9 @@ DEFAULTS = qwen3_next.DEFAULTS | {
     "num_experts": 256,
     "num_experts_per_tok": 8,
 }
+# Configs may carry these keys of Qwen3-Next, which this family's model does not read.
+FIXED = {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1}
 
 
 def describe(keys: Keys, context: int | None) -> Architecture:
-    return qwen3_next.describe(keys, context, by_key_head=False)
+    return qwen3_next.describe(Keys({**keys.values, **FIXED}), context, by_key_head=False)

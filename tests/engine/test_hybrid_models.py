@@ -77,6 +77,15 @@ def test_every_spelling_of_nemotron_s_layers_is_the_same_model():
     assert [isinstance(block, MambaShape) for (block,) in model.layers] == [1, 0, 0, 0, 1]
 
 
+@pytest.mark.parametrize("key", ["hybrid_override_pattern", "layers_block_type"])
+def test_overriding_the_number_of_layers_shortens_nemotron(tmp_path, key):
+    layers = "ME*" if key == "hybrid_override_pattern" else ["mamba", "moe", "attention"]
+    config = {"model_type": "nemotron_h", "num_hidden_layers": 1, key: layers}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    whole, short = (describe(read_config(tmp_path, o)) for o in ({}, {"num_hidden_layers": 2}))
+    assert len(whole.layers) == 3 and short.layers == whole.layers[:2]
+
+
 def test_mamba_s_step_is_kept_within_the_config_s_limits(tmp_path):
     folder = tiny_checkpoint(tmp_path, "nemotron_h", time_step_limit=[0.3, 0.9])
     if oracle(folder).model.layers[0].mixer.time_step_limit[0] != 0.3:
@@ -89,15 +98,29 @@ def test_nemotron_builds_no_rotary_table(tmp_path):
     assert model.max_positions == 2**40 and model.blocks[2].spec.rotary is None
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("nemotron_h", {"attention_bias": True, "tie_word_embeddings": True}),
+        ("qwen3_5_moe_text", {"norm_topk_prob": False, "mlp_only_layers": [1]}),
+    ],
+)
+def test_keys_that_transformers_ignores_for_a_family_change_nothing(tmp_path, family, keys):
+    folder = tiny_checkpoint(tmp_path, family, **keys)
+    assert distance(run(load(folder), IDS), oracle_logits(folder, IDS)) < EXACT
+
+
+@pytest.mark.parametrize(("fused", "tied"), [(False, False), (True, False), (True, True)])
 def test_qwen3_5_with_its_vision_tower_gives_the_text_logits_of_transformers(
-    tmp_path, caplog, fused
+    tmp_path, caplog, fused, tied
 ):
     rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": True}
     text = oracle(tiny_checkpoint(tmp_path / "text", "qwen3_5_moe_text", rope_parameters=rope))
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     vision |= {"out_hidden_size": 64, "num_position_embeddings": 4, "patch_size": 2}
-    config = transformers.Qwen3_5MoeConfig(text_config=text.config.to_dict(), vision_config=vision)
+    config = transformers.Qwen3_5MoeConfig(
+        text_config=text.config.to_dict(), vision_config=vision, tie_word_embeddings=tied
+    )
     whole = transformers.Qwen3_5MoeForConditionalGeneration(config).eval()
     whole.model.language_model.load_state_dict(text.model.state_dict())
     whole.lm_head.load_state_dict(text.lm_head.state_dict())

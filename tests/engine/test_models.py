@@ -137,6 +137,18 @@ def test_a_tied_matrix_is_held_once_and_may_be_saved_as_the_head(variant, tmp_pa
     assert not model.logits(torch.ones(1, model.hidden_size)).any()
 
 
+@pytest.mark.parametrize("copy", [False, True])
+def test_a_saved_head_overrules_the_tie_unless_it_is_a_copy(variant, tmp_path, copy):
+    folder, _ = variant("tied")
+    tensors = load_file(folder / "model.safetensors")
+    table = tensors["model.embed_tokens.weight"]
+    tensors["lm_head.weight"] = table.clone() if copy else table.flip(0)
+    save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_bytes((folder / "config.json").read_bytes())
+    assert distance(run_split(tmp_path, IDS, 2), oracle_logits(tmp_path, IDS)) < EXACT
+    assert (load(tmp_path).weight_bytes == load(folder).weight_bytes) == copy
+
+
 def test_ranks_hold_the_experts_once_between_them(tmp_path):
     folder = tiny_checkpoint(tmp_path, "qwen3_moe", num_hidden_layers=4, num_key_value_heads=4)
     sizes = on_ranks(4, lambda ranks: load(folder, ranks=ranks).weight_bytes)
