@@ -86,16 +86,24 @@ def _memory(answer: "Explanation") -> Iterator[str]:
         sizes = [rank.weight_bytes, *[rank.state_bytes] * bool(states), rank.kv_cache_bytes]
         cells = "  ".join(f"{size / GIB:8.2f} GiB" for size in sizes)
         yield f"{index:>4}  {cells}  {rank.kv_cache_tokens:>10,}"
-    if answer.num_states and answer.fits:
+    if answer.num_states:
         each = sum(rank.state_bytes for rank in answer.ranks) / answer.num_states
+        yield f"\nA sequence's recurrent state takes {each / MIB:.1f} MiB."
+    if answer.num_states and answer.fits:
         yield (
-            f"\nA sequence's recurrent state takes {each / MIB:.1f} MiB. There is room for "
-            f"{answer.num_states:,}, and up to {answer.max_num_seqs:,} sequences run at once."
+            f"There is room for {answer.num_states:,}, "
+            f"and up to {answer.max_num_seqs:,} sequences run at once."
         )
 
 
 def _verdict(answer: "Explanation") -> str:
     tokens, context = min(rank.kv_cache_tokens for rank in answer.ranks), answer.max_model_len or 0
+    spare = answer.machine.gpu.memory_bytes - max(rank.weight_bytes for rank in answer.ranks)
+    if not tokens and spare > 2 * GIB and answer.machine.gpu.arch.name != "cpu":
+        return (
+            "It does not fit, though its weights do. Raise --gpu-memory-utilization and lower "
+            "--max-num-batched-tokens and --max-num-seqs, or use more GPUs (-tp)."
+        )
     if not tokens:
         return "It does not fit. Use more GPUs (-tp) or a smaller checkpoint."
     if not answer.fits:

@@ -142,6 +142,12 @@ def test_a_model_that_does_not_fit_is_an_answer_and_no_error(ask, tmp_path):
     assert ask(tmp_path, "--gpu h100 -tp 2 --gpu-memory-utilization 0.5")["fits"] is False
 
 
+def test_weights_that_fit_without_a_cache_get_advice_on_making_room(ask, tmp_path):
+    write(tmp_path, num_experts=256, hidden_size=4096, moe_intermediate_size=2048)  # 48 GiB
+    assert "Raise --gpu-memory" in ask(tmp_path, "--gpu h100 --gpu-memory-utilization 0.6", True)
+    assert "smaller checkpoint" in ask(tmp_path, "--gpu l40s", text=True)
+
+
 def test_only_a_context_that_was_asked_for_must_fit_whole(ask, tmp_path):
     write(tmp_path, max_position_embeddings=32768)
     flags = "--gpu h100 --kv-cache-memory-bytes 2097152"  # a token takes 2 KiB
@@ -220,7 +226,8 @@ def test_states_and_pages_are_those_that_the_engine_allocates(ask, tmp_path):
     assert answer["ranks"][0]["kv_cache_tokens"] == 16 * engine.ready.num_pages
     assert sum(cache.nbytes for cache in engine.runner.caches) <= 1 << 20
     assert f"room for {answer['num_states']}," in ask(tmp_path, flags, text=True)
-    assert "does not fit" in ask(tmp_path, "--gpu cpu --kv-cache-memory-bytes 9000", text=True)
+    cramped = ask(tmp_path, "--gpu cpu --kv-cache-memory-bytes 9000", text=True)
+    assert "does not fit" in cramped and "recurrent state takes" in cramped
 
 
 def test_an_fp8_cache_holds_twice_the_tokens(ask, tmp_path):
