@@ -28,6 +28,7 @@ IGNORED_SWITCHES = """
     disable-nccl-for-dp-synchronization enable-extensible-kv-cache kv-sharing-fast-prefill
     scheduler-reserve-full-isl long-prefill-token-threshold-adaptive disable-chunked-mm-input
     shuffle-safetensors-files allow-deprecated-quantization fail-on-environ-validation
+    enable-mamba-cache-stochastic-rounding enable-mamba-shared-prefix-checkpoint use-replayssm
 """
 IGNORED_VALUES = """
     attention-backend attention-config/-ac compilation-config/-cc optimization-level/-O
@@ -55,6 +56,7 @@ IGNORED_VALUES = """
     cache-aware-admission-window cache-aware-admission-threshold prefix-cache-retention-interval
     prefix-match-unit encoder-cache-size mm-encoder-attn-backend mm-shm-cache-max-object-size-mb
     mamba-backend mamba-cache-dtype mamba-block-size gdn-prefill-backend lora-dtype
+    mamba-ssu-algorithm mamba-prefill-backend mamba-cache-philox-rounds replayssm-buffer-len
 """
 IGNORED_LISTS = """
     cudagraph-capture-sizes cuda-graph-sizes ignore-patterns numa-bind-nodes numa-bind-cpus

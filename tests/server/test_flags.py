@@ -89,6 +89,8 @@ def test_vllms_and_sglangs_flags_keep_their_meaning(line, options):
         "--disable-log-requests",
         "--swap-space 16",
         "--numa-bind",
+        "--enable-mamba-cache-stochastic-rounding",
+        "--mamba-cache-philox-rounds 5",
         "--max-num-scheduled-tokens 4k",
         "--attention-backend FLASHINFER",
         "--moe-backend marlin",
