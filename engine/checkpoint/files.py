@@ -11,7 +11,8 @@ SINGLE = "model.safetensors"
 # Other copies of the weights, and files that are not the model at all.
 STRAY = ("consolidated*", "adapter*", "expected*", "optimizer*")
 
-_WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+# Some versions of transformers save Qwen3.5 with the wrapper's name three times over.
+_WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)(language_model\.)+")
 _BACKBONE = re.compile(r"^backbone\.")
 _BARE = re.compile(r"(layers|embed_tokens|norm)\.")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")

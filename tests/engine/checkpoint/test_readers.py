@@ -204,7 +204,9 @@ def test_a_method_may_be_named_after_vllms_kernel(tmp_path, name):
     assert torch.equal(values(weights.linear("lm_head", 16, 64, ALL, ALL)), exact)
 
 
-@pytest.mark.parametrize("prefix", ["model.", "language_model.model.", "model.language_model.", ""])
+@pytest.mark.parametrize(
+    "prefix", ["", "language_model.model.", *("model." + "language_model." * n for n in (0, 1, 3))]
+)
 def test_a_wrapped_text_model_has_its_usual_names(tmp_path, prefix):
     weights = open_folder(save(tmp_path, {f"{prefix}norm.weight": torch.arange(4.0)}))
     assert weights.has("model.norm") and weights.has("model") and not weights.has("model.no")
