@@ -23,6 +23,7 @@ FOLDERS = ["configs", "engine", "kernels", "server"]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 # Import names that are not the name of the dependency that brings them.
 BROUGHT_BY = {
+    "cuda": "torch",  # its CUDA builds, the only ones that can use it
     "pydantic_core": "pydantic",
     "starlette": "fastapi",
     "uvloop": "uvicorn",
