@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nibble.kernels import nvrtc
-from nibble.kernels.arrival import NUM_COUNTERS, arrival_counters
+from nibble.kernels.arrival import arrival_counters
 from nibble.kernels.dequant.layout import Form, Packed
 from nibble.kernels.dequant.tiles import HopperTile
 from nibble.kernels.launch import num_processors, nvidia_arch
@@ -28,7 +28,7 @@ _RING_AT = 20 << 10
 _FORMATS = "nvfp4", "mxfp4", "int4", "int8", "fp8"
 _ACTIVATIONS = "none", "silu", "clamped_swiglu", "relu2"
 _SOURCES = "shared.cu", "loads.cu", "decode.cu", "store.cu", "by_turns.cu"
-_ARGUMENTS = struct.Struct("384s 8Q 15i f")  # `Arguments` of shared.cu
+_ARGUMENTS = struct.Struct("384s 7Q 13i f 16x")  # `Arguments` of shared.cu
 
 
 def takes(form: Form, num_experts: int, device: torch.device, dtype: torch.dtype) -> bool:
@@ -107,21 +107,15 @@ def launch(
     fitting = (nvrtc.MAX_SHARED_BYTES - _RING_AT) // stage_bytes
     stages = max(2, min(tile.stages, MAX_STAGES, fitting))
     boxes = (weight.codes, build.code_words), (weight.scales, build.scale_words), (weight.zeros, 8)
-    steps = form.k // BLOCK_K
-    # Passing on a part's sums takes as long as this many steps.
-    part_cost = 6 + min(height, len(out) // len(weight.codes)) // 6
-    splits = build.most == LOW and steps > 2 * part_cost and 16 * processors < NUM_COUNTERS
-    most_parts = 3 * processors if splits else 0
-    parts = x.new_empty(most_parts, BLOCK_N, height, dtype=torch.float32) if splits else None
-    tensors = x, out, weight.outer, weight.bias, order, counts, arrival_counters(device), parts
+    tensors = x, out, weight.outer, weight.bias, order, counts
     argument = _ARGUMENTS.pack(
         b"".join(_strips(tensor, words) for tensor, words in boxes if tensor is not None),
         *(0 if tensor is None else tensor.data_ptr() for tensor in tensors),
+        arrival_counters(device).data_ptr(),
         *(num_tokens, len(weight.codes), len(out) // max(len(x), 1), x.stride(0) * 2),
-        *(form.n, steps, form.strips, form.outer_period),
+        *(form.n, form.k // BLOCK_K, form.strips, form.outer_period),
         max(form.group_size // BLOCK_K, 1).bit_length() - 1,
         *(down or order is None, height, stages, min(max(tile.band, 1), 1024)),
-        *(most_parts, part_cost),
         activation.limit if activation else 0.0,
     )
     build.kernel.run(argument, processors, _RING_AT + stages * stage_bytes, device)

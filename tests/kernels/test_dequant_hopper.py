@@ -80,25 +80,6 @@ def test_experts_are_right_under_skewed_routing_and_a_rerun_gives_the_same_bits(
     assert not arrival_counters(x.device).any()
 
 
-@pytest.mark.parametrize("tokens", [1, 4, 21, 90])
-def test_a_last_round_that_is_split_along_k_is_right_and_the_same_on_a_rerun(tokens):
-    """From one item to several rounds of them, with a ragged last span and parts that differ."""
-    hidden, width = 64 * 67, 64 * 45
-    shapes = (width, hidden), (width, hidden), (hidden, width)
-    spec = FeedForward(*(random_weight("nvfp4", 13, *shape) for shape in shapes), Activation())
-    experts = forced(layers.Experts(spec, range(13), 13, BF16), BF16, block_m=hopper.LOW)
-    x, shares = torch.randn(tokens, hidden, device=DEVICE).to(BF16), torch.rand(tokens, 13)
-    shares, ids = shares.to(DEVICE).topk(2)
-    expected = twins.Experts(spec, range(13), torch.float32)(x.float(), ids.int(), shares)
-    got = experts(x, ids.int(), shares)
-    assert distance(got, expected) < LIMITS[BF16] * 1.5
-    assert all(experts(x, ids.int(), shares).equal(got) for _ in range(20))
-    one = spec.up.expert(0).rows(slice(40))
-    linear = forced(layers.Linear([one], [None], BF16), BF16, block_m=hopper.LOW)
-    assert distance(linear(x), x.float() @ one.dequantize().T) < LIMITS[BF16]
-    assert not arrival_counters(x.device).any()
-
-
 def test_every_nvfp4_code_and_scale_decodes_exactly():
     scales = torch.arange(256, dtype=torch.uint8, device=DEVICE)
     scales = torch.where(scales & 127 == 127, 0, scales).view(torch.float8_e4m3fn)

@@ -12,7 +12,7 @@
 //               the product of their other runs
 //
 // A product is as wide as its item, to the next UNIT of tokens, which Triton cannot express.
-// The parts of a split item are added in a fixed order, so a rerun gives the same bits.
+// A sum never leaves its thread, so the order in which items are drawn changes no bit.
 
 template <int PENDING> INLINE void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
@@ -28,7 +28,7 @@ INLINE void hold(const u32 (&weights)[4][4], int positive) {
 }
 
 template <int N>
-INLINE void multiply(const Arguments& a, Shared& s, Worker& w, int steps, Sums<N>& sums) {
+INLINE void multiply(const Arguments& a, Shared& s, Worker& w, Sums<N>& sums) {
   Place& stage = w.stage;
   int previous = 0, step = 0;
   u32 weights[STRIPS][4][4] = {};
@@ -49,38 +49,10 @@ INLINE void multiply(const Arguments& a, Shared& s, Worker& w, int steps, Sums<N
         hold(weights[STRIPS - 1], a.n), arrive(s.empty[previous], w.lane == 0 && step > 0);
     }
     previous = stage.index, stage.advance(a.stages);
-  } while (++step < steps);
+  } while (++step < a.steps);
   if (STRIPS == 2) wait_for_products<0>(), arrive(s.empty[previous], w.lane == 0);
   UNROLL for (auto& strip : sums)
     UNROLL for (float& sum : strip) asm volatile("" : "+f"(sum)::"memory");
-}
-
-// Hands in a warp's sums for one part of a split item. The last to do so gets the sum of all parts.
-template <int N>
-INLINE bool join(const Arguments& a, const Item& item, const Worker& w, float (&sums)[N / 2]) {
-  const int ways = item.ways, part_size = 256 / 4 * a.height;
-  float4* parts = a.parts + item.split * ways * part_size + w.warp * (4 * N) + w.lane;
-  UNROLL for (int i = 0; i < N / 8; ++i) {
-    const float* four = sums + 4 * i;
-    __stcg(parts + item.way * part_size + 32 * i, make_float4(four[0], four[1], four[2], four[3]));
-  }
-  asm volatile("fence.acq_rel.gpu;" ::: "memory");
-  __syncwarp();
-  int earlier = 0;
-  if (w.lane == 0) earlier = atomicInc(a.counters + 1 + WORKERS * item.split + w.warp, ways - 1);
-  if (uniform(earlier) < ways - 1) return false;
-  asm volatile("fence.acq_rel.gpu;" ::: "memory");
-  __syncwarp();
-  UNROLL for (float& sum : sums) sum = 0;
-  constexpr int AT_ONCE = N <= 16 ? 4 : 1;
-  _Pragma("unroll AT_ONCE") for (int way = 0; way < ways; ++way, parts += part_size) {
-    UNROLL for (int i = 0; i < N / 8; ++i) {
-      const float4 part = __ldcg(parts + 32 * i);
-      float* four = sums + 4 * i;
-      four[0] += part.x, four[1] += part.y, four[2] += part.z, four[3] += part.w;
-    }
-  }
-  return true;
 }
 
 // Finds the narrowest product that holds the item's routes.
@@ -92,12 +64,10 @@ INLINE void finish(const Arguments& a, Shared& s, Worker& w, Place slot, int cou
     else finish<MIDDLE + 1, HIGH>(a, s, w, slot, count, strip, terms);
   } else {
     Sums<LOW * UNIT> sums = {};
-    const Item& item = s.items[slot.index];
-    multiply<LOW * UNIT>(a, s, w, SPLITS ? uniform(item.steps) : a.steps, sums);
-    if (SPLITS && uniform(item.ways) > 1 && !join<LOW * UNIT>(a, item, w, sums[0])) return;
+    multiply<LOW * UNIT>(a, s, w, sums);
     // The second group falls behind the first, so that one multiplies while the other stores.
     if (STRIPS == 2 && w.warp >= 4) wait(s.stored[slot.index], slot.lap);
-    store<LOW * UNIT>(a, s, item, count, sums, terms, strip, w.warp, w.lane);
+    store<LOW * UNIT>(a, s, s.items[slot.index], count, sums, terms, strip, w.warp, w.lane);
   }
 }
 
@@ -114,7 +84,7 @@ INLINE void work(const Arguments& a, Shared& s, int warp, int lane) {
     if (strip - STRIPS * (warp % 4) < a.strips) {
       finish(a, s, w, slot, count, strip, load_terms(a, item.expert, strip, lane));
     } else {
-      for (int steps = uniform(item.steps); steps > 0; --steps, w.stage.advance(a.stages)) {
+      for (int step = 0; step < a.steps; ++step, w.stage.advance(a.stages)) {
         wait(s.full[w.stage.index], w.stage.lap);
         __syncwarp();
         arrive(s.empty[w.stage.index], lane == 0);

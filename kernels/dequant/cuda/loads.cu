@@ -26,12 +26,11 @@ INLINE void copy_box(u32 to, const TensorMap& map, int word, int strip, u64& ful
                : "memory");
 }
 
-INLINE void load_weights(const Arguments& a, Shared& s, Place& stage, int strip, int first_step,
-                         int end_step, bool read_once) {
+INLINE void load_weights(const Arguments& a, Shared& s, Place& stage, int strip, bool read_once) {
   u64 usual, once;
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
-  for (int step = first_step; step < end_step; ++step, stage.advance(a.stages)) {
+  for (int step = 0; step < a.steps; ++step, stage.advance(a.stages)) {
     wait(s.empty[stage.index], stage.lap ^ 1);
     u32 elected;
     asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}"
@@ -56,32 +55,18 @@ INLINE void list_routes(const Arguments& a, Item& item, int expert, int first, i
   }
 }
 
-// The items of a last round that would leave processors idle are each split along K, so many ways.
-INLINE int best_ways(const Arguments& a, int tail, int lane) {
-  const int ways = lane % 8 + 1;
-  const bool possible = ways == 1 || (tail * ways <= a.most_parts && ways <= a.steps);
-  const int each = ceil_div(a.steps, ways) + (ways > 1 ? a.part_cost : 0);
-  const u32 cost = ceil_div(tail * ways, gridDim.x) * each;
-  return __reduce_min_sync(ALL, possible ? 16 * cost + ways : ALL) % 16;
-}
-
 INLINE void plan(const Arguments& a, Shared& s, int lane) {
   // Otherwise the first weights are on their way while the kernel before still runs.
   if (!a.sorted_long_ago) wait_for_inputs();
   const int spans = ceil_div(a.strips, 16), num_items = uniform(count_tiles(a, s, lane)) * spans;
-  const int tail = num_items % gridDim.x, tail_ways = SPLITS ? best_ways(a, tail, lane) : 1;
-  const int whole = num_items - tail, num_tickets = whole + tail * tail_ways;
   Place slot, stage;
-  for (int ticket = blockIdx.x, expert = 0;; slot.advance(SLOTS)) {
+  for (int number = blockIdx.x, expert = 0;; slot.advance(SLOTS)) {
     wait(s.finished[slot.index], slot.lap ^ 1);
     Item& item = s.items[slot.index];
-    if (ticket >= num_tickets) {
+    if (number >= num_items) {
       item.count = 0;
       return arrive(s.planned[slot.index], true);
     }
-    const u32 ways = ticket < whole ? 1 : tail_ways, past = max(ticket - whole, 0);
-    const int number = min(ticket, whole) + past / ways, way = past % ways;
-    const int first_step = way * a.steps / ways, end_step = (way + 1) * a.steps / ways;
     for (int passed = 32; passed == 32; expert += passed) {
       bool before = expert + lane < a.num_experts && s.ends[expert + lane] * spans <= number;
       passed = __popc(__ballot_sync(ALL, before));
@@ -96,19 +81,16 @@ INLINE void plan(const Arguments& a, Shared& s, int lane) {
     const int first = (tile * each + min(tile, more)) * UNIT;
     const int count = min(int(each + (tile < more)) * UNIT, s.counts[expert] - first);
     item.expert = expert, item.span = span, item.count = count;
-    item.first_step = first_step, item.steps = end_step - first_step;
-    item.split = past / ways, item.ways = ways, item.way = way;
     list_routes(a, item, expert, first, count, lane);
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];"
                  ::"r"(address(s.planned + slot.index)) : "memory");
     arrive(s.planned[slot.index], true);
 
-    load_weights(a, s, stage, uniform(expert * a.strips + 16 * span), uniform(first_step),
-                 uniform(end_step), uniform(tiles == 1));
+    load_weights(a, s, stage, uniform(expert * a.strips + 16 * span), uniform(tiles == 1));
     wait_for_inputs();
     // One ticket is drawn after each item, so the last leaves the counter at zero again.
-    if (lane == 0) ticket = gridDim.x + atomicInc(a.counters, num_tickets - 1);
-    ticket = uniform(ticket);
+    if (lane == 0) number = gridDim.x + atomicInc(a.tickets, num_items - 1);
+    number = uniform(number);
   }
 }
 
@@ -136,19 +118,18 @@ INLINE void gather(const Arguments& a, Shared& s, u32 thread) {
     const Item& item = s.items[slot.index];
     const int count = uniform(item.count), left = kept(count - row);
     if (!count) break;
-    const int steps = uniform(item.steps), first_byte = 128 * item.first_step + 16 * chunk;
     u64 sources[PASSES];
     UNROLL for (int i = 0; i < PASSES; ++i) {
       const u32 token = 12 * i < left ? __umulhi(2 * item.routes[12 * i + row], reciprocal) : 0;
-      sources[i] = u64(a.x) + u64(token) * u32(a.x_stride) + first_byte;
+      sources[i] = u64(a.x) + u64(token) * u32(a.x_stride) + 16 * chunk;
     }
     // Rows past the count cost the least power as zeros. Their sums are never stored.
     const u32 idle = kept(row < -u32(count) % UNIT ? token_at(count + row, chunk) : 0);
     const u32 to_row = kept(token_at(row, chunk));
     // A copy is slow to read its address, so the registers that hold one seldom change.
-    for (int step = 0; step < steps; step += 4) {
+    for (int step = 0; step < a.steps; step += 4) {
       UNROLL for (int ahead = 0; ahead < 4; ++ahead, stage.advance(a.stages)) {
-        if (ahead > 0 && step + ahead == steps) break;
+        if (ahead > 0 && step + ahead == a.steps) break;
         const u32 base = stage_address(a, s, stage), to[] = {base + to_row, base + (to_row ^ 64)};
         wait(s.empty[stage.index], stage.lap ^ 1);
         copy_chunk(0, idle, base + idle, sources[0], 0);

@@ -7,7 +7,6 @@ using u64 = unsigned long long;
 
 constexpr int SLOTS = 4;  // items that are planned and not yet finished
 constexpr int WORKERS = 16 / STRIPS;  // warps that multiply
-constexpr bool SPLITS = STRIPS == 1;  // a tall tile's sums would cost too much to pass on
 constexpr u32 ALL = 0xFFFFFFFF;
 constexpr u32 BASE = BFLOAT ? 0x43004300 : 0x64006400;  // 128 or 1024, to which a code is added
 constexpr bool GATED = ACTIVATION == SILU || ACTIVATION == CLAMPED_SWIGLU;
@@ -26,19 +25,15 @@ struct Arguments {
   char* out;
   const float *outer, *bias;
   const int *order, *counts;  // null for a dense layer
-  u32* counters;              // zero between kernels: the tickets, then each split item's warps
-  float4* parts;              // room for `most_parts` items' sums
+  u32* tickets;               // zero between kernels
   int num_tokens, num_experts, routes_per_row, x_stride;  // the stride is in bytes
   int n, steps, strips, outer_period, group_shift;        // 2 ** group_shift steps share a scale
   int sorted_long_ago, height, stages, band;
-  int most_parts, part_cost;  // in steps
   float limit;
 };
 
 struct Item {
   int expert, span, count;  // a count of 0 ends the program
-  int first_step, steps;
-  int split, ways, way;     // which of the split items this is a part of, and which part
   int routes[MAX_HEIGHT];
 };
 
