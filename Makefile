@@ -6,7 +6,7 @@ QUANTIZATION ?= nvfp4
 ARGS ?=
 BIN := $(VENV)/bin
 
-.PHONY: serve test test-slow test-all lint
+.PHONY: serve test test-slow lint
 
 serve: $(VENV)/.installed
 	$(BIN)/nibble serve "$(MODEL)" $(if $(QUANTIZATION),--quantization $(QUANTIZATION)) $(ARGS)
@@ -16,10 +16,6 @@ test: $(VENV)/.installed-dev
 
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile -m slow $(ARGS)
-
-# One run shares its workers and fixtures. tests/conftest.py puts the long files first.
-test-all: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # mypy does not follow an editable install's mapping, so it reads a folder of links.
 lint: $(VENV)/.installed-dev

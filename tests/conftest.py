@@ -1,5 +1,4 @@
 import os
-from collections import Counter
 
 import pytest
 import torch
@@ -20,14 +19,6 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    """Workers take a file at a time. With the long ones first, they all end together."""
-    counts = Counter(item.path for item in items)
-    slow = {item.path for item in items if item.get_closest_marker("slow")}
-    items.sort(key=lambda item: (item.path not in slow, -counts[item.path]))
 
 
 def pytest_runtest_setup(item):
