@@ -203,8 +203,7 @@ def stack(weights: Sequence[QuantWeight]) -> QuantWeight:
     if any(weight.kind != first.kind for weight in weights):
         raise ValueError("only weights of one kind can be stacked")
     stacked: dict[str, Any] = {
-        name: torch.stack([getattr(weight, name) for weight in weights])
-        for name in first.tensors()
+        name: torch.stack([getattr(weight, name) for weight in weights]) for name in first.tensors()
     }
     return replace(first, **stacked)
 

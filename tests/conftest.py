@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -24,6 +25,12 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def fresh_log_level():
+    """Starting an engine sets it, and a file's tests should not depend on which ran before."""
+    logging.getLogger("nibble").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(autouse=True)

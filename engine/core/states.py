@@ -120,7 +120,8 @@ class States:
         spaced = length - seq.last_kept >= max(length // 4, MIN_SPACING_TOKENS)
         stays = leaving or length in seq.stops or (spaced and length < seq.prompt_len)
         # Many streams would otherwise evict every state, each other's too, within a page of steps.
-        if not stays and seq not in self._trailing and 2 * len(self._trailing) >= self.pool.num_free:
+        crowded = 2 * len(self._trailing) >= self.pool.num_free
+        if crowded and not stays and seq not in self._trailing:
             return False
         self._discard(self._trailing.pop(seq, None))
         self.pool.publish(seq.target, key)

@@ -156,6 +156,7 @@ def test_auto_keeps_the_models_type_and_mentions_a_declared_fp8(
 
 
 def test_another_16_bit_type_is_ignored_with_a_warning(plain, caplog):
+    caplog.set_level(logging.WARNING, "nibble")
     load(plain, torch.float16, kv_cache_dtype="float16")
     assert not caplog.text
     load(plain, torch.float16, kv_cache_dtype="bfloat16")

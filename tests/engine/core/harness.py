@@ -97,7 +97,17 @@ class FakeRunner:
 
 
 class Harness:
-    def __init__(self, pages=None, rows=4, budget=32, page_size=4, caching=True, tokens_per_draw=1, slots=0, context=128):
+    def __init__(
+        self,
+        pages=None,
+        rows=4,
+        budget=32,
+        page_size=4,
+        caching=True,
+        tokens_per_draw=1,
+        slots=0,
+        context=128,
+    ):
         limits = Limits(context, rows, budget, page_size, num_slots=slots)
         pages = pages or {None: 100}
         self.scheduler = Scheduler(limits, pages, caching)
@@ -107,7 +117,9 @@ class Harness:
         self.num_steps = 0
         self.tokens, self.cached, self.scores, self.ends = defaultdict(list), {}, {}, {}
 
-    def add(self, request_id, prompt, max_tokens=1, salt=None, priority=0, matcher=None, **sampling):
+    def add(
+        self, request_id, prompt, max_tokens=1, salt=None, priority=0, matcher=None, **sampling
+    ):
         request = Request(
             request_id, list(prompt), Sampling(max_tokens, **sampling), salt, priority
         )

@@ -11,7 +11,15 @@ from nibble.engine.core import constraints, sizing, startup, warmup
 from nibble.engine.protocol import Abort, Grammar, Request, Sampling
 from nibble.kernels.specs import StateSpec
 from tests.engine.core.test_constraints import Alternating, Tardy
-from tests.engine.core.test_loop import assert_greedy, assert_idle, assert_no_wait_and_no_compile, prompt, run, start, tiny_model
+from tests.engine.core.test_loop import (
+    assert_greedy,
+    assert_idle,
+    assert_no_wait_and_no_compile,
+    prompt,
+    run,
+    start,
+    tiny_model,
+)
 from tests.support import ON_GPU
 
 
