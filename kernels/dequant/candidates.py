@@ -34,7 +34,7 @@ def candidates(
     few = tokens <= 4 or (tokens <= 16 and problem.routes_per_expert(tokens) <= 0.5)
     tiles: list[AnyTile] = list(_token_tiles(problem)) if few else []
     turns = hopper.takes(problem.form, problem.num_experts, device, dtype)
-    # With so many routes, `by_tile` lost to `by_turns` on every shape.
+    # With so many routes, `by_tile` lost to `by_turns` wherever both were timed.
     if tokens > 1 and not (turns and problem.busiest(tokens) > 1024):
         tiles += _tiles(problem, tokens)
     if tokens > 1 and turns:
