@@ -94,11 +94,11 @@ def rule_of_thumb(
         height = next((height for height in (16, 32, 64) if busiest <= height), 128)
         block_n, warps = 64 if height < 64 else 128, 4 if height < 128 else 8
         return Tile(height, block_n, 64, warps, min(stages, 3), band=8)
-    if few and problem.picks <= 16:
-        return _token_tile(problem, tokens, num_processors(device))
     suits = _suits_turns(problem, tokens, num_processors(device))
     if suits and hopper.takes(form, problem.num_experts, device, dtype):
         return HopperTile(hopper.LOW if busiest <= hopper.LOW else hopper.TALL)
+    if few and problem.picks <= 16:
+        return _token_tile(problem, tokens, num_processors(device))
     return _tile(problem, tokens, num_processors(device))
 
 
@@ -109,10 +109,11 @@ def _suits_turns(problem: Problem, tokens: int, processors: int) -> bool:
         if Format(form.format).bits == 8:  # a step reads twice as much in the same time
             return tokens * spans >= 20 * processors or (tokens > 8 and 3 * spans >= processors)
         return tokens * spans >= 56 * processors
+    # `up` and `down` share a launch only if they choose alike, so only what they share counts.
+    narrow, busiest = min(form.n, form.k), problem.busiest(tokens)
     touched = problem.num_experts * (1 - (1 - problem.top_k / problem.num_experts) ** tokens)
-    if problem.busiest(tokens) > 16:
-        return touched * spans * max(1, problem.busiest(tokens) // 64) >= 0.75 * processors
-    return 512 <= form.k <= 4096 and touched * spans >= 3 * processors
+    items = touched * -(-narrow // hopper.BLOCK_N) * max(1, busiest // 64)
+    return tokens >= 4 and items >= 0.6 * processors and (narrow >= 192 or busiest > 16)
 
 
 def _token_tile(problem: Problem, tokens: int, processors: int) -> TokenTile:

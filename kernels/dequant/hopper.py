@@ -6,6 +6,7 @@ every count of tokens.
 
 import functools
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from nibble.kernels import nvrtc
 from nibble.kernels.arrival import arrival_counters
 from nibble.kernels.dequant.layout import Form, Packed
+from nibble.kernels.dequant.routes import Routes
 from nibble.kernels.dequant.tiles import HopperTile
 from nibble.kernels.launch import num_processors, nvidia_arch
 from nibble.kernels.specs import Activation
@@ -24,11 +26,13 @@ BLOCK_N, BLOCK_K = 256, 64
 # The most tokens in a tile, for the two builds: a warp's sums must fit its registers.
 LOW, TALL = 96, 160
 MAX_STAGES, MAX_EXPERTS = 16, 1024
-_RING_AT = 20 << 10
+MAX_UNSORTED = 640  # routes: one for each thread of the LOW build
+_RING_AT = 21 << 10
 _FORMATS = "nvfp4", "mxfp4", "int4", "int8", "fp8"
 _ACTIVATIONS = "none", "silu", "clamped_swiglu", "relu2"
-_SOURCES = "shared.cu", "loads.cu", "decode.cu", "store.cu", "by_turns.cu"
-_ARGUMENTS = struct.Struct("384s 7Q 13i f 16x")  # `Arguments` of shared.cu
+_SOURCES = "shared", "items", "pair", "loads", "plan", "decode", "multiply", "store", "by_turns"
+# As in shared.cu
+_PRODUCT, _ARGUMENTS = struct.Struct("384s 4Q 2I 6i"), struct.Struct("896s 5Q 7i f 56x")
 
 
 def takes(form: Form, num_experts: int, device: torch.device, dtype: torch.dtype) -> bool:
@@ -84,41 +88,71 @@ def build_for(
     return Build(form.format, scale_words, form.zeros, form.biased, name, dtype, most)
 
 
+def can_pair(forms: Sequence[Form], dtype: torch.dtype) -> bool:
+    """Whether one launch can serve all of the experts' products, if their tiles are the same."""
+    builds = {build_for(form, None, dtype, HopperTile()) for form in forms}
+    return len(forms) == 2 and len(builds) == 1
+
+
+def needs_sorting(ids: Tensor, tile: HopperTile) -> bool:
+    """A pair finds an expert's routes by itself if they are few, and surely fit one tile."""
+    return ids.numel() > MAX_UNSORTED or not len(ids) <= tile.block_m <= LOW
+
+
 def launch(
     x: Tensor,
-    weight: Packed,
-    out: Tensor,
-    order: Tensor | None,
-    counts: Tensor | None,
+    weights: Sequence[Packed],
+    routes: Routes | None,
     tile: HopperTile,
     activation: Activation | None,
-    down: bool,
-) -> None:
-    """As `by_tile`."""
-    form, device = weight.form, x.device
+    down: bool = False,
+) -> Tensor:
+    """As `by_tile`. A second weight is the experts' `down`, and multiplies the first's output."""
+    form, device = weights[0].form, x.device
     if x.stride(0) % 8 or x.data_ptr() % 16:
         x = x.clone(memory_format=torch.contiguous_format)
-    num_tokens = len(x) if order is None else order.shape[1]
+    num_tokens, top_k = (len(x), 1) if routes is None else routes.ids.shape
     build, processors = build_for(form, activation, x.dtype, tile), num_processors(device)
     height = -(-max(1, min(tile.block_m, num_tokens, TALL)) // build.unit) * build.unit
-    if order is None:
+    if routes is None:
         height = _dense_height(num_tokens, height, build.unit, form.n, processors)
     stage_bytes = build.tokens_at + 2 * BLOCK_K * height
     fitting = (nvrtc.MAX_SHARED_BYTES - _RING_AT) // stage_bytes
     stages = max(2, min(tile.stages, MAX_STAGES, fitting))
-    boxes = (weight.codes, build.code_words), (weight.scales, build.scale_words), (weight.zeros, 8)
-    tensors = x, out, weight.outer, weight.bias, order, counts
+
+    outputs = [x.new_empty(num_tokens * top_k, weight.form.n) for weight in weights]
+    products = zip([x, *outputs], weights, outputs, strict=False)
+    lists: list[Tensor | None] = [None] * 4
+    if routes is not None and routes.order is not None:
+        lists[:2] = routes.order, routes.counts
+    elif routes is not None:
+        lists[2:] = routes.ids, routes.index
     argument = _ARGUMENTS.pack(
-        b"".join(_strips(tensor, words) for tensor, words in boxes if tensor is not None),
-        *(0 if tensor is None else tensor.data_ptr() for tensor in tensors),
-        arrival_counters(device).data_ptr(),
-        *(num_tokens, len(weight.codes), len(out) // max(len(x), 1), x.stride(0) * 2),
-        *(form.n, form.k // BLOCK_K, form.strips, form.outer_period),
-        max(form.group_size // BLOCK_K, 1).bit_length() - 1,
-        *(down or order is None, height, stages, min(max(tile.band, 1), 1024)),
+        b"".join(_product(*product, build, tile.band) for product in products),
+        *map(_address, (*lists, arrival_counters(device))),
+        *(len(weights) == 2, num_tokens, num_tokens * top_k, len(weights[0].codes)),
+        *(down or routes is None, height, stages),
         activation.limit if activation else 0.0,
     )
     build.kernel.run(argument, processors, _RING_AT + stages * stage_bytes, device)
+    return outputs[-1]
+
+
+def _product(x: Tensor, weight: Packed, out: Tensor, build: Build, band: int) -> bytes:
+    form, routes_per_row = weight.form, max(len(out), 1) // max(len(x), 1)
+    boxes = (weight.codes, build.code_words), (weight.scales, build.scale_words), (weight.zeros, 8)
+    return _PRODUCT.pack(
+        b"".join(_strips(tensor, words) for tensor, words in boxes if tensor is not None),
+        *map(_address, (x, out, weight.outer, weight.bias)),
+        *(-(-(1 << 31) // routes_per_row), x.stride(0) * 2),
+        *(form.n, form.k // BLOCK_K, form.strips, form.outer_period),
+        max(form.group_size // BLOCK_K, 1).bit_length() - 1,
+        min(max(band, 1), 1024),
+    )
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 @functools.lru_cache(4096)
@@ -154,16 +188,17 @@ def _kernel(build: Build) -> nvrtc.CudaKernel:
         "MAX_HEIGHT": build.most,
         "MAX_STAGES": MAX_STAGES,
         "MAX_EXPERTS": MAX_EXPERTS,
+        "MAX_UNSORTED": MAX_UNSORTED,
         "RING_AT": _RING_AT,
         "TOKENS_AT": build.tokens_at,
     }
-    folder = Path(__file__).with_name("cuda")
+    files = [Path(__file__).with_name("cuda") / f"{name}.cu" for name in _SOURCES]
     lines = [
         f"enum {{ {', '.join(map(str.upper, _FORMATS + _ACTIVATIONS))} }};",
         f'#define FLOAT "{element}"',
         *(f"constexpr int {name} = {value};" for name, value in constants.items()),
         *(_wgmma(n, element) for n in range(build.unit, build.most + 1, build.unit)),
-        *(f'#line 1 "{name}"\n{(folder / name).read_text()}' for name in _SOURCES),
+        *(f'#line 1 "{file.name}"\n{file.read_text()}' for file in files),
     ]
     return nvrtc.CudaKernel("by_turns", "\n".join(lines), threads=128 + 512 // strips)
 

@@ -1,6 +1,6 @@
 """Grids and outputs for the kernels of matmul.py."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,20 +9,10 @@ from nibble.kernels.arrival import NUM_COUNTERS, arrival_counters
 from nibble.kernels.dequant import hopper
 from nibble.kernels.dequant.layout import STRIP, Packed
 from nibble.kernels.dequant.matmul import by_tile, by_token
+from nibble.kernels.dequant.routes import Routes
 from nibble.kernels.dequant.tiles import AnyTile, HopperTile, TokenTile
 from nibble.kernels.launch import chained, nvidia_arch
 from nibble.kernels.specs import Activation
-
-
-@dataclass(slots=True)
-class Routes:
-    """Where each token goes. `order` and `counts` are there once the routes are sorted."""
-
-    ids: Tensor
-    weights: Tensor
-    index: Tensor | None
-    order: Tensor | None = None
-    counts: Tensor | None = None
 
 
 def multiply(
@@ -42,14 +32,11 @@ def multiply(
     form, device = weight.form, x.device
     num_tokens, top_k = (len(x), 1) if routes is None else routes.ids.shape
     num_routes = num_tokens * top_k
-    order, counts = (routes.order, routes.counts) if routes else (None, None)
     if isinstance(tile, HopperTile):
-        out = x.new_empty(num_routes, form.n)
         if launch:
-            hopper.launch(x, weight, out, order, counts, tile, activation, down)
-        else:
-            hopper.build_for(form, activation, x.dtype, tile).kernel.compile()
-        return out
+            return hopper.launch(x, [weight], routes, tile, activation, down)
+        hopper.build_for(form, activation, x.dtype, tile).kernel.compile()
+        return x.new_empty(num_routes, form.n)
 
     per_row, arch = 1 if down else top_k, nvidia_arch(device)
     options = {"num_warps": tile.warps, "num_stages": tile.stages, **chained(device)}
@@ -69,6 +56,7 @@ def multiply(
         return out
 
     out = x.new_empty(num_routes, form.n)
+    order, counts = (routes.order, routes.counts) if routes else (None, None)
     experts, height = len(weight.codes), tile.block_m + tile.extra_m
     # Each expert with a route may leave one tile almost empty, and has a token at most once.
     tiles = (num_routes + min(experts, num_routes) * (height - 1)) // height

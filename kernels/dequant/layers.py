@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nibble.kernels.dequant import narrow
+from nibble.kernels.dequant import hopper, narrow
 from nibble.kernels.dequant.choice import Problem, bucket, choose_tile
-from nibble.kernels.dequant.launchers import Routes, multiply
+from nibble.kernels.dequant.launchers import multiply
 from nibble.kernels.dequant.layout import STRIP, can_join, pack
-from nibble.kernels.dequant.routes import sort_routes, sum_routes
-from nibble.kernels.dequant.tiles import AnyTile, TokenTile
+from nibble.kernels.dequant.routes import Routes, sort_routes, sum_routes
+from nibble.kernels.dequant.tiles import AnyTile, HopperTile, TokenTile
 from nibble.kernels.reference.matmul import activate
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
@@ -147,6 +147,7 @@ class Experts:
         self.down = Product([spec.down], [spec.down_bias], dtype, None, num_experts, down=True)
         self.products = [*self.inner.products, self.down]
         self.nbytes = self.inner.nbytes + self.down.nbytes
+        self.can_pair = hopper.can_pair([product.weight.form for product in self.products], dtype)
         device = spec.down.codes.device
         self.held = torch.tensor(held, dtype=torch.int32, device=device)
         self.index: Tensor | None = None
@@ -157,9 +158,15 @@ class Experts:
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         routes = Routes(ids.contiguous(), weights.contiguous(), self.index)
         tiles = [product.tile(x, routes) for product in self.products]
-        if not all(isinstance(tile, TokenTile) for tile in tiles):
-            routes.order, routes.counts = sort_routes(routes.ids, self.held)
-        y = self.down(self.inner(x, routes), routes)
+        up, tile = self.products[0], tiles[0]
+        if self.can_pair and isinstance(tile, HopperTile) and tile == tiles[1]:
+            if hopper.needs_sorting(ids, tile):
+                routes.order, routes.counts = sort_routes(routes.ids, self.held)
+            y = hopper.launch(x, [up.weight, self.down.weight], routes, tile, up.activation)
+        else:
+            if not all(isinstance(tile, TokenTile) for tile in tiles):
+                routes.order, routes.counts = sort_routes(routes.ids, self.held)
+            y = self.down(self.inner(x, routes), routes)
         if isinstance(tiles[-1], TokenTile):
             return y
         return sum_routes(y, routes.ids, routes.weights, self.index)

@@ -197,12 +197,17 @@ def _encode_scales(weight: QuantWeight) -> tuple[Tensor | None, Tensor]:
     """The scales as stored, and the factor [E] that is left for the end of the sum.
 
     An FP4 scale becomes the byte that, shifted, is a bfloat16 large enough to undo the 2 ** -126 of
-    a decoded code. No value changes.
+    a decoded code. An expert's largest bfloat16 scale of int4 codes is brought between 2 and 4, for
+    `fused` of cuda/decode.cu. Only powers of two move, so no value changes.
     """
     outer = torch.ones(len(weight.codes), device=weight.codes.device)
     if weight.global_scale is not None:
         outer = weight.global_scale.float()
     scales = weight.scales
+    if scales is not None and weight.format is Format.INT4 and scales.dtype == torch.bfloat16:
+        shift = (2 - scales.flatten(1).abs().amax(1).float().frexp().exponent).clamp(max=120)
+        factor = shift.float().exp2()
+        return scales * factor.bfloat16()[:, None, None], outer / factor
     if scales is None or not weight.format.is_fp4:
         return scales, outer
     if weight.format is Format.NVFP4:

@@ -3,11 +3,24 @@
 Route r is pick r % top_k of token r // top_k.
 """
 
+from dataclasses import dataclass
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from nibble.kernels.launch import chained, wait_for_inputs
+
+
+@dataclass(slots=True)
+class Routes:
+    """Where each token goes. `order` and `counts` are there once the routes are sorted."""
+
+    ids: Tensor
+    weights: Tensor
+    index: Tensor | None
+    order: Tensor | None = None
+    counts: Tensor | None = None
 
 
 def sort_routes(ids: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:

@@ -41,7 +41,7 @@ class HopperTile:
     """For `by_turns`, which takes 256 rows by 64 columns of the weight at a time."""
 
     block_m: int = 160  # the most tokens; each product is only as wide as its own
-    stages: int = 16  # or as many as fit
+    stages: int = 10  # or as many as fit. Sixteen were up to 3% slower on an H100
     band: int = 16
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,9 +18,10 @@ from triton.runtime.errors import OutOfResources
 from nibble.configs.tiles import Table
 from nibble.kernels.dequant.candidates import candidates
 from nibble.kernels.dequant.choice import MAX_BUCKET, rule_of_thumb
-from nibble.kernels.dequant.launchers import Routes, multiply
+from nibble.kernels.dequant.launchers import multiply
 from nibble.kernels.dequant.layers import Experts, Product
-from nibble.kernels.dequant.tiles import AnyTile, to_text
+from nibble.kernels.dequant.routes import Routes
+from nibble.kernels.dequant.tiles import AnyTile, HopperTile, to_text
 from nibble.kernels.timing import time_graph
 
 logger = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ COLD_BYTES = 200 << 20  # several times any L2 cache
 KEEP_WITHIN = 1.015  # a tile in use for fewer tokens stays if it is this close: one kernel less
 AGREEMENT = 0.01
 
+T = TypeVar("T")
+Tiles = tuple[AnyTile, ...]  # one for each product
 Measure = Callable[[Sequence[AnyTile]], float]
 
 
@@ -78,20 +81,37 @@ class Tuner:
         for tokens in job.buckets:
             measure = _measurer(job, copies, tokens)
             options = [_tiles(job, product, tokens) for product in job.layer.products]
-            best = [tiles[0] for tiles in options]
-            untuned, trials = measure(best), []
-            for turn, product in enumerate(job.layer.products):  # one product at a time
-                tiles = [t for t in options[turn] if self._compile(job, product, t).result()]
-                times = _race(tiles, partial(_with_others, measure, best, turn))
-                close = [t for t in times if times[t] <= KEEP_WITHIN * min(times.values())]
-                best[turn] = min(close, key=lambda tile: (tile not in used, times[tile]))
-                trials.append(times)
+            untuned = measure([tiles[0] for tiles in options])
+            # Two `by_turns` that share a launch gain only together, so they race as one.
+            entrants: list[Tiles] = []
+            if isinstance(job.layer, Experts) and job.layer.can_pair:
+                both = (tile for tile in options[0] if tile in options[1])
+                entrants = [(tile, tile) for tile in both if isinstance(tile, HopperTile)]
+            if entrants:
+                options = [[t for t in ts if not isinstance(t, HopperTile)] for ts in options]
+            trials: list[dict[AnyTile, float]] = []
+            if all(options):
+                found, trials = self._one_at_a_time(job, options, measure, used)
+                entrants.append(found)
+            times = _race(entrants, measure)
+            best = min(times, key=times.__getitem__)
             used += best
             for product, tile in zip(job.layer.products, best, strict=True):
-                self.table.setdefault(product.problem(job.top_k).key, {})[str(tokens)] = to_text(
-                    tile
-                )
-            yield Timing(tokens, untuned, times[best[turn]], trials)
+                entries = self.table.setdefault(product.problem(job.top_k).key, {})
+                entries[str(tokens)] = to_text(tile)
+            yield Timing(tokens, untuned, times[best], trials)
+
+    def _one_at_a_time(
+        self, job: Job, options: list[list[AnyTile]], measure: Measure, used: list[AnyTile]
+    ) -> tuple[Tiles, list[dict[AnyTile, float]]]:
+        best, trials = [tiles[0] for tiles in options], []
+        for turn, product in enumerate(job.layer.products):
+            tiles = [t for t in options[turn] if self._compile(job, product, t).result()]
+            times = _race(tiles, partial(_with_others, measure, best, turn))
+            close = [t for t in times if times[t] <= KEEP_WITHIN * min(times.values())]
+            best[turn] = min(close, key=lambda tile: (tile not in used, times[tile]))
+            trials.append(times)
+        return tuple(best), trials
 
     def _compile(self, job: Job, product: Product, tile: AnyTile) -> Future[bool]:
         key = product.problem(job.top_k), product.activation, tile
@@ -104,7 +124,7 @@ class Tuner:
         return self._compiled[key]
 
 
-def _race(tiles: Sequence[AnyTile], measure: Callable[[AnyTile], float]) -> dict[AnyTile, float]:
+def _race(tiles: Sequence[T], measure: Callable[[T], float]) -> dict[T, float]:
     """The times of the four fastest. The GPU slows as it heats, so they run there and back."""
     finalists = sorted(tiles, key=measure)[:4] if len(tiles) > 4 else list(tiles)
     there = {tile: measure(tile) for tile in finalists}

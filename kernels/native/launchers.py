@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nibble.kernels.arrival import arrival_counters
 from nibble.kernels.dequant.choice import bucket
-from nibble.kernels.dequant.launchers import Routes
+from nibble.kernels.dequant.routes import Routes
 from nibble.kernels.launch import chained, num_processors, nvidia_arch
 from nibble.kernels.native.few import scaled_product_of_few
 from nibble.kernels.native.layout import BLOCK_ROWS, Form, Packed, Rounded

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nibble.kernels.dequant.launchers import Routes
-from nibble.kernels.dequant.routes import sort_routes, sum_routes
+from nibble.kernels.dequant.routes import Routes, sort_routes, sum_routes
 from nibble.kernels.native.launchers import are_few, multiply, multiply_few
 from nibble.kernels.native.layout import Packed, Rounded, pack, round_alike
 from nibble.kernels.native.rounding import round_rows

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from nibble.kernels.dequant import layers, layout
-from nibble.kernels.dequant.launchers import Routes, multiply
+from nibble.kernels.dequant.launchers import multiply
 from nibble.kernels.dequant.layout import pack, unpack_codes
-from nibble.kernels.dequant.routes import sort_routes, sum_routes
+from nibble.kernels.dequant.routes import Routes, sort_routes, sum_routes
 from nibble.kernels.dequant.tiles import Tile, TokenTile
 from nibble.kernels.reference import matmul as twins
 from nibble.kernels.specs import Activation, FeedForward

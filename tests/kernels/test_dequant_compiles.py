@@ -5,8 +5,9 @@ import re
 import pytest
 import torch
 
-from nibble.kernels.dequant.launchers import Routes, multiply
+from nibble.kernels.dequant.launchers import multiply
 from nibble.kernels.dequant.layout import pack
+from nibble.kernels.dequant.routes import Routes
 from nibble.kernels.dequant.tiles import from_text
 from nibble.kernels.specs import Activation
 from tests.kernels.offline import compile_launches

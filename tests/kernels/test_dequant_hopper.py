@@ -80,6 +80,54 @@ def test_experts_are_right_under_skewed_routing_and_a_rerun_gives_the_same_bits(
     assert not arrival_counters(x.device).any()
 
 
+@pytest.mark.parametrize(
+    ("num_experts", "top_k", "hidden", "width"),
+    [(8, 2, 512, 1344), (385, 8, 2112, 64), (1024, 10, 320, 192)],
+)
+def test_a_pair_gives_the_bits_of_two_launches_on_every_replay(num_experts, top_k, hidden, width):
+    shapes = (width, hidden), (width, hidden), (hidden, width)
+    weights = [random_weight("int4", num_experts, *shape, dtype=BF16) for shape in shapes]
+    spec, held = FeedForward(*weights, Activation()), range(num_experts)
+    experts = forced(layers.Experts(spec, held, num_experts, BF16), BF16, block_m=hopper.LOW)
+    assert experts.can_pair
+    most = min(hopper.MAX_UNSORTED // top_k, hopper.LOW)
+    batches = []
+    for tokens, among in [
+        (1, num_experts),
+        (most, top_k),
+        *((most + i, num_experts) for i in (0, 1, 300)),
+    ]:
+        shares, ids = torch.rand(tokens, among, device=DEVICE).topk(top_k)
+        x = torch.randn(tokens, hidden, device=DEVICE).to(BF16)
+        batches.append((x, num_experts - 1 - ids.int(), shares))
+    experts(*batches[-1])  # compiles
+    experts(*batches[0])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outputs = [experts(*batch) for batch in batches]
+    experts.can_pair = False
+    for _ in range(20):
+        for x, _, _ in batches:  # or an output of `up` that is read too early would still be right
+            x.normal_()
+        graph.replay()
+        assert not arrival_counters(x.device).any()
+        assert all(experts(*batch).equal(got) for batch, got in zip(batches, outputs, strict=True))
+    x, ids, shares = (part[:4] for part in batches[2])
+    expected = twins.Experts(spec, held, torch.float32)(x.float(), ids, shares)
+    assert distance(outputs[2][:4], expected) < LIMITS[BF16] * 1.5
+
+
+@pytest.mark.parametrize("tokens", [8, 64])
+@pytest.mark.parametrize("largest", [-120, -10, 2, 100])
+def test_every_int4_code_is_rounded_once_at_any_scale(largest, tokens):
+    mantissas = torch.arange(-256, 256, device=DEVICE) / 256  # the smallest are subnormal at -120
+    scales = (mantissas * 2.0**largest).to(BF16)[:, None]
+    codes = (torch.arange(32, device=DEVICE) % 16 * 0x11 ^ 0x50).byte().repeat(512, 1)
+    weight = QuantWeight(Format.INT4, codes, scales, 64)
+    linear = forced(layers.Linear([weight], [None], BF16), BF16, block_m=tokens)
+    got = linear(torch.eye(64, device=DEVICE, dtype=BF16))
+    assert got.equal(weight.dequantize().T.to(BF16))
+
+
 def test_every_nvfp4_code_and_scale_decodes_exactly():
     scales = torch.arange(256, dtype=torch.uint8, device=DEVICE)
     scales = torch.where(scales & 127 == 127, 0, scales).view(torch.float8_e4m3fn)

@@ -11,49 +11,12 @@
 //               other's waits. Tall tiles leave registers for eight, which decode one strip while
 //               the product of their other runs
 //
+// The experts' `up` and `down` can share a launch, as a pair. All items of the first are drawn
+// before any of the second, which wait only for their own expert. So weights keep streaming where
+// two launches would each end with most processors idle.
+//
 // A product is as wide as its item, to the next UNIT of tokens, which Triton cannot express.
 // A sum never leaves its thread, so the order in which items are drawn changes no bit.
-
-template <int PENDING> INLINE void wait_for_products() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-}
-
-// Stores that never happen. They show ptxas where the life of a product's operand ends, in the
-// loop's next turn. Otherwise it sets 16 registers aside for each width, and then runs out.
-INLINE void hold(const u32 (&weights)[4][4], int positive) {
-  if (positive < 0)
-    UNROLL for (auto& w : weights)
-      asm volatile("st.volatile.shared.v4.u32 [%4], {%0, %1, %2, %3};"
-                   ::"r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(positive));
-}
-
-template <int N>
-INLINE void multiply(const Arguments& a, Shared& s, Worker& w, Sums<N>& sums) {
-  Place& stage = w.stage;
-  int previous = 0, step = 0;
-  u32 weights[STRIPS][4][4] = {};
-  do {
-    const u32 from = stage_address(a, s, stage), tokens = (from + TOKENS_AT) / 16 + (1 << 16);
-    wait(s.full[stage.index], stage.lap);
-    Packed strips[STRIPS];
-    UNROLL for (int i = 0; i < STRIPS; ++i) strips[i] = load_strip(from, w, i);
-    UNROLL for (int i = 0; i < STRIPS; ++i) {
-      decode(strips[i], weights[i]);
-      asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-      UNROLL for (int quarter = 0; quarter < 4; ++quarter)
-        wgmma(sums[i], weights[i][quarter], tokens + 2 * quarter);
-      asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-      wait_for_products<STRIPS - 1>();
-      if (STRIPS == 1) arrive(s.empty[stage.index], w.lane == 0);
-      if (STRIPS == 2 && i == 0)
-        hold(weights[STRIPS - 1], a.n), arrive(s.empty[previous], w.lane == 0 && step > 0);
-    }
-    previous = stage.index, stage.advance(a.stages);
-  } while (++step < a.steps);
-  if (STRIPS == 2) wait_for_products<0>(), arrive(s.empty[previous], w.lane == 0);
-  UNROLL for (auto& strip : sums)
-    UNROLL for (float& sum : strip) asm volatile("" : "+f"(sum)::"memory");
-}
 
 // Finds the narrowest product that holds the item's routes.
 template <int LOW = 1, int HIGH = MAX_HEIGHT / UNIT>
@@ -63,11 +26,16 @@ INLINE void finish(const Arguments& a, Shared& s, Worker& w, Place slot, int cou
     if (count <= MIDDLE * UNIT) finish<LOW, MIDDLE>(a, s, w, slot, count, strip, terms);
     else finish<MIDDLE + 1, HIGH>(a, s, w, slot, count, strip, terms);
   } else {
-    Sums<LOW * UNIT> sums = {};
-    multiply<LOW * UNIT>(a, s, w, sums);
+    constexpr int N = LOW * UNIT;
+    const Item& item = s.items[slot.index];
+    const int steps = a.products[is_second(item)].steps;
+    Sums<N> sums = {};
+    if constexpr (N == 8) multiply_eight(a, s, w, steps, sums[0]);
+    else multiply<N>(a, s, w, steps, sums);
     // The second group falls behind the first, so that one multiplies while the other stores.
     if (STRIPS == 2 && w.warp >= 4) wait(s.stored[slot.index], slot.lap);
-    store<LOW * UNIT>(a, s, s.items[slot.index], count, sums, terms, strip, w.warp, w.lane);
+    if (is_second(item)) store<N, NONE>(a, s, item, count, sums, terms, strip, w.warp, w.lane);
+    else store<N, ACTIVATION>(a, s, item, count, sums, terms, strip, w.warp, w.lane);
   }
 }
 
@@ -75,16 +43,18 @@ INLINE void work(const Arguments& a, Shared& s, int warp, int lane) {
   const int first = STRIPS * warp, rows = CODE_BYTES + lane / 4 * 4;
   Worker w = {warp, kept(lane), kept<u32>(256 * UNITS * first + 8 * lane),
               kept<u32>(rows + 4 * SCALE_WORDS * first),
-              kept<u32>(rows + SCALE_BYTES + 32 * first)};
+              kept<u32>(rows + SCALE_BYTES + 32 * first),
+              {kept(token_at(lane % 8, lane / 8)), kept(token_at(lane % 8, lane / 8 + 4))}};
   for (Place slot;; slot.advance(SLOTS)) {
     wait(s.planned[slot.index], slot.lap);
     const Item& item = s.items[slot.index];
     const int count = uniform(item.count), strip = 16 * uniform(item.span) + first;
     if (!count) return;
-    if (strip - STRIPS * (warp % 4) < a.strips) {
-      finish(a, s, w, slot, count, strip, load_terms(a, item.expert, strip, lane));
+    const Product& p = a.products[is_second(item)];
+    if (strip - STRIPS * (warp % 4) < p.strips) {
+      finish(a, s, w, slot, count, strip, load_terms(p, item.expert, strip, lane));
     } else {
-      for (int step = 0; step < a.steps; ++step, w.stage.advance(a.stages)) {
+      for (int step = 0; step < p.steps; ++step, w.stage.advance(a.stages)) {
         wait(s.full[w.stage.index], w.stage.lap);
         __syncwarp();
         arrive(s.empty[w.stage.index], lane == 0);
@@ -104,13 +74,17 @@ void by_turns(const __grid_constant__ Arguments a) {
     expect(s.full[threadIdx.x], 1 + 96), expect(s.empty[threadIdx.x], WORKERS);
   if (warp == 1 && lane < SLOTS)
     expect(s.planned[lane], 32), expect(s.stored[lane], 4), expect(s.finished[lane], WORKERS);
-  if (warp == 2 && lane < 1 + (SCALE_WORDS > 0) + ZEROS)
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&a.codes + lane));
+  if ((warp == 2 || (warp == 3 && is_pair(a))) && lane < 1 + (SCALE_WORDS > 0) + ZEROS)
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&a.products[warp - 2].codes + lane));
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  // Otherwise the first weights are on their way while the kernel before still runs.
+  if (!a.sorted_long_ago) wait_for_inputs();
+  const int ticket = first_ticket(a);
+  count_tiles(a, s, lane);
   __syncthreads();
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(STRIPS == 2 ? 56 : 64));
-    if (warp == 0) plan(a, s, lane);
+    if (warp == 0) plan(a, s, ticket, lane);
     else gather(a, s, threadIdx.x - 32);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(STRIPS == 2 ? 224 : 104));

@@ -1,5 +1,8 @@
 // From a strip's words in a stage to the tensor core's operand, as in decode.py.
 
+constexpr bool FUSED = FORMAT == INT4 && BFLOAT && !ZEROS;  // see `fused`
+constexpr float SHRUNK = FUSED ? 1.0f / 128 : 1;            // a decoded weight over its value
+
 // What one thread has of a strip in a stage: for each unit, a word of each of its two rows.
 struct Packed { u32 codes[UNITS][2], scales[2], zeros; };
 
@@ -12,6 +15,7 @@ INLINE u32 load_word(u32 from) {
 struct Worker {
   int warp, lane;
   u32 codes, scales, zeros;  // where in a stage the thread's words of its first strip lie
+  u32 tokens[2];             // and the rows that it names to `ldmatrix`, for each half of a step
   Place stage;
 };
 
@@ -31,15 +35,16 @@ INLINE u32 mask_or(u32 x, u32 mask, u32 bits) {
   return x;
 }
 
-// Both floats of `pair` with one of the two in `rows`. Volatile, so that it stays behind the wait
-// for the product that still reads its register.
-#define WITH_ROW(operation, pair, rows, row)                                                     \
-  if (row == 0)                                                                                  \
-    asm volatile("{.reg .b16 a, b; .reg .b32 r; mov.b32 {a, b}, %1; mov.b32 r, {a, a};"          \
-                 operation FLOAT "x2 %0, %0, r;}" : "+r"(pair) : "r"(rows));                     \
-  else                                                                                           \
-    asm volatile("{.reg .b16 a, b; .reg .b32 r; mov.b32 {a, b}, %1; mov.b32 r, {b, b};"          \
-                 operation FLOAT "x2 %0, %0, r;}" : "+r"(pair) : "r"(rows));
+// Both floats of `pair` with one of the two in `x` and in `y`, by those names in `instruction`.
+// Volatile, so that it stays behind the wait for the product that still reads its register.
+#define WITH_HALF(instruction, pair, x, y, half)                                             \
+  asm volatile("{.reg .b16 x<2>, y<2>; .reg .b32 x, y;"                                      \
+               "mov.b32 {x0, x1}, %1; mov.b32 x, {x" #half ", x" #half "};"                  \
+               "mov.b32 {y0, y1}, %2; mov.b32 y, {y" #half ", y" #half "};" instruction ";}" \
+               : "+r"(pair) : "r"(x), "r"(y))
+#define WITH_ROW(instruction, pair, x, y, row)         \
+  if (row == 0) WITH_HALF(instruction, pair, x, y, 0); \
+  else WITH_HALF(instruction, pair, x, y, 1)
 
 INLINE u32 subtract(u32 a, u32 b) {
   asm("sub.rn." FLOAT "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
@@ -73,19 +78,39 @@ INLINE u32 scales_of(const Packed& p, int quarter) {
   return word;
 }
 
+INLINE u32 times(u32 a, u32 b) {
+  asm("mul.rn." FLOAT "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// The bits 0 to 255 are the bfloat16 of so many times 2 ** -133. So either nibble of a low byte is
+// a float where it lies, and one rounding makes it (code - 8) * scale * SHRUNK. Scales are below 4.
+INLINE u32 fused(u32 word, bool high, u32 scales, int row) {
+  const u32 factors = times(scales, high ? 0x7C807C80 : 0x7E807E80);  // 2 ** 122, 2 ** 126
+  const u32 offsets = times(scales, 0xBD80BD80);                      // -8 * SHRUNK
+  u32 pair = word & (high ? 0x00F000F0 : 0x000F000F);
+  WITH_ROW("fma.rn.bf16x2 %0, %0, x, y", pair, factors, offsets, row);
+  return pair;
+}
+
 INLINE void decode(const Packed& p, u32 (&weights)[4][4]) {
   UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
     const u32 scales = scales_of(p, quarter);
     const bool second_group = SCALE_WORDS == 16 && quarter >= 2;
     const u32 zeros = ZEROS ? integers(p.zeros >> 8 * second_group) : 0;
     UNROLL for (int i = 0; i < 4; ++i) {
-      u32 pair = plane(p.codes[quarter * UNITS / 4][i % 2], quarter % (4 / UNITS) * 2 + i / 2);
+      const u32 word = p.codes[quarter * UNITS / 4][i % 2];
+      if (FUSED) {
+        weights[quarter][i] = fused(word >> quarter % 2 * 8, i / 2, scales, i % 2);
+        continue;
+      }
+      u32 pair = plane(word, quarter % (4 / UNITS) * 2 + i / 2);
       if (ZEROS) {
-        WITH_ROW("sub.rn.", pair, zeros, i % 2)
+        WITH_ROW("sub.rn." FLOAT "x2 %0, %0, x", pair, zeros, 0, i % 2);
       } else if (FORMAT == INT4 || (FORMAT == INT8 && !BFLOAT)) {
         pair = subtract(pair, BASE + (FORMAT == INT4 ? 0x00080008 : 0x00800080));
       }
-      WITH_ROW("mul.rn.", pair, scales, i % 2)
+      WITH_ROW("mul.rn." FLOAT "x2 %0, %0, x", pair, scales, 0, i % 2);
       weights[quarter][i] = pair;
     }
   }

@@ -9,7 +9,8 @@ constexpr int SLOTS = 4;  // items that are planned and not yet finished
 constexpr int WORKERS = 16 / STRIPS;  // warps that multiply
 constexpr u32 ALL = 0xFFFFFFFF;
 constexpr u32 BASE = BFLOAT ? 0x43004300 : 0x64006400;  // 128 or 1024, to which a code is added
-constexpr bool GATED = ACTIVATION == SILU || ACTIVATION == CLAMPED_SWIGLU;
+constexpr bool MAY_PAIR = ACTIVATION != NONE;
+template <int ACT> constexpr bool GATED = ACT == SILU || ACT == CLAMPED_SWIGLU;
 // A stage holds codes, scales, zero points and then the tokens, which start at a multiple of 1024.
 constexpr int UNITS = FORMAT == FP8 || FORMAT == INT8 ? 4 : 2;  // of a strip: two words a thread
 constexpr int CODE_BYTES = 16 * 256 * UNITS, SCALE_BYTES = 16 * 4 * SCALE_WORDS;
@@ -19,21 +20,30 @@ static_assert(WEIGHT_BYTES <= TOKENS_AT && TOKENS_AT % 1024 == 0);
 
 struct alignas(64) TensorMap { char opaque[128]; };
 
-struct Arguments {
+struct Product {
   TensorMap codes, scales, zeros;  // int32 [strips of all experts, words]
   const char* x;
   char* out;
   const float *outer, *bias;
-  const int *order, *counts;  // null for a dense layer
-  u32* tickets;               // zero between kernels
-  int num_tokens, num_experts, routes_per_row, x_stride;  // the stride is in bytes
-  int n, steps, strips, outer_period, group_shift;        // 2 ** group_shift steps share a scale
-  int sorted_long_ago, height, stages, band;
+  u32 row_of_route, x_stride;                       // 2 ** 31 / routes in a row of x; bytes
+  int n, steps, strips, outer_period, group_shift;  // 2 ** group_shift steps share a scale
+  int band;
+};
+
+// Zero between kernels. `stored` counts each expert's outputs of a pair's first product.
+struct Counters { u32 tickets, leavers, stored[MAX_EXPERTS]; };
+
+struct Arguments {
+  Product products[2];        // a pair's second has no activation, and its x is the first's out
+  const int *order, *counts;  // sorted routes, or null
+  const int *ids, *index;     // a few unsorted routes' experts, or null; as for `by_token`
+  Counters* counters;
+  int paired, num_tokens, num_routes, num_experts, sorted_long_ago, height, stages;
   float limit;
 };
 
 struct Item {
-  int expert, span, count;  // a count of 0 ends the program
+  int second, expert, span, count;  // a count of 0 ends the program
   int routes[MAX_HEIGHT];
 };
 
@@ -41,7 +51,9 @@ struct Shared {
   uint4 staging[WORKERS][32];
   u64 full[MAX_STAGES], empty[MAX_STAGES], planned[SLOTS], stored[SLOTS], finished[SLOTS];
   Item items[SLOTS];
-  int counts[MAX_EXPERTS], ends[MAX_EXPERTS];  // routes of an expert; tiles up to and with its own
+  // An expert's routes, and the tiles up to and with its own in its group of 32 experts
+  int counts[MAX_EXPERTS], ends[MAX_EXPERTS];
+  int picks[MAX_UNSORTED];  // of an unsorted route: its expert << 16 | its place in the expert's
 };
 static_assert(sizeof(Shared) <= RING_AT && RING_AT % 1024 == 0);
 
@@ -75,6 +87,11 @@ struct Place {
   }
 };
 
+INLINE bool is_pair(const Arguments& a) { return MAY_PAIR && a.paired; }
+INLINE bool is_second(const Item& item) { return MAY_PAIR && uniform(item.second); }
+
+INLINE int stage_bytes(const Arguments& a) { return TOKENS_AT + 128 * a.height; }
+
 INLINE u32 stage_address(const Arguments& a, Shared& s, Place stage) {
-  return address(&s) + RING_AT + stage.index * (TOKENS_AT + 128 * a.height);
+  return address(&s) + RING_AT + stage.index * stage_bytes(a);
 }

@@ -1,0 +1,82 @@
+// From routes to numbered items.
+
+INLINE bool is_unsorted(const Arguments& a) { return MAY_PAIR && STRIPS == 1 && a.ids; }
+
+INLINE int running_sum(int x, int lane) {
+  UNROLL for (int d = 1; d < 32; d *= 2) {
+    const int below = __shfl_up_sync(ALL, x, d);
+    if (lane >= d) x += below;
+  }
+  return x;
+}
+
+// Few routes are not worth the launch that would sort them. Programs may list an expert's routes
+// in different orders, which does no harm as they fit one tile.
+INLINE void count_routes(const Arguments& a, Shared& s) {
+  int expert = threadIdx.x < a.num_routes ? __ldcg(a.ids + threadIdx.x) : -1;
+  for (int e = threadIdx.x; e < a.num_experts; e += blockDim.x) s.counts[e] = 0;
+  __syncthreads();
+  if (a.index && expert >= 0) expert = a.index[expert];
+  if (threadIdx.x < a.num_routes)
+    s.picks[threadIdx.x] =
+        u32(expert) < a.num_experts ? expert << 16 | atomicAdd(s.counts + expert, 1) : -1;
+  __syncthreads();
+}
+
+// All warps do this together, as no weight can be asked for until it is done.
+INLINE void count_tiles(const Arguments& a, Shared& s, int lane) {
+  if (is_unsorted(a)) count_routes(a, s);
+  for (int e = threadIdx.x; e - lane < a.num_experts; e += blockDim.x) {
+    if (e >= a.num_experts) s.counts[e] = 0;
+    else if (!is_unsorted(a)) s.counts[e] = a.counts ? __ldcg(a.counts + e) : a.num_tokens;
+    s.ends[e] = running_sum(ceil_div(s.counts[e], a.height), lane);
+  }
+}
+
+struct Found { int second, expert, span, first, count, tiles; };
+
+INLINE int spans_of(const Product& p) { return ceil_div(p.strips, 16); }
+
+// In lane i, `group_end` is the number of tiles that the first 32 (i + 1) experts have.
+INLINE Found find_item(const Arguments& a, Shared& s, bool second, int number, int group_end,
+                       int lane) {
+  const Product& p = a.products[second];
+  const int spans = spans_of(p), items = group_end * spans;
+  const int group = __popc(__ballot_sync(ALL, items <= number));
+  if (group) number -= __shfl_sync(ALL, items, group - 1);
+  const int before = __popc(__ballot_sync(ALL, s.ends[32 * group + lane] * spans <= number));
+  const int expert = 32 * group + before, routes = s.counts[expert];
+  const int start = before ? s.ends[expert - 1] : 0, tiles = s.ends[expert] - start;
+  const u32 within = number - start * spans;
+  if (tiles == 1) return {second, expert, int(within), 0, routes, 1};
+  // A band of token tiles meets each span of rows together, so that L2 serves all but one.
+  const u32 band = within / (p.band * spans) * p.band;
+  const u32 wide = min(tiles - band, p.band), place = within - band * spans;
+  const u32 span = place / wide, tile = band + place % wide;
+  // An expert's tiles share its routes evenly.
+  const u32 units = ceil_div(routes, UNIT), each = units / tiles, more = units % tiles;
+  const int first = (tile * each + min(tile, more)) * UNIT;
+  const int count = min(int(each + (tile < more)) * UNIT, routes - first);
+  return {second, expert, int(span), first, count, tiles};
+}
+
+INLINE void announce(const Arguments& a, Shared& s, Place slot, const Found& f, int lane) {
+  Item& item = s.items[slot.index];
+  item.second = f.second, item.expert = f.expert, item.span = f.span, item.count = f.count;
+  if (is_unsorted(a)) {
+    _Pragma("unroll 4") for (int route = lane; route < a.num_routes; route += 32) {
+      const u32 place = s.picks[route] - (f.expert << 16 | f.first);
+      if (place < f.count) item.routes[place] = route;
+    }
+  } else {
+    for (int i = lane; i < f.count; i += 32) {
+      if (!a.order) item.routes[i] = f.first + i;
+      else asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address(item.routes + i)),
+                        "l"(a.order + u64(f.expert) * a.num_tokens + f.first + i) : "memory");
+    }
+  }
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];"
+               ::"r"(address(s.planned + slot.index)) : "memory");
+  arrive(s.planned[slot.index], true);
+}
+
