@@ -31,6 +31,11 @@ def num_processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+def power_of_two(n: int) -> int:
+    """The least that holds `n`. Triton's own costs the host microseconds a call."""
+    return 1 << (n - 1).bit_length()
+
+
 def chained(device: torch.device) -> dict[str, Any]:
     """Launch arguments for a kernel that has a `PDL` parameter."""
     return {"PDL": True, "launch_pdl": True} if nvidia_arch(device) >= 90 else {"PDL": False}

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.launch import chained, wait_for_inputs
+from nibble.kernels.launch import chained, power_of_two, wait_for_inputs
 
 
 @triton.jit
@@ -53,7 +53,7 @@ def rms_norm(
     if residual is not None and residual.stride(1) != 1:
         raise ValueError("the residual is updated in place, so each row must be contiguous")
     if out.numel():
-        block = 1 << (width - 1).bit_length()
+        block = power_of_two(width)
         _rms_norm[(num_tokens,)](
             x,
             weight,

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nibble.kernels.arrival import arrival_counters, arrives_last
-from nibble.kernels.launch import chained, num_processors, wait_for_inputs
+from nibble.kernels.launch import chained, num_processors, power_of_two, wait_for_inputs
 from nibble.kernels.specs import Router
 
 # The single launch reads the weight again for every token, from the L2 cache.
@@ -252,7 +252,7 @@ def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     )
     biases = router.bias, router.choice_bias
     if num_tokens <= min(FEW_TOKENS, max(1, FEW_TOKENS_BYTES // weight.nbytes)):
-        block = 1 << (hidden - 1).bit_length()
+        block = power_of_two(hidden)
         _route_few[(choice.rows, num_tokens)](
             x,
             weight,

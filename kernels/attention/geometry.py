@@ -7,12 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from nibble.kernels.launch import KNOWN_GLUON, nvidia_arch
+from nibble.kernels.launch import KNOWN_GLUON, nvidia_arch, power_of_two
 from nibble.kernels.specs import Attention
-
-
-def _power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()
 
 
 @dataclass(frozen=True)
@@ -26,7 +22,7 @@ class Span:
 
     @property
     def block(self) -> int:
-        return max(16 * self.planes, _power_of_two(self.width))
+        return max(16 * self.planes, power_of_two(self.width))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from nibble.kernels.arrival import NUM_COUNTERS, arrival_counters
 from nibble.kernels.attention.decode import attend_decode
 from nibble.kernels.attention.geometry import Geometry, decode_tiles, describe, prefill_tiles
 from nibble.kernels.attention.prefill import attend_prefill, write_cache
-from nibble.kernels.launch import chained, num_processors, nvidia_arch
+from nibble.kernels.launch import chained, num_processors, nvidia_arch, power_of_two
 from nibble.kernels.specs import Attention, Paging
 
 Strided = tuple[Tensor, int, int]  # [T, heads, width], its token stride and its head stride
@@ -66,7 +66,7 @@ def _sequences(paging: Paging) -> tuple[Tensor | int, ...]:
 
 def _seqs_block(count: int) -> int:
     """Programs find their work by scanning all sequences. Usual counts share one variant."""
-    return max(512, 1 << (count - 1).bit_length())
+    return max(512, power_of_two(count))
 
 
 def _write(
@@ -80,7 +80,7 @@ def _write(
     spec: Attention,
     geometry: Geometry,
 ) -> None:
-    kv_heads = 1 << (geometry.kv_heads - 1).bit_length()
+    kv_heads = power_of_two(geometry.kv_heads)
     warps = min(max(kv_heads * geometry.main.block // 256, 1), 16)
     write_cache[(len(out),)](
         *q,
@@ -148,7 +148,7 @@ def _decode(
     head_blocks = geometry.kv_heads * -(-geometry.group // tiles.rows)
     programs = min(tiles.programs_per_processor * num_processors(out.device), NUM_COUNTERS)
     budget = max(1, programs // head_blocks)
-    kept_rows = min(tiles.rows, 1 << (geometry.group - 1).bit_length())
+    kept_rows = min(tiles.rows, power_of_two(geometry.group))
     results = out.new_empty(budget * head_blocks * kept_rows * (block + 1), dtype=torch.float32)
     attend_decode[((most_seqs + budget) * head_blocks,)](
         *q,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.launch import chained, wait_for_inputs
+from nibble.kernels.launch import chained, power_of_two, wait_for_inputs
 
 MOST_ROWS, MOST_TOKENS, MOST_COLUMNS = 128, 8, 16384
 
@@ -43,7 +43,7 @@ def takes(x: Tensor, matrix: Tensor) -> bool:
 
 def multiply(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     (n, k), out = matrix.shape, x.new_empty(len(x), len(matrix))
-    block = 1 << (k - 1).bit_length()
+    block = power_of_two(k)
     warps = max(block // 1024, 1)
     by_row[(n, len(x))](
         x, matrix, bias, out, x.stride(0), k, block, num_warps=warps, **chained(x.device)

@@ -12,7 +12,7 @@ from torch import Tensor
 from nibble.kernels.arrival import arrival_counters
 from nibble.kernels.dequant.choice import bucket
 from nibble.kernels.dequant.routes import Routes
-from nibble.kernels.launch import chained, num_processors, nvidia_arch
+from nibble.kernels.launch import chained, num_processors, nvidia_arch, power_of_two
 from nibble.kernels.native.few import scaled_product_of_few
 from nibble.kernels.native.layout import BLOCK_ROWS, Form, Packed, Rounded
 from nibble.kernels.native.matmul import scaled_product
@@ -153,7 +153,7 @@ def multiply_few(
 
 def _size(num_tokens: int) -> int:
     """The power of two whose kernels serve. A few tokens must all fit in it."""
-    return max(bucket(num_tokens), min(1 << (num_tokens - 1).bit_length(), 2 * FEW_TOKENS))
+    return max(bucket(num_tokens), min(power_of_two(num_tokens), 2 * FEW_TOKENS))
 
 
 def _outputs(

@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from nibble.kernels.launch import chained, num_processors, nvidia_arch
+from nibble.kernels.launch import chained, num_processors, nvidia_arch, power_of_two
 from nibble.kernels.recurrent.delta_scan import delta_scan, delta_solve
 from nibble.kernels.recurrent.delta_step import delta_step
 from nibble.kernels.recurrent.sequences import rows, step_arguments
@@ -33,7 +33,7 @@ class Geometry:
 
     @property
     def key_block(self) -> int:
-        return max(16, 1 << (self.key_dim - 1).bit_length())
+        return max(16, power_of_two(self.key_dim))
 
     @property
     def width(self) -> int:
