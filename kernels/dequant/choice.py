@@ -11,7 +11,7 @@ from nibble.configs import tiles as tuned
 from nibble.kernels.dequant import hopper
 from nibble.kernels.dequant.layout import STRIP, Form
 from nibble.kernels.dequant.tiles import AnyTile, HopperTile, Tile, TokenTile, from_text
-from nibble.kernels.launch import num_processors, nvidia_arch
+from nibble.kernels.launch import num_processors, nvidia_arch, power_of_two
 from nibble.kernels.weight import Format
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class Problem:
     @property
     def picks(self) -> int:
         """The routes that one program of `by_token` sums, padded as it pads them."""
-        return 1 << (self.top_k - 1).bit_length() if self.down else 1
+        return power_of_two(self.top_k) if self.down else 1
 
     def routes_per_expert(self, num_tokens: int) -> float:
         return num_tokens * self.top_k / self.num_experts
@@ -113,7 +113,7 @@ def _suits_turns(problem: Problem, tokens: int, processors: int) -> bool:
     narrow, busiest = min(form.n, form.k), problem.busiest(tokens)
     touched = problem.num_experts * (1 - (1 - problem.top_k / problem.num_experts) ** tokens)
     items = touched * -(-narrow // hopper.BLOCK_N) * max(1, busiest // 64)
-    return tokens >= 4 and items >= 0.6 * processors and (narrow >= 192 or busiest > 16)
+    return tokens >= 4 and items >= 0.45 * processors
 
 
 def _token_tile(problem: Problem, tokens: int, processors: int) -> TokenTile:

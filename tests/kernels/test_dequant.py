@@ -60,6 +60,16 @@ def test_repacking_keeps_every_bit_of_the_codes(kind, k, either_order):
     assert codes[:, :24].equal(weight.codes.view(torch.uint8))
 
 
+def test_int4_scales_of_any_size_are_stored_below_four_and_keep_their_values():
+    weight = random_weight("int4", 5, 16, 256, dtype=torch.bfloat16)
+    sizes = torch.tensor([0, 2.0**-125, 1, -4000, 2.0**120], device=DEVICE)[:, None, None]
+    scales = (weight.scales.float() * sizes).bfloat16()
+    packed = pack([replace(weight, scales=scales)], [None], torch.bfloat16)
+    stored = packed.scales.permute(0, 1, 4, 3, 2).flatten(1, 3).double()
+    assert stored.abs().max() < 4
+    assert (stored * packed.outer[:, None]).equal(scales.double())
+
+
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("tokens", [1, 17])

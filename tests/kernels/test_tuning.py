@@ -1,12 +1,13 @@
 import json
 import logging
 from concurrent.futures import Future
+from dataclasses import replace
 
 import pytest
 import torch
 
 from nibble.configs import tiles as tuned
-from nibble.kernels.dequant import choice, tuning
+from nibble.kernels.dequant import choice, hopper, tuning
 from nibble.kernels.dequant.candidates import candidates
 from nibble.kernels.dequant.layers import Experts, Product
 from nibble.kernels.dequant.tiles import HopperTile, Tile, TokenTile, from_text, to_text
@@ -62,6 +63,42 @@ def test_the_tuner_keeps_the_fastest_tile_of_each_product_and_never_a_wrong_one(
     (timing,) = tuner.tune(tuning.Job(layer, DTYPE, 2, [16]))
     assert list(tuner.table.values()) == [{"16": to_text(good)}, {"16": to_text(better)}]
     assert (timing.untuned, timing.tuned) == (10, 2)
+
+
+@pytest.mark.parametrize(("pair_us", "paired"), [(1, True), (3, False)])
+def test_a_pair_races_the_best_separate_launches(pair_us, paired, monkeypatch):
+    """Half a pair is slow, so changing one tile at a time would never leave the first two."""
+    weights = (random_weight("nvfp4", 3, 64, 64) for _ in range(3))
+    layer, turns = Experts(FeedForward(*weights), range(3), 3, DTYPE), HopperTile()
+    costs = {(turns, turns): pair_us, (Tile(), Tile()): 2}
+    offered = [Tile(), turns] if paired else [turns, Tile()]
+    monkeypatch.setattr(tuning, "_tiles", lambda *problem: offered)
+    monkeypatch.setattr(tuning, "_measurer", lambda *job: lambda tiles: costs.get(tuple(tiles), 9))
+    tuner = tuning.Tuner(NoPool())
+    (timing,) = tuner.tune(tuning.Job(layer, DTYPE, 2, [16]))
+    assert list(tuner.table.values()) == [{"16": to_text(offered[1])}] * 2
+    assert timing.tuned == min(pair_us, 2)
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "hidden", "width"),
+    [(8, 2, 4096, 14336), (385, 9, 7168, 256), (128, 8, 2048, 192)],
+)
+def test_on_hopper_up_and_down_choose_by_turns_together(experts, top_k, hidden, width, monkeypatch):
+    for module in (choice, hopper):
+        monkeypatch.setattr(module, "nvidia_arch", lambda device: 90)
+    monkeypatch.setattr(choice, "num_processors", lambda device: 132)
+    monkeypatch.setattr(hopper.nvrtc, "version", lambda: (13, 0))
+    form = small_product().weight.form
+    up = choice.Problem(replace(form, n=width, k=hidden, strips=width // 8), experts, top_k)
+    down = choice.Problem(
+        replace(form, n=hidden, k=width, strips=hidden // 16), experts, top_k, True
+    )
+    for tokens in tuning.BUCKETS:
+        tiles = {choice.rule_of_thumb(p, tokens, DEVICE, torch.bfloat16) for p in (up, down)}
+        turns = any(isinstance(tile, HopperTile) for tile in tiles)
+        assert len(tiles) == 1 or not turns
+        assert turns == (tokens >= 16) or 4 <= tokens < 16
 
 
 def test_a_users_tiles_lie_over_the_shipped_ones_and_add_up(tmp_path, monkeypatch):

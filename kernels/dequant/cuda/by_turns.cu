@@ -30,8 +30,9 @@ INLINE void finish(const Arguments& a, Shared& s, Worker& w, Place slot, int cou
     const Item& item = s.items[slot.index];
     const int steps = a.products[is_second(item)].steps;
     Sums<N> sums = {};
-    if constexpr (N == 8) multiply_eight(a, s, w, steps, sums[0]);
-    else multiply<N>(a, s, w, steps, sums);
+    multiply<N>(a, s, w, steps, sums);
+    UNROLL for (auto& strip : sums)  // no sum is read before the last wait
+      UNROLL for (float& sum : strip) asm volatile("" : "+f"(sum)::"memory");
     // The second group falls behind the first, so that one multiplies while the other stores.
     if (STRIPS == 2 && w.warp >= 4) wait(s.stored[slot.index], slot.lap);
     if (is_second(item)) store<N, NONE>(a, s, item, count, sums, terms, strip, w.warp, w.lane);

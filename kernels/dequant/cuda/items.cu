@@ -12,20 +12,22 @@ INLINE int running_sum(int x, int lane) {
 
 // Few routes are not worth the launch that would sort them. Programs may list an expert's routes
 // in different orders, which does no harm as they fit one tile.
-INLINE void count_routes(const Arguments& a, Shared& s) {
+INLINE void sort_routes(const Arguments& a, Shared& s) {
   int expert = threadIdx.x < a.num_routes ? __ldcg(a.ids + threadIdx.x) : -1;
   for (int e = threadIdx.x; e < a.num_experts; e += blockDim.x) s.counts[e] = 0;
+  if (threadIdx.x == 0) s.listed = 0;
   __syncthreads();
   if (a.index && expert >= 0) expert = a.index[expert];
-  if (threadIdx.x < a.num_routes)
-    s.picks[threadIdx.x] =
-        u32(expert) < a.num_experts ? expert << 16 | atomicAdd(s.counts + expert, 1) : -1;
+  const int place = u32(expert) < a.num_experts ? atomicAdd(s.counts + expert, 1) : -1;
   __syncthreads();
+  if (place == 0) s.starts[expert] = atomicAdd(&s.listed, s.counts[expert]);
+  __syncthreads();
+  if (place >= 0) s.order[s.starts[expert] + place] = threadIdx.x;
 }
 
 // All warps do this together, as no weight can be asked for until it is done.
 INLINE void count_tiles(const Arguments& a, Shared& s, int lane) {
-  if (is_unsorted(a)) count_routes(a, s);
+  if (is_unsorted(a)) sort_routes(a, s);
   for (int e = threadIdx.x; e - lane < a.num_experts; e += blockDim.x) {
     if (e >= a.num_experts) s.counts[e] = 0;
     else if (!is_unsorted(a)) s.counts[e] = a.counts ? __ldcg(a.counts + e) : a.num_tokens;
@@ -63,17 +65,11 @@ INLINE Found find_item(const Arguments& a, Shared& s, bool second, int number, i
 INLINE void announce(const Arguments& a, Shared& s, Place slot, const Found& f, int lane) {
   Item& item = s.items[slot.index];
   item.second = f.second, item.expert = f.expert, item.span = f.span, item.count = f.count;
-  if (is_unsorted(a)) {
-    _Pragma("unroll 4") for (int route = lane; route < a.num_routes; route += 32) {
-      const u32 place = s.picks[route] - (f.expert << 16 | f.first);
-      if (place < f.count) item.routes[place] = route;
-    }
-  } else {
-    for (int i = lane; i < f.count; i += 32) {
-      if (!a.order) item.routes[i] = f.first + i;
-      else asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address(item.routes + i)),
-                        "l"(a.order + u64(f.expert) * a.num_tokens + f.first + i) : "memory");
-    }
+  for (int i = lane; i < f.count; i += 32) {
+    if (is_unsorted(a)) item.routes[i] = s.order[s.starts[f.expert] + f.first + i];
+    else if (!a.order) item.routes[i] = f.first + i;
+    else asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address(item.routes + i)),
+                      "l"(a.order + u64(f.expert) * a.num_tokens + f.first + i) : "memory");
   }
   asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];"
                ::"r"(address(s.planned + slot.index)) : "memory");

@@ -53,7 +53,9 @@ struct Shared {
   Item items[SLOTS];
   // An expert's routes, and the tiles up to and with its own in its group of 32 experts
   int counts[MAX_EXPERTS], ends[MAX_EXPERTS];
-  int picks[MAX_UNSORTED];  // of an unsorted route: its expert << 16 | its place in the expert's
+  // Routes that came unsorted, listed by expert, and where an expert's start
+  short order[MAX_UNSORTED], starts[MAX_EXPERTS];
+  int listed;
 };
 static_assert(sizeof(Shared) <= RING_AT && RING_AT % 1024 == 0);
 
