@@ -91,11 +91,14 @@ def build_for(
 def can_pair(forms: Sequence[Form], dtype: torch.dtype) -> bool:
     """Whether one launch can serve all of the experts' products, if their tiles are the same."""
     builds = {build_for(form, None, dtype, HopperTile()) for form in forms}
-    return len(forms) == 2 and len(builds) == 1
+    return len(forms) == 2 and len(builds) == 1 and forms[0].n == forms[1].k
 
 
 def needs_sorting(ids: Tensor, tile: HopperTile) -> bool:
-    """A pair finds an expert's routes by itself if they are few, and surely fit one tile."""
+    """A pair finds an expert's routes by itself if they are few, and fit one tile.
+
+    They do if the tokens do, as a token picks an expert at most once.
+    """
     return ids.numel() > MAX_UNSORTED or not len(ids) <= tile.block_m <= LOW
 
 
@@ -126,6 +129,7 @@ def launch(
     if routes is not None and routes.order is not None:
         lists[:2] = routes.order, routes.counts
     elif routes is not None:
+        assert activation and not needs_sorting(routes.ids, tile), "these routes must be sorted"
         lists[2:] = routes.ids, routes.index
     argument = _ARGUMENTS.pack(
         b"".join(_product(*product, build, tile.band) for product in products),

@@ -204,11 +204,13 @@ def _encode_scales(weight: QuantWeight) -> tuple[Tensor | None, Tensor]:
     if weight.global_scale is not None:
         outer = weight.global_scale.float()
     scales = weight.scales
-    if scales is not None and weight.format is Format.INT4 and scales.dtype == torch.bfloat16:
+    if scales is None:
+        return None, outer
+    if weight.format is Format.INT4 and scales.dtype == torch.bfloat16 and scales.numel():
         shift = (2 - scales.flatten(1).abs().amax(1).float().frexp().exponent).clamp(max=120)
         factor = shift.float().exp2()
         return scales * factor.bfloat16()[:, None, None], outer / factor
-    if scales is None or not weight.format.is_fp4:
+    if not weight.format.is_fp4:
         return scales, outer
     if weight.format is Format.NVFP4:
         # Times 2 ** 118, every E4M3 is a normal bfloat16 0111 eeee emmm 0000.

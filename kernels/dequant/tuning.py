@@ -57,7 +57,7 @@ class Timing:
     tokens: int
     untuned: float
     tuned: float
-    trials: list[dict[AnyTile, float]]  # for each product
+    trials: list[dict[AnyTile, float]]  # for each product alone, and then for pairs
 
 
 class Tuner:
@@ -82,24 +82,30 @@ class Tuner:
             measure = _measurer(job, copies, tokens)
             options = [_tiles(job, product, tokens) for product in job.layer.products]
             untuned = measure([tiles[0] for tiles in options])
-            # Two `by_turns` that share a launch gain only together, so they race as one.
-            entrants: list[Tiles] = []
-            if isinstance(job.layer, Experts) and job.layer.can_pair:
-                both = (tile for tile in options[0] if tile in options[1])
-                entrants = [(tile, tile) for tile in both if isinstance(tile, HopperTile)]
-            if entrants:
+            pairs = self._pairs(job, options)
+            if pairs:  # these gain only together, so they race as one against the best of the rest
                 options = [[t for t in ts if not isinstance(t, HopperTile)] for ts in options]
+            entrants: list[Tiles] = [(tile, tile) for tile in pairs]
             trials: list[dict[AnyTile, float]] = []
             if all(options):
                 found, trials = self._one_at_a_time(job, options, measure, used)
                 entrants.append(found)
             times = _race(entrants, measure)
+            if pairs:
+                trials.append({tiles[0]: us for tiles, us in times.items() if tiles[0] in pairs})
             best = min(times, key=times.__getitem__)
             used += best
             for product, tile in zip(job.layer.products, best, strict=True):
                 entries = self.table.setdefault(product.problem(job.top_k).key, {})
                 entries[str(tokens)] = to_text(tile)
             yield Timing(tokens, untuned, times[best], trials)
+
+    def _pairs(self, job: Job, options: list[list[AnyTile]]) -> list[AnyTile]:
+        """The tiles with which the experts' products would share a launch."""
+        if not (isinstance(job.layer, Experts) and job.layer.can_pair):
+            return []
+        both = (t for t in options[0] if isinstance(t, HopperTile) and t in options[1])
+        return [tile for tile in both if self._compile(job, job.layer.products[0], tile).result()]
 
     def _one_at_a_time(
         self, job: Job, options: list[list[AnyTile]], measure: Measure, used: list[AnyTile]

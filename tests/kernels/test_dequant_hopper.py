@@ -75,7 +75,8 @@ def test_experts_are_right_under_skewed_routing_and_a_rerun_gives_the_same_bits(
         shares = torch.rand(tokens, 3, device=DEVICE)
         got = forced(experts, BF16, **{"block_m": height} | options)(x, ids, shares)
         assert distance(got, twin(x.float(), ids, shares)) < LIMITS[BF16] * 1.5
-        assert experts(x, ids, shares).equal(got)
+        for experts.can_pair in (False, True):
+            assert experts(x, ids, shares).equal(got)
     assert not experts(x[:5], torch.full_like(ids[:5], 3), shares[:5]).any()  # held elsewhere
     assert not arrival_counters(x.device).any()
 

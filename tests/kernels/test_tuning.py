@@ -78,6 +78,7 @@ def test_a_pair_races_the_best_separate_launches(pair_us, paired, monkeypatch):
     (timing,) = tuner.tune(tuning.Job(layer, DTYPE, 2, [16]))
     assert list(tuner.table.values()) == [{"16": to_text(offered[1])}] * 2
     assert timing.tuned == min(pair_us, 2)
+    assert timing.trials[-1] == {turns: pair_us}
 
 
 @pytest.mark.parametrize(

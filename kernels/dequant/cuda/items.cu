@@ -11,8 +11,9 @@ INLINE int running_sum(int x, int lane) {
 }
 
 // Few routes are not worth the launch that would sort them. Programs may list an expert's routes
-// in different orders, which does no harm as they fit one tile.
+// in different orders, which does no harm as they fit one tile: see `needs_sorting`.
 INLINE void sort_routes(const Arguments& a, Shared& s) {
+  static_assert(STRIPS == 2 || MAX_UNSORTED <= 128 + 32 * WORKERS);
   int expert = threadIdx.x < a.num_routes ? __ldcg(a.ids + threadIdx.x) : -1;
   for (int e = threadIdx.x; e < a.num_experts; e += blockDim.x) s.counts[e] = 0;
   if (threadIdx.x == 0) s.listed = 0;

@@ -33,7 +33,7 @@ INLINE void eight_tokens(const Worker& w, const Packed& strip, u32 stage, float 
   }
 }
 
-// Instructions limit this loop, so it goes up to the ring's end at a time and turns outside.
+// Every instruction in the inner loop costs time, so it stops at the ring's end; the outer wraps.
 template <int N>
 INLINE void multiply(const Arguments& a, Shared& s, Worker& w, int steps, float (&sums)[1][N / 2]) {
   do {

@@ -8,7 +8,7 @@ INLINE void report(const Arguments& a, Shared& s, Place slot, int lane) {
   const int chunks = min(CHUNKS, a.products[0].n / 8 - CHUNKS * item.span);
   if (lane == 0)
     asm volatile("red.release.gpu.global.add.u32 [%0], %1;"
-                 ::"l"(a.counters->stored + item.expert), "r"(item.count * chunks) : "memory");
+                 ::"l"(a.counters->chunks + item.expert), "r"(item.count * chunks) : "memory");
   __syncwarp();
 }
 
@@ -18,7 +18,7 @@ INLINE void await_expert(const Arguments& a, Shared& s, int expert, int& ready) 
     const int e = min(ready + int(threadIdx.x % 32), a.num_experts - 1);
     u32 chunks;
     asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
-                 : "=r"(chunks) : "l"(a.counters->stored + e) : "memory");
+                 : "=r"(chunks) : "l"(a.counters->chunks + e) : "memory");
     const u32 whole = __ballot_sync(ALL, chunks == u32(s.counts[e]) * 8 * a.products[1].steps);
     __syncwarp();
     ready += __clz(__brev(~whole));
@@ -36,5 +36,5 @@ INLINE void leave(const Arguments& a) {
   if (uniform(earlier) != last) return;
   __syncwarp();
   a.counters->tickets = 0;
-  for (int e = lane; e < a.num_experts; e += 32) a.counters->stored[e] = 0;
+  for (int e = lane; e < a.num_experts; e += 32) a.counters->chunks[e] = 0;
 }

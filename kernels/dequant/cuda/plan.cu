@@ -6,7 +6,7 @@ INLINE int first_ticket(const Arguments& a) {
   return is_pair(a) && threadIdx.x == 0 ? atomicInc(&a.counters->tickets, ALL) : blockIdx.x;
 }
 
-// One is drawn after each item. Without a pair, the last leaves the counter at zero again.
+// Without a pair, one is drawn after each item, and the last leaves the counter at zero again.
 INLINE int next_ticket(const Arguments& a, int num_items) {
   const u32 drawn = atomicInc(&a.counters->tickets, is_pair(a) ? ALL : num_items - 1);
   return is_pair(a) ? drawn : gridDim.x + drawn;
@@ -16,7 +16,8 @@ INLINE void plan(const Arguments& a, Shared& s, int number, int lane) {
   const int group_end = running_sum(32 * lane < a.num_experts ? s.ends[32 * lane + 31] : 0, lane);
   const int tiles = __shfl_sync(ALL, group_end, 31), firsts = tiles * spans_of(a.products[0]);
   const int seconds = is_pair(a) ? tiles * spans_of(a.products[1]) : 0;
-  // A ticket takes longer to come than a short item takes to load, so it buys two.
+  // A ticket takes longer to come than a short item takes to load, so it may buy two:
+  // ticket `firsts + i` then stands for the second product's items 2 i and 2 i + 1.
   const bool twos = a.products[1].steps <= 4 && seconds >= 8 * gridDim.x;
   Place slot, stage, before;
   for (bool drawn = true, unreported = false;; before = slot, slot.advance(SLOTS)) {

@@ -25,13 +25,14 @@ struct Product {
   const char* x;
   char* out;
   const float *outer, *bias;
-  u32 row_of_route, x_stride;                       // 2 ** 31 / routes in a row of x; bytes
+  u32 row_of_route;                                 // 2 ** 31 / routes in a row of x, rounded up
+  u32 x_stride;                                     // in bytes
   int n, steps, strips, outer_period, group_shift;  // 2 ** group_shift steps share a scale
   int band;
 };
 
-// Zero between kernels. `stored` counts each expert's outputs of a pair's first product.
-struct Counters { u32 tickets, leavers, stored[MAX_EXPERTS]; };
+// Zero between kernels. `chunks` counts what a pair's first product has stored for each expert.
+struct Counters { u32 tickets, leavers, chunks[MAX_EXPERTS]; };
 
 struct Arguments {
   Product products[2];        // a pair's second has no activation, and its x is the first's out
@@ -41,6 +42,7 @@ struct Arguments {
   int paired, num_tokens, num_routes, num_experts, sorted_long_ago, height, stages;
   float limit;
 };
+static_assert(sizeof(Product) == 448 && sizeof(Arguments) == 1024);  // as hopper.py packs them
 
 struct Item {
   int second, expert, span, count;  // a count of 0 ends the program
