@@ -96,14 +96,15 @@ def rule_of_thumb(
         return Tile(height, block_n, 64, warps, min(stages, 3), band=8)
     suits = _suits_turns(problem, tokens, num_processors(device))
     if suits and hopper.takes(form, problem.num_experts, device, dtype):
-        return HopperTile(hopper.LOW if busiest <= hopper.LOW else hopper.TALL)
+        height = hopper.LOW if busiest <= hopper.LOW else hopper.TALL
+        return HopperTile(height, split_k=_parts_of_down(problem, tokens))
     if few and problem.picks <= 16:
         return _token_tile(problem, tokens, num_processors(device))
     return _tile(problem, tokens, num_processors(device))
 
 
 def _suits_turns(problem: Problem, tokens: int, processors: int) -> bool:
-    """`by_turns` never splits K, so it needs enough items to keep the processors busy."""
+    """`by_turns` needs enough items to keep the processors busy."""
     form, spans = problem.form, -(-problem.rows // hopper.BLOCK_N)
     if problem.num_experts == 1:
         if Format(form.format).bits == 8:  # a step reads twice as much in the same time
@@ -113,7 +114,16 @@ def _suits_turns(problem: Problem, tokens: int, processors: int) -> bool:
     narrow, busiest = min(form.n, form.k), problem.busiest(tokens)
     touched = problem.num_experts * (1 - (1 - problem.top_k / problem.num_experts) ** tokens)
     items = touched * -(-narrow // hopper.BLOCK_N) * max(1, busiest // 64)
-    return tokens >= 4 and items >= 0.45 * processors
+    parts = _parts_of_down(problem, tokens)
+    return (tokens >= 4 or parts >= 4) and items * parts >= 0.45 * processors
+
+
+def _parts_of_down(problem: Problem, tokens: int) -> int:
+    """Cutting K paid for Mixtral's 14336 columns, and not for gpt-oss's 2880."""
+    width = problem.form.k if problem.down else problem.form.n
+    if problem.num_experts == 1 or problem.busiest(tokens) > 48:
+        return 1
+    return 4 if width >= 8192 else 2 if width >= 4096 else 1
 
 
 def _token_tile(problem: Problem, tokens: int, processors: int) -> TokenTile:

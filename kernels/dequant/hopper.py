@@ -32,7 +32,7 @@ _FORMATS = "nvfp4", "mxfp4", "int4", "int8", "fp8"
 _ACTIVATIONS = "none", "silu", "clamped_swiglu", "relu2"
 _SOURCES = "shared", "items", "pair", "loads", "plan", "decode", "multiply", "store", "by_turns"
 # As in shared.cu
-_PRODUCT, _ARGUMENTS = struct.Struct("384s 4Q 2I 6i"), struct.Struct("896s 5Q 7i f 56x")
+_PRODUCT, _ARGUMENTS = struct.Struct("384s 4Q 2I 7i 60x"), struct.Struct("1024s 5Q 7i f 56x")
 
 
 def takes(form: Form, num_experts: int, device: torch.device, dtype: torch.dtype) -> bool:
@@ -110,7 +110,10 @@ def launch(
     activation: Activation | None,
     down: bool = False,
 ) -> Tensor:
-    """As `by_tile`. A second weight is the experts' `down`, and multiplies the first's output."""
+    """As `by_tile`. A second weight is the experts' `down`, and multiplies the first's output.
+
+    Its own output is [parts * routes, n], for up to `tile.split_k` equal parts of K.
+    """
     form, device = weights[0].form, x.device
     if x.stride(0) % 8 or x.data_ptr() % 16:
         x = x.clone(memory_format=torch.contiguous_format)
@@ -123,8 +126,13 @@ def launch(
     fitting = (nvrtc.MAX_SHARED_BYTES - _RING_AT) // stage_bytes
     stages = max(2, min(tile.stages, MAX_STAGES, fitting))
 
-    outputs = [x.new_empty(num_tokens * top_k, weight.form.n) for weight in weights]
-    products = zip([x, *outputs], weights, outputs, strict=False)
+    num_routes, products = num_tokens * top_k, []
+    tensors = [x]  # all stay alive until the launch, so that none shares another's memory
+    for weight, most_parts in zip(weights, (1, max(tile.split_k, 1)), strict=False):
+        steps = weight.form.k // BLOCK_K
+        parts = next(n for n in range(min(most_parts, steps), 0, -1) if steps % n == 0)
+        tensors.append(x.new_empty(parts * num_routes, weight.form.n))
+        products.append(_product(*tensors[-2:], weight, build, tile.band, parts))
     lists: list[Tensor | None] = [None] * 4
     if routes is not None and routes.order is not None:
         lists[:2] = routes.order, routes.counts
@@ -132,26 +140,26 @@ def launch(
         assert activation and not needs_sorting(routes.ids, tile), "these routes must be sorted"
         lists[2:] = routes.ids, routes.index
     argument = _ARGUMENTS.pack(
-        b"".join(_product(*product, build, tile.band) for product in products),
+        b"".join(products),
         *map(_address, (*lists, arrival_counters(device))),
-        *(len(weights) == 2, num_tokens, num_tokens * top_k, len(weights[0].codes)),
+        *(len(weights) == 2, num_tokens, num_routes, len(weights[0].codes)),
         *(down or routes is None, height, stages),
         activation.limit if activation else 0.0,
     )
     build.kernel.run(argument, processors, _RING_AT + stages * stage_bytes, device)
-    return outputs[-1]
+    return tensors[-1]
 
 
-def _product(x: Tensor, weight: Packed, out: Tensor, build: Build, band: int) -> bytes:
-    form, routes_per_row = weight.form, max(len(out), 1) // max(len(x), 1)
+def _product(x: Tensor, out: Tensor, weight: Packed, build: Build, band: int, parts: int) -> bytes:
+    form, routes_per_row = weight.form, max(len(out) // parts, 1) // max(len(x), 1)
     boxes = (weight.codes, build.code_words), (weight.scales, build.scale_words), (weight.zeros, 8)
     return _PRODUCT.pack(
         b"".join(_strips(tensor, words) for tensor, words in boxes if tensor is not None),
         *map(_address, (x, out, weight.outer, weight.bias)),
         *(-(-(1 << 31) // routes_per_row), x.stride(0) * 2),
-        *(form.n, form.k // BLOCK_K, form.strips, form.outer_period),
+        *(form.n, form.k // BLOCK_K // parts, form.strips, form.outer_period),
         max(form.group_size // BLOCK_K, 1).bit_length() - 1,
-        min(max(band, 1), 1024),
+        *(min(max(band, 1), 1024), parts),
     )
 
 

@@ -35,11 +35,12 @@ def sort_routes(ids: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def sum_routes(outputs: Tensor, ids: Tensor, weights: Tensor, index: Tensor | None) -> Tensor:
-    """Weighted, [T * top_k, width] to [T, width], without the experts whose `index` is -1."""
+    """Weighted, [parts * T * top_k, width] to [T, width], without experts whose `index` is -1."""
     (num_tokens, top_k), width = ids.shape, outputs.shape[1]
     out = outputs.new_empty(num_tokens, width)
     grid = (num_tokens, triton.cdiv(width, 1024))
-    _sum[grid](outputs, ids, weights, index, out, width, top_k, 1024, **chained(ids.device))
+    parts = len(outputs) // max(ids.numel(), 1) or 1
+    _sum[grid](outputs, ids, weights, index, out, width, top_k, parts, 1024, **chained(ids.device))
     return out
 
 
@@ -80,6 +81,7 @@ def _sum(
     OUT: tl.tensor,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
+    PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -92,5 +94,7 @@ def _sum(
         mask = n < WIDTH
         if INDEX is not None:
             mask &= tl.load(INDEX + tl.load(IDS + route)) >= 0
-        total += tl.load(OUTPUTS + route * WIDTH + n, mask, 0.0) * tl.load(WEIGHTS + route)
+        for part in tl.static_range(PARTS):
+            row = part * TOP_K * tl.num_programs(0) + route
+            total += tl.load(OUTPUTS + row * WIDTH + n, mask, 0.0) * tl.load(WEIGHTS + route)
     tl.store(OUT + token * WIDTH + n, total, n < WIDTH)

@@ -43,6 +43,7 @@ class HopperTile:
     block_m: int = 160  # the most tokens; each product is only as wide as its own
     stages: int = 10  # or as many as fit. Sixteen were up to 3% slower on an H100
     band: int = 16
+    split_k: int = 1  # the most parts of `down`, when it shares a launch with `up`
 
 
 AnyTile = Tile | TokenTile | HopperTile

@@ -173,6 +173,12 @@ def test_uneven_tiles_cover_every_route(tile):
     assert distance(got, (products * shares[..., None]).sum(1)) < LIMITS[DTYPE]
 
 
+def test_the_sum_of_routes_adds_up_the_parts_of_each():
+    (ids, shares), parts = random_routes(5, 6, 2), randn(3, 5, 2, 40)
+    got = sum_routes(parts.view(-1, 40), ids, shares, None)
+    assert distance(got, (parts.float() * shares[..., None]).sum((0, 2))) < LIMITS[DTYPE]
+
+
 @pytest.mark.parametrize("tokens", [1, 257, 2100])
 def test_sorting_lists_each_experts_routes_in_order(tokens):
     ids, _ = random_routes(tokens, 6, 3)

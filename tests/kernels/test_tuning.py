@@ -99,7 +99,7 @@ def test_on_hopper_up_and_down_choose_by_turns_together(experts, top_k, hidden, 
         tiles = {choice.rule_of_thumb(p, tokens, DEVICE, torch.bfloat16) for p in (up, down)}
         turns = any(isinstance(tile, HopperTile) for tile in tiles)
         assert len(tiles) == 1 or not turns
-        assert turns == (tokens >= 16) or 4 <= tokens < 16
+        assert turns or tokens < 16
 
 
 def test_a_users_tiles_lie_over_the_shipped_ones_and_add_up(tmp_path, monkeypatch):
@@ -143,3 +143,17 @@ def test_tuning_runs_for_real():
         (timing,) = tuner.tune(job)
     assert 0 < timing.tuned < float("inf")
     assert from_text(tuner.table[job.key]["16"]) in timing.trials[0]
+
+
+@pytest.mark.gpu
+def test_tuning_experts_times_their_pairs_too():
+    if not hopper.takes(small_product().weight.form, 8, DEVICE, torch.bfloat16):
+        pytest.skip("needs Hopper and NVRTC")
+    weights = (random_weight("nvfp4", 8, 256, 256) for _ in range(3))
+    layer = Experts(FeedForward(*weights), range(8), 8, torch.bfloat16)
+    with tuning.tuner() as tuner:
+        few, many = tuner.tune(tuning.Job(layer, torch.bfloat16, 2, [16, 8192]))
+    for timing in (few, many):
+        assert len(timing.trials[-1]) > 1
+        assert all(0 < us < float("inf") for us in timing.trials[-1].values())
+    assert len({row["8192"] for row in tuner.table.values()}) == 1

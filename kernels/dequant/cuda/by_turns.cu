@@ -13,7 +13,8 @@
 //
 // The experts' `up` and `down` can share a launch, as a pair. All items of the first are drawn
 // before any of the second, which wait only for their own expert. So weights keep streaming where
-// two launches would each end with most processors idle.
+// two launches would each end with most processors idle. Where the second has few, long items, its
+// K is cut into parts, each with its own rows of output, which the sum of the routes adds up.
 //
 // A product is as wide as its item, to the next UNIT of tokens, which Triton cannot express.
 // A sum never leaves its thread, so the order in which items are drawn changes no bit.
@@ -53,7 +54,7 @@ INLINE void work(const Arguments& a, Shared& s, int warp, int lane) {
     if (!count) return;
     const Product& p = a.products[is_second(item)];
     if (strip - STRIPS * (warp % 4) < p.strips) {
-      finish(a, s, w, slot, count, strip, load_terms(p, item.expert, strip, lane));
+      finish(a, s, w, slot, count, strip, load_terms(p, item, strip, lane));
     } else {
       for (int step = 0; step < p.steps; ++step, w.stage.advance(a.stages)) {
         wait(s.full[w.stage.index], w.stage.lap);

@@ -36,36 +36,40 @@ INLINE void count_tiles(const Arguments& a, Shared& s, int lane) {
   }
 }
 
-struct Found { int second, expert, span, first, count, tiles; };
+struct Found { int second, expert, span, part, first, count, tiles; };
 
-INLINE int spans_of(const Product& p) { return ceil_div(p.strips, 16); }
+INLINE int items_of_a_tile(const Product& p) { return ceil_div(p.strips, 16) * p.parts; }
 
 // In lane i, `group_end` is the number of tiles that the first 32 (i + 1) experts have.
 INLINE Found find_item(const Arguments& a, Shared& s, bool second, int number, int group_end,
                        int lane) {
   const Product& p = a.products[second];
-  const int spans = spans_of(p), items = group_end * spans;
+  const int each_tile = items_of_a_tile(p), items = group_end * each_tile;
   const int group = __popc(__ballot_sync(ALL, items <= number));
   if (group) number -= __shfl_sync(ALL, items, group - 1);
-  const int before = __popc(__ballot_sync(ALL, s.ends[32 * group + lane] * spans <= number));
+  const int before = __popc(__ballot_sync(ALL, s.ends[32 * group + lane] * each_tile <= number));
   const int expert = 32 * group + before, routes = s.counts[expert];
   const int start = before ? s.ends[expert - 1] : 0, tiles = s.ends[expert] - start;
-  const u32 within = number - start * spans;
-  if (tiles == 1) return {second, expert, int(within), 0, routes, 1};
-  // A band of token tiles meets each span of rows together, so that L2 serves all but one.
-  const u32 band = within / (p.band * spans) * p.band;
-  const u32 wide = min(tiles - band, p.band), place = within - band * spans;
-  const u32 span = place / wide, tile = band + place % wide;
-  // An expert's tiles share its routes evenly.
-  const u32 units = ceil_div(routes, UNIT), each = units / tiles, more = units % tiles;
-  const int first = (tile * each + min(tile, more)) * UNIT;
-  const int count = min(int(each + (tile < more)) * UNIT, routes - first);
-  return {second, expert, int(span), first, count, tiles};
+  const u32 within = number - start * each_tile;
+  Found f = {second, expert, int(within), 0, 0, routes, tiles};
+  if (tiles > 1) {
+    // A band of token tiles meets each span of rows together, so that L2 serves all but one.
+    const u32 band = within / (p.band * each_tile) * p.band;
+    const u32 wide = min(tiles - band, p.band), place = within - band * each_tile;
+    // An expert's tiles share its routes evenly.
+    const u32 tile = band + place % wide, units = ceil_div(routes, UNIT);
+    const u32 each = units / tiles, more = units % tiles;
+    f.span = place / wide, f.first = (tile * each + min(tile, more)) * UNIT;
+    f.count = min(int(each + (tile < more)) * UNIT, routes - f.first);
+  }
+  if (second && p.parts > 1) f.part = f.span % u32(p.parts), f.span /= u32(p.parts);
+  return f;
 }
 
 INLINE void announce(const Arguments& a, Shared& s, Place slot, const Found& f, int lane) {
   Item& item = s.items[slot.index];
-  item.second = f.second, item.expert = f.expert, item.span = f.span, item.count = f.count;
+  item.second = f.second, item.expert = f.expert, item.count = f.count;
+  item.span = f.span, item.part = f.part;
   for (int i = lane; i < f.count; i += 32) {
     if (is_unsorted(a)) item.routes[i] = s.order[s.starts[f.expert] + f.first + i];
     else if (!a.order) item.routes[i] = f.first + i;

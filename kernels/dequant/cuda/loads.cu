@@ -56,10 +56,11 @@ INLINE void gather(const Arguments& a, Shared& s, u32 thread) {
     if (!count) break;
     const Product& p = a.products[is_second(item)];
     if (is_second(item)) await_expert(a, s, uniform(item.expert), ready);
+    const char* x = p.x + 128 * item.part * p.steps + 16 * chunk;
     u64 sources[PASSES];
     UNROLL for (int i = 0; i < PASSES; ++i) {
       const u32 token = 12 * i < left ? __umulhi(2 * item.routes[12 * i + row], p.row_of_route) : 0;
-      sources[i] = u64(p.x) + u64(token) * p.x_stride + 16 * chunk;
+      sources[i] = u64(x) + u64(token) * p.x_stride;
     }
     // Rows past the count cost the least power as zeros. Their sums are never stored.
     const u32 idle = kept(row < -u32(count) % UNIT ? token_at(count + row, chunk) : 0);

@@ -19,7 +19,7 @@ INLINE void await_expert(const Arguments& a, Shared& s, int expert, int& ready) 
     u32 chunks;
     asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
                  : "=r"(chunks) : "l"(a.counters->chunks + e) : "memory");
-    const u32 whole = __ballot_sync(ALL, chunks == u32(s.counts[e]) * 8 * a.products[1].steps);
+    const u32 whole = __ballot_sync(ALL, chunks == u32(s.counts[e]) * (a.products[0].n / 8));
     __syncwarp();
     ready += __clz(__brev(~whole));
   }

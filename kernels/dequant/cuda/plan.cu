@@ -14,8 +14,9 @@ INLINE int next_ticket(const Arguments& a, int num_items) {
 
 INLINE void plan(const Arguments& a, Shared& s, int number, int lane) {
   const int group_end = running_sum(32 * lane < a.num_experts ? s.ends[32 * lane + 31] : 0, lane);
-  const int tiles = __shfl_sync(ALL, group_end, 31), firsts = tiles * spans_of(a.products[0]);
-  const int seconds = is_pair(a) ? tiles * spans_of(a.products[1]) : 0;
+  const int tiles = __shfl_sync(ALL, group_end, 31);
+  const int firsts = tiles * items_of_a_tile(a.products[0]);
+  const int seconds = is_pair(a) ? tiles * items_of_a_tile(a.products[1]) : 0;
   // A ticket takes longer to come than a short item takes to load, so it may buy two:
   // ticket `firsts + i` then stands for the second product's items 2 i and 2 i + 1.
   const bool twos = a.products[1].steps <= 4 && seconds >= 8 * gridDim.x;
@@ -37,12 +38,13 @@ INLINE void plan(const Arguments& a, Shared& s, int number, int lane) {
     const Product& p = a.products[second];
     const int strip = uniform(found.expert * p.strips + 16 * found.span);
     const bool read_once = uniform(found.tiles == 1);
+    const int start = uniform(found.part * p.steps), end = start + p.steps;
     // This item may need the one before, and until that is reported it can only fill the ring.
-    const int ahead = second && unreported ? min(a.stages, p.steps) : p.steps;
-    load_weights(a, p, s, stage, strip, 0, ahead, read_once);
-    if (ahead < p.steps) {
+    const int ahead = second && unreported ? min(start + a.stages, end) : end;
+    load_weights(a, p, s, stage, strip, start, ahead, read_once);
+    if (ahead < end) {
       report(a, s, before, lane), unreported = false;
-      load_weights(a, p, s, stage, strip, ahead, p.steps, read_once);
+      load_weights(a, p, s, stage, strip, ahead, end, read_once);
     }
     wait_for_inputs();
     drawn = !(twos && second && drawn);

@@ -23,12 +23,12 @@ struct alignas(64) TensorMap { char opaque[128]; };
 struct Product {
   TensorMap codes, scales, zeros;  // int32 [strips of all experts, words]
   const char* x;
-  char* out;
+  char* out;  // [parts, routes, n]
   const float *outer, *bias;
   u32 row_of_route;                                 // 2 ** 31 / routes in a row of x, rounded up
   u32 x_stride;                                     // in bytes
   int n, steps, strips, outer_period, group_shift;  // 2 ** group_shift steps share a scale
-  int band;
+  int band, parts;                                  // K is `parts` times `steps`
 };
 
 // Zero between kernels. `chunks` counts what a pair's first product has stored for each expert.
@@ -42,10 +42,10 @@ struct Arguments {
   int paired, num_tokens, num_routes, num_experts, sorted_long_ago, height, stages;
   float limit;
 };
-static_assert(sizeof(Product) == 448 && sizeof(Arguments) == 1024);  // as hopper.py packs them
+static_assert(sizeof(Product) == 512 && sizeof(Arguments) == 1152);  // as hopper.py packs them
 
 struct Item {
-  int second, expert, span, count;  // a count of 0 ends the program
+  int second, expert, span, part, count;  // a count of 0 ends the program
   int routes[MAX_HEIGHT];
 };
 

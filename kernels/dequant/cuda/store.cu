@@ -2,13 +2,15 @@
 
 struct Terms { float outer[STRIPS][2], bias[STRIPS][2]; };  // of a thread's rows, by strip and row
 
-INLINE Terms load_terms(const Product& p, int expert, int strip, int lane) {
+INLINE Terms load_terms(const Product& p, const Item& item, int strip, int lane) {
+  const int expert = item.expert;
   Terms terms;
   UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
     const int row = 16 * min(strip + i / 2, p.strips - 1) + i % 2 * 8 + lane / 4;
     const int place = p.outer_period > 16 ? row : row & (p.outer_period - 1);
     terms.outer[i / 2][i % 2] = __ldg(p.outer + expert * p.outer_period + place);
-    if (BIASED) terms.bias[i / 2][i % 2] = __ldg(p.bias + expert * p.strips * 16 + row);
+    if (BIASED)
+      terms.bias[i / 2][i % 2] = item.part ? 0 : __ldg(p.bias + expert * p.strips * 16 + row);
   }
   return terms;
 }
@@ -59,7 +61,8 @@ INLINE void store(const Arguments& a, Shared& s, const Item& item, int count, co
   const int written = lane / 8 * 8 + (lane + lane / 8 * 2) % 8;
   const int read = block * 8 + (lane / 4 + 2 * block) % 8;
   constexpr int TURNS = (N + TOKENS - 1) / TOKENS;
-  const u64 out = kept(u64(p.out + 2 * column));
+  const u32 rows_before = ACT != ACTIVATION ? item.part * a.num_routes : 0;
+  const u64 out = kept(u64(p.out) + u64(rows_before) * (2 * p.n) + 2 * column);
   u32 route;
   uint4 y;
   UNROLL for (int turn = 0; turn <= TURNS; ++turn) {  // each stores what the one before has read
