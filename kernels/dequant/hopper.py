@@ -132,7 +132,7 @@ def launch(
         steps = weight.form.k // BLOCK_K
         parts = next(n for n in range(min(most_parts, steps), 0, -1) if steps % n == 0)
         tensors.append(x.new_empty(parts * num_routes, weight.form.n))
-        products.append(_product(*tensors[-2:], weight, build, tile.band, parts))
+        products.append(_product(tensors[-2], tensors[-1], weight, build, tile.band, parts))
     lists: list[Tensor | None] = [None] * 4
     if routes is not None and routes.order is not None:
         lists[:2] = routes.order, routes.counts
