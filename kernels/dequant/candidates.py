@@ -39,7 +39,7 @@ def candidates(
         tiles += _tiles(problem, tokens)
     if tokens > 1 and turns:
         tiles.append(HopperTile(hopper.LOW))
-        if problem.num_experts > 1 and problem.busiest(tokens) <= 48:
+        if problem.can_pair and problem.busiest(tokens) <= 48:
             tiles += (HopperTile(hopper.LOW, split_k=parts) for parts in (2, 4, 8))
         if problem.busiest(tokens) > 48:
             tiles += (HopperTile(hopper.TALL, band=band) for band in (4, 16))

@@ -28,6 +28,7 @@ class Problem:
     num_experts: int = 1  # in the whole layer
     top_k: int = 1
     down: bool = False
+    can_pair: bool = False  # whether the experts' `up` and `down` can share a launch of `by_turns`
 
     @property
     def key(self) -> str:
@@ -69,8 +70,9 @@ def choose_tile(problem: Problem, tokens: int, device: torch.device, dtype: torc
     if text is not None:
         try:
             tile = from_text(text)
-            if not isinstance(tile, HopperTile) or hopper.takes(
-                problem.form, problem.num_experts, device, dtype
+            if not isinstance(tile, HopperTile) or (
+                hopper.takes(problem.form, problem.num_experts, device, dtype)
+                and (problem.can_pair or tile.split_k == 1)  # it won by a cut that only a pair gets
             ):
                 return tile
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -121,7 +123,7 @@ def _suits_turns(problem: Problem, tokens: int, processors: int) -> bool:
 def _parts_of_down(problem: Problem, tokens: int) -> int:
     """Cutting K paid for Mixtral's 14336 columns, and not for gpt-oss's 2880."""
     width = problem.form.k if problem.down else problem.form.n
-    if problem.num_experts == 1 or problem.busiest(tokens) > 48:
+    if not problem.can_pair or problem.num_experts == 1 or problem.busiest(tokens) > 48:
         return 1
     return 4 if width >= 8192 else 2 if width >= 4096 else 1
 

@@ -36,6 +36,7 @@ class Product:
         self.weight = pack(weights, biases, dtype, gated)
         self.activation, self.num_experts, self.down = activation, num_experts, down
         self.nbytes = self.weight.nbytes
+        self.can_pair = False
         self.forced_tile: AnyTile | None = None  # while tuning
         self._tiles: dict[tuple[int, int], AnyTile] = {}
 
@@ -44,7 +45,7 @@ class Product:
         return [self]
 
     def problem(self, top_k: int) -> Problem:
-        return Problem(self.weight.form, self.num_experts, top_k, self.down)
+        return Problem(self.weight.form, self.num_experts, top_k, self.down, self.can_pair)
 
     def tile(self, x: Tensor, routes: Routes | None) -> AnyTile:
         num_tokens, top_k = (len(x), 1) if routes is None else routes.ids.shape
@@ -148,6 +149,8 @@ class Experts:
         self.products = [*self.inner.products, self.down]
         self.nbytes = self.inner.nbytes + self.down.nbytes
         self.can_pair = hopper.can_pair([product.weight.form for product in self.products], dtype)
+        for product in self.products:
+            product.can_pair = self.can_pair
         device = spec.down.codes.device
         self.held = torch.tensor(held, dtype=torch.int32, device=device)
         self.index: Tensor | None = None

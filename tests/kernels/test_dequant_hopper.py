@@ -129,20 +129,23 @@ def test_every_int4_code_is_rounded_once_at_any_scale(largest, tokens):
     assert got.equal(weight.dequantize().T.to(BF16))
 
 
-@pytest.mark.parametrize("split_k", [4, 99])
-def test_down_may_be_cut_along_k_and_adds_its_bias_once(split_k, height):
+@pytest.mark.parametrize(
+    ("kind", "dtype", "split_k"),
+    [("mxfp4", BF16, 4), ("mxfp4", BF16, 99), ("int4-asymmetric-128", F16, 4)],
+)
+def test_down_may_be_cut_along_k_and_adds_its_bias_once(kind, dtype, split_k, height):
     held, hidden, width = [0, 1, 3, 4], 320, 960
     shapes = (width, hidden), (width, hidden), (hidden, width)
-    weights = [random_weight("mxfp4", len(held), *shape) for shape in shapes]
-    biases = [torch.randn(len(held), n, device=DEVICE).to(BF16) for n, _ in shapes]
+    weights = [random_weight(kind, len(held), *shape, dtype=dtype) for shape in shapes]
+    biases = [torch.randn(len(held), n, device=DEVICE).to(dtype) for n, _ in shapes]
     spec = FeedForward(*weights, Activation("clamped_swiglu", 1.5), *biases)
-    experts = forced(layers.Experts(spec, held, 5, BF16), BF16, block_m=height, split_k=split_k)
+    experts = forced(layers.Experts(spec, held, 5, dtype), dtype, block_m=height, split_k=split_k)
     for tokens in (3, 50, 900):
-        x = torch.randn(tokens, hidden, device=DEVICE).to(BF16)
+        x = torch.randn(tokens, hidden, device=DEVICE).to(dtype)
         shares, ids = torch.rand(tokens, 5, device=DEVICE).topk(2)
         got = experts(x, ids.int(), shares)
         expected = twins.Experts(spec, held, torch.float32)(x.float(), ids.int(), shares)
-        assert distance(got, expected) < LIMITS[BF16] * 1.5
+        assert distance(got, expected) < LIMITS[dtype] * 1.5
         assert experts(x, ids.int(), shares).equal(got)
 
 

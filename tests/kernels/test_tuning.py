@@ -1,7 +1,6 @@
 import json
 import logging
 from concurrent.futures import Future
-from dataclasses import replace
 
 import pytest
 import torch
@@ -81,25 +80,39 @@ def test_a_pair_races_the_best_separate_launches(pair_us, paired, monkeypatch):
     assert timing.trials[-1] == {turns: pair_us}
 
 
-@pytest.mark.parametrize(
-    ("experts", "top_k", "hidden", "width"),
-    [(8, 2, 4096, 14336), (385, 9, 7168, 256), (128, 8, 2048, 192)],
-)
-def test_on_hopper_up_and_down_choose_by_turns_together(experts, top_k, hidden, width, monkeypatch):
+@pytest.fixture
+def as_on_an_h100(monkeypatch):
     for module in (choice, hopper):
         monkeypatch.setattr(module, "nvidia_arch", lambda device: 90)
-    monkeypatch.setattr(choice, "num_processors", lambda device: 132)
     monkeypatch.setattr(hopper.nvrtc, "version", lambda: (13, 0))
-    form = small_product().weight.form
-    up = choice.Problem(replace(form, n=width, k=hidden, strips=width // 8), experts, top_k)
-    down = choice.Problem(
-        replace(form, n=hidden, k=width, strips=hidden // 16), experts, top_k, True
+    monkeypatch.setattr(choice, "num_processors", lambda device: 132)
+    monkeypatch.setattr(choice, "_table", lambda device: tuned.read(tuned.SHIPPED / "sm_90.json"))
+
+
+def tiles_of_experts(experts, top_k, hidden, width, down="int4"):
+    """Up's and down's, for each bucket."""
+    shapes = ("int4", width, hidden), ("int4", width, hidden), (down, hidden, width)
+    weights = (
+        random_weight(kind, experts, n, k, dtype=torch.bfloat16, device="meta")
+        for kind, n, k in shapes
     )
-    for tokens in tuning.BUCKETS:
-        tiles = {choice.rule_of_thumb(p, tokens, DEVICE, torch.bfloat16) for p in (up, down)}
-        turns = any(isinstance(tile, HopperTile) for tile in tiles)
-        assert len(tiles) == 1 or not turns
-        assert turns or tokens < 16
+    layer = Experts(FeedForward(*weights), range(experts), experts, torch.bfloat16)
+    problems, choose = [p.problem(top_k) for p in layer.products], choice.choose_tile.__wrapped__
+    return {n: [choose(p, n, DEVICE, torch.bfloat16) for p in problems] for n in tuning.BUCKETS}
+
+
+@pytest.mark.parametrize("shape", [(8, 2, 4096, 14336), (385, 9, 7168, 256), (128, 8, 2048, 192)])
+def test_up_and_down_choose_by_turns_together(shape, as_on_an_h100):
+    for tokens, (up, down) in tiles_of_experts(*shape).items():
+        if tokens >= 16 or HopperTile in (type(up), type(down)):
+            assert isinstance(up, HopperTile)
+            assert up == down
+
+
+def test_experts_that_cannot_pair_do_not_count_on_a_cut_of_k(as_on_an_h100):
+    assert all(tile.split_k > 1 for tile in tiles_of_experts(8, 2, 4096, 14336)[1])
+    mixed = tiles_of_experts(8, 2, 4096, 14336, down="int8-channel")
+    assert all(isinstance(tile, TokenTile) for tile in mixed[1])
 
 
 def test_a_users_tiles_lie_over_the_shipped_ones_and_add_up(tmp_path, monkeypatch):
