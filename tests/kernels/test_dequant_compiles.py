@@ -21,6 +21,7 @@ CASES = [
     ("fp8-tensor", "by_tile"),
     ("nvfp4", "by_turns block_m=160"),
     ("int4-asymmetric", "by_turns block_m=96"),
+    ("int4", "by_turns block_m=96"),
 ]
 INSTRUCTION = re.compile(r"\*/\s+(?:@!?U?P\d\s+)?(\S+) ([^;]*);")
 
