@@ -36,7 +36,7 @@ class Product:
         self.weight = pack(weights, biases, dtype, gated)
         self.activation, self.num_experts, self.down = activation, num_experts, down
         self.nbytes = self.weight.nbytes
-        self.can_pair = False
+        self.can_pair = False  # `Experts` knows, once it has all of its products
         self.forced_tile: AnyTile | None = None  # while tuning
         self._tiles: dict[tuple[int, int], AnyTile] = {}
 
@@ -148,9 +148,9 @@ class Experts:
         self.down = Product([spec.down], [spec.down_bias], dtype, None, num_experts, down=True)
         self.products = [*self.inner.products, self.down]
         self.nbytes = self.inner.nbytes + self.down.nbytes
-        self.can_pair = hopper.can_pair([product.weight.form for product in self.products], dtype)
+        can_pair = hopper.can_pair([product.weight.form for product in self.products], dtype)
         for product in self.products:
-            product.can_pair = self.can_pair
+            product.can_pair = can_pair
         device = spec.down.codes.device
         self.held = torch.tensor(held, dtype=torch.int32, device=device)
         self.index: Tensor | None = None
@@ -162,7 +162,7 @@ class Experts:
         routes = Routes(ids.contiguous(), weights.contiguous(), self.index)
         tiles = [product.tile(x, routes) for product in self.products]
         up, tile = self.products[0], tiles[0]
-        if self.can_pair and isinstance(tile, HopperTile) and tile == tiles[1]:
+        if self.down.can_pair and isinstance(tile, HopperTile) and tile == tiles[1]:
             if hopper.needs_sorting(ids, tile):
                 routes.order, routes.counts = sort_routes(routes.ids, self.held)
             y = hopper.launch(x, [up.weight, self.down.weight], routes, tile, up.activation)

@@ -102,7 +102,7 @@ class Tuner:
 
     def _pairs(self, job: Job, options: list[list[AnyTile]]) -> list[AnyTile]:
         """The tiles with which the experts' products would share a launch."""
-        if not (isinstance(job.layer, Experts) and job.layer.can_pair):
+        if not job.layer.products[0].can_pair:
             return []
         both = (t for t in options[0] if isinstance(t, HopperTile) and t in options[1])
         return [tile for tile in both if self._compile(job, job.layer.products[0], tile).result()]

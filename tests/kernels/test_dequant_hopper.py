@@ -75,7 +75,7 @@ def test_experts_are_right_under_skewed_routing_and_a_rerun_gives_the_same_bits(
         shares = torch.rand(tokens, 3, device=DEVICE)
         got = forced(experts, BF16, **{"block_m": height} | options)(x, ids, shares)
         assert distance(got, twin(x.float(), ids, shares)) < LIMITS[BF16] * 1.5
-        for experts.can_pair in (False, True):
+        for experts.down.can_pair in (False, True):
             assert experts(x, ids, shares).equal(got)
     assert not experts(x[:5], torch.full_like(ids[:5], 3), shares[:5]).any()  # held elsewhere
     assert not arrival_counters(x.device).any()
@@ -90,7 +90,7 @@ def test_a_pair_gives_the_bits_of_two_launches_on_every_replay(num_experts, top_
     weights = [random_weight("int4", num_experts, *shape, dtype=BF16) for shape in shapes]
     spec, held = FeedForward(*weights, Activation()), range(num_experts)
     experts = forced(layers.Experts(spec, held, num_experts, BF16), BF16, block_m=hopper.LOW)
-    assert experts.can_pair
+    assert experts.down.can_pair
     most = min(hopper.MAX_UNSORTED // top_k, hopper.LOW)
     batches = []
     for tokens, among in [
@@ -105,7 +105,7 @@ def test_a_pair_gives_the_bits_of_two_launches_on_every_replay(num_experts, top_
     experts(*batches[0])
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         outputs = [experts(*batch) for batch in batches]
-    experts.can_pair = False
+    experts.down.can_pair = False
     for _ in range(20):
         for x, _, _ in batches:  # or an output of `up` that is read too early would still be right
             x.normal_()
