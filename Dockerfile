@@ -25,7 +25,7 @@ VOLUME /root/.cache
 EXPOSE 8000
 # The first start downloads the model. A success within the start period counts at once.
 HEALTHCHECK --interval=15s --timeout=15s --start-period=2h \
-    CMD ["python3", "-P", "-m", "nibble.server.health"]
+    CMD ["python3", "-P", "-m", "nibble.server.cli.healthcheck"]
 ENTRYPOINT ["nibble", "serve"]
 
 
@@ -81,7 +81,7 @@ ENV NIBBLE_HOST=0.0.0.0 \
 VOLUME /root/.cache
 EXPOSE 8000
 HEALTHCHECK --interval=15s --timeout=15s --start-period=2h \
-    CMD ["python3", "-P", "-m", "nibble.server.health"]
+    CMD ["python3", "-P", "-m", "nibble.server.cli.healthcheck"]
 ENTRYPOINT ["nibble", "serve"]
 
 
@@ -96,7 +96,7 @@ ARG ROCM_INDEX=https://repo.amd.com/rocm/whl-multi-arch/
 RUN pip install --no-cache-dir -c /opt/constraints.txt --index-url "$ROCM_INDEX" \
         "rocm[devel]==$(rocm-sdk version)" \
     && rocm-sdk init
-# v0.1.20.post1, which kernels/aiter.py is written for.
+# v0.1.20.post1, which kernels/gemm/aiter.py is written for.
 ARG AITER_COMMIT=de07f3885ee5f2030ba72b6cc5940d674fd457cf
 # Only some versions of AITER read the first, when they are built and when they run.
 ENV AITER_MXFP4_MOE_SF=1 \

@@ -17,12 +17,13 @@ test: $(VENV)/.installed-dev
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile -m slow $(ARGS)
 
-# mypy does not follow an editable install's mapping, so it reads a folder of links.
+# mypy and import-linter do not follow an editable install's mapping, so they read a folder of links.
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/typing/nibble
 	for part in configs engine kernels server; do ln -sfn ../../../$$part build/typing/nibble/$$part; done
+	PYTHONPATH=build/typing $(BIN)/lint-imports
 	$(BIN)/mypy -p nibble
 
 $(VENV)/.installed: pyproject.toml constraints.txt

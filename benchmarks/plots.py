@@ -1,6 +1,6 @@
 """Draws the plots of docs/performance.md from the results of moe.py and engine.py.
 
-python benchmarks/plots.py [--moe FILE] [--engine FILE] [--out docs]
+python -m benchmarks.plots [--moe FILE] [--engine FILE] [--out docs]
 """
 
 import argparse
@@ -8,8 +8,9 @@ import json
 from itertools import groupby
 from pathlib import Path
 
-from common import Row
 from matplotlib.figure import Figure
+
+from benchmarks.lib.common import Row
 
 
 def plot_moe(result: Row) -> Figure:

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nibble.engine.llm import LLM, TextPrompt, TokensPrompt
+    from nibble.engine.frontend.llm import LLM, TextPrompt, TokensPrompt
     from nibble.engine.outputs import CompletionOutput, Logprob, RequestOutput
     from nibble.engine.params import SamplingParams, StructuredOutputsParams
 
@@ -22,7 +22,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for home in ("params", "outputs", "llm"):
+        for home in ("params", "outputs", "frontend.llm"):
             module = importlib.import_module(f"{__name__}.{home}")
             if hasattr(module, name):
                 return getattr(module, name)

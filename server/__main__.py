@@ -2,7 +2,7 @@
 
 import sys
 
-from nibble.server.cli import COMMANDS, main
+from nibble.server.cli.main import COMMANDS, main
 
 if __name__ == "__main__":
     arguments = sys.argv[1:]

@@ -5,12 +5,12 @@ import queue
 import threading
 from pathlib import Path
 
-from nibble.engine import wire
-from nibble.engine.client import Client
+from benchmarks.lib.tiny import EOS, VOCAB_SIZE, write_tokenizer
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import EngineError
-from nibble.engine.protocol import Abort, Load, Ready, Report, Submit, TokenLogprobs
-from tests.tiny import EOS, VOCAB_SIZE, write_tokenizer
+from nibble.engine.frontend.client import Client
+from nibble.engine.ipc import codec
+from nibble.engine.ipc.protocol import Abort, Load, Ready, Report, Submit, TokenLogprobs
 
 
 class StubEngine:
@@ -33,7 +33,7 @@ class StubEngine:
         return self.ready
 
     def send(self, message):
-        message = wire.decode(wire.encode(message))
+        message = codec.decode(codec.encode(message))
         if isinstance(message, Submit):
             self.requests += message.requests
         elif isinstance(message, Abort):

@@ -38,7 +38,7 @@ def test_every_image_serves_on_all_interfaces_with_a_health_check(target):
     assert stage.steps("/opt/nibble")
     assert stage.argv("ENTRYPOINT") == ["nibble", "serve"]
     assert stage.env["NIBBLE_HOST"] == "0.0.0.0"
-    assert stage.argv("HEALTHCHECK")[-1] == "nibble.server.health"
+    assert stage.argv("HEALTHCHECK")[-1] == "nibble.server.cli.healthcheck"
     for setting in ("HEALTHCHECK", "EXPOSE", "VOLUME"):
         assert stage.settings[setting] == STAGES["cuda"].settings[setting]
 
@@ -150,5 +150,5 @@ def test_pypi_has_a_wheel_of_everything_for_the_images_platform(target, tmp_path
     assert ("\ntorch==" in result.stdout) == (target not in ROCM)
     # CUDA 12 builds have no code that Thor can run.
     assert ("\ncuda-toolkit==13." in result.stdout) == (target not in ROCM)
-    for package in ("cuda-bindings", "nvidia-cuda-nvrtc"):  # for kernels/nvrtc.py
+    for package in ("cuda-bindings", "nvidia-cuda-nvrtc"):  # for kernels/runtime/nvrtc.py
         assert (f"\n{package}==13." in f"\n{result.stdout}") == (target not in ROCM)

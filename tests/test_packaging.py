@@ -14,10 +14,10 @@ from importlib import metadata
 
 import pytest
 
+from benchmarks.lib.live_server import Served, until
+from benchmarks.lib.tiny import tiny_checkpoint
 from tests import dockerfile
-from tests.server.servers import Served, until
 from tests.support import ROOT
-from tests.tiny import tiny_checkpoint
 
 FOLDERS = ["configs", "engine", "kernels", "server"]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())

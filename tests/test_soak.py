@@ -1,7 +1,7 @@
 import pytest
 
-from benchmarks.soak import ALLOWED_GROWTH, Outcome, soak
-from benchmarks.traffic import BAD, GOOD
+from benchmarks.serving.soak import ALLOWED_GROWTH, Outcome, soak
+from benchmarks.serving.traffic import BAD, GOOD
 
 
 @pytest.mark.slow

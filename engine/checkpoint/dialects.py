@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nibble.engine.checkpoint.config import read_json
+from nibble.engine.checkpoint.config_json import read_json
 from nibble.engine.checkpoint.recipe import MXFP4, NVFP4, WHOLE_ROW, Names, Recipe, Spec
 from nibble.engine.errors import CheckpointError
 from nibble.kernels.weight import Format

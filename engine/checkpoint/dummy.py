@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from nibble.engine.checkpoint.experts import ProjectionNames
+from nibble.engine.checkpoint.file_weights import CUT_UNITS, bounded
 from nibble.engine.checkpoint.recipe import Recipe, Spec
-from nibble.engine.checkpoint.stored import CUT_UNITS, bounded
 from nibble.engine.errors import CheckpointError
-from nibble.kernels.quantize import GROUP_SIZES, group_size_for
+from nibble.kernels.gemm.quantize import GROUP_SIZES, group_size_for
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import Format, QuantWeight
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from nibble.engine.checkpoint.store import DTYPES, Entry, Module, Store
+from nibble.engine.checkpoint.safetensors import DTYPES, Entry, Module, Store
 
 ProjectionNames = tuple[str | None, str, str]  # gate, up, down
 

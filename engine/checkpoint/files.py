@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from nibble.engine.checkpoint.config import read_config, read_json
+from nibble.engine.checkpoint.config_json import read_config, read_json
 from nibble.engine.errors import CheckpointError
 
 INDEX = "model.safetensors.index.json"

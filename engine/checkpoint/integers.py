@@ -6,15 +6,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from nibble.engine.checkpoint.recipe import Spec
-from nibble.engine.checkpoint.stack import (
+from nibble.engine.checkpoint.module_group import (
     Stack,
     count_units,
     row_group_size,
     scale_shapes,
     units_of,
 )
-from nibble.engine.checkpoint.store import ALL, FLOATS
+from nibble.engine.checkpoint.recipe import Spec
+from nibble.engine.checkpoint.safetensors import ALL, FLOATS
 from nibble.kernels.weight import Format, QuantWeight, split_nibbles
 
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of its eight outputs is

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from nibble.engine.checkpoint.integers import integer_spec, read_awq, read_compressed, read_gptq
-from nibble.engine.checkpoint.recipe import MXFP4, NVFP4, WHOLE_ROW, Spec
-from nibble.engine.checkpoint.stack import (
+from nibble.engine.checkpoint.module_group import (
     SCALAR,
     Stack,
     not_finite,
@@ -17,7 +16,8 @@ from nibble.engine.checkpoint.stack import (
     units_of,
     window,
 )
-from nibble.engine.checkpoint.store import FLOATS, Module
+from nibble.engine.checkpoint.recipe import MXFP4, NVFP4, WHOLE_ROW, Spec
+from nibble.engine.checkpoint.safetensors import FLOATS, Module
 from nibble.kernels.weight import Format, QuantWeight
 
 INPUT_SCALES = ("input_scale", "input_global_scale")

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from nibble.engine.batch import Batch
+from nibble.engine.distributed.sharding import HeadShare, span, split_heads
+from nibble.engine.layers.architecture import AttentionShape
+from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder, Projection
-from nibble.engine.layers.shapes import AttentionShape
-from nibble.engine.parallel.plan import HeadShare, span, split_heads
 from nibble.kernels.specs import Attention, CacheSpec
 
 

@@ -8,11 +8,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from nibble.engine.checkpoint.source import Weights
+from nibble.engine.checkpoint.weights import Weights
+from nibble.engine.distributed.group import Ranks
+from nibble.engine.layers.architecture import Architecture, Rope
 from nibble.engine.layers.cache_scales import CacheScales
-from nibble.engine.layers.shapes import Architecture, Rope
-from nibble.engine.parallel.group import Ranks
-from nibble.kernels.backend import Backend, Dense, Experts
+from nibble.kernels.dispatch.backend import Backend, Dense, Experts
 from nibble.kernels.specs import Rotary
 from nibble.kernels.weight import QuantWeight
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from nibble.engine.checkpoint.source import Weights
+from nibble.engine.checkpoint.weights import Weights
 from nibble.engine.errors import CheckpointError
-from nibble.kernels.backend import Backend
+from nibble.kernels.dispatch.backend import Backend
 
 # Within an attention module, with `k` or `v` filled in. The first that the checkpoint has counts.
 _NAMES = (

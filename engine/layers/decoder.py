@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
-from nibble.engine.batch import Batch
-from nibble.engine.layers import shapes
+from nibble.engine.layers import architecture as shapes
 from nibble.engine.layers.attention import GroupedAttention
+from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.feed_forward import MLP, MoE
 from nibble.engine.layers.latent_attention import LatentAttention

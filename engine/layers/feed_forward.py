@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from nibble.engine.distributed.group import Group
+from nibble.engine.distributed.sharding import ExpertShare, span, split_channels, split_experts
+from nibble.engine.layers.architecture import PROJECTIONS, MLPShape, MoEShape, RouterShape
 from nibble.engine.layers.builder import Builder, Projection
-from nibble.engine.layers.shapes import PROJECTIONS, MLPShape, MoEShape, RouterShape
 from nibble.engine.layers.shared_expert import absorb
-from nibble.engine.parallel.group import Group
-from nibble.engine.parallel.plan import ExpertShare, span, split_channels, split_experts
-from nibble.kernels.backend import Dense
+from nibble.kernels.dispatch.backend import Dense
 from nibble.kernels.specs import FeedForward, Router
 
 

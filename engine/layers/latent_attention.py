@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from nibble.engine.batch import Batch
+from nibble.engine.distributed.sharding import span, split_heads
+from nibble.engine.layers.architecture import LatentAttentionShape
+from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder, Projection
-from nibble.engine.layers.shapes import LatentAttentionShape
-from nibble.engine.parallel.plan import span, split_heads
 from nibble.kernels.specs import Attention, CacheSpec
 
 # DeepSeek's own code and transformers both use this for the two inner norms, whatever the config.

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nibble.engine.batch import Batch
+from nibble.engine.distributed.sharding import HeadShare, span, split_heads
+from nibble.engine.layers.architecture import DeltaNetShape, MambaShape
+from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder, Projection, select
-from nibble.engine.layers.shapes import DeltaNetShape, MambaShape
-from nibble.engine.parallel.plan import HeadShare, span, split_heads
 from nibble.kernels.specs import Convolution, DeltaRule, GatedNorm, Mamba, StateSpec
 
 

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from nibble.engine.distributed.sharding import span, split_channels
+from nibble.engine.layers.architecture import Architecture
 from nibble.engine.layers.builder import ALL, Builder, Projection
-from nibble.engine.layers.shapes import Architecture
-from nibble.engine.parallel.plan import span, split_channels
 from nibble.kernels.weight import Format, QuantWeight
 
 HEAD = "lm_head"

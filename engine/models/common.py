@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from nibble.engine.layers.shapes import (
+from nibble.engine.layers.architecture import (
     Architecture,
     AttentionShape,
     LayerShape,
@@ -11,7 +11,7 @@ from nibble.engine.layers.shapes import (
     MoEShape,
     RouterShape,
 )
-from nibble.engine.models.keys import Keys
+from nibble.engine.models.hf_config import Keys
 from nibble.engine.models.rope import read_rope
 
 # Here and in each family, defaults are those of the config class in transformers.

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.shapes import Architecture, LatentAttentionShape
+from nibble.engine.layers.architecture import Architecture, LatentAttentionShape
 from nibble.engine.models.common import read_architecture, read_grouped_feed_forwards
-from nibble.engine.models.keys import Keys
+from nibble.engine.models.hf_config import Keys
 from nibble.engine.models.rope import softmax_gain
 
 DEFAULTS = {

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.shapes import Architecture
+from nibble.engine.layers.architecture import Architecture
 from nibble.engine.models.common import (
     read_architecture,
     read_attention,
     read_grouped_feed_forwards,
 )
-from nibble.engine.models.keys import Keys
+from nibble.engine.models.hf_config import Keys
 
 DEFAULTS = {
     "vocab_size": 151_552,

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.shapes import Architecture, MoEShape
+from nibble.engine.layers.architecture import Architecture, MoEShape
 from nibble.engine.models.common import read_architecture, read_attention, read_router, with_windows
-from nibble.engine.models.keys import Keys
+from nibble.engine.models.hf_config import Keys
 from nibble.kernels.specs import Activation
 
 DEFAULTS = {

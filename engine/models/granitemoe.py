@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.shapes import Architecture, MoEShape
+from nibble.engine.layers.architecture import Architecture, MoEShape
 from nibble.engine.models.common import (
     layer_indices,
     read_architecture,
     read_attention,
     read_router,
 )
-from nibble.engine.models.keys import Keys
+from nibble.engine.models.hf_config import Keys
 
 DEFAULTS = {
     "vocab_size": 32_000,

@@ -1,8 +1,8 @@
 """Llama, and the dense models that are saved as it."""
 
-from nibble.engine.layers.shapes import Architecture, MLPShape
+from nibble.engine.layers.architecture import Architecture, MLPShape
 from nibble.engine.models.common import layer_indices, read_architecture, read_attention
-from nibble.engine.models.keys import Keys
+from nibble.engine.models.hf_config import Keys
 
 DEFAULTS = {
     "vocab_size": 32_000,

@@ -1,8 +1,8 @@
 """Mixtral."""
 
-from nibble.engine.layers.shapes import Architecture, MoEShape
+from nibble.engine.layers.architecture import Architecture, MoEShape
 from nibble.engine.models.common import read_architecture, read_attention, read_router, with_windows
-from nibble.engine.models.keys import Keys
+from nibble.engine.models.hf_config import Keys
 
 DEFAULTS = {
     "vocab_size": 32_000,

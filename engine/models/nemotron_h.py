@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from nibble.engine.layers.shapes import (
+from nibble.engine.layers.architecture import (
     Architecture,
     AttentionShape,
     BlockShape,
@@ -14,7 +14,7 @@ from nibble.engine.layers.shapes import (
     Names,
 )
 from nibble.engine.models.common import read_attention, read_grouped_heads, read_grouped_router
-from nibble.engine.models.keys import Keys
+from nibble.engine.models.hf_config import Keys
 from nibble.engine.models.rope import without_rope
 from nibble.kernels.specs import Activation
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.shapes import Architecture, MLPShape, MoEShape
+from nibble.engine.layers.architecture import Architecture, MLPShape, MoEShape
 from nibble.engine.models.common import (
     layer_indices,
     read_architecture,
@@ -10,7 +10,7 @@ from nibble.engine.models.common import (
     read_router,
     with_windows,
 )
-from nibble.engine.models.keys import Keys
+from nibble.engine.models.hf_config import Keys
 
 DEFAULTS = {
     "vocab_size": 151_936,

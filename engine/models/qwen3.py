@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.shapes import Architecture, MLPShape
+from nibble.engine.layers.architecture import Architecture, MLPShape
 from nibble.engine.models.common import read_architecture, read_attention, with_windows
-from nibble.engine.models.keys import Keys
+from nibble.engine.models.hf_config import Keys
 
 DEFAULTS = {
     "vocab_size": 151_936,

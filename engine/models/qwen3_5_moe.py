@@ -3,9 +3,9 @@
 Its rotary embedding has three axes for images. On text they are equal, so it is the usual one.
 """
 
-from nibble.engine.layers.shapes import Architecture
+from nibble.engine.layers.architecture import Architecture
 from nibble.engine.models import qwen3_next
-from nibble.engine.models.keys import Keys
+from nibble.engine.models.hf_config import Keys
 
 DEFAULTS = qwen3_next.DEFAULTS | {
     "vocab_size": 248_320,

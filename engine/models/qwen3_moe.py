@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.shapes import Architecture
+from nibble.engine.layers.architecture import Architecture
 from nibble.engine.models.common import read_architecture, read_attention, with_windows
-from nibble.engine.models.keys import Keys
+from nibble.engine.models.hf_config import Keys
 from nibble.engine.models.qwen2_moe import read_feed_forwards
 
 DEFAULTS = {

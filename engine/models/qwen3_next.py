@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.shapes import Architecture, DeltaNetShape
+from nibble.engine.layers.architecture import Architecture, DeltaNetShape
 from nibble.engine.models.common import (
     read_architecture,
     read_attention,
     read_grouped_heads,
     read_layer_types,
 )
-from nibble.engine.models.keys import Keys
+from nibble.engine.models.hf_config import Keys
 from nibble.engine.models.qwen2_moe import read_feed_forwards, read_shared_expert
 
 DEFAULTS = {

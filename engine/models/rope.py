@@ -3,8 +3,8 @@
 import math
 
 from nibble.engine.errors import ConfigError
-from nibble.engine.layers.shapes import Rope
-from nibble.engine.models.keys import Keys
+from nibble.engine.layers.architecture import Rope
+from nibble.engine.models.hf_config import Keys
 
 KINDS = ("default", "linear", "dynamic", "yarn", "llama3")
 

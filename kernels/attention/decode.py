@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from nibble.kernels.arrival import arrives_last
 from nibble.kernels.attention.fp8 import (
     as_cached,
     as_queries,
@@ -23,7 +22,8 @@ from nibble.kernels.attention.tile import (
     store_heads,
     store_token,
 )
-from nibble.kernels.launch import wait_for_inputs
+from nibble.kernels.runtime.launch import wait_for_inputs
+from nibble.kernels.runtime.workspace import arrives_last
 
 FAN = tl.constexpr(8)  # splits that one program merges
 

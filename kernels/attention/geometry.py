@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from nibble.kernels.launch import KNOWN_GLUON, nvidia_arch, power_of_two
+from nibble.kernels.runtime.launch import KNOWN_GLUON, nvidia_arch, power_of_two
 from nibble.kernels.specs import Attention
 
 

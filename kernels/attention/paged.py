@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from nibble.kernels.arrival import NUM_COUNTERS, arrival_counters
 from nibble.kernels.attention.decode import attend_decode
 from nibble.kernels.attention.geometry import Geometry, decode_tiles, describe, prefill_tiles
 from nibble.kernels.attention.prefill import attend_prefill, write_cache
-from nibble.kernels.launch import chained, num_processors, nvidia_arch, power_of_two
+from nibble.kernels.runtime.launch import chained, num_processors, nvidia_arch, power_of_two
+from nibble.kernels.runtime.workspace import NUM_COUNTERS, arrival_counters
 from nibble.kernels.specs import Attention, Paging
 
 Strided = tuple[Tensor, int, int]  # [T, heads, width], its token stride and its head stride
@@ -113,7 +113,7 @@ def _prefill(
     arguments = q, spec.sinks, cache, spec.cache_scales, out, *_sequences(paging), num_seqs
     constants = {"SEQS": _seqs_block(num_seqs), "G": geometry, **chained(out.device)}
     if tiles.specialized:
-        from nibble.kernels.attention.hopper import attend_prefill_hopper
+        from nibble.kernels.attention.sm90_prefill import attend_prefill_hopper
 
         attend_prefill_hopper[(min(programs, num_processors(out.device)),)](
             *arguments,

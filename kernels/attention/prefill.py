@@ -22,7 +22,7 @@ from nibble.kernels.attention.tile import (
     store_heads,
     store_token,
 )
-from nibble.kernels.launch import wait_for_inputs
+from nibble.kernels.runtime.launch import wait_for_inputs
 
 
 @triton.jit

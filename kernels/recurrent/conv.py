@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.launch import chained, wait_for_inputs
 from nibble.kernels.recurrent.sequences import (
     STEP_ARGUMENTS,
     locate,
@@ -17,6 +16,7 @@ from nibble.kernels.recurrent.sequences import (
     step_arguments,
     zero_padding,
 )
+from nibble.kernels.runtime.launch import chained, wait_for_inputs
 from nibble.kernels.specs import Convolution, Recurrence
 
 # The fastest on an H100 for 6144 channels.

@@ -6,10 +6,10 @@ import torch
 import triton
 from torch import Tensor
 
-from nibble.kernels.launch import chained, num_processors, nvidia_arch, power_of_two
 from nibble.kernels.recurrent.delta_scan import delta_scan, delta_solve
 from nibble.kernels.recurrent.delta_step import delta_step
 from nibble.kernels.recurrent.sequences import rows, step_arguments
+from nibble.kernels.runtime.launch import chained, num_processors, nvidia_arch, power_of_two
 from nibble.kernels.specs import DeltaRule, Recurrence
 
 # This and Hopper's tiles were measured on an H100 with the heads of Qwen3.6-35B-A3B.

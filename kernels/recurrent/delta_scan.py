@@ -14,9 +14,9 @@ maps, before they are rounded to the activations' type.
 import triton
 import triton.language as tl
 
-from nibble.kernels.launch import wait_for_inputs
 from nibble.kernels.recurrent.delta_step import GATE_ARGUMENTS, inverse_lengths, load_gates
 from nibble.kernels.recurrent.sequences import STEP_ARGUMENTS, locate
+from nibble.kernels.runtime.launch import wait_for_inputs
 
 # A log decay that leaves nothing. Any lower would only cost the sums of a chunk their precision.
 FORGOTTEN = tl.constexpr(-20.0)

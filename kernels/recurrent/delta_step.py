@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from nibble.kernels.launch import prefetch, wait_for_inputs
 from nibble.kernels.recurrent.sequences import STEP_ARGUMENTS, locate, softplus, zero_padding
+from nibble.kernels.runtime.launch import prefetch, wait_for_inputs
 
 # The gates are read one by one, so their alignment must bring no new variant.
 GATE_ARGUMENTS = ["a", "a_stride", "b", "b_stride"]

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.launch import chained, wait_for_inputs
 from nibble.kernels.recurrent.sequences import rows
+from nibble.kernels.runtime.launch import chained, wait_for_inputs
 from nibble.kernels.specs import GatedNorm
 
 TILE = 1024  # channels for each program, unless a group has more

@@ -6,10 +6,10 @@ import torch
 import triton
 from torch import Tensor
 
-from nibble.kernels.launch import chained, num_processors, nvidia_arch
 from nibble.kernels.recurrent.mamba_kernels import SPAN, Shape, mamba_chunks, mamba_update
 from nibble.kernels.recurrent.sequences import rows, step_arguments
 from nibble.kernels.reference.mamba import output_dtype
+from nibble.kernels.runtime.launch import chained, num_processors, nvidia_arch
 from nibble.kernels.specs import Mamba, Recurrence
 
 # tf32 has the digits of float16 and the range of float32. Three of its products are nearly exact.

@@ -17,8 +17,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from nibble.kernels.launch import wait_for_inputs
 from nibble.kernels.recurrent.sequences import STEP_ARGUMENTS, locate, softplus, zero_padding
+from nibble.kernels.runtime.launch import wait_for_inputs
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # One token's decay, to the base 2, that leaves nothing. Lower ones would only cost the sums digits.

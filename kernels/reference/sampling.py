@@ -5,8 +5,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from nibble.kernels import sampling_state as state
-from nibble.kernels.sampling_state import Settings
+from nibble.kernels.sampling import state as state
+from nibble.kernels.sampling.state import Settings
 
 Bits = TypeVar("Bits", int, Tensor)
 _WORD = 0xFFFFFFFF
@@ -20,7 +20,7 @@ def sample(
     settings: Tensor,
     marks: Tensor,
 ) -> Tensor:
-    """See `nibble.kernels.sampling.sample`."""
+    """See `nibble.kernels.sampling.sample.sample`."""
     tokens = [0] * len(rows)
     for i, (row, length) in enumerate(zip(rows.tolist(), lengths.tolist(), strict=True)):
         if row >= 0:

@@ -52,7 +52,7 @@ class Vocabulary:
 def tokenizer_vocabulary(name: str, trust_remote_code: bool) -> Vocabulary:
     """Every word that is one token. A wide vocabulary spreads the load over a model's experts."""
     from nibble.engine.checkpoint.hub import locate
-    from nibble.engine.text.tokenizer_files import load_tokenizer
+    from nibble.engine.frontend.text.tokenizer_loader import load_tokenizer
 
     folder = locate(name, revision=None, download_dir=None, weights=False)
     tokenizer = load_tokenizer(folder, trust_remote_code).hf

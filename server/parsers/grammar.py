@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from nibble.engine.protocol import Grammar
-from nibble.engine.text.grammar import checked, json_rule, literal, structured_rule
+from nibble.engine.grammar.compile import checked, json_rule, literal, structured_rule
+from nibble.engine.ipc.protocol import Grammar
 from nibble.server.parsers.formats import CHANNELS, Tags
 from nibble.server.parsers.plan import Plan
 from nibble.server.parsers.tools import Json, Tool

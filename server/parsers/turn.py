@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from nibble.engine.errors import ConfigError, RequestError
+from nibble.engine.frontend.text.tokenizer import Tokenizer
+from nibble.engine.ipc.protocol import Grammar
 from nibble.engine.params import StructuredOutputsParams
-from nibble.engine.protocol import Grammar
-from nibble.engine.text.tokenizer import Tokenizer
 from nibble.server.parsers import formats
 from nibble.server.parsers.formats import CHANNELS, HARMONY, PLAIN, THINK, Calling, Thinking
 from nibble.server.parsers.grammar import reply_grammar

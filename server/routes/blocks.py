@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from nibble.engine.outputs import Delta
-from nibble.server.answer import Answer
 from nibble.server.parsers import Content, Event, Reasoning, ToolCall
 from nibble.server.routes.conversation import ChatRequest, prepare
-from nibble.server.schemas import Json
-from nibble.server.service import Service
+from nibble.server.routes.schemas import Json
+from nibble.server.serving.response import Answer
+from nibble.server.serving.service import Service
 
 
 @dataclass

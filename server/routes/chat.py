@@ -1,13 +1,13 @@
 """/v1/chat/completions"""
 
+from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.outputs import Delta
-from nibble.engine.prepare import Prepared
-from nibble.server.frames import encode
 from nibble.server.parsers import Arguments, Content, Event, Reasoning, ToolCall, Turn
 from nibble.server.routes.choices import ChoicesAnswer, finite, likeliest_first
 from nibble.server.routes.conversation import ChatRequest, prepare
-from nibble.server.schemas import Json
-from nibble.server.service import Service
+from nibble.server.routes.schemas import Json
+from nibble.server.serving.service import Service
+from nibble.server.serving.sse import encode
 
 
 def chat(service: Service, request: ChatRequest) -> "ChatCompletion":

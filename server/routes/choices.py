@@ -5,13 +5,13 @@ import uuid
 from abc import abstractmethod
 from collections.abc import Sequence
 
+from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.outputs import Delta, Logprobs
-from nibble.engine.prepare import Prepared
-from nibble.server.answer import Answer
-from nibble.server.errors import ApiError
-from nibble.server.frames import DONE, data, encode
-from nibble.server.schemas import Completing, Json, StreamOptions
-from nibble.server.service import Service
+from nibble.server.routes.schemas import Completing, Json, StreamOptions
+from nibble.server.serving.errors import ApiError
+from nibble.server.serving.response import Answer
+from nibble.server.serving.service import Service
+from nibble.server.serving.sse import DONE, data, encode
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 

@@ -6,15 +6,15 @@ from typing import Any
 from pydantic import SkipValidation
 
 from nibble.engine.errors import RequestError
+from nibble.engine.frontend.input_processor import Prepared
+from nibble.engine.grammar.compile import structured_grammar
 from nibble.engine.outputs import Delta, Logprobs
 from nibble.engine.params import refuse
-from nibble.engine.prepare import Prepared
-from nibble.engine.text.grammar import structured_grammar
-from nibble.server.answer import check_size
 from nibble.server.config import MAX_SEQUENCES
 from nibble.server.routes.choices import ChoicesAnswer, finite, likeliest_first
-from nibble.server.schemas import Completing, Json
-from nibble.server.service import Service
+from nibble.server.routes.schemas import Completing, Json
+from nibble.server.serving.response import check_size
+from nibble.server.serving.service import Service
 
 _DEFAULT_MAX_TOKENS = 16
 

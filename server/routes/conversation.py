@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from nibble.engine.errors import RequestError
-from nibble.engine.prepare import Prepared
-from nibble.server.answer import check_size
+from nibble.engine.frontend.input_processor import Prepared
 from nibble.server.config import MAX_MESSAGES, MAX_TOOLS
 from nibble.server.parsers import Turn
-from nibble.server.schemas import Completing, Json, Schema
-from nibble.server.service import Service
-from nibble.server.shapes import ChatMessage, ChatTool
+from nibble.server.routes.openapi import ChatMessage, ChatTool
+from nibble.server.routes.schemas import Completing, Json, Schema
+from nibble.server.serving.response import check_size
+from nibble.server.serving.service import Service
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 

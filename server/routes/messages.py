@@ -9,14 +9,14 @@ from starlette.responses import Response
 
 from nibble.engine.errors import RequestError
 from nibble.server.config import MAX_MESSAGES, MAX_TOOLS
-from nibble.server.errors import ApiError
-from nibble.server.frames import event, json_response
-from nibble.server.intake import validate
 from nibble.server.routes.blocks import Block, BlocksAnswer
 from nibble.server.routes.conversation import ChatRequest, Conversation, Effort, render
+from nibble.server.routes.request_body import validate
+from nibble.server.routes.schemas import Generating, Json, Schema
 from nibble.server.routes.tokens import encode
-from nibble.server.schemas import Generating, Json, Schema
-from nibble.server.service import Service
+from nibble.server.serving.errors import ApiError
+from nibble.server.serving.service import Service
+from nibble.server.serving.sse import event, json_response
 
 # Claude Code's first system block. It holds a new hash each time, which defeats the prefix cache.
 _BILLING_NOTE = "x-anthropic-billing-header"

@@ -9,14 +9,14 @@ from pydantic import Field, SkipValidation
 
 from nibble.engine.errors import RequestError
 from nibble.server.config import MAX_MESSAGES, MAX_TOOLS
-from nibble.server.errors import ApiError
-from nibble.server.frames import event
-from nibble.server.intake import validate
 from nibble.server.routes.blocks import Block, BlocksAnswer
 from nibble.server.routes.conversation import ChatRequest, Effort, binds_calls
-from nibble.server.schemas import Generating, Json, Schema
-from nibble.server.service import Service
-from nibble.server.shapes import ResponsesTool
+from nibble.server.routes.openapi import ResponsesTool
+from nibble.server.routes.request_body import validate
+from nibble.server.routes.schemas import Generating, Json, Schema
+from nibble.server.serving.errors import ApiError
+from nibble.server.serving.service import Service
+from nibble.server.serving.sse import event
 
 
 class Item(Schema):

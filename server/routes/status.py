@@ -3,10 +3,10 @@
 from fastapi import FastAPI, Response
 
 from nibble.server import version
-from nibble.server.frames import json_response
 from nibble.server.routes import tokens
-from nibble.server.schemas import Json
-from nibble.server.service import Service
+from nibble.server.routes.schemas import Json
+from nibble.server.serving.service import Service
+from nibble.server.serving.sse import json_response
 
 
 def add_routes(app: FastAPI, service: Service) -> None:

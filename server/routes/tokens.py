@@ -6,11 +6,11 @@ from starlette.responses import Response
 from nibble.engine.errors import RequestError
 from nibble.engine.params import refuse
 from nibble.server.config import MAX_MESSAGES, MAX_TOKENIZE_CHARACTERS
-from nibble.server.frames import json_response
 from nibble.server.routes.conversation import Conversation, render
-from nibble.server.schemas import Json, Schema
-from nibble.server.service import Service
-from nibble.server.shapes import ChatMessage
+from nibble.server.routes.openapi import ChatMessage
+from nibble.server.routes.schemas import Json, Schema
+from nibble.server.serving.service import Service
+from nibble.server.serving.sse import json_response
 
 
 class TokenizeRequest(Conversation):

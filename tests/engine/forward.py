@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from nibble.engine.batch import Batch
 from nibble.engine.config import EngineConfig
-from nibble.engine.models.loader import load_model
-from nibble.engine.parallel.group import Group, Ranks
+from nibble.engine.distributed.group import Group, Ranks
+from nibble.engine.layers.batch import Batch
+from nibble.engine.worker.startup.load_model import load_model
 from nibble.kernels.specs import CacheSpec, Paging, Recurrence, StateSpec
 
 CPU = torch.device("cpu")

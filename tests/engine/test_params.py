@@ -56,7 +56,7 @@ def test_structured_output_takes_exactly_one_constraint(given):
 
 def test_the_offline_names_import_without_heavy_libraries():
     script = (
-        "import sys, nibble.engine; assert 'nibble.engine.llm' not in sys.modules;"
+        "import sys, nibble.engine; assert 'nibble.engine.frontend.llm' not in sys.modules;"
         "from nibble.engine import LLM, SamplingParams;"
         "print(*{'torch', 'transformers', 'fastapi', 'pydantic'} & set(sys.modules))"
     )

@@ -38,7 +38,7 @@ from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITFunction
 
 from nibble.configs import gpus
-from nibble.kernels import launch, nvrtc
+from nibble.kernels.runtime import launch, nvrtc
 from tests.support import ROOT
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "sm_110", "sm_120", "sm_121", "gfx942", "gfx950"]

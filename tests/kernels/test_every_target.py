@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from nibble.configs import tiles
-from nibble.kernels import norm, routing
-from nibble.kernels.dequant import choice, layers, narrow
+from nibble.kernels.elementwise import norm
+from nibble.kernels.gemm.dequant import dense_gemv, heuristics, layers
+from nibble.kernels.moe import router
 from nibble.kernels.specs import FeedForward, Router
-from tests.kernels import test_sampling
 from tests.kernels.offline import TARGETS, compile_launches
+from tests.kernels.sampling import test_sampling
 from tests.kernels.weights import random_weight
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("target", TARGETS)]
@@ -48,7 +49,7 @@ def dense(kind, dtype, token_counts):
 
 def launches(target):
     shipped = tiles.read(tiles.SHIPPED / f"{target}.json")
-    with mock.patch.object(choice, "_table", lambda device: shipped):
+    with mock.patch.object(heuristics, "_table", lambda device: shipped):
         experts("nvfp4", [1, 64, 4096])
         experts("plain", [4096])  # the most shared memory
         dense("nvfp4", torch.bfloat16, [32, 64])
@@ -71,8 +72,8 @@ def small_launches():
     grouped = Router(empty(256, 2048), 8, "sigmoid", True, None, choice_bias, 8, 4)
     for n in (1, 300):
         norm.rms_norm(empty(n, 2048), empty(2048), 1e-6, empty(n, 2048))
-        routing.route(empty(n, 2048), grouped)
-    narrow.multiply(empty(1, 2048), empty(64, 2048), None)
+        router.route(empty(n, 2048), grouped)
+    dense_gemv.multiply(empty(1, 2048), empty(64, 2048), None)
     test_sampling.launches()
 
 

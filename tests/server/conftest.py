@@ -2,7 +2,8 @@ import contextlib
 
 import pytest
 
-from tests.server.servers import AGENT_REPLY, AGENT_TEMPLATE, stub_server, until
+from benchmarks.lib.live_server import until
+from tests.server.servers import AGENT_REPLY, AGENT_TEMPLATE, stub_server
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nibble.engine.protocol import Load, Report
-from tests.server.servers import HI, MODEL, WEATHER
+from benchmarks.lib.live_server import HI, MODEL, WEATHER
+from nibble.engine.ipc.protocol import Load, Report
 
 TOOLS = [{"type": "function", "function": WEATHER}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}

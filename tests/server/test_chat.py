@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from tests.server.servers import HI, MODEL, WEATHER, frames
+from benchmarks.lib.live_server import HI, MODEL, WEATHER
+from tests.server.servers import frames
 
 TOOLS = [{"type": "function", "function": WEATHER}]
 

@@ -1,8 +1,9 @@
 import pytest
 
-from nibble.engine.protocol import Load, Report, TokenLogprobs
-from tests.server.servers import MODEL, frames, read_all, until
-from tests.tiny import EOS
+from benchmarks.lib.live_server import MODEL, until
+from benchmarks.lib.tiny import EOS
+from nibble.engine.ipc.protocol import Load, Report, TokenLogprobs
+from tests.server.servers import frames, read_all
 
 
 def test_a_completion_has_its_text_reason_and_usage(served):

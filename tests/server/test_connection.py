@@ -5,8 +5,9 @@ import socket
 
 import pytest
 
+from benchmarks.lib.live_server import until
 from nibble.server.config import MAX_HEAD_BYTES
-from tests.server.servers import read_all, until
+from tests.server.servers import read_all
 
 LINE = b"POST /v1/completions HTTP/1.1\r\n"
 
@@ -35,7 +36,7 @@ def test_the_limit_on_headers_is_each_requests_own_and_spares_the_body(served):
 
 
 def test_a_silent_connection_is_closed_but_not_one_that_waits_for_its_answer(serve, monkeypatch):
-    monkeypatch.setattr("nibble.server.listener._KEEP_ALIVE_SECONDS", 0.5)
+    monkeypatch.setattr("nibble.server.http.uvicorn_server._KEEP_ALIVE_SECONDS", 0.5)
     served = serve()
     served.engine.running.clear()
     waiting = served.send("/v1/completions", prompt="Hi")

@@ -9,7 +9,7 @@ import pytest
 from nibble.configs.presets import presets
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
-from nibble.server import flags
+from nibble.server.cli import flags
 from nibble.server.config import ServerConfig
 
 
@@ -206,7 +206,7 @@ def test_the_default_host_may_come_from_a_variable(monkeypatch):
 def test_help_imports_nothing_heavy():
     script = """
 import sys
-from nibble.server.cli import COMMANDS, main
+from nibble.server.cli.main import COMMANDS, main
 for command in [[], *([name] for name in COMMANDS)]:
     try:
         main([*command, "--help"])

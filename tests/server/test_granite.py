@@ -7,10 +7,10 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 
+from benchmarks.lib.live_server import MODEL, real_server
 from nibble.engine.config import EngineConfig
-from nibble.engine.models.loader import load_model
-from nibble.engine.parallel.group import Ranks
-from tests.server.servers import MODEL, real_server
+from nibble.engine.distributed.group import Ranks
+from nibble.engine.worker.startup.load_model import load_model
 
 pytestmark = pytest.mark.slow
 

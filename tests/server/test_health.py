@@ -11,9 +11,9 @@ import sys
 import pytest
 
 from nibble.engine.errors import EngineError
-from nibble.server import health
-from nibble.server.flags import parse
-from nibble.server.service import Service
+from nibble.server.cli import healthcheck
+from nibble.server.cli.flags import parse
+from nibble.server.serving.service import Service
 from tests.server.servers import stub_server
 
 WAIT = "print(flush=True); import sys; sys.stdin.read()"
@@ -29,7 +29,7 @@ def check(tmp_path):
         pipe = subprocess.PIPE
         with subprocess.Popen(command, cwd=tmp_path, stdin=pipe, stdout=pipe) as process:
             process.stdout.readline()
-            return health.main(process.pid)
+            return healthcheck.main(process.pid)
 
     return status
 

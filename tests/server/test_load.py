@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from nibble.engine.protocol import Load, Report
-from nibble.server.job import Waker
-from tests.server.servers import HI, WEATHER, frames, read_all, until
+from benchmarks.lib.live_server import HI, WEATHER, until
+from nibble.engine.ipc.protocol import Load, Report
+from nibble.server.serving.job import Waker
+from tests.server.servers import frames, read_all
 
 ROUTES = {
     "/v1/completions": {"prompt": "Hi"},
@@ -154,7 +155,7 @@ def test_grammars_that_are_slow_to_check_hold_up_no_other_request(served, monkey
         threads.append(threading.current_thread().name)
         go_on.wait()
 
-    monkeypatch.setattr("nibble.engine.text.grammar.check", slow_check)
+    monkeypatch.setattr("nibble.engine.grammar.compile.check", slow_check)
     with ThreadPoolExecutor(20) as pool:
         try:
             slow = [pool.submit(served.post, path, **ROUTES[path] | body) for _ in range(20)]

@@ -2,8 +2,9 @@ import anthropic
 import pytest
 from anthropic.types import Message
 
-from nibble.engine.protocol import Load, Report
-from tests.server.servers import AGENT_REPLY, HI, MODEL, WEATHER
+from benchmarks.lib.live_server import HI, MODEL, WEATHER
+from nibble.engine.ipc.protocol import Load, Report
+from tests.server.servers import AGENT_REPLY
 
 TOOLS = [{"name": "weather", "input_schema": WEATHER["parameters"]}]
 REQUEST = {"model": MODEL, "messages": HI, "max_tokens": 500}

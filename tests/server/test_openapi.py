@@ -5,8 +5,9 @@ import re
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 
-from tests.server.servers import AGENT_TEMPLATE, HI, real_server
-from tests.tiny import tiny_checkpoint
+from benchmarks.lib.live_server import HI, real_server
+from benchmarks.lib.tiny import tiny_checkpoint
+from tests.server.servers import AGENT_TEMPLATE
 
 pytestmark = pytest.mark.slow
 

@@ -8,9 +8,10 @@ import psutil
 import pytest
 from pydantic import BaseModel
 
-from nibble.server.cli import main
-from tests.server.servers import HI, MODEL, WEATHER, command, read_all, real_server, until
-from tests.tiny import oracle_logits, tiny_checkpoint
+from benchmarks.lib.live_server import HI, MODEL, WEATHER, command, real_server, until
+from benchmarks.lib.tiny import oracle_logits, tiny_checkpoint
+from nibble.server.cli.main import main
+from tests.server.servers import read_all
 
 # What is tested here is the server, and on the CPU that needs no kernels compiled.
 FLAGS = ["--device", "cpu", "--dtype", "float32", "--kv-cache-memory-bytes", "16M"]

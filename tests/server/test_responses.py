@@ -5,8 +5,8 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from nibble.engine.protocol import Load, Report
-from tests.server.servers import MODEL, WEATHER, until
+from benchmarks.lib.live_server import MODEL, WEATHER, until
+from nibble.engine.ipc.protocol import Load, Report
 
 TOOLS = [{"type": "function", **WEATHER, "strict": False}]
 

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from nibble.engine.protocol import Load, Report, ResetPrefixCache
+from benchmarks.lib.live_server import HI, MODEL, until
+from benchmarks.lib.tiny import CHAT_TEMPLATE
+from nibble.engine.ipc.protocol import Load, Report, ResetPrefixCache
 from nibble.server import version
-from tests.server.servers import HI, MODEL, until
-from tests.tiny import CHAT_TEMPLATE
 
 
 def test_every_served_name_has_a_card_and_answers(serve):

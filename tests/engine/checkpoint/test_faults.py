@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from nibble.engine.checkpoint.store import Store
+from nibble.engine.checkpoint.safetensors import Store
 from nibble.engine.errors import CheckpointError, ConfigError
 from tests.engine.checkpoint import writers
 from tests.engine.checkpoint.writers import (

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import filter_repo_objects
 
-from nibble.engine.checkpoint.config import read_config
+from nibble.engine.checkpoint.config_json import read_config
 from nibble.engine.checkpoint.hub import locate
 from nibble.engine.errors import CheckpointError
 

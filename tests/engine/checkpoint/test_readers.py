@@ -8,8 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nibble.engine.checkpoint import store, stored
-from nibble.kernels.quantize import GROUP_SIZES, quantize
+from nibble.engine.checkpoint import file_weights as stored
+from nibble.engine.checkpoint import safetensors
+from nibble.kernels.gemm.quantize import GROUP_SIZES, quantize
 from tests.engine.checkpoint import writers
 from tests.engine.checkpoint.writers import (
     DIALECTS,
@@ -84,7 +85,7 @@ def test_any_share_of_the_experts_has_its_exact_values(tmp_path, name, caplog):
 
 
 def test_reading_on_several_threads_fills_every_expert(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "_RUN_BYTES", 1)
+    monkeypatch.setattr(safetensors, "_RUN_BYTES", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     tensors, exact = expert_tensors(writers.nvfp4, COUNT, HIDDEN, WIDTH)
     check_any_share(open_folder(save(tmp_path, tensors)), exact)

@@ -10,8 +10,8 @@ from functools import partial
 import torch
 from safetensors.torch import save_file
 
-from nibble.engine.checkpoint.config import read_config
-from nibble.engine.checkpoint.source import open_weights
+from nibble.engine.checkpoint.config_json import read_config
+from nibble.engine.checkpoint.weights import open_weights
 from nibble.engine.config import EngineConfig
 from tests.support import DEVICE
 

@@ -9,9 +9,9 @@ import threading
 import pytest
 from aiohttp import web
 
+from benchmarks.lib.tiny import write_tokenizer
 from nibble.engine.errors import ConfigError
 from nibble.server.bench import command
-from tests.tiny import write_tokenizer
 
 
 class Mock:

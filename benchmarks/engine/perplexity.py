@@ -1,0 +1,61 @@
+"""What an FP8 KV cache costs: perplexity on a text, with the model's own cache and with FP8.
+
+    python -m benchmarks.engine.perplexity [TEXT_FILE] [--model MODEL] [--json FILE]
+
+By default the text is the Python language reference, as `help()` has it. It is cut into windows,
+each scored on its own. The standard error comes from the two runs' differences, token by token.
+"""
+
+import argparse
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+
+from benchmarks.lib.common import write_json
+from nibble.engine import LLM, SamplingParams
+
+
+def score(args: argparse.Namespace, cache: str) -> np.ndarray:
+    """The negative log likelihood of every token but each window's first."""
+    options = {"dtype": args.dtype, "kv_cache_dtype": cache, "max_model_len": args.window + 1}
+    text = args.text.read_text("utf-8-sig") if args.text else "\n".join(topics.values())
+    with LLM(args.model, **options) as llm:
+        ids = llm.get_tokenizer().encode(text)[: args.tokens]
+        windows = [ids[start : start + args.window] for start in range(0, len(ids), args.window)]
+        params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+        outputs = llm.generate([{"prompt_token_ids": window} for window in windows], params)
+    return -np.array(
+        [
+            entries[token].logprob
+            for window, output in zip(windows, outputs, strict=True)
+            for token, entries in zip(window[1:], output.prompt_logprobs[1:], strict=True)
+        ]
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("text", nargs="?", type=Path, metavar="TEXT_FILE")
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--tokens", type=int, default=8192, help="the most to take from the text")
+    parser.add_argument("--window", type=int, default=2048)
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    args = parser.parse_args()
+    auto, fp8 = score(args, "auto"), score(args, "fp8")
+    change = fp8 - auto
+    report = {
+        "tokens": len(auto),
+        "perplexity_auto": float(np.exp(auto.mean())),
+        "perplexity_fp8": float(np.exp(fp8.mean())),
+        "change_percent": float(100 * np.expm1(change.mean())),
+        "standard_error_percent": float(100 * change.std() / len(change) ** 0.5),
+    }
+    write_json(args.json, report)
+    for name, value in report.items():
+        print(f"{name:24} {value:.5g}")
+
+
+if __name__ == "__main__":
+    main()

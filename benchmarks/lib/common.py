@@ -1,0 +1,65 @@
+"""What the benchmarks share: the card's ceilings, recorded figures, and vLLM's surroundings."""
+
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from nibble.engine.launcher.bytecode import keep_bytecode
+
+Row = dict[str, Any]
+
+RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
+
+
+def ceilings() -> tuple[float, float]:
+    """Measured bytes read per second, and bf16 FLOP per second."""
+    import torch
+
+    from nibble.kernels.runtime.timing import time_graph
+
+    data = torch.randn(1 << 29, device="cuda")
+    a, b = torch.randn(2, 8192, 8192, device="cuda").bfloat16()
+    read = min(time_graph([data.sum] * 4), time_graph([lambda: torch.dot(*data.view(2, -1))] * 4))
+    return data.nbytes / read * 1e6, 2 * 8192**3 / time_graph([lambda: a @ b.T] * 4) * 1e6
+
+
+def describe_device(bandwidth: float, rate: float) -> str:
+    import torch
+
+    return (
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}: "
+        f"reads {bandwidth / 1e12:.2f} TB/s, bf16 {rate / 1e12:.0f} TFLOP/s"
+    )
+
+
+def prepare_vllm() -> bool:
+    """Whether vLLM is there. If so, it is kept on this host and off the network."""
+    if importlib.util.find_spec("vllm") is None:
+        return False
+    os.environ.update(
+        VLLM_NO_USAGE_STATS="1",
+        DO_NOT_TRACK="1",
+        HF_HUB_OFFLINE="1",
+        VLLM_HOST_IP="127.0.0.1",
+        GLOO_SOCKET_IFNAME="lo",
+        NCCL_SOCKET_IFNAME="lo",
+    )
+    if importlib.util.find_spec("flashinfer") is None:
+        os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+    return True
+
+
+def share_bytecode() -> None:
+    """The peer's processes get the cache that Nibble's own have, and start sooner for it."""
+    keep_bytecode()
+    if sys.pycache_prefix and not sys.dont_write_bytecode:
+        os.environ["PYTHONPYCACHEPREFIX"] = sys.pycache_prefix
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def write_json(path: Path | None, document: Row) -> None:
+    if path:
+        path.write_text(json.dumps(document, indent=1) + "\n")

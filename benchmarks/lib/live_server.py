@@ -1,0 +1,123 @@
+"""Starts `nibble serve` on a free loopback port, and calls it."""
+
+import contextlib
+import json
+import re
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import anthropic
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+MODEL = "tiny"
+HI = [{"role": "user", "content": "Hi"}]
+WEATHER = {
+    "name": "weather",
+    "description": "The weather in a city",
+    "parameters": {
+        "type": "object",
+        "properties": {"city": {"enum": ["Oslo", "Rome"]}},
+        "required": ["city"],
+        "additionalProperties": False,
+    },
+}
+
+
+def until(condition: Callable[[], Any], seconds: float = 60) -> Any:
+    """Wait for something that another thread or process brings about, and return it."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result
+
+
+class Served:
+    def __init__(self, port: int) -> None:
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+        # Building the default TLS context takes longer than most tests do.
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, verify=False)
+
+    def post(self, path: str, **body: Any) -> httpx.Response:
+        return self.http.post(path, content=json.dumps(body))
+
+    def complete(self, prompt: Any = "Hi", **body: Any) -> httpx.Response:
+        return self.post("/v1/completions", prompt=prompt, **body)
+
+    def chat(self, messages: Any = HI, **body: Any) -> httpx.Response:
+        return self.post("/v1/chat/completions", messages=messages, **body)
+
+    def openai(self, key: str = "none") -> openai.OpenAI:
+        direct = openai.DefaultHttpxClient(trust_env=False, verify=False)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=direct
+        )
+
+    def anthropic(self, key: str = "none") -> anthropic.Anthropic:
+        direct = anthropic.DefaultHttpxClient(trust_env=False, verify=False)
+        return anthropic.Anthropic(
+            base_url=self.url, api_key=key, max_retries=0, http_client=direct
+        )
+
+    def metric(self, name: str, **labels: str) -> float:
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        (value,) = [
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
+        ]
+        return value
+
+    def send(self, path: str, **body: Any) -> socket.socket:
+        """A socket on which a request has been sent, and nothing read."""
+        content = json.dumps(body).encode()
+        return self.send_bytes(path, len(content), content)
+
+    def send_bytes(self, path: str, length: int, content: bytes) -> socket.socket:
+        sock = socket.socket()
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        sock.settimeout(60)
+        sock.connect(("127.0.0.1", self.port))
+        head = f"POST {path} HTTP/1.1\r\nhost: x\r\nconnection: close\r\ncontent-length: {length}"
+        sock.sendall(head.encode() + b"\r\n\r\n" + content)
+        return sock
+
+
+@contextlib.contextmanager
+def command(log: Path, *arguments: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """`nibble serve` as a process that writes to the file `log`."""
+    with log.open("w") as output:
+        argv = [sys.executable, "-m", "nibble.server", *map(str, arguments)]
+        process = subprocess.Popen(argv, stdout=output, stderr=output)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        try:
+            process.wait(60)
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def real_server(log: Path, model: str | Path, *flags: Any) -> Iterator[Served]:
+    """Also has .process, and .ranks as psutil's processes."""
+    with command(log, model, "--port", 0, "--served-model-name", MODEL, *flags) as process:
+
+        def address() -> re.Match[str] | None:
+            assert process.poll() is None, log.read_text()
+            return re.search(r"Serving .* at http://127.0.0.1:(\d+)", log.read_text())
+
+        served = Served(int(until(address, seconds=500)[1]))
+        served.process, served.ranks = process, psutil.Process(process.pid).children()
+        with served.http:
+            yield served

@@ -1,0 +1,1 @@
+"""Benchmarks and soak tests of `nibble serve`, over HTTP."""

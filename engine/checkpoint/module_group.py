@@ -1,0 +1,101 @@
+"""What every reader works on: matrices that are stored alike, and the spans that cover a slice."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nibble.engine.checkpoint.recipe import WHOLE_ROW, Recipe, Spec
+from nibble.engine.checkpoint.safetensors import ALL, FLOATS, Entry, Module, Store, read
+from nibble.engine.errors import CheckpointError
+
+SCALAR = ((), (1,), (1, 1))
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Matrices [n, k] whose tensors agree in dtype and shape. Checks look at the first alone."""
+
+    modules: Sequence[Module]
+    n: int
+    k: int
+    store: Store
+    recipe: Recipe
+    device: torch.device
+
+    @property
+    def tensors(self) -> dict[str, Entry]:
+        return self.modules[0].tensors
+
+    def entry(self, *names: str) -> Entry:
+        """The tensor that has one of these names."""
+        return self.tensors[self.key(*names)]
+
+    def key(self, *names: str) -> str:
+        if found := [name for name in names if name in self.tensors]:
+            return found[0]
+        raise self.missing(names[0])
+
+    def missing(self, name: str) -> CheckpointError:
+        """Spells it as its neighbours are spelled: `up_proj.scales`, or `gate_up_proj_scales`."""
+        stems = (
+            e.name.removesuffix(key) for key, e in self.tensors.items() if e.name.endswith(key)
+        )
+        stem = next(stems, f"{self.modules[0].name}.")
+        return self.store.missing((stem + name).removesuffix("_weight"))
+
+    def read(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        return read([module.tensors[name] for module in self.modules], rows, columns)
+
+    def upload(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        """As `read`, for large tensors: straight to the device."""
+        return read([module.tensors[name] for module in self.modules], rows, columns, self.device)
+
+    def checked(
+        self, name: str, values: Tensor, faulty: Callable[[Tensor], bool], what: str
+    ) -> Tensor:
+        """One test of the whole stack; the culprit is looked for only if that fails."""
+        if values.numel() and faulty(values):
+            culprit = next(m for m, part in zip(self.modules, values, strict=True) if faulty(part))
+            raise culprit.tensors[name].fault(f"holds {what}; the checkpoint is damaged")
+        return values
+
+    def scales(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        return self.checked(name, self.read(name, rows, columns), not_finite, "a NaN or infinity")
+
+    def scalars(self, name: str) -> Tensor:
+        self.entry(name).expect(FLOATS, *SCALAR)
+        return self.scales(name).float().flatten()
+
+
+def not_finite(values: Tensor) -> bool:
+    return not all(bound.isfinite() for bound in values.aminmax())
+
+
+def window(columns: slice, group_size: int, k: int) -> slice:
+    """The whole words and groups around some columns."""
+    unit = math.lcm(8, group_size) if 0 < group_size < k else 8
+    return slice(columns.start // unit * unit, min(k, -(-columns.stop // unit) * unit))
+
+
+def count_units(size: int, unit: int) -> int:
+    """How many units cover `size`."""
+    return -(-size // unit) if unit > 0 else 1
+
+
+def units_of(span: slice, unit: int) -> slice:
+    """The units that cover a span."""
+    return slice(span.start // unit, count_units(span.stop, unit)) if unit > 0 else ALL
+
+
+def scale_shapes(stack: Stack, spec: Spec) -> tuple[tuple[int, ...], ...]:
+    if spec.group_size == 0:
+        return SCALAR
+    shape = count_units(stack.n, spec.block_rows), count_units(stack.k, spec.group_size)
+    return (shape, shape[:1]) if spec.group_size == WHOLE_ROW else (shape,)
+
+
+def row_group_size(stack: Stack, spec: Spec) -> int:
+    return spec.group_size if spec.group_size > 0 else stack.k

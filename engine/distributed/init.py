@@ -1,0 +1,133 @@
+"""Gives a rank its device, its share of the cores and its process group."""
+
+import dataclasses
+import logging
+import os
+import socket
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from nibble.engine.config import EngineConfig
+from nibble.engine.distributed.control import Control
+from nibble.engine.distributed.cores import usable_cores
+from nibble.engine.distributed.group import Group, Ranks
+from nibble.engine.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+# The supervisor catches hangs. To torch, a neighbour's long load would look like one.
+_NO_TIMEOUT = timedelta(days=7)
+_NCCL_DEFAULTS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # its abort would hide the rank that failed first
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # polls the store, and floods the log when rank 0 ends
+    "NCCL_RUNTIME_CONNECT": "0",  # take buffers now: before the cache is sized, not in a capture
+    "NCCL_RAS_ENABLE": "0",  # listens on a fixed port
+}
+
+
+def set_up_rank(
+    config: EngineConfig, control: Control, address: str, first_address: str
+) -> tuple[EngineConfig, Ranks, torch.device]:
+    """The config comes back with what the rank's situation forces."""
+    num_gpus = torch.cuda.device_count() if _wants_gpu(config) else 0
+    device = choose_device(config, control.rank, num_gpus)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    hostnames, kinds = zip(*control.exchange([socket.gethostname(), device.type]), strict=True)
+    if len(set(kinds)) > 1:
+        raise ConfigError(
+            f"rank {kinds.index('cuda')} has a GPU and rank {kinds.index('cpu')} has none; "
+            "give every host GPUs, or pass --device cpu"
+        )
+    if not os.environ.get("OMP_NUM_THREADS"):
+        cores = min(torch.get_num_threads(), usable_cores())
+        torch.set_num_threads(max(1, cores // hostnames.count(socket.gethostname())))
+    if control.size == 1:
+        return config, Ranks(), device
+
+    backend = "nccl" if num_gpus and config.distributed_backend != "gloo" else "gloo"
+    with control.busy():
+        group = connect(control, backend, device, address, first_address)
+    logger.info("%d ranks on %s, joined by %s", control.size, device.type, backend)
+    if num_gpus and not group.capturable:
+        if control.rank == 0:
+            local = len(config.ranks_of(0))
+            sharing = f"{local} ranks share {num_gpus} GPU(s). " if local > num_gpus else ""
+            logger.warning("%sgloo goes through host memory, without CUDA graphs: slow", sharing)
+        config = dataclasses.replace(config, enforce_eager=True)
+    return config, Ranks(group, group), device
+
+
+def _wants_gpu(config: EngineConfig) -> bool:
+    return config.device != "cpu" and torch.cuda.is_available()
+
+
+def choose_device(config: EngineConfig, rank: int, num_gpus: int) -> torch.device:
+    local = config.ranks_of(config.node_rank)
+    if num_gpus == 0:
+        if config.device == "cuda" or config.distributed_backend == "nccl":
+            option = "--device cuda" if config.device == "cuda" else "--distributed-backend nccl"
+            raise ConfigError(
+                f"{option} needs a GPU, and torch {torch.__version__} finds none; check the "
+                "driver and CUDA_VISIBLE_DEVICES, or leave the option out to run on the CPU"
+            )
+        return torch.device("cpu")
+    if len(local) > num_gpus and config.distributed_backend != "gloo":
+        raise ConfigError(
+            f"--tensor-parallel-size {config.tensor_parallel_size} needs {len(local)} GPUs on this "
+            f"host, which has {num_gpus}; lower it, add hosts with --nnodes, or let ranks share a "
+            "GPU, slowly, with --distributed-backend gloo"
+        )
+    return torch.device("cuda", local.index(rank) % num_gpus)
+
+
+def connect(
+    control: Control, backend: str, device: torch.device, address: str, first_address: str
+) -> Group:
+    # Left alone, both libraries listen on an outside interface, even for one host.
+    if interface := _interface_of(address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    for name, value in _NCCL_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    dist.init_process_group(
+        backend,
+        store=_open_store(control, first_address),
+        rank=control.rank,
+        world_size=control.size,
+        timeout=_NO_TIMEOUT,
+        device_id=device if backend == "nccl" else None,  # connects now instead of at first use
+    )
+    group = Group(control.rank, control.size, dist.group.WORLD, capturable=backend == "nccl")
+    # A collective's first use must not fall inside a graph's capture.
+    ones = torch.ones(1, 1, device=device)
+    group.gather(group.sum(ones), [1] * control.size).cpu()
+    return group
+
+
+def _open_store(control: Control, first_address: str) -> dist.Store:
+    if control.rank:
+        return dist.TCPStore(first_address, control.receive(), timeout=_NO_TIMEOUT)
+    # The store's own socket would listen on every interface.
+    family = socket.AF_INET6 if ":" in first_address else socket.AF_INET
+    listener = socket.create_server((first_address, 0), family=family)
+    port = listener.getsockname()[1]
+    control.broadcast(port)
+    return dist.TCPStore(
+        first_address,
+        port,
+        is_master=True,
+        timeout=_NO_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def _interface_of(address: str) -> str | None:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == address for entry in entries):
+            return name
+    return None

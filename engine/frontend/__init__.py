@@ -1,0 +1,1 @@
+"""The caller's process: `LLM`, the engine's client, and input and output processing. No torch."""

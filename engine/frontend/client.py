@@ -1,0 +1,272 @@
+"""The one path to the engine, for `LLM` and the server: text and options in, deltas out.
+
+    client = Client(config)
+    prompt = client.render_chat(messages)
+    prepared = client.prepare(prompt, client.params(max_tokens=64), add_special_tokens=False)
+    generation = client.submit(prepared, on_delta)
+
+Every method may be called from any thread. `encode`, `render_chat` and `prepare` take time in
+proportion to their input, so an event loop calls them in a thread.
+"""
+
+import contextlib
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from nibble.engine.config import EngineConfig
+from nibble.engine.errors import EngineError, NibbleError, RequestError
+from nibble.engine.frontend.input_processor import Prepared, Preparer
+from nibble.engine.frontend.output_processor import Choice, Generation, OnDelta
+from nibble.engine.frontend.text.model_files import load_text
+from nibble.engine.frontend.text.tokenizer import vocabulary_of
+from nibble.engine.ipc.protocol import (
+    Abort,
+    Grammar,
+    Load,
+    Report,
+    Request,
+    ResetPrefixCache,
+    Submit,
+)
+from nibble.engine.launcher.process import EngineProcess
+from nibble.engine.outputs import Delta
+from nibble.engine.params import SamplingParams, refuse
+
+logger = logging.getLogger(__name__)
+
+
+class Client:
+    """Starts the engine and returns once it serves, or raises a NibbleError with nothing left.
+
+    ready       protocol.Ready
+    tokenizer   None with skip_tokenizer_init
+    template    the ChatTemplate; None with skip_tokenizer_init
+    model_type  as in config.json
+    defaults    the SamplingParams fields that generation_config.json sets
+    load        the engine's latest protocol.Load
+    failure     the EngineError that stopped the engine, or None
+    on_step     set it to be called, in the reader's thread, after each step's deltas and after a
+                failure: the place to wake an event loop once for all streams
+    """
+
+    def __init__(self, config: EngineConfig, engine: EngineProcess | None = None) -> None:
+        self.config = config
+        self._engine = engine or EngineProcess(config)
+        try:
+            text = load_text(config)  # while the engine loads its weights
+            self.ready = self._engine.wait_ready()
+        except BaseException:
+            self._engine.close()
+            raise
+        self.tokenizer, self.template = text.tokenizer, text.template
+        self.model_type, self.defaults = text.model_type, text.defaults
+        self.load = Load()
+        self.failure: EngineError | None = None
+        self.on_step: Callable[[], object] | None = None
+        self._preparer = Preparer(config, self.ready, text.tokenizer, text.eos_token_ids)
+        self._ids = itertools.count()
+        self._choices: dict[int, Choice] = {}  # the open ones, by request id
+        self._lock = threading.Lock()  # no choice is added once the open ones have been failed
+        self._stopped: EngineError | None = None
+        self._vocabulary_lock, self._vocabulary_shared = threading.Lock(), False
+        self._reader = threading.Thread(target=self._read, name="nibble-reader", daemon=True)
+        self._reader.start()
+
+    @property
+    def num_open(self) -> int:
+        """Choices submitted and not yet ended."""
+        return len(self._choices)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._preparer.need_tokenizer().encode(text, add_special_tokens)
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        checked = self._preparer.check_ids("tokens", token_ids)
+        return self._preparer.need_tokenizer().decode(checked, skip_special_tokens)
+
+    def render_chat(
+        self,
+        messages: Sequence[dict[str, Any]],
+        *,
+        tools: Sequence[dict[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template: str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> str:
+        """Messages and tools as OpenAI's JSON has them. The result holds its own special tokens,
+        so it is prepared with add_special_tokens=False."""
+        if self.template is None:
+            raise RequestError("chat needs a tokenizer: drop skip_tokenizer_init", "messages")
+        return self.template.render(
+            messages,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            source=chat_template,
+            variables=chat_template_kwargs,
+        )
+
+    def params(self, **fields: Any) -> SamplingParams:
+        """An API request's fields over the model's defaults. None stands for "not given", and
+        without max_tokens the output may fill the context."""
+        given = {name: value for name, value in fields.items() if value is not None}
+        params = SamplingParams(**{"max_tokens": None, **self.defaults, **given})
+        context = self.ready.max_model_len
+        for name in ("max_tokens", "min_tokens"):
+            if given.get(name, 0) > context:
+                raise refuse(name, f"at most the maximum context length ({context})", given[name])
+        return params
+
+    def prepare(
+        self,
+        prompt: str | Sequence[int],
+        params: SamplingParams,
+        *,
+        add_special_tokens: bool = True,
+        grammar: Grammar | None = None,  # in place of params.structured_outputs
+        keep_token_ids: Collection[int] = (),  # special tokens that stay in the text, for a parser
+        cache_salt: str | None = None,
+        priority: int = 0,
+    ) -> Prepared:
+        """Tokenize and check a request; nothing runs yet. Raises RequestError."""
+        prepared = self._preparer.prepare(
+            prompt, params, add_special_tokens, grammar, keep_token_ids, cache_salt, priority
+        )
+        if prepared.choices[0].grammar:
+            self._share_vocabulary()
+        return prepared
+
+    def submit(self, prepared: Prepared, on_delta: OnDelta) -> Generation:
+        """Start a request. `on_delta` runs in the reader's thread and must not block. Raises
+        EngineError if the engine has stopped."""
+        return self.submit_all([(prepared, on_delta)])[0]
+
+    def submit_all(self, batch: Sequence[tuple[Prepared, OnDelta]]) -> list[Generation]:
+        """Start several requests in one message, so that they share their first step."""
+        generations, requests, choices = [], [], {}
+        for prepared, on_delta in batch:
+            generation = Generation(prepared, on_delta, [next(self._ids) for _ in prepared.choices])
+            generations.append(generation)
+            for index, request_id in enumerate(generation.request_ids):
+                choices[request_id] = Choice(generation, index, self.tokenizer)
+                requests.append(
+                    Request(
+                        request_id,
+                        prepared.prompt_token_ids,
+                        prepared.choices[index],
+                        prepared.cache_salt,
+                        prepared.priority,
+                    )
+                )
+        with self._lock:
+            if self._stopped:
+                raise EngineError(str(self._stopped))
+            self._choices.update(choices)
+        try:
+            self._send(Submit(requests))
+        except BaseException:
+            self.abort(*generations)
+            raise
+        return generations
+
+    def abort(self, *generations: Generation) -> None:
+        """End requests and free their cache. Safe at any time, and more than once. A delta that
+        is being delivered may still arrive; no last one is sent."""
+        ids = [request_id for generation in generations for request_id in generation.request_ids]
+        if ids := [request_id for request_id in ids if self._choices.pop(request_id, None)]:
+            self._send(Abort(ids))
+
+    def reset_prefix_cache(self) -> None:
+        self._send(ResetPrefixCache())
+
+    def close(self) -> None:
+        """Stop the engine. Requests still open get an error."""
+        self._engine.close()
+        if threading.current_thread() is not self._reader:
+            self._reader.join()
+
+    def _share_vocabulary(self) -> None:
+        """The engine has no tokenizer, and grammars need to know how tokens are spelt."""
+        with self._vocabulary_lock:
+            if not self._vocabulary_shared:
+                tokenizer = self._preparer.need_tokenizer("structured_outputs")
+                self._send(vocabulary_of(tokenizer, self.ready.vocab_size))
+                self._vocabulary_shared = True
+
+    def _send(self, message: object) -> None:
+        # The reader learns why the engine has gone, and tells every open request.
+        with contextlib.suppress(EngineError, EOFError, OSError):
+            self._engine.send(message)
+
+    def _read(self) -> None:
+        try:
+            while True:
+                self._collect(self._engine.receive())
+                self._end_step()
+        except EOFError:
+            error = EngineError("the engine has been shut down")
+        except EngineError as failure:
+            error = self.failure = failure
+        except Exception as bug:
+            logger.exception("Reading the engine's reports failed")
+            error = self.failure = EngineError(f"reading the engine's reports failed: {bug!r}")
+        with self._lock:
+            self._stopped = error
+        for choice in self._choices.copy().values():
+            self._fail(choice, error)
+        self._end_step()
+
+    def _collect(self, report: Report) -> None:
+        self.load = report.load
+        choices, finished, logprobs = self._choices, report.finished, report.logprobs
+        for request_id, num_cached in report.started.items():
+            if choice := choices.get(request_id):
+                choice.generation.start(num_cached, time.monotonic())
+        for request_id, entries in report.prompt_logprobs.items():
+            if choice := choices.get(request_id):
+                choice.score_prompt(entries)
+
+        stopped = []  # by a stop string, of which the engine knows nothing
+        for request_id, tokens in (dict.fromkeys(finished, ()) | report.tokens).items():
+            if (choice := choices.get(request_id)) is None:
+                continue
+            try:
+                delta = choice.advance(tokens, logprobs.get(request_id), finished.get(request_id))
+                if delta.finish_reason:
+                    choices.pop(request_id, None)
+                    if request_id not in finished:
+                        stopped.append(request_id)
+                choice.generation.on_delta(delta)
+            except Exception as bug:  # one request's trouble must not reach the others
+                logger.exception("A request's output could not be delivered")
+                self._fail(choice, NibbleError(f"the output could not be delivered: {bug!r}"))
+        if stopped:
+            self._send(Abort(stopped))
+
+        for request_id, reason in report.errors.items():
+            if choice := choices.get(request_id):
+                self._fail(choice, choice.generation.blame(reason))
+
+    def _fail(self, choice: Choice, error: NibbleError) -> None:
+        generation = choice.generation
+        if generation.error:
+            return
+        generation.error = error
+        self.abort(generation)
+        delta = Delta(choice.index, "", [], choice.num_tokens, finish_reason="error", error=error)
+        try:
+            generation.on_delta(delta)
+        except Exception:
+            logger.exception("A request's error could not be delivered")
+
+    def _end_step(self) -> None:
+        try:
+            if self.on_step:
+                self.on_step()
+        except Exception:
+            logger.exception("The end of a step could not be announced")

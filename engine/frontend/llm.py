@@ -1,0 +1,300 @@
+"""The offline interface, called as vLLM's is."""
+
+import copy
+import dataclasses
+import itertools
+import os
+import queue
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn, NotRequired, TypedDict
+
+from tqdm.auto import tqdm
+
+from nibble.engine import log
+from nibble.engine.errors import ConfigError, RequestError
+from nibble.engine.frontend.client import Client
+from nibble.engine.frontend.input_processor import Prepared
+from nibble.engine.frontend.llm_args import engine_config
+from nibble.engine.frontend.output_processor import Generation
+from nibble.engine.frontend.text.chat_template import Json, read_template
+from nibble.engine.outputs import CompletionOutput, Delta, RequestMetrics, RequestOutput
+from nibble.engine.params import SamplingParams, refuse
+
+Progress = bool | Callable[..., tqdm]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    cache_salt: NotRequired[str]
+
+
+Prompt = str | list[int] | TextPrompt | TokensPrompt
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tokenizing:
+    add_special_tokens: bool
+    keep: int | None  # in place of truncate_prompt_tokens
+
+
+class LLM:
+    """A model and its engine. The keywords are the fields of EngineConfig.
+
+    The engine runs in processes of its own, which end with `close()`, with this object or with
+    the script.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        log.configure()
+        self._client = Client(engine_config(model, options))
+        self._close = weakref.finalize(self, self._client.close)
+        self._request_ids = itertools.count()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: Progress = True,
+        lora_request: None = None,
+        priority: Sequence[int] | None = None,
+        tokenization_kwargs: Json | None = None,
+    ) -> list[RequestOutput]:
+        """One output for each prompt, in their order. If any is bad, none is run."""
+        single = isinstance(prompts, str | dict)
+        batch: list[Any] = [prompts] if single else list(prompts)
+        if batch and hasattr(batch[0], "__index__") and not hasattr(batch[0], "__len__"):
+            batch = [batch]
+        tokenizing = _tokenizing(tokenization_kwargs, add_special_tokens=True)
+        return self._run(batch, sampling_params, use_tqdm, lora_request, priority, tokenizing)
+
+    def chat(
+        self,
+        messages: Sequence[Json] | Sequence[Sequence[Json]],
+        sampling_params: Params = None,
+        use_tqdm: Progress = True,
+        lora_request: None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",  # content is always text here
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Json] | None = None,
+        chat_template_kwargs: Json | None = None,
+        tokenization_kwargs: Json | None = None,
+    ) -> list[RequestOutput]:
+        """As `generate`, for one conversation or a list of them."""
+        chats: Any = messages if all(isinstance(m, list | tuple) for m in messages) else [messages]
+        render = partial(
+            self._client.render_chat,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template=chat_template and read_template(chat_template),
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        prompts = [render(chat) for chat in chats]
+        tokenizing = _tokenizing(tokenization_kwargs, add_special_tokens=False)
+        return self._run(prompts, sampling_params, use_tqdm, lora_request, None, tokenizing)
+
+    @property
+    def llm_engine(self) -> NoReturn:
+        raise AttributeError(
+            "Nibble's LLM has no llm_engine: use generate() or chat() to run requests, "
+            "get_tokenizer() for the tokenizer, and transformers.AutoConfig for the model's config"
+        )
+
+    def get_tokenizer(self) -> Any:
+        """transformers' tokenizer."""
+        if self._client.tokenizer is None:
+            raise ConfigError("with skip_tokenizer_init there is no tokenizer")
+        return self._client.tokenizer.hf
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Those of generation_config.json, which a call without parameters uses."""
+        return SamplingParams(**self._client.defaults)
+
+    def reset_prefix_cache(self) -> bool:
+        self._client.reset_prefix_cache()
+        return True
+
+    def close(self) -> None:
+        """Stop the engine and free its memory."""
+        self._close()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(
+        self,
+        prompts: list[Any],
+        params: Params,
+        use_tqdm: Progress,
+        lora_request: None,
+        priority: Sequence[int] | None,
+        tokenizing: _Tokenizing,
+    ) -> list[RequestOutput]:
+        if lora_request is not None:
+            raise RequestError("Nibble has no LoRA: merge the adapter first", "lora_request")
+        if params is None:
+            params = self.get_default_sampling_params()
+        rows = zip(
+            prompts,
+            _one_each("sampling_params", params, len(prompts)),
+            _one_each("priority", priority or 0, len(prompts)),
+            strict=True,
+        )
+        batch = []
+        for number, row in enumerate(rows):
+            try:
+                batch.append(self._prepare(*row, tokenizing))
+            except RequestError as error:
+                where = f"prompt {number}: " if len(prompts) > 1 else ""
+                raise RequestError(f"{where}{error}", error.param) from None
+        return self._complete(batch, use_tqdm) if batch else []
+
+    def _prepare(
+        self, prompt: Any, params: SamplingParams, priority: int, tokenizing: _Tokenizing
+    ) -> Prepared:
+        if not isinstance(params, SamplingParams):
+            raise refuse("sampling_params", "nibble.engine's SamplingParams", params)
+        if tokenizing.keep is not None:
+            params = copy.copy(params)
+            params.truncate_prompt_tokens = tokenizing.keep
+        given: Any = prompt if isinstance(prompt, dict) else {"prompt": prompt}
+        known = ("prompt_token_ids", "prompt", "cache_salt")
+        if unknown := [key for key, value in given.items() if key not in known and value]:
+            raise refuse("prompt", "text or token ids alone", unknown[0])
+        prepared = self._client.prepare(
+            given.get("prompt_token_ids", given.get("prompt")),
+            params,
+            add_special_tokens=tokenizing.add_special_tokens,
+            cache_salt=given.get("cache_salt"),
+            priority=priority,
+        )
+        text = given.get("prompt")
+        return dataclasses.replace(prepared, prompt=text) if isinstance(text, str) else prepared
+
+    def _complete(self, batch: list[Prepared], use_tqdm: Progress) -> list[RequestOutput]:
+        ended: queue.SimpleQueue[_Collector] = queue.SimpleQueue()
+        collectors = [_Collector(prepared, ended.put) for prepared in batch]
+        make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
+        generations: list[Generation] = []
+        with make_bar(total=len(batch), desc="Processed prompts", dynamic_ncols=True) as bar:
+            try:
+                generations = self._client.submit_all(list(zip(batch, collectors, strict=True)))
+                _wait(ended, len(batch), bar)
+            finally:  # after an error or Ctrl-C, the next call finds the engine idle
+                self._client.abort(*generations)
+        return [
+            collector.output(str(next(self._request_ids)), generation)
+            for collector, generation in zip(collectors, generations, strict=True)
+        ]
+
+
+class _Collector:
+    """Keeps one prompt's deltas, and hands itself to `on_end` after the last."""
+
+    def __init__(self, prepared: Prepared, on_end: Callable[["_Collector"], None]) -> None:
+        self.deltas: list[list[Delta]] = [[] for _ in prepared.choices]
+        self.error: Exception | None = None
+        self._num_open = len(prepared.choices)
+        self._on_end = on_end
+        self._arrival_time = time.time()
+        self._first_at = self._last_at = 0.0
+
+    def __call__(self, delta: Delta) -> None:
+        self.deltas[delta.index].append(delta)
+        self._first_at = self._first_at or time.monotonic()
+        if delta.finish_reason:
+            self._last_at = time.monotonic()
+            self._num_open -= 1
+            self.error = delta.error
+            if self.error or not self._num_open:
+                self._on_end(self)
+
+    def output(self, request_id: str, generation: Generation) -> RequestOutput:
+        return RequestOutput(
+            request_id=request_id,
+            prompt=generation.prepared.prompt,
+            prompt_token_ids=generation.prepared.prompt_token_ids,
+            prompt_logprobs=generation.prompt_logprobs,
+            outputs=[_joined(deltas) for deltas in self.deltas],
+            finished=True,
+            num_cached_tokens=generation.num_cached_tokens,
+            metrics=RequestMetrics(
+                num_generation_tokens=sum(deltas[-1].num_tokens for deltas in self.deltas),
+                arrival_time=self._arrival_time,
+                queued_ts=generation.submitted_at,
+                scheduled_ts=generation.started_at or self._first_at,
+                first_token_ts=self._first_at,
+                last_token_ts=self._last_at,
+                first_token_latency=self._first_at - generation.submitted_at,
+            ),
+        )
+
+
+def _tokenizing(options: Json | None, add_special_tokens: bool) -> _Tokenizing:
+    name = "tokenization_kwargs"
+    if not isinstance(options, dict | None):
+        raise refuse(name, "a dict", options)
+    rest = dict(options or {})
+    add_special_tokens = bool(rest.pop("add_special_tokens", add_special_tokens))
+    keep, longest = rest.pop("truncate_prompt_tokens", None), rest.pop("max_length", None)
+    if rest.pop("truncation", None) not in (None, False, "do_not_truncate"):
+        keep = -1 if longest is None else longest
+    elif longest is not None:
+        raise RequestError(f"{name} has max_length: add truncation=True, or leave it out", name)
+    if unknown := [key for key, value in rest.items() if value]:
+        raise RequestError(
+            f"{name} has no {unknown[0]}: tokenize with get_tokenizer(), and pass the ids", name
+        )
+    return _Tokenizing(add_special_tokens, keep)
+
+
+def _wait(ended: "queue.SimpleQueue[_Collector]", count: int, bar: tqdm) -> None:
+    num_tokens = 0
+    while count:
+        try:
+            collector = ended.get(timeout=0.2)  # an endless wait can sleep through Ctrl-C
+        except queue.Empty:
+            continue
+        count -= 1
+        if collector.error:
+            raise collector.error
+        num_tokens += sum(deltas[-1].num_tokens for deltas in collector.deltas)
+        if elapsed := bar.format_dict["elapsed"]:
+            bar.set_postfix_str(f"output: {num_tokens / elapsed:,.0f} tokens/s", refresh=False)
+        bar.update()
+
+
+def _joined(deltas: list[Delta]) -> CompletionOutput:
+    last = deltas[-1]
+    text = "".join(delta.text for delta in deltas)
+    ids = [token for delta in deltas for token in delta.token_ids]
+    logprobs = total = None
+    if last.logprobs is not None:
+        logprobs = [entry for delta in deltas for entry in delta.logprobs or ()]
+        total = sum(entry[token].logprob for entry, token in zip(logprobs, ids, strict=True))
+    return CompletionOutput(
+        last.index, text, ids, total, logprobs, last.finish_reason, last.stop_reason
+    )
+
+
+def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise RequestError(f"{name} has {len(value)} entries for {count} prompts", name)
+    return value

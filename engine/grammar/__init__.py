@@ -1,0 +1,1 @@
+"""Structured output: compiling grammars, and matching tokens against them. No torch."""

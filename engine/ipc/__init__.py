@@ -1,0 +1,1 @@
+"""Messages between Nibble's processes, and the channels that carry them. No torch."""

@@ -1,0 +1,123 @@
+"""Messages over a stream socket. Sending never blocks, so two ends cannot wait for each other."""
+
+import contextlib
+import select
+import socket
+import struct
+import threading
+import time
+from collections import deque
+from typing import Any
+
+from nibble.engine.ipc import codec
+
+_HEADER = struct.Struct("!Q")
+_READ_BYTES = 1 << 16
+_FLUSH_SECONDS = 1.0
+
+
+class Channel:
+    """Any number of threads may send, and one may receive."""
+
+    def __init__(self, sock: socket.socket, max_message_bytes: int | None = None) -> None:
+        sock.setblocking(True)
+        self.socket = sock
+        self._max_message_bytes = max_message_bytes
+        self._readable = select.poll()
+        self._readable.register(sock, select.POLLIN)
+        self._received = bytearray()
+        self._ended = False
+        self._lock = threading.Lock()
+        self._backlog: deque[memoryview] = deque()
+        self._writer: threading.Thread | None = None  # runs only while there is a backlog
+
+    @classmethod
+    def pair(cls) -> tuple["Channel", "Channel"]:
+        one, other = socket.socketpair()
+        return cls(one), cls(other)
+
+    @classmethod
+    def inherit(cls, descriptor: int) -> "Channel":
+        """The end that a parent process passed down. Our own children do not get it."""
+        sock = socket.socket(fileno=descriptor)
+        sock.set_inheritable(False)
+        return cls(sock)
+
+    def send(self, message: Any) -> None:
+        """What the peer has no room for yet is kept. If it has gone, `receive` says so."""
+        self.send_encoded(codec.encode(message))
+
+    def send_encoded(self, data: bytes) -> None:
+        frame = memoryview(_HEADER.pack(len(data)) + data)
+        with self._lock:
+            if self._writer is None:
+                try:
+                    sent = self.socket.send(frame, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                except BlockingIOError:
+                    sent = 0
+                except OSError:
+                    return
+                if sent == len(frame):
+                    return
+                frame = frame[sent:]
+                self._writer = threading.Thread(target=self._write_backlog, daemon=True)
+                self._writer.start()
+            self._backlog.append(frame)
+
+    def poll(self, timeout: float | None = 0.0) -> bool:
+        """Whether `receive` would return or raise at once. Half a message does not count."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not self._ended and self._message_end() is None:
+            left = None if deadline is None else 1000 * max(0.0, deadline - time.monotonic())
+            if not self._readable.poll(left):
+                return False
+            self._read()
+        return True
+
+    def receive(self) -> Any:
+        """The next message. Raises EOFError once either end has closed and none is left."""
+        while (end := self._message_end()) is None:
+            if self._ended:
+                raise EOFError("the channel is closed")
+            self._read()
+        data = bytes(self._received[_HEADER.size : end])
+        del self._received[:end]
+        return codec.decode(data)
+
+    def close(self) -> None:
+        """Give the backlog a moment to leave, then wake whoever waits at either end."""
+        if writer := self._writer:
+            writer.join(_FLUSH_SECONDS)
+        self._ended = True
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        self.socket.close()
+
+    def _message_end(self) -> int | None:
+        if len(self._received) < _HEADER.size:
+            return None
+        (size,) = _HEADER.unpack_from(self._received)
+        if self._max_message_bytes is not None and size > self._max_message_bytes:
+            self._ended = True
+            return None
+        end = _HEADER.size + size
+        return end if len(self._received) >= end else None
+
+    def _read(self) -> None:
+        try:
+            data = self.socket.recv(_READ_BYTES)
+        except OSError:
+            data = b""
+        self._received += data
+        if not data:
+            self._ended = True
+
+    def _write_backlog(self) -> None:
+        while True:
+            with self._lock:
+                if not self._backlog:
+                    self._writer = None
+                    return
+                frames, self._backlog = self._backlog, deque()
+            with contextlib.suppress(OSError):
+                self.socket.sendall(b"".join(frames), socket.MSG_NOSIGNAL)

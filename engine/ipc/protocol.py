@@ -1,0 +1,133 @@
+"""The messages between a client and the engine's process. Prompts and outputs are token ids."""
+
+from dataclasses import dataclass, field
+
+from nibble.engine.ipc.codec import message
+
+
+@message
+@dataclass(frozen=True)
+class Grammar:
+    """What a sequence's output must match, from the token after `after_token_ids` if given."""
+
+    kind: str  # lark: the client writes schemas, regexes and choices in it
+    source: str
+    after_token_ids: list[int] = field(default_factory=list)  # they end the model's reasoning
+
+
+@message
+@dataclass(frozen=True)
+class Sampling:
+    """How to generate one sequence. The client has checked every value and filled in defaults."""
+
+    max_tokens: int  # at least 1, and with the prompt at most the context
+    seed: int = 0  # 0 to 2**63 - 1; with the position, it decides every draw
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    min_tokens: int = 0  # until then, stop_token_ids cannot be drawn
+    stop_token_ids: list[int] = field(default_factory=list)  # with EOS, unless that is ignored
+    logprobs: int | None = None  # how many alternatives to report with each token
+    prompt_logprobs: int | None = None
+    grammar: Grammar | None = None
+    # Empty allows all. Never with a grammar, nor with a stop token that min_tokens holds back.
+    allowed_token_ids: list[int] = field(default_factory=list)
+
+
+# From a client to the engine
+
+
+@message
+@dataclass(frozen=True)
+class Request:
+    id: int  # unique among one client's requests
+    prompt_token_ids: list[int]
+    sampling: Sampling
+    cache_salt: str | None = None  # only requests with the same salt share cached prefixes
+    priority: int = 0  # lower runs sooner
+
+
+@message
+@dataclass(frozen=True)
+class Vocabulary:
+    """How the model's tokens are spelt. It comes before the first request with a grammar."""
+
+    tokens: list[bytes]  # empty for an id that the tokenizer lacks
+    special_ids: list[int]  # a grammar can name these, but no text matches them
+
+
+@message
+@dataclass(frozen=True)
+class Submit:
+    requests: list[Request]
+
+
+@message
+@dataclass(frozen=True)
+class Abort:
+    """Drop these requests and free their cache. Unknown ids are ignored; nothing is answered."""
+
+    ids: list[int]
+
+
+@message
+@dataclass(frozen=True)
+class ResetPrefixCache:
+    pass
+
+
+# From the engine to a client
+
+
+@message
+@dataclass(frozen=True)
+class Ready:
+    max_model_len: int
+    vocab_size: int
+    max_num_seqs: int
+    num_pages: int
+    page_size: int
+    device: str
+    weight_bytes: int  # on the first rank
+
+
+@message
+@dataclass(frozen=True)
+class TokenLogprobs:
+    """The model's own, before temperature, penalties and bias."""
+
+    logprob: float
+    rank: int  # 1 for the likeliest token
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+@message
+@dataclass(frozen=True)
+class Load:
+    num_running: int = 0
+    num_waiting: int = 0
+    cache_usage: float = 0.0  # the share of pages that running requests hold
+    num_preemptions: int = 0  # this and the next two count from start-up
+    prefix_cache_queries: int = 0  # in tokens
+    prefix_cache_hits: int = 0
+
+
+@message
+@dataclass(frozen=True)
+class Report:
+    """What one step brought, by request id. One is also sent when an abort has changed the load."""
+
+    load: Load
+    started: dict[int, int] = field(default_factory=dict)  # first scheduled: cached prompt tokens
+    tokens: dict[int, list[int]] = field(default_factory=dict)
+    logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)  # one for each token
+    # For every prompt token but the first, sent once, with the request's first token.
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
+    finished: dict[int, str] = field(default_factory=dict)  # stop (the token is sent) or length
+    errors: dict[int, str] = field(default_factory=dict)  # these requests have ended too

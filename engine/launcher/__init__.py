@@ -1,0 +1,1 @@
+"""Starts and supervises the ranks of each host, from the caller's process. No torch."""

@@ -1,0 +1,55 @@
+"""The engine as its client sees it: processes to start, talk to and close. No torch is imported."""
+
+import weakref
+from typing import Any
+
+from nibble.engine import log
+from nibble.engine.config import EngineConfig
+from nibble.engine.errors import EngineError
+from nibble.engine.ipc.protocol import Ready, Report
+from nibble.engine.launcher.supervisor import Supervisor
+
+
+class EngineProcess:
+    """Starts this host's ranks, each as `python -m module`, and returns at once.
+
+    They end on `close`, when this object is collected, and when this process ends in any way.
+    """
+
+    def __init__(self, config: EngineConfig, module: str = "nibble.engine.worker") -> None:
+        log.configure()
+        self._supervisor = Supervisor(config, module)
+        weakref.finalize(self, self._supervisor.stop)
+
+    @property
+    def pids(self) -> list[int]:
+        """Of this host's ranks that have been started, in order."""
+        return [child.process.pid for child in self._supervisor.children]
+
+    def wait_ready(self) -> Ready:
+        self._supervisor.settled.wait()
+        if self._supervisor.ready is None:
+            raise EngineError(self._supervisor.failure or "the engine was closed while it started")
+        return self._supervisor.ready
+
+    def send(self, message: Any) -> None:
+        """Never blocks, and any thread may call it. If the engine has ended, `receive` says so."""
+        self._supervisor.channel.send(message)
+
+    def receive(self) -> Report:
+        """Raises EngineError if the engine has failed, and EOFError after `close`."""
+        try:
+            return self._supervisor.channel.receive()
+        except EOFError:
+            pass
+        self.wait()
+        raise EOFError("the engine is closed")
+
+    def wait(self) -> None:
+        """Until the engine ends and no rank is left. Raises EngineError if it has failed."""
+        self._supervisor.ended.wait()
+        if self._supervisor.failure:
+            raise EngineError(self._supervisor.failure)
+
+    def close(self) -> None:
+        self._supervisor.stop()

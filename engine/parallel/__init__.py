@@ -1,1 +1,0 @@
-"""Ranks: who holds what, how they start, and how they talk."""

@@ -1,1 +1,0 @@
-"""From logits to tokens: the sampler, logprobs, and grammars."""

@@ -1,0 +1,1 @@
+"""Decides what each step computes, and manages the caches. It runs on rank 0, without torch."""

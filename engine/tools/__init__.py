@@ -1,0 +1,1 @@
+"""The work behind `nibble explain`, `check`, `tune` and `quantize`."""

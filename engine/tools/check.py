@@ -1,0 +1,127 @@
+"""`nibble check`: versions, and each kernel's error and speed on this machine, as Markdown."""
+
+import os
+import platform
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from importlib import metadata
+
+import torch
+
+from nibble.engine.tools.check_cases import Sizes, Trial, matrix_trials, other_trials
+from nibble.engine.worker.startup.load_model import choose_dtype
+from nibble.kernels.dispatch.backend import Backend
+from nibble.kernels.dispatch.machine import AITER_SWITCHES, describe_error
+from nibble.kernels.dispatch.selection import Layer, objections
+from nibble.kernels.runtime.precompile import compiling_only
+from nibble.kernels.runtime.timing import time_graph
+from nibble.kernels.weight import Format, Scheme
+
+_NVFP4, _MXFP4 = Scheme(Format.NVFP4, 4), Scheme(Format.MXFP4, 4)
+# The least proven come last: after a fault on the device, nothing more runs.
+_SCHEMES = {"dequant": [*map(Scheme, Format)], "native": [_NVFP4, _MXFP4], "aiter": [_MXFP4]}
+_CPU_SIZES = Sizes(hidden=512, width=256, num_experts=8, top_k=2, context=64)
+
+
+def check(
+    say: Callable[[str], None], backend: Backend | None = None, sizes: Sizes | None = None
+) -> bool:
+    """Whether every kernel that can run here agrees with its reference."""
+    if backend is None:
+        device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+        backend = Backend(device, choose_dtype("auto", {}, device))
+    sizes = sizes or (Sizes() if backend.device.type == "cuda" else _CPU_SIZES)
+    torch.manual_seed(0)
+    for line in _versions(backend, sizes):
+        say(line)
+    say("\n| Kernel | Layer | Tokens | Error | Time (us) | Result |\n|---|---|--:|--:|--:|---|")
+    passed = []
+    skipped: dict[str, None] = {}
+    if backend.triton:
+        passed.append(_report("triton", other_trials(backend, sizes), backend, say))
+    else:
+        trials = _matrices(backend, "reference", _SCHEMES["dequant"], sizes)
+        passed.append(_report("reference", trials, backend, say))
+    for kernel, schemes in _SCHEMES.items():
+        against = {scheme: _against(backend, kernel, scheme, sizes) for scheme in schemes}
+        if able := [scheme for scheme in schemes if not against[scheme]]:
+            forced = Backend(backend.device, backend.dtype, kernel, True, machine=backend.machine)
+            passed.append(_report(kernel, _matrices(forced, kernel, able, sizes), forced, say))
+        skipped |= {f"- {kernel}: {why}": None for why in against.values() if why}
+    if skipped:
+        say("\n".join(["\nNot run:", *skipped]))
+    say("\nAll that ran agree with the reference." if all(passed) else "\nSome kernels FAILED.")
+    return all(passed)
+
+
+def _versions(backend: Backend, sizes: Sizes) -> Iterator[str]:
+    machine, gpu, own = backend.machine, backend.machine.gpu, "of unknown version"
+    with suppress(metadata.PackageNotFoundError):
+        own = metadata.version("nibble-serve")
+    yield f"- Nibble {own}, Python {platform.python_version()}, {platform.platform()}"
+    libraries = {"torch": torch.__version__, "CUDA": torch.version.cuda, "ROCm": torch.version.hip}
+    libraries |= {"Triton": machine.triton, "AITER": machine.aiter, "NVRTC": machine.nvrtc}
+    yield "- " + ", ".join(f"{name} {version}" for name, version in libraries.items() if version)
+    memory = f"{gpu.memory_bytes / 2**30:.1f} GiB{' unified' * gpu.unified}"
+    yield f"- {gpu}, {memory}; torch finds {torch.cuda.device_count()} GPU(s)"
+    for name in (*AITER_SWITCHES, "AITER_MXFP4_MOE_SF"):
+        if name in os.environ:
+            yield f"- {name}={os.environ[name]!r}"
+    yield (
+        f"- {str(backend.dtype).removeprefix('torch.')}; {sizes.top_k} of {sizes.num_experts} "
+        f"experts of {sizes.width} x {sizes.hidden}; a context of {sizes.context}. "
+        "Errors are relative L2 distances"
+    )
+
+
+def _against(backend: Backend, kernel: str, scheme: Scheme, sizes: Sizes) -> str:
+    layer = Layer((scheme,), True, sizes.hidden, sizes.width, "silu", dtype=backend.dtype)
+    return "; ".join(map(str, objections(kernel, layer, backend.machine, backend.options)))
+
+
+def _matrices(
+    backend: Backend, kernel: str, schemes: list[Scheme], sizes: Sizes
+) -> Iterator[Trial]:
+    for scheme in schemes:
+        yield from matrix_trials(backend, scheme, sizes, kernel)
+
+
+def _report(
+    kernel: str, trials: Iterable[Trial], backend: Backend, say: Callable[[str], None]
+) -> bool:
+    try:
+        trials = list(trials)
+    except Exception as error:
+        say(f"| {kernel} | preparing weights | | | | {_failed(error)} |")
+        return False
+    if backend.device.type == "cuda" and kernel != "aiter":
+        with compiling_only():
+            for trial in trials:
+                with suppress(Exception):  # it is raised again, and reported, below
+                    trial.calls[0]()
+    passed = True
+    for trial in trials:
+        distance = micros = ""
+        try:
+            found = trial.error()
+            distance = f"{found:.1e}"
+            micros = f"{_microseconds(trial, backend.device):.1f}"
+            result = "ok" if found <= trial.limit else f"FAILED: the limit is {trial.limit}"
+        except Exception as error:
+            result = _failed(error)
+        say(f"| {kernel} | {trial.name} | {trial.num_tokens} | {distance} | {micros} | {result} |")
+        passed &= result == "ok"
+    return passed
+
+
+def _microseconds(trial: Trial, device: torch.device) -> float:
+    if device.type == "cuda":
+        return time_graph(trial.calls)
+    started = time.perf_counter()
+    trial.calls[0]()
+    return (time.perf_counter() - started) * 1e6
+
+
+def _failed(error: Exception) -> str:
+    return "FAILED: " + describe_error(error).replace("|", "\\|")

@@ -1,0 +1,248 @@
+"""What serving a model would do on some machine, found without loading or fetching a weight.
+
+Every rank's share is built by the loader's own code, from tensors that have only a shape.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibble.engine.checkpoint import hub
+from nibble.engine.checkpoint.config_json import read_config
+from nibble.engine.checkpoint.meta_weights import META, OutlineWeights
+from nibble.engine.config import EngineConfig
+from nibble.engine.distributed.group import Group, Ranks
+from nibble.engine.layers.builder import Builder
+from nibble.engine.layers.decoder import Model
+from nibble.engine.models.hf_config import Keys
+from nibble.engine.models.registry import FAMILIES, describe
+from nibble.engine.scheduler.step import Limits
+from nibble.engine.worker.startup import memory as sizing
+from nibble.engine.worker.startup.load_model import build_model, choose_dtype, refusals
+from nibble.kernels.dispatch.backend import Backend, layer_class, outline
+from nibble.kernels.dispatch.machine import Machine
+from nibble.kernels.dispatch.selection import Choice, Layer
+from nibble.kernels.specs import FeedForward
+from nibble.kernels.weight import Format, QuantWeight, Scheme
+
+
+@dataclass(frozen=True)
+class Rank:
+    weight_bytes: int
+    kv_cache_bytes: int  # the room that is left, after an estimate of what a step needs
+    kv_cache_tokens: int
+    state_bytes: int  # for the recurrent states of running sequences and of cached prefixes
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """For a family that is not served, only the experts' kernels are known."""
+
+    model_type: str
+    machine: Machine
+    moe: list[Choice]  # the commonest first
+    linear: list[Choice] = field(default_factory=list)
+    ranks: list[Rank] = field(default_factory=list)
+    max_model_len: int | None = None  # as asked for, or the model's
+    fits: bool | None = None
+    max_num_seqs: int | None = None
+    num_states: int = 0
+
+    @property
+    def served(self) -> bool:
+        return bool(self.ranks)
+
+
+def explain(config: EngineConfig, machine: Machine | None = None) -> Explanation:
+    """By default, for this machine."""
+    where: dict[str, Any] = {"revision": config.revision, "download_dir": config.download_dir}
+    folder = hub.locate(config.model, weights=False, **where)
+    hf_config = read_config(folder, config.hf_overrides)
+    model_type = str(hf_config.get("model_type"))
+    with refusals():
+        backend = _Planner(config, hf_config, machine)
+        weights = OutlineWeights(config, folder, hf_config, backend.dtype)
+        served = model_type in FAMILIES
+        models = _build_ranks(config, hf_config, weights, backend) if served else []
+        if not served:
+            _guess_experts(hf_config, weights, backend)
+        backend.check_wanted()
+    if not served:
+        return Explanation(model_type, backend.machine, backend.commonest(routed=True))
+    limits, ranks = _plan_ranks(config, models, backend)
+    # Unless the context is given, serving shortens it to what the cache holds.
+    needed = config.max_model_len or 2
+    return Explanation(
+        model_type,
+        backend.machine,
+        backend.commonest(routed=True),
+        backend.commonest(routed=False),
+        ranks,
+        models[0].max_positions,
+        all(rank.kv_cache_tokens >= needed for rank in ranks),
+        limits.max_running,
+        limits.num_slots,
+    )
+
+
+@dataclass(frozen=True)
+class _Held:
+    nbytes: int
+
+
+class _Planner(Backend):
+    """Its layers cannot be called. They only know their size."""
+
+    def __init__(
+        self, config: EngineConfig, hf_config: Mapping[str, Any], machine: Machine | None
+    ) -> None:
+        present = config.device != "cpu" and torch.cuda.is_available()
+        self.on_gpu = machine.gpu.arch.name != "cpu" if machine else present
+        dtype = choose_dtype(config.dtype, hf_config, META)
+        if self.on_gpu and config.dtype == "auto" and dtype == torch.float32:
+            dtype = torch.bfloat16
+        device = torch.device("cuda" if present and not machine else "cpu")
+        rounding = config.emulate_activations
+        super().__init__(
+            device,
+            dtype,
+            config.moe_backend,
+            emulate_activations=rounding,
+            fp8_cache=config.kv_cache_dtype == "fp8",
+            machine=machine,
+        )
+        self.device = META
+        self.counts: Counter[Layer] = Counter()
+        self.widest = 0  # the most values that a layer holds at once, for each token
+        self._sizes: dict[Any, int] = {}
+
+    def linear(
+        self, weights: Sequence[QuantWeight], biases: Sequence[Tensor | None] | None = None
+    ) -> Any:
+        layer, biases = Layer.linear(weights, self.dtype), biases or [None] * len(weights)
+        return self._hold(layer, weights, "Linear", (weights, biases))
+
+    def mlp(self, spec: FeedForward) -> Any:
+        self.widest = max(self.widest, spec.up.n)
+        layer = Layer.feed_forward(spec, False, self.dtype)
+        return self._hold(layer, _weights(spec), "MLP", (spec,))
+
+    def experts(
+        self, spec: FeedForward, held: Sequence[int], num_experts: int, top_k: int = 1
+    ) -> Any:
+        self.widest = max(self.widest, top_k * (spec.up.n + spec.up.k))
+        layer = Layer.feed_forward(spec, True, self.dtype)
+        return self._hold(layer, _weights(spec), "Experts", (spec, held, num_experts))
+
+    def count(self, layer: Layer, times: int = 1) -> Choice:
+        self.counts[layer] += times
+        return self._choose(layer)
+
+    def commonest(self, routed: bool) -> list[Choice]:
+        """Shares of one scheme that differ only in width get one entry."""
+        choices = {layer: self._choose(layer) for layer in self.counts if layer.routed == routed}
+        by_text = {str(choice): choice for choice in choices.values()}
+        counts: Counter[str] = Counter()
+        for layer, choice in choices.items():
+            counts[str(choice)] += self.counts[layer]
+        return [by_text[text] for text, _ in counts.most_common()]
+
+    def _hold(
+        self,
+        layer: Layer,
+        weights: Sequence[QuantWeight],
+        kind: str,
+        arguments: tuple[Any, ...],
+    ) -> _Held:
+        choice = self.count(layer, len(weights[0].codes) if layer.routed else 1)
+        if not self.on_gpu:  # the CPU expands weights as it loads them
+            values = sum(math.prod(weight.codes.shape[:-1]) * weight.k for weight in weights)
+            return _Held(values * self.dtype.itemsize)
+        if choice.kernel == "reference":
+            return _Held(sum(weight.nbytes for weight in weights))
+        if (shape := outline(arguments)) not in self._sizes:
+            self._sizes[shape] = layer_class(choice.kernel, kind)(*arguments, self.dtype).nbytes
+        return _Held(self._sizes[shape])
+
+
+def _weights(spec: FeedForward) -> list[QuantWeight]:
+    return [weight for weight in (spec.gate, spec.up, spec.down) if weight is not None]
+
+
+def _build_ranks(
+    config: EngineConfig, hf_config: Mapping[str, Any], weights: OutlineWeights, backend: _Planner
+) -> list[Model]:
+    architecture, size = describe(hf_config, config.max_model_len), config.tensor_parallel_size
+    builders = (
+        Builder(architecture, weights, backend, Ranks(group, group), config.enable_expert_parallel)
+        for group in (Group(rank, size) for rank in range(size))
+    )
+    return [build_model(build, architecture, show_progress=False) for build in builders]
+
+
+def _plan_ranks(
+    config: EngineConfig, models: list[Model], backend: _Planner
+) -> tuple[Limits, list[Rank]]:
+    limits = sizing.choose_limits(config, models[0].max_positions, backend.on_gpu)
+    rooms = [_room(config, limits, model, models, backend) for model in models]
+    pages = [sizing.page_bytes(m.cache_specs, backend.dtype, limits.page_size) for m in models]
+    slots = [sizing.slot_bytes(model.cache_specs) or 0 for model in models]
+    if any(slots):
+        count = min(map(partial(sizing.affordable_slots, config, limits), pages, slots, rooms))
+        limits = sizing.with_slots(config, limits, count)
+    ranks = []
+    for model, sizes, slot, room in zip(models, pages, slots, rooms, strict=True):
+        states = limits.num_slots * slot
+        tokens = sizing.affordable_pages(config, limits, sizes, room - states) * limits.page_size
+        ranks.append(Rank(model.weight_bytes, max(room - states, 0), tokens, states))
+    return limits, ranks
+
+
+def _room(
+    config: EngineConfig, limits: Limits, model: Model, models: list[Model], backend: _Planner
+) -> int:
+    """The bytes that one rank has for its cache."""
+    gpu, itemsize = backend.machine.gpu, backend.dtype.itemsize
+    if backend.on_gpu:
+        # A few hidden states and the widest layer's results; then logits, and copies to sample.
+        step = limits.max_num_batched_tokens * (6 * model.hidden_size + backend.widest) * itemsize
+        step += limits.max_num_seqs * model.vocab_size * (itemsize + 8)
+        step += sizing.graph_bytes(config, limits, step)
+        memory = sizing.Memory(gpu.memory_bytes, gpu.memory_bytes - model.weight_bytes, gpu.unified)
+        room = memory.room(config.gpu_memory_utilization, model.weight_bytes, step)
+        spare = memory.room(1.0, model.weight_bytes, step)
+    else:
+        spare = (gpu.memory_bytes - sum(each.weight_bytes for each in models)) // len(models)
+        room = min(sizing.CPU_CACHE_BYTES // len(models), spare // 2)
+    return min(config.kv_cache_memory_bytes, spare) if config.kv_cache_memory_bytes else room
+
+
+def _guess_experts(
+    hf_config: Mapping[str, Any], weights: OutlineWeights, backend: _Planner
+) -> None:
+    """Looks for experts in every layer, under the names that families give them."""
+    keys = Keys(hf_config)
+    count_key = keys.spelling("n_routed_experts", "num_experts", "num_local_experts")
+    if not (count := keys.count(count_key, 0, least=0)):
+        return
+    num_layers = keys.count("num_hidden_layers", 0, least=0)
+    width = keys.count(keys.spelling("moe_intermediate_size", "intermediate_size"))
+    names = "gate_proj", "up_proj", "down_proj"
+    found: Counter[tuple[Scheme, ...]] = Counter()
+    for index in range(num_layers):
+        kinds = weights.expert_specs(
+            f"model.layers.{index}.mlp.experts", names, count, range(count)
+        )
+        for specs, ids in kinds.items():
+            # A layer with nothing quantized may have no experts at all.
+            if schemes := [Scheme(spec.format, spec.activation_bits) for spec in specs if spec]:
+                found[tuple(dict.fromkeys(schemes))] += len(ids)
+    shape = keys.count("hidden_size"), width, "silu"
+    for kind, times in (found or {(Scheme(weights.target or Format.PLAIN),): 1}).items():
+        backend.count(Layer(kind, True, *shape, dtype=backend.dtype), times)

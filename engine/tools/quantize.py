@@ -1,0 +1,261 @@
+"""`nibble quantize`: a copy of a model with its experts quantized, as compressed-tensors."""
+
+import json
+import logging
+import math
+import re
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from tqdm import tqdm
+
+from nibble.engine.checkpoint import hub
+from nibble.engine.checkpoint.config_json import read_config, read_json
+from nibble.engine.checkpoint.dialects import EXPORT_VERSION, read_recipe
+from nibble.engine.checkpoint.experts import Projection, ProjectionNames, find_experts
+from nibble.engine.checkpoint.file_weights import (
+    checked_group_size,
+    largest_values,
+    read_bias,
+    read_plain,
+)
+from nibble.engine.checkpoint.files import INDEX, SINGLE
+from nibble.engine.checkpoint.module_group import Stack
+from nibble.engine.checkpoint.recipe import Recipe
+from nibble.engine.checkpoint.safetensors import DTYPES, Store, read
+from nibble.engine.errors import CheckpointError, ConfigError
+from nibble.kernels.gemm.quantize import GROUP_SIZES, quantize
+from nibble.kernels.weight import Format, QuantWeight
+
+logger = logging.getLogger(__name__)
+
+SHARD_BYTES = 2 << 30
+_DENSE = re.compile(r"(.+\.(?:mlp|mixer))\.down_proj\.weight")
+_EXPERT = re.compile(r"(.+)\.(?:experts\.(\d+)?|(?:in|out)put_linear\.)")
+_STAGING = ".nibble-partial-"
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    """One plain projection of one MLP, and the module that it is written as."""
+
+    name: str
+    stack: Stack
+    projection: Projection
+    n: int
+
+
+def quantize_checkpoint(
+    model: str,
+    out: str | Path,
+    format: str,
+    revision: str | None = None,
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """Quantizes the routed experts or, in a model without any, the MLPs."""
+    if format not in GROUP_SIZES:
+        raise ConfigError(f"--format {format!r} is unknown; use one of {', '.join(GROUP_SIZES)}")
+    target, out = Format(format), Path(out).expanduser()
+    if out.exists() and not (out.is_dir() and all(p.match(f"{_STAGING}*") for p in out.iterdir())):
+        raise ConfigError(f"{out} already exists; give a new or empty folder")
+    folder = hub.locate(model, revision=revision, weights=False)
+    hf_config = read_config(folder)
+    if (recipe := read_recipe(folder, hf_config)).specs:
+        raise CheckpointError(f"{model} is already quantized ({recipe.method}); give the original")
+    folder = hub.locate(model, revision=revision, weights=True)
+    store = Store(folder)
+    mlps = _find_mlps(store, hf_config)
+    if not mlps:
+        raise CheckpointError(f"{model} has no experts or MLPs under names that Nibble knows")
+    sizes = {m.name: checked_group_size(m.stack, target) for mlp in mlps for m in mlp}
+    replaced = {e.name for mlp in mlps for m in mlp for e in m.stack.tensors.values()}
+    kept = [name for name, entry in store.entries.items() if entry.name not in replaced]
+    plain = [name.removesuffix(".weight") for name in kept if len(store.entries[name].shape) == 2]
+    config = read_json(folder / "config.json")
+    config["quantization_config"] = _describe(target, sizes, sorted({*plain, "lm_head"}))
+    try:
+        with _staged(out) as staging:
+            total = _write_shards(staging, _tensors(store, kept, mlps, target), shard_bytes)
+            _copy_small_files(folder, staging)
+            (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"cannot write {out}: {error}") from None
+    logger.info("Wrote %s: %d matrices in %s, %.2f GiB", out, len(sizes), target, total / 2**30)
+
+
+def _find_mlps(store: Store, hf_config: Mapping[str, Any]) -> list[list[_Matrix]]:
+    """The matrices of each. Fused experts become one module each, as the library expects."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    hidden = hf_config.get("moe_latent_size") or hf_config.get("hidden_size")
+    gate = None if hf_config.get("model_type") == "nemotron_h" else "gate_proj"
+    usual = gate, "up_proj", "down_proj"
+    if not isinstance(hidden, int) or hidden < 1:
+        raise CheckpointError("config.json must give a positive hidden_size")
+
+    def mlp(parent: str, names: ProjectionNames, found: Sequence[Any], index: int) -> list[_Matrix]:
+        def stack(projection: Projection, n: int, k: int) -> Stack:
+            rows = n if projection.half is None else 2 * n
+            return Stack([projection.modules[index]], rows, k, store, Recipe(""), device)
+
+        width = math.prod(stack(found[2], 0, 0).entry("weight").shape) // hidden
+        shapes = (width, hidden), (width, hidden), (hidden, width)
+        return [
+            _Matrix(f"{parent}.{name}", stack(projection, n, k), projection, n)
+            for name, projection, (n, k) in zip(names, found, shapes, strict=True)
+            if name
+        ]
+
+    counts: dict[str, int] = {}
+    for name, entry in store.entries.items():
+        if (match := _EXPERT.match(name)) and entry.shape:
+            container, count = (
+                f"{match[1]}.experts",
+                int(match[2]) + 1 if match[2] else entry.shape[0],
+            )
+            counts[container] = max(counts.get(container, 0), count)
+    mlps = []
+    for container, count in counts.items():
+        names = ("w1", "w3", "w2") if store.module(f"{container}.0.w2").tensors else usual
+        found = find_experts(store, container, names, count, str(hf_config.get("model_type")))
+        mlps += [mlp(f"{container}.{e}", names, found, e) for e in range(count)]
+    for name in () if counts else store.entries:
+        if match := _DENSE.fullmatch(name):
+            dense = [Projection([store.module(f"{match[1]}.{last}")]) for last in usual]
+            mlps.append(mlp(match[1], usual, dense, 0))
+    return mlps
+
+
+def _tensors(
+    store: Store, kept: Sequence[str], mlps: Sequence[list[_Matrix]], format: Format
+) -> Iterator[dict[str, Tensor]]:
+    """The output, in pieces that are not to be parted between shards."""
+    for name in kept:
+        if (entry := store.entries[name]).dtype not in DTYPES:
+            raise entry.fault(f"has dtype {entry.dtype}, which Nibble does not read")
+        yield {name: read([entry])[0]}
+    for mlp in tqdm(mlps, "Quantizing", unit="MLP"):
+        values = [
+            read_plain(m.stack, m.projection, m.n, slice(0, m.n), slice(0, m.stack.k)) for m in mlp
+        ]
+        *inner, down = (largest_values(m.stack, v) for m, v in zip(mlp, values, strict=True))
+        both = torch.stack(inner).amax(0)  # vLLM needs gate and up to have one global scale
+        piece: dict[str, Tensor] = {}
+        for matrix, stored, largest in zip(mlp, values, [both] * len(inner) + [down], strict=True):
+            tensors = _pack(quantize(stored, format, largest=largest).expert(0).to("cpu"))
+            if "bias" in matrix.stack.tensors:
+                rows = slice(0, matrix.n)
+                tensors["bias"] = read_bias(matrix.stack, matrix.projection, matrix.n, rows)[0]
+            piece |= {f"{matrix.name}.{name}": tensor for name, tensor in tensors.items()}
+        yield piece
+
+
+def _pack(weight: QuantWeight) -> dict[str, Tensor]:
+    assert weight.scales is not None
+    tensors = {"weight_packed": weight.codes, "weight_scale": weight.scales}
+    if weight.global_scale is not None:
+        tensors["weight_global_scale"] = 1 / weight.global_scale.view(1)
+    if not weight.format.is_fp4:
+        words = F.pad(weight.codes, (0, -weight.codes.shape[1] % 4)).view(torch.int32)
+        tensors |= {"weight_packed": words, "weight_shape": torch.tensor([weight.n, weight.k])}
+    return tensors
+
+
+def _describe(format: Format, sizes: Mapping[str, int], plain: list[str]) -> dict[str, Any]:
+    """The quantization_config, given each quantized module's group size."""
+    layout = f"{format}-pack-quantized" if format.is_fp4 else "pack-quantized"
+    weights = {
+        "num_bits": format.bits,
+        "type": "float" if format.is_fp4 else "int",
+        "symmetric": True,
+        "dynamic": False,
+        "strategy": "tensor_group" if format is Format.NVFP4 else "group",
+    }
+    if format.is_fp4:
+        weights["scale_dtype"] = "torch.uint8" if format is Format.MXFP4 else "torch.float8_e4m3fn"
+    groups: dict[str, Any] = {}
+    for size in sorted(set(sizes.values())):
+        modules = [name for name in sizes if sizes[name] == size]
+        patterns = {re.sub(r"(?<=experts\\\.)\d+", r"\\d+", re.escape(name)) for name in modules}
+        groups[f"group_{len(groups)}"] = {
+            "targets": ["Linear"]
+            if len(modules) == len(sizes)
+            else [f"re:{p}$" for p in sorted(patterns)],
+            "format": layout,
+            "weights": weights | {"group_size": size},
+            "input_activations": None,
+        }
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": layout,
+        "config_groups": groups,
+        "ignore": plain,
+        "nibble_format_version": EXPORT_VERSION,
+    }
+
+
+def _write_shards(folder: Path, pieces: Iterator[dict[str, Tensor]], limit: int) -> int:
+    """Returns the bytes of all tensors."""
+    shards: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
+    total = saved = 0
+
+    def save() -> None:
+        save_file(pending, folder / str(len(shards)), metadata={"format": "pt"})
+        shards.append(list(pending))
+        pending.clear()
+
+    for piece in pieces:
+        size = sum(tensor.nbytes for tensor in piece.values())
+        if pending and total - saved + size > limit:
+            save()
+            saved = total
+        pending |= piece
+        total += size
+    save()
+    files: dict[str, str] = {}
+    for number, names in enumerate(shards):
+        file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors" if shards[1:] else SINGLE
+        # safetensors writes files that only their owner can read.
+        (folder / str(number)).rename(folder / file).chmod(folder.stat().st_mode & 0o666)
+        files |= dict.fromkeys(names, file)
+    if shards[1:]:
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+    return total
+
+
+def _copy_small_files(source: Path, target: Path) -> None:
+    for path in source.iterdir():
+        wanted = any(map(path.match, (*hub.SMALL_FILES, "LICENSE*")))
+        stale = path.name in ("config.json", "hf_quant_config.json") or path.match("*.index.json")
+        if wanted and not stale and path.is_file():
+            shutil.copyfile(path, target / path.name)
+
+
+@contextmanager
+def _staged(out: Path) -> Iterator[Path]:
+    """A hidden folder whose files appear as `out` only once all are written."""
+    # A folder that exists may be a mount point, which cannot be replaced or moved into.
+    in_place = out.exists()
+    staging = (out if in_place else out.parent) / f"{_STAGING}{secrets.token_hex(4)}"
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        if in_place:
+            for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
+                path.rename(out / path.name)
+        else:
+            staging.rename(out)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

@@ -1,0 +1,55 @@
+"""`nibble tune`: times tiles for a model's layers on this GPU, and caches the fastest."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from nibble.configs import tiles as tuned
+from nibble.engine.config import EngineConfig
+from nibble.engine.distributed.group import Group, Ranks
+from nibble.engine.errors import ConfigError
+from nibble.engine.layers.decoder import Model
+from nibble.engine.worker.startup.load_model import load_model
+from nibble.kernels.gemm.dequant import layers
+from nibble.kernels.gemm.dequant.tuning import BUCKETS, Job, tuner
+
+
+def tune(config: EngineConfig) -> None:
+    """Only the model's config is read. One GPU stands in for each rank in turn."""
+    if not torch.cuda.is_available():
+        raise ConfigError("There is no GPU to tune for. Run this where the model will be served.")
+    device, gpu = torch.device("cuda", 0), torch.cuda.get_device_name(0)
+    config = replace(config, load_format="dummy", moe_backend="dequant")
+    jobs: dict[str, Job] = {}
+    for rank in range(config.tensor_parallel_size):
+        group = Group(rank, config.tensor_parallel_size)
+        model = load_model(config, Ranks(group, group), device, checking=True)
+        jobs |= {job.key: job for job in model_jobs(model)}
+        del model
+    with tuner() as tuning:
+        for job in jobs.values():
+            tuning.prepare(job)
+        for job in jobs.values():
+            print(job.key)
+            for timing in tuning.tune(job):
+                gain = timing.untuned / timing.tuned
+                print(f"{timing.tokens:7} tokens {timing.tuned:9.1f} us, {gain:.2f}x untuned")
+            tuned.add(tuned.cache_path(gpu), gpu, tuning.table)
+    print(f"Saved in {tuned.cache_path(gpu)}")
+
+
+def model_jobs(model: Model) -> Iterator[Job]:
+    """The self-check holds one layer of each distinct shape."""
+    dtype = model.backend.dtype
+    for case in model.backend.self_check.cases.values():
+        if isinstance(case.layer, layers.Experts):
+            _, ids, _ = case.probe.inputs
+            yield Job(case.layer, dtype, top_k=ids.shape[1])
+        elif isinstance(case.layer, layers.Linear | layers.MLP):
+            for product in case.layer.products:
+                plain = product.weight.form.format == "plain" and product.activation is None
+                most = layers.PLAIN_TRITON_TOKENS if plain else BUCKETS[-1]
+                if product.weight.form.n == model.vocab_size:  # one row for each sequence
+                    most = min(most, 512)
+                yield Job(product, dtype, buckets=[n for n in BUCKETS if n <= most])

@@ -1,0 +1,1 @@
+"""A rank's process: its entry point and the engine loop."""

@@ -1,0 +1,151 @@
+"""The engine's loop: receive, schedule, launch a step, and then read the step before it."""
+
+import gc
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from nibble.engine.config import EngineConfig
+from nibble.engine.distributed.control import Control
+from nibble.engine.distributed.group import Ranks
+from nibble.engine.errors import KernelFault
+from nibble.engine.grammar.matcher import Grammars
+from nibble.engine.ipc.channel import Channel
+from nibble.engine.ipc.protocol import Abort, Ready, Report, ResetPrefixCache, Submit, Vocabulary
+from nibble.engine.scheduler.grammar_masks import Constraints, MakeMatcher
+from nibble.engine.scheduler.scheduler import Plan, Scheduler
+from nibble.engine.worker.runner.model_runner import Launched
+from nibble.engine.worker.startup.load_model import load_model
+from nibble.engine.worker.startup.start import start_runner
+from nibble.kernels.dispatch.self_check import KernelFailure
+
+logger = logging.getLogger(__name__)
+
+_GRAMMAR_POLL_SECONDS = 0.002
+
+
+class Engine:
+    """One rank. The first `serve`s a client and schedules; the others `follow` its steps."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        ranks: Ranks,
+        control: Control,
+        device: torch.device,
+        make_matcher: MakeMatcher | None = None,
+        failed_kernels: Mapping[str, str] | None = None,
+    ) -> None:
+        started = time.perf_counter()
+        try:
+            model = load_model(config, ranks, device, failed=failed_kernels, checking=True)
+            self.runner = start_runner(config, model, ranks, control)
+        except KernelFailure as failure:
+            raise KernelFault(failure.kernel, str(failure)) from failure
+        limits, num_pages = self.runner.limits, self.runner.num_pages
+        self.scheduler = Scheduler(limits, num_pages, config.enable_prefix_caching)
+        self.ready = Ready(
+            max_model_len=limits.max_model_len,
+            vocab_size=model.vocab_size,
+            max_num_seqs=limits.max_running,
+            num_pages=max(num_pages.values()),
+            page_size=limits.page_size,
+            device=device.type,
+            weight_bytes=model.weight_bytes,
+        )
+        # A CPU has finished a step once it is launched: running ahead would only waste work.
+        self.overlap = device.type == "cuda"
+        self._control = control
+        self._grammars = Grammars()
+        make_matcher = make_matcher or self._grammars
+        self._constraints = Constraints(self.scheduler, make_matcher, model.vocab_size)
+        self._in_flight: tuple[Plan, Launched] | None = None
+        logger.info("The engine started in %.1f s", time.perf_counter() - started)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.scheduler.sequences or self._in_flight)
+
+    def serve(self, channel: Channel) -> None:
+        """Until the channel closes."""
+        gc.freeze()  # or each full collection walks all of torch, and stalls a step
+        while True:
+            idle_seconds = _GRAMMAR_POLL_SECONDS if self._constraints.compiling else None
+            timeout = 0 if self.has_work else idle_seconds
+            while channel.poll(timeout):
+                try:
+                    self.handle(channel.receive())
+                except EOFError:
+                    return
+                timeout = 0
+            with self._control.busy():
+                report = self.step()
+            if report:
+                channel.send(report)
+
+    def follow(self) -> None:
+        """Until the first rank has gone. Every rank draws the same tokens, so none are sent."""
+        gc.freeze()
+        previous = None
+        while True:
+            try:
+                step = self._control.receive()
+                with self._control.busy():
+                    self.runner.forward(step)
+                masks = self._control.receive() if step.masked else None
+            except EOFError:
+                return
+            with self._control.busy():
+                launched = self.runner.sample(step, masks)
+                if previous:
+                    previous.wait()
+            previous = launched
+
+    def handle(self, message: Any) -> None:
+        match message:
+            case Submit(requests):
+                for request in requests:
+                    (self._constraints if request.sampling.grammar else self.scheduler).add(request)
+            case Abort(ids):
+                for request_id in ids:
+                    self._constraints.abort(request_id)
+                    self.scheduler.abort(request_id)
+            case Vocabulary():
+                self._grammars.vocabulary = message
+            case ResetPrefixCache():
+                self.scheduler.cache.forget_prefixes()
+            case _:
+                raise TypeError(f"the engine does not take {type(message).__name__} messages")
+
+    def step(self) -> Report | None:
+        self._constraints.hand_over()
+        plan = self.scheduler.schedule()
+        if not plan and not self._in_flight:
+            self._constraints.wait()
+        launched = self._launch(plan) if plan else None
+        self._collect()
+        self._in_flight = launched
+        if not self.overlap:
+            self._collect()
+        return self.scheduler.take_report()
+
+    def _launch(self, plan: Plan) -> tuple[Plan, Launched]:
+        self._control.broadcast(plan.step)
+        self.runner.forward(plan.step)
+        masks = None
+        if plan.step.masked:  # masks follow from the last step's tokens; the model runs meanwhile
+            self._collect()
+            masks = self._constraints.masks(plan)
+            self._control.broadcast(masks)
+        return plan, self.runner.sample(plan.step, masks)
+
+    def _collect(self) -> None:
+        if self._in_flight:
+            (plan, launched), self._in_flight = self._in_flight, None
+            result = launched.read()
+            self.scheduler.update(plan, result)
+            if plan.step.masked:
+                self._constraints.advance(plan, result)

@@ -1,0 +1,63 @@
+"""One download for each host, and the same model on all of them."""
+
+import dataclasses
+import functools
+import hashlib
+import os
+from pathlib import Path
+
+from nibble.engine.checkpoint import hub
+from nibble.engine.checkpoint.config_json import read_config
+from nibble.engine.checkpoint.files import read_index
+from nibble.engine.config import EngineConfig
+from nibble.engine.distributed.control import Control
+from nibble.engine.errors import ConfigError
+from nibble.engine.models.registry import describe
+
+_SAMPLE_BYTES = 1 << 16
+
+
+def fetch_model(config: EngineConfig, control: Control) -> EngineConfig:
+    """The config with its model as a folder, which the first rank of this host has filled."""
+    if control.size == 1:
+        return config
+    first = config.ranks_of(config.node_rank)[0]
+    weights = config.load_format != "dummy"
+    found = None
+    if control.rank == first:
+        folder = _download(config, weights)
+        found = [bytes(folder), _fingerprint(folder, weights) if config.nnodes > 1 else None]
+    by_rank = control.exchange(found)
+    for node in range(1, config.nnodes):
+        path, fingerprint = by_rank[config.ranks_of(node)[0]]
+        if fingerprint != by_rank[0][1]:
+            raise ConfigError(
+                f"the hosts must load the same model, but {os.fsdecode(by_rank[0][0])} on host 0 "
+                f"and {os.fsdecode(path)} on host {node} differ in config.json or in their weights"
+            )
+    return dataclasses.replace(config, model=os.fsdecode(by_rank[first][0]))
+
+
+def _download(config: EngineConfig, weights: bool) -> Path:
+    locate = functools.partial(
+        hub.locate, config.model, revision=config.revision, download_dir=config.download_dir
+    )
+    # A model that cannot be served is refused before its weights are fetched.
+    describe(read_config(locate(weights=False), config.hf_overrides), config.max_model_len)
+    return locate(weights=weights)
+
+
+def _fingerprint(folder: Path, weights: bool) -> str:
+    """Of config.json and the end of each weight file: enough to tell two fine-tunes apart."""
+    digest = hashlib.sha256()
+    for path in folder.glob("config.json"):
+        digest.update(b"".join(path.read_bytes().split()))
+    if not weights:
+        return digest.hexdigest()
+    # One host may also have shards that nothing reads.
+    found, needed = sorted(folder.glob("*.safetensors")), set(read_index(folder).values())
+    for path in [path for path in found if path.name in needed] or found:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - _SAMPLE_BYTES))
+            digest.update(file.read())
+    return digest.hexdigest()

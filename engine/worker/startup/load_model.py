@@ -1,0 +1,136 @@
+"""From a model's name to one rank's share of it."""
+
+import ctypes
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import chain
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from nibble.engine.checkpoint import hub
+from nibble.engine.checkpoint.config_json import read_config
+from nibble.engine.checkpoint.dialects import declares_fp8_cache
+from nibble.engine.checkpoint.weights import open_weights
+from nibble.engine.config import EngineConfig
+from nibble.engine.distributed.group import Ranks
+from nibble.engine.errors import ConfigError
+from nibble.engine.layers.architecture import Architecture, LayerShape
+from nibble.engine.layers.builder import Builder
+from nibble.engine.layers.decoder import Block, Model, load_block
+from nibble.engine.models.hf_config import Keys
+from nibble.engine.models.registry import describe
+from nibble.kernels.dispatch.backend import Backend
+from nibble.kernels.dispatch.selection import KernelError
+
+logger = logging.getLogger(__name__)
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+def load_model(
+    config: EngineConfig,
+    ranks: Ranks,
+    device: torch.device,
+    triton: bool | None = None,
+    **backend_options: Any,
+) -> Model:
+    """The last options are the `Backend`'s. The config is checked before any download."""
+    where: dict[str, Any] = {"revision": config.revision, "download_dir": config.download_dir}
+    folder = hub.locate(config.model, weights=False, **where)
+    hf_config = read_config(folder, config.hf_overrides)
+    architecture = describe(hf_config, config.max_model_len)
+    dtype = choose_dtype(config.dtype, hf_config, device)
+    with refusals():
+        backend_options["emulate_activations"] = config.emulate_activations
+        backend_options["fp8_cache"] = config.kv_cache_dtype == "fp8"
+        backend = Backend(device, dtype, config.moe_backend, triton, **backend_options)
+        if not any(folder.glob("*.safetensors")):  # otherwise the experts give the fuller answer
+            backend.check_wanted()
+    if config.load_format != "dummy":
+        folder = hub.locate(config.model, weights=True, **where)
+
+    started, first = time.perf_counter(), ranks.attention.rank == 0
+    weights = open_weights(config, folder, hf_config, dtype, device)
+    build = Builder(architecture, weights, backend, ranks, config.enable_expert_parallel)
+    with refusals():
+        model = build_model(build, architecture, show_progress=first)
+        backend.check_wanted()
+    if first:
+        logger.info(
+            "Loaded %s in %.1f s: %.2f GiB of weights%s, computing in %s on %s",
+            hf_config["model_type"],
+            time.perf_counter() - started,
+            model.weight_bytes / 2**30,
+            " on rank 0" if ranks.attention.size > 1 else "",
+            str(dtype).removeprefix("torch."),
+            device,
+        )
+        for line in backend.choices():
+            logger.info("%s", line)
+        _log_cache_type(config, build, declares_fp8_cache(folder, hf_config))
+        weights.finish()
+    return model
+
+
+def _log_cache_type(config: EngineConfig, build: Builder, declares_fp8: bool) -> None:
+    scales, backend = build.cache_scales, build.backend
+    kept = str(backend.cache_dtype or backend.dtype).removeprefix("torch.")
+    if backend.cache_dtype:
+        origin = "the checkpoint's scales" if scales.num_found else "scales of 1, as none is stored"
+        logger.info("The KV cache is %s, with %s", kept, origin)
+    elif config.kv_cache_dtype not in ("auto", kept):
+        asked = config.kv_cache_dtype
+        logger.warning("--kv-cache-dtype %s is ignored: the cache follows --dtype, %s", asked, kept)
+    elif declares_fp8 and config.kv_cache_dtype == "auto":
+        gain = "halve it" if backend.dtype.itemsize == 2 else "halve it twice over"
+        logger.info(
+            "The KV cache is %s. The checkpoint declares FP8: --kv-cache-dtype fp8 would %s",
+            kept,
+            gain,
+        )
+    if scales.unusable:
+        logger.warning(
+            "%d of the KV cache's scales, such as %s, are zero, negative or not finite; 1 is used",
+            len(scales.unusable),
+            scales.unusable[0],
+        )
+
+
+def choose_dtype(asked: str, hf_config: Mapping[str, Any], device: torch.device) -> torch.dtype:
+    """`auto` is the checkpoint's type, except that a GPU runs float32 checkpoints in 16 bits."""
+    if asked != "auto":
+        return DTYPES[asked]
+    saved = DTYPES[Keys(hf_config).choice("dtype", list(DTYPES), "bfloat16")]
+    if device.type != "cuda" or saved == torch.float16:
+        return saved
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 else torch.float16
+
+
+def build_model(build: Builder, architecture: Architecture, show_progress: bool) -> Model:
+    count = len(architecture.layers)
+    for draft in range(count, count + architecture.num_draft_layers):
+        build.weights.skip(f"model.layers.{draft}.")
+    with tqdm(architecture.layers, "Loading", unit="layer", disable=not show_progress) as shapes:
+        layers = (_load_layer(build, index, shape) for index, shape in enumerate(shapes))
+        return Model(build, architecture, chain.from_iterable(layers))
+
+
+def _load_layer(build: Builder, index: int, shape: LayerShape) -> list[Block]:
+    blocks = [load_block(build, index, block) for block in shape]
+    # Freed temporaries lie between the weights, where glibc would keep a third as much again.
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+    return blocks
+
+
+@contextmanager
+def refusals() -> Iterator[None]:
+    try:
+        yield
+    except KernelError as error:
+        raise ConfigError(str(error)) from None

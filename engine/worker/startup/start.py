@@ -1,0 +1,134 @@
+"""From a loaded model to a ready runner: compile, check, profile, size the cache, capture."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from nibble.engine.config import EngineConfig
+from nibble.engine.distributed.control import Control
+from nibble.engine.distributed.group import Ranks
+from nibble.engine.errors import ConfigError
+from nibble.engine.layers.decoder import Model
+from nibble.engine.scheduler.step import Limits
+from nibble.engine.worker.runner.buckets import Shape, Shapes
+from nibble.engine.worker.runner.cuda_graphs import side_stream
+from nibble.engine.worker.runner.model_runner import Runner
+from nibble.engine.worker.startup import memory, warmup
+from nibble.engine.worker.startup.check_kernels import check_kernels
+from nibble.kernels.runtime.precompile import compiling_only
+
+logger = logging.getLogger(__name__)
+
+
+def start_runner(config: EngineConfig, model: Model, ranks: Ranks, control: Control) -> Runner:
+    """Every rank takes the same steps here, since each step has collectives."""
+    backend = model.backend
+    on_gpu = backend.device.type == "cuda"
+    limits = memory.choose_limits(config, model.max_positions, on_gpu)
+    all_triton = bool(control.minimum(int(backend.capturable)))
+    capturable = all_triton and ranks.attention.capturable and ranks.experts.capturable
+    # With gloo or the reference kernels, a sweep of the large shapes would take minutes.
+    sweep = Shapes(limits, padded=True).large() if capturable else []
+
+    largest = max(shape.num_tokens for shape in Shapes(limits, padded=True).small() + sweep)
+    if all_triton:
+        with _timed("Compiled the kernels"):
+            _compile(_probe(model.one_of_each(), limits), sweep, largest)
+    check_kernels(backend, largest, control)
+    runner = _allocate(config, model, limits, control)
+    if on_gpu:
+        graphs = capturable and not config.enforce_eager
+        _warm_up(runner, sweep, config.max_logprobs, graphs)
+    return runner
+
+
+def _allocate(config: EngineConfig, model: Model, limits: Limits, control: Control) -> Runner:
+    """A runner with as much cache as there is room for."""
+    sizes = memory.page_bytes(model.cache_specs, model.backend.dtype, limits.page_size)
+    slot, state_bytes = memory.slot_bytes(model.cache_specs), 0
+    budget = config.kv_cache_memory_bytes or 0
+    if not budget and (slot is not None or not config.num_gpu_blocks_override):
+        budget = _cache_budget(config, model, limits, control)
+    if slot is not None:
+        limits = memory.plan_states(config, limits, sizes, slot, budget, control)
+        state_bytes = limits.num_slots * slot
+    limits, num_pages = memory.plan_cache(config, limits, sizes, budget - state_bytes, control)
+    kv_bytes = sum(sizes[window] * pages for window, pages in num_pages.items())
+    try:
+        runner = Runner(model, limits, num_pages, padded=model.backend.device.type == "cuda")
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise ConfigError(
+            f"There is no room for a KV cache of {(kv_bytes + state_bytes) / memory.GIB:.2f} GiB. "
+            "Lower whichever is set of --kv-cache-memory-bytes, --num-gpu-blocks-override and "
+            "--gpu-memory-utilization."
+        ) from error
+    logger.info(
+        "KV cache: %d tokens in %.2f GiB. Context: %d tokens. A step: %d sequences, %d tokens",
+        max(num_pages.values()) * limits.page_size,
+        kv_bytes / memory.GIB,
+        limits.max_model_len,
+        limits.max_running,
+        limits.max_num_batched_tokens,
+    )
+    if slot is not None:
+        logger.info("Recurrent states: %d in %.2f GiB", limits.num_slots, state_bytes / memory.GIB)
+    return runner
+
+
+def _probe(model: Model, limits: Limits) -> Runner:
+    """A runner with next to no cache."""
+    windows = memory.page_bytes(model.cache_specs, model.backend.dtype, limits.page_size)
+    # A view of one slot has another stride, for which kernels would be compiled in vain.
+    return Runner(model, replace(limits, num_slots=2), dict.fromkeys(windows, 1), padded=True)
+
+
+def _compile(runner: Runner, large: list[Shape], max_tokens: int) -> None:
+    backend = runner.model.backend
+    backend.dry = True
+    with compiling_only():
+        backend.self_check.launch(max_tokens)
+        warmup.run_shapes(runner, runner.shapes.small() + large, runner.shapes.draw_buckets)
+    backend.dry = False
+
+
+def _cache_budget(config: EngineConfig, model: Model, limits: Limits, control: Control) -> int:
+    device = model.backend.device
+    if device.type != "cuda":
+        return memory.cpu_budget(control)
+    with _timed("Measured the largest step"):
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_reserved(device)
+        warmup.run_heaviest(_probe(model, limits), config.max_logprobs)
+        step_bytes = torch.cuda.max_memory_reserved(device) - before
+        torch.cuda.empty_cache()
+    step_bytes += memory.graph_bytes(config, limits, step_bytes)
+    return memory.gpu_budget(device, config.gpu_memory_utilization, step_bytes, control)
+
+
+def _warm_up(runner: Runner, large: list[Shape], max_logprobs: int, graphs: bool) -> None:
+    small, draws = runner.shapes.small(), runner.shapes.draw_buckets
+    short = runner.one_of_each()  # it loads the same kernels, and the host is the limit here
+    with side_stream(runner.device):
+        with _timed("Warmed up small steps"):
+            warmup.run_shapes(short, small, [])
+            warmup.run_shapes(runner, [min(small), max(small)], draws)
+        if graphs:
+            with _timed("Captured CUDA graphs"):
+                runner.capture()
+                warmup.run_shapes(runner, small, draws)  # a first replay is slow: it uploads
+    with _timed("Warmed up large steps"):
+        # The largest first: the allocator then serves the others from the same blocks.
+        warmup.run_heaviest(runner, max_logprobs)
+        warmup.run_shapes(short, large, [])
+
+
+@contextmanager
+def _timed(what: str) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    logger.info("%s in %.1f s", what, time.perf_counter() - started)

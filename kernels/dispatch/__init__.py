@@ -1,0 +1,1 @@
+"""Selects a kernel for each operation, and checks it against the reference."""

@@ -1,0 +1,87 @@
+"""The card and the libraries that kernels are chosen for: those present, or those of a profile."""
+
+import importlib.util
+import os
+import sys
+from dataclasses import dataclass, replace
+
+import psutil
+import torch
+import triton
+
+from nibble.configs import gpus
+from nibble.configs.gpus import Gpu
+from nibble.kernels.gemm import aiter
+from nibble.kernels.runtime import nvrtc
+
+AITER_ARCH = "gfx950"
+AITER_SWITCHES = ("VLLM_ROCM_USE_AITER", "VLLM_ROCM_USE_AITER_MOE")
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpu: Gpu
+    triton: str  # the libraries' versions
+    aiter: str | None = None  # None: importing it raised an ImportError
+    aiter_error: str | None = None  # it is there, and importing it raised this
+    nvrtc: str | None = None  # on Hopper alone, where it builds dequant's fast path
+
+    def library(self, kernel: str) -> str:
+        """What a kernel is built on, for a report."""
+        if kernel == "aiter":
+            return f"AITER {self.aiter}"
+        if kernel == "reference":
+            return f"torch {torch.__version__}"
+        return f"Triton {self.triton}" + (f", NVRTC {self.nvrtc}" if self.nvrtc else "")
+
+
+def profile(card: str) -> Machine:
+    """One of `gpus.CARDS`, as our image for it runs."""
+    image = gpus.image(card)
+    gpu = detect_gpu(torch.device("cpu")) if card == "cpu" else gpus.card(card)
+    return Machine(gpu, image.triton, image.aiter)
+
+
+def detect(device: torch.device, import_aiter: bool = True) -> Machine:
+    """Importing AITER may build and load its code, so that is left out where it will not run."""
+    machine = Machine(detect_gpu(device), triton.__version__)
+    if machine.gpu.arch.name == "sm_90":
+        version = ".".join(map(str, nvrtc.version() or ()))
+        return replace(machine, nvrtc=version or "missing, which slows large batches")
+    if machine.gpu.arch.name != AITER_ARCH:
+        return machine
+    if not import_aiter:
+        found = sys.modules.get("aiter") or importlib.util.find_spec("aiter")
+        return replace(machine, aiter="(not loaded)" if found else None)
+    try:
+        aiter.load()
+    except ImportError as error:
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "aiter"
+        return machine if absent else replace(machine, aiter_error=describe_error(error))
+    except Exception as error:
+        return replace(machine, aiter=aiter.version(), aiter_error=describe_error(error))
+    return replace(machine, aiter=aiter.version())
+
+
+def detect_gpu(device: torch.device) -> Gpu:
+    if device.type != "cuda":
+        return replace(gpus.card("cpu"), memory_bytes=psutil.virtual_memory().total)
+    card = torch.cuda.get_device_properties(device)
+    # AMD's name has features appended, as in gfx942:sramecc+:xnack-
+    arch = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+    return Gpu(card.name, gpus.architecture(arch), card.total_memory, bool(card.is_integrated))
+
+
+def aiter_switches() -> tuple[str, ...]:
+    """The settings in the environment that turn AITER off, read as vLLM reads them."""
+    values = {name: os.environ.get(name, "").strip() for name in AITER_SWITCHES}
+    return tuple(f"{k}={v}" for k, v in values.items() if v.lower() not in ("", "1", "true"))
+
+
+def describe_error(error: BaseException) -> str:
+    """One line. Triton's errors quote the source first and end with the cause."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip(" ^")]
+    text = " ".join(lines)
+    if len(text) > 300:
+        text = f"{text[:150]} ... {text[-150:]}"
+    return f"{type(error).__name__}: {text}"

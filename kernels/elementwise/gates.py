@@ -1,0 +1,92 @@
+"""Sigmoid gates: on attention's output, and on a shared expert."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibble.kernels.runtime.launch import chained, wait_for_inputs
+
+GATE_BLOCK = 1024
+
+
+@triton.jit
+def _sigmoid_gate(
+    x: tl.tensor,
+    gate: tl.tensor,
+    out: tl.tensor,
+    gate_stride: int,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """out = x * sigmoid(gate), all [T, WIDTH]. Only the gate's rows may be strided."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    wait_for_inputs(PDL)
+    values = tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    logits = tl.load(gate + row * gate_stride + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, values * tl.sigmoid(logits), inside)
+
+
+@triton.jit
+def _add_shared(
+    routed: tl.tensor,
+    shared: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program a row: out = routed + sigmoid(x @ weight) * shared, or with no weight no gate.
+
+    All but the weight are [T, WIDTH] and contiguous.
+    """
+    columns = tl.arange(0, BLOCK)
+    inside, places = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
+    if weight is not None:
+        direction = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    wait_for_inputs(PDL)
+    first = tl.load(routed + places, inside, 0.0).to(tl.float32)
+    second = tl.load(shared + places, inside, 0.0).to(tl.float32)
+    if weight is not None:
+        second *= tl.sigmoid(tl.sum(tl.load(x + places, inside, 0.0).to(tl.float32) * direction))
+    tl.store(out + places, first + second, inside)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    num_tokens, width = x.shape
+    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    if gate.stride(1) != 1:
+        gate = gate.contiguous()
+    if out.numel():
+        _sigmoid_gate[(num_tokens, triton.cdiv(width, GATE_BLOCK))](
+            x.contiguous(),
+            gate,
+            out,
+            gate.stride(0),
+            WIDTH=width,
+            BLOCK=GATE_BLOCK,
+            **chained(x.device),
+        )
+    return out
+
+
+def add_shared(routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor | None) -> Tensor:
+    num_tokens, width = x.shape
+    out = torch.empty(x.shape, dtype=routed.dtype, device=x.device)
+    if out.numel():
+        block = triton.next_power_of_2(width)
+        _add_shared[(num_tokens,)](
+            *(tensor.contiguous() for tensor in (routed, shared, x)),
+            None if gate_weight is None else gate_weight.contiguous(),
+            out,
+            WIDTH=width,
+            BLOCK=block,
+            num_warps=min(max(block // 512, 1), 16),
+            **chained(x.device),
+        )
+    return out

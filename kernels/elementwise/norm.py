@@ -1,0 +1,71 @@
+"""RMS norm, with the residual add before it."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibble.kernels.runtime.launch import chained, power_of_two, wait_for_inputs
+
+
+@triton.jit
+def _rms_norm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    x_stride: int,
+    residual_stride: int,
+    eps: float,
+    scale: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program a row: out = norm(x), or residual += x * scale and out = norm(residual).
+
+    x, residual  [T, WIDTH]  rows may be strided; residual may be None
+    out          [T, WIDTH]  contiguous; rounded once, from float32
+    """
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gain = tl.load(weight + columns, inside)
+    wait_for_inputs(PDL)
+    values = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        place = residual + row * residual_stride + columns
+        total = tl.load(place, inside, 0.0).to(tl.float32) + values * scale
+        total = total.to(residual.dtype.element_ty)
+        tl.store(place, total, inside)
+        values = total.to(tl.float32)
+    factor = tl.rsqrt(tl.sum(values * values) * (1.0 / WIDTH) + eps)
+    tl.store(out + row * WIDTH + columns, values * factor * gain.to(tl.float32), inside)
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: float = 1.0
+) -> Tensor:
+    num_tokens, width = x.shape
+    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    if x.stride(1) != 1:
+        x = x.contiguous()
+    if residual is not None and residual.stride(1) != 1:
+        raise ValueError("the residual is updated in place, so each row must be contiguous")
+    if out.numel():
+        block = power_of_two(width)
+        _rms_norm[(num_tokens,)](
+            x,
+            weight,
+            residual,
+            out,
+            x.stride(0),
+            0 if residual is None else residual.stride(0),
+            float(eps),
+            float(scale),
+            WIDTH=width,
+            BLOCK=block,
+            num_warps=min(max(block // 512, 1), 16),
+            **chained(x.device),
+        )
+    return out

@@ -1,0 +1,1 @@
+"""GEMMs on quantized weights, for linear layers and for experts."""

@@ -1,0 +1,51 @@
+"""A few tokens times a 16-bit matrix of a few rows, such as a delta net's gates.
+
+Strips of 16 rows would give a handful of programs, each fetching its weights only after the wait.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nibble.kernels.runtime.launch import chained, power_of_two, wait_for_inputs
+
+MOST_ROWS, MOST_TOKENS, MOST_COLUMNS = 128, 8, 16384
+
+
+@triton.jit
+def by_row(
+    x: tl.tensor,
+    matrix: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    x_stride: int,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Program (n, t) makes out[t, n] = x[t] @ matrix[n] + bias[n], summed in float32.
+
+    x [T, K], rows may be strided; matrix [N, K] and out [T, N], contiguous; bias [N] or None
+    """
+    row, token = tl.program_id(0), tl.program_id(1)
+    columns = tl.arange(0, BLOCK)
+    weights = tl.load(matrix + row * K + columns, columns < K, 0.0)
+    offset = 0.0 if bias is None else tl.load(bias + row).to(tl.float32)
+    wait_for_inputs(PDL)
+    values = tl.load(x + token * x_stride + columns, columns < K, 0.0)
+    total = tl.sum(values.to(tl.float32) * weights.to(tl.float32))
+    tl.store(out + token * tl.num_programs(0) + row, total + offset)
+
+
+def takes(x: Tensor, matrix: Tensor) -> bool:
+    return 0 < len(x) <= MOST_TOKENS and len(matrix) <= MOST_ROWS and x.shape[1] <= MOST_COLUMNS
+
+
+def multiply(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    (n, k), out = matrix.shape, x.new_empty(len(x), len(matrix))
+    block = power_of_two(k)
+    warps = max(block // 1024, 1)
+    by_row[(n, len(x))](
+        x, matrix, bias, out, x.stride(0), k, block, num_warps=warps, **chained(x.device)
+    )
+    return out

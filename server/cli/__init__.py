@@ -1,0 +1,1 @@
+"""The `nibble` command and its flags."""

@@ -1,0 +1,113 @@
+"""`nibble explain`: its flags, and its answer as text or JSON."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from nibble.configs.gpus import CARDS
+from nibble.engine import log
+from nibble.server.cli import flags
+
+if TYPE_CHECKING:
+    from nibble.engine.tools.explain import Explanation
+    from nibble.kernels.dispatch.selection import Choice
+
+MIB, GIB = 1 << 20, 1 << 30
+
+
+def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
+    """It takes every flag of `nibble serve`, so that a launch line can be explained as it is."""
+    own = argparse.ArgumentParser(parser.prog, add_help=False, allow_abbrev=False)
+    for each in (own, parser):
+        gpu_help = f"{', '.join(CARDS)}; by default, this machine"
+        each.add_argument("--gpu", type=str.lower, choices=CARDS, metavar="CARD", help=gpu_help)
+        each.add_argument("--json", action="store_true", help="print JSON alone")
+    args, others = own.parse_known_args(arguments)
+    launch = flags.parse(parser, others)
+
+    from nibble.engine.tools.explain import explain
+    from nibble.kernels.dispatch.machine import profile
+
+    log.configure()
+    for warning in launch.warnings:
+        print(warning, file=sys.stderr)
+    answer = explain(launch.engine, profile(args.gpu) if args.gpu else None)
+    print(json.dumps(as_json(answer), indent=2) if args.json else "\n".join(as_text(answer)))
+    return 0
+
+
+def as_json(answer: "Explanation") -> dict[str, Any]:
+    def entry(choice: "Choice") -> dict[str, Any]:
+        passed_over = {
+            kernel: [dataclasses.asdict(reason) for reason in reasons]
+            for kernel, reasons in choice.passed_over.items()
+        }
+        return {"scheme": choice.layer.scheme, "kernel": choice.kernel, "passed_over": passed_over}
+
+    gpu = answer.machine.gpu
+    return {
+        "model_type": answer.model_type,
+        "served": answer.served,
+        "gpu": {"name": gpu.name, "arch": gpu.arch.name, "memory_bytes": gpu.memory_bytes},
+        "triton": answer.machine.triton,
+        "moe": [entry(choice) for choice in answer.moe],
+        "linear": [entry(choice) for choice in answer.linear],
+        "ranks": [dataclasses.asdict(rank) for rank in answer.ranks],
+        "max_model_len": answer.max_model_len,
+        "max_num_seqs": answer.max_num_seqs,
+        "num_states": answer.num_states,
+        "fits": answer.fits,
+    }
+
+
+def as_text(answer: "Explanation") -> Iterator[str]:
+    machine, gpu = answer.machine, answer.machine.gpu
+    memory = f"{gpu.memory_bytes / GIB:.1f} GiB{', shared with the host' * gpu.unified}"
+    libraries = f"Triton {machine.triton}{', AITER' * bool(machine.aiter)}"
+    yield f"{answer.model_type!r} on {gpu}: {memory}; {libraries}"
+    for choice in answer.moe + answer.linear:
+        yield f"\n{choice.headline}"
+        for kernel, reasons in choice.passed_over.items():
+            yield from (f"  not {kernel}: {reason}" for reason in reasons)
+    if not answer.served:
+        yield "\nThis family is not served yet, so its memory is not known."
+        return
+    yield from _memory(answer)
+    yield f"\n{_verdict(answer)}"
+
+
+def _memory(answer: "Explanation") -> Iterator[str]:
+    states = f"  {'States':>12}" if answer.num_states else ""
+    yield f"\n{'Rank':>4}  {'Weights':>12}{states}  {'KV cache':>12}  {'Tokens':>10}"
+    for index, rank in enumerate(answer.ranks):
+        sizes = [rank.weight_bytes, *[rank.state_bytes] * bool(states), rank.kv_cache_bytes]
+        cells = "  ".join(f"{size / GIB:8.2f} GiB" for size in sizes)
+        yield f"{index:>4}  {cells}  {rank.kv_cache_tokens:>10,}"
+    if answer.num_states:
+        each = sum(rank.state_bytes for rank in answer.ranks) / answer.num_states
+        yield f"\nA sequence's recurrent state takes {each / MIB:.1f} MiB."
+    if answer.num_states and answer.fits:
+        yield (
+            f"There is room for {answer.num_states:,}, "
+            f"and up to {answer.max_num_seqs:,} sequences run at once."
+        )
+
+
+def _verdict(answer: "Explanation") -> str:
+    tokens, context = min(rank.kv_cache_tokens for rank in answer.ranks), answer.max_model_len or 0
+    spare = answer.machine.gpu.memory_bytes - max(rank.weight_bytes for rank in answer.ranks)
+    if not tokens and spare > 2 * GIB and answer.machine.gpu.arch.name != "cpu":
+        return (
+            "It does not fit, though its weights do. Raise --gpu-memory-utilization and lower "
+            "--max-num-batched-tokens and --max-num-seqs, or use more GPUs (-tp)."
+        )
+    if not tokens:
+        return "It does not fit. Use more GPUs (-tp) or a smaller checkpoint."
+    if not answer.fits:
+        return f"It does not fit with a context of {context}. Lower --max-model-len to {tokens}."
+    if tokens < context:
+        return f"It fits, with the context shortened from {context:,} to about {tokens:,} tokens."
+    return f"It fits, with a context of {context:,} tokens."

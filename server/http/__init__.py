@@ -1,0 +1,1 @@
+"""The HTTP server: its socket, uvicorn, middleware and the FastAPI application."""

@@ -1,0 +1,83 @@
+"""The routes, assembled."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+
+from nibble.engine.frontend.client import Client
+from nibble.server import version
+from nibble.server.config import ServerConfig
+from nibble.server.http.auth import Gate
+from nibble.server.routes import chat, completions, messages, responses, status, tokens
+from nibble.server.routes.request_body import Handler, take_in
+from nibble.server.routes.schemas import Schema
+from nibble.server.serving.errors import as_api_error
+from nibble.server.serving.service import Service
+
+# Path: the body's schema, and the function that answers it in a worker thread.
+_POSTS: dict[str, tuple[type[Schema], Handler[Any]]] = {
+    "/v1/completions": (completions.CompletionRequest, completions.complete),
+    "/v1/chat/completions": (chat.ChatRequest, chat.chat),
+    "/v1/responses": (responses.ResponsesRequest, responses.respond),
+    "/v1/messages": (messages.MessagesRequest, messages.message),
+    "/v1/messages/count_tokens": (messages.CountTokensRequest, messages.count_tokens),
+    "/tokenize": (tokens.TokenizeRequest, tokens.tokenize),
+    "/detokenize": (tokens.DetokenizeRequest, tokens.detokenize),
+}
+_SCHEMA_PATH = "#/components/schemas/{model}"
+
+
+class _App(FastAPI):
+    model_names: list[str]
+
+    def openapi(self) -> dict[str, Any]:
+        """FastAPI does not parse the bodies, so it has to be told their schemas."""
+        schemas: Any = [(schema, "validation") for schema, _ in _POSTS.values()]
+        _, found = models_json_schema(schemas, ref_template=_SCHEMA_PATH)
+        for schema in found["$defs"].values():
+            if "model" in schema["properties"]:
+                schema["properties"]["model"] = {"enum": [*self.model_names, None]}
+        return super().openapi() | {"components": {"schemas": found["$defs"]}}
+
+
+def create_app(client: Client, config: ServerConfig) -> FastAPI:
+    service = Service(client, config)
+    app = _App(
+        title="Nibble",
+        version=version(),
+        lifespan=service.running,
+        redoc_url=None,
+        responses={"4XX": {"description": "An error object"}},  # in place of FastAPI's 422
+    )
+    app.model_names = service.names
+    for path, (schema, handler) in _POSTS.items():
+        _add_post(app, service, path, schema, handler)
+    status.add_routes(app, service)
+    app.add_exception_handler(HTTPException, _no_such_route)
+    app.add_middleware(Gate, api_keys=config.api_key)
+    app.add_middleware(  # outside the gate: a browser's preflight carries no key
+        CORSMiddleware,
+        allow_origins=config.allowed_origins,
+        allow_methods=config.allowed_methods,
+        allow_headers=config.allowed_headers,
+        allow_credentials=config.allow_credentials,
+    )
+    return app
+
+
+def _add_post(
+    app: FastAPI, service: Service, path: str, schema: type[Schema], handler: Handler[Any]
+) -> None:
+    async def endpoint(request: Request) -> Response:
+        return await take_in(service, request, schema, handler)
+
+    content = {"application/json": {"schema": {"$ref": _SCHEMA_PATH.format(model=schema.__name__)}}}
+    body = {"requestBody": {"required": True, "content": content}}
+    app.add_api_route(path, endpoint, methods=["POST"], name=handler.__name__, openapi_extra=body)
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    return as_api_error(error).response(request.scope["path"])

@@ -1,0 +1,133 @@
+"""From the bytes of a POST to its route: within limits, and off the event loop."""
+
+import asyncio
+import codecs
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from nibble.engine.errors import RequestError
+from nibble.server.config import MAX_JSON_CONTAINERS, MAX_JSON_VALUES
+from nibble.server.routes.schemas import Schema
+from nibble.server.serving.errors import ApiError
+from nibble.server.serving.response import Answer
+from nibble.server.serving.service import Service
+
+Body = TypeVar("Body", bound=Schema)
+Handler = Callable[[Service, Body], Response]
+
+_LARGE_BYTES = 256 * 1024
+_LARGEST_BODIES_HELD = 16
+
+
+async def take_in(
+    service: Service, request: Request, schema: type[Body], handler: Handler[Body]
+) -> Response:
+    service.check_health()
+    service.waker.admitting = True
+    body = _Upload(service)
+    try:
+        await body.read(request)
+        arrived_at = time.monotonic()
+        response = await _handle(service, body, schema, handler)
+    finally:
+        service.large_body_bytes -= body.counted
+    if isinstance(response, Answer):
+        response.arrived_at = arrived_at
+    return response
+
+
+async def _handle(
+    service: Service, body: "_Upload", schema: type[Body], handler: Handler[Body]
+) -> Response:
+    def begin() -> Response | Body:
+        request = validate(schema, _parse(body.content))
+        moves = request.may_need_grammar() and not body.counted
+        return request if moves else handler(service, request)
+
+    in_lane = asyncio.get_running_loop().run_in_executor
+    result = await in_lane(service.large_lane if body.counted else service.small_lane, begin)
+    if isinstance(result, Response):
+        return result
+    return await in_lane(service.grammar_lane, handler, service, result)
+
+
+class _Upload:
+    """A body as it arrives. Large ones share a budget, which bounds the memory that they take."""
+
+    def __init__(self, service: Service) -> None:
+        self.content = bytearray()
+        self.counted = 0
+        self._service = service
+
+    async def read(self, request: Request) -> None:
+        self._check_size(int(request.headers.get("content-length", 0)))
+        patience = self._service.config.stall_timeout
+        try:
+            async with asyncio.timeout(patience) as deadline:
+                async for chunk in request.stream():
+                    self._add(chunk)
+                    deadline.reschedule(asyncio.get_running_loop().time() + patience)
+        except (TimeoutError, ClientDisconnect):
+            error = ApiError(408, "The request's body stopped before its end.")
+            error.headers["connection"] = "close"
+            raise error from None
+
+    def _add(self, chunk: bytes) -> None:
+        service = self._service
+        self.content += chunk
+        self._check_size(len(self.content))
+        if len(self.content) > _LARGE_BYTES:
+            service.large_body_bytes += len(self.content) - self.counted
+            self.counted = len(self.content)
+            if service.large_body_bytes > _LARGEST_BODIES_HELD * service.config.max_body_bytes:
+                raise ApiError(429, "Too many large requests are waiting. Try again shortly.")
+
+    def _check_size(self, num_bytes: int) -> None:
+        if num_bytes > (limit := self._service.config.max_body_bytes):
+            raise ApiError(413, f"The request's body is over the limit of {limit} bytes.")
+
+
+def _parse(content: bytearray) -> Any:
+    # The parser holds the GIL, so its work is bounded beforehand. Marks inside strings count too,
+    # but a text with this many fits no model's context.
+    containers = content.count(b"[") + content.count(b"{")
+    if containers > MAX_JSON_CONTAINERS or content.count(b",") > MAX_JSON_VALUES:
+        raise ApiError(
+            413,
+            f"The request's body is over the limit of {MAX_JSON_VALUES} values, or of "
+            f"{MAX_JSON_CONTAINERS} arrays and objects.",
+        )
+    try:  # refuses bad UTF-8, lone surrogates and nesting over 200 deep
+        return from_json(content.removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        cause = " (a lone surrogate is not text)" if "hex escape" in str(error) else ""
+        raise RequestError(f"The request's body is not valid UTF-8 JSON: {error}{cause}.") from None
+
+
+def validate(schema: type[Body], value: Any) -> Body:
+    if not isinstance(value, dict):
+        raise RequestError("The request's body must be a JSON object.")
+    try:
+        return schema.model_validate(value)
+    except ValidationError as invalid:
+        problems = invalid.errors(include_url=False, include_input=False, include_context=False)
+    # Of a union's members, the one that matched furthest is the one that was meant.
+    problem = max(problems, key=lambda problem: len(problem["loc"]))
+    path = _path_in(value, problem["loc"], keep_last=problem["type"] == "missing")
+    raise RequestError(f"{'.'.join(path)}: {problem['msg'][:500]}", path[0] if path else None)
+
+
+def _path_in(value: Any, location: tuple[int | str, ...], keep_last: bool) -> list[str]:
+    """pydantic's location without the names that it gives to a union's members."""
+    path = []
+    for step in location[:-1] if keep_last else location:
+        if step in value if isinstance(value, dict) else isinstance(step, int):
+            value = value[step]
+            path.append(str(step)[:100])
+    return [*path, str(location[-1])] if keep_last else path

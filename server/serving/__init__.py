@@ -1,0 +1,1 @@
+"""What the routes share: running a request in the engine, responses, errors and metrics."""

@@ -1,0 +1,212 @@
+"""A start without transformers gives the ids, special tokens and chats that transformers gives."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.lib.tiny import write_tokenizer
+from nibble.engine.checkpoint.hub import locate
+from nibble.engine.frontend.text import jinja, tokenizer_cache, tokenizer_loader
+from nibble.engine.frontend.text.chat_template import ChatTemplate
+from nibble.engine.frontend.text.tokenizer_loader import load_tokenizer
+from tests.engine.frontend.vocabularies import write_sentencepiece, write_tiktoken
+from tests.stub import stub_folder
+
+TEXTS = ["", " ", "a b", "  It's 12345 é e\u0301 漢🙂\r\n\n\tdef f(x):  return x ", "<s> a</s>b"]
+CHAT = [
+    {"role": "system", "content": "Be <brief> & kind."},
+    {"role": "user", "content": " é? "},
+    {"role": "assistant", "content": "Once "},
+]
+TOOLS = [{"type": "function", "function": {"name": "é<", "description": "", "parameters": {}}}]
+REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+REAL += ["openai-community/gpt2"]
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    import huggingface_hub.constants  # noqa: F401  # has then chosen its own cache
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home := tmp_path_factory.mktemp("cache")))
+    return home / "nibble" / "tokenizers"
+
+
+def change_settings(folder, **settings):
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+def assert_second_start_agrees(folder, monkeypatch):
+    hf = load_tokenizer(folder).hf
+    monkeypatch.delattr(tokenizer_loader, "_from_pretrained")
+    ours = load_tokenizer(folder)
+    for text in [*TEXTS, " a".join(hf.get_added_vocab())]:
+        for special in (False, True):
+            ids = hf(text, add_special_tokens=special).input_ids
+            assert ours.encode(text, special) == ids
+            assert ours.decode(ids) == hf.decode(ids, clean_up_tokenization_spaces=False)
+    assert list(map(ours.piece, range(len(hf)))) == hf.convert_ids_to_tokens(list(range(len(hf))))
+    assert ours.added_ids == hf.get_added_vocab()
+    assert ours.special_ids >= set(hf.all_special_ids)
+    assert ours.traits.named_tokens == hf.special_tokens_map
+    assert ours.traits.eos_token_id == hf.eos_token_id
+    for options in [{"add_generation_prompt": True}, {"tools": TOOLS}] if hf.chat_template else []:
+        options = {"add_generation_prompt": False} | options
+        expected = hf.apply_chat_template(CHAT, tokenize=False, **options)
+        assert ChatTemplate(ours).render(CHAT, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("write", "settings"),
+    [
+        (write_tokenizer, {}),
+        (write_tokenizer, {"tokenizer_class": "Qwen2Tokenizer"}),  # adds a normalizer
+        (write_tokenizer, {"split_special_tokens": True, "pad_token": "<new>"}),
+        (write_sentencepiece, {}),
+        (write_sentencepiece, {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}),
+    ],
+)
+def test_a_kept_tokenizer_agrees_with_transformers(tmp_path, monkeypatch, write, settings):
+    write(tmp_path)
+    change_settings(tmp_path, **settings)
+    assert_second_start_agrees(tmp_path, monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REAL)
+def test_a_kept_published_tokenizer_agrees_with_transformers(monkeypatch, name):
+    assert_second_start_agrees(locate(name, weights=False), monkeypatch)
+
+
+def test_a_second_start_imports_neither_transformers_nor_torch(tmp_path):
+    load_tokenizer(stub_folder(tmp_path))
+    script = f"""
+import sys
+import nibble.server.http.app
+from nibble.engine.config import EngineConfig
+from nibble.engine.frontend.text.model_files import load_text
+text = load_text(EngineConfig(sys.argv[1], chat_template="{{{{ messages[0].content }}}}"))
+assert text.tokenizer.encode(text.template.render({CHAT!r}))
+sys.exit(sorted({{"torch", "transformers", "llguidance"}} & set(sys.modules)) or 0)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+
+
+def test_changed_files_are_read_again(tmp_path):
+    write_tokenizer(tmp_path)
+    load_tokenizer(tmp_path)
+    change_settings(tmp_path, eos_token="<|im_start|>")
+    assert load_tokenizer(tmp_path).traits.named_tokens["eos_token"] == "<|im_start|>"
+    (tmp_path / "chat_template.jinja").write_text("new")
+    assert ChatTemplate(load_tokenizer(tmp_path)).render(CHAT) == "new"
+
+
+@pytest.mark.parametrize("keep", [0, 20, -20])
+def test_a_damaged_copy_is_replaced(tmp_path, cache, keep):
+    write_tokenizer(tmp_path)
+    load_tokenizer(tmp_path)
+    [path] = cache.iterdir()
+    path.write_bytes(path.read_bytes()[:keep])
+    assert load_tokenizer(tmp_path).encode("a") == [97]
+    assert tokenizer_cache.read(path)
+
+
+def test_a_cache_that_cannot_be_written_costs_a_warning(tmp_path, cache, caplog):
+    write_tokenizer(tmp_path)
+    cache.parent.touch()
+    assert load_tokenizer(tmp_path).encode("a") == [97]
+    assert "XDG_CACHE_HOME" in caplog.text
+
+
+def test_other_files_with_like_names_need_not_be_readable(tmp_path, monkeypatch):
+    write_tokenizer(tmp_path)
+    expected, read = tokenizer_cache.path_for(tmp_path, False), Path.read_bytes
+    (tmp_path / "hf_token").touch()
+    with (tmp_path / "tokenized.arrow").open("wb") as huge:
+        huge.truncate(1 << 30)
+
+    def as_another_user(path):  # root may read anything
+        if path.name == "hf_token":
+            raise PermissionError(path)
+        return read(path)
+
+    monkeypatch.setattr(Path, "read_bytes", as_another_user)
+    assert tokenizer_cache.path_for(tmp_path, False) == expected
+
+
+def test_the_cache_is_bounded_and_holds_no_remote_code(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(tokenizer_cache, "MAX_KEPT", 2)
+    write_tiktoken(tmp_path)
+    load_tokenizer(tmp_path, trust_remote_code=True)
+    assert not cache.exists()
+    write_tokenizer(tmp_path)
+    for length in range(3):
+        change_settings(tmp_path, model_max_length=100 + length)
+        load_tokenizer(tmp_path)
+    assert len(list(cache.iterdir())) == 2
+
+
+@pytest.mark.parametrize("continued", [False, True])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ tools | tojson }}{{ tools | tojson(indent=2, sort_keys=true, ensure_ascii=true) }}",
+        "  {% for m in messages %}\n {% if loop.index > 1 %}{% break %}{% endif %}\r\n{% endfor %}",
+        "{% set x = 1 %}{% generation %}\n{% set x = 2 %}{{ x }}{% endgeneration %}{{ x }}",
+        "{% set n = namespace({'a': 1}, b=2) %}{% set n.a = n.b %}{{ n.a }}",
+        "{{ dict(a=1) }}{{ dict.fromkeys('ab') }}{{ strftime_now('%C') }}",
+        "{{ documents }}{{ bos_token }}{{ eos_token }}{{ unk_token }}{{ continue_final_message }}",
+    ],
+)
+@pytest.mark.parametrize(
+    "last", ["{{ messages[-1].content }}.", "{{ messages[-1].content|trim }}."]
+)
+def test_templates_run_as_in_transformers(tmp_path, source, last, continued):
+    write_tokenizer(tmp_path)
+    tokenizer = load_tokenizer(tmp_path)
+    options = {"tools": TOOLS, "add_generation_prompt": False, "continue_final_message": continued}
+    expected = tokenizer.hf.apply_chat_template(
+        CHAT, chat_template=source + last, tokenize=False, **options
+    )
+    assert ChatTemplate(tokenizer).render(CHAT, source=source + last, **options) == expected
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ messages.append(1) }}",
+        "{{ dict.update(messages[0], role='x') }}",
+        "{{ namespace(_private=1) }}",
+        "{% set n = namespace() %}{% set n._private = 1 %}",
+    ],
+)
+def test_a_template_changes_nothing_but_its_own_names(source):
+    with pytest.raises(jinja.jinja2.TemplateError):
+        jinja.render(source, CHAT, {})
+
+
+def test_another_field_than_the_content_is_continued_as_in_transformers(tmp_path):
+    write_tokenizer(tmp_path)
+    tokenizer, chat = load_tokenizer(tmp_path), [CHAT[-1] | {"reasoning_content": "So"}]
+    source = "{{ messages[0].reasoning_content }}|{{ messages[0].content }}."
+    options = {"add_generation_prompt": False, "continue_final_message": "reasoning_content"}
+    expected = tokenizer.hf.apply_chat_template(
+        chat, chat_template=source, tokenize=False, **options
+    )
+    assert ChatTemplate(tokenizer).render(chat, source=source, **options) == expected
+
+
+def test_a_script_may_give_functions_as_tools(tmp_path):
+    def weather(city: str):
+        """Says the weather.
+
+        Args:
+            city: Where.
+        """
+
+    write_tokenizer(tmp_path)
+    template, source = ChatTemplate(load_tokenizer(tmp_path)), "{{ tools[0].function.name }}"
+    assert template.render(CHAT, tools=[weather], source=source) == "weather"

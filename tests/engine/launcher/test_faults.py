@@ -1,0 +1,113 @@
+"""Real processes fail in every way; the error names the rank and the cause, and none is left."""
+
+import os
+import signal
+
+import pytest
+
+from nibble.engine.errors import EngineError
+from nibble.engine.ipc.rank_messages import Pulse
+from nibble.engine.launcher.watchdog import PULSE_SECONDS, Watch
+from tests.engine.launcher.launching import ask, running
+
+FAULTS = {
+    "killed": ("signal", "SIGKILL", r"\(pid \d+\) died: it was killed by SIGKILL"),
+    "exits": ("exit", 3, r"\(pid \d+\) died with exit code 3"),
+    "refuses": ("refuse", None, "model.safetensors is cut short$"),
+    "crashes": ("crash", None, "failed while (starting|serving): ZeroDivisionError: a bug$"),
+    "exhausts": ("exhaust", None, "ran out of memory while"),
+}
+
+
+@pytest.fixture
+def log(capfd, caplog):
+    """What the ranks have written, and what their supervisor has logged."""
+    return lambda: capfd.readouterr().err + caplog.text
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(("rank", "loading"), [(0, False), (2, False), (1, True)])
+def test_a_fault_names_its_rank_and_leaves_no_process(launch, log, fault, rank, loading):
+    action, argument, words = FAULTS[fault]
+    order = [action, rank, argument]
+    engine = launch(3, script={"loading": order} if loading else {})
+    with pytest.raises(EngineError, match=f"^rank {rank}:? {words}"):
+        engine.wait_ready() if loading else ask(engine, *order)
+    assert len(engine.pids) == 3
+    assert not running(engine.pids)
+    assert log().count("Traceback") == (fault == "crashes")
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_an_error_that_every_rank_meets_is_said_once(launch, log, size):
+    engine = launch(size, script={"loading": ["refuse"]})
+    with pytest.raises(EngineError, match=r"^(rank \d: )?model.safetensors is cut short$"):
+        engine.wait_ready()
+    assert log() == ""
+
+
+@pytest.mark.parametrize("fault", ["killed", pytest.param("exhausts", marks=pytest.mark.slow)])
+def test_a_neighbours_broken_collective_does_not_hide_the_cause(launch, log, fault):
+    action, argument, words = FAULTS[fault]
+    engine = launch(2, script={"torch": True})
+    with pytest.raises(EngineError, match=f"^rank 1 {words}"):
+        ask(engine, action, 1, argument)
+    assert "Traceback" not in log()
+
+
+def test_a_rank_that_dies_while_idle_is_noticed(launch):
+    engine = launch(2)
+    engine.wait_ready()
+    os.kill(engine.pids[1], signal.SIGTERM)
+    with pytest.raises(EngineError, match=r"^rank 1 .* SIGTERM$"):
+        engine.receive()
+    engine.send(["echo", None, 1])  # harmless, and the failure stays
+    with pytest.raises(EngineError, match="SIGTERM"):
+        engine.receive()
+
+
+def test_a_rank_that_cannot_even_start_is_named(launch):
+    with pytest.raises(EngineError, match=r"^rank 0 .* exit code 1"):
+        launch(1, module="no_such_module").wait_ready()
+
+
+def test_hangs_are_caught_but_long_loads_and_idle_ranks_are_not(launch):
+    def start(**script):
+        return launch(2, script=script, distributed_timeout_seconds=3)
+
+    idle, slow = start(), start(loading=["sleep", 1, 5])
+    frozen_loading = start(loading=["signal", 1, "SIGSTOP"])
+    frozen_idle, frozen_in_step, stuck = start(), start(), start()
+    frozen_in_step.send(["signal", 1, "SIGSTOP"])
+    stuck.send(["sleep", 1, 600])
+    frozen_idle.wait_ready()
+    os.kill(frozen_idle.pids[1], signal.SIGSTOP)
+
+    for engine in (frozen_loading, frozen_idle, frozen_in_step):
+        with pytest.raises(EngineError, match=r"^rank 1 hangs.*--distributed-timeout-seconds"):
+            engine.wait()
+        assert not running(engine.pids)
+    with pytest.raises(EngineError, match=r"step has not ended.*rank 0: in .*; rank 1: in "):
+        stuck.wait()
+    assert ask(slow, "echo", None, 1) == ask(idle, "echo", None, 1) == [1, 1]
+
+
+def test_ranks_that_make_progress_never_hang():
+    watch = Watch(range(2), timeout=3)
+    for task in range(100):
+        watch.hear(Pulse(0, task))
+        watch.hear(Pulse(1, task // 5))
+        assert watch.advance(PULSE_SECONDS) is None
+
+
+def test_a_pause_of_the_whole_container_is_not_a_hang():
+    assert Watch(range(2), timeout=3).advance(3600) is None
+
+
+def test_the_odd_rank_out_is_named_first():
+    watch, hang = Watch(range(3), timeout=3), None
+    while not hang:
+        for rank, place in enumerate(["sum", "sum", "matmul"]):
+            watch.hear(Pulse(rank, 1, place))
+        hang = watch.advance(PULSE_SECONDS)
+    assert hang.endswith("; rank 2: in matmul; rank 0, rank 1: in sum")

@@ -1,0 +1,160 @@
+"""A scheduler with a runner that has no model, and checks every read of the cache."""
+
+from collections import defaultdict
+
+import pytest
+
+from nibble.engine.ipc import codec
+from nibble.engine.ipc.protocol import Request, Sampling, TokenLogprobs
+from nibble.engine.scheduler.scheduler import Scheduler
+from nibble.engine.scheduler.step import Limits, Result
+
+VOCAB = 5
+BAD = 99  # after this token the logits are not finite
+
+
+def next_token(tokens):
+    return -1 if BAD in tokens else hash(tuple(tokens)) % VOCAB
+
+
+def expected_output(request):
+    tokens = list(request.prompt_token_ids)
+    for _ in range(request.sampling.max_tokens):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in request.sampling.stop_token_ids:
+            break
+    return tokens[len(request.prompt_token_ids) :]
+
+
+class FakeRunner:
+    """A slot of its cache holds all the tokens up to its own, as keys and values do in effect.
+
+    So does a recurrent state.
+    """
+
+    def __init__(self, limits, num_pages, tokens_per_draw):
+        self.limits, self.num_pages, self.tokens_per_draw = limits, num_pages, tokens_per_draw
+        self.table, self.slots, self.texts, self.drawn = {}, {}, {}, []
+        self.states = {-1: []}
+
+    def slot(self, group, row, position):
+        index, offset = divmod(position, self.limits.page_size)
+        cell = (group * self.limits.max_num_seqs + row) * self.limits.table_width + index
+        assert 0 <= self.table[cell] < list(self.num_pages.values())[group]
+        return group, self.table[cell], offset
+
+    def run(self, step):
+        step = codec.decode(codec.encode(step))
+        assert sum(step.counts) == len(step.tokens) <= self.limits.max_num_batched_tokens
+        assert len(set(step.rows)) == len(step.rows) and min(step.counts) > 0
+        assert len(set(step.table_cells)) == len(step.table_cells)
+        self.table.update(zip(step.table_cells, step.table_pages, strict=True))
+        for new in step.admissions:
+            self.texts[new.row] = new.prompt_ids + new.output_ids
+        tokens = iter(self.drawn[~token] if token < 0 else token for token in step.tokens)
+        chunks, written, contexts = (
+            list(zip(step.rows, step.counts, step.lengths, strict=True)),
+            {},
+            [],
+        )
+        for row, count, length in chunks:
+            self.texts[row][length - count : length] = [next(tokens) for _ in range(count)]
+            for position in range(length - count, length):
+                contexts.append(self.texts[row][: position + 1])
+                for group in range(len(self.num_pages)):
+                    assert self.slot(group, row, position) not in written
+                    written[self.slot(group, row, position)] = contexts[-1]
+        self.slots |= written
+        for row, count, length in chunks:
+            for group, window in enumerate(self.num_pages):
+                for position in range(max(0, length - count + 1 - (window or 10**9)), length):
+                    held = self.slots[self.slot(group, row, position)]
+                    assert held == self.texts[row][: position + 1]
+        if self.limits.num_slots:
+            self.recur(step)
+
+        draws = [self.draw(self.texts[step.rows[i]][: step.lengths[i]]) for i in step.draws]
+        self.drawn = [max(0, draw[0]) for draw in draws]
+        scores = [  # the "logprob" of a token is its position, and the "rank" its id
+            [TokenLogprobs(len(contexts[s.first + i]), t, [], []) for i, t in enumerate(s.targets)]
+            for s in step.scorings
+        ]
+        return Result(draws, [], scores)
+
+    def recur(self, step):
+        assert len(set(step.targets)) == len(step.targets)
+        chunks = step.rows, step.counts, step.lengths, step.sources, step.targets
+        for row, count, length, source, target in zip(*chunks, strict=True):
+            assert 0 <= target < self.limits.num_slots
+            assert source == target or source not in step.targets
+            assert self.states[source] == self.texts[row][: length - count]
+            self.states[target] = self.texts[row][:length]
+
+    def draw(self, text):
+        for _ in range(self.tokens_per_draw):
+            text = [*text, next_token(text)]
+        return text[-self.tokens_per_draw :]
+
+
+class Harness:
+    def __init__(
+        self,
+        pages=None,
+        rows=4,
+        budget=32,
+        page_size=4,
+        caching=True,
+        tokens_per_draw=1,
+        slots=0,
+        context=128,
+    ):
+        limits = Limits(context, rows, budget, page_size, num_slots=slots)
+        pages = pages or {None: 100}
+        self.scheduler = Scheduler(limits, pages, caching)
+        self.runner = FakeRunner(limits, pages, tokens_per_draw)
+        self.in_flight = None
+        self.is_late = lambda: False  # whether a grammar's mask is
+        self.num_steps = 0
+        self.tokens, self.cached, self.scores, self.ends = defaultdict(list), {}, {}, {}
+
+    def add(
+        self, request_id, prompt, max_tokens=1, salt=None, priority=0, matcher=None, **sampling
+    ):
+        request = Request(
+            request_id, list(prompt), Sampling(max_tokens, **sampling), salt, priority
+        )
+        self.scheduler.add(request, matcher)
+        return request
+
+    def step(self, overlap=True):
+        plan = self.scheduler.schedule()
+        launched = plan and (plan, self.runner.run(plan.step))
+        self.num_steps += bool(plan)
+        if self.in_flight:
+            self.scheduler.update(*self.in_flight)
+        for draw, seq in enumerate(plan.drawing if plan else []):
+            if seq.matcher and not seq.ended and self.is_late():
+                self.scheduler.withdraw(plan, draw)
+        if launched and not overlap:
+            self.scheduler.update(*launched)
+        self.in_flight = launched if overlap else None
+        if report := self.scheduler.take_report():
+            assert not self.ends.keys() & {*report.tokens, *report.finished, *report.errors}
+            assert not self.cached.keys() & report.started.keys()
+            for request_id, tokens in report.tokens.items():
+                self.tokens[request_id] += tokens
+            self.cached |= report.started
+            self.scores |= report.prompt_logprobs
+            self.ends |= report.finished | dict.fromkeys(report.errors, "error")
+        return plan and plan.step
+
+    def drain(self, overlap=True):
+        for _ in range(20_000):
+            self.step(overlap)
+            if not self.scheduler.sequences and not self.in_flight:
+                assert self.held() == [0] * len(self.held())
+                return
+        pytest.fail("a request never ended")
+
+    def held(self):
+        return [pool.size - pool.num_free for pool in self.scheduler.cache.all_pools]

@@ -1,0 +1,168 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from nibble.engine.config import EngineConfig
+from nibble.engine.distributed.control import Control
+from nibble.engine.errors import ConfigError
+from nibble.engine.scheduler.step import Limits, Step
+from nibble.engine.worker.runner.buckets import Shapes
+from nibble.engine.worker.startup import memory
+from nibble.engine.worker.startup.memory import GIB
+from nibble.kernels.specs import CacheSpec, StateSpec
+
+FULL, WINDOWED = CacheSpec(8, 64), CacheSpec(8, 64, window=128)
+PAGE_BYTES = 2 * 8 * 64 * 2 * 16
+
+
+def plan(budget, specs=(FULL,), control=None, **options):
+    config = EngineConfig("model", **options)
+    limits = memory.choose_limits(config, max_positions=4096, on_gpu=True)
+    sizes = memory.page_bytes(specs, torch.bfloat16, limits.page_size)
+    return memory.plan_cache(config, limits, sizes, budget, control or Control())
+
+
+def test_the_cache_fills_its_budget_but_takes_no_more_than_it_can_use():
+    assert plan(1000 * PAGE_BYTES + 5)[1] == {None: 1000}
+    assert plan(1000 * PAGE_BYTES, max_num_seqs=2)[1] == {None: 1000}
+    assert plan(1000 * PAGE_BYTES, max_num_seqs=2, enable_prefix_caching=False)[1] == {None: 512}
+    assert plan(0, num_gpu_blocks_override=300)[1] == {None: 300}
+
+
+def test_windowed_layers_leave_most_of_the_budget_to_the_others():
+    pages = plan(100_000 * PAGE_BYTES, [WINDOWED, FULL])[1]
+    assert 99_998 <= sum(pages.values()) <= 100_000
+    assert pages[None] > 75_000 and pages[128] > 256 * 9
+
+
+def test_a_model_with_only_windows_keeps_a_context_longer_than_its_cache():
+    limits, pages = plan(100 * PAGE_BYTES, [WINDOWED], max_num_batched_tokens=256)
+    assert (limits.max_model_len, pages) == (4096, {128: 100})
+
+
+def test_a_default_context_that_does_not_fit_is_shortened_with_a_warning(monkeypatch):
+    warnings = []
+    monkeypatch.setattr(memory.logger, "warning", lambda text, *args: warnings.append(text % args))
+    assert plan(100 * PAGE_BYTES)[0].max_model_len == 1600
+    assert "shortened to 1600" in warnings[0]
+
+
+def test_a_chosen_context_that_does_not_fit_is_an_error_whose_fix_works():
+    with pytest.raises(ConfigError, match="Lower --max-model-len to 1600"):
+        plan(100 * PAGE_BYTES, max_model_len=1601)
+    assert plan(100 * PAGE_BYTES, max_model_len=1600)[0].max_model_len == 1600
+
+
+def test_no_room_at_all_is_an_error():
+    with pytest.raises(ConfigError, match="holds 0 tokens"):
+        plan(-GIB)
+
+
+def test_a_rank_without_heads_takes_the_page_count_of_the_others():
+    control = SimpleNamespace(rank=1, minimum=lambda n: min(n, 700))
+    assert plan(GIB, [CacheSpec(0, 64)], control)[1] == {None: 700}
+
+
+STATE = StateSpec(0, 4, 64, 64, 128)  # as large as 64 pages
+
+
+def plan_hybrid(num_states, specs=(FULL, STATE), control=None, **options):
+    """The limits and the number of pages, with a budget that `num_states` would fill."""
+    config, control = EngineConfig("model", **options), control or Control()
+    limits = memory.choose_limits(config, max_positions=4096, on_gpu=True)
+    sizes, slot = memory.page_bytes(specs, torch.bfloat16, 16), memory.slot_bytes(specs)
+    budget = int(num_states * STATE.slot_bytes)
+    limits = memory.plan_states(config, limits, sizes, slot, budget, control)
+    left = budget - limits.num_slots * slot
+    limits, pages = memory.plan_cache(config, limits, sizes, left, control)
+    assert pages[None] * sizes[None] <= left
+    return limits, pages[None]
+
+
+def test_states_take_half_the_budget_and_fewer_sequences_run_if_that_is_too_little():
+    limits, pages = plan_hybrid(200)
+    assert (limits.num_slots, limits.max_running, pages) == (100, 75, 6400)
+    assert plan_hybrid(200, enable_prefix_caching=False)[0].max_running == 100
+    assert plan_hybrid(800)[0].max_running == 256
+
+
+def test_states_take_no_more_than_they_can_use_but_all_that_pages_cannot():
+    assert plan_hybrid(4000)[0].num_slots == 1024
+    assert plan_hybrid(200, [STATE])[0].num_slots == 200
+    limits, pages = plan_hybrid(200, num_gpu_blocks_override=640)
+    assert (limits.num_slots, pages) == (190, 640)
+
+
+def test_a_chosen_number_of_sequences_gets_its_states_or_a_warning(monkeypatch):
+    warnings = []
+    monkeypatch.setattr(memory.logger, "warning", lambda text, *args: warnings.append(text % args))
+    assert (plan_hybrid(200, max_num_seqs=130)[0].max_running, warnings) == (130, [])
+    limits, _ = plan_hybrid(200, max_num_seqs=190)
+    assert limits.max_model_len == 4096 and "only 147 sequences" in warnings[0]
+
+
+def test_a_chosen_context_comes_before_all_states_but_one():
+    limits, _ = plan_hybrid(5)
+    assert (limits.num_slots, limits.max_model_len) == (2, 3072)
+    assert plan_hybrid(5, max_model_len=4096)[0].num_slots == 1
+    with pytest.raises(ConfigError, match="Lower --max-model-len to 4096"):
+        plan_hybrid(5, max_model_len=4097)
+
+
+def test_no_room_for_one_state_is_an_error():
+    with pytest.raises(ConfigError, match=r"recurrent state needs 0\.00195 GiB"):
+        plan_hybrid(0.9)
+
+
+def test_a_rank_without_recurrent_heads_takes_the_slot_count_of_the_others():
+    control = SimpleNamespace(rank=1, minimum=lambda n: min(n, 700))
+    assert plan_hybrid(20, [FULL, StateSpec(0, 4, 0, 64, 128)], control)[0].num_slots == 700
+
+
+def test_cpu_ranks_share_two_gibibytes():
+    assert 0 < 4 * memory.cpu_budget(Control(size=4)) <= 2 * GIB
+
+
+@pytest.mark.parametrize(
+    ("free", "cards", "expected"),
+    [(70, "a", 72 - 10 - 3), (70, "ab", 72 - 10 - 3), (20, "a", 20 - 3), (40, "aab", 20 - 3)],
+)
+def test_a_gpu_budget_keeps_to_its_share_and_to_what_is_free(monkeypatch, free, cards, expected):
+    card = SimpleNamespace(uuid="a", is_integrated=False)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 10 * GIB)
+    control = SimpleNamespace(exchange=lambda _: list(cards))
+    assert memory.gpu_budget(torch.device("cuda"), 0.9, 2 * GIB, control) == expected * GIB
+
+
+@pytest.mark.parametrize(("rows", "budget"), [(1, 1), (6, 50), (256, 8192), (700, 700)])
+def test_every_small_step_has_a_graph_that_holds_it(rows, budget):
+    shapes = Shapes(Limits(4096, rows, budget, 16), padded=True)
+    small, largest = set(shapes.small()), shapes.large()[-1]
+    for num_tokens in range(1, min(budget, 2100) + 1):
+        for num_seqs in {1, min(rows, num_tokens)}:
+            shape = shapes.of(Step(rows=[0] * num_seqs, tokens=[0] * num_tokens))
+            assert num_tokens <= shape.num_tokens <= largest.num_tokens
+            assert num_seqs <= shape.num_seqs <= rows
+            assert shape in small or num_tokens > max(2048, num_seqs)
+
+
+@pytest.mark.parametrize("rows", [None, 8, 1100])
+def test_the_budget_beside_streams_fills_a_graph_exactly(rows):
+    limits = memory.choose_limits(EngineConfig("model", max_num_seqs=rows), 4096, on_gpu=True)
+    shapes, budget = Shapes(limits, padded=True), limits.max_tokens_beside_streams
+    shape = shapes.of(Step(rows=[0], tokens=[0] * budget))
+    assert shape in shapes.small() and shape.num_tokens - budget < 16
+
+
+@pytest.mark.parametrize(("available", "expected"), [(100, 100 - 8 - 3), (118, 108 - 10 - 3)])
+def test_on_unified_memory_the_file_cache_counts_as_free(monkeypatch, available, expected):
+    card = SimpleNamespace(uuid="a", is_integrated=True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (GIB, 120 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 10 * GIB)
+    host = SimpleNamespace(available=available * GIB)
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: host)
+    assert memory.gpu_budget(torch.device("cuda"), 0.9, 2 * GIB, Control()) == expected * GIB

@@ -1,0 +1,124 @@
+"""What the compiler makes of attention, norm and routing, at real sizes, for absent GPUs."""
+
+import re
+
+import pytest
+import torch
+
+from nibble.kernels.attention import geometry, paged
+from nibble.kernels.elementwise import norm
+from nibble.kernels.moe import router
+from nibble.kernels.specs import Attention, Paging, Rotary, Router
+from tests.kernels.offline import TARGETS, compile_launches
+
+pytestmark = pytest.mark.slow
+
+# Cards that get the same tiles share the kinds of head out between them, to keep this quick.
+LAYERS_BY_TARGET = {
+    "sm_80": ["qwen", "latent fp8"],
+    "sm_90": ["qwen3.6", "gpt-oss fp8"],
+    "sm_100": ["latent", "qwen3.6 fp8"],
+    "sm_110": ["qwen3.6", "nemotron fp8"],
+    "sm_120": ["latent", "qwen3.6 fp8"],
+    "sm_121": ["qwen3.6", "nemotron fp8"],
+    "gfx942": ["latent", "qwen3.6 fp8"],
+    "gfx950": ["qwen", "gpt-oss fp8"],
+}
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def attend(layer, tokens=256, sequences=4, decode_only=False):
+    sizes = [(sequences + 1,), (sequences,), (sequences,), (sequences, 512), (tokens,), (tokens,)]
+    paging = Paging(*(empty(*size, dtype=torch.int32) for size in sizes), decode_only)
+    layer, _, fp8 = layer.partition(" ")
+    heads, kv_heads, dim, pairs, options = {
+        "qwen": (32, 4, 128, 64, {"q_norm": empty(128), "k_norm": empty(128)}),
+        "gpt-oss": (64, 8, 64, 32, {"sinks": empty(64, dtype=torch.float32), "window": 128}),
+        "qwen3.6": (16, 2, 256, 32, {"q_norm": empty(256), "k_norm": empty(256)}),
+        "nemotron": (32, 2, 128, 0, {}),
+        "latent": (16, 1, 576, 32, {}),
+    }[layer]
+    rotary = Rotary(empty(99, 2, pairs, dtype=torch.float32), layer == "latent")
+    options["cache_scales"] = empty(2, kv_heads, dtype=torch.float32) if fp8 else None
+    spec = Attention(0.1, heads // kv_heads, rotary=rotary if pairs else None, **options)
+    dtype = torch.float8_e4m3fn if fp8 else torch.bfloat16  # the kernels see bytes of either FP8
+    q, k, v = empty(tokens, heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], 1)
+    if layer == "latent":
+        paged.attend_latent(q, k[:, 0], empty(99, 1, 1, 16, dim, dtype=dtype), paging, spec)
+    else:
+        paged.attend(q, k, v, empty(99, 2, kv_heads, 16, dim, dtype=dtype), paging, spec)
+
+
+def norm_and_route(tokens):
+    norm.rms_norm(empty(tokens, 2048), empty(2048), 1e-6, empty(tokens, 2048))
+    choice_bias = empty(256, dtype=torch.float32)
+    grouped = Router(empty(256, 2048), 8, "sigmoid", True, None, choice_bias, 8, 4)
+    router.route(empty(tokens, 2048), grouped)
+
+
+def launches(*layers):
+    for layer in layers:
+        attend(layer)
+
+
+def steps_of_many_sizes():
+    for tokens, sequences in [(1, 1), (2, 1), (16, 16), (17, 3), (256, 256), (8192, 500)]:
+        attend("qwen", tokens, sequences, decode_only=tokens == sequences)
+        norm_and_route(tokens)
+
+
+def loop_over_tiles(sass):
+    """The shortest run from a label to a jump back to it with a product and a softmax."""
+    jumps = re.finditer(r"BRA.*\((\.L_x_\d+)\)", sass)
+    loops = (sass[sass.index(f"{jump[1]}:") : jump.end()] for jump in jumps)
+    return min((loop for loop in loops if "MMA." in loop and "MUFU.EX2" in loop), key=len)
+
+
+def launches_with_both_prefills():
+    for specialized in (False, True):
+        keys, warps, stages = (128, 4, 2) if specialized else (64, 8, 3)
+        tiles = geometry.Tiles(128, keys, warps, stages, specialized=specialized)
+        geometry.HOPPER_PREFILL.update({64: tiles, 128: tiles})
+        geometry.prefill_tiles.cache_clear()
+        launches("qwen", "gpt-oss", "latent")
+    launches("qwen fp8")
+    norm_and_route(1)
+    norm_and_route(300)
+
+
+def test_on_hopper_tiles_are_pipelined_and_stay_in_registers():
+    kernels = compile_launches(launches_with_both_prefills, "sm_90")
+    assert all(kernel.fits and kernel.spilled_bytes <= 128 for kernel in kernels), kernels
+    assert all("griddepcontrol.wait" in kernel.asm["ptx"] for kernel in kernels)
+    attention = [kernel for kernel in kernels if kernel.name.startswith("attend")]
+    assert len({kernel.name for kernel in attention}) == 3
+    for kernel in attention:
+        loop = loop_over_tiles(kernel.sass)
+        assert "LDL" not in loop, kernel
+        assert "LDS.U8" not in loop, kernel  # FP8 is not transposed a byte at a time
+        if kernel.name == "attend_prefill_hopper":
+            # The softmax lies between the wait for the scores and the wait for the values' product.
+            assert re.search(r"gsb0, 0x1.*MUFU.EX2.*gsb0, 0x0", loop, re.DOTALL), kernel
+        else:
+            assert "LDGSTS.E.BYPASS.128" in loop, kernel  # asynchronous, sixteen bytes at a time
+        if kernel.name != "attend_decode":
+            # A wait after every product would mean that the assembler has serialized them.
+            assert loop.count("HGMMA") > 2 * loop.count("WARPGROUP.DEPBAR"), kernel
+
+
+@pytest.mark.parametrize("gpu", TARGETS)
+def test_every_gpu_gets_tensor_core_code_and_tiles_that_fit(gpu):
+    kernels = compile_launches(launches, gpu, *LAYERS_BY_TARGET[gpu])
+    assert len(kernels) == 6
+    assert [kernel for kernel in kernels if not kernel.fits] == []
+    stage, product = ("amdgcn", "v_mfma") if gpu.startswith("gfx") else ("ptx", "mma.")
+    assert all(product in kernel.asm[stage] for kernel in kernels if kernel.name != "write_cache")
+
+
+def test_the_size_of_a_step_brings_no_new_variant():
+    kernels = compile_launches(steps_of_many_sizes, "sm_90")
+    variants = {(kernel.name, kernel.asm["ptx"]) for kernel in kernels}
+    assert len(variants) == len({kernel.name for kernel in kernels}) == 7

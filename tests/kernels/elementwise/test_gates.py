@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from nibble.kernels.dispatch.backend import Backend
+from tests.support import DEVICE, HALF_DTYPES, distance
+
+LIMITS = {torch.float32: 1e-6, torch.float16: 1e-3, torch.bfloat16: 6e-3}
+
+
+@pytest.fixture(params=[True, False], ids=["triton", "twin"])
+def backend(request):
+    return Backend(DEVICE, torch.float32, triton=request.param)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALF_DTYPES])
+@pytest.mark.parametrize("width", [30, 1280])
+def test_a_gate_may_be_part_of_a_wider_projection(backend, width, dtype):
+    x = torch.randn(4, width).to(DEVICE, dtype)
+    gate = (3 * torch.randn(4, 2 * width)).to(DEVICE, dtype)[:, width:]
+    out = backend.sigmoid_gate(x, gate)
+    assert out.dtype == dtype
+    assert distance(out, x.double() * gate.double().sigmoid()) < LIMITS[dtype]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALF_DTYPES])
+@pytest.mark.parametrize("width", [24, 2048])
+def test_the_shared_expert_is_added_by_its_gate(backend, width, dtype):
+    routed, shared, x = torch.randn(3, 5, width).to(DEVICE, dtype)
+    weight = (torch.randn(width) * width**-0.5).to(DEVICE, dtype)
+    exact = routed.double() + (x.double() @ weight.double()).sigmoid()[:, None] * shared.double()
+    out = backend.add_shared(routed, shared, x, weight)
+    assert out.dtype == dtype
+    assert distance(out, exact) < LIMITS[dtype]
+    assert distance(backend.add_shared(routed, shared, x, None), routed + shared) < LIMITS[dtype]
+
+
+def test_a_rank_without_heads_gates_nothing(backend):
+    x = torch.empty(4, 0, device=DEVICE)
+    assert backend.sigmoid_gate(x, x).shape == (4, 0)

@@ -1,0 +1,75 @@
+"""What the compiler makes of the recurrent layers' kernels, at real sizes, for absent GPUs."""
+
+import pytest
+import torch
+
+from nibble.kernels.elementwise import gates
+from nibble.kernels.recurrent import conv, delta, gated_norm, mamba
+from nibble.kernels.specs import Convolution, DeltaRule, GatedNorm, Mamba, Recurrence, StateSpec
+from tests.kernels.offline import TARGETS, compile_launches
+
+pytestmark = pytest.mark.slow
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def mamba_layer(tokens, recurrence, dtype):
+    """Nemotron-3.5-Lightning's."""
+    kept, per_head = StateSpec(6144, 4, 64, 64, 128), empty(64, dtype=torch.float32)
+    tail, state = kept.split(empty(*kept.shape(9), dtype=torch.float32))
+    z, mixed, dt = empty(tokens, 10304, dtype=dtype).split([4096, 6144, 64], 1)
+    filters = Convolution(empty(4, 6144, dtype=dtype), empty(6144, dtype=dtype))
+    x, b, c = conv.convolve(mixed, tail, recurrence, filters).split([4096, 1024, 1024], 1)
+    inputs = x.unflatten(1, (64, 64)), b.unflatten(1, (8, 128)), c.unflatten(1, (8, 128)), dt
+    y = mamba.scan(*inputs, state, recurrence, Mamba(per_head, per_head, per_head, 8))
+    gated_norm.gated_norm(y, z, GatedNorm(empty(4096, dtype=dtype), 1e-5, 512, 8, True))
+
+
+def delta_layer(tokens, recurrence, dtype):
+    """Qwen3.6-35B-A3B's."""
+    kept, per_head = StateSpec(8192, 4, 32, 128, 128), empty(32, dtype=torch.float32)
+    _, state = kept.split(empty(*kept.shape(9), dtype=torch.float32))
+    q, k, v = empty(tokens, 64, 128, dtype=dtype).split([16, 16, 32], 1)
+    b, a = empty(tokens, 64, dtype=dtype).chunk(2, 1)
+    y = delta.delta_rule(q, k, v, a, b, state, recurrence, DeltaRule(per_head, per_head, 2))
+    gates.add_shared(gates.sigmoid_gate(y, y), y, y, y[0])
+
+
+LAYERS = [delta_layer, mamba_layer]
+
+
+def launches(dtype=torch.bfloat16, tokens=256, sequences=4):
+    sizes = sequences + 1, sequences, sequences
+    indices = empty(sum(sizes), dtype=torch.int32).split(sizes)
+    for layer in LAYERS:
+        layer(tokens, Recurrence(*indices, decode_only=tokens == sequences), dtype)
+
+
+def steps_of_many_sizes():
+    for tokens, sequences in [(1, 1), (2, 1), (16, 16), (17, 3), (256, 256), (8192, 500)]:
+        launches(torch.bfloat16, tokens, sequences)
+
+
+def test_on_hopper_kernels_are_chained_and_the_size_of_a_step_brings_no_new_variant():
+    kernels = compile_launches(steps_of_many_sizes, "sm_90")
+    variants = {(kernel.name, kernel.asm["ptx"]): kernel for kernel in kernels}
+    assert len(variants) == len({kernel.name for kernel in kernels}) + 1  # Mamba's two tilings
+    for kernel in variants.values():
+        assert kernel.fits and kernel.spilled_bytes <= 256, kernel
+        assert "griddepcontrol.wait" in kernel.asm["ptx"], kernel
+    chunks = next(kernel for kernel in kernels if kernel.name == "mamba_chunks")
+    assert "HGMMA" in chunks.sass and "LDGSTS.E.BYPASS.128" in chunks.sass
+
+
+@pytest.mark.parametrize("gpu", TARGETS)
+def test_every_card_gets_tiles_that_fit(gpu):
+    kernels = compile_launches(launches, gpu)
+    assert kernels and all(kernel.fits for kernel in kernels), kernels
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_other_dtypes_fit_in_the_least_shared_memory(dtype):
+    kernels = compile_launches(launches, "sm_120", dtype)
+    assert kernels and all(kernel.fits for kernel in kernels), kernels
