@@ -19,7 +19,7 @@ class Vendor(StrEnum):
 
 
 @dataclass(frozen=True)
-class Architecture:
+class GpuArch:
     """The defaults are for one that is not in the table: portable kernels only."""
 
     name: str  # sm_90, gfx950; or cpu, or interpreter for Triton's
@@ -41,7 +41,7 @@ class Architecture:
 @dataclass(frozen=True)
 class Gpu:
     name: str
-    arch: Architecture
+    arch: GpuArch
     memory_bytes: int = 0
     unified: bool = False  # it shares that memory with the host
 
@@ -57,8 +57,8 @@ class Image:
     aiter: str | None = None
 
 
-def architecture(name: str) -> Architecture:
-    return Architecture(name, **_DATA["architectures"].get(name, {}))
+def architecture(name: str) -> GpuArch:
+    return GpuArch(name, **_DATA["architectures"].get(name, {}))
 
 
 def card(name: str) -> Gpu:

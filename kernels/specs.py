@@ -172,20 +172,20 @@ class CacheSpec:
 
 
 @dataclass(frozen=True)
-class Paging:
+class AttentionMetadata:
     """Which of a step's T tokens belong to which of S sequences, and where their cache is.
 
     All tensors are int32. For CUDA graphs both may be padded: a padding sequence has no tokens and
-    length 0, and a padding token lies past query_starts[S] and has slot -1. Entries of the page
+    length 0, and a padding token lies past query_start_loc[S] and has slot -1. Entries of the page
     table past a sequence's length, or wholly before its window, are arbitrary page numbers.
     """
 
-    query_starts: Tensor  # [S + 1]
+    query_start_loc: Tensor  # [S + 1]
     seq_lens: Tensor  # [S], this step's tokens included
     rows: Tensor  # [S], each sequence's row of the page table
     page_table: Tensor  # [rows, pages]
     positions: Tensor  # [T]
-    slots: Tensor  # [T], page * page_size + offset, where a token's key and value go
+    slot_mapping: Tensor  # [T], page * page_size + offset, where a token's key and value go
     decode_only: bool  # sequence i has token i and no other, or is padding
 
 
@@ -228,17 +228,17 @@ class StateSpec:
 
 
 @dataclass(frozen=True)
-class Recurrence:
+class RecurrentMetadata:
     """Which of a step's T tokens belong to which of S sequences, and where their states are.
 
     All tensors are int32. A source is the sequence's own target, or a slot that no sequence writes
     in this step and that several may read. A padding sequence has no tokens and target -1. A
-    padding token lies past query_starts[S], and gives a finite row.
+    padding token lies past query_start_loc[S], and gives a finite row.
     """
 
-    query_starts: Tensor  # [S + 1]
-    sources: Tensor  # [S], the slot of the state before the first token; -1 for zeros
-    targets: Tensor  # [S], the slot that gets the state after the last token
+    query_start_loc: Tensor  # [S + 1]
+    read_slots: Tensor  # [S], the slot of the state before the first token; -1 for zeros
+    write_slots: Tensor  # [S], the slot that gets the state after the last token
     decode_only: bool  # sequence i has token i and no other, or is padding
 
 

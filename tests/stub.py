@@ -10,7 +10,14 @@ from nibble.engine.config import EngineConfig
 from nibble.engine.errors import EngineError
 from nibble.engine.frontend.client import Client
 from nibble.engine.ipc import codec
-from nibble.engine.ipc.protocol import Abort, Load, Ready, Report, Submit, TokenLogprobs
+from nibble.engine.ipc.protocol import (
+    Abort,
+    EngineOutputs,
+    Ready,
+    SchedulerStats,
+    Submit,
+    TokenLogprobs,
+)
 
 
 class StubEngine:
@@ -61,20 +68,20 @@ class StubEngine:
                 continue
             if isinstance(message, Exception):
                 raise message
-            if isinstance(message, Report):
+            if isinstance(message, EngineOutputs):
                 return message
             if isinstance(message, Submit):
                 self.open |= {r.id: (r, self._script(r), []) for r in message.requests}
             elif isinstance(message, Abort):
                 self.open = {id_: run for id_, run in self.open.items() if id_ not in message.ids}
-                return Report(Load(len(self.open)))
+                return EngineOutputs(SchedulerStats(len(self.open)))
 
     def _script(self, request):
         reply = self.reply(request) if callable(self.reply) else self.reply
         return iter(reply.encode() if isinstance(reply, str) else reply)
 
     def _step(self):
-        report = Report(Load(len(self.open)))
+        report = EngineOutputs(SchedulerStats(len(self.open)))
         for id_, (request, script, output) in list(self.open.items()):
             sampling, before = request.sampling, len(output)
             if not output:

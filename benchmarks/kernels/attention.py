@@ -32,7 +32,7 @@ from nibble.kernels.moe import router as routing
 from nibble.kernels.reference import attention as paged_twin
 from nibble.kernels.reference import norm as norm_twin
 from nibble.kernels.reference import routing as routing_twin
-from nibble.kernels.specs import Attention, CacheSpec, Paging, Rotary, Router
+from nibble.kernels.specs import Attention, AttentionMetadata, CacheSpec, Rotary, Router
 
 DEVICE, DTYPE = torch.device("cuda"), torch.bfloat16
 PAGE_SIZE = 16
@@ -116,8 +116,8 @@ class Step:
         rows = torch.arange(count + 1, device=DEVICE)
         positions = torch.arange(length - self.new, length, device=DEVICE)
         slots = table[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-        self.paging = Paging(
-            query_starts=(rows * self.new).int(),
+        self.paging = AttentionMetadata(
+            query_start_loc=(rows * self.new).int(),
             seq_lens=torch.full_like(rows[1:], length).int(),
             rows=rows[:-1].int(),
             page_table=table.int(),
@@ -172,7 +172,7 @@ class Step:
                 q,
                 *held,
                 max_seqlen_q=self.new,
-                cu_seqlens_q=self.paging.query_starts,
+                cu_seqlens_q=self.paging.query_start_loc,
                 max_seqlen_k=self.length,
                 seqused_k=self.paging.seq_lens,
                 block_table=self.paging.page_table,

@@ -21,7 +21,14 @@ from torch import Tensor
 
 from nibble.kernels.dispatch.backend import Backend
 from nibble.kernels.runtime.timing import time_graph
-from nibble.kernels.specs import Convolution, DeltaRule, GatedNorm, Mamba, Recurrence, StateSpec
+from nibble.kernels.specs import (
+    Convolution,
+    DeltaRule,
+    GatedNorm,
+    Mamba,
+    RecurrentMetadata,
+    StateSpec,
+)
 
 DEVICE, DTYPE = torch.device("cuda"), torch.bfloat16
 CACHE_BYTES = 128 << 20
@@ -50,7 +57,7 @@ def randn(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=DTYPE, device=DEVICE)
 
 
-def convolution(x: Tensor, kept: StateSpec, step: Recurrence, biased: bool) -> Operation:
+def convolution(x: Tensor, kept: StateSpec, step: RecurrentMetadata, biased: bool) -> Operation:
     width, taps = kept.conv_channels, kept.conv_taps
     spec = Convolution(randn(taps, width), randn(width) if biased else None)
 
@@ -66,7 +73,7 @@ def norm(z: Tensor, kept: StateSpec, groups: int, gate_first: bool) -> Operation
     return Operation("gated norm", lambda on, _: on.gated_norm(x, z, spec), kept, 3 * x[0].nbytes)
 
 
-def mamba_layer(heads: int, num_tokens: int, step: Recurrence) -> Iterator[Operation]:
+def mamba_layer(heads: int, num_tokens: int, step: RecurrentMetadata) -> Iterator[Operation]:
     width, groups, dim, state_dim = heads * 64, 8, 64, 128
     parts = [width, groups * state_dim, groups * state_dim]
     kept = StateSpec(sum(parts), 4, heads, dim, state_dim)
@@ -86,7 +93,7 @@ def mamba_layer(heads: int, num_tokens: int, step: Recurrence) -> Iterator[Opera
     yield norm(z, kept, groups, gate_first=True)
 
 
-def delta_layer(num_tokens: int, step: Recurrence) -> Iterator[Operation]:
+def delta_layer(num_tokens: int, step: RecurrentMetadata) -> Iterator[Operation]:
     key_heads, heads, dim = 16, 32, 128
     parts = [key_heads, key_heads, heads]
     kept = StateSpec(sum(parts) * dim, 4, heads, dim, dim)
@@ -104,17 +111,17 @@ def delta_layer(num_tokens: int, step: Recurrence) -> Iterator[Operation]:
     yield norm(z, kept, heads, gate_first=False)
 
 
-LAYERS: dict[str, Callable[[int, Recurrence], Iterator[Operation]]] = {
+LAYERS: dict[str, Callable[[int, RecurrentMetadata], Iterator[Operation]]] = {
     "nemotron-lightning": partial(mamba_layer, 64),
     "nemotron-super": partial(mamba_layer, 128),
     "qwen3.6": delta_layer,
 }
 
 
-def describe(counts: Sequence[int]) -> Recurrence:
+def describe(counts: Sequence[int]) -> RecurrentMetadata:
     starts = torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=DEVICE)
     slots = torch.randperm(len(counts), dtype=torch.int32, device=DEVICE)
-    return Recurrence(starts, slots, slots, decode_only=max(counts) == 1)
+    return RecurrentMetadata(starts, slots, slots, decode_only=max(counts) == 1)
 
 
 def measure(operation: Operation, counts: Sequence[int]) -> dict[str, float]:

@@ -28,7 +28,7 @@ Specs = tuple[Spec | None, ...]  # of gate, if there is one, up and down; None i
 _UNDECLARED = {Format.NVFP4: NVFP4, Format.MXFP4: MXFP4, Format.FP8: Spec(Format.FP8, 128, 128)}
 
 
-class OutlineWeights(DummyWeights):
+class MetaWeights(DummyWeights):
     """See `source.Weights`. As in loading, tensors overrule the config, if they are at hand."""
 
     def __init__(

@@ -25,11 +25,11 @@ from nibble.engine.frontend.text.model_files import load_text
 from nibble.engine.frontend.text.tokenizer import vocabulary_of
 from nibble.engine.ipc.protocol import (
     Abort,
+    EngineOutputs,
     Grammar,
-    Load,
-    Report,
     Request,
     ResetPrefixCache,
+    SchedulerStats,
     Submit,
 )
 from nibble.engine.launcher.process import EngineProcess
@@ -47,7 +47,7 @@ class Client:
     template    the ChatTemplate; None with skip_tokenizer_init
     model_type  as in config.json
     defaults    the SamplingParams fields that generation_config.json sets
-    load        the engine's latest protocol.Load
+    load        the engine's latest protocol.SchedulerStats
     failure     the EngineError that stopped the engine, or None
     on_step     set it to be called, in the reader's thread, after each step's deltas and after a
                 failure: the place to wake an event loop once for all streams
@@ -64,7 +64,7 @@ class Client:
             raise
         self.tokenizer, self.template = text.tokenizer, text.template
         self.model_type, self.defaults = text.model_type, text.defaults
-        self.load = Load()
+        self.load = SchedulerStats()
         self.failure: EngineError | None = None
         self.on_step: Callable[[], object] | None = None
         self._preparer = Preparer(config, self.ready, text.tokenizer, text.eos_token_ids)
@@ -221,7 +221,7 @@ class Client:
             self._fail(choice, error)
         self._end_step()
 
-    def _collect(self, report: Report) -> None:
+    def _collect(self, report: EngineOutputs) -> None:
         self.load = report.load
         choices, finished, logprobs = self._choices, report.finished, report.logprobs
         for request_id, num_cached in report.started.items():

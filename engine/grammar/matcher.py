@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from nibble.engine.errors import RequestError
-from nibble.engine.ipc.protocol import Grammar, Request, Vocabulary
+from nibble.engine.ipc.protocol import Grammar, GrammarVocabulary, Request
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class Grammars:
     """Makes each request's matcher, in any of the `GrammarThreads`."""
 
     def __init__(self) -> None:
-        self.vocabulary: Vocabulary | None = None
+        self.vocabulary: GrammarVocabulary | None = None
         self._tokenizer: Any = None
         self._lock = threading.Lock()
 
@@ -121,7 +121,7 @@ class _Spellings:
     """A vocabulary as llguidance reads one. Requests differ in their stop tokens, so its end of
     text is one more token, past the model's, which stands for all of them."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary) -> None:
         self.tokens = [*vocabulary.tokens, b"<end of the grammar>"]
         self.bos_token_id, self.eos_token_id = None, len(vocabulary.tokens)
         self.special_token_ids = [*vocabulary.special_ids, self.eos_token_id]

@@ -54,7 +54,7 @@ class Request:
 
 @message
 @dataclass(frozen=True)
-class Vocabulary:
+class GrammarVocabulary:
     """How the model's tokens are spelt. It comes before the first request with a grammar."""
 
     tokens: list[bytes]  # empty for an id that the tokenizer lacks
@@ -109,7 +109,7 @@ class TokenLogprobs:
 
 @message
 @dataclass(frozen=True)
-class Load:
+class SchedulerStats:
     num_running: int = 0
     num_waiting: int = 0
     cache_usage: float = 0.0  # the share of pages that running requests hold
@@ -120,10 +120,10 @@ class Load:
 
 @message
 @dataclass(frozen=True)
-class Report:
+class EngineOutputs:
     """What one step brought, by request id. One is also sent when an abort has changed the load."""
 
-    load: Load
+    load: SchedulerStats
     started: dict[int, int] = field(default_factory=dict)  # first scheduled: cached prompt tokens
     tokens: dict[int, list[int]] = field(default_factory=dict)
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)  # one for each token

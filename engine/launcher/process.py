@@ -6,7 +6,7 @@ from typing import Any
 from nibble.engine import log
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import EngineError
-from nibble.engine.ipc.protocol import Ready, Report
+from nibble.engine.ipc.protocol import EngineOutputs, Ready
 from nibble.engine.launcher.supervisor import Supervisor
 
 
@@ -36,7 +36,7 @@ class EngineProcess:
         """Never blocks, and any thread may call it. If the engine has ended, `receive` says so."""
         self._supervisor.channel.send(message)
 
-    def receive(self) -> Report:
+    def receive(self) -> EngineOutputs:
         """Raises EngineError if the engine has failed, and EOFError after `close`."""
         try:
             return self._supervisor.channel.receive()

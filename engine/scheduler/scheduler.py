@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from operator import attrgetter, le
 
-from nibble.engine.ipc.protocol import Load, Report, Request, TokenLogprobs
+from nibble.engine.ipc.protocol import EngineOutputs, Request, SchedulerStats, TokenLogprobs
 from nibble.engine.scheduler.kv_cache import PagedCache
 from nibble.engine.scheduler.sequence import Matcher, Sequence
 from nibble.engine.scheduler.step import Admission, Limits, Result, Scoring, Step
@@ -44,7 +44,7 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._blocked: tuple[Sequence, list[int]] | None = None  # and the free pages it met
         self._num_preemptions = self._num_queries = self._num_hits = 0
-        self._report = Report(Load())
+        self._report = EngineOutputs(SchedulerStats())
 
     def add(self, request: Request, matcher: Matcher | None = None) -> None:
         seq = Sequence(request, next(self._arrivals), matcher)
@@ -104,8 +104,8 @@ class Scheduler:
                 self._append(seq, result.tokens[draw], logprobs)
 
     @property
-    def load(self) -> Load:
-        return Load(
+    def load(self) -> SchedulerStats:
+        return SchedulerStats(
             len(self._running),
             len(self._waiting),
             self.cache.usage,
@@ -114,10 +114,10 @@ class Scheduler:
             self._num_hits,
         )
 
-    def take_report(self) -> Report | None:
+    def take_report(self) -> EngineOutputs | None:
         """What has happened since the last report, if anything."""
         load = self.load
-        report, self._report = self._report, Report(load)
+        report, self._report = self._report, EngineOutputs(load)
         news = report.tokens or report.started or report.finished or report.errors
         return replace(report, load=load) if news or report.load != load else None
 

@@ -15,14 +15,14 @@ from nibble.kernels.dispatch.probe import Probe, probe_experts, probe_linear
 from nibble.kernels.dispatch.self_check import LIMIT, ROUNDING_LIMITS
 from nibble.kernels.specs import (
     Attention,
+    AttentionMetadata,
     CacheSpec,
     Convolution,
     DeltaRule,
     FeedForward,
     GatedNorm,
     Mamba,
-    Paging,
-    Recurrence,
+    RecurrentMetadata,
     Rotary,
     Router,
     StateSpec,
@@ -167,7 +167,7 @@ def _attention(
     places = range(length - tokens, length)
     table = [[0, tokens], [length], [0], [list(range(num_pages))], places, places]
     indices = (torch.tensor(each, dtype=torch.int32, device=backend.device) for each in table)
-    paging = Paging(*indices, decode_only=tokens == 1)  # type: ignore[misc, arg-type]
+    paging = AttentionMetadata(*indices, decode_only=tokens == 1)  # type: ignore[misc, arg-type]
     qkv = _normal(backend, tokens, heads + 2 * kept.num_heads, dim)
     cache = _normal(backend, *kept.shape(num_pages, PAGE)).to(fp8 or backend.dtype)
 
@@ -216,14 +216,16 @@ def _gated_norm(backend: Backend, sizes: Sizes, tokens: int) -> Step:
     return run, run
 
 
-def _states(backend: Backend, kept: StateSpec, tokens: int) -> tuple[Tensor, Tensor, Recurrence]:
+def _states(
+    backend: Backend, kept: StateSpec, tokens: int
+) -> tuple[Tensor, Tensor, RecurrentMetadata]:
     """One sequence goes on from slot 0, which stays as it is, and ends in slot 1."""
     table = [0, tokens], [0], [1]
     starts, *slots = (
         torch.tensor(each, dtype=torch.int32, device=backend.device) for each in table
     )
     tail, state = kept.split(_normal(backend, *kept.shape(2)).float())
-    return tail, state, Recurrence(starts, slots[0], slots[1], decode_only=tokens == 1)
+    return tail, state, RecurrentMetadata(starts, slots[0], slots[1], decode_only=tokens == 1)
 
 
 def _and_state(run: Callable[[Backend], Tensor], states: Tensor) -> Step:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nibble.engine.checkpoint import hub
 from nibble.engine.checkpoint.config_json import read_config
-from nibble.engine.checkpoint.meta_weights import META, OutlineWeights
+from nibble.engine.checkpoint.meta_weights import META, MetaWeights
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.group import Group, Ranks
 from nibble.engine.layers.builder import Builder
@@ -67,7 +67,7 @@ def explain(config: EngineConfig, machine: Machine | None = None) -> Explanation
     model_type = str(hf_config.get("model_type"))
     with refusals():
         backend = _Planner(config, hf_config, machine)
-        weights = OutlineWeights(config, folder, hf_config, backend.dtype)
+        weights = MetaWeights(config, folder, hf_config, backend.dtype)
         served = model_type in FAMILIES
         models = _build_ranks(config, hf_config, weights, backend) if served else []
         if not served:
@@ -176,7 +176,7 @@ def _weights(spec: FeedForward) -> list[QuantWeight]:
 
 
 def _build_ranks(
-    config: EngineConfig, hf_config: Mapping[str, Any], weights: OutlineWeights, backend: _Planner
+    config: EngineConfig, hf_config: Mapping[str, Any], weights: MetaWeights, backend: _Planner
 ) -> list[Model]:
     architecture, size = describe(hf_config, config.max_model_len), config.tensor_parallel_size
     builders = (
@@ -223,9 +223,7 @@ def _room(
     return min(config.kv_cache_memory_bytes, spare) if config.kv_cache_memory_bytes else room
 
 
-def _guess_experts(
-    hf_config: Mapping[str, Any], weights: OutlineWeights, backend: _Planner
-) -> None:
+def _guess_experts(hf_config: Mapping[str, Any], weights: MetaWeights, backend: _Planner) -> None:
     """Looks for experts in every layer, under the names that families give them."""
     keys = Keys(hf_config)
     count_key = keys.spelling("n_routed_experts", "num_experts", "num_local_experts")

@@ -14,7 +14,14 @@ from nibble.engine.distributed.group import Ranks
 from nibble.engine.errors import KernelFault
 from nibble.engine.grammar.matcher import Grammars
 from nibble.engine.ipc.channel import Channel
-from nibble.engine.ipc.protocol import Abort, Ready, Report, ResetPrefixCache, Submit, Vocabulary
+from nibble.engine.ipc.protocol import (
+    Abort,
+    EngineOutputs,
+    GrammarVocabulary,
+    Ready,
+    ResetPrefixCache,
+    Submit,
+)
 from nibble.engine.scheduler.grammar_masks import Constraints, MakeMatcher
 from nibble.engine.scheduler.scheduler import Plan, Scheduler
 from nibble.engine.worker.runner.model_runner import Launched
@@ -113,14 +120,14 @@ class Engine:
                 for request_id in ids:
                     self._constraints.abort(request_id)
                     self.scheduler.abort(request_id)
-            case Vocabulary():
+            case GrammarVocabulary():
                 self._grammars.vocabulary = message
             case ResetPrefixCache():
                 self.scheduler.cache.forget_prefixes()
             case _:
                 raise TypeError(f"the engine does not take {type(message).__name__} messages")
 
-    def step(self) -> Report | None:
+    def step(self) -> EngineOutputs | None:
         self._constraints.hand_over()
         plan = self.scheduler.schedule()
         if not plan and not self._in_flight:

@@ -22,8 +22,8 @@ from nibble.kernels.attention.tile import (
     store_heads,
     store_token,
 )
-from nibble.kernels.runtime.launch import wait_for_inputs
-from nibble.kernels.runtime.workspace import arrives_last
+from nibble.kernels.runtime.launch import pdl_wait
+from nibble.kernels.runtime.workspace import is_last_block
 
 FAN = tl.constexpr(8)  # splits that one program merges
 
@@ -93,7 +93,7 @@ def _keep(
 
 @triton.jit(
     do_not_specialize=[
-        "query_starts",
+        "query_start_loc",
         "seq_lens",
         "table_rows",
         "page_table",
@@ -122,7 +122,7 @@ def attend_decode(
     cache: tl.tensor,
     scales: tl.tensor,
     out: tl.tensor,
-    query_starts: tl.tensor,
+    query_start_loc: tl.tensor,
     seq_lens: tl.tensor,
     table_rows: tl.tensor,
     page_table: tl.tensor,
@@ -169,7 +169,9 @@ def attend_decode(
     lengths = tl.load(seq_lens + seqs, seqs < num_seqs, 0)
     all_rows = tl.load(table_rows + seqs, seqs < num_seqs, 0)
     mixed = (seqs < num_seqs) & (decode_rows == 0)
-    counts = tl.load(query_starts + seqs + 1, mixed, 0) - tl.load(query_starts + seqs, mixed, 0)
+    counts = tl.load(query_start_loc + seqs + 1, mixed, 0) - tl.load(
+        query_start_loc + seqs, mixed, 0
+    )
     taken = (counts == 1) | (seqs < decode_rows)
     _, all_tiles = _tile_range(lengths, KEYS, G)
     total = tl.sum(tl.where(taken & (lengths > 0), all_tiles, 0))
@@ -178,12 +180,12 @@ def attend_decode(
     seq = tl.sum(earlier.to(tl.int32))
     if seq == SEQS:
         if tl.program_id(0) == 0:  # one program is enough to keep the chain of launches in order
-            wait_for_inputs(PDL)
+            pdl_wait(PDL)
         return
 
     length = tl.load(seq_lens + seq, seq < num_seqs, 0)
     table_row = page_table + tl.sum(tl.where(seqs == seq, all_rows, 0)).to(tl.int64) * row_stride
-    token = tl.load(query_starts + seq, decode_rows == 0, seq).to(tl.int64)
+    token = tl.load(query_start_loc + seq, decode_rows == 0, seq).to(tl.int64)
     position, slot = tl.load(positions + token), tl.load(slots + token)
     split = item - tl.sum(tl.where(earlier, all_splits, 0))
     first_result = tl.sum(tl.where(earlier & (all_splits > 1), all_splits, 0))
@@ -214,7 +216,7 @@ def attend_decode(
     first, second = tl.where(any_cached, first, 0), tl.where(any_cached, second, 0)
     first, second = widen(first, q, G), widen(second, q, G)
 
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     places = (q + token * q_token_stride + heads.to(tl.int64) * q_head_stride)[:, None]
     raw_q = load_heads(places, real[:, None] & live, MAIN)
     raw_k = load_heads(k + token * k_token_stride + kv_head * k_head_stride + copies, live, MAIN)
@@ -270,7 +272,7 @@ def attend_decode(
     while splits > 1:
         team, final = split // FAN, splits <= FAN
         members = tl.minimum(splits - team * FAN, FAN)
-        last = arrives_last(counters + tl.where(final, 0, team + 1) * HEAD_BLOCKS, members)
+        last = is_last_block(counters + tl.where(final, 0, team + 1) * HEAD_BLOCKS, members)
         if last:
             for start in range(0, KEPT_ROWS, MERGED_ROWS):
                 rows = start + tl.arange(0, MERGED_ROWS)

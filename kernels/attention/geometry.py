@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from nibble.kernels.runtime.launch import KNOWN_GLUON, nvidia_arch, power_of_two
+from nibble.kernels.runtime.launch import KNOWN_GLUON, next_power_of_2, nvidia_arch
 from nibble.kernels.specs import Attention
 
 
@@ -22,7 +22,7 @@ class Span:
 
     @property
     def block(self) -> int:
-        return max(16 * self.planes, power_of_two(self.width))
+        return max(16 * self.planes, next_power_of_2(self.width))
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,15 @@ from torch import Tensor
 from nibble.kernels.attention.decode import attend_decode
 from nibble.kernels.attention.geometry import Geometry, decode_tiles, describe, prefill_tiles
 from nibble.kernels.attention.prefill import attend_prefill, write_cache
-from nibble.kernels.runtime.launch import chained, num_processors, nvidia_arch, power_of_two
+from nibble.kernels.runtime.launch import next_power_of_2, num_sms, nvidia_arch, pdl_options
 from nibble.kernels.runtime.workspace import NUM_COUNTERS, arrival_counters
-from nibble.kernels.specs import Attention, Paging
+from nibble.kernels.specs import Attention, AttentionMetadata
 
 Strided = tuple[Tensor, int, int]  # [T, heads, width], its token stride and its head stride
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, paging: Paging, spec: Attention
+    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, paging: AttentionMetadata, spec: Attention
 ) -> Tensor:
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     if out.numel():
@@ -23,7 +23,7 @@ def attend(
 
 
 def attend_latent(
-    q: Tensor, latent: Tensor, cache: Tensor, paging: Paging, spec: Attention
+    q: Tensor, latent: Tensor, cache: Tensor, paging: AttentionMetadata, spec: Attention
 ) -> Tensor:
     rank = q.shape[2] - (2 * spec.rotary.table.shape[2] if spec.rotary else 0)
     out = q.new_empty((*q.shape[:2], rank))
@@ -41,7 +41,13 @@ def _strided(x: Tensor) -> Strided:
 
 
 def _launch(
-    q: Strided, k: Strided, v: Strided, cache: Tensor, out: Tensor, paging: Paging, spec: Attention
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    cache: Tensor,
+    out: Tensor,
+    paging: AttentionMetadata,
+    spec: Attention,
 ) -> None:
     geometry = describe(out.shape[1], cache, spec)
     if geometry.fp8:
@@ -59,14 +65,14 @@ def _table(spec: Attention) -> Tensor | None:
     return spec.rotary.table.contiguous() if spec.rotary else None
 
 
-def _sequences(paging: Paging) -> tuple[Tensor | int, ...]:
+def _sequences(paging: AttentionMetadata) -> tuple[Tensor | int, ...]:
     pages = paging.page_table
-    return paging.query_starts, paging.seq_lens, paging.rows, pages, pages.stride(0)
+    return paging.query_start_loc, paging.seq_lens, paging.rows, pages, pages.stride(0)
 
 
 def _seqs_block(count: int) -> int:
     """Programs find their work by scanning all sequences. Usual counts share one variant."""
-    return max(512, power_of_two(count))
+    return max(512, next_power_of_2(count))
 
 
 def _write(
@@ -76,11 +82,11 @@ def _write(
     cache: Tensor,
     prepared: Tensor,
     out: Tensor,
-    paging: Paging,
+    paging: AttentionMetadata,
     spec: Attention,
     geometry: Geometry,
 ) -> None:
-    kv_heads = power_of_two(geometry.kv_heads)
+    kv_heads = next_power_of_2(geometry.kv_heads)
     warps = min(max(kv_heads * geometry.main.block // 256, 1), 16)
     write_cache[(len(out),)](
         *q,
@@ -94,28 +100,33 @@ def _write(
         prepared,
         out,
         paging.positions,
-        paging.slots,
+        paging.slot_mapping,
         HEADS=max(1, 512 * warps // geometry.main.block),
         KV_HEADS=kv_heads,
         G=geometry,
         num_warps=warps,
-        **chained(out.device),
+        **pdl_options(out.device),
     )
 
 
 def _prefill(
-    q: Tensor, cache: Tensor, out: Tensor, paging: Paging, spec: Attention, geometry: Geometry
+    q: Tensor,
+    cache: Tensor,
+    out: Tensor,
+    paging: AttentionMetadata,
+    spec: Attention,
+    geometry: Geometry,
 ) -> None:
     tiles = prefill_tiles(geometry, out.dtype, nvidia_arch(out.device))
     num_seqs = len(paging.seq_lens)
     blocks = len(out) * geometry.group // tiles.rows + max(1, min(num_seqs, len(out) // 2))
     programs = blocks * geometry.kv_heads
     arguments = q, spec.sinks, cache, spec.cache_scales, out, *_sequences(paging), num_seqs
-    constants = {"SEQS": _seqs_block(num_seqs), "G": geometry, **chained(out.device)}
+    constants = {"SEQS": _seqs_block(num_seqs), "G": geometry, **pdl_options(out.device)}
     if tiles.specialized:
         from nibble.kernels.attention.sm90_prefill import attend_prefill_hopper
 
-        attend_prefill_hopper[(min(programs, num_processors(out.device)),)](
+        attend_prefill_hopper[(min(programs, num_sms(out.device)),)](
             *arguments,
             arrival_counters(out.device),
             KEYS=tiles.keys,
@@ -138,7 +149,7 @@ def _decode(
     v: Strided,
     cache: Tensor,
     out: Tensor,
-    paging: Paging,
+    paging: AttentionMetadata,
     spec: Attention,
     geometry: Geometry,
 ) -> None:
@@ -146,9 +157,9 @@ def _decode(
     num_seqs, block = len(paging.seq_lens), geometry.main.block
     most_seqs = len(out) if paging.decode_only else min(num_seqs, len(out))
     head_blocks = geometry.kv_heads * -(-geometry.group // tiles.rows)
-    programs = min(tiles.programs_per_processor * num_processors(out.device), NUM_COUNTERS)
+    programs = min(tiles.programs_per_processor * num_sms(out.device), NUM_COUNTERS)
     budget = max(1, programs // head_blocks)
-    kept_rows = min(tiles.rows, power_of_two(geometry.group))
+    kept_rows = min(tiles.rows, next_power_of_2(geometry.group))
     results = out.new_empty(budget * head_blocks * kept_rows * (block + 1), dtype=torch.float32)
     attend_decode[((most_seqs + budget) * head_blocks,)](
         *q,
@@ -163,7 +174,7 @@ def _decode(
         out,
         *_sequences(paging),
         paging.positions,
-        paging.slots,
+        paging.slot_mapping,
         num_seqs,
         len(out) if paging.decode_only else 0,
         budget,
@@ -175,5 +186,5 @@ def _decode(
         ROUNDS=_merge_rounds(budget),
         G=geometry,
         **tiles.options,
-        **chained(out.device),
+        **pdl_options(out.device),
     )

@@ -22,7 +22,7 @@ from nibble.kernels.attention.tile import (
     store_heads,
     store_token,
 )
-from nibble.kernels.runtime.launch import wait_for_inputs
+from nibble.kernels.runtime.launch import pdl_wait
 
 
 @triton.jit
@@ -80,7 +80,7 @@ def write_cache(
     MAIN: tl.constexpr = G.main
     SECOND: tl.constexpr = G.second
     token = tl.program_id(0).to(tl.int64)
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     slot, position = tl.load(slots + token), tl.load(positions + token)
     if slot >= 0:
         heads = tl.arange(0, KV_HEADS)[:, None]
@@ -106,7 +106,7 @@ def write_cache(
 
 @triton.jit(
     do_not_specialize=[
-        "query_starts",
+        "query_start_loc",
         "seq_lens",
         "table_rows",
         "page_table",
@@ -120,7 +120,7 @@ def attend_prefill(
     cache: tl.tensor,
     scales: tl.tensor,
     out: tl.tensor,
-    query_starts: tl.tensor,
+    query_start_loc: tl.tensor,
     seq_lens: tl.tensor,
     table_rows: tl.tensor,
     page_table: tl.tensor,
@@ -143,20 +143,20 @@ def attend_prefill(
     """
     kv_head, item = tl.program_id(0) % G.kv_heads, tl.program_id(0) // G.kv_heads
     seqs = tl.arange(0, SEQS)
-    counts = tl.load(query_starts + seqs + 1, seqs < num_seqs, 0)
-    counts -= tl.load(query_starts + seqs, seqs < num_seqs, 0)
+    counts = tl.load(query_start_loc + seqs + 1, seqs < num_seqs, 0)
+    counts -= tl.load(query_start_loc + seqs, seqs < num_seqs, 0)
     blocks = tl.where(counts > 1, (counts * G.group + ROWS - 1) // ROWS, 0)
     item = tl.sum(blocks) - 1 - item
     if item < 0:
         if tl.program_id(0) == 0:  # one program is enough to keep the chain of launches in order
-            wait_for_inputs(PDL)
+            pdl_wait(PDL)
         return
     earlier = tl.cumsum(blocks) <= item
     seq = tl.sum(earlier.to(tl.int32))
     first_row = (item - tl.sum(tl.where(earlier, blocks, 0))) * ROWS
 
-    start = tl.load(query_starts + seq)
-    count = tl.load(query_starts + seq + 1) - start
+    start = tl.load(query_start_loc + seq)
+    count = tl.load(query_start_loc + seq + 1) - start
     cached = tl.load(seq_lens + seq) - count
     table_row = page_table + tl.load(table_rows + seq).to(tl.int64) * row_stride
     rows = first_row + tl.arange(0, ROWS)
@@ -173,7 +173,7 @@ def attend_prefill(
     key_unit, value_unit = load_units(scales, kv_head, G)
     scale = G.scale * key_unit
 
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     places = (q + (tokens.to(tl.int64) * G.heads + heads) * G.width)[:, None]
     channels, rest = tl.arange(0, G.main.block)[None, :], tl.arange(0, G.tail.block)[None, :]
     queries = tl.load(places + channels, real[:, None] & (channels < G.main.width), 0.0)

@@ -21,7 +21,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from nibble.kernels.attention.tile import LOG2_E, NO_PEAK
-from nibble.kernels.runtime.launch import wait_for_inputs
+from nibble.kernels.runtime.launch import pdl_wait
 
 HALF = gl.constexpr(64)  # rows of a group of warps
 LOADERS = gl.constexpr(128)  # threads
@@ -129,11 +129,13 @@ def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _load(rings: gl.tuple, inputs: gl.tuple, SEQS: gl.constexpr, G: gl.constexpr) -> None:
     jobs, queries, keys, values = rings
-    q, cache, query_starts, seq_lens, table_rows, page_table, row_stride, num_seqs, counter = inputs
+    q, cache, query_start_loc, seq_lens, table_rows, page_table, row_stride, num_seqs, counter = (
+        inputs
+    )
     KEYS: gl.constexpr = keys[0].shape[1]
     seqs = gl.arange(0, SEQS, gl.BlockedLayout([SEQS // LOADERS], [32], [4], [0]))
-    counts = gl.load(query_starts + seqs + 1, seqs < num_seqs, 0)
-    counts -= gl.load(query_starts + seqs, seqs < num_seqs, 0)
+    counts = gl.load(query_start_loc + seqs + 1, seqs < num_seqs, 0)
+    counts -= gl.load(query_start_loc + seqs, seqs < num_seqs, 0)
     blocks = gl.where(counts > 1, (counts * G.group + 2 * HALF - 1) // (2 * HALF), 0)
     ends = gl.associative_scan(blocks, 0, _add)
     total = gl.sum(blocks, 0) * G.kv_heads
@@ -143,8 +145,8 @@ def _load(rings: gl.tuple, inputs: gl.tuple, SEQS: gl.constexpr, G: gl.constexpr
         block, kv_head = (total - 1 - item) // G.kv_heads, item % G.kv_heads  # the latest first
         seq = gl.sum((ends <= block).to(gl.int32), 0)
         first_row = (block - gl.max(gl.where(ends <= block, ends, 0), 0)) * (2 * HALF)
-        start = gl.load(query_starts + seq)
-        count = gl.load(query_starts + seq + 1) - start
+        start = gl.load(query_start_loc + seq)
+        count = gl.load(query_start_loc + seq + 1) - start
         job = start, count, gl.load(seq_lens + seq) - count, first_row, kv_head
         table_row = page_table + gl.load(table_rows + seq).to(gl.int64) * row_stride
         _post(queries, jobs, posted, job, q, G)
@@ -284,7 +286,7 @@ def _attend(
 
 @gluon.jit(
     do_not_specialize=[
-        "query_starts",
+        "query_start_loc",
         "seq_lens",
         "table_rows",
         "page_table",
@@ -298,7 +300,7 @@ def attend_prefill_hopper(
     cache: gl.tensor,
     scales: gl.tensor,
     out: gl.tensor,
-    query_starts: gl.tensor,
+    query_start_loc: gl.tensor,
     seq_lens: gl.tensor,
     table_rows: gl.tensor,
     page_table: gl.tensor,
@@ -327,8 +329,18 @@ def attend_prefill_hopper(
         _make_ring(k_buffers, STAGES, 1 if G.fp8 else LOADERS),
         _make_ring(v_buffers, STAGES, 1 if G.fp8 else LOADERS),
     )
-    inputs = q, cache, query_starts, seq_lens, table_rows, page_table, row_stride, num_seqs, counter
-    wait_for_inputs(PDL)
+    inputs = (
+        q,
+        cache,
+        query_start_loc,
+        seq_lens,
+        table_rows,
+        page_table,
+        row_stride,
+        num_seqs,
+        counter,
+    )
+    pdl_wait(PDL)
     gl.warp_specialize(
         [
             (_attend, (rings, out, sinks, scales, gl.constexpr(0), G)),

@@ -29,13 +29,13 @@ from nibble.kernels.reference import norm as reference_norm
 from nibble.kernels.reference import routing as reference_routing
 from nibble.kernels.specs import (
     Attention,
+    AttentionMetadata,
     Convolution,
     DeltaRule,
     FeedForward,
     GatedNorm,
     Mamba,
-    Paging,
-    Recurrence,
+    RecurrentMetadata,
     Router,
 )
 from nibble.kernels.weight import QuantWeight
@@ -192,7 +192,13 @@ class Backend:
         return (routing.route if self.triton else reference_routing.route)(x, router)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, paging: Paging, spec: Attention
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: Tensor,
+        paging: AttentionMetadata,
+        spec: Attention,
     ) -> Tensor:
         """Norm and turn q and k, write k and v to the cache, and attend: [T, heads * head_dim].
 
@@ -204,7 +210,7 @@ class Backend:
         )
 
     def attend_latent(
-        self, q: Tensor, latent: Tensor, cache: Tensor, paging: Paging, spec: Attention
+        self, q: Tensor, latent: Tensor, cache: Tensor, paging: AttentionMetadata, spec: Attention
     ) -> Tensor:
         """MLA with its up-projections absorbed: [T, heads, rank].
 
@@ -215,7 +221,7 @@ class Backend:
         return attend(q, latent, cache, paging, spec)
 
     def convolve(
-        self, x: Tensor, tail: Tensor, recurrence: Recurrence, spec: Convolution
+        self, x: Tensor, tail: Tensor, recurrence: RecurrentMetadata, spec: Convolution
     ) -> Tensor:
         """The causal convolution and SiLU of x [T, channels], whose rows may be strided.
 
@@ -230,7 +236,7 @@ class Backend:
         c: Tensor,
         dt: Tensor,
         state: Tensor,
-        recurrence: Recurrence,
+        recurrence: RecurrentMetadata,
         spec: Mamba,
     ) -> Tensor:
         """Mamba-2's scan: [T, heads * head_dim], in float32 where x is float16.
@@ -263,7 +269,7 @@ class Backend:
         a: Tensor,
         b: Tensor,
         state: Tensor,
-        recurrence: Recurrence,
+        recurrence: RecurrentMetadata,
         spec: DeltaRule,
     ) -> Tensor:
         """The gated delta rule, [T, heads * value_dim]; `state` is updated in place.

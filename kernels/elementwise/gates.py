@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.runtime.launch import chained, wait_for_inputs
+from nibble.kernels.runtime.launch import pdl_options, pdl_wait
 
 GATE_BLOCK = 1024
 
@@ -24,7 +24,7 @@ def _sigmoid_gate(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     values = tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32)
     logits = tl.load(gate + row * gate_stride + columns, inside, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, values * tl.sigmoid(logits), inside)
@@ -49,7 +49,7 @@ def _add_shared(
     inside, places = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
     if weight is not None:
         direction = tl.load(weight + columns, inside, 0.0).to(tl.float32)
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     first = tl.load(routed + places, inside, 0.0).to(tl.float32)
     second = tl.load(shared + places, inside, 0.0).to(tl.float32)
     if weight is not None:
@@ -70,7 +70,7 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
             gate.stride(0),
             WIDTH=width,
             BLOCK=GATE_BLOCK,
-            **chained(x.device),
+            **pdl_options(x.device),
         )
     return out
 
@@ -87,6 +87,6 @@ def add_shared(routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor | 
             WIDTH=width,
             BLOCK=block,
             num_warps=min(max(block // 512, 1), 16),
-            **chained(x.device),
+            **pdl_options(x.device),
         )
     return out

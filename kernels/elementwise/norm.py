@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.runtime.launch import chained, power_of_two, wait_for_inputs
+from nibble.kernels.runtime.launch import next_power_of_2, pdl_options, pdl_wait
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def _rms_norm(
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gain = tl.load(weight + columns, inside)
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     values = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
     if residual is not None:
         place = residual + row * residual_stride + columns
@@ -53,7 +53,7 @@ def rms_norm(
     if residual is not None and residual.stride(1) != 1:
         raise ValueError("the residual is updated in place, so each row must be contiguous")
     if out.numel():
-        block = power_of_two(width)
+        block = next_power_of_2(width)
         _rms_norm[(num_tokens,)](
             x,
             weight,
@@ -66,6 +66,6 @@ def rms_norm(
             WIDTH=width,
             BLOCK=block,
             num_warps=min(max(block // 512, 1), 16),
-            **chained(x.device),
+            **pdl_options(x.device),
         )
     return out

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.runtime.launch import chained, wait_for_inputs
+from nibble.kernels.runtime.launch import pdl_options, pdl_wait
 
 
 @dataclass(slots=True)
@@ -29,7 +29,15 @@ def sort_routes(ids: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
     order, counts = ids.new_empty(len(held), num_tokens), ids.new_empty(len(held))
     block, warps = (256, 4) if num_tokens <= 512 else (2048, 16)
     _sort[(len(held),)](
-        ids, held, order, counts, num_tokens, top_k, block, num_warps=warps, **chained(ids.device)
+        ids,
+        held,
+        order,
+        counts,
+        num_tokens,
+        top_k,
+        block,
+        num_warps=warps,
+        **pdl_options(ids.device),
     )
     return order, counts
 
@@ -40,7 +48,9 @@ def sum_routes(outputs: Tensor, ids: Tensor, weights: Tensor, index: Tensor | No
     out = outputs.new_empty(num_tokens, width)
     grid = (num_tokens, triton.cdiv(width, 1024))
     parts = len(outputs) // max(ids.numel(), 1) or 1
-    _sum[grid](outputs, ids, weights, index, out, width, top_k, parts, 1024, **chained(ids.device))
+    _sum[grid](
+        outputs, ids, weights, index, out, width, top_k, parts, 1024, **pdl_options(ids.device)
+    )
     return out
 
 
@@ -59,7 +69,7 @@ def _sort(
     place = tl.program_id(0)
     expert = tl.load(HELD + place)
     picks = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     count = 0
     for start in range(0, num_tokens, BLOCK):
         tokens = start + tl.arange(0, BLOCK)[:, None]
@@ -87,7 +97,7 @@ def _sum(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     total = tl.zeros((BLOCK,), tl.float32)
     for pick in tl.static_range(TOP_K):
         route = token * TOP_K + pick

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.runtime.launch import chained, num_processors, power_of_two, wait_for_inputs
-from nibble.kernels.runtime.workspace import arrival_counters, arrives_last
+from nibble.kernels.runtime.launch import next_power_of_2, num_sms, pdl_options, pdl_wait
+from nibble.kernels.runtime.workspace import arrival_counters, is_last_block
 from nibble.kernels.specs import Router
 
 # The single launch reads the weight again for every token, from the L2 cache.
@@ -24,7 +24,7 @@ TAKEN = tl.constexpr(-(2**31))  # below every key
 
 
 @dataclass(frozen=True)
-class Choice:
+class RouterConfig:
     """What the kernels know of a `Router` when they are compiled."""
 
     experts: int
@@ -152,11 +152,11 @@ def _route_few(
     columns = tl.arange(0, BLOCK)
     row = tl.load(weight + expert * HIDDEN + columns, columns < HIDDEN, 0.0)
     offsets, preferences = _load_biases(bias, C), _load_biases(choice_bias, C)
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     values = tl.load(x + token * x_stride + columns, columns < HIDDEN, 0.0)
     logits += token * C.rows
     tl.store(logits + expert, tl.sum(values.to(tl.float32) * row.to(tl.float32)))
-    if arrives_last(counters + token, C.rows):
+    if is_last_block(counters + token, C.rows):
         experts = tl.arange(0, C.block)
         whole = tl.load(logits + experts, experts < C.experts, 0.0, cache_modifier=".cg") + offsets
         gate = tl.load(logits + C.experts, cache_modifier=".cg") if C.shared_gate else 0.0
@@ -184,7 +184,7 @@ def _router_logits(
     tokens = tl.program_id(1).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     split = tl.program_id(2)
     total = tl.zeros([BLOCK_T, BLOCK_E], tl.float32)
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     for step in range(split * steps, split * steps + steps):
         columns = step * BLOCK_K + tl.arange(0, BLOCK_K)
         across, down = columns[None, :], columns[:, None]
@@ -220,7 +220,7 @@ def _route_many(
     token = tl.program_id(0).to(tl.int64)
     experts = tl.arange(0, C.block)
     whole, preferences = _load_biases(bias, C), _load_biases(choice_bias, C)
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     gate = 0.0
     for split in tl.static_range(MAX_SPLITS):
         place = logits + (token * splits + split) * C.rows
@@ -239,7 +239,7 @@ def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         return ids, weights
     if x.stride(1) != 1:
         x = x.contiguous()
-    choice = Choice(
+    choice = RouterConfig(
         router.num_experts,
         router.top_k,
         router.scoring == "softmax",
@@ -252,7 +252,7 @@ def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     )
     biases = router.bias, router.choice_bias
     if num_tokens <= min(FEW_TOKENS, max(1, FEW_TOKENS_BYTES // weight.nbytes)):
-        block = power_of_two(hidden)
+        block = next_power_of_2(hidden)
         _route_few[(choice.rows, num_tokens)](
             x,
             weight,
@@ -267,7 +267,7 @@ def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
             C=choice,
             # One warp needs no barriers; more only where a row would not fit its registers.
             num_warps=min(max(block * weight.itemsize // 8192, 1), 16),
-            **chained(x.device),
+            **pdl_options(x.device),
         )
     else:
         logits = _split_logits(x, weight)
@@ -280,7 +280,7 @@ def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
             MAX_SPLITS=MAX_SPLITS,
             C=choice,
             num_warps=1,
-            **chained(x.device),
+            **pdl_options(x.device),
         )
     return ids, weights
 
@@ -294,7 +294,7 @@ def _split_logits(x: Tensor, weight: Tensor) -> Tensor:
         block_k = 128
     tiles = -(-num_experts // block_e), -(-num_tokens // BLOCK_TOKENS)
     blocks = -(-hidden // block_k)
-    wanted = min(max(num_processors(x.device) // (tiles[0] * tiles[1]), 1), MAX_SPLITS)
+    wanted = min(max(num_sms(x.device) // (tiles[0] * tiles[1]), 1), MAX_SPLITS)
     steps = -(-blocks // wanted)
     splits = -(-blocks // steps)
     logits = x.new_empty((num_tokens, splits, num_experts), dtype=torch.float32)
@@ -310,6 +310,6 @@ def _split_logits(x: Tensor, weight: Tensor) -> Tensor:
         BLOCK_T=BLOCK_TOKENS,
         BLOCK_E=block_e,
         BLOCK_K=block_k,
-        **chained(x.device),
+        **pdl_options(x.device),
     )
     return logits

@@ -16,8 +16,8 @@ from nibble.kernels.recurrent.sequences import (
     step_arguments,
     zero_padding,
 )
-from nibble.kernels.runtime.launch import chained, wait_for_inputs
-from nibble.kernels.specs import Convolution, Recurrence
+from nibble.kernels.runtime.launch import pdl_options, pdl_wait
+from nibble.kernels.specs import Convolution, RecurrentMetadata
 
 # The fastest on an H100 for 6144 channels.
 TILE_TOKENS, TILE_CHANNELS = 8, 256
@@ -77,7 +77,7 @@ def convolve_tiles(
     inside = (tokens < num_tokens) & (channels < WIDTH)
     # Each thread loads the taps that it needs, which saves passing them between warps.
     factors = _load_filter(weight, bias, channels + tl.zeros([TOKENS, 1], tl.int32), WIDTH, TAPS)
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     line: tl.tuple = ()
     for tap in tl.static_range(TAPS):
         earlier = tokens - (TAPS - 1 - tap)
@@ -94,7 +94,7 @@ def convolve_edges(
     out: tl.tensor,
     tail: tl.tensor,
     slot_stride: int,
-    query_starts: tl.tensor,
+    query_start_loc: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
     num_seqs: int,
@@ -113,8 +113,8 @@ def convolve_edges(
     KEPT: tl.constexpr = TAPS - 1
     OUTPUTS: tl.constexpr = KEPT if KEPT > 0 else 1
     seq, channels = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    start, count, source, target = locate(query_starts, sources, targets, seq)
-    padding = tl.load(query_starts + num_seqs)
+    start, count, source, target = locate(query_start_loc, sources, targets, seq)
+    padding = tl.load(query_start_loc + num_seqs)
     factors = _load_filter(weight, bias, channels, WIDTH, TAPS)
     real = (channels < WIDTH) & (count > 0)
     saved, known = tail + source * slot_stride + channels, real & (source >= 0)
@@ -125,7 +125,7 @@ def convolve_edges(
         moved = tl.minimum(count, KEPT) + i
         staying += (tl.load(saved + moved * WIDTH, known & (moved < KEPT), 0.0),)
 
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     x += start * x_stride + channels
     for i in tl.static_range(OUTPUTS):
         line += (tl.load(x + i * x_stride, real & (i < count), 0.0),)
@@ -145,19 +145,19 @@ def convolve_edges(
     zero_padding(out + channels, channels < WIDTH, padding + seq, num_seqs, num_tokens, WIDTH)
 
 
-def convolve(x: Tensor, tail: Tensor, recurrence: Recurrence, spec: Convolution) -> Tensor:
+def convolve(x: Tensor, tail: Tensor, recurrence: RecurrentMetadata, spec: Convolution) -> Tensor:
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     if not out.numel():
         return out
     num_tokens, width = x.shape
     tensors = *rows(x), spec.weight.contiguous(), spec.bias, out
-    constants = {"WIDTH": width, "TAPS": len(spec.weight), **chained(x.device)}
+    constants = {"WIDTH": width, "TAPS": len(spec.weight), **pdl_options(x.device)}
     if not recurrence.decode_only:
         tiles = triton.cdiv(num_tokens, TILE_TOKENS) * triton.cdiv(width, TILE_CHANNELS)
         convolve_tiles[(tiles,)](
             *tensors, num_tokens, TOKENS=TILE_TOKENS, BLOCK=TILE_CHANNELS, **constants
         )
-    convolve_edges[(triton.cdiv(width, EDGE_CHANNELS), len(recurrence.sources))](
+    convolve_edges[(triton.cdiv(width, EDGE_CHANNELS), len(recurrence.read_slots))](
         *tensors,
         tail,
         tail.stride(0),

@@ -9,8 +9,8 @@ from torch import Tensor
 from nibble.kernels.recurrent.delta_scan import delta_scan, delta_solve
 from nibble.kernels.recurrent.delta_step import delta_step
 from nibble.kernels.recurrent.sequences import rows, step_arguments
-from nibble.kernels.runtime.launch import chained, num_processors, nvidia_arch, power_of_two
-from nibble.kernels.specs import DeltaRule, Recurrence
+from nibble.kernels.runtime.launch import next_power_of_2, num_sms, nvidia_arch, pdl_options
+from nibble.kernels.specs import DeltaRule, RecurrentMetadata
 
 # This and Hopper's tiles were measured on an H100 with the heads of Qwen3.6-35B-A3B.
 STEP_ROWS = 8
@@ -33,7 +33,7 @@ class Geometry:
 
     @property
     def key_block(self) -> int:
-        return max(16, power_of_two(self.key_dim))
+        return max(16, next_power_of_2(self.key_dim))
 
     @property
     def width(self) -> int:
@@ -67,18 +67,18 @@ def delta_rule(
     a: Tensor,
     b: Tensor,
     state: Tensor,
-    recurrence: Recurrence,
+    recurrence: RecurrentMetadata,
     spec: DeltaRule,
 ) -> Tensor:
     num_tokens, heads, value_dim = v.shape
     out = v.new_empty((num_tokens, heads * value_dim))
-    if not (out.numel() and len(recurrence.sources)):
+    if not (out.numel() and len(recurrence.read_slots)):
         return out.zero_()
     if not state[0].is_contiguous():
         raise ValueError("each slot of the recurrent state must be contiguous")
     sharing = spec.group_size, spec.head_offset
     geometry = Geometry(heads, value_dim, k.shape[2], *sharing, state.stride(0), spec.norm_eps)
-    grid = heads * triton.cdiv(value_dim, STEP_ROWS), len(recurrence.sources)
+    grid = heads * triton.cdiv(value_dim, STEP_ROWS), len(recurrence.read_slots)
     delta_step[grid if recurrence.decode_only else _grid(*grid, STEP_PROGRAMS, v.device)](
         *_strided([q, k, v, a, b]),
         spec.a_log,
@@ -90,7 +90,7 @@ def delta_rule(
         ROWS=STEP_ROWS,
         G=geometry,
         num_warps=1,  # no sum then passes between warps
-        **chained(v.device),
+        **pdl_options(v.device),
     )
     if num_tokens > 1 and not recurrence.decode_only:
         tiles = choose_tiles(geometry, v.dtype, nvidia_arch(v.device))
@@ -100,9 +100,13 @@ def delta_rule(
 
 
 def _solve(
-    inputs: list[Tensor], recurrence: Recurrence, spec: DeltaRule, geometry: Geometry, tiles: Tiles
+    inputs: list[Tensor],
+    recurrence: RecurrentMetadata,
+    spec: DeltaRule,
+    geometry: Geometry,
+    tiles: Tiles,
 ) -> list[Tensor]:
-    q, num_seqs = inputs[0], len(recurrence.sources)
+    q, num_seqs = inputs[0], len(recurrence.read_slots)
     shape = len(q), geometry.heads
     maps = [q.new_empty((*shape, width)) for width in (tiles.chunk, geometry.key_block)]
     maps.append(q.new_empty((*shape, 4), dtype=torch.float32))
@@ -112,12 +116,12 @@ def _solve(
         spec.a_log,
         spec.dt_bias,
         *maps,
-        recurrence.query_starts,
+        recurrence.query_start_loc,
         num_seqs,
         CHUNK=tiles.chunk,
         G=geometry,
         num_stages=1,
-        **chained(q.device),
+        **pdl_options(q.device),
     )
     return maps
 
@@ -127,11 +131,11 @@ def _scan(
     maps: list[Tensor],
     state: Tensor,
     out: Tensor,
-    recurrence: Recurrence,
+    recurrence: RecurrentMetadata,
     geometry: Geometry,
     tiles: Tiles,
 ) -> None:
-    num_seqs = len(recurrence.sources)
+    num_seqs = len(recurrence.read_slots)
     blocks = geometry.heads * triton.cdiv(geometry.value_dim, tiles.scan_rows)
     delta_scan[_grid(blocks, num_seqs, SCAN_PROGRAMS, out.device)](
         *_strided(inputs),
@@ -144,7 +148,7 @@ def _scan(
         STAGES=tiles.scan_stages,
         G=geometry,
         num_stages=1,
-        **chained(out.device),
+        **pdl_options(out.device),
     )
 
 
@@ -153,4 +157,4 @@ def _strided(tensors: list[Tensor]) -> list[Tensor | int]:
 
 
 def _grid(blocks: int, most_items: int, programs: int, device: torch.device) -> tuple[int, int]:
-    return blocks, min(most_items, max(programs * num_processors(device) // blocks, 1))
+    return blocks, min(most_items, max(programs * num_sms(device) // blocks, 1))

@@ -16,7 +16,7 @@ import triton.language as tl
 
 from nibble.kernels.recurrent.delta_step import GATE_ARGUMENTS, inverse_lengths, load_gates
 from nibble.kernels.recurrent.sequences import STEP_ARGUMENTS, locate
-from nibble.kernels.runtime.launch import wait_for_inputs
+from nibble.kernels.runtime.launch import pdl_wait
 
 # A log decay that leaves nothing. Any lower would only cost the sums of a chunk their precision.
 FORGOTTEN = tl.constexpr(-20.0)
@@ -28,31 +28,31 @@ SEQS = tl.constexpr(512)  # that are searched at once
 
 @triton.jit
 def _chunk_counts(
-    query_starts: tl.tensor, first_seq: tl.tensor, num_seqs: int, CHUNK: tl.constexpr
+    query_start_loc: tl.tensor, first_seq: tl.tensor, num_seqs: int, CHUNK: tl.constexpr
 ) -> tl.tensor:
     seqs = first_seq + tl.arange(0, SEQS)
-    counts = tl.load(query_starts + seqs + 1, seqs < num_seqs, 0)
-    counts -= tl.load(query_starts + seqs, seqs < num_seqs, 0)
+    counts = tl.load(query_start_loc + seqs + 1, seqs < num_seqs, 0)
+    counts -= tl.load(query_start_loc + seqs, seqs < num_seqs, 0)
     return tl.where(counts > 1, (counts + (CHUNK - 1)) // CHUNK, 0)
 
 
 @triton.jit
-def _count_chunks(query_starts: tl.tensor, num_seqs: int, CHUNK: tl.constexpr) -> tl.tensor:
+def _count_chunks(query_start_loc: tl.tensor, num_seqs: int, CHUNK: tl.constexpr) -> tl.tensor:
     """Of all the sequences that have several tokens."""
     total = 0
     for first_seq in range(0, num_seqs, SEQS):
-        total += tl.sum(_chunk_counts(query_starts, first_seq, num_seqs, CHUNK))
+        total += tl.sum(_chunk_counts(query_start_loc, first_seq, num_seqs, CHUNK))
     return total
 
 
 @triton.jit
 def _find_chunk(
-    query_starts: tl.tensor, num_seqs: int, chunk: tl.tensor, CHUNK: tl.constexpr
+    query_start_loc: tl.tensor, num_seqs: int, chunk: tl.tensor, CHUNK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The sequence that a chunk lies in, and its number there."""
     seq, passed, total = 0, 0, 0
     for first_seq in range(0, num_seqs, SEQS):
-        counts = _chunk_counts(query_starts, first_seq, num_seqs, CHUNK)
+        counts = _chunk_counts(query_start_loc, first_seq, num_seqs, CHUNK)
         earlier = total + tl.cumsum(counts) <= chunk
         seq += tl.sum(earlier.to(tl.int32))
         passed += tl.sum(tl.where(earlier, counts, 0))
@@ -97,7 +97,7 @@ def delta_solve(
     to_outputs: tl.tensor,
     to_state: tl.tensor,
     gains: tl.tensor,
-    query_starts: tl.tensor,
+    query_start_loc: tl.tensor,
     num_seqs: int,
     CHUNK: tl.constexpr,
     G: tl.constexpr,
@@ -115,11 +115,14 @@ def delta_solve(
     head, steps, columns = tl.program_id(0), tl.arange(0, CHUNK), tl.arange(0, G.key_block)[None, :]
     channels = (head + G.offset) // G.group * G.key_dim + columns
     rate, bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
-    num_chunks = _count_chunks(query_starts, num_seqs, CHUNK)
-    wait_for_inputs(PDL)
+    num_chunks = _count_chunks(query_start_loc, num_seqs, CHUNK)
+    pdl_wait(PDL)
     for chunk in tl.range(tl.program_id(1), num_chunks, tl.num_programs(1), disable_licm=True):
-        seq, number = _find_chunk(query_starts, num_seqs, chunk, CHUNK)
-        first, end = tl.load(query_starts + seq) + number * CHUNK, tl.load(query_starts + seq + 1)
+        seq, number = _find_chunk(query_start_loc, num_seqs, chunk, CHUNK)
+        first, end = (
+            tl.load(query_start_loc + seq) + number * CHUNK,
+            tl.load(query_start_loc + seq + 1),
+        )
         tokens, real = first.to(tl.int64) + steps, steps < end - first
         inside = real[:, None] & (columns < G.key_dim)
         keys = tl.load(k + tokens[:, None] * K_STRIDE + channels, inside, 0.0)
@@ -162,7 +165,7 @@ def delta_scan(
     gains: tl.tensor,
     state: tl.tensor,
     out: tl.tensor,
-    query_starts: tl.tensor,
+    query_start_loc: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
     num_seqs: int,
@@ -192,11 +195,11 @@ def delta_scan(
     # Values enter by a product too: Triton then fetches them ahead into shared memory, and not
     # into registers, which would spill.
     shrink = tl.where(rows[:, None] == rows, 1 / HEADROOM, 0.0).to(DTYPE)
-    num_long = _count_chunks(query_starts, num_seqs, WHOLE)
-    wait_for_inputs(PDL)
+    num_long = _count_chunks(query_start_loc, num_seqs, WHOLE)
+    pdl_wait(PDL)
     for item in tl.range(tl.program_id(1), num_long, tl.num_programs(1), disable_licm=True):
-        seq, _ = _find_chunk(query_starts, num_seqs, item, WHOLE)
-        start, count, source, target = locate(query_starts, sources, targets, seq)
+        seq, _ = _find_chunk(query_start_loc, num_seqs, item, WHOLE)
+        start, count, source, target = locate(query_start_loc, sources, targets, seq)
         memory = tl.load(state + source * G.slot_stride, real_state & (source >= 0), 0.0)
         memory *= 1 / HEADROOM
         for done in tl.range(0, count, CHUNK, num_stages=STAGES):

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from nibble.kernels.recurrent.sequences import STEP_ARGUMENTS, locate, softplus, zero_padding
-from nibble.kernels.runtime.launch import prefetch, wait_for_inputs
+from nibble.kernels.runtime.launch import pdl_wait, prefetch
 
 # The gates are read one by one, so their alignment must bring no new variant.
 GATE_ARGUMENTS = ["a", "a_stride", "b", "b_stride"]
@@ -42,7 +42,7 @@ def delta_step(
     dt_bias: tl.tensor,
     state: tl.tensor,
     out: tl.tensor,
-    query_starts: tl.tensor,
+    query_start_loc: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
     num_seqs: int,
@@ -64,8 +64,8 @@ def delta_step(
     rows, columns = first_row + tl.arange(0, ROWS), tl.arange(0, G.key_block)[None, :]
     real_rows, real_columns = rows < G.value_dim, columns < G.key_dim
     channels = (head + G.offset) // G.group * G.key_dim + columns
-    token, count, source, target = locate(query_starts, sources, targets, lane)
-    first_padding = tl.load(query_starts + num_seqs) + lane
+    token, count, source, target = locate(query_start_loc, sources, targets, lane)
+    first_padding = tl.load(query_start_loc + num_seqs) + lane
     rate, bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
     state += head * G.value_dim * G.key_dim
     if PDL and G.value_dim % ROWS == 0 and G.key_dim % 4 == 0 and G.slot_stride % 4 == 0:
@@ -73,7 +73,7 @@ def delta_step(
         wanted = (count == 1) & (source >= one)
         tile = state + source * G.slot_stride + first_row * G.key_dim
         prefetch(tile + one, wanted, ROWS * G.key_dim)
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     out += head * G.value_dim + rows
     for seq in tl.range(lane, num_seqs, lanes, disable_licm=True):
         if count == 1:
@@ -92,5 +92,5 @@ def delta_step(
             tl.store(state + target * G.slot_stride + places, memory, real & (target >= 0))
             tl.store(out + token * G.width, tl.sum(memory * query, 1), real_rows)
         if seq + lanes < num_seqs:
-            token, count, source, target = locate(query_starts, sources, targets, seq + lanes)
+            token, count, source, target = locate(query_start_loc, sources, targets, seq + lanes)
     zero_padding(out, real_rows, first_padding, lanes, num_tokens, G.width)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nibble.kernels.recurrent.sequences import rows
-from nibble.kernels.runtime.launch import chained, wait_for_inputs
+from nibble.kernels.runtime.launch import pdl_options, pdl_wait
 from nibble.kernels.specs import GatedNorm
 
 TILE = 1024  # channels for each program, unless a group has more
@@ -45,7 +45,7 @@ def _gated_norm(
     columns = groups * SIZE + within - START
     inside = (within < SIZE) & (columns >= 0) & (columns < WIDTH)
     gain = tl.load(weight + columns, inside, 0.0)
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     values = tl.load(x + token * x_stride + columns, inside, 0.0).to(tl.float32)
     gate = tl.load(z + token * z_stride + columns, inside, 0.0).to(tl.float32)
     gated = values * (gate * tl.sigmoid(gate))
@@ -95,5 +95,5 @@ def _launch(
         GROUPS=groups,
         BLOCK=block,
         num_warps=min(groups * block // 512, 16),
-        **chained(x.device),
+        **pdl_options(x.device),
     )

@@ -9,8 +9,8 @@ from torch import Tensor
 from nibble.kernels.recurrent.mamba_kernels import SPAN, Shape, mamba_chunks, mamba_update
 from nibble.kernels.recurrent.sequences import rows, step_arguments
 from nibble.kernels.reference.mamba import output_dtype
-from nibble.kernels.runtime.launch import chained, num_processors, nvidia_arch
-from nibble.kernels.specs import Mamba, Recurrence
+from nibble.kernels.runtime.launch import num_sms, nvidia_arch, pdl_options
+from nibble.kernels.specs import Mamba, RecurrentMetadata
 
 # tf32 has the digits of float16 and the range of float32. Three of its products are nearly exact.
 NVIDIA_PRECISIONS = {torch.float16: "tf32", torch.float32: "tf32x3"}
@@ -45,16 +45,22 @@ def chunk_tiles(
 
 
 def scan(
-    x: Tensor, b: Tensor, c: Tensor, dt: Tensor, state: Tensor, recurrence: Recurrence, spec: Mamba
+    x: Tensor,
+    b: Tensor,
+    c: Tensor,
+    dt: Tensor,
+    state: Tensor,
+    recurrence: RecurrentMetadata,
+    spec: Mamba,
 ) -> Tensor:
     out = torch.empty(x.shape, dtype=output_dtype(x.dtype), device=x.device)
     if not out.numel():
         return out.flatten(1)
-    (num_tokens, heads, head_dim), num_seqs = x.shape, len(recurrence.sources)
+    (num_tokens, heads, head_dim), num_seqs = x.shape, len(recurrence.read_slots)
     shape, arch, processors = (
         _describe(state, spec),
         nvidia_arch(x.device),
-        num_processors(x.device),
+        num_sms(x.device),
     )
     inputs = *rows(x), *rows(b), *rows(c), *rows(dt), spec.a, spec.d, spec.dt_bias
     arguments = *inputs, out, state, state.stride(0), *step_arguments(recurrence)
@@ -74,7 +80,7 @@ def scan(
             PRECISION=NVIDIA_PRECISIONS.get(x.dtype, "ieee") if arch else "ieee",
             G=shape,
             num_warps=tiles.warps,
-            **chained(x.device),
+            **pdl_options(x.device),
         )
 
     if num_tokens > 1 and not recurrence.decode_only:
@@ -85,7 +91,12 @@ def scan(
             prompts(lone, most, num_tokens, 1)
     tiles = update_tiles(shape)
     mamba_update[(heads * triton.cdiv(head_dim, tiles.rows), num_seqs)](
-        *arguments, num_tokens, ROWS=tiles.rows, G=shape, num_warps=tiles.warps, **chained(x.device)
+        *arguments,
+        num_tokens,
+        ROWS=tiles.rows,
+        G=shape,
+        num_warps=tiles.warps,
+        **pdl_options(x.device),
     )
     return out.flatten(1)
 

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from nibble.kernels.recurrent.sequences import STEP_ARGUMENTS, locate, softplus, zero_padding
-from nibble.kernels.runtime.launch import wait_for_inputs
+from nibble.kernels.runtime.launch import pdl_wait
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # One token's decay, to the base 2, that leaves nothing. Lower ones would only cost the sums digits.
@@ -67,7 +67,7 @@ def mamba_update(
     out: tl.tensor,
     state: tl.tensor,
     slot_stride: int,
-    query_starts: tl.tensor,
+    query_start_loc: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
     num_seqs: int,
@@ -87,14 +87,14 @@ def mamba_update(
     # Runs of four, so that each thread loads b and c for just the state that it holds.
     columns = tl.max_contiguous(tl.arange(0, G.state_block), 4)[None, :]
     channels, held = head * G.head_dim + rows, rows < G.head_dim
-    token, count, source, target = locate(query_starts, sources, targets, seq)
-    padding = tl.load(query_starts + num_seqs)
+    token, count, source, target = locate(query_start_loc, sources, targets, seq)
+    padding = tl.load(query_start_loc + num_seqs)
     rate, skip, bias = tl.load(a + head), tl.load(d + head), tl.load(dt_bias + head)
     inside = held & (columns < G.state_dim) & (count == 1)
     state += channels * G.state_dim + columns
     memory = tl.load(state + source * slot_stride, inside & (source >= 0), 0.0)
 
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     # Not in the branch, where the assembler would issue these loads one after another.
     raw = tl.load(dt + token * dt_stride + head, count == 1, 0.0)
     values = tl.load(x + token * x_stride + channels, held & (count == 1), 0.0)
@@ -114,14 +114,14 @@ def mamba_update(
 
 @triton.jit
 def _next_prompt(
-    query_starts: tl.tensor, seq: tl.tensor, num_seqs: int, above: int, most: int
+    query_start_loc: tl.tensor, seq: tl.tensor, num_seqs: int, above: int, most: int
 ) -> tl.tensor:
     """The first of this program's sequences from `seq` on whose length is in range, or num_seqs."""
     found = num_seqs
     while seq < found:
         seqs = seq + tl.arange(0, 128) * tl.num_programs(1)
-        ends = tl.load(query_starts + seqs + 1, seqs < num_seqs, 0)
-        counts = ends - tl.load(query_starts + seqs, seqs < num_seqs, 0)
+        ends = tl.load(query_start_loc + seqs + 1, seqs < num_seqs, 0)
+        counts = ends - tl.load(query_start_loc + seqs, seqs < num_seqs, 0)
         found = tl.min(tl.where((counts > above) & (counts <= most), seqs, num_seqs))
         seq += 128 * tl.num_programs(1)
     return found
@@ -206,7 +206,7 @@ def mamba_chunks(
     out: tl.tensor,
     state: tl.tensor,
     slot_stride: int,
-    query_starts: tl.tensor,
+    query_start_loc: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
     num_seqs: int,
@@ -235,11 +235,11 @@ def mamba_chunks(
     rate, skip, bias = tl.load(a + head), tl.load(d + head), tl.load(dt_bias + head)
     state += channels * G.state_dim + columns[:, None]
     notes += (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * 2 * SPAN
-    seq = _next_prompt(query_starts, tl.program_id(1), num_seqs, above, most)
+    seq = _next_prompt(query_start_loc, tl.program_id(1), num_seqs, above, most)
 
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     while seq < num_seqs:
-        start, count, source, target = locate(query_starts, sources, targets, seq)
+        start, count, source, target = locate(query_start_loc, sources, targets, seq)
         memory = tl.load(state + source * slot_stride, held & used[:, None] & (source >= 0), 0.0)
         for begun in tl.range(0, count, SPAN, disable_licm=True):
             token, left = start + begun, tl.minimum(count - begun, SPAN)
@@ -255,4 +255,4 @@ def mamba_chunks(
                 y, memory = _chunk(queries, keys, values, memory, notes + done, skip, PRECISION)
                 tl.store(out + tokens * WIDTH + channels, y, real & held)
         tl.store(state + target * slot_stride, memory, held & used[:, None] & (target >= 0))
-        seq = _next_prompt(query_starts, seq + tl.num_programs(1), num_seqs, above, most)
+        seq = _next_prompt(query_start_loc, seq + tl.num_programs(1), num_seqs, above, most)

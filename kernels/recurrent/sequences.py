@@ -1,17 +1,22 @@
-"""How the convolution's and Mamba's kernels find their way in a `Recurrence`."""
+"""How the convolution's and Mamba's kernels find their way in a `RecurrentMetadata`."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.specs import Recurrence
+from nibble.kernels.specs import RecurrentMetadata
 
 # These change from step to step, in value or in alignment, and must bring no new variant.
-STEP_ARGUMENTS = ["query_starts", "sources", "targets", "num_seqs", "num_tokens"]
+STEP_ARGUMENTS = ["query_start_loc", "sources", "targets", "num_seqs", "num_tokens"]
 
 
-def step_arguments(recurrence: Recurrence) -> tuple[Tensor, Tensor, Tensor, int]:
-    return recurrence.query_starts, recurrence.sources, recurrence.targets, len(recurrence.sources)
+def step_arguments(recurrence: RecurrentMetadata) -> tuple[Tensor, Tensor, Tensor, int]:
+    return (
+        recurrence.query_start_loc,
+        recurrence.read_slots,
+        recurrence.write_slots,
+        len(recurrence.read_slots),
+    )
 
 
 def rows(x: Tensor) -> tuple[Tensor, int]:
@@ -23,11 +28,11 @@ def rows(x: Tensor) -> tuple[Tensor, int]:
 
 @triton.jit
 def locate(
-    query_starts: tl.tensor, sources: tl.tensor, targets: tl.tensor, seq: tl.tensor
+    query_start_loc: tl.tensor, sources: tl.tensor, targets: tl.tensor, seq: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A sequence's first token, its count of tokens, source and target: int64, but the count."""
-    start = tl.load(query_starts + seq)
-    count = tl.load(query_starts + seq + 1) - start
+    start = tl.load(query_start_loc + seq)
+    count = tl.load(query_start_loc + seq + 1) - start
     source, target = tl.load(sources + seq), tl.load(targets + seq)
     return start.to(tl.int64), count, source.to(tl.int64), target.to(tl.int64)
 

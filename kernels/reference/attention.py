@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nibble.kernels.specs import Attention, Paging, Rotary
+from nibble.kernels.specs import Attention, AttentionMetadata, Rotary
 
 # Queries are taken in blocks, so that a long prompt's mask or scores stay small.
 MAX_SCORES = 1 << 25
@@ -18,7 +18,7 @@ FP8_LARGEST = 448.0
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, paging: Paging, spec: Attention
+    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, paging: AttentionMetadata, spec: Attention
 ) -> Tensor:
     heads = q.shape[1]
     if q.numel() == 0:
@@ -31,7 +31,7 @@ def attend(
 
 
 def attend_latent(
-    q: Tensor, latent: Tensor, cache: Tensor, paging: Paging, spec: Attention
+    q: Tensor, latent: Tensor, cache: Tensor, paging: AttentionMetadata, spec: Attention
 ) -> Tensor:
     rank = q.shape[2] - (2 * spec.rotary.table.shape[2] if spec.rotary else 0)
     if q.numel() == 0:
@@ -61,10 +61,10 @@ def _turn(x: Tensor, positions: Tensor, rotary: Rotary) -> None:
 
 
 def _write_and_attend(
-    q: Tensor, entries: Tensor, cache: Tensor, paging: Paging, spec: Attention
+    q: Tensor, entries: Tensor, cache: Tensor, paging: AttentionMetadata, spec: Attention
 ) -> Tensor:
-    starts, page_size = paging.query_starts.tolist(), cache.shape[3]
-    slots = paging.slots[: starts[-1]]
+    starts, page_size = paging.query_start_loc.tolist(), cache.shape[3]
+    slots = paging.slot_mapping[: starts[-1]]
     entries, fp8 = entries[: starts[-1]], cache.dtype if cache.itemsize == 1 else None
     if fp8:
         scales, largest = _fp8_range(fp8, spec, cache.shape[1])

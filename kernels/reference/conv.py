@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nibble.kernels.specs import Convolution, Recurrence
+from nibble.kernels.specs import Convolution, RecurrentMetadata
 
 
 def read_slots(saved: Tensor, sources: Tensor) -> Tensor:
@@ -20,13 +20,17 @@ def write_slots(saved: Tensor, targets: Tensor, rows: Tensor) -> None:
     saved[targets[kept].long()] = rows if kept.all() else rows[kept]
 
 
-def convolve(x: Tensor, tail: Tensor, recurrence: Recurrence, spec: Convolution) -> Tensor:
+def convolve(x: Tensor, tail: Tensor, recurrence: RecurrentMetadata, spec: Convolution) -> Tensor:
     out, kept = torch.zeros_like(x, memory_format=torch.contiguous_format), tail.shape[1]
-    counts = recurrence.query_starts.diff().long()
+    counts = recurrence.query_start_loc.diff().long()
     real = counts > 0
     if not (out.numel() and real.any()):
         return out
-    counts, sources, targets = counts[real], recurrence.sources[real], recurrence.targets[real]
+    counts, sources, targets = (
+        counts[real],
+        recurrence.read_slots[real],
+        recurrence.write_slots[real],
+    )
     # All sequences in one line, each after its own tail.
     owners, back = torch.repeat_interleave(counts), torch.arange(kept, device=x.device)
     firsts = torch.arange(len(owners), device=x.device) + owners * kept  # of each token's window

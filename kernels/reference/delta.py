@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nibble.kernels.reference.conv import read_slots, write_slots
-from nibble.kernels.specs import DeltaRule, Recurrence
+from nibble.kernels.specs import DeltaRule, RecurrentMetadata
 
 CHUNK = 64
 BATCH_BYTES = 2 << 20  # of states updated together, so that they stay in the CPU's cache
@@ -32,13 +32,13 @@ def delta_rule(
     a: Tensor,
     b: Tensor,
     state: Tensor,
-    recurrence: Recurrence,
+    recurrence: RecurrentMetadata,
     spec: DeltaRule,
 ) -> Tensor:
     out = torch.zeros(v.shape, dtype=v.dtype, device=v.device)
     if not out.numel():
         return out.flatten(1)
-    spans = list(pairwise(recurrence.query_starts.tolist()))
+    spans = list(pairwise(recurrence.query_start_loc.tolist()))
     singles = [i for i, (start, end) in enumerate(spans) if end - start == 1]
     together = max(BATCH_BYTES // state[0].nbytes, 1)
     batches = [singles[i : i + together] for i in range(0, len(singles), together)]
@@ -46,7 +46,7 @@ def delta_rule(
     for batch in batches:
         rows = torch.tensor([row for i in batch for row in range(*spans[i])], device=v.device)
         tokens = _prepare(q[rows], k[rows], v[rows], a[rows], b[rows], spec)
-        sources, targets = recurrence.sources[batch], recurrence.targets[batch]
+        sources, targets = recurrence.read_slots[batch], recurrence.write_slots[batch]
         # Copying a large state out and back would take longer than a token's update.
         in_place = len(batch) == 1 and int(sources) == int(targets) >= 0
         memory = state[int(sources)][None] if in_place else read_slots(state, sources)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nibble.kernels.reference.conv import read_slots, write_slots
-from nibble.kernels.specs import Mamba, Recurrence
+from nibble.kernels.specs import Mamba, RecurrentMetadata
 
 CHUNK = 64
 
@@ -16,7 +16,13 @@ def output_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def scan(
-    x: Tensor, b: Tensor, c: Tensor, dt: Tensor, state: Tensor, recurrence: Recurrence, spec: Mamba
+    x: Tensor,
+    b: Tensor,
+    c: Tensor,
+    dt: Tensor,
+    state: Tensor,
+    recurrence: RecurrentMetadata,
+    spec: Mamba,
 ) -> Tensor:
     out = x.new_zeros(x.shape, dtype=output_dtype(x.dtype))
     if not out.numel():
@@ -34,14 +40,14 @@ def scan(
         )
         out[tokens] = y.addcmul_(values, spec.d[:, None, None]).transpose(1, 2).to(out.dtype)
 
-    starts, counts = recurrence.query_starts[:-1].long(), recurrence.query_starts.diff()
+    starts, counts = recurrence.query_start_loc[:-1].long(), recurrence.query_start_loc.diff()
     for count in set(counts.tolist()) - {0}:  # sequences of one length go together
         alike = counts == count
-        current = read_slots(state, recurrence.sources[alike])
+        current = read_slots(state, recurrence.read_slots[alike])
         tokens = starts[alike, None] + torch.arange(count, device=x.device)
         for chunk in tokens.split(CHUNK, dim=1):
             advance(current, chunk)
-        write_slots(state, recurrence.targets[alike], current)
+        write_slots(state, recurrence.write_slots[alike], current)
     return out.flatten(1)
 
 

@@ -1,7 +1,7 @@
 """What every Triton kernel shares: the target's abilities, and dependent launch.
 
 With dependent launch (Hopper and later) a kernel starts while the one before it still runs. Until
-`wait_for_inputs` it may read only what no recent kernel writes, such as weights, and write nothing.
+`pdl_wait` it may read only what no recent kernel writes, such as weights, and write nothing.
 """
 
 import functools
@@ -25,33 +25,33 @@ def nvidia_arch(device: torch.device) -> int:
 
 
 @functools.cache
-def num_processors(device: torch.device) -> int:
+def num_sms(device: torch.device) -> int:
     if device.type != "cuda":
         return 4  # the interpreter: enough for split work to be split
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def power_of_two(n: int) -> int:
+def next_power_of_2(n: int) -> int:
     """The least that holds `n`. Triton's own costs the host microseconds a call."""
     return 1 << (n - 1).bit_length()
 
 
-def chained(device: torch.device) -> dict[str, Any]:
+def pdl_options(device: torch.device) -> dict[str, Any]:
     """Launch arguments for a kernel that has a `PDL` parameter."""
     return {"PDL": True, "launch_pdl": True} if nvidia_arch(device) >= 90 else {"PDL": False}
 
 
 @triton.jit
-def wait_for_inputs(PDL: tl.constexpr, RELEASE: tl.constexpr = True) -> None:
+def pdl_wait(PDL: tl.constexpr, RELEASE: tl.constexpr = True) -> None:
     """Wait for the kernels before this one and, if RELEASE, let the next start its preamble."""
     if PDL:
         tl.extra.cuda.gdc_wait()
-        release_next(RELEASE)
+        pdl_launch_dependents(RELEASE)
 
 
 @triton.jit
-def release_next(PDL: tl.constexpr) -> None:
-    """Only after `wait_for_inputs`: the next kernel may then read what older ones wrote."""
+def pdl_launch_dependents(PDL: tl.constexpr) -> None:
+    """Only after `pdl_wait`: the next kernel may then read what older ones wrote."""
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
 

@@ -17,7 +17,7 @@ def arrival_counters(device: torch.device) -> Tensor:
 
 
 @triton.jit
-def arrives_last(counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
+def is_last_block(counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
     """True in the last of `expected` programs, whose `.cg` loads then see the others' stores."""
     tl.debug_barrier()  # one thread signals for all
     last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == expected - 1

@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.runtime.launch import chained, wait_for_inputs
+from nibble.kernels.runtime.launch import pdl_options, pdl_wait
 from nibble.kernels.sampling.row import (
     GROUP,
     MAX_COUNT,
@@ -82,7 +82,7 @@ def sample(
     bits = marks if masks is None else masks.contiguous()  # one compiled kernel serves both
     inputs = (logits, logits.stride(0), rows, lengths, bits, int(masks is not None))
     shared = (*inputs, settings, marks, records, maxima)
-    options = {"VOCAB": vocab, "CHUNKS": padded, **chained(logits.device)}
+    options = {"VOCAB": vocab, "CHUNKS": padded, **pdl_options(logits.device)}
     _scan[draws, chunks](*shared, num_warps=4, **options)
     _choose[(draws,)](*shared, groups, out, num_warps=16, **options)
     return out
@@ -106,7 +106,7 @@ def _scan(
 ) -> None:
     """Write one chunk's records [S, RECORDS, CHUNKS] and its groups' maxima [S, CHUNKS, CHUNK]."""
     draw, chunk = tl.program_id(0), tl.program_id(1)
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     index = tl.load(rows + draw)
     if index < 0:
         return
@@ -152,7 +152,7 @@ def _choose(
 ) -> None:
     """Write one row's token to out [S]. groups [S, CHUNKS * CHUNK] is scratch space."""
     draw = tl.program_id(0)
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     index = tl.load(rows + draw)
     if index < 0:
         tl.store(out + draw, 0)

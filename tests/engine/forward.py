@@ -10,7 +10,7 @@ from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.group import Group, Ranks
 from nibble.engine.layers.batch import Batch
 from nibble.engine.worker.startup.load_model import load_model
-from nibble.kernels.specs import CacheSpec, Paging, Recurrence, StateSpec
+from nibble.kernels.specs import AttentionMetadata, CacheSpec, RecurrentMetadata, StateSpec
 
 CPU = torch.device("cpu")
 PAGE = 16
@@ -110,13 +110,15 @@ def _recurrence(paging, step):
     """A sequence has two slots, and moves to the other in every second step."""
     first = 2 * paging.rows.flip(0)
     sources = first + (step - 1) // 2 % 2 if step else torch.full_like(first, -1)
-    return Recurrence(paging.query_starts, sources, first + step // 2 % 2, paging.decode_only)
+    return RecurrentMetadata(
+        paging.query_start_loc, sources, first + step // 2 % 2, paging.decode_only
+    )
 
 
 def _paging(table, positions, device):
     count = len(table)
     tensors = {
-        "query_starts": torch.arange(count + 1) * len(positions),
+        "query_start_loc": torch.arange(count + 1) * len(positions),
         "seq_lens": (positions[-1] + 1).repeat(count),
         "rows": torch.arange(count),
         "page_table": table,
@@ -124,4 +126,4 @@ def _paging(table, positions, device):
         "slots": (table[:, positions // PAGE] * PAGE + positions % PAGE).flatten(),
     }
     on_device = {name: tensor.int().to(device) for name, tensor in tensors.items()}
-    return Paging(**on_device, decode_only=len(positions) == 1)
+    return AttentionMetadata(**on_device, decode_only=len(positions) == 1)

@@ -113,7 +113,7 @@ def compiling(gpu, processors=132):
         sizes = (programs,), self.threads // 32, shared_bytes
         kernels.append(Compiled(self.name, gpu, *sizes, {}, self.compile(), _tools()))
 
-    answers = {"nvidia_arch": target.arch if nvidia else 0, "num_processors": processors}
+    answers = {"nvidia_arch": target.arch if nvidia else 0, "num_sms": processors}
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
         stack.enter_context(mock.patch.object(JITFunction, "run", compile_only))

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.lib.live_server import HI, MODEL, WEATHER
-from nibble.engine.ipc.protocol import Load, Report
+from nibble.engine.ipc.protocol import EngineOutputs, SchedulerStats
 
 TOOLS = [{"type": "function", "function": WEATHER}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
@@ -111,7 +111,9 @@ def test_an_unknown_model_route_or_method_gets_an_error_object(served):
 def test_a_request_that_the_engine_refuses_gets_its_status_before_any_frame(served):
     engine = served.engine
     engine.running.clear()
-    engine.reply = lambda r: engine.inject(Report(Load(), errors={r.id: "bad grammar"})) or ""
+    engine.reply = lambda r: (
+        engine.inject(EngineOutputs(SchedulerStats(), errors={r.id: "bad grammar"})) or ""
+    )
     response = served.complete(stream=True, structured_outputs={"regex": "a"})
     assert (response.status_code, response.json()["error"]["message"]) == (400, "bad grammar")
 

@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks.lib.live_server import MODEL, until
 from benchmarks.lib.tiny import EOS
-from nibble.engine.ipc.protocol import Load, Report, TokenLogprobs
+from nibble.engine.ipc.protocol import EngineOutputs, SchedulerStats, TokenLogprobs
 from tests.server.servers import frames, read_all
 
 
@@ -131,11 +131,19 @@ def test_a_choice_that_overtakes_the_first_waits_for_the_prompts_scores(served):
     until(lambda: len(engine.open) == 2)
     first, second = (request.id for request in engine.requests)
     hopeless = [TokenLogprobs(float("-inf"), 9, [], [])]
-    engine.inject(Report(Load(), {}, {second: [65]}, {second: hopeless}, {}, {second: "length"}))
+    engine.inject(
+        EngineOutputs(
+            SchedulerStats(), {}, {second: [65]}, {second: hopeless}, {}, {second: "length"}
+        )
+    )
     until(lambda: served.client.num_open == 1)
     served.http.get("/health")  # the event loop has had its turn
     ending = {first: "length"}
-    engine.inject(Report(Load(), {}, {first: [66]}, {first: hopeless}, {first: hopeless}, ending))
+    engine.inject(
+        EngineOutputs(
+            SchedulerStats(), {}, {first: [66]}, {first: hopeless}, {first: hopeless}, ending
+        )
+    )
     assert read_all(sock).count('"token_logprobs":[null,-9999.0,-9999.0]') == 2
 
 

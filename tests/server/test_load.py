@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from benchmarks.lib.live_server import HI, WEATHER, until
-from nibble.engine.ipc.protocol import Load, Report
+from nibble.engine.ipc.protocol import EngineOutputs, SchedulerStats
 from nibble.server.serving.job import Waker
 from tests.server.servers import frames, read_all
 
@@ -33,7 +33,9 @@ def held(served, path="/v1/completions", **body):
 def streaming(served, path="/v1/completions"):
     """The same, for a stream that has had its first token."""
     sock = held(served, path, stream=True)
-    served.engine.inject(Report(Load(), tokens={served.engine.requests[-1].id: [65]}))
+    served.engine.inject(
+        EngineOutputs(SchedulerStats(), tokens={served.engine.requests[-1].id: [65]})
+    )
     assert sock.recv(12) == b"HTTP/1.1 200"
     return sock
 
@@ -59,7 +61,9 @@ def test_many_streams_at_once_each_get_their_own_tokens(served):
 def test_one_step_wakes_the_event_loop_once_for_all_streams(served, monkeypatch):
     socks, wakes, wake = [held(served, stream=True) for _ in range(20)], [], Waker._wake
     monkeypatch.setattr(Waker, "_wake", lambda waker: wakes.append(len(waker.due)) or wake(waker))
-    served.engine.inject(Report(Load(), tokens={id_: [65] for id_ in served.engine.open}))
+    served.engine.inject(
+        EngineOutputs(SchedulerStats(), tokens={id_: [65] for id_ in served.engine.open})
+    )
     for sock in socks:
         with sock:
             assert sock.recv(12) == b"HTTP/1.1 200"

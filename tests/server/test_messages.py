@@ -3,7 +3,7 @@ import pytest
 from anthropic.types import Message
 
 from benchmarks.lib.live_server import HI, MODEL, WEATHER
-from nibble.engine.ipc.protocol import Load, Report
+from nibble.engine.ipc.protocol import EngineOutputs, SchedulerStats
 from tests.server.servers import AGENT_REPLY
 
 TOOLS = [{"name": "weather", "input_schema": WEATHER["parameters"]}]
@@ -86,7 +86,9 @@ def test_a_last_turn_of_the_assistants_is_continued(served):
 
 def test_cached_tokens_are_counted_apart_from_the_other_input(served):
     engine = served.engine
-    engine.reply = lambda request: engine.inject(Report(Load(), started={request.id: 16})) or "Hi"
+    engine.reply = lambda request: (
+        engine.inject(EngineOutputs(SchedulerStats(), started={request.id: 16})) or "Hi"
+    )
     usage = served.post("/v1/messages", **REQUEST).json()["usage"]
     prompt = len(engine.requests[0].prompt_token_ids)
     assert (usage["cache_read_input_tokens"], usage["input_tokens"]) == (16, prompt - 16)

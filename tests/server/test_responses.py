@@ -6,7 +6,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from benchmarks.lib.live_server import MODEL, WEATHER, until
-from nibble.engine.ipc.protocol import Load, Report
+from nibble.engine.ipc.protocol import EngineOutputs, SchedulerStats
 
 TOOLS = [{"type": "function", **WEATHER, "strict": False}]
 
@@ -90,12 +90,14 @@ def test_a_failure_inside_a_stream_raises_in_the_sdk(served):
     engine.running.clear()
 
     def fail_after_a_token(request):
-        engine.inject(Report(Load(), tokens={request.id: [*b"Hello"]}))
+        engine.inject(EngineOutputs(SchedulerStats(), tokens={request.id: [*b"Hello"]}))
         return ""
 
     engine.reply = fail_after_a_token
     events = served.openai().responses.create(model=MODEL, input="Hi", stream=True)
-    engine.inject(Report(Load(), errors={engine.requests[0].id: "the logits are not finite"}))
+    engine.inject(
+        EngineOutputs(SchedulerStats(), errors={engine.requests[0].id: "the logits are not finite"})
+    )
     with pytest.raises(openai.APIError, match="not finite"):
         list(events)
     until(lambda: engine.aborted)

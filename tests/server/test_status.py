@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.lib.live_server import HI, MODEL, until
 from benchmarks.lib.tiny import CHAT_TEMPLATE
-from nibble.engine.ipc.protocol import Load, Report, ResetPrefixCache
+from nibble.engine.ipc.protocol import EngineOutputs, ResetPrefixCache, SchedulerStats
 from nibble.server import version
 
 
@@ -55,7 +55,7 @@ def test_metrics_count_the_work_under_vllms_names(serve):
     served = serve(served_model_name=[name])
     served.complete("abc", n=2)
     served.complete("ab", max_tokens=3, stream=True)
-    served.engine.inject(Report(Load(2, 0, 0.25, 3, 40, 16)))
+    served.engine.inject(EngineOutputs(SchedulerStats(2, 0, 0.25, 3, 40, 16)))
     until(lambda: served.client.load.num_preemptions)
     expected = {
         "prompt_tokens_total": 5,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nibble.engine.frontend.text.detokenizer import REPLACEMENT, ByteStream, WindowStream
-from nibble.engine.ipc.protocol import Vocabulary
+from nibble.engine.ipc.protocol import GrammarVocabulary
 from nibble.engine.params import unicode
 
 _CHUNK = 32768  # characters that are tokenized at a time to size up a long text
@@ -157,8 +157,8 @@ def _decoder_steps(backend: Any) -> set[str]:
     return {step["type"] for step in decoder.get("decoders", [decoder])}
 
 
-def vocabulary_of(tokenizer: Tokenizer, size: int) -> Vocabulary:
+def vocabulary_of(tokenizer: Tokenizer, size: int) -> GrammarVocabulary:
     """The tokenizer as grammars see it, for a model with `size` logits."""
     tags = (id_ for text, id_ in tokenizer.added_ids.items() if text[:1] + text[-1:] == "<>")
     special = sorted(id_ for id_ in tokenizer.special_ids.union(tags) if id_ < size)
-    return Vocabulary([tokenizer.token_bytes(token) for token in range(size)], special)
+    return GrammarVocabulary([tokenizer.token_bytes(token) for token in range(size)], special)

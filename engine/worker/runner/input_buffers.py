@@ -1,6 +1,6 @@
 """A step as tensors: one buffer at a fixed address, filled by one transfer.
 
-    drawn | draw_rows draw_lengths | last query_starts seq_lens rows state_sources state_targets
+    drawn | draw_rows draw_lengths | last query_start_loc seq_lens rows state_sources state_targets
           | sources tokens positions | slots of each group | table_cells table_pages
 
 `drawn` stays on the device: the last step's tokens. The model's input is `buffer[sources]`, where
@@ -17,12 +17,12 @@ from torch import Tensor
 from nibble.engine.layers.batch import Batch
 from nibble.engine.scheduler.step import Limits, Step
 from nibble.engine.worker.runner.buckets import Shape, round_up
-from nibble.kernels.specs import Paging, Recurrence
+from nibble.kernels.specs import AttentionMetadata, RecurrentMetadata
 
 _ALIGN = 4  # Triton compiles other kernels for pointers that are not multiples of 16 bytes
 _PER_SEQUENCE = (
     *("drawn", "draw_rows", "draw_lengths"),
-    *("last", "query_starts", "seq_lens", "rows", "state_sources", "state_targets"),
+    *("last", "query_start_loc", "seq_lens", "rows", "state_sources", "state_targets"),
 )
 
 
@@ -72,10 +72,10 @@ class Inputs:
         stride = round_up(shape.num_tokens, _ALIGN)
         per_token = self._buffer.narrow(0, self._tokens_at, (3 + len(self._windows)) * stride)
         sources, _, positions, *slots = per_token.view(-1, stride)[:, : shape.num_tokens]
-        query_starts = self.view("query_starts", shape.num_seqs + 1)
+        query_start_loc = self.view("query_start_loc", shape.num_seqs + 1)
         groups = {
-            window: Paging(
-                query_starts,
+            window: AttentionMetadata(
+                query_start_loc,
                 self.view("seq_lens", shape.num_seqs),
                 self.view("rows", shape.num_seqs),
                 self._tables[group],
@@ -85,8 +85,8 @@ class Inputs:
             )
             for group, window in enumerate(self._windows)
         }
-        recurrence = Recurrence(
-            query_starts,
+        recurrence = RecurrentMetadata(
+            query_start_loc,
             self.view("state_sources", shape.num_seqs),
             self.view("state_targets", shape.num_seqs),
             shape.decode_only,
@@ -99,11 +99,13 @@ class Inputs:
         num_tokens = len(step.tokens)
 
         per_sequence = host[: self._tokens_at].reshape(len(_PER_SEQUENCE), -1)
-        _, draw_rows, draw_lengths, last, query_starts, seq_lens, seq_rows, *states = per_sequence
+        _, draw_rows, draw_lengths, last, query_start_loc, seq_lens, seq_rows, *states = (
+            per_sequence
+        )
         _pad(draw_rows, rows[draws], -1)
         _pad(draw_lengths, lengths[draws], 0)
         _pad(last, ends[draws] - 1, 0)
-        _pad(query_starts, ends - counts, num_tokens)
+        _pad(query_start_loc, ends - counts, num_tokens)
         _pad(seq_lens, lengths, 0)
         _pad(seq_rows, rows, 0)
         _pad(states[0], step.sources, -1)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.runtime.launch import chained, power_of_two, wait_for_inputs
+from nibble.kernels.runtime.launch import next_power_of_2, pdl_options, pdl_wait
 
 MOST_ROWS, MOST_TOKENS, MOST_COLUMNS = 128, 8, 16384
 
@@ -31,7 +31,7 @@ def by_row(
     columns = tl.arange(0, BLOCK)
     weights = tl.load(matrix + row * K + columns, columns < K, 0.0)
     offset = 0.0 if bias is None else tl.load(bias + row).to(tl.float32)
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     values = tl.load(x + token * x_stride + columns, columns < K, 0.0)
     total = tl.sum(values.to(tl.float32) * weights.to(tl.float32))
     tl.store(out + token * tl.num_programs(0) + row, total + offset)
@@ -43,9 +43,9 @@ def takes(x: Tensor, matrix: Tensor) -> bool:
 
 def multiply(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     (n, k), out = matrix.shape, x.new_empty(len(x), len(matrix))
-    block = power_of_two(k)
+    block = next_power_of_2(k)
     warps = max(block // 1024, 1)
     by_row[(n, len(x))](
-        x, matrix, bias, out, x.stride(0), k, block, num_warps=warps, **chained(x.device)
+        x, matrix, bias, out, x.stride(0), k, block, num_warps=warps, **pdl_options(x.device)
     )
     return out

@@ -11,7 +11,7 @@ from nibble.configs import tiles as tuned
 from nibble.kernels.gemm.dequant import sm90_persistent_gemm
 from nibble.kernels.gemm.dequant.layout import STRIP, Form
 from nibble.kernels.gemm.dequant.tiles import AnyTile, HopperTile, Tile, TokenTile, from_text
-from nibble.kernels.runtime.launch import num_processors, nvidia_arch, power_of_two
+from nibble.kernels.runtime.launch import next_power_of_2, num_sms, nvidia_arch
 from nibble.kernels.weight import Format
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Problem:
     @property
     def picks(self) -> int:
         """The routes that one program of `by_token` sums, padded as it pads them."""
-        return power_of_two(self.top_k) if self.down else 1
+        return next_power_of_2(self.top_k) if self.down else 1
 
     def routes_per_expert(self, num_tokens: int) -> float:
         return num_tokens * self.top_k / self.num_experts
@@ -96,7 +96,7 @@ def rule_of_thumb(
         height = next((height for height in (16, 32, 64) if busiest <= height), 128)
         block_n, warps = 64 if height < 64 else 128, 4 if height < 128 else 8
         return Tile(height, block_n, 64, warps, min(stages, 3), band=8)
-    suits = _suits_turns(problem, tokens, num_processors(device))
+    suits = _suits_turns(problem, tokens, num_sms(device))
     if suits and sm90_persistent_gemm.takes(form, problem.num_experts, device, dtype):
         height = (
             sm90_persistent_gemm.LOW
@@ -105,8 +105,8 @@ def rule_of_thumb(
         )
         return HopperTile(height, split_k=_parts_of_down(problem, tokens))
     if few and problem.picks <= 16:
-        return _token_tile(problem, tokens, num_processors(device))
-    return _tile(problem, tokens, num_processors(device))
+        return _token_tile(problem, tokens, num_sms(device))
+    return _tile(problem, tokens, num_sms(device))
 
 
 def _suits_turns(problem: Problem, tokens: int, processors: int) -> bool:

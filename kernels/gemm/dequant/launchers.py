@@ -10,7 +10,7 @@ from nibble.kernels.gemm.dequant.layout import STRIP, Packed
 from nibble.kernels.gemm.dequant.matmul import by_tile, by_token
 from nibble.kernels.gemm.dequant.tiles import AnyTile, HopperTile, TokenTile
 from nibble.kernels.moe.permute import Routes
-from nibble.kernels.runtime.launch import chained, nvidia_arch
+from nibble.kernels.runtime.launch import nvidia_arch, pdl_options
 from nibble.kernels.runtime.workspace import NUM_COUNTERS, arrival_counters
 from nibble.kernels.specs import Activation
 
@@ -39,7 +39,7 @@ def multiply(
         return x.new_empty(num_routes, form.n)
 
     per_row, arch = 1 if down else top_k, nvidia_arch(device)
-    options = {"num_warps": tile.warps, "num_stages": tile.stages, **chained(device)}
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, **pdl_options(device)}
     if tile.registers and arch:
         options["maxnreg"] = tile.registers
     if isinstance(tile, TokenTile):

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from nibble.kernels.gemm.dequant.unpack import load_tile
-from nibble.kernels.runtime.launch import prefetch, release_next, wait_for_inputs
-from nibble.kernels.runtime.workspace import arrives_last
+from nibble.kernels.runtime.launch import pdl_launch_dependents, pdl_wait, prefetch
+from nibble.kernels.runtime.workspace import is_last_block
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -55,14 +55,14 @@ def by_tile(
             strips = span * (T.block_n * T.repeat // 16) + tl.arange(0, 32)
             mask = (tl.arange(0, 32) < T.block_n // 16) & (strips < F.strips)
             _prefetch_strips(W, strips.to(tl.int64), mask, F)
-        wait_for_inputs(PDL)
+        pdl_wait(PDL)
     else:
         if not DOWN:  # otherwise the sort ended before the kernel before began
-            wait_for_inputs(PDL)
+            pdl_wait(PDL)
         expert, first, count = find_tile(COUNTS, tile, NUM_EXPERTS, HEIGHT)
         ORDER += expert * num_tokens
         if DOWN:
-            wait_for_inputs(PDL)
+            pdl_wait(PDL)
 
     at = (X, W, OUT, x_stride, expert, first, count, span)
     if T.short_m > 0 and count - first <= T.short_m:
@@ -146,7 +146,7 @@ def _tile(
             cells = tl.arange(0, S * 16)[:, None] * BM + tl.arange(0, BM)[None, :]
             parts = PARTS + tl.program_id(0) * (T.split_k * T.block_n * T.block_m) + cells
             tl.store(parts + tl.program_id(1) * (S * 16 * BM), sums)
-            if arrives_last(ARRIVALS + tl.program_id(0), T.split_k):
+            if is_last_block(ARRIVALS + tl.program_id(0), T.split_k):
                 total = tl.load(parts, cache_modifier=".cg")
                 for part in tl.static_range(1, tl.constexpr(T.split_k)):
                     total += tl.load(parts + part * (S * 16 * BM), cache_modifier=".cg")
@@ -262,7 +262,7 @@ def by_token(
     # The experts are known early unless the kernel just before chose them.
     EARLY: tl.constexpr = IDS is None or ROUTE_WEIGHTS is not None
     if not EARLY:
-        wait_for_inputs(PDL, not T.late)
+        pdl_wait(PDL, not T.late)
         if INDEX is not None:  # noqa: SIM102
             if tl.load(INDEX + tl.load(IDS + row)) < 0:
                 return
@@ -279,7 +279,7 @@ def by_token(
     if EARLY:
         if PDL and T.prefetch:
             _prefetch_strips(W, strips, used & (lanes % T.split_k == 0), F)
-        wait_for_inputs(PDL, not T.late)
+        pdl_wait(PDL, not T.late)
 
     x = X + ((row * PICKS + columns // T.split_k) // ROUTES_PER_ROW).to(tl.int64) * x_stride
     sums = tl.zeros((LANES * STRIPS * 16, COLUMNS), tl.float32)
@@ -289,7 +289,7 @@ def by_token(
         k = ((step * T.split_k + columns % T.split_k) * BK)[None, :] + tl.arange(0, BK)[:, None]
         sums = _accumulate(weights, x, k, live, sums, F, RAGGED or COLUMNS > 32)
         _finish_products(F, ARCH)
-    release_next(PDL and T.late)
+    pdl_launch_dependents(PDL and T.late)
 
     sums = tl.reshape(sums, (LANES * STRIPS, 16, COLUMNS))
     y = tl.sum(tl.where(lanes[:, None, None] == columns[None, None, :], sums, 0.0), 2) * outer

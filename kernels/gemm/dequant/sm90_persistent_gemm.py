@@ -17,7 +17,7 @@ from nibble.kernels.gemm.dequant.layout import Form, Packed
 from nibble.kernels.gemm.dequant.tiles import HopperTile
 from nibble.kernels.moe.permute import Routes
 from nibble.kernels.runtime import nvrtc
-from nibble.kernels.runtime.launch import num_processors, nvidia_arch
+from nibble.kernels.runtime.launch import num_sms, nvidia_arch
 from nibble.kernels.runtime.workspace import arrival_counters
 from nibble.kernels.specs import Activation
 from nibble.kernels.weight import Format
@@ -118,7 +118,7 @@ def launch(
     if x.stride(0) % 8 or x.data_ptr() % 16:
         x = x.clone(memory_format=torch.contiguous_format)
     num_tokens, top_k = (len(x), 1) if routes is None else routes.ids.shape
-    build, processors = build_for(form, activation, x.dtype, tile), num_processors(device)
+    build, processors = build_for(form, activation, x.dtype, tile), num_sms(device)
     height = -(-max(1, min(tile.block_m, num_tokens, TALL)) // build.unit) * build.unit
     if routes is None:
         height = _dense_height(num_tokens, height, build.unit, form.n, processors)

@@ -14,7 +14,7 @@ from nibble.kernels.gemm.native.layout import BLOCK_ROWS, Form, Packed, Rounded
 from nibble.kernels.gemm.native.matmul import scaled_product
 from nibble.kernels.gemm.native.small_m import scaled_product_of_few
 from nibble.kernels.moe.permute import Routes
-from nibble.kernels.runtime.launch import chained, num_processors, nvidia_arch, power_of_two
+from nibble.kernels.runtime.launch import next_power_of_2, num_sms, nvidia_arch, pdl_options
 from nibble.kernels.runtime.workspace import arrival_counters
 from nibble.kernels.specs import Activation
 
@@ -55,7 +55,7 @@ def choose_tile(form: Form, routes: int, experts: int, device: torch.device) -> 
         block_k, stages = 128, 1
     programs = max(min(routes, experts), routes // block_m) * -(-form.rows // BLOCK_ROWS)
     split_k = 1
-    while busiest <= 32 and split_k < 8 and split_k * programs < 0.75 * num_processors(device):
+    while busiest <= 32 and split_k < 8 and split_k * programs < 0.75 * num_sms(device):
         if form.row.k < 4 * split_k * block_k:
             break
         split_k *= 2
@@ -153,7 +153,7 @@ def multiply_few(
 
 def _size(num_tokens: int) -> int:
     """The power of two whose kernels serve. A few tokens must all fit in it."""
-    return max(bucket(num_tokens), min(power_of_two(num_tokens), 2 * FEW_TOKENS))
+    return max(bucket(num_tokens), min(next_power_of_2(num_tokens), 2 * FEW_TOKENS))
 
 
 def _outputs(
@@ -166,7 +166,7 @@ def _outputs(
 
 def _options(tile: Tile, device: torch.device) -> dict[str, Any]:
     options = {"ARCH": nvidia_arch(device), "num_warps": tile.warps, "num_stages": tile.stages}
-    return options | ({"maxnreg": tile.registers} if tile.registers else {}) | chained(device)
+    return options | ({"maxnreg": tile.registers} if tile.registers else {}) | pdl_options(device)
 
 
 def _emulates(form: Form, device: torch.device) -> bool:

@@ -7,8 +7,8 @@ import triton.language as tl
 
 from nibble.kernels.gemm.dequant.matmul import activate, find_tile
 from nibble.kernels.gemm.native.rounding import store_rounded
-from nibble.kernels.runtime.launch import wait_for_inputs
-from nibble.kernels.runtime.workspace import arrives_last
+from nibble.kernels.runtime.launch import pdl_wait
+from nibble.kernels.runtime.workspace import is_last_block
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -55,7 +55,7 @@ def scaled_product(
     band, within = tl.program_id(0) // (T.band * BLOCKS), tl.program_id(0) % (T.band * BLOCKS)
     height = tl.minimum(tl.num_programs(0) // BLOCKS - band * T.band, T.band)
     tile, block = band * T.band + within % height, within // height
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     if ORDER is None:
         expert, first, count = tl.cast(0, tl.int32), tile * BM, num_tokens
     else:
@@ -83,7 +83,7 @@ def scaled_product(
         cells = tl.arange(0, 128)[:, None] * BM + tl.arange(0, BM)[None, :]
         parts = PARTS + tl.program_id(0) * (T.split_k * 128 * BM) + cells
         tl.store(parts + tl.program_id(1) * (128 * BM), sums)
-        if not arrives_last(ARRIVALS + tl.program_id(0), T.split_k):
+        if not is_last_block(ARRIVALS + tl.program_id(0), T.split_k):
             return
         sums = tl.load(parts, cache_modifier=".cg")
         for part in tl.static_range(1, tl.constexpr(T.split_k)):

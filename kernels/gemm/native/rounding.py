@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nibble.kernels.gemm.native.layout import Rounded, Row
-from nibble.kernels.runtime.launch import chained, wait_for_inputs
+from nibble.kernels.runtime.launch import pdl_options, pdl_wait
 
 BLOCK_M, BLOCK_K = 8, 256
 
@@ -20,7 +20,7 @@ def round_rows(
     _round_rows[triton.cdiv(count, BLOCK_M), triton.cdiv(row.k, BLOCK_K)](
         *(x, *out, input_scale, ids, index, count, x.stride(0)),
         *(row, top_k, BLOCK_M, BLOCK_K),
-        **chained(x.device),
+        **pdl_options(x.device),
     )
     return out
 
@@ -42,7 +42,7 @@ def _round_rows(
     PDL: tl.constexpr,
 ) -> None:
     """Row r of CODES and SCALES is X[r // TOP_K], rounded by the scale of expert INDEX[IDS[r]]."""
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     rows, start = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BK
     live = rows < count
     experts = tl.zeros_like(rows) if IDS is None else tl.load(IDS + rows, live, 0)

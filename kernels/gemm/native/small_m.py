@@ -9,8 +9,8 @@ import triton.language as tl
 
 from nibble.kernels.gemm.native.matmul import store_outputs, sum_over_k
 from nibble.kernels.gemm.native.rounding import store_rounded
-from nibble.kernels.runtime.launch import prefetch, wait_for_inputs
-from nibble.kernels.runtime.workspace import arrives_last
+from nibble.kernels.runtime.launch import pdl_wait, prefetch
+from nibble.kernels.runtime.workspace import is_last_block
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -67,7 +67,7 @@ def scaled_product_of_few(
     # The experts are known early unless the kernel just before chose them.
     EARLY: tl.constexpr = IDS is None or ROUTE_WEIGHTS is not None
     if not EARLY:
-        wait_for_inputs(PDL)
+        pdl_wait(PDL)
     expert = tl.cast(0, tl.int32) if IDS is None else tl.load(IDS + route)
     if INDEX is not None:
         expert = tl.load(INDEX + expert)
@@ -80,7 +80,7 @@ def scaled_product_of_few(
     if PDL:  # so the weights travel while this waits, and while it rounds
         _prefetch_share(w, w_scales, share, expert >= 0, ROW, T)
     if EARLY:
-        wait_for_inputs(PDL)
+        pdl_wait(PDL)
 
     count = num_tokens if IDS is None else 1
     tokens, first = tl.arange(0, M), route // ROUTES_PER_ROW
@@ -107,7 +107,7 @@ def scaled_product_of_few(
         cells = tl.arange(0, 128)[:, None] + tokens[None, :] * 128
         parts = PARTS + (program - part) * (128 * M) + cells
         tl.store(parts + part * (128 * M), y)
-        if not arrives_last(ARRIVALS + tl.program_id(0), NUM_PARTS):
+        if not is_last_block(ARRIVALS + tl.program_id(0), NUM_PARTS):
             return
         y = tl.load(parts, cache_modifier=".cg")
         for other in tl.static_range(1, NUM_PARTS):

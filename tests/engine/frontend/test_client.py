@@ -9,7 +9,7 @@ from nibble.engine import SamplingParams, StructuredOutputsParams
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import CheckpointError, ConfigError, EngineError, RequestError
 from nibble.engine.frontend.client import Client
-from nibble.engine.ipc.protocol import Load, Report
+from nibble.engine.ipc.protocol import EngineOutputs, SchedulerStats
 from tests.engine.frontend.vocabularies import write_sentencepiece
 from tests.stub import StubEngine, stub_client, stub_folder
 
@@ -138,7 +138,11 @@ def test_one_requests_trouble_leaves_the_others_running(start):
     dropped, dropped_deltas = submit(client, n=2)
     broken = client.submit(client.prepare("hi", client.params()), lambda delta: 1 / 0)
     _, deltas = submit(client)
-    engine.inject(Report(Load(), errors={dropped.request_ids[0]: "the logits are not finite"}))
+    engine.inject(
+        EngineOutputs(
+            SchedulerStats(), errors={dropped.request_ids[0]: "the logits are not finite"}
+        )
+    )
     assert "not finite" in str(drain(dropped_deltas)[2].error)
     engine.running.set()
     assert drain(deltas)[0] == "Hello!"

@@ -7,7 +7,7 @@ import pytest
 
 from nibble.engine.errors import RequestError
 from nibble.engine.grammar.matcher import Grammars, check
-from nibble.engine.ipc.protocol import Grammar, Request, Sampling, Vocabulary
+from nibble.engine.ipc.protocol import Grammar, GrammarVocabulary, Request, Sampling
 
 pytest.importorskip("llguidance")
 
@@ -20,7 +20,9 @@ A, B, C = b"abc"
 
 def matcher(source, after=(), stops=(END,), size=SIZE):
     grammars = Grammars()
-    grammars.vocabulary = Vocabulary(TOKENS + [b""] * (size - len(TOKENS)), [END, CALL, THOUGHT])
+    grammars.vocabulary = GrammarVocabulary(
+        TOKENS + [b""] * (size - len(TOKENS)), [END, CALL, THOUGHT]
+    )
     grammar = Grammar("lark", source, list(after))
     return grammars(Request(0, [1], Sampling(9, stop_token_ids=list(stops), grammar=grammar)))
 

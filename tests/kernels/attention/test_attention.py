@@ -7,7 +7,7 @@ import torch
 from nibble.kernels.attention import paged
 from nibble.kernels.reference import attention as twin
 from nibble.kernels.runtime.workspace import arrival_counters
-from nibble.kernels.specs import Attention, CacheSpec, Paging, Rotary
+from nibble.kernels.specs import Attention, AttentionMetadata, CacheSpec, Rotary
 from tests.support import DEVICE, HALF_DTYPES, ON_GPU, distance
 
 LIMITS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
@@ -97,8 +97,8 @@ def make_step(layer, sequences, padding=0, decode_only=False):
         slots += (table[row, fresh // layer.page] * layer.page + fresh % layer.page).tolist()
         table[row, : first // layer.page] = table[row, -(-(cached + new) // layer.page) :] = 2**30
     counts = [new for _, new in sequences] + [0] * padding
-    paging = Paging(
-        query_starts=ints(itertools.accumulate(counts, initial=0)),
+    paging = AttentionMetadata(
+        query_start_loc=ints(itertools.accumulate(counts, initial=0)),
         seq_lens=ints([sum(sequence) for sequence in sequences] + [0] * padding),
         rows=ints(rows + [0] * padding),
         page_table=table.to(DEVICE, torch.int32),
@@ -133,7 +133,7 @@ def assert_matches_twin(layer, sequences, **options):
     limit, cache_limit = LIMITS[layer.dtype], LIMITS[layer.dtype] / 4
     if layer.fp8 and layer.dtype != torch.float32:
         limit, cache_limit = 2 * limit, 2e-3
-    starts = paging.query_starts.tolist()[: len(sequences) + 1]
+    starts = paging.query_start_loc.tolist()[: len(sequences) + 1]
     for start, end in itertools.pairwise(starts):
         assert distance(out[start:end], expected[start:end]) < limit
     assert not out[starts[-1] :].any()
@@ -165,14 +165,14 @@ def test_a_prompt_of_several_tiles_matches_the_twin(name):
 @pytest.mark.parametrize("name", ["qwen", *slow_to_interpret("cut-groups", "latent"), *FP8_LAYERS])
 def test_long_streams_are_split_and_merged(name, monkeypatch):
     if not ON_GPU:
-        monkeypatch.setattr(paged, "num_processors", lambda device: 20)
+        monkeypatch.setattr(paged, "num_sms", lambda device: 20)
     sequences = [(9000, 1), (3, 1), (2047, 1)] if ON_GPU else [(900, 1), (3, 1), (150, 1)]
     assert_matches_twin(LAYERS[name], sequences, decode_only=True)
 
 
 @pytest.mark.parametrize("name", slow_to_interpret("latent" if ON_GPU else "tiny-latent"))
 def test_a_stream_of_over_64_splits_is_merged_in_three_rounds(name, monkeypatch):
-    monkeypatch.setattr(paged, "num_processors", lambda device: 132)
+    monkeypatch.setattr(paged, "num_sms", lambda device: 132)
     length = 30000 if ON_GPU else 16 * 3 * 113
     assert_matches_twin(LAYERS[name], [(length, 1), (3, 1)], decode_only=True)
 
@@ -187,14 +187,16 @@ def test_many_ragged_prompts_with_cut_groups_match_the_twin(dim, fp8):
 
 
 def test_a_split_window_counts_its_sink_once(monkeypatch):
-    monkeypatch.setattr(paged, "num_processors", lambda device: 12)
+    monkeypatch.setattr(paged, "num_sms", lambda device: 12)
     assert_matches_twin(replace(LAYERS["gpt-oss"], window=128), [(290, 1)], decode_only=True)
 
 
 def test_a_step_of_padding_alone_gives_zeros_and_leaves_the_cache():
     layer = LAYERS["gpt-oss"]
     projected, cache, paging = make_step(layer, [(5, 1)], padding=1)
-    idle = replace(paging, query_starts=ints([0] * 3), seq_lens=ints([0] * 2), slots=ints([-1] * 2))
+    idle = replace(
+        paging, query_start_loc=ints([0] * 3), seq_lens=ints([0] * 2), slots=ints([-1] * 2)
+    )
     before = cache.nan_to_num()
     for decode_only in (False, True):
         step = replace(idle, decode_only=decode_only)
@@ -254,10 +256,10 @@ def test_the_twin_follows_the_definition_however_a_prompt_is_cut(name, monkeypat
     for start, end in itertools.pairwise([0, 1, 44, 45, 60]):
         step = replace(
             whole,
-            query_starts=ints([0, end - start]),
+            query_start_loc=ints([0, end - start]),
             seq_lens=ints([end]),
             positions=whole.positions[start:end],
-            slots=whole.slots[start:end],
+            slot_mapping=whole.slot_mapping[start:end],
         )
         parts.append(run(twin, layer, projected[start:end], cache, step, spec).flatten(1))
     expected = by_definition(layer, projected, spec).flatten(1)
@@ -281,7 +283,7 @@ def test_fp8_rounds_to_nearest_even_saturates_and_is_read_back_exactly(module, f
         projected[:, -1] = values
         out = run(module, layer, projected, cache, paging, spec)
         assert torch.equal(out[:, : layer.dim].float().cpu(), expected)
-        slots = paging.slots.cpu()
+        slots = paging.slot_mapping.cpu()
         held = on_host(cache)[slots // layer.page, 1, 0, slots % layer.page]
         assert torch.equal(held * (2 if fp8 == FNUZ else 1), expected)
 
@@ -296,7 +298,9 @@ def test_pages_past_two_billion_elements_are_reached(decode_only):
     huge = cache.new_empty(first + len(cache), *cache.shape[1:])  # a CPU maps only what is touched
     huge[first:] = cache
     moved = replace(
-        paging, page_table=paging.page_table + first, slots=paging.slots + first * layer.page
+        paging,
+        page_table=paging.page_table + first,
+        slot_mapping=paging.slot_mapping + first * layer.page,
     )
     assert distance(run(paged, layer, projected, huge, moved, spec), expected) < LIMITS[layer.dtype]
 

@@ -8,7 +8,7 @@ import torch
 from nibble.kernels.attention import geometry, paged
 from nibble.kernels.elementwise import norm
 from nibble.kernels.moe import router
-from nibble.kernels.specs import Attention, Paging, Rotary, Router
+from nibble.kernels.specs import Attention, AttentionMetadata, Rotary, Router
 from tests.kernels.offline import TARGETS, compile_launches
 
 pytestmark = pytest.mark.slow
@@ -32,7 +32,7 @@ def empty(*shape, dtype=torch.bfloat16):
 
 def attend(layer, tokens=256, sequences=4, decode_only=False):
     sizes = [(sequences + 1,), (sequences,), (sequences,), (sequences, 512), (tokens,), (tokens,)]
-    paging = Paging(*(empty(*size, dtype=torch.int32) for size in sizes), decode_only)
+    paging = AttentionMetadata(*(empty(*size, dtype=torch.int32) for size in sizes), decode_only)
     layer, _, fp8 = layer.partition(" ")
     heads, kv_heads, dim, pairs, options = {
         "qwen": (32, 4, 128, 64, {"q_norm": empty(128), "k_norm": empty(128)}),

@@ -193,7 +193,7 @@ def test_a_few_tokens_take_two_launches_of_experts(kind, activation, tokens, hel
 
 
 def test_one_token_is_split_over_k_in_both_products_and_gets_zeros_from_absent_experts(monkeypatch):
-    monkeypatch.setattr(launchers, "num_processors", lambda device: 64)
+    monkeypatch.setattr(launchers, "num_sms", lambda device: 64)
     spec = feed_forward("nvfp4", 2, hidden=1040, width=1040, activation="relu2", biases=True)
     experts, (x, ids, weights) = check_experts(spec, 1, 2, [0, 2], 3)
     assert launchers.choose_tile(experts.mlp.down.weight.form, 2, 2, x.device).split_k > 1

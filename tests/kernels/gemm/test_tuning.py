@@ -85,7 +85,7 @@ def as_on_an_h100(monkeypatch):
     for module in (heuristics, sm90_persistent_gemm):
         monkeypatch.setattr(module, "nvidia_arch", lambda device: 90)
     monkeypatch.setattr(sm90_persistent_gemm.nvrtc, "version", lambda: (13, 0))
-    monkeypatch.setattr(heuristics, "num_processors", lambda device: 132)
+    monkeypatch.setattr(heuristics, "num_sms", lambda device: 132)
     monkeypatch.setattr(
         heuristics, "_table", lambda device: tuned.read(tuned.SHIPPED / "sm_90.json")
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nibble.kernels.recurrent import delta
 from nibble.kernels.reference import delta as twin
-from nibble.kernels.specs import DeltaRule, Recurrence, StateSpec
+from nibble.kernels.specs import DeltaRule, RecurrentMetadata, StateSpec
 from tests.support import DEVICE, HALF_DTYPES, distance
 
 LIMITS = {torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
@@ -25,7 +25,7 @@ class Step:
     a: Tensor
     b: Tensor
     state: Tensor
-    recurrence: Recurrence
+    recurrence: RecurrentMetadata
     spec: DeltaRule
 
     def run(self, rule):
@@ -51,7 +51,7 @@ def make(counts, sizes=SMALL, dtype=HALF, sources=None, padding=0):
         a,
         b,
         state,
-        Recurrence(*arrays, decode_only=max(counts) == 1 and counts == sorted(counts)[::-1]),
+        RecurrentMetadata(*arrays, decode_only=max(counts) == 1 and counts == sorted(counts)[::-1]),
         DeltaRule(a_log.to(DEVICE), dt_bias.to(DEVICE), group, offset),
     )
 
@@ -59,13 +59,13 @@ def make(counts, sizes=SMALL, dtype=HALF, sources=None, padding=0):
 def by_definition(step):
     """The outputs and all states, token by token in float64."""
     q, k, v, a, b, saved = (x.double().cpu() for x in list(vars(step).values())[:6])
-    spec, starts = step.spec, step.recurrence.query_starts.tolist()
+    spec, starts = step.spec, step.recurrence.query_start_loc.tolist()
     shared = (torch.arange(v.shape[1]) + spec.head_offset) // spec.group_size
     q, k = ((x / (x.square().sum(2, keepdim=True) + 1e-6).sqrt())[:, shared] for x in (q, k))
     rate = spec.a_log.cpu().double().exp()
     decay = torch.exp(-rate * torch.logaddexp(a + spec.dt_bias.cpu(), torch.zeros_like(a)))
     out, after = torch.zeros_like(v), saved.clone()
-    for i, source in enumerate(step.recurrence.sources.tolist()):
+    for i, source in enumerate(step.recurrence.read_slots.tolist()):
         memory = saved[source] if source >= 0 else torch.zeros_like(saved[0])
         for t in range(starts[i], starts[i + 1]):
             memory = memory * decay[t, :, None, None]
@@ -78,7 +78,7 @@ def by_definition(step):
 
 def assert_follows_definition(step, rule, slack=1):
     expected, states = by_definition(step)
-    out, starts = step.run(rule), step.recurrence.query_starts.tolist()
+    out, starts = step.run(rule), step.recurrence.query_start_loc.tolist()
     assert out.dtype == step.v.dtype
     limit = slack * LIMITS[out.dtype]
     for i, state in enumerate(states):

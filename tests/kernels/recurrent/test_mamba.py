@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from nibble.kernels.dispatch.backend import Backend
 from nibble.kernels.recurrent import mamba
-from nibble.kernels.specs import Convolution, GatedNorm, Mamba, Recurrence, StateSpec
+from nibble.kernels.specs import Convolution, GatedNorm, Mamba, RecurrentMetadata, StateSpec
 from tests.support import DEVICE, HALF_DTYPES, ON_GPU, distance
 
 LIMITS = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -46,7 +46,7 @@ def describe(sequences):
     counts, sources, targets = zip(*sequences, strict=True)
     columns = [0, *accumulate(counts)], sources, targets
     tensors = (torch.tensor(each, dtype=torch.int32, device=DEVICE) for each in columns)
-    return Recurrence(*tensors, decode_only=max(counts) == 1)
+    return RecurrentMetadata(*tensors, decode_only=max(counts) == 1)
 
 
 def projection(sequences, widths, dtype):
@@ -117,7 +117,7 @@ def mamba_case(sequences, dtype, heads=3, dim=20, state_dim=24, group_size=2, of
 def check_mamba(backend, inputs, state, sequences, spec):
     limit, (expected, after) = LIMITS[inputs[0].dtype], plain_mamba(inputs, state, sequences, spec)
     out = backend.mamba(*inputs, state, describe(sequences), spec)
-    for start, end in pairwise(describe(sequences).query_starts.unique().tolist()):
+    for start, end in pairwise(describe(sequences).query_start_loc.unique().tolist()):
         assert distance(out[start:end], expected[start:end]) < limit, start
     assert not out[-2:].any()
     written = {target for count, _, target in sequences if count}
@@ -202,7 +202,7 @@ def test_float16_does_not_overflow_before_the_norm(backend):
 
 
 def test_a_long_prompt_is_found_behind_many_sequences(backend, monkeypatch):
-    monkeypatch.setattr(mamba, "num_processors", lambda device: 0)  # one program looks at them all
+    monkeypatch.setattr(mamba, "num_sms", lambda device: 0)  # one program looks at them all
     sequences = [(0, -1, -1)] * 15 + [(1, 0, 0)] + [(0, -1, -1)] * 130 + [(1030, 1, 1), (2, 2, 2)]
     inputs, state, spec = mamba_case(sequences, HALF, 1, 4, 4)
     check_mamba(backend, inputs, state, sequences, spec)

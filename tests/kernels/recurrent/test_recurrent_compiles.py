@@ -5,7 +5,14 @@ import torch
 
 from nibble.kernels.elementwise import gates
 from nibble.kernels.recurrent import conv, delta, gated_norm, mamba
-from nibble.kernels.specs import Convolution, DeltaRule, GatedNorm, Mamba, Recurrence, StateSpec
+from nibble.kernels.specs import (
+    Convolution,
+    DeltaRule,
+    GatedNorm,
+    Mamba,
+    RecurrentMetadata,
+    StateSpec,
+)
 from tests.kernels.offline import TARGETS, compile_launches
 
 pytestmark = pytest.mark.slow
@@ -44,7 +51,7 @@ def launches(dtype=torch.bfloat16, tokens=256, sequences=4):
     sizes = sequences + 1, sequences, sequences
     indices = empty(sum(sizes), dtype=torch.int32).split(sizes)
     for layer in LAYERS:
-        layer(tokens, Recurrence(*indices, decode_only=tokens == sequences), dtype)
+        layer(tokens, RecurrentMetadata(*indices, decode_only=tokens == sequences), dtype)
 
 
 def steps_of_many_sizes():

@@ -80,7 +80,7 @@ void by_turns(const __grid_constant__ Arguments a) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&a.products[warp - 2].codes + lane));
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   // Otherwise the first weights are on their way while the kernel before still runs.
-  if (!a.sorted_long_ago) wait_for_inputs();
+  if (!a.sorted_long_ago) pdl_wait();
   const int ticket = first_ticket(a);
   count_tiles(a, s, lane);
   __syncthreads();

@@ -45,7 +45,7 @@ INLINE void copy_chunk(int row, int rows, u32 to, u64 from, int size) {
 INLINE void gather(const Arguments& a, Shared& s, u32 thread) {
   constexpr int PASSES = (MAX_HEIGHT + 11) / 12;
   const int row = thread / 8, chunk = thread % 8;
-  wait_for_inputs();
+  pdl_wait();
   asm volatile("griddepcontrol.launch_dependents;");
   Place stage;
   int ready = 0;

@@ -46,7 +46,7 @@ INLINE void plan(const Arguments& a, Shared& s, int number, int lane) {
       report(a, s, before, lane), unreported = false;
       load_weights(a, p, s, stage, strip, ahead, end, read_once);
     }
-    wait_for_inputs();
+    pdl_wait();
     drawn = !(twos && second && drawn);
     if (!drawn) ++number;
     else if (lane == 0) number = next_ticket(a, firsts);

@@ -66,7 +66,7 @@ INLINE int uniform(int x) { return __shfl_sync(ALL, x, 0); }  // tells the compi
 // The compiler would work `x` out anew in every step of a loop, but cannot see through a shuffle.
 template <typename T> INLINE T kept(T x) { return __shfl_sync(ALL, x, threadIdx.x % 32); }
 INLINE int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
-INLINE void wait_for_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 INLINE void expect(u64& barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address(&barrier)), "r"(arrivals));
