@@ -23,7 +23,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	mkdir -p build/typing/nibble
 	for part in configs engine kernels server; do ln -sfn ../../../$$part build/typing/nibble/$$part; done
-	PYTHONPATH=build/typing $(BIN)/lint-imports
+	PYTHONPATH=build/typing $(BIN)/lint-imports --no-logo
 	$(BIN)/mypy -p nibble
 
 $(VENV)/.installed: pyproject.toml constraints.txt

@@ -51,6 +51,7 @@ class EngineConfig:
     kv_cache_dtype: str = "auto"  # fp8; with any other, the cache has the model's dtype
     quantization: str | None = None
     moe_backend: str = "auto"
+    disable_kernels: str = ""  # Names of kernels that must not run, separated by commas.
     emulate_activations: bool = False  # the reference rounds activations as the checkpoint says
     enforce_eager: bool = False
     seed: int = 0

@@ -6,12 +6,15 @@ from pathlib import Path
 import pytest
 import torch
 
+from nibble.kernels.runtime.workspace import Workspace
+
 ROOT = Path(__file__).resolve().parent.parent
 # Exports by the real quantization tools. They are not in the repository.
 SHARED = Path(os.environ.get("NIBBLE_TEST_DATA", ROOT.parent / "shared"))
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+WORKSPACE = Workspace(DEVICE)
 # The Triton interpreter's tl.dot is silently wrong in bfloat16.
 HALF_DTYPES = [torch.bfloat16, torch.float16] if ON_GPU else [torch.float16]
 # Relative L2 distance of a correct model's logits from the exact ones.

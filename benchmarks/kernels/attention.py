@@ -32,9 +32,11 @@ from nibble.kernels.moe import router as routing
 from nibble.kernels.reference import attention as paged_twin
 from nibble.kernels.reference import norm as norm_twin
 from nibble.kernels.reference import routing as routing_twin
+from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import Attention, AttentionMetadata, CacheSpec, Rotary, Router
 
 DEVICE, DTYPE = torch.device("cuda"), torch.bfloat16
+WORKSPACE = Workspace(torch.device("cuda"))
 PAGE_SIZE = 16
 FLUSH_BYTES = 256 << 20
 ERROR_LIMIT = 0.015
@@ -122,7 +124,7 @@ class Step:
             rows=rows[:-1].int(),
             page_table=table.int(),
             positions=positions.repeat(count).int(),
-            slots=slots.flatten().int(),
+            slot_mapping=slots.flatten().int(),
             decode_only=decode,
         )
         angles = 6 * torch.rand(length, model.pairs, device=DEVICE)
@@ -142,9 +144,12 @@ class Step:
         self.cache = randn(*model.cache.shape(table.numel(), PAGE_SIZE)).to(fp8 or DTYPE)
 
     def run(self, cache: Tensor, module: ModuleType = paged) -> Tensor:
+        scratch = [WORKSPACE] if module is paged else []
         if self.model.cache.latent:
-            return module.attend_latent(self.q, self.k[:, 0], cache, self.paging, self.spec)
-        return module.attend(self.q, self.k, self.v, cache, self.paging, self.spec)
+            return module.attend_latent(
+                self.q, self.k[:, 0], cache, self.paging, self.spec, *scratch
+            )
+        return module.attend(self.q, self.k, self.v, cache, self.paging, self.spec, *scratch)
 
     def peer_microseconds(self, peer: SDPBackend) -> float | None:
         kv_heads, dim = self.model.cache.num_heads, self.model.cache.head_dim
@@ -225,11 +230,11 @@ def norm_row(tokens: int, hidden: int) -> Row:
 def route_row(tokens: int, hidden: int, experts: int, top_k: int) -> Row:
     x, router = randn(tokens, hidden), Router(randn(experts, hidden) / hidden**0.5, top_k)
     # Compared as a weight for every expert, since near ties may come in either order.
-    picks = (module.route(x, router) for module in (routing, routing_twin))
+    picks = routing.route(x, router, WORKSPACE), routing_twin.route(x, router)
     zeros = torch.zeros(tokens, experts, device=DEVICE)
     error = checked_error(*(zeros.scatter(1, ids.long(), weights) for ids, weights in picks))
     time = microseconds(
-        lambda w: routing.route(x, replace(router, weight=w)), copies(router.weight)
+        lambda w: routing.route(x, replace(router, weight=w), WORKSPACE), copies(router.weight)
     )
     return {"us": time, "error": error}
 

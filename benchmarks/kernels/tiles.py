@@ -17,6 +17,7 @@ from nibble.kernels.gemm.dequant.layers import Experts, Product
 from nibble.kernels.gemm.dequant.tiles import to_text
 from nibble.kernels.gemm.dequant.tuning import BUCKETS, Job, tuner
 from nibble.kernels.runtime.launch import nvidia_arch
+from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.weight import Format, QuantWeight
 
 DTYPE = torch.bfloat16
@@ -24,22 +25,25 @@ DTYPE = torch.bfloat16
 PUBLISHED = {("qwen3-30b", "nvfp4"), ("gpt-oss-20b", "mxfp4"), ("kimi-k2-tp8", "int4")}
 QWEN_ATTENTION = [(5120, 2048), (2048, 4096)]
 GPT_OSS_ATTENTION = [(5120, 2880), (2880, 4096)]
+WORKSPACE = Workspace(torch.device("cuda"))
 
 
 def jobs() -> Iterator[Job]:
     for n, k in QWEN_ATTENTION:
         for format in ("nvfp4", "int4"):
-            yield Job(Product([moe_cases.random_matrix(format, n, k)], [None], DTYPE), DTYPE)
+            yield Job(
+                Product([moe_cases.random_matrix(format, n, k)], [None], DTYPE, WORKSPACE), DTYPE
+            )
     for n, k in GPT_OSS_ATTENTION:
         weight = QuantWeight(Format.PLAIN, torch.randn(n, k, device="cuda", dtype=DTYPE))
-        yield Job(Product([weight], [None], DTYPE), DTYPE, buckets=BUCKETS[:7])
+        yield Job(Product([weight], [None], DTYPE, WORKSPACE), DTYPE, buckets=BUCKETS[:7])
     for format in moe_cases.FORMATS:
-        product = Product([moe_cases.random_matrix(format, 8192, 8192)], [None], DTYPE)
+        product = Product([moe_cases.random_matrix(format, 8192, 8192)], [None], DTYPE, WORKSPACE)
         yield Job(product, DTYPE, buckets=BUCKETS[:5])
     for name, shape in moe_cases.SHAPES.items():
         for format in moe_cases.FORMATS:
             spec = moe_cases.random_layer(shape, format).spec()
-            experts = Experts(spec, range(shape.experts), shape.experts, DTYPE)
+            experts = Experts(spec, range(shape.experts), shape.experts, DTYPE, WORKSPACE)
             buckets = BUCKETS if (name, format) in PUBLISHED else moe_cases.TOKENS
             yield Job(experts, DTYPE, shape.top_k, buckets)
 

@@ -28,6 +28,7 @@ from nibble.engine.worker.startup.load_model import build_model, choose_dtype, r
 from nibble.kernels.dispatch.backend import Backend, layer_class, outline
 from nibble.kernels.dispatch.machine import Machine
 from nibble.kernels.dispatch.selection import Choice, Layer
+from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import Format, QuantWeight, Scheme
 
@@ -167,7 +168,9 @@ class _Planner(Backend):
         if choice.kernel == "reference":
             return _Held(sum(weight.nbytes for weight in weights))
         if (shape := outline(arguments)) not in self._sizes:
-            self._sizes[shape] = layer_class(choice.kernel, kind)(*arguments, self.dtype).nbytes
+            self._sizes[shape] = layer_class(choice.kernel, kind)(
+                *arguments, self.dtype, Workspace(META)
+            ).nbytes
         return _Held(self._sizes[shape])
 
 

@@ -6,31 +6,48 @@ from torch import Tensor
 from nibble.kernels.attention.decode import attend_decode
 from nibble.kernels.attention.geometry import Geometry, decode_tiles, describe, prefill_tiles
 from nibble.kernels.attention.prefill import attend_prefill, write_cache
-from nibble.kernels.runtime.launch import next_power_of_2, num_sms, nvidia_arch, pdl_options
-from nibble.kernels.runtime.workspace import NUM_COUNTERS, arrival_counters
+from nibble.kernels.runtime.launch import (
+    launch_kernel,
+    next_power_of_2,
+    num_sms,
+    nvidia_arch,
+    pdl_options,
+)
+from nibble.kernels.runtime.workspace import NUM_COUNTERS, Workspace
 from nibble.kernels.specs import Attention, AttentionMetadata
 
 Strided = tuple[Tensor, int, int]  # [T, heads, width], its token stride and its head stride
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, paging: AttentionMetadata, spec: Attention
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: Tensor,
+    paging: AttentionMetadata,
+    spec: Attention,
+    workspace: Workspace,
 ) -> Tensor:
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     if out.numel():
-        _launch(_strided(q), _strided(k), _strided(v), cache, out, paging, spec)
+        _launch(_strided(q), _strided(k), _strided(v), cache, out, paging, spec, workspace)
     return out.flatten(1)
 
 
 def attend_latent(
-    q: Tensor, latent: Tensor, cache: Tensor, paging: AttentionMetadata, spec: Attention
+    q: Tensor,
+    latent: Tensor,
+    cache: Tensor,
+    paging: AttentionMetadata,
+    spec: Attention,
+    workspace: Workspace,
 ) -> Tensor:
     rank = q.shape[2] - (2 * spec.rotary.table.shape[2] if spec.rotary else 0)
     out = q.new_empty((*q.shape[:2], rank))
     if out.numel():
         main = _strided(latent[:, None])
         tail = _strided(latent[:, None, rank:]) if rank < q.shape[2] else main
-        _launch(_strided(q), main, tail, cache, out, paging, spec)
+        _launch(_strided(q), main, tail, cache, out, paging, spec, workspace)
     return out
 
 
@@ -48,6 +65,7 @@ def _launch(
     out: Tensor,
     paging: AttentionMetadata,
     spec: Attention,
+    workspace: Workspace,
 ) -> None:
     geometry = describe(out.shape[1], cache, spec)
     if geometry.fp8:
@@ -57,8 +75,8 @@ def _launch(
         if geometry.fp8 and out.dtype == torch.bfloat16:
             prepared = prepared.view(torch.float16)
         _write(q, k, v, cache, prepared, out, paging, spec, geometry)
-        _prefill(prepared, cache, out, paging, spec, geometry)
-    _decode(q, k, v, cache, out, paging, spec, geometry)
+        _prefill(prepared, cache, out, paging, spec, geometry, workspace)
+    _decode(q, k, v, cache, out, paging, spec, geometry, workspace)
 
 
 def _table(spec: Attention) -> Tensor | None:
@@ -88,7 +106,9 @@ def _write(
 ) -> None:
     kv_heads = next_power_of_2(geometry.kv_heads)
     warps = min(max(kv_heads * geometry.main.block // 256, 1), 16)
-    write_cache[(len(out),)](
+    launch_kernel(
+        write_cache,
+        (len(out),),
         *q,
         *k,
         *v,
@@ -116,6 +136,7 @@ def _prefill(
     paging: AttentionMetadata,
     spec: Attention,
     geometry: Geometry,
+    workspace: Workspace,
 ) -> None:
     tiles = prefill_tiles(geometry, out.dtype, nvidia_arch(out.device))
     num_seqs = len(paging.seq_lens)
@@ -126,16 +147,18 @@ def _prefill(
     if tiles.specialized:
         from nibble.kernels.attention.sm90_prefill import attend_prefill_hopper
 
-        attend_prefill_hopper[(min(programs, num_sms(out.device)),)](
+        launch_kernel(
+            attend_prefill_hopper,
+            (min(programs, num_sms(out.device)),),
             *arguments,
-            arrival_counters(out.device),
+            workspace.counters,
             KEYS=tiles.keys,
             STAGES=tiles.stages,
             num_warps=tiles.warps,
             **constants,
         )
     else:
-        attend_prefill[(programs,)](*arguments, **tiles.options, **constants)
+        launch_kernel(attend_prefill, (programs,), *arguments, **tiles.options, **constants)
 
 
 def _merge_rounds(budget: int) -> int:
@@ -152,6 +175,7 @@ def _decode(
     paging: AttentionMetadata,
     spec: Attention,
     geometry: Geometry,
+    workspace: Workspace,
 ) -> None:
     tiles = decode_tiles(geometry, out.dtype, nvidia_arch(out.device))
     num_seqs, block = len(paging.seq_lens), geometry.main.block
@@ -161,7 +185,9 @@ def _decode(
     budget = max(1, programs // head_blocks)
     kept_rows = min(tiles.rows, next_power_of_2(geometry.group))
     results = out.new_empty(budget * head_blocks * kept_rows * (block + 1), dtype=torch.float32)
-    attend_decode[((most_seqs + budget) * head_blocks,)](
+    launch_kernel(
+        attend_decode,
+        ((most_seqs + budget) * head_blocks,),
         *q,
         *k,
         *v,
@@ -179,7 +205,7 @@ def _decode(
         len(out) if paging.decode_only else 0,
         budget,
         results,
-        arrival_counters(out.device),
+        workspace.counters,
         SEQS=_seqs_block(max(num_seqs, most_seqs)),
         KEPT_ROWS=kept_rows,
         MERGED_ROWS=min(kept_rows, max(1, 256 * tiles.warps // block)),

@@ -27,6 +27,9 @@ from nibble.kernels.reference import mamba as reference_mamba
 from nibble.kernels.reference import matmul as reference_matmul
 from nibble.kernels.reference import norm as reference_norm
 from nibble.kernels.reference import routing as reference_routing
+from nibble.kernels.reference import sampling as reference_sampling
+from nibble.kernels.runtime.workspace import Workspace
+from nibble.kernels.sampling import sample
 from nibble.kernels.specs import (
     Attention,
     AttentionMetadata,
@@ -89,7 +92,7 @@ class Backend:
         fp8 = torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
         self.cache_dtype = fp8 if fp8_cache else None  # for `CacheSpec.dtype`
         self.checking, self.self_check = checking, SelfCheck(self.machine)
-        self.dry = False  # Triton kernels are being compiled instead of launched
+        self.workspace = Workspace(device)
         self._choices: dict[Layer, Choice] = {}
 
     @property
@@ -144,9 +147,7 @@ class Backend:
         shape, cases = (choice.kernel, outline(arguments)), self.self_check.cases
         answer = probe() if self.checking and shape not in cases else None
         with self.self_check.blaming(choice):
-            layer = layer_class(choice.kernel, kind)(*arguments)
-        if choice.kernel == "aiter":
-            layer = _Precompiled(layer, self)
+            layer = layer_class(choice.kernel, kind)(*arguments, self.workspace)
         if answer:
             cases[shape] = Case(choice, layer, answer)
         return layer
@@ -189,7 +190,9 @@ class Backend:
 
     def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         """Each token's experts, int32 [T, top_k], and their weights, float32 [T, top_k]."""
-        return (routing.route if self.triton else reference_routing.route)(x, router)
+        if self.triton:
+            return routing.route(x, router, self.workspace)
+        return reference_routing.route(x, router)
 
     def attend(
         self,
@@ -205,9 +208,9 @@ class Backend:
         q [T, heads, head_dim], k and v [T, kv_heads, head_dim] may be views of one projection's
         output, and may be overwritten. Padding tokens give finite rows.
         """
-        return (paged.attend if self.triton else reference_attention.attend)(
-            q, k, v, cache, paging, spec
-        )
+        if self.triton:
+            return paged.attend(q, k, v, cache, paging, spec, self.workspace)
+        return reference_attention.attend(q, k, v, cache, paging, spec)
 
     def attend_latent(
         self, q: Tensor, latent: Tensor, cache: Tensor, paging: AttentionMetadata, spec: Attention
@@ -217,8 +220,22 @@ class Backend:
         q [T, heads, rank + rope] and latent [T, rank + rope] have their last channels turned. The
         latent is cached, and serves every head whole as the key and up to `rank` as the value.
         """
-        attend = paged.attend_latent if self.triton else reference_attention.attend_latent
-        return attend(q, latent, cache, paging, spec)
+        if self.triton:
+            return paged.attend_latent(q, latent, cache, paging, spec, self.workspace)
+        return reference_attention.attend_latent(q, latent, cache, paging, spec)
+
+    def sample(
+        self,
+        logits: Tensor,
+        rows: Tensor,
+        lengths: Tensor,
+        masks: Tensor | None,
+        settings: Tensor,
+        token_state: Tensor,
+    ) -> Tensor:
+        """Sample a token, int32 [S], from each row of logits. See `kernels/sampling/sample.py`."""
+        kernel = sample if self.triton else reference_sampling
+        return kernel.sample(logits, rows, lengths, masks, settings, token_state)
 
     def convolve(
         self, x: Tensor, tail: Tensor, recurrence: RecurrentMetadata, spec: Convolution
@@ -279,16 +296,6 @@ class Backend:
         """
         rule = delta.delta_rule if self.triton else reference_delta.delta_rule
         return rule(q, k, v, a, b, state, recurrence, spec)
-
-
-class _Precompiled:
-    """Experts that do not run on Triton alone, and would follow a dry pass's unwritten ids."""
-
-    def __init__(self, experts: Experts, backend: Backend) -> None:
-        self.experts, self.backend, self.nbytes = experts, backend, experts.nbytes
-
-    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return torch.empty_like(x) if self.backend.dry else self.experts(x, ids, weights)
 
 
 def layer_class(kernel: str, kind: str) -> Any:

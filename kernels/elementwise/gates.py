@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.runtime.launch import pdl_options, pdl_wait
+from nibble.kernels.runtime.launch import launch_kernel, pdl_options, pdl_wait
 
 GATE_BLOCK = 1024
 
@@ -63,7 +63,9 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     if gate.stride(1) != 1:
         gate = gate.contiguous()
     if out.numel():
-        _sigmoid_gate[(num_tokens, triton.cdiv(width, GATE_BLOCK))](
+        launch_kernel(
+            _sigmoid_gate,
+            (num_tokens, triton.cdiv(width, GATE_BLOCK)),
             x.contiguous(),
             gate,
             out,
@@ -80,7 +82,9 @@ def add_shared(routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor | 
     out = torch.empty(x.shape, dtype=routed.dtype, device=x.device)
     if out.numel():
         block = triton.next_power_of_2(width)
-        _add_shared[(num_tokens,)](
+        launch_kernel(
+            _add_shared,
+            (num_tokens,),
             *(tensor.contiguous() for tensor in (routed, shared, x)),
             None if gate_weight is None else gate_weight.contiguous(),
             out,

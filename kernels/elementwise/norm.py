@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.runtime.launch import next_power_of_2, pdl_options, pdl_wait
+from nibble.kernels.runtime.launch import launch_kernel, next_power_of_2, pdl_options, pdl_wait
 
 
 @triton.jit
@@ -54,7 +54,9 @@ def rms_norm(
         raise ValueError("the residual is updated in place, so each row must be contiguous")
     if out.numel():
         block = next_power_of_2(width)
-        _rms_norm[(num_tokens,)](
+        launch_kernel(
+            _rms_norm,
+            (num_tokens,),
             x,
             weight,
             residual,

@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nibble.kernels.runtime.launch import in_dry_run
+from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import QuantWeight
 
@@ -32,8 +34,14 @@ def version() -> str:
 
 class Experts:
     def __init__(
-        self, spec: FeedForward, held: Sequence[int], num_experts: int, dtype: torch.dtype
+        self,
+        spec: FeedForward,
+        held: Sequence[int],
+        num_experts: int,
+        dtype: torch.dtype,
+        workspace: Workspace,
     ) -> None:
+        del workspace  # AITER allocates its own scratch memory.
         biases = spec.gate_bias, spec.up_bias, spec.down_bias
         if (
             spec.gate is None
@@ -57,6 +65,8 @@ class Experts:
             self.w2, self.w2_scale = self._shuffle(*second)
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        if in_dry_run():  # AITER would really launch, and follow ids that were never written.
+            return torch.empty_like(x)
         if self.hidden % UNIT:
             x = F.pad(x, (0, -self.hidden % UNIT))
         if self.mask is not None:  # its tuned kernels are looked up as if the last pick were idle

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.runtime.launch import pdl_options, pdl_wait
+from nibble.kernels.runtime.launch import launch_kernel, pdl_options, pdl_wait
 
 
 @dataclass(slots=True)
@@ -28,7 +28,9 @@ def sort_routes(ids: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
     num_tokens, top_k = ids.shape
     order, counts = ids.new_empty(len(held), num_tokens), ids.new_empty(len(held))
     block, warps = (256, 4) if num_tokens <= 512 else (2048, 16)
-    _sort[(len(held),)](
+    launch_kernel(
+        _sort,
+        (len(held),),
         ids,
         held,
         order,
@@ -48,8 +50,19 @@ def sum_routes(outputs: Tensor, ids: Tensor, weights: Tensor, index: Tensor | No
     out = outputs.new_empty(num_tokens, width)
     grid = (num_tokens, triton.cdiv(width, 1024))
     parts = len(outputs) // max(ids.numel(), 1) or 1
-    _sum[grid](
-        outputs, ids, weights, index, out, width, top_k, parts, 1024, **pdl_options(ids.device)
+    launch_kernel(
+        _sum,
+        grid,
+        outputs,
+        ids,
+        weights,
+        index,
+        out,
+        width,
+        top_k,
+        parts,
+        1024,
+        **pdl_options(ids.device),
     )
     return out
 

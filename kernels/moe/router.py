@@ -11,8 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.runtime.launch import next_power_of_2, num_sms, pdl_options, pdl_wait
-from nibble.kernels.runtime.workspace import arrival_counters, is_last_block
+from nibble.kernels.runtime.launch import (
+    launch_kernel,
+    next_power_of_2,
+    num_sms,
+    pdl_options,
+    pdl_wait,
+)
+from nibble.kernels.runtime.workspace import Workspace, is_last_block
 from nibble.kernels.specs import Router
 
 # The single launch reads the weight again for every token, from the L2 cache.
@@ -231,7 +237,7 @@ def _route_many(
     _choose(whole, preferences, gate, ids + first, weights + first, choice_bias is not None, C)
 
 
-def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+def route(x: Tensor, router: Router, workspace: Workspace) -> tuple[Tensor, Tensor]:
     (num_tokens, hidden), weight = x.shape, router.weight.contiguous()
     ids = x.new_empty((num_tokens, router.top_k + router.num_shared), dtype=torch.int32)
     weights = x.new_empty(ids.shape, dtype=torch.float32)
@@ -253,12 +259,14 @@ def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     biases = router.bias, router.choice_bias
     if num_tokens <= min(FEW_TOKENS, max(1, FEW_TOKENS_BYTES // weight.nbytes)):
         block = next_power_of_2(hidden)
-        _route_few[(choice.rows, num_tokens)](
+        launch_kernel(
+            _route_few,
+            (choice.rows, num_tokens),
             x,
             weight,
             *biases,
             weights.new_empty((num_tokens, choice.rows)),
-            arrival_counters(x.device),
+            workspace.counters,
             ids,
             weights,
             x.stride(0),
@@ -271,7 +279,9 @@ def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         )
     else:
         logits = _split_logits(x, weight)
-        _route_many[(num_tokens,)](
+        launch_kernel(
+            _route_many,
+            (num_tokens,),
             logits,
             *biases,
             ids,
@@ -298,7 +308,9 @@ def _split_logits(x: Tensor, weight: Tensor) -> Tensor:
     steps = -(-blocks // wanted)
     splits = -(-blocks // steps)
     logits = x.new_empty((num_tokens, splits, num_experts), dtype=torch.float32)
-    _router_logits[(*tiles, splits)](
+    launch_kernel(
+        _router_logits,
+        (*tiles, splits),
         x,
         weight,
         logits,

@@ -16,7 +16,7 @@ from nibble.kernels.recurrent.sequences import (
     step_arguments,
     zero_padding,
 )
-from nibble.kernels.runtime.launch import pdl_options, pdl_wait
+from nibble.kernels.runtime.launch import launch_kernel, pdl_options, pdl_wait
 from nibble.kernels.specs import Convolution, RecurrentMetadata
 
 # The fastest on an H100 for 6144 channels.
@@ -154,10 +154,18 @@ def convolve(x: Tensor, tail: Tensor, recurrence: RecurrentMetadata, spec: Convo
     constants = {"WIDTH": width, "TAPS": len(spec.weight), **pdl_options(x.device)}
     if not recurrence.decode_only:
         tiles = triton.cdiv(num_tokens, TILE_TOKENS) * triton.cdiv(width, TILE_CHANNELS)
-        convolve_tiles[(tiles,)](
-            *tensors, num_tokens, TOKENS=TILE_TOKENS, BLOCK=TILE_CHANNELS, **constants
+        launch_kernel(
+            convolve_tiles,
+            (tiles,),
+            *tensors,
+            num_tokens,
+            TOKENS=TILE_TOKENS,
+            BLOCK=TILE_CHANNELS,
+            **constants,
         )
-    convolve_edges[(triton.cdiv(width, EDGE_CHANNELS), len(recurrence.read_slots))](
+    launch_kernel(
+        convolve_edges,
+        (triton.cdiv(width, EDGE_CHANNELS), len(recurrence.read_slots)),
         *tensors,
         tail,
         tail.stride(0),

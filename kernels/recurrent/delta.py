@@ -9,7 +9,13 @@ from torch import Tensor
 from nibble.kernels.recurrent.delta_scan import delta_scan, delta_solve
 from nibble.kernels.recurrent.delta_step import delta_step
 from nibble.kernels.recurrent.sequences import rows, step_arguments
-from nibble.kernels.runtime.launch import next_power_of_2, num_sms, nvidia_arch, pdl_options
+from nibble.kernels.runtime.launch import (
+    launch_kernel,
+    next_power_of_2,
+    num_sms,
+    nvidia_arch,
+    pdl_options,
+)
 from nibble.kernels.specs import DeltaRule, RecurrentMetadata
 
 # This and Hopper's tiles were measured on an H100 with the heads of Qwen3.6-35B-A3B.
@@ -79,7 +85,9 @@ def delta_rule(
     sharing = spec.group_size, spec.head_offset
     geometry = Geometry(heads, value_dim, k.shape[2], *sharing, state.stride(0), spec.norm_eps)
     grid = heads * triton.cdiv(value_dim, STEP_ROWS), len(recurrence.read_slots)
-    delta_step[grid if recurrence.decode_only else _grid(*grid, STEP_PROGRAMS, v.device)](
+    launch_kernel(
+        delta_step,
+        grid if recurrence.decode_only else _grid(*grid, STEP_PROGRAMS, v.device),
         *_strided([q, k, v, a, b]),
         spec.a_log,
         spec.dt_bias,
@@ -111,7 +119,9 @@ def _solve(
     maps = [q.new_empty((*shape, width)) for width in (tiles.chunk, geometry.key_block)]
     maps.append(q.new_empty((*shape, 4), dtype=torch.float32))
     most_chunks = len(q) // tiles.chunk + num_seqs
-    delta_solve[_grid(geometry.heads, most_chunks, SOLVE_PROGRAMS, q.device)](
+    launch_kernel(
+        delta_solve,
+        _grid(geometry.heads, most_chunks, SOLVE_PROGRAMS, q.device),
         *_strided(inputs),
         spec.a_log,
         spec.dt_bias,
@@ -137,7 +147,9 @@ def _scan(
 ) -> None:
     num_seqs = len(recurrence.read_slots)
     blocks = geometry.heads * triton.cdiv(geometry.value_dim, tiles.scan_rows)
-    delta_scan[_grid(blocks, num_seqs, SCAN_PROGRAMS, out.device)](
+    launch_kernel(
+        delta_scan,
+        _grid(blocks, num_seqs, SCAN_PROGRAMS, out.device),
         *_strided(inputs),
         *maps,
         state,

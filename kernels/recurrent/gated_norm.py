@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nibble.kernels.recurrent.sequences import rows
-from nibble.kernels.runtime.launch import pdl_options, pdl_wait
+from nibble.kernels.runtime.launch import launch_kernel, pdl_options, pdl_wait
 from nibble.kernels.specs import GatedNorm
 
 TILE = 1024  # channels for each program, unless a group has more
@@ -80,7 +80,9 @@ def _launch(
 ) -> None:
     block = triton.next_power_of_2(spec.group_size)
     groups = max(TILE // block, 1)
-    _gated_norm[(len(x), triton.cdiv(count, groups))](
+    launch_kernel(
+        _gated_norm,
+        (len(x), triton.cdiv(count, groups)),
         *rows(x),
         *rows(z),
         spec.weight,

@@ -9,7 +9,7 @@ from torch import Tensor
 from nibble.kernels.recurrent.mamba_kernels import SPAN, Shape, mamba_chunks, mamba_update
 from nibble.kernels.recurrent.sequences import rows, step_arguments
 from nibble.kernels.reference.mamba import output_dtype
-from nibble.kernels.runtime.launch import num_sms, nvidia_arch, pdl_options
+from nibble.kernels.runtime.launch import launch_kernel, num_sms, nvidia_arch, pdl_options
 from nibble.kernels.specs import Mamba, RecurrentMetadata
 
 # tf32 has the digits of float16 and the range of float32. Three of its products are nearly exact.
@@ -69,7 +69,9 @@ def scan(
         programs = heads * triton.cdiv(head_dim, tiles.rows)
         # Not one for each sequence: most may have a single token, and idle programs take time too.
         lanes = min(count, max(4 * processors // programs, 1))
-        mamba_chunks[(programs, lanes)](
+        launch_kernel(
+            mamba_chunks,
+            (programs, lanes),
             *arguments,
             above,
             most,
@@ -90,7 +92,9 @@ def scan(
         if lone:
             prompts(lone, most, num_tokens, 1)
     tiles = update_tiles(shape)
-    mamba_update[(heads * triton.cdiv(head_dim, tiles.rows), num_seqs)](
+    launch_kernel(
+        mamba_update,
+        (heads * triton.cdiv(head_dim, tiles.rows), num_seqs),
         *arguments,
         num_tokens,
         ROWS=tiles.rows,

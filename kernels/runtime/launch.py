@@ -1,10 +1,14 @@
-"""What every Triton kernel shares: the target's abilities, and dependent launch.
+"""Launches kernels, and describes the GPU that they are launched on.
 
-With dependent launch (Hopper and later) a kernel starts while the one before it still runs. Until
-`pdl_wait` it may read only what no recent kernel writes, such as weights, and write nothing.
+From Hopper on, kernels use programmatic dependent launch (PDL): a kernel starts while the one
+before it still runs. Until it calls `pdl_wait` it may read only what no recent kernel writes, such
+as weights, and it may write nothing.
 """
 
 import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,10 +18,42 @@ import triton.language as tl
 # Gluon's interface still changes between releases. With any other, the Triton kernels serve.
 KNOWN_GLUON = triton.__version__.startswith(("3.6.", "3.7."))
 
+Grid = tuple[int, ...]
+# It is given a launch's kernel, grid, positional arguments and keyword arguments.
+LaunchHandler = Callable[[Any, Grid, tuple[Any, ...], dict[str, Any]], None]
+
+_dry_run_handler: ContextVar[LaunchHandler | None] = ContextVar("dry_run_handler", default=None)
+
+
+def launch_kernel(kernel: Any, grid: Grid, *args: Any, **kwargs: Any) -> None:
+    """Launch a Triton, Gluon or NVRTC kernel on the current stream, unless in a `dry_run`."""
+    if handler := _dry_run_handler.get():
+        handler(kernel, grid, args, kwargs)
+    else:
+        kernel[grid](*args, **kwargs)
+
+
+@contextmanager
+def dry_run(handler: LaunchHandler) -> Iterator[None]:
+    """Hand this thread's launches to `handler` instead of the GPU, as for compiling them ahead.
+
+    The kernels' outputs stay unwritten, so no torch operation may use one as an index.
+    """
+    token = _dry_run_handler.set(handler)
+    try:
+        yield
+    finally:
+        _dry_run_handler.reset(token)
+
+
+def in_dry_run() -> bool:
+    """Whether this thread's launches are being diverted by `dry_run`."""
+    return _dry_run_handler.get() is not None
+
 
 @functools.cache
 def nvidia_arch(device: torch.device) -> int:
-    """90 for Hopper; 0 for AMD, whose torch also says `cuda`, and for the interpreter."""
+    """The compute capability, such as 90 for Hopper. It is 0 on AMD and in Triton's interpreter."""
     if device.type != "cuda" or torch.version.hip:
         return 0
     major, minor = torch.cuda.get_device_capability(device)
@@ -26,24 +62,30 @@ def nvidia_arch(device: torch.device) -> int:
 
 @functools.cache
 def num_sms(device: torch.device) -> int:
+    """The number of streaming multiprocessors (SMs), or of compute units on AMD."""
     if device.type != "cuda":
-        return 4  # the interpreter: enough for split work to be split
+        return 4  # This is enough for the interpreter to exercise split-K and split-KV.
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+def cdiv(numerator: int, denominator: int) -> int:
+    """Divide and round up, on the host. `triton.cdiv` costs microseconds a call."""
+    return -(-numerator // denominator)
+
+
 def next_power_of_2(n: int) -> int:
-    """The least that holds `n`. Triton's own costs the host microseconds a call."""
+    """Round up to a power of two, on the host. Triton's function costs microseconds a call."""
     return 1 << (n - 1).bit_length()
 
 
 def pdl_options(device: torch.device) -> dict[str, Any]:
-    """Launch arguments for a kernel that has a `PDL` parameter."""
+    """The launch arguments for a kernel that has a `PDL` parameter."""
     return {"PDL": True, "launch_pdl": True} if nvidia_arch(device) >= 90 else {"PDL": False}
 
 
 @triton.jit
 def pdl_wait(PDL: tl.constexpr, RELEASE: tl.constexpr = True) -> None:
-    """Wait for the kernels before this one and, if RELEASE, let the next start its preamble."""
+    """Wait for the kernels before this one and, if RELEASE, let the next start its prologue."""
     if PDL:
         tl.extra.cuda.gdc_wait()
         pdl_launch_dependents(RELEASE)
@@ -51,14 +93,17 @@ def pdl_wait(PDL: tl.constexpr, RELEASE: tl.constexpr = True) -> None:
 
 @triton.jit
 def pdl_launch_dependents(PDL: tl.constexpr) -> None:
-    """Only after `pdl_wait`: the next kernel may then read what older ones wrote."""
+    """Let the next kernel start its prologue.
+
+    Call it only after `pdl_wait`, because that prologue may read what older kernels wrote.
+    """
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
 def prefetch(pointers: tl.tensor, mask: tl.tensor, LENGTH: tl.constexpr) -> None:
-    """Ask L2 for LENGTH elements at each of a few pointers (Hopper and later; 16-byte units)."""
+    """Prefetch LENGTH elements at each pointer into L2, in 16-byte units (Hopper and later)."""
     SIZE: tl.constexpr = LENGTH * pointers.dtype.element_ty.primitive_bitwidth // 8
     # A short vector is repeated over the threads; only thread i asks for element i.
     thread = tl.where(mask, tl.arange(0, pointers.shape[0]), -1)

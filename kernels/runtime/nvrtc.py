@@ -8,6 +8,7 @@ import functools
 import hashlib
 import struct
 import threading
+from collections.abc import Callable
 from ctypes import byref, c_void_p
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,11 @@ class CudaKernel:
             self._cubin = self._cubin or self._cached()
         return self._cubin
 
-    def run(self, argument: bytes, programs: int, shared_bytes: int, device: torch.device) -> None:
+    def __getitem__(self, grid: tuple[int]) -> Callable[[bytes, int, torch.device], None]:
+        """The launcher for a grid, as a Triton kernel gives it."""
+        return functools.partial(self._run, *grid)
+
+    def _run(self, programs: int, argument: bytes, shared_bytes: int, device: torch.device) -> None:
         """A dependent launch: see launch.py."""
         stream = torch.cuda.current_stream(device)
         if stream.device_index not in self._functions:

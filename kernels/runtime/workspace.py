@@ -1,4 +1,8 @@
-"""Lets the last of several programs finish their shared work, which saves a launch."""
+"""Scratch memory that lets the last of several thread blocks reduce their partial results.
+
+Split-K GEMMs, split-KV attention and the router each finish in the block that arrives last, which
+saves them a second launch. The blocks count their arrivals in a workspace that the caller owns.
+"""
 
 import functools
 
@@ -10,16 +14,29 @@ from torch import Tensor
 NUM_COUNTERS = 4096
 
 
-@functools.cache
-def arrival_counters(device: torch.device) -> Tensor:
-    """Zero between kernels, so all kernels of one stream share them. Graphs keep the address."""
-    return torch.zeros(NUM_COUNTERS, dtype=torch.int32, device=device)
+class Workspace:
+    """The arrival counters for the kernels of one CUDA stream.
+
+    Every kernel leaves the counters at zero, so kernels that run in order can share a workspace.
+    Work that may run at the same time on another stream needs a workspace of its own.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @functools.cached_property
+    def counters(self) -> Tensor:
+        """int32 [NUM_COUNTERS], allocated on first use. CUDA graphs keep the address."""
+        return torch.zeros(NUM_COUNTERS, dtype=torch.int32, device=self.device)
 
 
 @triton.jit
 def is_last_block(counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
-    """True in the last of `expected` programs, whose `.cg` loads then see the others' stores."""
-    tl.debug_barrier()  # one thread signals for all
+    """Count this block's arrival, and say whether it is the last of `expected` blocks.
+
+    The last block resets the counter, and its `.cg` loads see what the others have stored.
+    """
+    tl.debug_barrier()  # One thread signals for the whole block.
     last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == expected - 1
     tl.store(counter, 0, last)
     return last

@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.runtime.launch import pdl_options, pdl_wait
+from nibble.kernels.runtime.launch import launch_kernel, pdl_options, pdl_wait
 from nibble.kernels.sampling.row import (
     GROUP,
     MAX_COUNT,
@@ -83,8 +83,8 @@ def sample(
     inputs = (logits, logits.stride(0), rows, lengths, bits, int(masks is not None))
     shared = (*inputs, settings, marks, records, maxima)
     options = {"VOCAB": vocab, "CHUNKS": padded, **pdl_options(logits.device)}
-    _scan[draws, chunks](*shared, num_warps=4, **options)
-    _choose[(draws,)](*shared, groups, out, num_warps=16, **options)
+    launch_kernel(_scan, (draws, chunks), *shared, num_warps=4, **options)
+    launch_kernel(_choose, (draws,), *shared, groups, out, num_warps=16, **options)
     return out
 
 

@@ -121,6 +121,7 @@ def _model(parser: argparse.ArgumentParser) -> None:
     add("--override-generation-config", type=json_object, metavar="JSON")
     add("--quantization", "-q", metavar="FORMAT", help="nvfp4, mxfp4, int4 or int8, on load")
     add("--moe-backend", metavar="KERNEL", help="auto, aiter, native, dequant or reference")
+    add("--disable-kernels", metavar="NAMES", help="kernels not to use, separated by commas")
     add("--emulate-activations", action=BooleanOptionalAction, help="round as W4A4 cards do; slow")
     add("--dtype", help="auto, bfloat16, float16 or float32")
     add("--kv-cache-dtype", metavar="DTYPE", help="auto (the model's), or fp8 for half the size")

@@ -123,7 +123,7 @@ def _paging(table, positions, device):
         "rows": torch.arange(count),
         "page_table": table,
         "positions": positions.repeat(count),
-        "slots": (table[:, positions // PAGE] * PAGE + positions % PAGE).flatten(),
+        "slot_mapping": (table[:, positions // PAGE] * PAGE + positions % PAGE).flatten(),
     }
     on_device = {name: tensor.int().to(device) for name, tensor in tensors.items()}
     return AttentionMetadata(**on_device, decode_only=len(positions) == 1)

@@ -35,7 +35,6 @@ import triton
 from packaging.version import Version
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import triton_key
-from triton.runtime.jit import JITFunction
 
 from nibble.configs import gpus
 from nibble.kernels.runtime import launch, nvrtc
@@ -100,24 +99,19 @@ def compiling(gpu, processors=132):
         get_current_device=lambda: gpu,  # the key of the JIT's own cache
         get_current_stream=lambda device: 0,
     )
-    kernels, run = [], JITFunction.run
+    kernels = []
 
-    def compile_only(self, *args, grid, warmup, **kwargs):
-        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
-        if callable(grid):
-            grid = grid(dict(zip(self.arg_names, args, strict=False)) | kwargs)
-        kernels.append(_describe(kernel, gpu, grid))
-        return kernel
-
-    def compile_cuda(self, argument, programs, shared_bytes, device):
-        sizes = (programs,), self.threads // 32, shared_bytes
-        kernels.append(Compiled(self.name, gpu, *sizes, {}, self.compile(), _tools()))
+    def compile_only(kernel, grid, args, kwargs):
+        if isinstance(kernel, nvrtc.CudaKernel):
+            sizes = grid, kernel.threads // 32, args[1]
+            kernels.append(Compiled(kernel.name, gpu, *sizes, {}, kernel.compile(), _tools()))
+        else:
+            kernels.append(_describe(kernel.warmup(*args, grid=grid, **kwargs), gpu, grid))
 
     answers = {"nvidia_arch": target.arch if nvidia else 0, "num_sms": processors}
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
-        stack.enter_context(mock.patch.object(JITFunction, "run", compile_only))
-        stack.enter_context(mock.patch.object(nvrtc.CudaKernel, "run", compile_cuda))
+        stack.enter_context(launch.dry_run(compile_only))
         stack.enter_context(mock.patch.object(nvrtc, "tensor_map", lambda *_: bytes(128)))
         for name, answer in answers.items():
             stack.enter_context(_answering(name, answer))

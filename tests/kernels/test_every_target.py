@@ -14,6 +14,7 @@ from nibble.kernels.specs import FeedForward, Router
 from tests.kernels.offline import TARGETS, compile_launches
 from tests.kernels.sampling import test_sampling
 from tests.kernels.weights import random_weight
+from tests.support import WORKSPACE
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("target", TARGETS)]
 
@@ -35,14 +36,14 @@ def experts(kind, token_counts):
     """A layer of Qwen3-30B-A3B."""
     shapes = (768, 2048), (768, 2048), (2048, 768)
     weights = (random_weight(kind, 128, *shape, device="meta") for shape in shapes)
-    layer = layers.Experts(FeedForward(*weights), range(128), 128, torch.bfloat16)
+    layer = layers.Experts(FeedForward(*weights), range(128), 128, torch.bfloat16, WORKSPACE)
     for n in token_counts:
         layer(empty(n, 2048), empty(n, 8, dtype=torch.int32), empty(n, 8, dtype=torch.float32))
 
 
 def dense(kind, dtype, token_counts):
     weight = random_weight(kind, 5120, 2048, dtype=dtype, device="meta")
-    layer = layers.Linear([weight], [None], dtype)
+    layer = layers.Linear([weight], [None], dtype, WORKSPACE)
     for n in token_counts:
         layer(empty(n, 2048, dtype=dtype))
 
@@ -72,7 +73,7 @@ def small_launches():
     grouped = Router(empty(256, 2048), 8, "sigmoid", True, None, choice_bias, 8, 4)
     for n in (1, 300):
         norm.rms_norm(empty(n, 2048), empty(2048), 1e-6, empty(n, 2048))
-        router.route(empty(n, 2048), grouped)
+        router.route(empty(n, 2048), grouped, WORKSPACE)
     dense_gemv.multiply(empty(1, 2048), empty(64, 2048), None)
     test_sampling.launches()
 

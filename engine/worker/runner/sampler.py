@@ -11,9 +11,7 @@ from torch import Tensor
 
 from nibble.engine.ipc.protocol import Sampling
 from nibble.kernels.dispatch.backend import Backend
-from nibble.kernels.reference import sampling as twin
-from nibble.kernels.sampling import sample as kernels
-from nibble.kernels.sampling import state as state
+from nibble.kernels.sampling import state
 from nibble.kernels.sampling.state import Settings
 
 Entry = tuple[int, Sampling, Sequence[int], Sequence[int]]  # row, how, prompt ids, output ids
@@ -26,7 +24,7 @@ _MAX_FACTOR = 1e20  # keeps temperatures and penalties, and their inverses, well
 class Sampler:
     def __init__(self, max_rows: int, vocab_size: int, backend: Backend) -> None:
         self.vocab_size, self.device = vocab_size, backend.device
-        self._sample = kernels.sample if backend.triton else twin.sample
+        self._sample = backend.sample
         shape = (max_rows, len(Settings._fields))
         self._settings = torch.zeros(shape, dtype=torch.float64, device=self.device)
         # A row's marks are cleared when a sequence needs them; a CPU never backs the others.

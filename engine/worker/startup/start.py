@@ -88,11 +88,9 @@ def _probe(model: Model, limits: Limits) -> Runner:
 
 def _compile(runner: Runner, large: list[Shape], max_tokens: int) -> None:
     backend = runner.model.backend
-    backend.dry = True
     with compiling_only():
         backend.self_check.launch(max_tokens)
         warmup.run_shapes(runner, runner.shapes.small() + large, runner.shapes.draw_buckets)
-    backend.dry = False
 
 
 def _cache_budget(config: EngineConfig, model: Model, limits: Limits, control: Control) -> int:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.runtime.launch import next_power_of_2, pdl_options, pdl_wait
+from nibble.kernels.runtime.launch import launch_kernel, next_power_of_2, pdl_options, pdl_wait
 
 MOST_ROWS, MOST_TOKENS, MOST_COLUMNS = 128, 8, 16384
 
@@ -45,7 +45,17 @@ def multiply(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     (n, k), out = matrix.shape, x.new_empty(len(x), len(matrix))
     block = next_power_of_2(k)
     warps = max(block // 1024, 1)
-    by_row[(n, len(x))](
-        x, matrix, bias, out, x.stride(0), k, block, num_warps=warps, **pdl_options(x.device)
+    launch_kernel(
+        by_row,
+        (n, len(x)),
+        x,
+        matrix,
+        bias,
+        out,
+        x.stride(0),
+        k,
+        block,
+        num_warps=warps,
+        **pdl_options(x.device),
     )
     return out

@@ -10,8 +10,8 @@ from nibble.kernels.gemm.dequant.layout import STRIP, Packed
 from nibble.kernels.gemm.dequant.matmul import by_tile, by_token
 from nibble.kernels.gemm.dequant.tiles import AnyTile, HopperTile, TokenTile
 from nibble.kernels.moe.permute import Routes
-from nibble.kernels.runtime.launch import nvidia_arch, pdl_options
-from nibble.kernels.runtime.workspace import NUM_COUNTERS, arrival_counters
+from nibble.kernels.runtime.launch import launch_kernel, nvidia_arch, pdl_options
+from nibble.kernels.runtime.workspace import NUM_COUNTERS, Workspace
 from nibble.kernels.specs import Activation
 
 
@@ -19,24 +19,20 @@ def multiply(
     x: Tensor,
     weight: Packed,
     tile: AnyTile,
+    workspace: Workspace,
     activation: Activation | None = None,
     routes: Routes | None = None,
     down: bool = False,
-    launch: bool = True,
 ) -> Tensor:
     """A dense product, or with `routes` one row of output for each route.
 
     For `down`, x has a row for each route too, and a TokenTile gives each token's weighted sum.
-    Without `launch`, the kernel is only compiled.
     """
     form, device = weight.form, x.device
     num_tokens, top_k = (len(x), 1) if routes is None else routes.ids.shape
     num_routes = num_tokens * top_k
     if isinstance(tile, HopperTile):
-        if launch:
-            return sm90_persistent_gemm.launch(x, [weight], routes, tile, activation, down)
-        sm90_persistent_gemm.build_for(form, activation, x.dtype, tile).kernel.compile()
-        return x.new_empty(num_routes, form.n)
+        return sm90_persistent_gemm.launch(x, [weight], routes, tile, workspace, activation, down)
 
     per_row, arch = 1 if down else top_k, nvidia_arch(device)
     options = {"num_warps": tile.warps, "num_stages": tile.stages, **pdl_options(device)}
@@ -46,11 +42,11 @@ def multiply(
         picks, shares = (top_k, routes.weights) if routes and down else (1, None)
         out = x.new_empty(num_routes // picks, form.n)
         ids, index = (routes.ids, routes.index) if routes else (None, None)
-        by_token.run(
+        launch_kernel(
+            by_token,
+            (len(out), -(-form.strips * STRIP // tile.block_n)),
             *(x, weight.pointers, out, ids, index, shares, x.stride(0)),
             *(form, activation, per_row, picks, tile, arch),
-            grid=(len(out), -(-form.strips * STRIP // tile.block_n)),
-            warmup=not launch,
             **options,
         )
         return out
@@ -65,14 +61,16 @@ def multiply(
     parts = arrivals = None
     if tile.split_k > 1:
         if programs > NUM_COUNTERS:
-            return multiply(x, weight, replace(tile, split_k=1), activation, routes, down, launch)
+            return multiply(
+                x, weight, replace(tile, split_k=1), workspace, activation, routes, down
+            )
         parts = x.new_empty(programs * tile.split_k, tile.block_n, height, dtype=torch.float32)
-        arrivals = arrival_counters(device)
-    by_tile.run(
+        arrivals = workspace.counters
+    launch_kernel(
+        by_tile,
+        (programs, tile.split_k),
         *(x, weight.pointers, out, order, counts, parts, arrivals, num_tokens, x.stride(0)),
         *(form, activation, experts, per_row, down, tile, arch),
-        grid=(programs, tile.split_k),
-        warmup=not launch,
         **options,
     )
     return out

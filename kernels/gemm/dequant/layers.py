@@ -13,6 +13,7 @@ from nibble.kernels.gemm.dequant.layout import STRIP, can_join, pack
 from nibble.kernels.gemm.dequant.tiles import AnyTile, HopperTile, TokenTile
 from nibble.kernels.moe.permute import Routes, sort_routes, sum_routes
 from nibble.kernels.reference.matmul import activate
+from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
 
@@ -28,6 +29,7 @@ class Product:
         weights: Sequence[QuantWeight],
         biases: Sequence[Tensor | None],
         dtype: torch.dtype,
+        workspace: Workspace,
         activation: Activation | None = None,
         num_experts: int = 1,
         down: bool = False,
@@ -35,7 +37,7 @@ class Product:
         gated = activation is not None and len(weights) == 2
         self.weight = pack(weights, biases, dtype, gated)
         self.activation, self.num_experts, self.down = activation, num_experts, down
-        self.nbytes = self.weight.nbytes
+        self.workspace, self.nbytes = workspace, self.weight.nbytes
         self.can_pair = False  # `Experts` knows, once it has all of its products
         self.forced_tile: AnyTile | None = None  # while tuning
         self._tiles: dict[tuple[int, int], AnyTile] = {}
@@ -55,14 +57,19 @@ class Product:
         return self.forced_tile or self._tiles[key]
 
     def __call__(self, x: Tensor, routes: Routes | None = None) -> Tensor:
-        return multiply(x, self.weight, self.tile(x, routes), self.activation, routes, self.down)
+        tile = self.tile(x, routes)
+        return multiply(x, self.weight, tile, self.workspace, self.activation, routes, self.down)
 
 
 class PlainProduct:
     """A 16-bit dense layer. It copies a lone matrix in no case, so a tied one stays shared."""
 
     def __init__(
-        self, weights: Sequence[QuantWeight], biases: Sequence[Tensor | None], dtype: torch.dtype
+        self,
+        weights: Sequence[QuantWeight],
+        biases: Sequence[Tensor | None],
+        dtype: torch.dtype,
+        workspace: Workspace,
     ) -> None:
         matrices = [weight.codes.to(dtype) for weight in weights]
         self.matrix = (matrices[0] if len(matrices) == 1 else torch.cat(matrices)).contiguous()
@@ -75,7 +82,9 @@ class PlainProduct:
         self.nbytes = self.matrix.nbytes
         self.products: list[Product] = []
         if len(self.matrix) % STRIP == 0:
-            self.products = [Product([QuantWeight(Format.PLAIN, self.matrix)], [self.bias], dtype)]
+            self.products = [
+                Product([QuantWeight(Format.PLAIN, self.matrix)], [self.bias], dtype, workspace)
+            ]
 
     def __call__(self, x: Tensor) -> Tensor:
         if dense_gemv.takes(x, self.matrix):
@@ -87,7 +96,11 @@ class PlainProduct:
 
 class Linear:
     def __init__(
-        self, weights: Sequence[QuantWeight], biases: Sequence[Tensor | None], dtype: torch.dtype
+        self,
+        weights: Sequence[QuantWeight],
+        biases: Sequence[Tensor | None],
+        dtype: torch.dtype,
+        workspace: Workspace,
     ) -> None:
         runs: list[tuple[list[QuantWeight], list[Tensor | None]]] = []
         for weight, bias in zip(weights, biases, strict=True):
@@ -96,7 +109,7 @@ class Linear:
             runs[-1][0].append(weight)
             runs[-1][1].append(bias)
         self.runs = [
-            (PlainProduct if run[0][0].format is Format.PLAIN else Product)(*run, dtype)
+            (PlainProduct if run[0][0].format is Format.PLAIN else Product)(*run, dtype, workspace)
             for run in runs
         ]
         self.products = [product for run in self.runs for product in run.products]
@@ -110,7 +123,9 @@ class Linear:
 class Inner:
     """activation(gate(x), up(x)): one launch, unless gate and up cannot share one."""
 
-    def __init__(self, spec: FeedForward, dtype: torch.dtype, num_experts: int = 1) -> None:
+    def __init__(
+        self, spec: FeedForward, dtype: torch.dtype, workspace: Workspace, num_experts: int = 1
+    ) -> None:
         self.activation = spec.activation
         if spec.gate is None:
             launches = [([spec.up], [spec.up_bias])]
@@ -119,7 +134,9 @@ class Inner:
         else:
             launches = [([spec.gate], [spec.gate_bias]), ([spec.up], [spec.up_bias])]
         fused = spec.activation if len(launches) == 1 else None
-        self.products = [Product(*launch, dtype, fused, num_experts) for launch in launches]
+        self.products = [
+            Product(*launch, dtype, workspace, fused, num_experts) for launch in launches
+        ]
         self.nbytes = sum(product.nbytes for product in self.products)
 
     def __call__(self, x: Tensor, routes: Routes | None = None) -> Tensor:
@@ -130,9 +147,9 @@ class Inner:
 
 
 class MLP:
-    def __init__(self, spec: FeedForward, dtype: torch.dtype) -> None:
-        self.inner = Inner(spec, dtype)
-        self.down = Linear([spec.down], [spec.down_bias], dtype)
+    def __init__(self, spec: FeedForward, dtype: torch.dtype, workspace: Workspace) -> None:
+        self.inner = Inner(spec, dtype, workspace)
+        self.down = Linear([spec.down], [spec.down_bias], dtype, workspace)
         self.products = [*self.inner.products, *self.down.products]
         self.nbytes = self.inner.nbytes + self.down.nbytes
 
@@ -142,10 +159,17 @@ class MLP:
 
 class Experts:
     def __init__(
-        self, spec: FeedForward, held: Sequence[int], num_experts: int, dtype: torch.dtype
+        self,
+        spec: FeedForward,
+        held: Sequence[int],
+        num_experts: int,
+        dtype: torch.dtype,
+        workspace: Workspace,
     ) -> None:
-        self.inner = Inner(spec, dtype, num_experts)
-        self.down = Product([spec.down], [spec.down_bias], dtype, None, num_experts, down=True)
+        self.inner = Inner(spec, dtype, workspace, num_experts)
+        self.down = Product(
+            [spec.down], [spec.down_bias], dtype, workspace, None, num_experts, down=True
+        )
         self.products = [*self.inner.products, self.down]
         self.nbytes = self.inner.nbytes + self.down.nbytes
         can_pair = sm90_persistent_gemm.can_pair(
@@ -168,7 +192,7 @@ class Experts:
             if sm90_persistent_gemm.needs_sorting(ids, tile):
                 routes.order, routes.counts = sort_routes(routes.ids, self.held)
             y = sm90_persistent_gemm.launch(
-                x, [up.weight, self.down.weight], routes, tile, up.activation
+                x, [up.weight, self.down.weight], routes, tile, up.workspace, up.activation
             )
         else:
             if not all(isinstance(tile, TokenTile) for tile in tiles):

@@ -17,8 +17,8 @@ from nibble.kernels.gemm.dequant.layout import Form, Packed
 from nibble.kernels.gemm.dequant.tiles import HopperTile
 from nibble.kernels.moe.permute import Routes
 from nibble.kernels.runtime import nvrtc
-from nibble.kernels.runtime.launch import num_sms, nvidia_arch
-from nibble.kernels.runtime.workspace import arrival_counters
+from nibble.kernels.runtime.launch import launch_kernel, num_sms, nvidia_arch
+from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import Activation
 from nibble.kernels.weight import Format
 
@@ -107,6 +107,7 @@ def launch(
     weights: Sequence[Packed],
     routes: Routes | None,
     tile: HopperTile,
+    workspace: Workspace,
     activation: Activation | None,
     down: bool = False,
 ) -> Tensor:
@@ -141,12 +142,12 @@ def launch(
         lists[2:] = routes.ids, routes.index
     argument = _ARGUMENTS.pack(
         b"".join(products),
-        *map(_address, (*lists, arrival_counters(device))),
+        *map(_address, (*lists, workspace.counters)),
         *(len(weights) == 2, num_tokens, num_routes, len(weights[0].codes)),
         *(down or routes is None, height, stages),
         activation.limit if activation else 0.0,
     )
-    build.kernel.run(argument, processors, _RING_AT + stages * stage_bytes, device)
+    launch_kernel(build.kernel, (processors,), argument, _RING_AT + stages * stage_bytes, device)
     return tensors[-1]
 
 

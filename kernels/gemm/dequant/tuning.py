@@ -22,7 +22,10 @@ from nibble.kernels.gemm.dequant.launchers import multiply
 from nibble.kernels.gemm.dequant.layers import Experts, Product
 from nibble.kernels.gemm.dequant.tiles import AnyTile, HopperTile, to_text
 from nibble.kernels.moe.permute import Routes
+from nibble.kernels.runtime.launch import Grid, dry_run
+from nibble.kernels.runtime.nvrtc import CudaKernel
 from nibble.kernels.runtime.timing import time_graph
+from nibble.kernels.runtime.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -124,6 +127,7 @@ class Tuner:
         if key not in self._compiled:
             outline = copy.copy(product)
             outline.weight = product.weight.to("meta")
+            outline.workspace = Workspace(torch.device("meta"))
             partly_held = isinstance(job.layer, Experts) and job.layer.index is not None
             arguments = outline, tile, job.dtype, job.top_k, partly_held
             self._compiled[key] = self._pool.submit(_compile, *arguments)
@@ -165,11 +169,20 @@ def _compile(product: Product, tile: AnyTile, dtype: torch.dtype, top_k: int, pa
         ids = x.new_empty(1, top_k, dtype=torch.int32)
         routes = Routes(ids, ids.view(torch.float32), ids if partly else None, ids, ids)
     try:
-        multiply(x, product.weight, tile, product.activation, routes, product.down, launch=False)
+        with dry_run(_compile_launch):
+            workspace = Workspace(x.device)
+            multiply(x, product.weight, tile, workspace, product.activation, routes, product.down)
     except Exception as error:
         logger.debug("%s does not compile: %r", to_text(tile), error)
         return False
     return True
+
+
+def _compile_launch(kernel: Any, grid: Grid, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if isinstance(kernel, CudaKernel):
+        kernel.compile()
+    else:
+        kernel.warmup(*args, grid=grid, **kwargs)
 
 
 def _measurer(job: Job, copies: Sequence[Product | Experts], tokens: int) -> Measure:

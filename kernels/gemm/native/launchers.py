@@ -14,8 +14,14 @@ from nibble.kernels.gemm.native.layout import BLOCK_ROWS, Form, Packed, Rounded
 from nibble.kernels.gemm.native.matmul import scaled_product
 from nibble.kernels.gemm.native.small_m import scaled_product_of_few
 from nibble.kernels.moe.permute import Routes
-from nibble.kernels.runtime.launch import next_power_of_2, num_sms, nvidia_arch, pdl_options
-from nibble.kernels.runtime.workspace import arrival_counters
+from nibble.kernels.runtime.launch import (
+    launch_kernel,
+    next_power_of_2,
+    num_sms,
+    nvidia_arch,
+    pdl_options,
+)
+from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import Activation
 
 FEW_TOKENS = 8
@@ -74,6 +80,7 @@ def multiply(
     x: Rounded,
     weight: Packed,
     dtype: torch.dtype,
+    workspace: Workspace,
     routes: Routes | None = None,
     *,
     activation: Activation | None = None,
@@ -95,9 +102,11 @@ def multiply(
     scratch: tuple[Tensor | None, ...] = (None, None)
     if tile.split_k > 1:
         parts = weight.outer.new_empty(programs * tile.split_k, BLOCK_ROWS, tile.block_m)
-        scratch = (parts, arrival_counters(device))
+        scratch = (parts, workspace.counters)
     out = _outputs(num_routes, form, dtype, then, device)
-    scaled_product[programs, tile.split_k](
+    launch_kernel(
+        scaled_product,
+        (programs, tile.split_k),
         *(*x, weight.codes, weight.scales, weight.outer, weight.bias),
         *((*out, then.input_scale) if then else (*out, None, None)),
         *((routes.order, routes.counts) if routes else (None, None)),
@@ -113,6 +122,7 @@ def multiply_few(
     x: Tensor | Rounded,
     weight: Packed,
     dtype: torch.dtype,
+    workspace: Workspace,
     routes: Routes | None = None,
     *,
     activation: Activation | None = None,
@@ -136,9 +146,11 @@ def multiply_few(
         x = Rounded.empty(grid[0] * grid[1] * height, form.row, device)
     scratch: tuple[Tensor | None, ...] = (None, None)
     if grid[1] > 1:
-        scratch = (weight.outer.new_empty(*grid, height, BLOCK_ROWS), arrival_counters(device))
+        scratch = (weight.outer.new_empty(*grid, height, BLOCK_ROWS), workspace.counters)
     out = _outputs(num_routes // picks, form, dtype, then, device)
-    scaled_product_of_few[grid](
+    launch_kernel(
+        scaled_product_of_few,
+        grid,
         *(unrounded, *x, weight.codes, weight.scales, weight.outer, weight.bias),
         *(weight.input_scale, *((*out, then.input_scale) if then else (*out, None, None))),
         *((routes.ids, routes.index) if routes else (None, None)),

@@ -13,6 +13,7 @@ from nibble.kernels.gemm.native.layout import Packed, Rounded, pack, round_alike
 from nibble.kernels.gemm.native.rounding import round_rows
 from nibble.kernels.moe.permute import Routes, sort_routes, sum_routes
 from nibble.kernels.reference.matmul import activate
+from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import QuantWeight
 
@@ -21,9 +22,13 @@ class Product:
     """Weights that share one rounded input, and so one launch."""
 
     def __init__(
-        self, weights: Sequence[QuantWeight], biases: Sequence[Tensor | None], gated: bool = False
+        self,
+        weights: Sequence[QuantWeight],
+        biases: Sequence[Tensor | None],
+        workspace: Workspace,
+        gated: bool = False,
     ) -> None:
-        self.weight = pack(weights, biases, gated)
+        self.weight, self.workspace = pack(weights, biases, gated), workspace
         scales = self.weight.input_scale
         self.one_input_scale = scales.is_meta or bool((scales == scales[0]).all())
 
@@ -48,11 +53,20 @@ class Product:
         num_rows = len(x if isinstance(x, Tensor) else x.codes)
         if routes.order is None if routes else are_few(num_rows):
             return multiply_few(
-                x, self.weight, dtype, routes, activation=activation, then=then, summed=summed
+                x,
+                self.weight,
+                dtype,
+                self.workspace,
+                routes,
+                activation=activation,
+                then=then,
+                summed=summed,
             )
         # In the product, each block of 128 rows and each of a token's experts would round again.
         rounded = self._round(x, routes) if isinstance(x, Tensor) else x
-        out = multiply(rounded, self.weight, dtype, routes, activation=activation, then=then)
+        out = multiply(
+            rounded, self.weight, dtype, self.workspace, routes, activation=activation, then=then
+        )
         if routes and summed:
             return (sum_routes(out[0], routes.ids, routes.weights, routes.index),)
         return out
@@ -60,12 +74,18 @@ class Product:
 
 class Linear:
     def __init__(
-        self, weights: Sequence[QuantWeight], biases: Sequence[Tensor | None], dtype: torch.dtype
+        self,
+        weights: Sequence[QuantWeight],
+        biases: Sequence[Tensor | None],
+        dtype: torch.dtype,
+        workspace: Workspace,
     ) -> None:
         if all(round_alike(weights[0], weight) for weight in weights[1:]):
-            self.launches = [Product(weights, biases)]
+            self.launches = [Product(weights, biases, workspace)]
         else:
-            self.launches = [Product([w], [b]) for w, b in zip(weights, biases, strict=True)]
+            self.launches = [
+                Product([w], [b], workspace) for w, b in zip(weights, biases, strict=True)
+            ]
         self.dtype = dtype
         self.nbytes = sum(product.weight.nbytes for product in self.launches)
 
@@ -77,17 +97,19 @@ class Linear:
 class MLP:
     """The first product ends by rounding its outputs for the second, which reads them as FP4."""
 
-    def __init__(self, spec: FeedForward, dtype: torch.dtype) -> None:
+    def __init__(self, spec: FeedForward, dtype: torch.dtype, workspace: Workspace) -> None:
         if spec.gate is None:
-            self.inner = [Product([spec.up], [spec.up_bias])]
+            self.inner = [Product([spec.up], [spec.up_bias], workspace)]
         elif round_alike(spec.gate, spec.up):
-            self.inner = [Product([spec.gate, spec.up], [spec.gate_bias, spec.up_bias], gated=True)]
+            self.inner = [
+                Product([spec.gate, spec.up], [spec.gate_bias, spec.up_bias], workspace, gated=True)
+            ]
         else:
             self.inner = [
-                Product([spec.gate], [spec.gate_bias]),
-                Product([spec.up], [spec.up_bias]),
+                Product([spec.gate], [spec.gate_bias], workspace),
+                Product([spec.up], [spec.up_bias], workspace),
             ]
-        self.down = Product([spec.down], [spec.down_bias])
+        self.down = Product([spec.down], [spec.down_bias], workspace)
         self.activation, self.dtype = spec.activation, dtype
         self.nbytes = sum(product.weight.nbytes for product in (*self.inner, self.down))
 
@@ -104,9 +126,14 @@ class MLP:
 
 class Experts:
     def __init__(
-        self, spec: FeedForward, held: Sequence[int], num_experts: int, dtype: torch.dtype
+        self,
+        spec: FeedForward,
+        held: Sequence[int],
+        num_experts: int,
+        dtype: torch.dtype,
+        workspace: Workspace,
     ) -> None:
-        self.mlp = MLP(spec, dtype)
+        self.mlp = MLP(spec, dtype, workspace)
         self.nbytes, self.num_experts = self.mlp.nbytes, num_experts
         self.held = torch.tensor(held, dtype=torch.int32, device=spec.down.codes.device)
         self.index: Tensor | None = None

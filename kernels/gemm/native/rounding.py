@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nibble.kernels.gemm.native.layout import Rounded, Row
-from nibble.kernels.runtime.launch import pdl_options, pdl_wait
+from nibble.kernels.runtime.launch import launch_kernel, pdl_options, pdl_wait
 
 BLOCK_M, BLOCK_K = 8, 256
 
@@ -17,7 +17,9 @@ def round_rows(
     top_k = 1 if ids is None else ids.shape[1]
     out = Rounded.empty(len(x) * top_k, row, x.device)
     count = len(out.codes)
-    _round_rows[triton.cdiv(count, BLOCK_M), triton.cdiv(row.k, BLOCK_K)](
+    launch_kernel(
+        _round_rows,
+        (triton.cdiv(count, BLOCK_M), triton.cdiv(row.k, BLOCK_K)),
         *(x, *out, input_scale, ids, index, count, x.stride(0)),
         *(row, top_k, BLOCK_M, BLOCK_K),
         **pdl_options(x.device),

@@ -6,9 +6,8 @@ import torch
 
 from nibble.kernels.attention import paged
 from nibble.kernels.reference import attention as twin
-from nibble.kernels.runtime.workspace import arrival_counters
 from nibble.kernels.specs import Attention, AttentionMetadata, CacheSpec, Rotary
-from tests.support import DEVICE, HALF_DTYPES, ON_GPU, distance
+from tests.support import DEVICE, HALF_DTYPES, ON_GPU, WORKSPACE, distance
 
 LIMITS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
@@ -103,7 +102,7 @@ def make_step(layer, sequences, padding=0, decode_only=False):
         rows=ints(rows + [0] * padding),
         page_table=table.to(DEVICE, torch.int32),
         positions=ints(positions + [0] * padding),
-        slots=ints(slots + [-1] * padding),
+        slot_mapping=ints(slots + [-1] * padding),
         decode_only=decode_only,
     )
     projected = torch.randn(len(slots) + padding, layer.heads + 2 * layer.kv_heads, layer.dim)
@@ -113,9 +112,10 @@ def make_step(layer, sequences, padding=0, decode_only=False):
 
 def run(module, layer, projected, cache, paging, spec):
     q, k, v = projected.clone().split([layer.heads, layer.kv_heads, layer.kv_heads], 1)
+    scratch = [WORKSPACE] if module is paged else []
     if layer.latent:
-        return module.attend_latent(q, k[:, 0], cache, paging, spec)
-    return module.attend(q, k, v, cache, paging, spec)
+        return module.attend_latent(q, k[:, 0], cache, paging, spec, *scratch)
+    return module.attend(q, k, v, cache, paging, spec, *scratch)
 
 
 def on_host(cache):
@@ -140,7 +140,7 @@ def assert_matches_twin(layer, sequences, **options):
     cache, expected_cache = on_host(cache), on_host(expected_cache)
     assert torch.equal(cache.isnan(), expected_cache.isnan())
     assert distance(cache.nan_to_num(), expected_cache.nan_to_num()) < cache_limit
-    assert not arrival_counters(out.device).any()
+    assert not WORKSPACE.counters.any()
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -195,7 +195,7 @@ def test_a_step_of_padding_alone_gives_zeros_and_leaves_the_cache():
     layer = LAYERS["gpt-oss"]
     projected, cache, paging = make_step(layer, [(5, 1)], padding=1)
     idle = replace(
-        paging, query_start_loc=ints([0] * 3), seq_lens=ints([0] * 2), slots=ints([-1] * 2)
+        paging, query_start_loc=ints([0] * 3), seq_lens=ints([0] * 2), slot_mapping=ints([-1] * 2)
     )
     before = cache.nan_to_num()
     for decode_only in (False, True):

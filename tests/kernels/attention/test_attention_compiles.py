@@ -10,6 +10,7 @@ from nibble.kernels.elementwise import norm
 from nibble.kernels.moe import router
 from nibble.kernels.specs import Attention, AttentionMetadata, Rotary, Router
 from tests.kernels.offline import TARGETS, compile_launches
+from tests.support import WORKSPACE
 
 pytestmark = pytest.mark.slow
 
@@ -47,16 +48,18 @@ def attend(layer, tokens=256, sequences=4, decode_only=False):
     dtype = torch.float8_e4m3fn if fp8 else torch.bfloat16  # the kernels see bytes of either FP8
     q, k, v = empty(tokens, heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], 1)
     if layer == "latent":
-        paged.attend_latent(q, k[:, 0], empty(99, 1, 1, 16, dim, dtype=dtype), paging, spec)
+        paged.attend_latent(
+            q, k[:, 0], empty(99, 1, 1, 16, dim, dtype=dtype), paging, spec, WORKSPACE
+        )
     else:
-        paged.attend(q, k, v, empty(99, 2, kv_heads, 16, dim, dtype=dtype), paging, spec)
+        paged.attend(q, k, v, empty(99, 2, kv_heads, 16, dim, dtype=dtype), paging, spec, WORKSPACE)
 
 
 def norm_and_route(tokens):
     norm.rms_norm(empty(tokens, 2048), empty(2048), 1e-6, empty(tokens, 2048))
     choice_bias = empty(256, dtype=torch.float32)
     grouped = Router(empty(256, 2048), 8, "sigmoid", True, None, choice_bias, 8, 4)
-    router.route(empty(tokens, 2048), grouped)
+    router.route(empty(tokens, 2048), grouped, WORKSPACE)
 
 
 def launches(*layers):

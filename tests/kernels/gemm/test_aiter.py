@@ -16,7 +16,7 @@ from nibble.kernels.reference import matmul as twins
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import Format
 from tests.kernels.gemm import aiter_stand_in as stand_in
-from tests.support import DEVICE, distance
+from tests.support import DEVICE, WORKSPACE, distance
 
 DTYPE = torch.bfloat16
 UNROUNDED = functools.partial(stand_in.fused_moe, rounding=torch.Tensor.float)
@@ -48,7 +48,7 @@ def test_every_weight_reaches_its_place_padded_and_shuffled(hidden, width, held,
     x = torch.randn(9, hidden + 8, device=DEVICE).to(DTYPE)[:, :hidden]
     routes = torch.rand(9, 4, device=DEVICE).topk(2)
     routes = routes.indices.int(), routes.values
-    got = aiter.Experts(spec, held, 4, DTYPE)(x, *routes)
+    got = aiter.Experts(spec, held, 4, DTYPE, WORKSPACE)(x, *routes)
     assert got.is_contiguous()
     assert distance(got, twins.Experts(spec, held, torch.float32)(x.float(), *routes)) < 0.005
 
@@ -79,13 +79,13 @@ def test_bytes_are_counted_without_the_library(monkeypatch):
     monkeypatch.setitem(sys.modules, "aiter", None)
     spec = feed_forward(2, 256, 96)
     spec = FeedForward(*(weight.to("meta") for weight in (spec.gate, spec.up, spec.down)))
-    assert aiter.Experts(spec, range(2), 2, DTYPE).nbytes == 2 * 3 * 256 * (128 + 8)
+    assert aiter.Experts(spec, range(2), 2, DTYPE, WORKSPACE).nbytes == 2 * 3 * 256 * (128 + 8)
 
 
 def test_biases_are_refused_rather_than_dropped():
     spec = replace(feed_forward(1, 32, 32), up_bias=torch.ones(1, 32))
     with pytest.raises(ValueError, match="without biases"):
-        aiter.Experts(spec, [0], 1, DTYPE)
+        aiter.Experts(spec, [0], 1, DTYPE, WORKSPACE)
 
 
 def test_the_version_is_the_installed_distributions(monkeypatch, tmp_path):

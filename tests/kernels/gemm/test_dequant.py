@@ -12,7 +12,7 @@ from nibble.kernels.reference import matmul as twins
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
 from tests.kernels.weights import KINDS, random_weight
-from tests.support import DEVICE, HALF_DTYPES, distance
+from tests.support import DEVICE, HALF_DTYPES, WORKSPACE, distance
 
 LIMITS = {torch.bfloat16: 0.008, torch.float16: 0.001, torch.float32: 1e-5}
 DTYPE = HALF_DTYPES[0]
@@ -46,7 +46,7 @@ def feed_forward(kinds, *lead, hidden=96, width=160, activation="silu", biases=F
 def check_experts(spec, tokens, top_k, held, num_experts):
     x, routes = randn(tokens, spec.up.k), random_routes(tokens, num_experts, top_k)
     expected = twins.Experts(spec, held, torch.float32)(x.float(), *routes)
-    experts = layers.Experts(spec, held, num_experts, DTYPE)
+    experts = layers.Experts(spec, held, num_experts, DTYPE, WORKSPACE)
     got = experts(x, *routes)
     assert distance(got, expected) < LIMITS[DTYPE] * 1.5
     return experts, x, routes, got
@@ -79,13 +79,13 @@ def test_a_linear_layer_takes_every_format_at_ragged_widths(kind, tokens, dtype)
     biases = [None, randn(24, dtype=dtype)]
     x = randn(tokens, k + 8, dtype=dtype)[:, :k]
     expected = twins.Linear(weights, biases, torch.float32)(x.float())
-    assert distance(layers.Linear(weights, biases, dtype)(x), expected) < LIMITS[dtype]
+    assert distance(layers.Linear(weights, biases, dtype, WORKSPACE)(x), expected) < LIMITS[dtype]
 
 
 @pytest.mark.parametrize("kind", ["nvfp4", "int8-asymmetric"])
 def test_float32_is_not_rounded_on_the_way(kind, either_order):
     weight, x = random_weight(kind, 35, 96), randn(9, 96, dtype=torch.float32)
-    got = layers.Linear([weight], [None], torch.float32)(x)
+    got = layers.Linear([weight], [None], torch.float32, WORKSPACE)(x)
     assert distance(got, x.double() @ weight.dequantize().double().T) < LIMITS[torch.float32]
 
 
@@ -100,7 +100,9 @@ def test_every_fp4_code_and_scale_decodes_exactly(format):
         scales, group = scales[4:250], 32
     codes = (torch.arange(16, device=DEVICE) * 0x11 ^ 0x50).byte().repeat(len(scales), 1)
     weight = QuantWeight(format, codes, scales[:, None].repeat(1, 32 // group), group)
-    got = layers.Linear([weight], [None], dtype)(torch.eye(32, device=DEVICE, dtype=dtype))
+    got = layers.Linear([weight], [None], dtype, WORKSPACE)(
+        torch.eye(32, device=DEVICE, dtype=dtype)
+    )
     exact = weight.dequantize().T
     if format is Format.MXFP4:  # scaled to the largest, the smallest fall below float32's range
         got, exact = got[:, 128:], exact[:, 128:]
@@ -140,7 +142,7 @@ def test_a_matrix_of_a_few_rows_matches_its_twin(tokens, biased):
     weights = [random_weight("plain", n, 200) for n in (6, 5)]
     biases, x = [None, randn(5) if biased else None], randn(tokens, 300)[:, :200]
     expected = twins.Linear(weights, biases, torch.float32)(x.float())
-    assert distance(layers.Linear(weights, biases, DTYPE)(x), expected) < LIMITS[DTYPE]
+    assert distance(layers.Linear(weights, biases, DTYPE, WORKSPACE)(x), expected) < LIMITS[DTYPE]
 
 
 @pytest.mark.parametrize("kind", ["nvfp4", "plain"])
@@ -148,7 +150,7 @@ def test_a_matrix_of_a_few_rows_matches_its_twin(tokens, biased):
 def test_an_mlp_matches_its_twin(kind, tokens):
     spec, x = feed_forward(kind, biases=True), randn(tokens, 96)
     expected = twins.MLP(spec, torch.float32)(x.float())
-    assert distance(layers.MLP(spec, DTYPE)(x), expected) < LIMITS[DTYPE] * 1.5
+    assert distance(layers.MLP(spec, DTYPE, WORKSPACE)(x), expected) < LIMITS[DTYPE] * 1.5
 
 
 @pytest.mark.parametrize(
@@ -164,7 +166,7 @@ def test_uneven_tiles_cover_every_route(tile):
     weight, (ids, shares) = random_weight("nvfp4", 3, 200, 144), random_routes(tokens, 3, 2)
     x = randn(tokens * 2, 144)
     routes = Routes(ids, shares, None, *sort_routes(ids, torch.arange(3, device=DEVICE).int()))
-    got = multiply(x, pack([weight], [None], DTYPE), tile, None, routes, down=True)
+    got = multiply(x, pack([weight], [None], DTYPE), tile, WORKSPACE, None, routes, down=True)
     if isinstance(tile, Tile):
         got = sum_routes(got, ids, shares, None)
     products = torch.einsum(
@@ -198,7 +200,9 @@ def test_experts_past_two_gibibytes_of_weights(tokens):
         for name in ("gate", "up", "down")
     }
     x, (ids, shares) = randn(tokens, 4096), random_routes(tokens, 2, 2)
-    got = layers.Experts(replace(spec, **many), range(300), 300, DTYPE)(x, ids * 299, shares)
+    got = layers.Experts(replace(spec, **many), range(300), 300, DTYPE, WORKSPACE)(
+        x, ids * 299, shares
+    )
     expected = twins.Experts(spec, range(2), torch.float32)(x.float(), ids, shares)
     assert distance(got, expected) < LIMITS[DTYPE]
 
@@ -208,7 +212,7 @@ def test_experts_past_two_gibibytes_of_weights(tokens):
 def test_tall_tiles_are_right_over_many_turns(kind):
     """Long enough for a race between a product and the next decoding to show."""
     spec = feed_forward(kind, 5, hidden=1088, width=832, activation="clamped_swiglu", biases=True)
-    experts = layers.Experts(spec, range(5), 5, DTYPE)
+    experts = layers.Experts(spec, range(5), 5, DTYPE, WORKSPACE)
     for product in experts.products:
         product.forced_tile = Tile(128, 128, 64, extra_m=16, short_m=32, band=8)
     x, routes = randn(3001, 1088), random_routes(3001, 5, 3)

@@ -12,6 +12,7 @@ from nibble.kernels.moe.permute import Routes
 from nibble.kernels.specs import Activation
 from tests.kernels.offline import compile_launches
 from tests.kernels.weights import random_weight
+from tests.support import WORKSPACE
 
 CASES = [
     ("nvfp4", "by_token"),
@@ -35,7 +36,12 @@ def launches():
         weight = random_weight(kind, 8, 768, 4096, dtype=torch.bfloat16, device="meta")
         packed = pack([weight] * 2, [None] * 2, torch.bfloat16, gated=True)
         multiply(
-            empty(4, 4096, dtype=torch.bfloat16), packed, from_text(tile), Activation(), routes
+            empty(4, 4096, dtype=torch.bfloat16),
+            packed,
+            from_text(tile),
+            WORKSPACE,
+            Activation(),
+            routes,
         )
 
 

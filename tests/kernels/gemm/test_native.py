@@ -16,7 +16,7 @@ from nibble.kernels.reference.rounding import round_inputs
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
 from tests.kernels.weights import random_weight
-from tests.support import DEVICE, HALF_DTYPES, distance
+from tests.support import DEVICE, HALF_DTYPES, WORKSPACE, distance
 
 DTYPE = HALF_DTYPES[0]
 LIMITS = {torch.bfloat16: 0.004, torch.float16: 0.0005, torch.float32: 1e-5}
@@ -72,7 +72,7 @@ def random_routes(tokens, experts, top_k):
 
 def check_experts(spec, tokens, top_k, held, num_experts):
     inputs = randn(tokens, spec.up.k), *random_routes(tokens, num_experts, top_k)
-    experts = layers.Experts(spec, held, num_experts, DTYPE)
+    experts = layers.Experts(spec, held, num_experts, DTYPE, WORKSPACE)
     expected = twins.Experts(spec, held, DTYPE, round_activations=True)(*inputs)
     assert distance(experts(*inputs), expected) < TWO_PRODUCTS
     return experts, inputs
@@ -147,28 +147,32 @@ def test_a_linear_layer_takes_every_width_of_its_format(kind, k, tokens, dtype):
     weights = [w4a4(kind, n, k, input_scale=scale) for n in (125, 24)]
     biases, x = [None, randn(24)], randn(tokens, k + 8, dtype=dtype)[:, :k]
     expected = twins.Linear(weights, biases, torch.float32, round_activations=True)(x.float())
-    assert distance(layers.Linear(weights, biases, dtype)(x), expected) < LIMITS[dtype]
+    assert distance(layers.Linear(weights, biases, dtype, WORKSPACE)(x), expected) < LIMITS[dtype]
 
 
 def test_projections_keep_their_own_input_scales():
     weights = [w4a4("nvfp4", 24, 64, input_scale=input_scales()) for _ in range(2)]
     x = randn(3, 64)
     expected = twins.Linear(weights, [None] * 2, torch.float32, round_activations=True)(x.float())
-    assert distance(layers.Linear(weights, [None] * 2, DTYPE)(x), expected) < LIMITS[DTYPE]
+    assert (
+        distance(layers.Linear(weights, [None] * 2, DTYPE, WORKSPACE)(x), expected) < LIMITS[DTYPE]
+    )
 
 
 def test_zero_subnormal_and_negative_weight_scales_are_exact():
     scales = torch.arange(256, dtype=torch.uint8, device=DEVICE)
     scales = scales[scales & 127 != 127].view(torch.float8_e4m3fn)[:, None]
     weight = replace(w4a4("nvfp4", len(scales), 16), scales=scales, global_scale=None)
-    got = layers.Linear([weight], [None], torch.float32)(6 * torch.eye(16, device=DEVICE))
+    got = layers.Linear([weight], [None], torch.float32, WORKSPACE)(
+        6 * torch.eye(16, device=DEVICE)
+    )
     assert got.equal(6 * weight.dequantize().T)
 
 
 @pytest.mark.parametrize(("kind", "tokens"), [("nvfp4", 2), ("mxfp4", 9)])
 def test_a_long_sum_for_few_tokens_is_split_and_repeats_its_bits(kind, tokens):
     weight, x = w4a4(kind, 40, 2080, input_scale=input_scales()), randn(tokens, 2080)
-    linear = layers.Linear([weight], [None], DTYPE)
+    linear = layers.Linear([weight], [None], DTYPE, WORKSPACE)
     assert launchers.choose_tile(linear.launches[0].weight.form, tokens, 1, x.device).split_k > 1
     expected = twins.Linear([weight], [None], torch.float32, round_activations=True)(x.float())
     assert distance(linear(x), expected) < LIMITS[DTYPE]
@@ -197,7 +201,7 @@ def test_one_token_is_split_over_k_in_both_products_and_gets_zeros_from_absent_e
     spec = feed_forward("nvfp4", 2, hidden=1040, width=1040, activation="relu2", biases=True)
     experts, (x, ids, weights) = check_experts(spec, 1, 2, [0, 2], 3)
     assert launchers.choose_tile(experts.mlp.down.weight.form, 2, 2, x.device).split_k > 1
-    elsewhere = layers.Experts(spec, [3, 4], 5, DTYPE)
+    elsewhere = layers.Experts(spec, [3, 4], 5, DTYPE, WORKSPACE)
     assert not elsewhere(x, ids, weights).any()
 
 
@@ -206,7 +210,9 @@ def test_an_expert_that_every_token_picks_takes_several_tiles():
     x, ids = randn(40, 96), torch.full((40, 1), 3, dtype=torch.int32, device=DEVICE)
     inputs = x, ids, torch.rand(40, 1, device=DEVICE)
     expected = twins.Experts(spec, held, DTYPE, round_activations=True)(*inputs)
-    assert distance(layers.Experts(spec, held, 64, DTYPE)(*inputs), expected) < TWO_PRODUCTS
+    assert (
+        distance(layers.Experts(spec, held, 64, DTYPE, WORKSPACE)(*inputs), expected) < TWO_PRODUCTS
+    )
 
 
 @pytest.mark.parametrize("activation", ["clamped_swiglu", "relu2"])
@@ -235,7 +241,10 @@ def test_gate_and_up_may_differ_in_their_input_scales(tokens):
 def test_an_mlp_matches_its_twin_and_a_nan_stays_in_its_token(kind, tokens):
     spec, x = feed_forward(kind, biases=True), randn(tokens, 96)
     x[0, 5] = torch.nan
-    got, expected = layers.MLP(spec, DTYPE)(x), twins.MLP(spec, DTYPE, round_activations=True)(x)
+    got, expected = (
+        layers.MLP(spec, DTYPE, WORKSPACE)(x),
+        twins.MLP(spec, DTYPE, round_activations=True)(x),
+    )
     assert distance(got[1:], expected[1:]) < TWO_PRODUCTS
     assert not got[0].isfinite().any()
 
@@ -244,8 +253,8 @@ def test_an_mlp_matches_its_twin_and_a_nan_stays_in_its_token(kind, tokens):
 def test_the_weights_are_held_once_and_can_be_counted_without_memory(kind):
     spec = feed_forward(kind, 2, hidden=1024, width=256)
     weights = {name: getattr(spec, name).to("meta") for name in ("gate", "up", "down")}
-    counted = layers.Experts(replace(spec, **weights), range(2), 2, DTYPE).nbytes
-    assert counted == layers.Experts(spec, range(2), 2, DTYPE).nbytes
+    counted = layers.Experts(replace(spec, **weights), range(2), 2, DTYPE, WORKSPACE).nbytes
+    assert counted == layers.Experts(spec, range(2), 2, DTYPE, WORKSPACE).nbytes
     assert counted < 1.001 * sum(weight.nbytes for weight in weights.values())
 
 

@@ -11,6 +11,7 @@ from nibble.kernels.gemm.native import layers
 from nibble.kernels.specs import Activation, FeedForward
 from tests.kernels.offline import compile_launches
 from tests.kernels.weights import random_weight
+from tests.support import WORKSPACE
 
 pytestmark = pytest.mark.slow
 
@@ -36,14 +37,16 @@ def experts(kind, num_tokens, top_k, hidden, width, gated):
     activation = Activation("silu" if gated else "relu2")
     spec = FeedForward(gate if gated else None, up, w4a4(kind, 128, hidden, width), activation)
     routes = (empty(num_tokens, top_k, dtype=dtype) for dtype in (torch.int32, torch.float32))
-    layers.Experts(spec, range(128), 128, torch.bfloat16)(empty(num_tokens, hidden), *routes)
+    layers.Experts(spec, range(128), 128, torch.bfloat16, WORKSPACE)(
+        empty(num_tokens, hidden), *routes
+    )
 
 
 def launches(kind):
     """The tallest tile, rounding its outputs; and shorter ones, with a ragged K that is split."""
     experts(kind, 2048, 8, 2048, 768, gated=True)
     experts(kind, 1, 6, 2688, 1856, gated=False)
-    linear = layers.Linear([w4a4(kind, 2880, 2880)], [empty(2880)], torch.bfloat16)
+    linear = layers.Linear([w4a4(kind, 2880, 2880)], [empty(2880)], torch.bfloat16, WORKSPACE)
     for num_tokens in (8, 16, 64):
         linear(empty(num_tokens, 2880))
 

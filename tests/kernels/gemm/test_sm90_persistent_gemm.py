@@ -6,11 +6,10 @@ import torch
 from nibble.kernels.gemm.dequant import layers, sm90_persistent_gemm
 from nibble.kernels.gemm.dequant.tiles import HopperTile
 from nibble.kernels.reference import matmul as twins
-from nibble.kernels.runtime.workspace import arrival_counters
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
 from tests.kernels.weights import random_weight
-from tests.support import DEVICE, distance
+from tests.support import DEVICE, WORKSPACE, distance
 
 pytestmark = pytest.mark.gpu
 BF16, F16 = torch.bfloat16, torch.float16
@@ -41,7 +40,7 @@ def forced(layer, dtype, **options):
 def test_a_linear_layer_is_right_at_every_width_of_product(kind, dtype, height):
     for k, many in ((64, 33680), (1088, 800)):  # with so many rows, no tile is cut lower
         weights = [random_weight(kind, n, k, dtype=dtype) for n in (many, 40)]
-        linear = forced(layers.Linear(weights, [None] * 2, dtype), dtype, block_m=height)
+        linear = forced(layers.Linear(weights, [None] * 2, dtype, WORKSPACE), dtype, block_m=height)
         exact = torch.cat([weight.dequantize() for weight in weights]).T
         for tokens in (*range(1, 170, 8), 160, 9001):
             x = torch.randn(tokens, k + 8 + tokens % 3, device=DEVICE).to(dtype)[:, :k]
@@ -63,7 +62,10 @@ def test_experts_are_right_under_skewed_routing_and_a_rerun_gives_the_same_bits(
     biases = [torch.randn(len(held), n, device=DEVICE).to(BF16) for n in (width, width, hidden)]
     gate = None if activation == "relu2" else gate
     spec = FeedForward(gate, up, down, Activation(activation, 1.5), *biases * biased)
-    experts, twin = layers.Experts(spec, held, 90, BF16), twins.Experts(spec, held, torch.float32)
+    experts, twin = (
+        layers.Experts(spec, held, 90, BF16, WORKSPACE),
+        twins.Experts(spec, held, torch.float32),
+    )
     odds = torch.arange(90, 0, -1, device=DEVICE) ** -1.5
     for tokens, options in [
         (3, {}),
@@ -78,7 +80,7 @@ def test_experts_are_right_under_skewed_routing_and_a_rerun_gives_the_same_bits(
         for experts.down.can_pair in (False, True):
             assert experts(x, ids, shares).equal(got)
     assert not experts(x[:5], torch.full_like(ids[:5], 3), shares[:5]).any()  # held elsewhere
-    assert not arrival_counters(x.device).any()
+    assert not WORKSPACE.counters.any()
 
 
 @pytest.mark.parametrize(
@@ -90,7 +92,9 @@ def test_a_pair_gives_the_bits_of_two_launches_on_every_replay(num_experts, top_
     weights = [random_weight("int4", num_experts, *shape, dtype=BF16) for shape in shapes]
     spec, held = FeedForward(*weights, Activation()), range(num_experts)
     experts = forced(
-        layers.Experts(spec, held, num_experts, BF16), BF16, block_m=sm90_persistent_gemm.LOW
+        layers.Experts(spec, held, num_experts, BF16, WORKSPACE),
+        BF16,
+        block_m=sm90_persistent_gemm.LOW,
     )
     assert experts.down.can_pair
     most = min(sm90_persistent_gemm.MAX_UNSORTED // top_k, sm90_persistent_gemm.LOW)
@@ -112,7 +116,7 @@ def test_a_pair_gives_the_bits_of_two_launches_on_every_replay(num_experts, top_
         for x, _, _ in batches:  # or an output of `up` that is read too early would still be right
             x.normal_()
         graph.replay()
-        assert not arrival_counters(x.device).any()
+        assert not WORKSPACE.counters.any()
         assert all(experts(*batch).equal(got) for batch, got in zip(batches, outputs, strict=True))
     x, ids, shares = (part[:4] for part in batches[2])
     expected = twins.Experts(spec, held, torch.float32)(x.float(), ids, shares)
@@ -126,7 +130,7 @@ def test_every_int4_code_is_rounded_once_at_any_scale(largest, tokens):
     scales = (mantissas * 2.0**largest).to(BF16)[:, None]
     codes = (torch.arange(32, device=DEVICE) % 16 * 0x11 ^ 0x50).byte().repeat(512, 1)
     weight = QuantWeight(Format.INT4, codes, scales, 64)
-    linear = forced(layers.Linear([weight], [None], BF16), BF16, block_m=tokens)
+    linear = forced(layers.Linear([weight], [None], BF16, WORKSPACE), BF16, block_m=tokens)
     got = linear(torch.eye(64, device=DEVICE, dtype=BF16))
     assert got.equal(weight.dequantize().T.to(BF16))
 
@@ -141,7 +145,9 @@ def test_down_may_be_cut_along_k_and_adds_its_bias_once(kind, dtype, split_k, he
     weights = [random_weight(kind, len(held), *shape, dtype=dtype) for shape in shapes]
     biases = [torch.randn(len(held), n, device=DEVICE).to(dtype) for n, _ in shapes]
     spec = FeedForward(*weights, Activation("clamped_swiglu", 1.5), *biases)
-    experts = forced(layers.Experts(spec, held, 5, dtype), dtype, block_m=height, split_k=split_k)
+    experts = forced(
+        layers.Experts(spec, held, 5, dtype, WORKSPACE), dtype, block_m=height, split_k=split_k
+    )
     for tokens in (3, 50, 900):
         x = torch.randn(tokens, hidden, device=DEVICE).to(dtype)
         shares, ids = torch.rand(tokens, 5, device=DEVICE).topk(2)
@@ -156,7 +162,7 @@ def test_every_nvfp4_code_and_scale_decodes_exactly():
     scales = torch.where(scales & 127 == 127, 0, scales).view(torch.float8_e4m3fn)
     codes = (torch.arange(32, device=DEVICE) % 16 * 0x11 ^ 0x50).byte().repeat(256, 1)
     weight = QuantWeight(Format.NVFP4, codes, scales[:, None].repeat(1, 4), 16)
-    linear = forced(layers.Linear([weight], [None], BF16), BF16)
+    linear = forced(layers.Linear([weight], [None], BF16, WORKSPACE), BF16)
     assert linear(torch.eye(64, device=DEVICE, dtype=BF16)).float().equal(weight.dequantize().T)
 
 
@@ -166,7 +172,9 @@ def test_the_last_expert_past_two_gibibytes_of_weights():
         weight.map(lambda t: torch.cat([t[:1].expand(299, *t.shape[1:]), t[1:]]))
         for weight in (two.gate, two.up, two.down)
     ]
-    experts = forced(layers.Experts(FeedForward(*many, Activation()), range(300), 300, BF16), BF16)
+    experts = forced(
+        layers.Experts(FeedForward(*many, Activation()), range(300), 300, BF16, WORKSPACE), BF16
+    )
     x, shares = torch.randn(40, 4096, device=DEVICE).to(BF16), torch.rand(40, 2, device=DEVICE)
     ids = shares.topk(2).indices.int()
     expected = twins.Experts(two, range(2), torch.float32)(x.float(), ids, shares)

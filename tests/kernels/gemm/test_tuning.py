@@ -12,7 +12,7 @@ from nibble.kernels.gemm.dequant.layers import Experts, Product
 from nibble.kernels.gemm.dequant.tiles import HopperTile, Tile, TokenTile, from_text, to_text
 from nibble.kernels.specs import FeedForward
 from tests.kernels.weights import random_weight
-from tests.support import DEVICE, HALF_DTYPES
+from tests.support import DEVICE, HALF_DTYPES, WORKSPACE
 
 DTYPE = HALF_DTYPES[0]
 
@@ -25,7 +25,7 @@ class NoPool:
 
 
 def small_product():
-    return Product([random_weight("nvfp4", 32, 64)], [None], DTYPE)
+    return Product([random_weight("nvfp4", 32, 64)], [None], DTYPE, WORKSPACE)
 
 
 def test_every_candidate_survives_being_written_down():
@@ -46,7 +46,7 @@ def test_the_shipped_tiles_are_readable():
 
 def test_the_tuner_keeps_the_fastest_tile_of_each_product_and_never_a_wrong_one(monkeypatch):
     gate, up, down = (random_weight("nvfp4", 3, 32, 32) for _ in range(3))
-    layer = Experts(FeedForward(gate, up, down), range(3), 3, DTYPE)
+    layer = Experts(FeedForward(gate, up, down), range(3), 3, DTYPE, WORKSPACE)
     good, better, wrong = Tile(stages=2), Tile(stages=3), Tile(stages=5)
     costs = [{good: 1, better: 2, wrong: 0}, {good: 2, better: 1, wrong: 0}]
     call = Product.__call__
@@ -68,7 +68,7 @@ def test_the_tuner_keeps_the_fastest_tile_of_each_product_and_never_a_wrong_one(
 def test_a_pair_races_the_best_separate_launches(pair_us, paired, monkeypatch):
     """Half a pair is slow, so changing one tile at a time would never leave the first two."""
     weights = (random_weight("nvfp4", 3, 64, 64) for _ in range(3))
-    layer, turns = Experts(FeedForward(*weights), range(3), 3, DTYPE), HopperTile()
+    layer, turns = Experts(FeedForward(*weights), range(3), 3, DTYPE, WORKSPACE), HopperTile()
     costs = {(turns, turns): pair_us, (Tile(), Tile()): 2}
     offered = [Tile(), turns] if paired else [turns, Tile()]
     monkeypatch.setattr(tuning, "_tiles", lambda *problem: offered)
@@ -98,7 +98,7 @@ def tiles_of_experts(experts, top_k, hidden, width, down="int4"):
         random_weight(kind, experts, n, k, dtype=torch.bfloat16, device="meta")
         for kind, n, k in shapes
     )
-    layer = Experts(FeedForward(*weights), range(experts), experts, torch.bfloat16)
+    layer = Experts(FeedForward(*weights), range(experts), experts, torch.bfloat16, WORKSPACE)
     problems, choose = (
         [p.problem(top_k) for p in layer.products],
         heuristics.choose_tile.__wrapped__,
@@ -170,7 +170,7 @@ def test_tuning_experts_times_their_pairs_too():
     if not sm90_persistent_gemm.takes(small_product().weight.form, 8, DEVICE, torch.bfloat16):
         pytest.skip("needs Hopper and NVRTC")
     weights = (random_weight("nvfp4", 8, 256, 256) for _ in range(3))
-    layer = Experts(FeedForward(*weights), range(8), 8, torch.bfloat16)
+    layer = Experts(FeedForward(*weights), range(8), 8, torch.bfloat16, WORKSPACE)
     with tuning.tuner() as tuner:
         few, many = tuner.tune(tuning.Job(layer, torch.bfloat16, 2, [16, 8192]))
     for timing in (few, many):

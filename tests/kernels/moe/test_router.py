@@ -1,11 +1,12 @@
+from functools import partial
+
 import pytest
 import torch
 
 from nibble.kernels.moe import router as routing
 from nibble.kernels.reference import routing as twin
-from nibble.kernels.runtime.workspace import arrival_counters
 from nibble.kernels.specs import Router
-from tests.support import DEVICE, HALF_DTYPES, distance
+from tests.support import DEVICE, HALF_DTYPES, WORKSPACE, distance
 
 HALF = HALF_DTYPES[0]
 # experts, hidden, activation dtype, weight dtype, options
@@ -45,12 +46,12 @@ def make(experts, hidden, dtype, weight_dtype, options, tokens):
 
 
 def assert_matches_twin(x, router):
-    ids, weights = routing.route(x, router)
+    ids, weights = routing.route(x, router, WORKSPACE)
     expected_ids, expected_weights = twin.route(x, router)
     assert (ids.dtype, weights.dtype) == (torch.int32, torch.float32)
     assert torch.equal(ids, expected_ids)
     assert distance(weights, expected_weights) < 1e-5
-    assert not arrival_counters(x.device).any()
+    assert not WORKSPACE.counters.any()
 
 
 @pytest.mark.parametrize("tokens", [2, routing.FEW_TOKENS + 1])
@@ -90,7 +91,9 @@ def test_shared_experts_follow_the_picks_with_their_own_weight():
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("tokens", [3, routing.FEW_TOKENS + 1])
 @pytest.mark.parametrize("name", ["unnormalized", "deepseek"])
-@pytest.mark.parametrize("route", [routing.route, twin.route], ids=["triton", "twin"])
+@pytest.mark.parametrize(
+    "route", [partial(routing.route, workspace=WORKSPACE), twin.route], ids=["triton", "twin"]
+)
 def test_ids_are_distinct_and_in_range_whatever_the_input(route, name, tokens):
     x, router = make(*ROUTERS[name], tokens)
     x[0], x[1, 0], x[2] = torch.nan, torch.inf, 0

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
+from nibble.kernels.runtime.launch import launch_kernel
 from nibble.kernels.runtime.precompile import compiling_only
 
 
@@ -32,8 +33,9 @@ triton.knobs.compilation.listener = lambda **_: compilers.append(threading.curre
 run, out = triton.JITFunction.run, torch.zeros(64)
 with compiling_only():
     for size in (16, 32, 16, 3):  # the last does not compile
-        fill[(1,)](out, SIZE=size)
-assert triton.JITFunction.run is run and not out.any()
+        launch_kernel(fill, (1,), out, SIZE=size)
+    assert triton.JITFunction.run is run
+assert not out.any()
 assert launchers == ["fill", "fill"]
 for size in (16, 32):
     fill.warmup(out, SIZE=size, grid=(1,))

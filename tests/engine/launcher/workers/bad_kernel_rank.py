@@ -11,7 +11,7 @@ def start(config, control, launch):
     from nibble.kernels.gemm.dequant import layers
     from nibble.kernels.reference import matmul
 
-    def experts(spec, held, num_experts, dtype):
+    def experts(spec, held, num_experts, dtype, workspace):
         swapped = replace(spec, gate=spec.up, up=spec.gate)
         return matmul.Experts(swapped if control.rank == 1 else spec, held, dtype)
 
