@@ -19,7 +19,7 @@ from typing import Any
 
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import EngineError, NibbleError, RequestError
-from nibble.engine.frontend.input_processor import Prepared, Preparer
+from nibble.engine.frontend.input_processor import InputProcessor, Prepared
 from nibble.engine.frontend.output_processor import Choice, Generation, OnDelta
 from nibble.engine.frontend.text.model_files import load_text
 from nibble.engine.frontend.text.tokenizer import vocabulary_of
@@ -67,7 +67,7 @@ class Client:
         self.load = SchedulerStats()
         self.failure: EngineError | None = None
         self.on_step: Callable[[], object] | None = None
-        self._preparer = Preparer(config, self.ready, text.tokenizer, text.eos_token_ids)
+        self._processor = InputProcessor(config, self.ready, text.tokenizer, text.eos_token_ids)
         self._ids = itertools.count()
         self._choices: dict[int, Choice] = {}  # the open ones, by request id
         self._lock = threading.Lock()  # no choice is added once the open ones have been failed
@@ -82,11 +82,11 @@ class Client:
         return len(self._choices)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self._preparer.need_tokenizer().encode(text, add_special_tokens)
+        return self._processor.need_tokenizer().encode(text, add_special_tokens)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        checked = self._preparer.check_ids("tokens", token_ids)
-        return self._preparer.need_tokenizer().decode(checked, skip_special_tokens)
+        checked = self._processor.check_ids("tokens", token_ids)
+        return self._processor.need_tokenizer().decode(checked, skip_special_tokens)
 
     def render_chat(
         self,
@@ -134,7 +134,7 @@ class Client:
         priority: int = 0,
     ) -> Prepared:
         """Tokenize and check a request; nothing runs yet. Raises RequestError."""
-        prepared = self._preparer.prepare(
+        prepared = self._processor.prepare(
             prompt, params, add_special_tokens, grammar, keep_token_ids, cache_salt, priority
         )
         if prepared.choices[0].grammar:
@@ -194,7 +194,7 @@ class Client:
         """The engine has no tokenizer, and grammars need to know how tokens are spelt."""
         with self._vocabulary_lock:
             if not self._vocabulary_shared:
-                tokenizer = self._preparer.need_tokenizer("structured_outputs")
+                tokenizer = self._processor.need_tokenizer("structured_outputs")
                 self._send(vocabulary_of(tokenizer, self.ready.vocab_size))
                 self._vocabulary_shared = True
 

@@ -24,12 +24,12 @@ class Prepared:
     params: SamplingParams
     choices: list[Sampling]
     eos_token_ids: frozenset[int]  # empty with ignore_eos
-    hidden_ids: frozenset[int]  # left out of the text
+    skipped_ids: frozenset[int]  # left out of the text
     cache_salt: str | None
     priority: int
 
 
-class Preparer:
+class InputProcessor:
     def __init__(
         self,
         config: EngineConfig,
@@ -74,7 +74,7 @@ class Preparer:
             params=params,
             choices=[first, *(_sibling(first, index) for index in range(1, params.n))],
             eos_token_ids=eos,
-            hidden_ids=hidden,
+            skipped_ids=hidden,
             cache_salt=None if cache_salt is None else unicode("cache_salt", cache_salt),
             priority=integer("priority", priority, -(2**63)),
         )

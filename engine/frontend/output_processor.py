@@ -57,7 +57,7 @@ class Choice:
         self._tokenizer = tokenizer if params.detokenize else None
         self._decoder = None
         if self._tokenizer:
-            self._decoder = self._tokenizer.stream(prepared.prompt_token_ids, prepared.hidden_ids)
+            self._decoder = self._tokenizer.stream(prepared.prompt_token_ids, prepared.skipped_ids)
         self._stops = None
         if params.stop:
             self._stops = StopStrings(params.stop, params.include_stop_str_in_output)

@@ -3,18 +3,18 @@
 import contextlib
 import json
 
-from nibble.server.parsers.events import Reply
-from nibble.server.parsers.formats import Tags
-from nibble.server.parsers.plan import Plan
+from nibble.server.parsers.events import EventBuffer
+from nibble.server.parsers.formats import ArgumentTags
 from nibble.server.parsers.scanner import Reading, Scanner, Sink
+from nibble.server.parsers.spec import ReplySpec
 from nibble.server.parsers.tools import Tool, typed
 
 _ARGUMENTS = ("arguments", "parameters")
 
 
 class CallReader:
-    def __init__(self, plan: Plan, scanner: Scanner, reply: Reply) -> None:
-        self._plan, self._format = plan, plan.calling
+    def __init__(self, spec: ReplySpec, scanner: Scanner, reply: EventBuffer) -> None:
+        self._spec, self._format = spec, spec.calling
         self._text, self._reply = scanner, reply
         ends = (self._format.end_call, self._format.close.removeprefix("]"), self._format.marker)
         self._stops = tuple(end.split()[0] for end in ends if end.strip() not in ("", "}"))
@@ -62,7 +62,7 @@ class CallReader:
                 value = yield from self._value()
                 if key == "name" and not name:
                     name = _string(value)
-                    if not name or not (announced or name in self._plan.tools):
+                    if not name or not (announced or name in self._spec.tools):
                         return False
                     self._reply.call(name)
                 elif key in _ARGUMENTS and not (early or sent):
@@ -103,14 +103,14 @@ class CallReader:
         self._reply.call(name)
         text.recall()
         if form.tags and not in_json:
-            yield from self._tagged(form.tags, self._plan.tools.get(name) or Tool(name, {}, False))
+            yield from self._tagged(form.tags, self._spec.tools.get(name) or Tool(name, {}, False))
         else:
             yield from self._arguments()
         yield from text.expect(form.end_call)
         return True
 
-    def _tagged(self, tags: Tags, tool: Tool) -> Reading[None]:
-        """Tags as JSON. What was cut off stays open, so that it cannot pass for a whole call."""
+    def _tagged(self, tags: ArgumentTags, tool: Tool) -> Reading[None]:
+        """ArgumentTags as JSON. What was cut off stays open, so that it cannot pass for a whole call."""
         text, write, separator = self._text, self._reply.arguments, ""
         write("{")
         while (yield from text.expect(tags.key)):
@@ -127,7 +127,7 @@ class CallReader:
         if (yield from text.peek(*self._stops)):
             write("}")
 
-    def _tag_value(self, tags: Tags, kinds: set[str]) -> Reading[bool]:
+    def _tag_value(self, tags: ArgumentTags, kinds: set[str]) -> Reading[bool]:
         write = self._reply.arguments
         if kinds == {"string"}:  # these can be whole files, so they stream
             write('"')
@@ -139,10 +139,10 @@ class CallReader:
             write(typed("".join(parts), kinds))
         return ended
 
-    def _until_end(self, tags: Tags, sink: Sink) -> Reading[bool]:
+    def _until_end(self, tags: ArgumentTags, sink: Sink) -> Reading[bool]:
         ends = (tags.end.rstrip(), tags.end.strip())
         forgotten: tuple[str, ...] = ()
-        if not self._plan.constrained:  # models do forget the closing tag
+        if not self._spec.constrained:  # models do forget the closing tag
             forgotten = ("\n" + tags.key, "\n" + self._format.end_call + self._format.close)
         marker = yield from self._text.until((*ends, *forgotten), sink)
         if marker in forgotten:

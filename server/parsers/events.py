@@ -32,7 +32,7 @@ class Arguments:
 Event = Content | Reasoning | ToolCall | Arguments
 
 
-class Reply:
+class EventBuffer:
     """Collects events, leaving out the blank space that only sets the parts of a reply apart."""
 
     def __init__(self, call_id: Callable[[str, int], str], calls: bool, one_call: bool) -> None:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ReasoningFormat:
     """open REASONING close, and then: answer CONTENT end_answer"""
 
     names: tuple[str, ...]  # vLLM's, for --reasoning-parser
-    signs: tuple[str, ...]  # a chat template that holds all of these uses this format
+    template_hints: tuple[str, ...]  # a chat template that holds all of these uses this format
     open: str
     close: str
     answer: str = ""
@@ -20,7 +20,7 @@ class Thinking:
 
 
 @dataclass(frozen=True)
-class Tags:
+class ArgumentTags:
     """One argument as: key KEY value VALUE end. Strings are bare, and other values are JSON."""
 
     key: str
@@ -29,18 +29,18 @@ class Tags:
 
 
 @dataclass(frozen=True)
-class Calling:
+class ToolCallFormat:
     """open CALL (between CALL)... close, where a CALL is: call NAME named ARGUMENTS end_call"""
 
     names: tuple[str, ...]  # vLLM's, for --tool-call-parser
-    signs: tuple[str, ...]
+    template_hints: tuple[str, ...]
     open: str
     close: str = ""
     call: str = '{"name": "'
     named: str = '", "arguments": '
     end_call: str = "}"
     between: str | None = ", "  # None if a turn has one call at most
-    tags: Tags | None = None  # None if the arguments are a JSON object
+    tags: ArgumentTags | None = None  # None if the arguments are a JSON object
     aliases: tuple[str, ...] = ()  # what the model writes in place of the marker
     bare: bool = False  # the model may leave the marker out, when calls are its whole answer
     ids: str = "random"  # or short: nine characters; or counted: functions.NAME:N, in the text too
@@ -65,42 +65,42 @@ def _deepseek(words: str) -> str:
     return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"  # with wide bars and low blocks
 
 
-CHANNELS = Thinking(
+HARMONY_REASONING = ReasoningFormat(
     names=("openai_gptoss", "gpt_oss"),
-    signs=("<|channel|>", "<|message|>"),
+    template_hints=("<|channel|>", "<|message|>"),
     open="<|channel|>analysis<|message|>",
     close="<|end|><|start|>assistant",
     answer="<|channel|>final<|message|>",
 )
 _THINK_NAMES = "qwen3 deepseek_r1 deepseek_v3 kimi_k2 glm45 minimax_m2 minimax_m2_append_think"
 _THINK_NAMES += " nemotron_v3 nano_v3 super_v3"
-THINK = Thinking(tuple(_THINK_NAMES.split()), ("</think>",), "<think>", "</think>")
+THINK = ReasoningFormat(tuple(_THINK_NAMES.split()), ("</think>",), "<think>", "</think>")
 
 # In both lists the first match wins.
-THINKING = (
-    CHANNELS,
-    Thinking(("glm45",), ("</think>", "<arg_key>"), "\n<think>", "</think>"),
-    Thinking(
+REASONING_FORMATS = (
+    HARMONY_REASONING,
+    ReasoningFormat(("glm45",), ("</think>", "<arg_key>"), "\n<think>", "</think>"),
+    ReasoningFormat(
         names=("granite",),
-        signs=("</think>", "<response></response>"),
+        template_hints=("</think>", "<response></response>"),
         open="<think>",
         close="</think>",
         answer="<response>",
         end_answer="</response>",
     ),
-    Thinking(
+    ReasoningFormat(
         names=("granite",),
-        signs=("Here is my thought process:",),
+        template_hints=("Here is my thought process:",),
         open="Here is my thought process:",
         close="Here is my response:",
     ),
-    Thinking(("mistral",), ("[/THINK]",), "[THINK]", "[/THINK]"),
+    ReasoningFormat(("mistral",), ("[/THINK]",), "[THINK]", "[/THINK]"),
     THINK,
 )
 
-HARMONY = Calling(
+HARMONY = ToolCallFormat(
     names=("openai",),
-    signs=CHANNELS.signs,
+    template_hints=HARMONY_REASONING.template_hints,
     open="",
     call="<|channel|>commentary to=functions.",
     named=" <|constrain|>json<|message|>",
@@ -109,11 +109,11 @@ HARMONY = Calling(
     model_types=("gpt_oss",),
 )
 # What a model with no format of its own is made to write.
-PLAIN = Calling((), (), open="[", close="]")
+PLAIN = ToolCallFormat((), (), open="[", close="]")
 
-_DEEPSEEK_V31 = Calling(
+_DEEPSEEK_V31 = ToolCallFormat(
     names=("deepseek_v31",),
-    signs=(_deepseek("tool sep"),),
+    template_hints=(_deepseek("tool sep"),),
     open=_deepseek("tool calls begin"),
     close=_deepseek("tool calls end"),
     call=_deepseek("tool call begin"),
@@ -121,13 +121,13 @@ _DEEPSEEK_V31 = Calling(
     end_call=_deepseek("tool call end"),
     between="",
 )
-_MISTRAL = Calling(("mistral",), ("[TOOL_CALLS]",), "[TOOL_CALLS][", "]", ids="short")
+_MISTRAL = ToolCallFormat(("mistral",), ("[TOOL_CALLS]",), "[TOOL_CALLS][", "]", ids="short")
 
-CALLING = (
+TOOL_CALL_FORMATS = (
     HARMONY,
-    Calling(
+    ToolCallFormat(
         names=("kimi_k2",),
-        signs=("<|tool_calls_section_begin|>",),
+        template_hints=("<|tool_calls_section_begin|>",),
         open="<|tool_calls_section_begin|>",
         close="<|tool_calls_section_end|>",
         call="<|tool_call_begin|>",
@@ -140,7 +140,7 @@ CALLING = (
     replace(
         _DEEPSEEK_V31,
         names=("deepseek_v3",),
-        signs=(_deepseek("tool sep"), "```json"),
+        template_hints=(_deepseek("tool sep"), "```json"),
         call=_deepseek("tool call begin") + "function" + _deepseek("tool sep"),
         named="\n```json\n",
         end_call="\n```" + _deepseek("tool call end"),
@@ -148,57 +148,57 @@ CALLING = (
         model_types=("deepseek_v3",),
     ),
     _DEEPSEEK_V31,
-    Calling(
+    ToolCallFormat(
         names=("minimax_m2",),
-        signs=("<minimax:tool_call>",),
+        template_hints=("<minimax:tool_call>",),
         open="<minimax:tool_call>\n",
         close="</minimax:tool_call>",
         call='<invoke name="',
         named='">\n',
         end_call="</invoke>\n",
         between="",
-        tags=Tags('<parameter name="', '">', "</parameter>\n"),
+        tags=ArgumentTags('<parameter name="', '">', "</parameter>\n"),
         model_types=("minimax_m2",),
     ),
-    Calling(
+    ToolCallFormat(
         names=("glm47",),
-        signs=("<tool_call>{function-name}<arg_key>",),
+        template_hints=("<tool_call>{function-name}<arg_key>",),
         open="<tool_call>",
         close="</tool_call>",
         call="",
         named="",
         end_call="",
         between="</tool_call><tool_call>",
-        tags=Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
+        tags=ArgumentTags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
     ),
-    Calling(
+    ToolCallFormat(
         names=("glm45",),
-        signs=("<arg_key>",),
+        template_hints=("<arg_key>",),
         open="<tool_call>",
         close="</tool_call>",
         call="",
         named="\n",
         end_call="",
         between="</tool_call>\n<tool_call>",
-        tags=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+        tags=ArgumentTags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
         model_types=("glm4_moe",),
     ),
-    Calling(
+    ToolCallFormat(
         names=("qwen3_coder", "qwen3_xml"),
-        signs=("<function=", "<parameter="),
+        template_hints=("<function=", "<parameter="),
         open="<tool_call>\n",
         close="</tool_call>",
         call="<function=",
         named=">\n",
         end_call="</function>\n",
         between="</tool_call>\n<tool_call>\n",
-        tags=Tags("<parameter=", ">\n", "\n</parameter>\n"),
+        tags=ArgumentTags("<parameter=", ">\n", "\n</parameter>\n"),
         model_types=("nemotron_h", "qwen3_5_moe", "qwen3_5_moe_text"),
     ),
-    Calling(("nemotron_json",), ("<TOOLCALL>",), "<TOOLCALL>[", "]</TOOLCALL>"),
+    ToolCallFormat(("nemotron_json",), ("<TOOLCALL>",), "<TOOLCALL>[", "]</TOOLCALL>"),
     replace(
         _MISTRAL,
-        signs=("[TOOL_CALLS]", "[ARGS]"),
+        template_hints=("[TOOL_CALLS]", "[ARGS]"),
         open="[TOOL_CALLS]",
         close="",
         call="",
@@ -207,26 +207,26 @@ CALLING = (
         between="[TOOL_CALLS]",
     ),
     replace(_MISTRAL, model_types=("mixtral", "mistral")),
-    Calling(
+    ToolCallFormat(
         names=("granite",),
-        signs=("<|tool_call|>",),
+        template_hints=("<|tool_call|>",),
         open="<|tool_call|>[",
         close="]",
         aliases=("<tool_call>", "<function_call>"),  # Granite 3.1 prefers these to its own token
         bare=True,
         model_types=("granitemoe",),
     ),
-    Calling(
+    ToolCallFormat(
         names=("hermes", "granite4"),
-        signs=("<tool_call>",),
+        template_hints=("<tool_call>",),
         open="<tool_call>\n",
         close="\n</tool_call>",
         between="\n</tool_call>\n<tool_call>\n",
         model_types=("qwen3", "qwen3_moe", "qwen3_next", "qwen2_moe"),
     ),
-    Calling(
+    ToolCallFormat(
         names=("llama3_json",),
-        signs=("<|start_header_id|>", '"parameters"'),
+        template_hints=("<|start_header_id|>", '"parameters"'),
         open="<|python_tag|>",
         named='", "parameters": ',
         between=None,

@@ -1,4 +1,4 @@
-"""A plan as a Lark grammar, in which calls keep the model's own format."""
+"""A spec as a Lark grammar, in which calls keep the model's own format."""
 
 import json
 import re
@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from nibble.engine.grammar.compile import checked, json_rule, literal, structured_rule
 from nibble.engine.ipc.protocol import Grammar
-from nibble.server.parsers.formats import CHANNELS, Tags
-from nibble.server.parsers.plan import Plan
+from nibble.server.parsers.formats import HARMONY_REASONING, ArgumentTags
+from nibble.server.parsers.spec import ReplySpec
 from nibble.server.parsers.tools import Json, Tool
 
 _TERMINALS = "TEXT: /(?s:.*)/\nGAP: /\\n{1,2}/\nNUMBER: /[0-9]{1,6}/\n"
@@ -17,56 +17,58 @@ _DEFINITIONS = ("$defs", "definitions")
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS, *_NOTES}
 
 
-def reply_grammar(plan: Plan, marker_ids: Mapping[str, int]) -> Grammar:
+def reply_grammar(spec: ReplySpec, marker_ids: Mapping[str, int]) -> Grammar:
     """`marker_ids`: the tokens among the delimiters, which a grammar can name only by id."""
-    return _Writer(plan, marker_ids).grammar()
+    return _Writer(spec, marker_ids).grammar()
 
 
 class _Writer:
-    def __init__(self, plan: Plan, marker_ids: Mapping[str, int]) -> None:
-        self._plan = plan
+    def __init__(self, spec: ReplySpec, marker_ids: Mapping[str, int]) -> None:
+        self._spec = spec
         self._ids = marker_ids
         tokens = sorted(marker_ids, key=len, reverse=True)
         self._token = re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
         self._rules: list[str] = []
 
     def grammar(self) -> Grammar:
-        plan, thinking = self._plan, self._plan.thinking
+        spec, thinking = self._spec, self._spec.thinking
         start, after = self._rule(self._answer()), []
-        gap = "" if thinking is CHANNELS else "GAP?"
-        if thinking and plan.starts == "inside" and thinking.close in self._ids:
+        gap = "" if thinking is HARMONY_REASONING else "GAP?"
+        if thinking and spec.starts == "inside" and thinking.close in self._ids:
             start, after = f"{gap} {start}", [self._ids[thinking.close]]  # no masks until then
-        elif thinking and plan.starts == "inside":
+        elif thinking and spec.starts == "inside":
             start = f"{self._until(thinking.close)} {gap} {start}"
-        elif thinking and plan.starts == "before":
+        elif thinking and spec.starts == "before":
             start = f"({self._exact(thinking.open)} {self._until(thinking.close)} {gap})? {start}"
         elif thinking:
             start = f"{gap} {start}"
         lark = "\n".join([f"start: {start}", *self._rules, _TERMINALS])
-        blamed = ["tools"] * bool(plan.tools) + ["structured_outputs"] * bool(plan.structured)
+        blamed = ["tools"] * bool(spec.tools) + ["structured_outputs"] * bool(spec.structured)
         return replace(checked(lark, " or ".join(blamed)), after_token_ids=after)
 
     def _answer(self) -> str:
-        plan, form = self._plan, self._plan.calling
-        opening = self._exact(CHANNELS.answer) if plan.thinking is CHANNELS else ""
-        content = self._rule(structured_rule(plan.structured)) if plan.structured else "TEXT"
-        if not plan.tools:
+        spec, form = self._spec, self._spec.calling
+        opening = (
+            self._exact(HARMONY_REASONING.answer) if spec.thinking is HARMONY_REASONING else ""
+        )
+        content = self._rule(structured_rule(spec.structured)) if spec.structured else "TEXT"
+        if not spec.tools:
             return f"{opening} {content}"
-        call = self._rule(" | ".join(map(self._call, plan.tools.values())))
+        call = self._rule(" | ".join(map(self._call, spec.tools.values())))
         calls = call
-        if form.between is not None and not plan.one_call:
+        if form.between is not None and not spec.one_call:
             calls += f" ({self._exact(form.between)} {call})*"
         calls += f" {self._exact(form.close)}"
-        if plan.must_call:
+        if spec.must_call:
             return f"{self._exact(form.open)} {calls}"
-        if plan.structured or not form.marker:
+        if spec.structured or not form.marker:
             return f"{opening} {content} | {self._exact(form.open)} {calls}"
         rest = self._exact(form.open.removeprefix(form.marker))
         announced = " | ".join(map(self._until, (form.marker, *form.aliases)))
         return f"TEXT | ({announced}) {rest} {calls}"
 
     def _call(self, tool: Tool) -> str:
-        form = self._plan.calling
+        form = self._spec.calling
         head = self._exact(form.call + tool.name + form.named)
         if form.ids == "counted":
             head = self._exact(f"{form.call}functions.{tool.name}:")
@@ -79,7 +81,7 @@ class _Writer:
             arguments = self._json(schema, tool)
         return f"{head} {arguments} {self._exact(form.end_call)}"
 
-    def _tagged(self, tags: Tags, tool: Tool, schema: Json) -> str | None:
+    def _tagged(self, tags: ArgumentTags, tool: Tool, schema: Json) -> str | None:
         """None if tags cannot hold to this schema; JSON then stands in their place."""
         properties, required = schema.get("properties", {}), schema.get("required", [])
         if (
@@ -100,7 +102,7 @@ class _Writer:
             rules.append(rule if key in required else f"{rule}?")
         return " ".join(rules)
 
-    def _tag_value(self, tags: Tags, tool: Tool, key: str) -> str | None:
+    def _tag_value(self, tags: ArgumentTags, tool: Tool, key: str) -> str | None:
         schema, kinds = tool.schema["properties"][key], tool.kinds(key)
         if kinds and "string" not in kinds:
             shared = {name: tool.schema[name] for name in _DEFINITIONS if name in tool.schema}

@@ -4,10 +4,10 @@ import re
 import secrets
 
 from nibble.server.parsers.calls import CallReader
-from nibble.server.parsers.events import Event, Reply
-from nibble.server.parsers.formats import HARMONY, Thinking
-from nibble.server.parsers.plan import Plan
+from nibble.server.parsers.events import Event, EventBuffer
+from nibble.server.parsers.formats import HARMONY, ReasoningFormat
 from nibble.server.parsers.scanner import Reading, Scanner, Sink
+from nibble.server.parsers.spec import ReplySpec
 
 # gpt-oss writes messages as: <|start|>assistant<|channel|>CHANNEL to=TOOL<|message|>BODY<|end|>
 _HEADER = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
@@ -19,12 +19,12 @@ _HEADER_WORDS = re.compile(r"<\|\w+\|>|to=[^\s<]*|\b(assistant|analysis|commenta
 class Parser:
     """For one choice. It raises on no text, and every split of a text gives the same parts."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, spec: ReplySpec) -> None:
+        self._spec = spec
         self._text = Scanner()
-        self._reply = Reply(self._call_id, calls=bool(plan.tools), one_call=plan.one_call)
-        self._calls = CallReader(plan, self._text, self._reply)
-        self._reading = self._messages() if plan.calling is HARMONY else self._turn()
+        self._reply = EventBuffer(self._call_id, calls=bool(spec.tools), one_call=spec.one_call)
+        self._calls = CallReader(spec, self._text, self._reply)
+        self._reading = self._messages() if spec.calling is HARMONY else self._reply_parts()
 
     @property
     def num_calls(self) -> int:
@@ -42,8 +42,8 @@ class Parser:
             self._reply.finish()
         return self._reply.take()
 
-    def _turn(self) -> Reading[None]:
-        thinking, end_answer = self._plan.thinking, ""
+    def _reply_parts(self) -> Reading[None]:
+        thinking, end_answer = self._spec.thinking, ""
         if thinking and (yield from self._reasoning(thinking)):
             self._reply.end_reasoning()
             if thinking.answer and (yield from self._opens(thinking.answer)):
@@ -52,20 +52,20 @@ class Parser:
         while marker := (yield from self._text.until((*markers, end_answer), self._reply.content)):
             if marker == end_answer:
                 continue
-            if marker in (self._plan.calling.marker, *self._plan.calling.aliases):
+            if marker in (self._spec.calling.marker, *self._spec.calling.aliases):
                 self._text.note(marker)
             else:
                 self._text.unread(marker)
             yield from self._calls.section()
 
-    def _reasoning(self, thinking: Thinking) -> Reading[bool]:
+    def _reasoning(self, thinking: ReasoningFormat) -> Reading[bool]:
         """Whether the answer comes after reasoning, be that in the prompt."""
-        text, plan = self._text, self._plan
-        if plan.starts == "after":
+        text, spec = self._text, self._spec
+        if spec.starts == "after":
             return True
-        if not (yield from self._opens(thinking.open.strip())) and plan.starts == "before":
+        if not (yield from self._opens(thinking.open.strip())) and spec.starts == "before":
             return False
-        call = plan.calling.marker if plan.tools and not plan.constrained else ""
+        call = spec.calling.marker if spec.tools and not spec.constrained else ""
         found = yield from text.until((thinking.close, call), self._reply.reasoning)
         if found and found == call:
             # A draft if the reasoning goes on to its end; else the model forgot to close that.
@@ -78,15 +78,15 @@ class Parser:
 
     def _leading_calls(self) -> Reading[tuple[str, ...]]:
         """Read calls that can only open an answer. Returns the markers of those that follow."""
-        plan, form = self._plan, self._plan.calling
-        if not plan.tools:
+        spec, form = self._spec, self._spec.calling
+        if not spec.tools:
             return ()
-        if plan.structured:  # a marker inside the document is a part of it
+        if spec.structured:  # a marker inside the document is a part of it
             return (form.marker,) if (yield from self._text.peek(form.marker)) else ()
-        if not form.marker or (form.bare and not plan.constrained):
+        if not form.marker or (form.bare and not spec.constrained):
             yield from self._calls.section(announced=False)
         # Models forget the outer marker, so a call's own will do.
-        inner = form.call.split()[0] if form.call.startswith("<") and not plan.constrained else ""
+        inner = form.call.split()[0] if form.call.startswith("<") and not spec.constrained else ""
         return (form.marker, *form.aliases, inner)
 
     def _opens(self, marker: str) -> Reading[bool]:
@@ -120,14 +120,14 @@ class Parser:
     def _open_message(self, header: str) -> Sink:
         if not (to := re.search(r"to=(functions\.)?([^\s<]+)", header)):
             return self._reply.reasoning if "analysis" in header else self._reply.content
-        if self._plan.tools and (to[1] or to[2] in self._plan.tools):
+        if self._spec.tools and (to[1] or to[2] in self._spec.tools):
             self._reply.call(to[2])
             return self._reply.arguments
         return self._reply.reasoning  # meant for a built-in tool, and there is none here
 
     def _call_id(self, name: str, index: int) -> str:
         """In the form that the model expects to find again in the history."""
-        if self._plan.calling.ids == "counted":
-            return f"functions.{name}:{self._plan.earlier_calls + index}"
+        if self._spec.calling.ids == "counted":
+            return f"functions.{name}:{self._spec.earlier_calls + index}"
         token = secrets.token_hex(12)
-        return token[:9] if self._plan.calling.ids == "short" else f"call_{token}"
+        return token[:9] if self._spec.calling.ids == "short" else f"call_{token}"

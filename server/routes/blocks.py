@@ -33,13 +33,13 @@ class Block:
 
 class BlocksAnswer(Answer):
     def __init__(self, service: Service, chat: ChatRequest) -> None:
-        prompt, turn = prepare(service, chat)
+        prompt, plan = prepare(service, chat)
         super().__init__(service, [prompt], chat.stream)
         self.key = uuid.uuid4().hex
         self.model = service.names[0]
         self.blocks: list[Block] = []
         self.latest: Delta | None = None
-        self._parser = turn.parser()
+        self._parser = plan.parser()
 
     @abstractmethod
     def body_so_far(self) -> Json: ...

@@ -2,7 +2,7 @@
 
 from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.outputs import Delta
-from nibble.server.parsers import Arguments, Content, Event, Reasoning, ToolCall, Turn
+from nibble.server.parsers import Arguments, Content, Event, Reasoning, ReplyPlan, ToolCall
 from nibble.server.routes.choices import ChoicesAnswer, finite, likeliest_first
 from nibble.server.routes.conversation import ChatRequest, prepare
 from nibble.server.routes.schemas import Json
@@ -20,10 +20,10 @@ class ChatCompletion(ChoicesAnswer):
     chunk_object = "chat.completion.chunk"
 
     def __init__(
-        self, service: Service, prompt: Prepared, turn: Turn, request: ChatRequest
+        self, service: Service, prompt: Prepared, plan: ReplyPlan, request: ChatRequest
     ) -> None:
         super().__init__(service, [prompt], request)
-        self._parsers = [turn.parser() for _ in range(request.n)]
+        self._parsers = [plan.parser() for _ in range(request.n)]
         self._with_reasoning = request.include_reasoning
         self._echo = _last_words(request.messages[-1]) if request.echo else ""
 

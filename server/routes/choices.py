@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.outputs import Delta, Logprobs
-from nibble.server.routes.schemas import Completing, Json, StreamOptions
+from nibble.server.routes.schemas import CompletionFields, Json, StreamOptions
 from nibble.server.serving.errors import ApiError
 from nibble.server.serving.response import Answer
 from nibble.server.serving.service import Service
@@ -21,7 +21,9 @@ class ChoicesAnswer(Answer):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, service: Service, prompts: Sequence[Prepared], request: Completing) -> None:
+    def __init__(
+        self, service: Service, prompts: Sequence[Prepared], request: CompletionFields
+    ) -> None:
         super().__init__(service, prompts, request.stream)
         config, options = service.config, request.stream_options or StreamOptions()
         self.n = request.n

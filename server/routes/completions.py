@@ -12,14 +12,14 @@ from nibble.engine.outputs import Delta, Logprobs
 from nibble.engine.params import refuse
 from nibble.server.config import MAX_SEQUENCES
 from nibble.server.routes.choices import ChoicesAnswer, finite, likeliest_first
-from nibble.server.routes.schemas import Completing, Json
+from nibble.server.routes.schemas import CompletionFields, Json
 from nibble.server.serving.response import check_size
 from nibble.server.serving.service import Service
 
 _DEFAULT_MAX_TOKENS = 16
 
 
-class CompletionRequest(Completing):
+class CompletionRequest(CompletionFields):
     prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
     logprobs: int | None = None
     add_special_tokens: bool = True
@@ -39,12 +39,12 @@ def complete(service: Service, request: CompletionRequest) -> "Completion":
         raise RequestError(message, "prompt")
     service.check_room(len(texts) * request.n)
 
-    client, limit, structure = service.client, request.limit(), request.structure()
+    client, limit, structure = service.client, request.output_limit(), request.constraint()
     scores = request.prompt_logprobs
     if request.echo and request.logprobs is not None:
         scores = request.logprobs if scores is None else max(scores, request.logprobs)
     params = client.params(
-        **request.draws(),
+        **request.sampling_fields(),
         n=request.n,
         max_tokens=min(_DEFAULT_MAX_TOKENS, client.ready.max_model_len) if limit is None else limit,
         logprobs=request.logprobs,

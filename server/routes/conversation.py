@@ -7,9 +7,9 @@ from pydantic import Field
 from nibble.engine.errors import RequestError
 from nibble.engine.frontend.input_processor import Prepared
 from nibble.server.config import MAX_MESSAGES, MAX_TOOLS
-from nibble.server.parsers import Turn
+from nibble.server.parsers import ReplyPlan
 from nibble.server.routes.openapi import ChatMessage, ChatTool
-from nibble.server.routes.schemas import Completing, Json, Schema
+from nibble.server.routes.schemas import CompletionFields, Json, Schema
 from nibble.server.serving.response import check_size
 from nibble.server.serving.service import Service
 
@@ -33,7 +33,7 @@ class Conversation(Schema):
     chat_template_kwargs: Json = Field(default_factory=dict)
 
 
-class ChatRequest(Conversation, Completing):
+class ChatRequest(Conversation, CompletionFields):
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
     logprobs: bool = False
@@ -70,36 +70,36 @@ def render(service: Service, chat: Conversation) -> str:
     )
 
 
-def prepare(service: Service, request: ChatRequest) -> tuple[Prepared, Turn]:
+def prepare(service: Service, request: ChatRequest) -> tuple[Prepared, ReplyPlan]:
     service.check_model(request.model)
     request.check()
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     service.check_room(request.n)
     params = service.client.params(
-        **request.draws(),
+        **request.sampling_fields(),
         n=request.n,
-        max_tokens=request.limit(),
+        max_tokens=request.output_limit(),
         logprobs=request.top_logprobs if request.logprobs else None,
         prompt_logprobs=request.prompt_logprobs,
     )
     prompt = render(service, request)
     assert service.chat_format  # or there would have been no template to render
-    turn = service.chat_format.turn(
+    plan = service.chat_format.plan_reply(
         prompt,
         tools=request.tools,
         tool_choice=request.tool_choice,
         parallel_tool_calls=request.parallel_tool_calls,
-        structured=request.structure(),
+        structured=request.constraint(),
     )
     prepared = service.client.prepare(
         prompt,
         params,
         add_special_tokens=request.add_special_tokens,
-        grammar=turn.grammar,
-        keep_token_ids=turn.keep_token_ids,
+        grammar=plan.grammar,
+        keep_token_ids=plan.keep_token_ids,
         cache_salt=request.cache_salt,
         priority=request.priority,
     )
     check_size(prepared)
-    return prepared, turn
+    return prepared, plan

@@ -12,7 +12,7 @@ from nibble.server.config import MAX_MESSAGES, MAX_TOOLS
 from nibble.server.routes.blocks import Block, BlocksAnswer
 from nibble.server.routes.conversation import ChatRequest, Conversation, Effort, render
 from nibble.server.routes.request_body import validate
-from nibble.server.routes.schemas import Generating, Json, Schema
+from nibble.server.routes.schemas import GenerationFields, Json, Schema
 from nibble.server.routes.tokens import encode
 from nibble.server.serving.errors import ApiError
 from nibble.server.serving.service import Service
@@ -63,7 +63,7 @@ class OutputConfig(Schema):
     format: Json | None = None
 
 
-class CountTokensRequest(Generating):
+class CountTokensRequest(GenerationFields):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: str | Parts = ""
     tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
@@ -83,7 +83,7 @@ class MessagesRequest(CountTokensRequest):
 
 
 def message(service: Service, request: MessagesRequest) -> "MessageAnswer":
-    chat = request.shared() | _conversation(request)
+    chat = request.generation_fields() | _conversation(request)
     chat["max_tokens"] = request.max_tokens
     chat["stop"] = request.stop_sequences or request.stop
     chat["parallel_tool_calls"] = not request.tool_choice.disable_parallel_tool_use

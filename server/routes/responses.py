@@ -13,7 +13,7 @@ from nibble.server.routes.blocks import Block, BlocksAnswer
 from nibble.server.routes.conversation import ChatRequest, Effort, binds_calls
 from nibble.server.routes.openapi import ResponsesTool
 from nibble.server.routes.request_body import validate
-from nibble.server.routes.schemas import Generating, Json, Schema
+from nibble.server.routes.schemas import GenerationFields, Json, Schema
 from nibble.server.serving.errors import ApiError
 from nibble.server.serving.service import Service
 from nibble.server.serving.sse import event
@@ -38,7 +38,7 @@ class Text(Schema):
     format: Json = Field(default_factory=lambda: {"type": "text"})
 
 
-class ResponsesRequest(Generating):
+class ResponsesRequest(GenerationFields):
     input: str | Annotated[list[Item], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     instructions: str | None = None
     max_output_tokens: int | None = None
@@ -70,7 +70,7 @@ def respond(service: Service, request: ResponsesRequest) -> "ResponseAnswer":
     except ValueError:
         raise RequestError("tools and text cannot hold NaN or infinity", "tools") from None
     form = request.text.format
-    chat = request.shared() | {
+    chat = request.generation_fields() | {
         "messages": _messages(request),
         "max_tokens": request.max_output_tokens,
         "tools": [_as_function(tool) for tool in request.tools] or None,

@@ -52,7 +52,7 @@ class StructuredOutputs(Schema):
     disable_any_whitespace: bool = False
 
 
-class Draws(Schema):
+class SamplingFields(Schema):
     """The fields of SamplingParams that every generation route takes as they are."""
 
     temperature: float | None = None
@@ -73,21 +73,21 @@ class Draws(Schema):
     stop_token_ids: SkipValidation[list[int] | None] = None
     logit_bias: SkipValidation[dict[str, float] | None] = None
 
-    def draws(self) -> Json:
-        return {name: getattr(self, name) for name in Draws.model_fields}
+    def sampling_fields(self) -> Json:
+        return {name: getattr(self, name) for name in SamplingFields.model_fields}
 
 
-class Generating(Draws):
+class GenerationFields(SamplingFields):
     model: str | None = None
     stream: bool = False
     cache_salt: Annotated[str, Field(max_length=1024)] | None = None
     priority: int = 0
 
-    def shared(self) -> Json:
-        return {name: getattr(self, name) for name in Generating.model_fields}
+    def generation_fields(self) -> Json:
+        return {name: getattr(self, name) for name in GenerationFields.model_fields}
 
 
-class Completing(Generating):
+class CompletionFields(GenerationFields):
     """What /v1/completions and /v1/chat/completions have in common."""
 
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -121,7 +121,7 @@ class Completing(Generating):
         for name in ("use_beam_search", "bad_words", "allowed_token_ids"):
             if getattr(self, name):
                 raise RequestError(f"{name} is not supported: leave it out", name)
-        if (limit := self.limit()) is not None and limit < (0 if self.echo else 1):
+        if (limit := self.output_limit()) is not None and limit < (0 if self.echo else 1):
             message = f"max_tokens must be at least 1, or 0 with echo, not {str(limit)[:40]}"
             raise RequestError(message, "max_tokens")
 
@@ -130,10 +130,10 @@ class Completing(Generating):
         formatted = self.response_format and self.response_format.type != "text"
         return bool(formatted or self.structured_outputs or any(guides))
 
-    def limit(self) -> int | None:
+    def output_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
-    def structure(self) -> StructuredOutputsParams | None:
+    def constraint(self) -> StructuredOutputsParams | None:
         """The one constraint that the request puts on the output, in whichever field."""
         wanted: Json = {
             "json": self.guided_json,

@@ -6,20 +6,20 @@ from collections.abc import Callable, Container, Mapping, Sequence
 REPLACEMENT = "\ufffd"
 
 
-class ByteStream:
+class ByteDetokenizer:
     """For a vocabulary in which each token stands for fixed bytes, as nearly all do.
 
     tokenizers' DecodeStream decodes a window again for each token and cannot be flushed; this
     is one look-up and one call into the UTF-8 codec.
     """
 
-    def __init__(self, spelling: Mapping[int, bytes], hidden_ids: Container[int]) -> None:
+    def __init__(self, spelling: Mapping[int, bytes], skipped_ids: Container[int]) -> None:
         self._spelling = spelling
-        self._hidden_ids = hidden_ids
+        self._skipped_ids = skipped_ids
         self._pending = b""  # the start of a character
 
     def step(self, token: int) -> str:
-        if token in self._hidden_ids:
+        if token in self._skipped_ids:
             return ""
         data = self._pending + self._spelling[token]
         text, used = codecs.utf_8_decode(data, "replace", False)
@@ -31,7 +31,7 @@ class ByteStream:
         return pending.decode(errors="replace")
 
 
-class WindowStream:
+class WindowDetokenizer:
     """For any tokenizer: new text is what the latest tokens add to those just before them."""
 
     _CONTEXT = 4  # prompt tokens that decide whether the output starts with a space
@@ -41,17 +41,17 @@ class WindowStream:
         self,
         decode: Callable[[Sequence[int]], str],
         prompt: Sequence[int],
-        hidden_ids: Container[int],
+        skipped_ids: Container[int],
     ) -> None:
         self._decode = decode
-        self._hidden_ids = hidden_ids
+        self._skipped_ids = skipped_ids
         self._context = list(prompt[-self._CONTEXT :])
         if decode(self._context).endswith(REPLACEMENT):
             self._context = []
         self._pending: list[int] = []
 
     def step(self, token: int) -> str:
-        if token in self._hidden_ids:
+        if token in self._skipped_ids:
             return ""
         self._pending.append(token)
         text = self._pending_text()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nibble.engine.frontend.text.detokenizer import REPLACEMENT, ByteStream, WindowStream
+from nibble.engine.frontend.text.detokenizer import REPLACEMENT, ByteDetokenizer, WindowDetokenizer
 from nibble.engine.ipc.protocol import GrammarVocabulary
 from nibble.engine.params import unicode
 
@@ -106,12 +106,12 @@ class Tokenizer:
         return self._spelling[token].decode(errors="replace")
 
     def stream(
-        self, prompt: Sequence[int], hidden_ids: Container[int]
-    ) -> ByteStream | WindowStream:
+        self, prompt: Sequence[int], skipped_ids: Container[int]
+    ) -> ByteDetokenizer | WindowDetokenizer:
         """A decoder of the tokens that follow `prompt`."""
         if self._spelt_in_bytes:
-            return ByteStream(self._spelling, hidden_ids)
-        return WindowStream(self.decode, prompt, hidden_ids)
+            return ByteDetokenizer(self._spelling, skipped_ids)
+        return WindowDetokenizer(self.decode, prompt, skipped_ids)
 
     def _spell(self, token: int) -> bytes:
         if token in self._added_text:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from benchmarks.lib.tiny import write_tokenizer
 from nibble.engine.errors import CheckpointError, ConfigError
-from nibble.engine.frontend.text.detokenizer import WindowStream
+from nibble.engine.frontend.text.detokenizer import WindowDetokenizer
 from nibble.engine.frontend.text.tokenizer_loader import load_tokenizer
 from tests.engine.frontend.vocabularies import write_sentencepiece, write_tiktoken
 from tests.stub import stub_folder
@@ -41,7 +41,9 @@ def test_a_stream_continues_the_prompt_and_never_splits_a_character(
     prompt = tokenizer.encode("a")
     tokens = tokenizer.encode("a" + text)[len(prompt) :]
     stream = (
-        WindowStream(tokenizer.decode, prompt, ()) if fallback else tokenizer.stream(prompt, ())
+        WindowDetokenizer(tokenizer.decode, prompt, ())
+        if fallback
+        else tokenizer.stream(prompt, ())
     )
     assert "".join(pieces_of(stream, tokens)) == text
     assert b"".join(map(tokenizer.token_bytes, tokens)) == text.encode()

@@ -84,9 +84,9 @@ def chat_format(name, reasoning="qwen3", added_ids=ADDED_IDS):
     return ChatFormat.detect(tokenizer, template, "", name and name.split()[0], reasoning)
 
 
-def parse(turn, *pieces):
+def parse(plan, *pieces):
     """(reasoning, content, [(name, arguments)]), with the order of the events checked."""
-    parser = turn.parser()
+    parser = plan.parser()
     texts, calls = {Reasoning: "", Content: ""}, []
     for event in [event for piece in pieces for event in parser.feed(piece)] + parser.finish():
         if isinstance(event, ToolCall):

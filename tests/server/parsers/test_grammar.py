@@ -49,19 +49,19 @@ TOKENIZER = llguidance.LLTokenizer(
 )
 
 
-def matcher_of(turn):
-    return llguidance.LLMatcher(TOKENIZER, turn.grammar.source, log_level=0)
+def matcher_of(plan):
+    return llguidance.LLMatcher(TOKENIZER, plan.grammar.source, log_level=0)
 
 
-def accepts(turn, text, added=ADDED_IDS):
+def accepts(plan, text, added=ADDED_IDS):
     parts = ([added[part]] if part in added else part.encode() for part in TOKEN.split(text))
-    matcher = matcher_of(turn)
+    matcher = matcher_of(plan)
     return matcher.consume_tokens([t for part in parts for t in part]) and matcher.is_accepting()
 
 
-def wander(turn, seed):
+def wander(plan, seed):
     """A random text that the grammar allows, or None if it did not come to an end."""
-    matcher, draw, output = matcher_of(turn), random.Random(seed), b""
+    matcher, draw, output = matcher_of(plan), random.Random(seed), b""
     for _ in range(600):
         mask = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         allowed = np.flatnonzero(mask).tolist()
@@ -81,19 +81,19 @@ def wander(turn, seed):
 @pytest.mark.parametrize("name", EVERY)
 def test_forced_and_strict_calls_keep_the_models_own_format(name, added):
     form, reply = chat_format(name, added_ids=added), EVERY[name]
-    required, strict = form.turn("", TOOLS, "required"), form.turn("", STRICT)
-    for turn in (required, strict):
-        assert accepts(turn, reply, added)
-        assert parse(turn, reply)[2] == (CALLS if name in REPLIES else CALLS[:1])
+    required, strict = form.plan_reply("", TOOLS, "required"), form.plan_reply("", STRICT)
+    for plan in (required, strict):
+        assert accepts(plan, reply, added)
+        assert parse(plan, reply)[2] == (CALLS if name in REPLIES else CALLS[:1])
         for wrong in (("weather", "whether"), ("city", "town"), ("2", "x")):
-            assert not accepts(turn, reply.replace(*wrong), added)
+            assert not accepts(plan, reply.replace(*wrong), added)
     answer = "<|channel|>final<|message|>Hello" if name == "openai" else "Hello"
     assert accepts(strict, answer, added) and not accepts(required, answer, added)
     if name in REPLIES:
         assert accepts(required, f"<think>Hm.</think>\n\n{reply}", added)
         assert accepts(strict, f"<think>Hm.</think>\n\nWell.\n{reply}", added)
-        assert not accepts(form.turn("", TOOLS, "required", False), reply, added)
-        assert not accepts(form.turn("", TOOLS, NAMED), reply, added)
+        assert not accepts(form.plan_reply("", TOOLS, "required", False), reply, added)
+        assert not accepts(form.plan_reply("", TOOLS, NAMED), reply, added)
 
 
 @pytest.mark.parametrize("name", [*EVERY, None])
@@ -103,11 +103,11 @@ def test_whatever_a_forced_grammar_allows_is_read_as_one_valid_call(name, city):
     days = {"type": "array", "items": {"type": "boolean"}}
     schema = {"properties": properties, "required": ["city", "days"], "$defs": {"days": days}}
     tools = [{"function": {"name": "weather", "parameters": schema}}, TOOLS[1]]
-    turn = chat_format(name).turn("", tools, NAMED)
-    texts = list(filter(None, (wander(turn, seed) for seed in range(8))))
+    plan = chat_format(name).plan_reply("", tools, NAMED)
+    texts = list(filter(None, (wander(plan, seed) for seed in range(8))))
     assert len(texts) >= 4
     for text in texts:
-        _, content, ((called, arguments),) = parse(turn, text)
+        _, content, ((called, arguments),) = parse(plan, text)
         arguments = json.loads(arguments)
         assert (content, called) == ("", "weather")
         assert isinstance(arguments.pop("city"), str)
@@ -117,50 +117,55 @@ def test_whatever_a_forced_grammar_allows_is_read_as_one_valid_call(name, city):
 
 @VOCABULARIES
 def test_a_strict_call_is_held_after_an_alias_of_the_marker_too(added):
-    turn = chat_format("granite", added_ids=added).turn("", STRICT)
+    plan = chat_format("granite", added_ids=added).plan_reply("", STRICT)
     reply = f"<tool_call>[{FIRST}]"
-    assert accepts(turn, reply, added) and not accepts(turn, reply.replace("city", "town"), added)
-    assert parse(turn, reply)[2] == CALLS[:1]
+    assert accepts(plan, reply, added) and not accepts(plan, reply.replace("city", "town"), added)
+    assert parse(plan, reply)[2] == CALLS[:1]
 
 
 def test_a_model_with_no_tool_format_is_made_to_write_a_list():
-    turn = chat_format(None, None, {}).turn("", TOOLS, "required")
-    assert accepts(turn, f"[{FIRST}, {SECOND}]", {})
-    assert parse(turn, f"[{FIRST}, {SECOND}]") == ("", "", CALLS)
+    plan = chat_format(None, None, {}).plan_reply("", TOOLS, "required")
+    assert accepts(plan, f"[{FIRST}, {SECOND}]", {})
+    assert parse(plan, f"[{FIRST}, {SECOND}]") == ("", "", CALLS)
 
 
 def test_structured_output_starts_after_the_reasoning():
     form = chat_format("hermes")
-    inside = form.turn("<think>\n", structured=YES_NO)
+    inside = form.plan_reply("<think>\n", structured=YES_NO)
     assert inside.grammar.after_token_ids == [ADDED_IDS["</think>"]]
     assert accepts(inside, "\n\nyes")
-    before, after = form.turn("", structured=YES_NO), form.turn("</think>", structured=YES_NO)
+    before, after = (
+        form.plan_reply("", structured=YES_NO),
+        form.plan_reply("</think>", structured=YES_NO),
+    )
     assert accepts(before, "<think>Hm.</think>\n\nno") and accepts(before, "no")
     assert accepts(after, "no") and not accepts(after, "<think>Hm.</think>no")
-    in_text = chat_format("hermes", added_ids={}).turn("<think>", structured=YES_NO)
+    in_text = chat_format("hermes", added_ids={}).plan_reply("<think>", structured=YES_NO)
     assert accepts(in_text, "Hm.</think>\nno", {}) and not accepts(in_text, "Hm.</think>?", {})
-    harmony = chat_format("openai").turn("", structured=YES_NO)
+    harmony = chat_format("openai").plan_reply("", structured=YES_NO)
     assert accepts(harmony, HARMONY_THOUGHT + "<|channel|>final<|message|>no")
 
 
 def test_with_tools_and_a_schema_the_reply_is_calls_or_the_document():
-    turn = chat_format("nemotron_json").turn("", TOOLS, structured=StructuredOutputsParams(json={}))
+    plan = chat_format("nemotron_json").plan_reply(
+        "", TOOLS, structured=StructuredOutputsParams(json={})
+    )
     document = json.dumps({"quote": REPLIES["nemotron_json"]}, ensure_ascii=False)
-    assert accepts(turn, document) and not accepts(turn, "Hello")
-    assert parse(turn, document) == ("", document, [])
-    assert accepts(turn, REPLIES["nemotron_json"])
-    assert parse(turn, REPLIES["nemotron_json"])[2] == CALLS
+    assert accepts(plan, document) and not accepts(plan, "Hello")
+    assert parse(plan, document) == ("", document, [])
+    assert accepts(plan, REPLIES["nemotron_json"])
+    assert parse(plan, REPLIES["nemotron_json"])[2] == CALLS
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder"])
 def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(name):
-    def turn(schema, strict):
+    def plan(schema, strict):
         function = {"name": "f", "parameters": {"properties": {"x": schema}}, "strict": strict}
-        return chat_format(name).turn("", [{"function": function}], "required")
+        return chat_format(name).plan_reply("", [{"function": function}], "required")
 
     unique = {"type": "array", "uniqueItems": True}
-    assert turn(unique, strict=False).grammar
+    assert plan(unique, strict=False).grammar
     with pytest.raises(RequestError, match="uniqueItems"):
-        turn(unique, strict=True)
+        plan(unique, strict=True)
     with pytest.raises(RequestError, match="nonsense"):
-        turn({"type": "nonsense"}, strict=False)
+        plan({"type": "nonsense"}, strict=False)

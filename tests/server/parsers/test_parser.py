@@ -21,9 +21,9 @@ from tests.server.parsers.replies import (
 
 
 def read(name, text, prompt="", **request):
-    turn = chat_format(name).turn(prompt, **{"tools": TOOLS} | request)
-    assert parse(turn, *text) == parse(turn, text)
-    return parse(turn, text)
+    plan = chat_format(name).plan_reply(prompt, **{"tools": TOOLS} | request)
+    assert parse(plan, *text) == parse(plan, text)
+    return parse(plan, text)
 
 
 @pytest.mark.parametrize("name", REPLIES)
@@ -54,35 +54,35 @@ def damaged(draw, reply):
 @given(data=st.data(), prompt=st.sampled_from(["", "<think>"]))
 def test_any_split_of_any_output_gives_what_the_whole_gives(name, data, prompt):
     pieces = data.draw(damaged(EVERY[name]))
-    turn = chat_format(name).turn(prompt, TOOLS)
-    whole = parse(turn, "".join(pieces))
-    assert parse(turn, *pieces) == whole
-    assert parse(turn, *"".join(pieces)) == whole
+    plan = chat_format(name).plan_reply(prompt, TOOLS)
+    whole = parse(plan, "".join(pieces))
+    assert parse(plan, *pieces) == whole
+    assert parse(plan, *"".join(pieces)) == whole
 
 
 @pytest.mark.parametrize("name", EVERY)
 def test_stray_text_is_never_lost_wherever_it_falls(name):
-    turn, reply = chat_format(name).turn("", TOOLS), EVERY[name]
+    plan, reply = chat_format(name).plan_reply("", TOOLS), EVERY[name]
     lost = [
         reply[:at]
         for at in range(len(reply) + 1)
-        if "§" not in repr(parse(turn, f"{reply[:at]} § {reply[at:]}"))
+        if "§" not in repr(parse(plan, f"{reply[:at]} § {reply[at:]}"))
     ]
     assert lost == []
 
 
 @pytest.mark.parametrize("name", REPLIES)
 def test_a_call_that_was_cut_off_does_not_pass_for_a_whole_one(name):
-    turn, reply = chat_format(name).turn("", TOOLS), REPLIES[name]
+    plan, reply = chat_format(name).plan_reply("", TOOLS), REPLIES[name]
     for end in range(reply.rindex("2")):
-        for _, arguments in parse(turn, reply[:end])[2]:
+        for _, arguments in parse(plan, reply[:end])[2]:
             with pytest.raises(ValueError):
                 json.loads(arguments)
 
 
 @pytest.mark.parametrize("name", REPLIES)
 def test_text_and_arguments_stream_before_their_end(name):
-    parser = chat_format(name).turn("", TOOLS).parser()
+    parser = chat_format(name).plan_reply("", TOOLS).parser()
     assert parser.feed("<think>a") == [Reasoning("a")]
     assert parser.feed("</think>b") == [Content("b")]
     call, arguments = parser.feed(REPLIES[name].partition("ão")[0])
@@ -190,12 +190,12 @@ def test_harmony_channels_come_apart():
 
 def test_granites_answer_loses_its_tags():
     form = chat_format("granite").detect(None, "<think></think> <response></response>", "")
-    assert parse(form.turn(""), *"<think>a</think><response>b</response>") == ("a", "b", [])
+    assert parse(form.plan_reply(""), *"<think>a</think><response>b</response>") == ("a", "b", [])
 
 
 def test_call_ids_have_the_form_that_the_model_expects_back():
     def ids(name, prompt=""):
-        events = chat_format(name).turn(prompt, TOOLS).parser().feed(REPLIES[name])
+        events = chat_format(name).plan_reply(prompt, TOOLS).parser().feed(REPLIES[name])
         return [event.id for event in events if hasattr(event, "id")]
 
     assert ids("kimi_k2", REPLIES["kimi_k2"]) == ["functions.weather:2", "functions.now:3"]

@@ -31,15 +31,15 @@ def test_an_unknown_parser_is_refused_with_the_known_names():
 
 @pytest.mark.parametrize("name", EVERY)
 def test_the_tokens_that_a_parser_reads_are_kept(name):
-    turn = chat_format(name).turn("", TOOLS)
-    assert turn.grammar is None
-    assert {ADDED_IDS[token] for token in TOKEN.findall(EVERY[name])} <= turn.keep_token_ids
-    assert ADDED_IDS["<|user|>"] not in turn.keep_token_ids
+    plan = chat_format(name).plan_reply("", TOOLS)
+    assert plan.grammar is None
+    assert {ADDED_IDS[token] for token in TOKEN.findall(EVERY[name])} <= plan.keep_token_ids
+    assert ADDED_IDS["<|user|>"] not in plan.keep_token_ids
 
 
 def test_allowed_tools_narrows_the_choice():
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
-    assert list(chat_format("hermes").turn("", TOOLS, choice).plan.tools) == ["now"]
+    assert list(chat_format("hermes").plan_reply("", TOOLS, choice).spec.tools) == ["now"]
 
 
 @pytest.mark.parametrize(
@@ -56,5 +56,5 @@ def test_allowed_tools_narrows_the_choice():
 )
 def test_bad_tools_are_refused_by_name(tools, choice, param):
     with pytest.raises(RequestError) as caught:
-        chat_format("hermes").turn("", tools, choice)
+        chat_format("hermes").plan_reply("", tools, choice)
     assert caught.value.param == param

@@ -10,35 +10,42 @@ from nibble.engine.frontend.text.tokenizer import Tokenizer
 from nibble.engine.ipc.protocol import Grammar
 from nibble.engine.params import StructuredOutputsParams
 from nibble.server.parsers import formats
-from nibble.server.parsers.formats import CHANNELS, HARMONY, PLAIN, THINK, Calling, Thinking
+from nibble.server.parsers.formats import (
+    HARMONY,
+    HARMONY_REASONING,
+    PLAIN,
+    THINK,
+    ReasoningFormat,
+    ToolCallFormat,
+)
 from nibble.server.parsers.grammar import reply_grammar
 from nibble.server.parsers.parser import HARMONY_MARKERS, Parser
-from nibble.server.parsers.plan import Plan
+from nibble.server.parsers.spec import ReplySpec
 from nibble.server.parsers.tools import Json, offered_tools
 
 logger = logging.getLogger(__name__)
 
-Format = TypeVar("Format", Calling, Thinking)
+Format = TypeVar("Format", ToolCallFormat, ReasoningFormat)
 
 
 @dataclass(frozen=True)
-class Turn:
+class ReplyPlan:
     """One request's reply: what to prepare it with, and how to read it."""
 
-    plan: Plan
+    spec: ReplySpec
     grammar: Grammar | None
     keep_token_ids: frozenset[int]  # the parser must see these special tokens
 
     def parser(self) -> Parser:
-        return Parser(self.plan)
+        return Parser(self.spec)
 
 
 class ChatFormat:
     def __init__(
-        self, calling: Calling, thinking: Thinking | None, added_ids: dict[str, int]
+        self, calling: ToolCallFormat, thinking: ReasoningFormat | None, added_ids: dict[str, int]
     ) -> None:
-        if calling is HARMONY or thinking is CHANNELS:  # two halves of one format
-            calling, thinking = HARMONY, CHANNELS
+        if calling is HARMONY or thinking is HARMONY_REASONING:  # two halves of one format
+            calling, thinking = HARMONY, HARMONY_REASONING
         self.calling, self.thinking = calling, thinking
         self._added_ids = {token: id_ for token, id_ in added_ids.items() if _is_marker(token)}
         reasoning = [thinking.open, thinking.close, thinking.answer] if thinking else []
@@ -61,11 +68,13 @@ class ChatFormat:
         template = template or ""
         typical = (
             form
-            for form in formats.CALLING
-            if model_type in form.model_types and (form.marker or form.signs[0]) in added
+            for form in formats.TOOL_CALL_FORMATS
+            if model_type in form.model_types and (form.marker or form.template_hints[0]) in added
         )
-        calling = _pick(formats.CALLING, tool_call_parser, template, "--tool-call-parser")
-        thinking = _pick(formats.THINKING, reasoning_parser, template, "--reasoning-parser")
+        calling = _pick(formats.TOOL_CALL_FORMATS, tool_call_parser, template, "--tool-call-parser")
+        thinking = _pick(
+            formats.REASONING_FORMATS, reasoning_parser, template, "--reasoning-parser"
+        )
         thinking = thinking or (THINK if THINK.close in added else None)
         found = cls(calling or next(typical, PLAIN), thinking, added)
         if tokenizer:  # else the names are only being checked
@@ -76,20 +85,20 @@ class ChatFormat:
             )
         return found
 
-    def turn(
+    def plan_reply(
         self,
         prompt: str,
         tools: Sequence[Json] | None = None,
         tool_choice: Any = None,
         parallel_tool_calls: bool | None = True,
         structured: StructuredOutputsParams | None = None,
-    ) -> Turn:
+    ) -> ReplyPlan:
         """`prompt` is the rendered chat; the tool arguments are as in OpenAI's chat API."""
         offered, must_call = offered_tools(tools, tool_choice)
         if self.calling is PLAIN and not must_call:
             offered = {}  # nothing would tell a call from an answer
         named = isinstance(tool_choice, dict) and "function" in tool_choice
-        plan = Plan(
+        spec = ReplySpec(
             thinking=self.thinking,
             starts=self._starts(prompt),
             calling=self.calling,
@@ -100,14 +109,14 @@ class ChatFormat:
             earlier_calls=prompt.count(self.calling.call) if self.calling.ids == "counted" else 0,
         )
         try:
-            grammar = reply_grammar(plan, self._marker_ids) if plan.constrained else None
+            grammar = reply_grammar(spec, self._marker_ids) if spec.constrained else None
         except RecursionError:
             raise RequestError("tools has a schema that is nested too deep", "tools") from None
         kept = self._marker_ids if offered else self._reasoning_ids
-        return Turn(plan, grammar, frozenset(kept.values()))
+        return ReplyPlan(spec, grammar, frozenset(kept.values()))
 
     def _starts(self, prompt: str) -> str:
-        if self.thinking is None or self.thinking is CHANNELS:
+        if self.thinking is None or self.thinking is HARMONY_REASONING:
             return "before"
         opening, close = self.thinking.open.strip(), self.thinking.close
         opened, closed = prompt.rfind(opening), prompt.rfind(close)
@@ -132,5 +141,5 @@ def _pick(known: Sequence[Format], name: str | None, template: str, flag: str) -
     if not named:
         names = sorted({name for form in known for name in form.names})
         raise ConfigError(f"{flag} must be one of {', '.join(names)}, or left out; not {name!r}")
-    signed = (form for form in named if all(sign in template for sign in form.signs))
+    signed = (form for form in named if all(sign in template for sign in form.template_hints))
     return next(signed, named[-1] if name else None)

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 
 from nibble.engine.params import StructuredOutputsParams
-from nibble.server.parsers.formats import Calling, Thinking
+from nibble.server.parsers.formats import ReasoningFormat, ToolCallFormat
 from nibble.server.parsers.tools import Tool
 
 
 @dataclass(frozen=True)
-class Plan:
-    thinking: Thinking | None
+class ReplySpec:
+    thinking: ReasoningFormat | None
     starts: str  # "before", "inside" or "after" the reasoning, as the prompt leaves it
-    calling: Calling
+    calling: ToolCallFormat
     tools: dict[str, Tool]  # empty if there can be no call
     must_call: bool
     one_call: bool
