@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from nibble.kernels.runtime.launch import KNOWN_GLUON, next_power_of_2, nvidia_arch
+from nibble.kernels.runtime.launch import next_power_of_2, nvidia_arch
 from nibble.kernels.specs import Attention
 
 
@@ -114,7 +114,6 @@ class Tiles:
     stages: int
     programs_per_processor: int = 1  # decoding splits sequences until there are this many
     registers: int | None = None  # NVIDIA only: a cap that lets more programs share a processor
-    specialized: bool = False  # prefill by the kernel in hopper.py, which has 128 rows and 4 warps
 
     @property
     def options(self) -> dict[str, int]:
@@ -126,12 +125,8 @@ class Tiles:
 # The large tiles need 227 KiB of shared memory, and the small ones fit in 64.
 ROOMY = (90, 100, 103, 110)
 # Measured on an H100 with the heads of gpt-oss (64 channels), Qwen3-30B (128) and Qwen3.6 (256).
-HOPPER_PREFILL = {
-    64: Tiles(128, 64, 8, 3, 1, 128),
-    128: Tiles(128, 128, 4, 2, specialized=True),
-    256: Tiles(128, 32, 4, 2, specialized=True),
-}
-HOPPER_PREFILL_FP8 = HOPPER_PREFILL | {64: Tiles(128, 128, 4, 4, specialized=True)}
+HOPPER_PREFILL = {64: Tiles(128, 64, 8, 3, 1, 128), 128: Tiles(128, 64, 8, 2, 1, 128)}
+SM90_PREFILL = {64: Tiles(128, 128, 4, 4), 128: Tiles(128, 128, 4, 2), 256: Tiles(128, 32, 4, 2)}
 HOPPER_DECODE = {
     64: Tiles(8, 64, 4, 3, 2, 128),
     128: Tiles(8, 64, 4, 2, 2, 128),
@@ -149,12 +144,8 @@ def prefill_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
     block = geometry.main.block
     if dtype == torch.float32:
         return Tiles(16, 16, 4, 1)
-    measured = HOPPER_PREFILL_FP8 if geometry.fp8 else HOPPER_PREFILL
-    if arch == 90 and geometry.width in measured and not geometry.latent:
-        if KNOWN_GLUON or not measured[block].specialized:
-            return measured[block]
-        if block == 128 and not geometry.fp8:
-            return Tiles(128, 64, 8, 2, 1, 128)
+    if arch == 90 and geometry.width in HOPPER_PREFILL and not (geometry.latent or geometry.fp8):
+        return HOPPER_PREFILL[block]
     if arch in ROOMY and block <= 256:
         return Tiles(128, 64 if block <= 128 else 32, 8, 3)
     if arch == 90:

@@ -4,9 +4,16 @@ import torch
 from torch import Tensor
 
 from nibble.kernels.attention.decode import attend_decode
-from nibble.kernels.attention.geometry import Geometry, decode_tiles, describe, prefill_tiles
+from nibble.kernels.attention.geometry import (
+    SM90_PREFILL,
+    Geometry,
+    decode_tiles,
+    describe,
+    prefill_tiles,
+)
 from nibble.kernels.attention.prefill import attend_prefill, write_cache
 from nibble.kernels.runtime.launch import (
+    KNOWN_GLUON,
     launch_kernel,
     next_power_of_2,
     num_sms,
@@ -14,7 +21,7 @@ from nibble.kernels.runtime.launch import (
     pdl_options,
 )
 from nibble.kernels.runtime.workspace import NUM_COUNTERS, Workspace
-from nibble.kernels.specs import Attention, AttentionMetadata
+from nibble.kernels.specs import Attention, AttentionMetadata, CacheSpec
 
 Strided = tuple[Tensor, int, int]  # [T, heads, width], its token stride and its head stride
 
@@ -27,10 +34,13 @@ def attend(
     paging: AttentionMetadata,
     spec: Attention,
     workspace: Workspace,
+    *,
+    sm90_prefill: bool = True,
 ) -> Tensor:
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     if out.numel():
-        _launch(_strided(q), _strided(k), _strided(v), cache, out, paging, spec, workspace)
+        inputs = _strided(q), _strided(k), _strided(v)
+        _launch(*inputs, cache, out, paging, spec, workspace, sm90_prefill)
     return out.flatten(1)
 
 
@@ -41,14 +51,44 @@ def attend_latent(
     paging: AttentionMetadata,
     spec: Attention,
     workspace: Workspace,
+    *,
+    sm90_prefill: bool = True,
 ) -> Tensor:
     rank = q.shape[2] - (2 * spec.rotary.table.shape[2] if spec.rotary else 0)
     out = q.new_empty((*q.shape[:2], rank))
     if out.numel():
         main = _strided(latent[:, None])
         tail = _strided(latent[:, None, rank:]) if rank < q.shape[2] else main
-        _launch(_strided(q), main, tail, cache, out, paging, spec, workspace)
+        _launch(_strided(q), main, tail, cache, out, paging, spec, workspace, sm90_prefill)
     return out
+
+
+def sm90_prefill_unsupported(cache: CacheSpec, dtype: torch.dtype) -> list[str]:
+    """Why the Gluon prefill kernel would not serve a layer on Hopper, in a model of `dtype`.
+
+    The list is empty if it would. It depends neither on the GPU nor on Triton's version.
+    """
+    if not cache.num_heads:
+        return ["this rank holds none of the layer's heads"]
+    reasons = []
+    if dtype.itemsize != 2:
+        name = str(dtype).removeprefix("torch.")
+        reasons.append(f"the model's dtype is {name}, not bfloat16 or float16")
+    if cache.latent:
+        reasons.append("the cache holds MLA's latent, not keys and values")
+    elif cache.head_dim not in SM90_PREFILL:
+        reasons.append(f"the head size is {cache.head_dim}, not 64, 128 or 256")
+    elif cache.head_dim == 64 and cache.dtype is None:
+        reasons.append("the Triton kernel is faster for a head size of 64 unless the cache is FP8")
+    return reasons
+
+
+def _sm90_prefill_serves(cache: Tensor, dtype: torch.dtype) -> bool:
+    if not KNOWN_GLUON or nvidia_arch(cache.device) != 90:
+        return False
+    _, parts, kv_heads, _, head_dim = cache.shape
+    fp8 = cache.dtype if cache.itemsize == 1 else None
+    return not sm90_prefill_unsupported(CacheSpec(kv_heads, head_dim, parts == 1, dtype=fp8), dtype)
 
 
 def _strided(x: Tensor) -> Strided:
@@ -66,8 +106,10 @@ def _launch(
     paging: AttentionMetadata,
     spec: Attention,
     workspace: Workspace,
+    sm90_prefill: bool,
 ) -> None:
     geometry = describe(out.shape[1], cache, spec)
+    use_sm90 = sm90_prefill and not paging.decode_only and _sm90_prefill_serves(cache, out.dtype)
     if geometry.fp8:
         cache = cache.view(torch.uint8)  # Triton has no name for the type on every GPU
     if not paging.decode_only:
@@ -75,7 +117,7 @@ def _launch(
         if geometry.fp8 and out.dtype == torch.bfloat16:
             prepared = prepared.view(torch.float16)
         _write(q, k, v, cache, prepared, out, paging, spec, geometry)
-        _prefill(prepared, cache, out, paging, spec, geometry, workspace)
+        _prefill(prepared, cache, out, paging, spec, geometry, workspace, use_sm90)
     _decode(q, k, v, cache, out, paging, spec, geometry, workspace)
 
 
@@ -137,14 +179,18 @@ def _prefill(
     spec: Attention,
     geometry: Geometry,
     workspace: Workspace,
+    use_sm90: bool,
 ) -> None:
-    tiles = prefill_tiles(geometry, out.dtype, nvidia_arch(out.device))
+    if use_sm90:
+        tiles = SM90_PREFILL[geometry.width]
+    else:
+        tiles = prefill_tiles(geometry, out.dtype, nvidia_arch(out.device))
     num_seqs = len(paging.seq_lens)
     blocks = len(out) * geometry.group // tiles.rows + max(1, min(num_seqs, len(out) // 2))
     programs = blocks * geometry.kv_heads
     arguments = q, spec.sinks, cache, spec.cache_scales, out, *_sequences(paging), num_seqs
     constants = {"SEQS": _seqs_block(num_seqs), "G": geometry, **pdl_options(out.device)}
-    if tiles.specialized:
+    if use_sm90:
         from nibble.kernels.attention.sm90_prefill import attend_prefill_hopper
 
         launch_kernel(

@@ -6,6 +6,7 @@ import torch
 
 from nibble.kernels.attention import paged
 from nibble.kernels.reference import attention as twin
+from nibble.kernels.runtime.launch import KNOWN_GLUON, dry_run
 from nibble.kernels.specs import Attention, AttentionMetadata, CacheSpec, Rotary
 from tests.support import DEVICE, HALF_DTYPES, ON_GPU, WORKSPACE, distance
 
@@ -110,12 +111,12 @@ def make_step(layer, sequences, padding=0, decode_only=False):
     return projected.to(DEVICE, layer.dtype), cache.to(layer.fp8 or layer.dtype).to(DEVICE), paging
 
 
-def run(module, layer, projected, cache, paging, spec):
+def run(module, layer, projected, cache, paging, spec, **keywords):
     q, k, v = projected.clone().split([layer.heads, layer.kv_heads, layer.kv_heads], 1)
     scratch = [WORKSPACE] if module is paged else []
     if layer.latent:
-        return module.attend_latent(q, k[:, 0], cache, paging, spec, *scratch)
-    return module.attend(q, k, v, cache, paging, spec, *scratch)
+        return module.attend_latent(q, k[:, 0], cache, paging, spec, *scratch, **keywords)
+    return module.attend(q, k, v, cache, paging, spec, *scratch, **keywords)
 
 
 def on_host(cache):
@@ -329,3 +330,29 @@ def test_a_graph_follows_new_lengths_and_repeats_itself_exactly(decode_only):
     for _ in range(50):
         graph.replay()
         assert torch.equal(out, first)
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [
+        (LAYERS["qwen"], None),
+        (LAYERS["unturned"], None),
+        (LAYERS["gpt-oss-fp8"], None),
+        (LAYERS["gpt-oss"], "faster"),
+        (LAYERS["interleaved"], "head size is 80"),
+        (LAYERS["latent"], "latent"),
+        (replace(LAYERS["qwen"], dtype=torch.float32), "float32"),
+    ],
+)
+def test_hopper_launches_the_gluon_prefill_unless_there_is_a_reason(layer, reason, monkeypatch):
+    cache = CacheSpec(layer.kv_heads, layer.dim, layer.latent, dtype=layer.fp8)
+    reasons = paged.sm90_prefill_unsupported(cache, layer.dtype)
+    assert [reason in clause for clause in reasons] == ([True] if reason else [])
+    monkeypatch.setattr(paged, "nvidia_arch", lambda device: 90)
+    for allowed in (True, False):
+        modules = set()
+        with dry_run(lambda kernel, *_, seen=modules: seen.add(kernel.fn.__module__)):
+            step = make_step(layer, [(0, 5)])
+            run(paged, layer, *step, make_spec(layer, 5), sm90_prefill=allowed)
+        launched = any("sm90" in module for module in modules)
+        assert launched == (allowed and KNOWN_GLUON and not reason)

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from nibble.kernels.attention import geometry, paged
+from nibble.kernels.attention import paged
 from nibble.kernels.elementwise import norm
 from nibble.kernels.moe import router
 from nibble.kernels.specs import Attention, AttentionMetadata, Rotary, Router
@@ -31,7 +31,7 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def attend(layer, tokens=256, sequences=4, decode_only=False):
+def attend(layer, tokens=256, sequences=4, decode_only=False, **keywords):
     sizes = [(sequences + 1,), (sequences,), (sequences,), (sequences, 512), (tokens,), (tokens,)]
     paging = AttentionMetadata(*(empty(*size, dtype=torch.int32) for size in sizes), decode_only)
     layer, _, fp8 = layer.partition(" ")
@@ -48,11 +48,11 @@ def attend(layer, tokens=256, sequences=4, decode_only=False):
     dtype = torch.float8_e4m3fn if fp8 else torch.bfloat16  # the kernels see bytes of either FP8
     q, k, v = empty(tokens, heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], 1)
     if layer == "latent":
-        paged.attend_latent(
-            q, k[:, 0], empty(99, 1, 1, 16, dim, dtype=dtype), paging, spec, WORKSPACE
-        )
+        cache = empty(99, 1, 1, 16, dim, dtype=dtype)
+        paged.attend_latent(q, k[:, 0], cache, paging, spec, WORKSPACE, **keywords)
     else:
-        paged.attend(q, k, v, empty(99, 2, kv_heads, 16, dim, dtype=dtype), paging, spec, WORKSPACE)
+        cache = empty(99, 2, kv_heads, 16, dim, dtype=dtype)
+        paged.attend(q, k, v, cache, paging, spec, WORKSPACE, **keywords)
 
 
 def norm_and_route(tokens):
@@ -81,12 +81,8 @@ def loop_over_tiles(sass):
 
 
 def launches_with_both_prefills():
-    for specialized in (False, True):
-        keys, warps, stages = (128, 4, 2) if specialized else (64, 8, 3)
-        tiles = geometry.Tiles(128, keys, warps, stages, specialized=specialized)
-        geometry.HOPPER_PREFILL.update({64: tiles, 128: tiles})
-        geometry.prefill_tiles.cache_clear()
-        launches("qwen", "gpt-oss", "latent")
+    launches("qwen", "gpt-oss", "latent")
+    attend("qwen", sm90_prefill=False)
     launches("qwen fp8")
     norm_and_route(1)
     norm_and_route(300)
