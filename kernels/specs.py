@@ -155,20 +155,41 @@ class GatedNorm:
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """What one layer keeps for each token on one rank."""
+    """One paged cache of one layer on one rank.
+
+    An entry usually holds one token's key and value. In a compressed cache it covers
+    `tokens_per_entry` consecutive tokens, so a page of `page_size` tokens has fewer entries.
+
+    The caches of one cache group share a page table and a slot mapping. By default, those with the
+    same window and the same `tokens_per_entry` form a group.
+    """
 
     num_heads: int  # may be 0 on a rank that holds no heads
     head_dim: int
     latent: bool = False  # one vector serves as both key and value (MLA)
-    window: int | None = None
+    window: int | None = None  # in tokens; pages that lie wholly before it are freed
     dtype: torch.dtype | None = None  # an FP8 type, or None for the model's
+    tokens_per_entry: int = 1  # a power of two, as the page size is
+    group_name: str | None = None  # puts the cache in this group instead of the default one
+
+    def __post_init__(self) -> None:
+        if self.tokens_per_entry < 1 or self.tokens_per_entry.bit_count() != 1:
+            raise ValueError(f"tokens_per_entry is {self.tokens_per_entry}, not a power of two")
+
+    @property
+    def group(self) -> str:
+        """The name of the cache group, such as `full`, `sliding_128` or `full_compressed_4`."""
+        span = "full" if self.window is None else f"sliding_{self.window}"
+        compression = f"_compressed_{self.tokens_per_entry}" if self.tokens_per_entry > 1 else ""
+        return self.group_name or span + compression
 
     def shape(self, num_pages: int, page_size: int) -> tuple[int, ...]:
-        return num_pages, 1 if self.latent else 2, self.num_heads, page_size, self.head_dim
+        """The cache tensor's shape. `page_size` must be a multiple of `tokens_per_entry`."""
+        entries = page_size // self.tokens_per_entry
+        return num_pages, 1 if self.latent else 2, self.num_heads, entries, self.head_dim
 
-    def token_bytes(self, dtype: torch.dtype) -> int:
-        """In a model of `dtype`."""
-        return math.prod(self.shape(1, 1)) * (self.dtype or dtype).itemsize
+    def page_bytes(self, page_size: int, model_dtype: torch.dtype) -> int:
+        return math.prod(self.shape(1, page_size)) * (self.dtype or model_dtype).itemsize
 
 
 @dataclass(frozen=True)
@@ -178,6 +199,9 @@ class AttentionMetadata:
     All tensors are int32. For CUDA graphs both may be padded: a padding sequence has no tokens and
     length 0, and a padding token lies past query_start_loc[S] and has slot -1. Entries of the page
     table past a sequence's length, or wholly before its window, are arbitrary page numbers.
+
+    For a compressed cache, lengths and positions still count tokens, but slots count entries. Only
+    the last token of an entry has that entry's slot; the tokens before it have slot -1.
     """
 
     query_start_loc: Tensor  # [S + 1]

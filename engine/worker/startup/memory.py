@@ -88,7 +88,7 @@ def page_bytes(specs: Specs, dtype: torch.dtype, page_size: int) -> Counter:
     sizes: Counter = Counter()
     for spec in specs:
         if isinstance(spec, CacheSpec):
-            sizes[spec.window] += spec.token_bytes(dtype) * page_size
+            sizes[spec.window] += spec.page_bytes(page_size, dtype)
     # Without attention, pages hold nothing, but their keys still show where prompts part.
     return sizes or Counter({None: 0})
 
