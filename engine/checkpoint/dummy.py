@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from nibble.engine.checkpoint.experts import ProjectionNames
-from nibble.engine.checkpoint.file_weights import CUT_UNITS, bounded
-from nibble.engine.checkpoint.recipe import Recipe, Spec
+from nibble.engine.checkpoint.file_weights import SHARD_ALIGNMENTS, clamp_slice
+from nibble.engine.checkpoint.quant_config import QuantConfig, QuantScheme
 from nibble.engine.errors import CheckpointError
 from nibble.kernels.gemm.quantize import GROUP_SIZES, group_size_for
 from nibble.kernels.specs import FeedForward
@@ -116,14 +116,19 @@ class DummyWeights:
 
     def __init__(
         self,
-        recipe: Recipe,
+        quant_config: QuantConfig,
         hf_config: Mapping[str, Any],
         target: Format | None,
         dtype: torch.dtype,
         device: torch.device,
         seed: int,
     ) -> None:
-        self.recipe, self.target, self.dtype, self.device = recipe, target, dtype, device
+        self.quant_config, self.target, self.dtype, self.device = (
+            quant_config,
+            target,
+            dtype,
+            device,
+        )
         self.seed = seed
         self.expert_biases = hf_config.get("model_type") == "gpt_oss"
 
@@ -137,7 +142,7 @@ class DummyWeights:
         rows: slice = slice(None),
         dtype: torch.dtype | None = None,
     ) -> Tensor:
-        dtype, rows = dtype or self.dtype, bounded(rows, shape[0])
+        dtype, rows = dtype or self.dtype, clamp_slice(rows, shape[0])
         part = (rows.stop - rows.start, *shape[1:])
         if len(shape) == 1 and name.endswith(".weight"):  # a norm
             return torch.ones(part, dtype=dtype, device=self.device)
@@ -149,7 +154,7 @@ class DummyWeights:
         return None
 
     def linear(self, module: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
-        return self._weight(module, self.recipe.declared(module), (), n, k, rows, columns)
+        return self._weight(module, self.quant_config.declared(module), (), n, k, rows, columns)
 
     def experts(
         self,
@@ -158,40 +163,42 @@ class DummyWeights:
         num_experts: int,
         hidden: int,
         width: int,
-        held: range,
+        local_experts: range,
         channels: slice,
     ) -> list[tuple[list[int], FeedForward]]:
-        if not held:
+        if not local_experts:
             return []
 
         def weight(name: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
-            module = f"{container}.{held[0]}.{name}"
-            spec = self.recipe.declared(module)
+            module = f"{container}.{local_experts[0]}.{name}"
+            scheme = self.quant_config.declared(module)
             if self.target:
                 try:
-                    spec = Spec(self.target, group_size_for(self.target, k))
+                    scheme = QuantScheme(self.target, group_size_for(self.target, k))
                 except ValueError as error:
                     raise CheckpointError(f"{module} cannot be quantized: {error}") from None
-            return self._weight(module, spec, (len(held),), n, k, rows, columns)
+            return self._weight(module, scheme, (len(local_experts),), n, k, rows, columns)
 
         def bias(name: str, of: QuantWeight | None) -> Tensor | None:
             if of is None or not self.expert_biases:
                 return None
-            random = _Random(self.device, self._seed(container, name, held))
-            return random.normal((len(held), of.n), 0.001, self.dtype)
+            random = _Random(self.device, self._seed(container, name, local_experts))
+            return random.normal((len(local_experts), of.n), 0.001, self.dtype)
 
         whole = slice(None)
         gate = weight(names[0], width, hidden, channels, whole) if names[0] else None
         up = weight(names[1], width, hidden, channels, whole)
         down = weight(names[2], hidden, width, whole, channels)
-        spec = FeedForward(gate, up, down, gate_bias=bias("gate", gate), up_bias=bias("up", up))
-        return [(list(held), replace(spec, down_bias=bias("down", down)))]
+        scheme = FeedForward(gate, up, down, gate_bias=bias("gate", gate), up_bias=bias("up", up))
+        return [(list(local_experts), replace(scheme, down_bias=bias("down", down)))]
 
-    def cut_unit(self, name: str) -> int:
-        return math.lcm(*(CUT_UNITS.get(spec.format, 1) for spec in self._specs(name)))
+    def shard_alignment(self, name: str) -> int:
+        return math.lcm(*(SHARD_ALIGNMENTS.get(scheme.format, 1) for scheme in self._schemes(name)))
 
     def group_size(self, name: str) -> int:
-        return math.lcm(self.cut_unit(name), *(max(s.group_size, 1) for s in self._specs(name)))
+        return math.lcm(
+            self.shard_alignment(name), *(max(s.group_size, 1) for s in self._schemes(name))
+        )
 
     def skip(self, prefix: str) -> None:
         pass
@@ -199,11 +206,11 @@ class DummyWeights:
     def finish(self) -> None:
         pass
 
-    def _specs(self, name: str) -> list[Spec]:
+    def _schemes(self, name: str) -> list[QuantScheme]:
         if self.target and name.endswith((".experts", ".block_sparse_moe")):
-            return [Spec(self.target, GROUP_SIZES[self.target])]
+            return [QuantScheme(self.target, GROUP_SIZES[self.target])]
         inner = ("", ".down_proj", ".0.down_proj", ".0.w2")
-        return [spec for suffix in inner if (spec := self.recipe.declared(name + suffix))]
+        return [scheme for suffix in inner if (scheme := self.quant_config.declared(name + suffix))]
 
     def _seed(self, *what: object) -> int:
         return zlib.crc32(repr((self.seed, *what)).encode())
@@ -211,34 +218,38 @@ class DummyWeights:
     def _weight(
         self,
         module: str,
-        spec: Spec | None,
+        scheme: QuantScheme | None,
         outer: tuple[int, ...],
         n: int,
         k: int,
         rows: slice,
         columns: slice,
     ) -> QuantWeight:
-        spec, rows, columns = spec or Spec(Format.PLAIN), bounded(rows, n), bounded(columns, k)
-        if k % CUT_UNITS.get(spec.format, 1):
+        scheme, rows, columns = (
+            scheme or QuantScheme(Format.PLAIN),
+            clamp_slice(rows, n),
+            clamp_slice(columns, k),
+        )
+        if k % SHARD_ALIGNMENTS.get(scheme.format, 1):
             raise CheckpointError(
-                f"{module} cannot be {spec.format}: its {k} inputs are not a multiple of "
-                f"{CUT_UNITS[spec.format]}"
+                f"{module} cannot be {scheme.format}: its {k} inputs are not a multiple of "
+                f"{SHARD_ALIGNMENTS[scheme.format]}"
             )
-        size = spec.group_size
-        if size < 0 or (size == 0 and spec.format is not Format.FP8):
+        size = scheme.group_size
+        if size < 0 or (size == 0 and scheme.format is not Format.FP8):
             size = k
         # A cut within a group gives the group size that the same cut of real weights would.
         lead = columns.start % size if 0 < size < k else 0
         shape = *outer, rows.stop - rows.start, lead + columns.stop - columns.start
         weight = random_weight(
-            spec.format,
+            scheme.format,
             shape,
             self.device,
             dtype=self.dtype,
             group_size=size,
-            zero_points=spec.zero_points,
-            act_order=spec.act_order,
-            activation_bits=spec.activation_bits,
+            zero_points=scheme.zero_points,
+            act_order=scheme.act_order,
+            activation_bits=scheme.activation_bits,
             std=(1 if module == "lm_head" else GAIN) * k**-0.5,
             seed=self._seed(module, rows, columns),
         )

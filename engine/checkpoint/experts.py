@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from nibble.engine.checkpoint.safetensors import DTYPES, Entry, Module, Store
+from nibble.engine.checkpoint.safetensors import DTYPES, Checkpoint, Entry, Module
 
 ProjectionNames = tuple[str | None, str, str]  # gate, up, down
 
@@ -30,28 +30,28 @@ class Projection:
 
 
 def find_experts(
-    store: Store, container: str, names: ProjectionNames, count: int, model_type: str
+    checkpoint: Checkpoint, container: str, names: ProjectionNames, count: int, model_type: str
 ) -> tuple[Projection | None, Projection, Projection]:
     """A module that is absent comes back without tensors."""
     gpt_oss = model_type == "gpt_oss"
 
     def separate(name: str) -> list[Module]:
-        return [store.module(f"{container}.{expert}.{name}") for expert in range(count)]
+        return [checkpoint.module(f"{container}.{expert}.{name}") for expert in range(count)]
 
     def fused(module: Module, half: Literal[0, 1] | None = None) -> Projection:
         transposed = gpt_oss and "weight" in module.tensors
         return Projection(_split(module, count), half, gpt_oss, transposed)
 
-    gate_up, down = fused_modules(store, container)
+    gate_up, down = fused_modules(checkpoint, container)
     if gate_up.tensors or down.tensors:
         if names[0] is None:
             return None, fused(gate_up), fused(down)
         return fused(gate_up, 0), fused(gate_up, 1), fused(down)
-    if store.module(f"{container}.0.gate_up_proj").tensors:
+    if checkpoint.module(f"{container}.0.gate_up_proj").tensors:
         both = separate("gate_up_proj")
         gate, up = Projection(both, 0, gpt_oss), Projection(both, 1, gpt_oss)
         return gate, up, Projection(separate("down_proj"))
-    if store.module(f"{container}.0.down_proj").tensors:
+    if checkpoint.module(f"{container}.0.down_proj").tensors:
         # Exporters that split fused experts use these names, whatever the family.
         names = names[0] and "gate_proj", "up_proj", "down_proj"
     gate_name, up_name, down_name = names
@@ -62,16 +62,19 @@ def find_experts(
     )
 
 
-def fused_modules(store: Store, container: str) -> tuple[Module, Module]:
+def fused_modules(checkpoint: Checkpoint, container: str) -> tuple[Module, Module]:
     """Gate with up, and down, where one tensor holds all experts. Otherwise they are empty."""
     block = container.removesuffix(".experts")
-    granite = store.module(f"{block}.input_linear"), store.module(f"{block}.output_linear")
+    granite = (
+        checkpoint.module(f"{block}.input_linear"),
+        checkpoint.module(f"{block}.output_linear"),
+    )
     if granite[0].tensors or granite[1].tensors:
         return granite
 
     def parameter(name: str) -> Module:
-        tensors = dict(store.module(f"{container}.{name}").tensors)
-        for key, entry in store.module(container).tensors.items():
+        tensors = dict(checkpoint.module(f"{container}.{name}").tensors)
+        for key, entry in checkpoint.module(container).tensors.items():
             if key.startswith(name):
                 suffix = key.removeprefix(name).removeprefix("_")
                 tensors[_FUSED_SUFFIXES.get(suffix, suffix)] = entry
@@ -86,7 +89,7 @@ def _split(module: Module, count: int) -> list[Module]:
         if entry.shape in ((), (1,)) or entry.dtype not in DTYPES:
             return entry
         if entry.shape[0] != count:
-            raise entry.fault(f"has shape {list(entry.shape)}, but the config has {count} experts")
+            raise entry.error(f"has shape {list(entry.shape)}, but the config has {count} experts")
         return entry.part(expert)
 
     tensors = {name: entry for name, entry in module.tensors.items() if name != "weight_shape"}

@@ -19,17 +19,17 @@ from nibble.engine.checkpoint.experts import (
     find_experts,
     fused_modules,
 )
-from nibble.engine.checkpoint.module_group import Stack, not_finite, window
+from nibble.engine.checkpoint.module_group import ModuleGroup, aligned_columns, not_finite
+from nibble.engine.checkpoint.quant_config import QuantConfig
 from nibble.engine.checkpoint.readers import INPUT_SCALES, format_family
-from nibble.engine.checkpoint.recipe import Recipe
-from nibble.engine.checkpoint.safetensors import ALL, FLOATS, Entry, Module, Store, read
+from nibble.engine.checkpoint.safetensors import ALL, FLOATS, Checkpoint, Entry, Module, read
 from nibble.kernels.gemm.quantize import GROUP_SIZES, group_size_for, quantize
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import Format, QuantWeight
 
 logger = logging.getLogger(__name__)
 
-CUT_UNITS = {Format.NVFP4: 16, Format.MXFP4: 32, Format.INT4: 2}
+SHARD_ALIGNMENTS = {Format.NVFP4: 16, Format.MXFP4: 32, Format.INT4: 2}
 # Plain experts are converted or quantized in batches of about this many values.
 _BATCH_VALUES = 1 << 25
 _MATRIX_TENSORS = {
@@ -43,51 +43,58 @@ _OPTIONAL = re.compile(
 )
 
 
-class StoredWeights:
+class FileWeights:
     """See `source.Weights`. `target` is the format that plain experts are quantized to."""
 
     def __init__(
         self,
         folder: Path,
-        recipe: Recipe,
+        quant_config: QuantConfig,
         hf_config: Mapping[str, Any],
         target: Format | None,
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self.store = Store(folder)
-        self.recipe, self.target, self.dtype, self.device = recipe, target, dtype, device
+        self.checkpoint = Checkpoint(folder)
+        self.quant_config, self.target, self.dtype, self.device = (
+            quant_config,
+            target,
+            dtype,
+            device,
+        )
         self.model_type = str(hf_config.get("model_type"))
         self.used: set[str] = set()  # by the names in the files
         self.has_experts = False
         self._known_formats: dict[str, set[tuple[Format, int]]] = {}
 
     def has(self, name: str) -> bool:
-        return name in self.store.entries or bool(self.store.modules_under(name))
+        return name in self.checkpoint.entries or bool(self.checkpoint.modules_under(name))
 
     def tensor(
         self, name: str, shape: tuple[int, ...], rows: slice = ALL, dtype: torch.dtype | None = None
     ) -> Tensor:
-        module = self.store.module(name.removesuffix(".weight"))
+        module = self.checkpoint.module(name.removesuffix(".weight"))
         if len(shape) == 2 and format_family(module) is not Format.PLAIN:  # a quantized router
             return self.linear(module.name, *shape, rows, ALL).dequantize(dtype or self.dtype)
-        entry = self.store.entry(name)
+        entry = self.checkpoint.entry(name)
         entry.expect(FLOATS, tuple(shape))
         self.used.add(entry.name)
         return read([entry], rows, ALL, self.device)[0].to(dtype or self.dtype)
 
     def optional(self, name: str) -> Tensor | None:
-        if entry := self.store.entries.get(name):
+        if entry := self.checkpoint.entries.get(name):
             entry.expect(FLOATS, entry.shape)
             self.used.add(entry.name)
             return read([entry]).flatten().float()
         return None
 
     def linear(self, module: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
-        found = self.store.module(module)
+        found = self.checkpoint.module(module)
         self._use([found], _MATRIX_TENSORS)
-        stack = self._stack([found], n, k)
-        weight = readers.read_stack(stack, bounded(rows, n), bounded(columns, k)).expert(0)
+        source = self._module_group([found], n, k)
+        weight = readers.read_weight(source, clamp_slice(rows, n), clamp_slice(columns, k)).expert(
+            0
+        )
         return weight.map(lambda t: t.to(self.dtype)) if weight.format is Format.PLAIN else weight
 
     def experts(
@@ -97,47 +104,53 @@ class StoredWeights:
         num_experts: int,
         hidden: int,
         width: int,
-        held: range,
+        local_experts: range,
         channels: slice,
     ) -> list[tuple[list[int], FeedForward]]:
         self.has_experts = True
-        gate, up, down = find_experts(self.store, container, names, num_experts, self.model_type)
+        gate, up, down = find_experts(
+            self.checkpoint, container, names, num_experts, self.model_type
+        )
         projections = [projection for projection in (gate, up, down) if projection]
         for projection in projections:
             self._use(projection.modules, {*_MATRIX_TENSORS, "bias"})
         alike: dict[tuple[Any, ...], list[int]] = {}
-        for expert in held:
+        for expert in local_experts:
             kind = tuple(self._kind(projection.modules[expert]) for projection in projections)
             alike.setdefault(kind, []).append(expert)
-        channels, whole = bounded(channels, width), slice(0, hidden)
+        channels, whole = clamp_slice(channels, width), slice(0, hidden)
         stacks = []
         for ids in alike.values():
             gates = self._project(gate, ids, width, hidden, channels, whole) if gate else None
             ups = self._project(up, ids, width, hidden, channels, whole)
             downs = self._project(down, ids, hidden, width, whole, channels)
-            spec = FeedForward(None, ups[0], downs[0], up_bias=ups[1], down_bias=downs[1])
+            scheme = FeedForward(None, ups[0], downs[0], up_bias=ups[1], down_bias=downs[1])
             stacks.append(
-                (ids, replace(spec, gate=gates[0], gate_bias=gates[1]) if gates else spec)
+                (ids, replace(scheme, gate=gates[0], gate_bias=gates[1]) if gates else scheme)
             )
         return stacks
 
-    def cut_unit(self, name: str) -> int:
-        return math.lcm(*(CUT_UNITS.get(format, 1) for format, _ in self._formats(name)))
+    def shard_alignment(self, name: str) -> int:
+        return math.lcm(*(SHARD_ALIGNMENTS.get(format, 1) for format, _ in self._formats(name)))
 
     def group_size(self, name: str) -> int:
-        return math.lcm(self.cut_unit(name), *(max(size, 1) for _, size in self._formats(name)))
+        return math.lcm(
+            self.shard_alignment(name), *(max(size, 1) for _, size in self._formats(name))
+        )
 
     def skip(self, prefix: str) -> None:
         prefix = prefix.removesuffix(".")
-        if prefix in self.store.entries:
-            self.used.add(self.store.entries[prefix].name)
-        for module in self.store.modules_under(prefix):
+        if prefix in self.checkpoint.entries:
+            self.used.add(self.checkpoint.entries[prefix].name)
+        for module in self.checkpoint.modules_under(prefix):
             self.used.update(entry.name for entry in module.tensors.values())
 
     def finish(self) -> None:
         if self.target and not self.has_experts:
             logger.warning("--quantization %s has no effect: the model has no experts", self.target)
-        entries = (entry for entry in self.store.entries.values() if entry.name not in self.used)
+        entries = (
+            entry for entry in self.checkpoint.entries.values() if entry.name not in self.used
+        )
         unused = [e for e in entries if not (_OPTIONAL.search(e.name) or _is_zero_bias(e))]
         if not unused:
             return
@@ -153,29 +166,29 @@ class StoredWeights:
     def _use(self, modules: Sequence[Module], names: set[str]) -> None:
         self.used.update(e.name for m in modules for name, e in m.tensors.items() if name in names)
 
-    def _stack(self, modules: Sequence[Module], n: int, k: int) -> Stack:
-        return Stack(modules, n, k, self.store, self.recipe, self.device)
+    def _module_group(self, modules: Sequence[Module], n: int, k: int) -> ModuleGroup:
+        return ModuleGroup(modules, n, k, self.checkpoint, self.quant_config, self.device)
 
     def _kind(self, module: Module) -> tuple[Any, ...]:
         """Modules of one kind can be read as one stack."""
         tensors = module.tensors.items()
         layout = frozenset((n, e.dtype, e.shape) for n, e in tensors if n not in INPUT_SCALES)
-        return layout, *self.recipe.candidates(module.name, *_relatives(module))[:1]
+        return layout, *self.quant_config.candidates(module.name, *_relatives(module))[:1]
 
     def _formats(self, name: str) -> set[tuple[Format, int]]:
         """The formats and group sizes in a module or container, as they will be served."""
         if name in self._known_formats:
             return self._known_formats[name]
-        fused = [module for module in fused_modules(self.store, name) if module.tensors]
+        fused = [module for module in fused_modules(self.checkpoint, name) if module.tensors]
         are_experts = name.endswith(".experts") or any("_linear" in m.name for m in fused)
         found = set()
-        for module in fused + self.store.modules_under(name):
+        for module in fused + self.checkpoint.modules_under(name):
             family = format_family(module)
             if family is Format.PLAIN and self.target and are_experts:
                 found.add((self.target, GROUP_SIZES[self.target]))
             else:
-                specs = self.recipe.candidates(module.name, *_relatives(module))
-                found.add((family, specs[0].group_size if specs else 0))
+                schemes = self.quant_config.candidates(module.name, *_relatives(module))
+                found.add((family, schemes[0].group_size if schemes else 0))
         return self._known_formats.setdefault(name, found)
 
     def _project(
@@ -183,27 +196,27 @@ class StoredWeights:
     ) -> tuple[QuantWeight, Tensor | None]:
         """One projection of some experts of one kind, and its bias."""
         modules = [projection.modules[expert] for expert in ids]
-        stack = self._stack(modules, n if projection.half is None else 2 * n, k)
-        if "weight" in stack.tensors and stack.tensors["weight"].dtype in FLOATS:
-            weight = self._plain_experts(stack, projection, n, rows, columns)
+        source = self._module_group(modules, n if projection.half is None else 2 * n, k)
+        if "weight" in source.tensors and source.tensors["weight"].dtype in FLOATS:
+            weight = self._plain_experts(source, projection, n, rows, columns)
         elif projection.transposed:
-            raise stack.entry("weight").fault("is quantized in a layout that Nibble does not read")
+            raise source.entry("weight").error("is quantized in a layout that Nibble does not read")
         else:
             stored, keep = projection.stored_rows(rows, n)
-            weight = readers.read_stack(stack, stored, columns).rows(keep).map(Tensor.contiguous)
+            weight = readers.read_weight(source, stored, columns).rows(keep).map(Tensor.contiguous)
         biases = [module.tensors["bias"] for module in modules if "bias" in module.tensors]
         if self.model_type != "gpt_oss" and all(map(_is_zero_bias, biases)):
             return weight, None
-        return weight, read_bias(stack, projection, n, rows).to(self.device, self.dtype)
+        return weight, read_bias(source, projection, n, rows).to(self.device, self.dtype)
 
     def _plain_experts(
-        self, stack: Stack, projection: Projection, n: int, rows: slice, columns: slice
+        self, source: ModuleGroup, projection: Projection, n: int, rows: slice, columns: slice
     ) -> QuantWeight:
         """In batches, so that no second copy of the stack is ever held."""
-        count, size = len(stack.modules), max(1, _BATCH_VALUES // (stack.n * stack.k))
+        count, size = len(source.modules), max(1, _BATCH_VALUES // (source.n * source.k))
         out = None
         for first in range(0, count, size):
-            batch = replace(stack, modules=stack.modules[first : first + size])
+            batch = replace(source, modules=source.modules[first : first + size])
             if self.target:
                 part = quantized_experts(batch, projection, n, rows, columns, self.target)
             else:
@@ -218,54 +231,56 @@ class StoredWeights:
         return out
 
 
-def read_plain(stack: Stack, projection: Projection, n: int, rows: slice, columns: slice) -> Tensor:
+def read_plain(
+    source: ModuleGroup, projection: Projection, n: int, rows: slice, columns: slice
+) -> Tensor:
     """[E, rows, columns] of an unquantized projection of `n` outputs, in its stored dtype."""
     stored, keep = projection.stored_rows(rows, n)
     if projection.transposed:
-        readers.check_plain(stack, (stack.k, stack.n))
-        return stack.upload("weight", columns, stored).mT[:, keep]
-    readers.check_plain(stack, (stack.n, stack.k))
-    return stack.upload("weight", stored, columns)[:, keep]
+        readers.check_plain(source, (source.k, source.n))
+        return source.read_to_device("weight", columns, stored).mT[:, keep]
+    readers.check_plain(source, (source.n, source.k))
+    return source.read_to_device("weight", stored, columns)[:, keep]
 
 
-def read_bias(stack: Stack, projection: Projection, n: int, rows: slice) -> Tensor:
-    stack.entry("bias").expect(FLOATS, (stack.n,))
+def read_bias(source: ModuleGroup, projection: Projection, n: int, rows: slice) -> Tensor:
+    source.entry("bias").expect(FLOATS, (source.n,))
     stored, keep = projection.stored_rows(rows, n)
-    return stack.read("bias", stored)[:, keep].contiguous()
+    return source.read("bias", stored)[:, keep].contiguous()
 
 
-def checked_group_size(stack: Stack, format: Format) -> int:
+def checked_group_size(source: ModuleGroup, format: Format) -> int:
     try:
-        return group_size_for(format, stack.k)
+        return group_size_for(format, source.k)
     except ValueError as error:
-        raise stack.entry("weight").fault(f"cannot be quantized: {error}") from None
+        raise source.entry("weight").error(f"cannot be quantized: {error}") from None
 
 
 def quantized_experts(
-    stack: Stack, projection: Projection, n: int, rows: slice, columns: slice, format: Format
+    source: ModuleGroup, projection: Projection, n: int, rows: slice, columns: slice, format: Format
 ) -> QuantWeight:
     """A part of what quantizing each whole matrix gives, so that all TP sizes serve one model."""
-    size = checked_group_size(stack, format)
-    whole = slice(0, stack.k)
-    wide = window(columns, size, stack.k) if size < stack.k else whole
-    largest: Tensor | None
+    size = checked_group_size(source, format)
+    whole = slice(0, source.k)
+    wide = aligned_columns(columns, size, source.k) if size < source.k else whole
+    amax: Tensor | None
     if format is Format.NVFP4:  # its global scale needs the largest value of the whole matrix
-        matrices = read_plain(stack, projection, n, slice(0, n), whole)
-        largest = largest_values(stack, matrices)
+        matrices = read_plain(source, projection, n, slice(0, n), whole)
+        amax = checked_amax(source, matrices)
         matrices = matrices[:, rows, wide]
     else:
-        matrices = read_plain(stack, projection, n, rows, wide)
-        largest = largest_values(stack, matrices) if matrices.numel() else None
-    weight = quantize(matrices, format, size, largest)
+        matrices = read_plain(source, projection, n, rows, wide)
+        amax = checked_amax(source, matrices) if matrices.numel() else None
+    weight = quantize(matrices, format, size, amax)
     return weight.columns(columns.start - wide.start, columns.stop - wide.start)
 
 
-def largest_values(stack: Stack, matrices: Tensor) -> Tensor:
-    largest = torch.maximum(matrices.amax((1, 2)), -matrices.amin((1, 2)))
-    return stack.checked("weight", largest, not_finite, "a NaN or infinity")
+def checked_amax(source: ModuleGroup, matrices: Tensor) -> Tensor:
+    amax = torch.maximum(matrices.amax((1, 2)), -matrices.amin((1, 2)))
+    return source.checked("weight", amax, not_finite, "a NaN or infinity")
 
 
-def bounded(span: slice, size: int) -> slice:
+def clamp_slice(span: slice, size: int) -> slice:
     start, stop, _ = span.indices(size)
     return slice(start, max(start, stop))
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from nibble.engine.checkpoint.config_json import read_config, read_json
 from nibble.engine.errors import CheckpointError
 
-INDEX = "model.safetensors.index.json"
-SINGLE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
 # Other copies of the weights, and files that are not the model at all.
-STRAY = ("consolidated*", "adapter*", "expected*", "optimizer*")
+IGNORED_FILES = ("consolidated*", "adapter*", "expected*", "optimizer*")
 
 # Some versions of transformers save Qwen3.5 with the wrapper's name three times over.
 _WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)(language_model\.)+")
@@ -17,7 +17,7 @@ _BACKBONE = re.compile(r"^backbone\.")
 _BARE = re.compile(r"(layers|embed_tokens|norm)\.")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _OTHER_MODEL = re.compile(r"(model\.)?(mtp|vision_\w+|visual|mm_projector|multi_modal_projector)\.")
-_DRAFT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
+MTP_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
 _SHARD = re.compile(r"(.+)-\d+-of-(\d+)\.safetensors")
 
 
@@ -29,38 +29,38 @@ def text_name(name: str) -> str:
     return _BACKBONE.sub("model.", name)
 
 
-def spellings(name: str) -> tuple[str, ...]:
+def aliases(name: str) -> tuple[str, ...]:
     """What a checkpoint may call a module of the text model."""
     stems = (name.replace("model.", stem, 1) for stem in ("model.language_model.", "backbone."))
     return name, f"language_model.{name}", *stems
 
 
-def draft_layers(folder: Path) -> range:
+def mtp_layers(folder: Path) -> range:
     """The multi-token-prediction layers that config.json declares, numbered after the others."""
     config = read_config(folder) if (folder / "config.json").exists() else {}
     first = config.get("num_hidden_layers")
-    count = next((config[key] for key in _DRAFT_KEYS if config.get(key) is not None), 0)
+    count = next((config[key] for key in MTP_LAYER_KEYS if config.get(key) is not None), 0)
     if not isinstance(first, int) or not isinstance(count, int):
         return range(0)
     return range(first, first + count)
 
 
-def is_text(name: str, drafts: range) -> bool:
+def is_text(name: str, mtp_indices: range) -> bool:
     """False for vision and multi-token prediction, which Nibble does not run."""
     name = text_name(name)
     layer = _LAYER.match(name)
-    return int(layer[1]) not in drafts if layer else not _OTHER_MODEL.match(name)
+    return int(layer[1]) not in mtp_indices if layer else not _OTHER_MODEL.match(name)
 
 
 def read_index(folder: Path) -> dict[str, str]:
     """The file of each of the text model's tensors; empty if there is no index."""
-    if not (folder / INDEX).exists():
+    if not (folder / INDEX_FILE).exists():
         return {}
-    files = read_json(folder / INDEX).get("weight_map")
+    files = read_json(folder / INDEX_FILE).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
-        raise CheckpointError(f"{folder / INDEX} has no weight_map from tensors to file names")
-    drafts = draft_layers(folder)
-    return {name: file for name, file in files.items() if is_text(name, drafts)}
+        raise CheckpointError(f"{folder / INDEX_FILE} has no weight_map from tensors to file names")
+    mtp_indices = mtp_layers(folder)
+    return {name: file for name, file in files.items() if is_text(name, mtp_indices)}
 
 
 def weight_files(folder: Path, index: dict[str, str]) -> list[Path]:
@@ -68,18 +68,20 @@ def weight_files(folder: Path, index: dict[str, str]) -> list[Path]:
     listed = [folder / name for name in sorted(set(index.values()))]
     absent = [path.name for path in listed if not path.exists()]
     # Tools that merge shards into one file often leave the old index beside it.
-    if len(absent) == len(listed) and (folder / SINGLE).exists():
-        return [folder / SINGLE]
+    if len(absent) == len(listed) and (folder / SINGLE_FILE).exists():
+        return [folder / SINGLE_FILE]
     if absent:
         raise CheckpointError(
-            f"{folder / INDEX} names {len(absent)} missing file(s): {', '.join(absent[:5])}. "
+            f"{folder / INDEX_FILE} names {len(absent)} missing file(s): {', '.join(absent[:5])}. "
             "Download or copy the model again"
         )
     return listed or _unlisted_files(folder)
 
 
 def _unlisted_files(folder: Path) -> list[Path]:
-    found = [p for p in sorted(folder.glob("[!.]*.safetensors")) if not any(map(p.match, STRAY))]
+    found = [
+        p for p in sorted(folder.glob("[!.]*.safetensors")) if not any(map(p.match, IGNORED_FILES))
+    ]
     shards = {path: match for path in found if (match := _SHARD.fullmatch(path.name))}
     for stem, total in sorted({match.groups() for match in shards.values()}):
         count = sum(match.groups() == (stem, total) for match in shards.values())
@@ -89,7 +91,7 @@ def _unlisted_files(folder: Path) -> list[Path]:
                 "Download or copy the model again"
             )
     if found:
-        return [folder / SINGLE] if folder / SINGLE in found else list(shards) or found
+        return [folder / SINGLE_FILE] if folder / SINGLE_FILE in found else list(shards) or found
     others = sorted(p.name for p in folder.iterdir() if p.suffix in (".bin", ".pt", ".gguf"))
     if others:
         raise CheckpointError(

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from nibble.engine.checkpoint.files import SINGLE, STRAY, read_index
+from nibble.engine.checkpoint.files import IGNORED_FILES, SINGLE_FILE, read_index
 from nibble.engine.errors import CheckpointError
 
 # Configs, the index, the tokenizer and its code, chat templates.
@@ -34,10 +34,10 @@ def locate(
     if not weights:
         return folder
     folder = fetch(
-        [glob.escape(file) for file in sorted({*read_index(folder).values()})] or [SINGLE]
+        [glob.escape(file) for file in sorted({*read_index(folder).values()})] or [SINGLE_FILE]
     )
     if not any(folder.glob("*.safetensors")):
-        folder = fetch(["*.safetensors"], ["*/*", *STRAY])
+        folder = fetch(["*.safetensors"], ["*/*", *IGNORED_FILES])
     return folder
 
 

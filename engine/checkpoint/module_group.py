@@ -7,22 +7,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nibble.engine.checkpoint.recipe import WHOLE_ROW, Recipe, Spec
-from nibble.engine.checkpoint.safetensors import ALL, FLOATS, Entry, Module, Store, read
+from nibble.engine.checkpoint.quant_config import PER_CHANNEL, QuantConfig, QuantScheme
+from nibble.engine.checkpoint.safetensors import ALL, FLOATS, Checkpoint, Entry, Module, read
 from nibble.engine.errors import CheckpointError
 
 SCALAR = ((), (1,), (1, 1))
 
 
 @dataclass(frozen=True)
-class Stack:
+class ModuleGroup:
     """Matrices [n, k] whose tensors agree in dtype and shape. Checks look at the first alone."""
 
     modules: Sequence[Module]
     n: int
     k: int
-    store: Store
-    recipe: Recipe
+    checkpoint: Checkpoint
+    quant_config: QuantConfig
     device: torch.device
 
     @property
@@ -44,12 +44,12 @@ class Stack:
             e.name.removesuffix(key) for key, e in self.tensors.items() if e.name.endswith(key)
         )
         stem = next(stems, f"{self.modules[0].name}.")
-        return self.store.missing((stem + name).removesuffix("_weight"))
+        return self.checkpoint.missing((stem + name).removesuffix("_weight"))
 
     def read(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         return read([module.tensors[name] for module in self.modules], rows, columns)
 
-    def upload(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+    def read_to_device(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         """As `read`, for large tensors: straight to the device."""
         return read([module.tensors[name] for module in self.modules], rows, columns, self.device)
 
@@ -59,7 +59,7 @@ class Stack:
         """One test of the whole stack; the culprit is looked for only if that fails."""
         if values.numel() and faulty(values):
             culprit = next(m for m, part in zip(self.modules, values, strict=True) if faulty(part))
-            raise culprit.tensors[name].fault(f"holds {what}; the checkpoint is damaged")
+            raise culprit.tensors[name].error(f"holds {what}; the checkpoint is damaged")
         return values
 
     def scales(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
@@ -74,28 +74,28 @@ def not_finite(values: Tensor) -> bool:
     return not all(bound.isfinite() for bound in values.aminmax())
 
 
-def window(columns: slice, group_size: int, k: int) -> slice:
+def aligned_columns(columns: slice, group_size: int, k: int) -> slice:
     """The whole words and groups around some columns."""
     unit = math.lcm(8, group_size) if 0 < group_size < k else 8
     return slice(columns.start // unit * unit, min(k, -(-columns.stop // unit) * unit))
 
 
-def count_units(size: int, unit: int) -> int:
+def num_blocks(size: int, unit: int) -> int:
     """How many units cover `size`."""
     return -(-size // unit) if unit > 0 else 1
 
 
-def units_of(span: slice, unit: int) -> slice:
+def block_range(span: slice, unit: int) -> slice:
     """The units that cover a span."""
-    return slice(span.start // unit, count_units(span.stop, unit)) if unit > 0 else ALL
+    return slice(span.start // unit, num_blocks(span.stop, unit)) if unit > 0 else ALL
 
 
-def scale_shapes(stack: Stack, spec: Spec) -> tuple[tuple[int, ...], ...]:
-    if spec.group_size == 0:
+def scale_shapes(source: ModuleGroup, scheme: QuantScheme) -> tuple[tuple[int, ...], ...]:
+    if scheme.group_size == 0:
         return SCALAR
-    shape = count_units(stack.n, spec.block_rows), count_units(stack.k, spec.group_size)
-    return (shape, shape[:1]) if spec.group_size == WHOLE_ROW else (shape,)
+    shape = num_blocks(source.n, scheme.block_rows), num_blocks(source.k, scheme.group_size)
+    return (shape, shape[:1]) if scheme.group_size == PER_CHANNEL else (shape,)
 
 
-def row_group_size(stack: Stack, spec: Spec) -> int:
-    return spec.group_size if spec.group_size > 0 else stack.k
+def row_group_size(source: ModuleGroup, scheme: QuantScheme) -> int:
+    return scheme.group_size if scheme.group_size > 0 else source.k

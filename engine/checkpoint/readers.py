@@ -6,17 +6,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from nibble.engine.checkpoint.integers import integer_spec, read_awq, read_compressed, read_gptq
+from nibble.engine.checkpoint.integers import integer_scheme, read_awq, read_compressed, read_gptq
 from nibble.engine.checkpoint.module_group import (
     SCALAR,
-    Stack,
+    ModuleGroup,
+    aligned_columns,
+    block_range,
     not_finite,
     row_group_size,
     scale_shapes,
-    units_of,
-    window,
 )
-from nibble.engine.checkpoint.recipe import MXFP4, NVFP4, WHOLE_ROW, Spec
+from nibble.engine.checkpoint.quant_config import MXFP4, NVFP4, PER_CHANNEL, QuantScheme
 from nibble.engine.checkpoint.safetensors import FLOATS, Module
 from nibble.kernels.weight import Format, QuantWeight
 
@@ -39,158 +39,169 @@ def format_family(module: Module) -> Format:
     return Format.NVFP4 if has_global or (scales and scales.dtype == "F8_E4M3") else Format.MXFP4
 
 
-def read_stack(stack: Stack, rows: slice, columns: slice) -> QuantWeight:
+def read_weight(source: ModuleGroup, rows: slice, columns: slice) -> QuantWeight:
     """[E, rows, columns] on the stack's device. Plain weights keep their stored dtype."""
     for name in _UNKNOWN_SCHEMES:
-        if name in stack.tensors:
-            raise stack.tensors[name].fault("belongs to a quantization scheme that Nibble lacks")
-    reader, spec = _identify(stack)
-    wide = window(columns, spec.group_size, stack.k)
-    weight = reader(stack, spec, rows, wide)
-    if spec.static_input:
-        weight = replace(weight, input_scale=_input_scales(stack))
-    if weight.input_scale is not None or not spec.static_input:
-        weight = replace(weight, activation_bits=spec.activation_bits)
-    weight = weight.to(stack.device).columns(columns.start - wide.start, columns.stop - wide.start)
+        if name in source.tensors:
+            raise source.tensors[name].error("belongs to a quantization scheme that Nibble lacks")
+    reader, scheme = _identify(source)
+    wide = aligned_columns(columns, scheme.group_size, source.k)
+    weight = reader(source, scheme, rows, wide)
+    if scheme.static_input:
+        weight = replace(weight, input_scale=_input_scales(source))
+    if weight.input_scale is not None or not scheme.static_input:
+        weight = replace(weight, activation_bits=scheme.activation_bits)
+    weight = weight.to(source.device).columns(columns.start - wide.start, columns.stop - wide.start)
     return weight.map(Tensor.contiguous)
 
 
-Reader = Callable[[Stack, Spec, slice, slice], QuantWeight]
+Reader = Callable[[ModuleGroup, QuantScheme, slice, slice], QuantWeight]
 
 
-def _identify(stack: Stack) -> tuple[Reader, Spec]:
-    tensors, name = stack.tensors, stack.modules[0].name
+def _identify(source: ModuleGroup) -> tuple[Reader, QuantScheme]:
+    tensors, name = source.tensors, source.modules[0].name
     if not {"weight", "qweight", "weight_packed", "blocks"} & tensors.keys():
-        raise stack.missing(_absent_codes(stack))
+        raise source.missing(_absent_codes(source))
     if "qweight" in tensors:
-        return (read_awq if stack.recipe.method == "awq" else read_gptq), integer_spec(stack)
-    family = format_family(stack.modules[0])
+        return (read_awq if source.quant_config.method == "awq" else read_gptq), integer_scheme(
+            source
+        )
+    family = format_family(source.modules[0])
     if "weight_g_idx" in tensors and (family.is_fp4 or family is Format.FP8):
-        raise tensors["weight_g_idx"].fault(
+        raise tensors["weight_g_idx"].error(
             f"orders {family} by activation, which is not supported"
         )
     if family.is_fp4:
         reader, undeclared = (_nvfp4, NVFP4) if family is Format.NVFP4 else (_mxfp4, MXFP4)
-        return reader, next(iter(stack.recipe.candidates(name, family)), undeclared)
+        return reader, next(iter(source.quant_config.candidates(name, family)), undeclared)
     if family is Format.FP8:
-        return _fp8, _fp8_spec(stack)
+        return _fp8, _fp8_scheme(source)
     if "weight_packed" in tensors or family is Format.INT8:
-        return read_compressed, integer_spec(stack)
-    return _plain, Spec(Format.PLAIN)
+        return read_compressed, integer_scheme(source)
+    return _plain, QuantScheme(Format.PLAIN)
 
 
-def _absent_codes(stack: Stack) -> str:
+def _absent_codes(source: ModuleGroup) -> str:
     """What the codes that go with a module's remaining tensors would be called."""
-    if "scales" in stack.tensors:
-        return "blocks" if stack.recipe.method == "mxfp4" else "qweight"
-    fp4 = "weight_scale" in stack.tensors and any(spec.format.is_fp4 for spec in stack.recipe.specs)
-    packed = stack.recipe.method == "compressed-tensors" and (
-        fp4 or "weight_shape" in stack.tensors
+    if "scales" in source.tensors:
+        return "blocks" if source.quant_config.method == "mxfp4" else "qweight"
+    fp4 = "weight_scale" in source.tensors and any(
+        scheme.format.is_fp4 for scheme in source.quant_config.schemes
+    )
+    packed = source.quant_config.method == "compressed-tensors" and (
+        fp4 or "weight_shape" in source.tensors
     )
     return "weight_packed" if packed else "weight"
 
 
-def _plain(stack: Stack, spec: Spec, rows: slice, columns: slice) -> QuantWeight:
-    check_plain(stack, (stack.n, stack.k))
-    return QuantWeight(Format.PLAIN, stack.upload("weight", rows, columns))
+def _plain(source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: slice) -> QuantWeight:
+    check_plain(source, (source.n, source.k))
+    return QuantWeight(Format.PLAIN, source.read_to_device("weight", rows, columns))
 
 
-def check_plain(stack: Stack, shape: tuple[int, int]) -> None:
-    weight = stack.entry("weight")
+def check_plain(source: ModuleGroup, shape: tuple[int, int]) -> None:
+    weight = source.entry("weight")
     weight.expect(FLOATS, shape)
     for name in ("weight_scale", "weight_scale_inv"):
-        if name in stack.tensors:
-            raise weight.fault(f"has a {name}, yet its dtype {weight.dtype} is not a quantized one")
+        if name in source.tensors:
+            raise weight.error(f"has a {name}, yet its dtype {weight.dtype} is not a quantized one")
 
 
-def _fp4_codes(stack: Stack, spec: Spec, rows: slice, columns: slice) -> Tensor:
-    name, n, k = stack.key("weight_packed", "blocks", "weight"), stack.n, stack.k
-    if k % spec.group_size:
-        raise stack.entry(name).fault(
-            f"is {spec.format}, but its {k} inputs are not a multiple of {spec.group_size}"
+def _fp4_codes(source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: slice) -> Tensor:
+    name, n, k = source.key("weight_packed", "blocks", "weight"), source.n, source.k
+    if k % scheme.group_size:
+        raise source.entry(name).error(
+            f"is {scheme.format}, but its {k} inputs are not a multiple of {scheme.group_size}"
         )
     if name == "blocks":
-        stack.entry(name).expect(["U8"], (n, k // 32, 16))
-        return stack.upload(name, rows, units_of(columns, 32)).flatten(-2)
-    stack.entry(name).expect(["U8"], (n, k // 2))
-    return stack.upload(name, rows, units_of(columns, 2))
+        source.entry(name).expect(["U8"], (n, k // 32, 16))
+        return source.read_to_device(name, rows, block_range(columns, 32)).flatten(-2)
+    source.entry(name).expect(["U8"], (n, k // 2))
+    return source.read_to_device(name, rows, block_range(columns, 2))
 
 
-def _nvfp4(stack: Stack, spec: Spec, rows: slice, columns: slice) -> QuantWeight:
-    codes = _fp4_codes(stack, spec, rows, columns)
-    stack.entry("weight_scale").expect(["F8_E4M3"], (stack.n, stack.k // 16))
-    scales = stack.upload("weight_scale", rows, units_of(columns, 16))
-    stack.checked(
+def _nvfp4(source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: slice) -> QuantWeight:
+    codes = _fp4_codes(source, scheme, rows, columns)
+    source.entry("weight_scale").expect(["F8_E4M3"], (source.n, source.k // 16))
+    scales = source.read_to_device("weight_scale", rows, block_range(columns, 16))
+    source.checked(
         "weight_scale",
         scales.view(torch.uint8),
         lambda bits: bool(bits.max() >= 0x7F),
         "a NaN or a negative scale",
     )
-    if "weight_packed" in stack.tensors:
+    if "weight_packed" in source.tensors:
         name = "weight_global_scale"
-        global_scale = stack.checked(name, 1 / stack.scalars(name), not_finite, "a zero")
+        global_scale = source.checked(name, 1 / source.scalars(name), not_finite, "a zero")
     else:
-        global_scale = stack.scalars("weight_scale_2")
+        global_scale = source.scalars("weight_scale_2")
     return QuantWeight(Format.NVFP4, codes, scales, 16, global_scale=global_scale)
 
 
-def _mxfp4(stack: Stack, spec: Spec, rows: slice, columns: slice) -> QuantWeight:
-    name = "scales" if "blocks" in stack.tensors else "weight_scale"
-    stack.entry(name).expect(["U8", "F8_E8M0"], (stack.n, stack.k // 32))
-    codes = _fp4_codes(stack, spec, rows, columns)
+def _mxfp4(source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: slice) -> QuantWeight:
+    name = "scales" if "blocks" in source.tensors else "weight_scale"
+    source.entry(name).expect(["U8", "F8_E8M0"], (source.n, source.k // 32))
+    codes = _fp4_codes(source, scheme, rows, columns)
     return QuantWeight(
-        Format.MXFP4, codes, _exponents(stack, name, rows, units_of(columns, 32)), 32
+        Format.MXFP4, codes, _exponents(source, name, rows, block_range(columns, 32)), 32
     )
 
 
-def _exponents(stack: Stack, name: str, rows: slice, columns: slice) -> Tensor:
-    scales = stack.upload(name, rows, columns).view(torch.uint8)
-    return stack.checked(name, scales, lambda bits: bool(bits.max() == 255), "a NaN (byte 255)")
+def _exponents(source: ModuleGroup, name: str, rows: slice, columns: slice) -> Tensor:
+    scales = source.read_to_device(name, rows, columns).view(torch.uint8)
+    return source.checked(name, scales, lambda bits: bool(bits.max() == 255), "a NaN (byte 255)")
 
 
-def _fp8_spec(stack: Stack) -> Spec:
-    shape = stack.entry(*_fp8_scale_names(stack)).shape
-    specs = stack.recipe.candidates(stack.modules[0].name, Format.FP8)
-    if not specs:  # layers that a second quantization left as it found them
-        specs = [Spec(Format.FP8, 128, 128), Spec(Format.FP8, WHOLE_ROW), Spec(Format.FP8)]
-    return next((spec for spec in specs if shape in scale_shapes(stack, spec)), specs[0])
+def _fp8_scheme(source: ModuleGroup) -> QuantScheme:
+    shape = source.entry(*_fp8_scale_names(source)).shape
+    schemes = source.quant_config.candidates(source.modules[0].name, Format.FP8)
+    if not schemes:  # layers that a second quantization left as it found them
+        schemes = [
+            QuantScheme(Format.FP8, 128, 128),
+            QuantScheme(Format.FP8, PER_CHANNEL),
+            QuantScheme(Format.FP8),
+        ]
+    return next((scheme for scheme in schemes if shape in scale_shapes(source, scheme)), schemes[0])
 
 
-def _fp8_scale_names(stack: Stack) -> tuple[str, ...]:
+def _fp8_scale_names(source: ModuleGroup) -> tuple[str, ...]:
     names = ("weight_scale", "weight_scale_inv")  # despite its name, the second multiplies too
-    return names[::-1] if stack.recipe.method == "fp8" else names
+    return names[::-1] if source.quant_config.method == "fp8" else names
 
 
-def _fp8(stack: Stack, spec: Spec, rows: slice, columns: slice) -> QuantWeight:
-    stack.entry("weight").expect(["F8_E4M3"], (stack.n, stack.k))
-    codes, name = stack.upload("weight", rows, columns), stack.key(*_fp8_scale_names(stack))
-    if spec.group_size == 0:
-        return QuantWeight(Format.FP8, codes, global_scale=stack.scalars(name))
-    stack.entry(name).expect([*FLOATS, "F8_E8M0", "U8"], *scale_shapes(stack, spec))
-    blocks, groups = units_of(rows, spec.block_rows), units_of(columns, spec.group_size)
-    if stack.entry(name).dtype in FLOATS:
-        scales = stack.scales(name, blocks, groups)
+def _fp8(source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: slice) -> QuantWeight:
+    source.entry("weight").expect(["F8_E4M3"], (source.n, source.k))
+    codes, name = (
+        source.read_to_device("weight", rows, columns),
+        source.key(*_fp8_scale_names(source)),
+    )
+    if scheme.group_size == 0:
+        return QuantWeight(Format.FP8, codes, global_scale=source.scalars(name))
+    source.entry(name).expect([*FLOATS, "F8_E8M0", "U8"], *scale_shapes(source, scheme))
+    blocks, groups = block_range(rows, scheme.block_rows), block_range(columns, scheme.group_size)
+    if source.entry(name).dtype in FLOATS:
+        scales = source.scales(name, blocks, groups)
     else:
-        scales = (_exponents(stack, name, blocks, groups).float() - 127).exp2()
-    block_of_row = torch.arange(rows.start, rows.stop) // spec.block_rows - blocks.start
+        scales = (_exponents(source, name, blocks, groups).float() - 127).exp2()
+    block_of_row = torch.arange(rows.start, rows.stop) // scheme.block_rows - blocks.start
     scales = torch.atleast_3d(scales)[:, block_of_row]
-    return QuantWeight(Format.FP8, codes, scales, row_group_size(stack, spec))
+    return QuantWeight(Format.FP8, codes, scales, row_group_size(source, scheme))
 
 
-def _input_scales(stack: Stack) -> Tensor | None:
+def _input_scales(source: ModuleGroup) -> Tensor | None:
     """Experts that calibration never reached have none, or 0, and take the largest of the rest."""
-    reciprocal = "weight_global_scale" in stack.tensors
+    reciprocal = "weight_global_scale" in source.tensors
     name = "input_global_scale" if reciprocal else "input_scale"
-    having = [i for i, module in enumerate(stack.modules) if name in module.tensors]
+    having = [i for i, module in enumerate(source.modules) if name in module.tensors]
     if not having:
         return None
-    part = replace(stack, modules=[stack.modules[i] for i in having])
+    part = replace(source, modules=[source.modules[i] for i in having])
     first = part.entry(name)
     first.expect(FLOATS, *SCALAR)
     for module in part.modules:
         module.tensors[name].expect([first.dtype], first.shape)
     stored = part.read(name).float().flatten()
     part.checked(name, stored, lambda values: bool(values.isnan().any()), "a NaN")
-    scales = torch.zeros(len(stack.modules))
+    scales = torch.zeros(len(source.modules))
     scales[having] = (1 / stored if reciprocal else stored).nan_to_num(posinf=0)
     return scales.where(scales > 0, scales.max()) if scales.max() > 0 else None

@@ -22,8 +22,8 @@ import torch
 from torch import Tensor
 
 from nibble.engine.checkpoint.files import (
-    draft_layers,
     is_text,
+    mtp_layers,
     read_index,
     text_name,
     weight_files,
@@ -72,14 +72,14 @@ class Entry(NamedTuple):
         offset = self.offset + index * (self.nbytes // self.shape[0])
         return self._replace(shape=self.shape[1:], offset=offset)
 
-    def fault(self, problem: str) -> CheckpointError:
+    def error(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.name} in {self.path} {problem}")
 
     def expect(self, dtypes: Sequence[str], *shapes: tuple[int, ...]) -> None:
         if self.dtype not in dtypes:
-            raise self.fault(f"has dtype {self.dtype}, but must be {' or '.join(dtypes)}")
+            raise self.error(f"has dtype {self.dtype}, but must be {' or '.join(dtypes)}")
         if self.shape not in shapes:
-            raise self.fault(
+            raise self.error(
                 f"has shape {list(self.shape)}, but the config implies {list(shapes[0])}"
             )
 
@@ -91,17 +91,17 @@ class Module(NamedTuple):
     tensors: dict[str, Entry]
 
 
-class Store:
+class Checkpoint:
     """The text model's tensors, under the names that the text model alone would give them."""
 
     def __init__(self, folder: Path) -> None:
         self.index = read_index(folder)
         self.files = weight_files(folder, self.index)
         self.entries: dict[str, Entry] = {}
-        drafts = draft_layers(folder)
+        mtp_indices = mtp_layers(folder)
         for path in self.files:
             for entry in _read_header(path):
-                if entry.name in self.index or is_text(entry.name, drafts):
+                if entry.name in self.index or is_text(entry.name, mtp_indices):
                     self._add(entry)
         self._modules: dict[str, dict[str, Entry]] = {}
         for name, entry in self.entries.items():
@@ -138,7 +138,7 @@ class Store:
         if other is None or self.index.get(entry.name) == entry.path.name:
             self.entries[name] = entry
         elif entry.name not in self.index:
-            raise entry.fault(f"is also in {other.path.name}; remove the file that does not belong")
+            raise entry.error(f"is also in {other.path.name}; remove the file that does not belong")
 
 
 _Run = tuple[Entry, int, int]  # the offset and the number of some consecutive rows of an entry
@@ -191,7 +191,7 @@ def _fill(runs: Sequence[_Run], stride: int, lines: Tensor) -> None:
         def fill(share: list[tuple[_Run, int]]) -> None:
             for (entry, offset, height), end in share:
                 if not copy(files[entry.path], offset, target[end - height * width : end]):
-                    raise entry.fault("is cut short: the file changed while it was read")
+                    raise entry.error("is cut short: the file changed while it was read")
 
         threads = min(torch.get_num_threads(), 8, len(runs), lines.nbytes // _RUN_BYTES)
         if threads > 1:
@@ -247,7 +247,7 @@ def _read_header(path: Path) -> Iterator[Entry]:
             first, last = about["data_offsets"]
             entry = Entry(name, path, about["dtype"], tuple(about["shape"]), start + first)
             if first < 0 or (entry.dtype in DTYPES and entry.nbytes != last - first):
-                raise entry.fault(f"has a size that does not fit its shape. {again}")
+                raise entry.error(f"has a size that does not fit its shape. {again}")
             yield entry
     except (ValueError, LookupError, TypeError, AttributeError):
         raise CheckpointError(f"{path} is damaged or is not a safetensors file. {again}") from None

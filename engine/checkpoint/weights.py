@@ -7,11 +7,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from nibble.engine.checkpoint.dialects import read_recipe
 from nibble.engine.checkpoint.dummy import DummyWeights
 from nibble.engine.checkpoint.experts import ProjectionNames
-from nibble.engine.checkpoint.file_weights import StoredWeights
-from nibble.engine.checkpoint.recipe import Recipe
+from nibble.engine.checkpoint.file_weights import FileWeights
+from nibble.engine.checkpoint.quant_config import QuantConfig
+from nibble.engine.checkpoint.quant_methods import read_quant_config
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
 from nibble.kernels.gemm.quantize import GROUP_SIZES
@@ -65,7 +65,7 @@ class Weights(Protocol):
         num_experts: int,
         hidden: int,
         width: int,
-        held: range,
+        local_experts: range,
         channels: slice,
     ) -> list[tuple[list[int], FeedForward]]:
         """Some channels of the held experts, as stacks of one kind with their ids.
@@ -73,7 +73,7 @@ class Weights(Protocol):
         The caller sets the activation, and drops `down_bias` where another rank adds it.
         """
 
-    def cut_unit(self, name: str) -> int:
+    def shard_alignment(self, name: str) -> int:
         """The columns of a module, or of all in a container, may be cut at multiples of this."""
 
     def group_size(self, name: str) -> int:
@@ -97,14 +97,14 @@ def open_weights(
         raise ConfigError(
             f"--load-format {config.load_format!r} is unknown; use auto, safetensors or dummy"
         )
-    recipe = read_recipe(folder, hf_config)
-    target = format_on_load(config.quantization, recipe)
+    quant_config = read_quant_config(folder, hf_config)
+    target = format_on_load(config.quantization, quant_config)
     if config.load_format == "dummy":
-        return DummyWeights(recipe, hf_config, target, dtype, device, config.seed)
-    return StoredWeights(folder, recipe, hf_config, target, dtype, device)
+        return DummyWeights(quant_config, hf_config, target, dtype, device, config.seed)
+    return FileWeights(folder, quant_config, hf_config, target, dtype, device)
 
 
-def format_on_load(option: str | None, recipe: Recipe) -> Format | None:
+def format_on_load(option: str | None, quant_config: QuantConfig) -> Format | None:
     """What --quantization makes of plain experts. For a quantized checkpoint it is only checked."""
     if option is None:
         return None
@@ -112,7 +112,7 @@ def format_on_load(option: str | None, recipe: Recipe) -> Format | None:
     if name not in GROUP_SIZES and name not in _METHODS:
         known = ", ".join([*GROUP_SIZES, *_METHODS])
         raise ConfigError(f"--quantization {option!r} is unknown; use one of {known}")
-    formats = {spec.format.value for spec in recipe.specs}
+    formats = {scheme.format.value for scheme in quant_config.schemes}
     if not formats:
         if name in GROUP_SIZES:
             return Format(name)
@@ -120,10 +120,10 @@ def format_on_load(option: str | None, recipe: Recipe) -> Format | None:
             f"--quantization {option} describes a quantized checkpoint, and this one is not. "
             f"To quantize its experts on load, use one of {', '.join(GROUP_SIZES)}"
         )
-    agrees = name in formats or recipe.method in _METHODS.get(name, ())
+    agrees = name in formats or quant_config.method in _METHODS.get(name, ())
     if not agrees or (name == "modelopt_fp4" and "nvfp4" not in formats):
         raise ConfigError(
             f"--quantization {option} does not match the checkpoint, which is already "
-            f"{' and '.join(sorted(formats))} ({recipe.method}); leave the option out"
+            f"{' and '.join(sorted(formats))} ({quant_config.method}); leave the option out"
         )
     return None

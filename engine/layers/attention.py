@@ -14,7 +14,7 @@ class GroupedAttention:
     def __init__(self, build: Builder, name: str, shape: AttentionShape) -> None:
         self.backend, self.group = build.backend, build.ranks.attention
         heads, kv_heads, dim = shape.num_heads, shape.num_kv_heads, shape.head_dim
-        unit = build.weights.cut_unit(f"{name}.o_proj")
+        unit = build.weights.shard_alignment(f"{name}.o_proj")
         share = split_heads(heads, kv_heads, dim, self.group.size, unit)[self.group.rank]
         self.gated, num_gates = shape.gated, len(share.queries) * shape.gated
         self.head_counts = [num_gates, len(share.queries), len(share.kv), len(share.kv)]

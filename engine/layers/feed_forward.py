@@ -72,7 +72,9 @@ def _read_mlp(build: Builder, parent: str, shape: MLPShape, group: Group) -> Fee
     """This rank's term of the MLP's output, if it has one."""
     weights, hidden, name = build.weights, build.hidden_size, f"{parent}.{shape.module}"
     gate, up, down = (f"{name}.{projection}" for projection in PROJECTIONS)
-    plan = split_channels(shape.width, group.size, weights.cut_unit(down), weights.group_size(down))
+    plan = split_channels(
+        shape.width, group.size, weights.shard_alignment(down), weights.group_size(down)
+    )
     if not plan[group.rank]:
         weights.skip(f"{name}.")
         return None
@@ -111,7 +113,7 @@ def _load_router(build: Builder, block: str, shape: RouterShape) -> Router:
 
 def _share_experts(build: Builder, name: str, shape: MoEShape, index: int) -> ExpertShare:
     weights, group, count = build.weights, build.ranks.experts, shape.router.num_experts
-    cuts = weights.cut_unit(name), weights.group_size(name)
+    cuts = weights.shard_alignment(name), weights.group_size(name)
     plan = split_experts(count, shape.width, group.size, build.expert_parallel, *cuts)
     # The larger shares of an uneven plan go round from layer to layer, which evens out memory.
     return plan[(group.rank + index) % group.size]

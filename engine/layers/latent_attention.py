@@ -18,7 +18,7 @@ class LatentAttention:
 
     def __init__(self, build: Builder, name: str, shape: LatentAttentionShape) -> None:
         self.backend, self.group, self.shape = build.backend, build.ranks.attention, shape
-        unit = build.weights.cut_unit(f"{name}.o_proj")
+        unit = build.weights.shard_alignment(f"{name}.o_proj")
         plan = split_heads(shape.num_heads, 1, shape.value_dim, self.group.size, unit)
         heads = plan[self.group.rank].queries
         width, dtype = shape.kv_rank + shape.rope_dim, self.backend.cache_dtype

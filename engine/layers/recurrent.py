@@ -19,7 +19,7 @@ from nibble.kernels.specs import Convolution, DeltaRule, GatedNorm, Mamba, State
 class _Recurrent:
     def __init__(self, build: Builder, name: str, shape: MambaShape | DeltaNetShape) -> None:
         self.backend, self.group = build.backend, build.ranks.attention
-        heads, unit = shape.num_heads, build.weights.cut_unit(f"{name}.out_proj")
+        heads, unit = shape.num_heads, build.weights.shard_alignment(f"{name}.out_proj")
         self.plan = split_heads(heads, shape.num_key_heads, shape.value_dim, self.group.size, unit)
         self.share = self.plan[self.group.rank]
         self.group_size = heads // shape.num_key_heads

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nibble.engine.layers.architecture import Architecture, LatentAttentionShape
 from nibble.engine.models.common import read_architecture, read_grouped_feed_forwards
-from nibble.engine.models.hf_config import Keys
+from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.rope import softmax_gain
 
 DEFAULTS = {
@@ -33,20 +33,20 @@ DEFAULTS = {
 }
 
 
-def describe(keys: Keys, context: int | None) -> Architecture:
-    nope_dim, rope_dim = keys.count("qk_nope_head_dim"), keys.count("qk_rope_head_dim")
+def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
+    nope_dim, rope_dim = config.get_int("qk_nope_head_dim"), config.get_int("qk_rope_head_dim")
     if rope_dim % 2:
-        keys.refuse("qk_rope_head_dim", "even")
+        config.reject("qk_rope_head_dim", "even")
     attention = LatentAttentionShape(
-        num_heads=keys.count("num_attention_heads"),
-        q_rank=keys.count("q_lora_rank", 0, least=0) or None,
-        kv_rank=keys.count("kv_lora_rank"),
+        num_heads=config.get_int("num_attention_heads"),
+        q_rank=config.get_int("q_lora_rank", 0, minimum=0) or None,
+        kv_rank=config.get_int("kv_lora_rank"),
         nope_dim=nope_dim,
         rope_dim=rope_dim,
-        value_dim=keys.count("v_head_dim"),
-        scale=(nope_dim + rope_dim) ** -0.5 * softmax_gain(keys),
-        bias=keys.flag("attention_bias"),
+        value_dim=config.get_int("v_head_dim"),
+        scale=(nope_dim + rope_dim) ** -0.5 * softmax_gain(config),
+        bias=config.get_bool("attention_bias"),
     )
-    layers = [(attention, each) for each in read_grouped_feed_forwards(keys)]
-    model = read_architecture(keys, layers, rope_dim, context)
-    return replace(model, rope=replace(model.rope, interleaved=keys.flag("rope_interleave")))
+    layers = [(attention, each) for each in read_grouped_feed_forwards(config)]
+    model = read_architecture(config, layers, rope_dim, max_model_len)
+    return replace(model, rope=replace(model.rope, interleaved=config.get_bool("rope_interleave")))

@@ -8,7 +8,7 @@ from nibble.engine.models.common import (
     read_attention,
     read_grouped_feed_forwards,
 )
-from nibble.engine.models.hf_config import Keys
+from nibble.engine.models.hf_config import HFConfig
 
 DEFAULTS = {
     "vocab_size": 151_552,
@@ -30,10 +30,10 @@ DEFAULTS = {
 }
 
 
-def describe(keys: Keys, context: int | None) -> Architecture:
-    qk_norm = keys.flag("use_qk_norm")
+def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
+    qk_norm = config.get_bool("use_qk_norm")
     attention = replace(
-        read_attention(keys), out_bias=False, qk_norm="each_head" if qk_norm else None
+        read_attention(config), out_bias=False, qk_norm="each_head" if qk_norm else None
     )
-    layers = [(attention, each) for each in read_grouped_feed_forwards(keys)]
-    return read_architecture(keys, layers, attention.head_dim, context)
+    layers = [(attention, each) for each in read_grouped_feed_forwards(config)]
+    return read_architecture(config, layers, attention.head_dim, max_model_len)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nibble.engine.layers.architecture import Architecture, MoEShape
 from nibble.engine.models.common import read_architecture, read_attention, read_router, with_windows
-from nibble.engine.models.hf_config import Keys
+from nibble.engine.models.hf_config import HFConfig
 from nibble.kernels.specs import Activation
 
 DEFAULTS = {
@@ -32,18 +32,18 @@ DEFAULT_SCALING = {
 SWIGLU_ALPHA = 1.702
 
 
-def describe(keys: Keys, context: int | None) -> Architecture:
-    rope = keys.section("rope_parameters")
+def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
+    rope = config.section("rope_parameters")
     if not rope.has("rope_type"):
-        keys = Keys({**keys.values, "rope_parameters": {**DEFAULT_SCALING, **rope.values}})
-    if keys.positive("swiglu_alpha", SWIGLU_ALPHA) != SWIGLU_ALPHA:
-        keys.refuse("swiglu_alpha", str(SWIGLU_ALPHA))
-    attention = replace(read_attention(keys), sinks=True)
-    router = read_router(keys, "num_experts", "num_local_experts")
+        config = HFConfig({**config.values, "rope_parameters": {**DEFAULT_SCALING, **rope.values}})
+    if config.get_positive("swiglu_alpha", SWIGLU_ALPHA) != SWIGLU_ALPHA:
+        config.reject("swiglu_alpha", str(SWIGLU_ALPHA))
+    attention = replace(read_attention(config), sinks=True)
+    router = read_router(config, "num_experts", "num_local_experts")
     moe = MoEShape(
         replace(router, modules=("router",), bias=True),
-        keys.count("intermediate_size"),
-        activation=Activation("clamped_swiglu", keys.positive("swiglu_limit", 7.0)),
+        config.get_int("intermediate_size"),
+        activation=Activation("clamped_swiglu", config.get_positive("swiglu_limit", 7.0)),
     )
-    layers = [(each, moe) for each in with_windows(keys, attention, lambda i: i % 2 == 0)]
-    return read_architecture(keys, layers, attention.head_dim, context)
+    layers = [(each, moe) for each in with_windows(config, attention, lambda i: i % 2 == 0)]
+    return read_architecture(config, layers, attention.head_dim, max_model_len)

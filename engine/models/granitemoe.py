@@ -9,7 +9,7 @@ from nibble.engine.models.common import (
     read_attention,
     read_router,
 )
-from nibble.engine.models.hf_config import Keys
+from nibble.engine.models.hf_config import HFConfig
 
 DEFAULTS = {
     "vocab_size": 32_000,
@@ -20,14 +20,16 @@ DEFAULTS = {
 }
 
 
-def describe(keys: Keys, context: int | None) -> Architecture:
-    attention = replace(read_attention(keys), scale=keys.positive("attention_multiplier", 1))
-    router = replace(read_router(keys, "num_local_experts"), modules=("router.layer", "router"))
-    moe = MoEShape(router, keys.count("intermediate_size"), modules=("block_sparse_moe",))
-    layers = [(attention, moe) for _ in layer_indices(keys)]
+def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
+    attention = replace(
+        read_attention(config), scale=config.get_positive("attention_multiplier", 1)
+    )
+    router = replace(read_router(config, "num_local_experts"), modules=("router.layer", "router"))
+    moe = MoEShape(router, config.get_int("intermediate_size"), modules=("block_sparse_moe",))
+    layers = [(attention, moe) for _ in layer_indices(config)]
     return replace(
-        read_architecture(keys, layers, attention.head_dim, context),
-        embedding_scale=keys.positive("embedding_multiplier", 1),
-        residual_scale=keys.positive("residual_multiplier", 1),
-        logit_scale=1 / keys.positive("logits_scaling", 1),
+        read_architecture(config, layers, attention.head_dim, max_model_len),
+        embedding_scale=config.get_positive("embedding_multiplier", 1),
+        residual_scale=config.get_positive("residual_multiplier", 1),
+        logit_scale=1 / config.get_positive("logits_scaling", 1),
     )

@@ -8,65 +8,65 @@ from typing import Any, NoReturn
 from nibble.engine.errors import CheckpointError
 
 
-class Keys:
+class HFConfig:
     """A key that is absent takes its default; one that is null, where that is allowed, is off."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
         self.values, self.prefix = values, prefix
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> "Keys":
-        return Keys({**defaults, **self.values}, self.prefix)
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "HFConfig":
+        return HFConfig({**defaults, **self.values}, self.prefix)
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def spelling(self, *keys: str) -> str:
+    def resolve_alias(self, *keys: str) -> str:
         """The first of these that is set. List the one that has a default last."""
         return next((key for key in keys if self.has(key)), keys[-1])
 
-    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+    def get_int(self, key: str, default: int | None = None, minimum: int = 1) -> int:
         value = self._get(key, default)
-        if not (_is_number(value) and value == int(value) and value >= least):
-            self.refuse(key, f"a whole number of at least {least}")
+        if not (_is_number(value) and value == int(value) and value >= minimum):
+            self.reject(key, f"a whole number of at least {minimum}")
         return int(value)
 
-    def number(self, key: str, default: float | None = None) -> float:
+    def get_float(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
         if not (_is_number(value) and value >= 0):
-            self.refuse(key, "a number that is not negative")
+            self.reject(key, "a number that is not negative")
         return float(value)
 
-    def positive(self, key: str, default: float | None = None) -> float:
+    def get_positive(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
         if not (_is_number(value) and value > 0):
-            self.refuse(key, "a number above 0")
+            self.reject(key, "a number above 0")
         return float(value)
 
-    def flag(self, key: str) -> bool:
+    def get_bool(self, key: str) -> bool:
         value = self._get(key, False)
         if value not in (True, False):
-            self.refuse(key, "true or false")
+            self.reject(key, "true or false")
         return bool(value)
 
-    def choice(self, key: str, allowed: Sequence[str], default: str | None = None) -> str:
+    def get_choice(self, key: str, allowed: Sequence[str], default: str | None = None) -> str:
         value = self._get(key, default)
         if value not in allowed:
-            self.refuse(key, f"one that Nibble supports: {', '.join(allowed)}")
+            self.reject(key, f"one that Nibble supports: {', '.join(allowed)}")
         return value
 
-    def items(self, key: str, kind: type) -> list[Any]:
+    def get_list(self, key: str, kind: type) -> list[Any]:
         value = self._get(key, [])
         if not (isinstance(value, list) and all(type(item) is kind for item in value)):
-            self.refuse(key, f"a list of {kind.__name__}")
+            self.reject(key, f"a list of {kind.__name__}")
         return value
 
-    def section(self, key: str) -> "Keys":
+    def section(self, key: str) -> "HFConfig":
         value = self._get(key, {})
         if not isinstance(value, Mapping):
-            self.refuse(key, "an object")
-        return Keys(value, f"{self.prefix}{key}.")
+            self.reject(key, "an object")
+        return HFConfig(value, f"{self.prefix}{key}.")
 
-    def refuse(self, key: str, wanted: str) -> NoReturn:
+    def reject(self, key: str, wanted: str) -> NoReturn:
         found = json.dumps(self.values[key], default=str)[:200] if key in self.values else "missing"
         raise CheckpointError(f"config.json: {self.prefix}{key} is {found}, but must be {wanted}")
 

@@ -2,7 +2,7 @@
 
 from nibble.engine.layers.architecture import Architecture, MLPShape
 from nibble.engine.models.common import layer_indices, read_architecture, read_attention
-from nibble.engine.models.hf_config import Keys
+from nibble.engine.models.hf_config import HFConfig
 
 DEFAULTS = {
     "vocab_size": 32_000,
@@ -11,8 +11,8 @@ DEFAULTS = {
 }
 
 
-def describe(keys: Keys, context: int | None) -> Architecture:
-    attention = read_attention(keys)
-    mlp = MLPShape(keys.count("intermediate_size"), bias=keys.flag("mlp_bias"))
-    layers = [(attention, mlp) for _ in layer_indices(keys)]
-    return read_architecture(keys, layers, attention.head_dim, context)
+def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
+    attention = read_attention(config)
+    mlp = MLPShape(config.get_int("intermediate_size"), bias=config.get_bool("mlp_bias"))
+    layers = [(attention, mlp) for _ in layer_indices(config)]
+    return read_architecture(config, layers, attention.head_dim, max_model_len)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nibble.engine.layers.architecture import Architecture
 from nibble.engine.models.common import layer_indices, read_architecture, read_attention
-from nibble.engine.models.hf_config import Keys
+from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.mixtral import read_moe
 
 DEFAULTS = {
@@ -24,15 +24,15 @@ DEFAULTS = {
 }
 
 
-def describe(keys: Keys, context: int | None) -> Architecture:
-    keys.choice("qk_norm_type", ["per_layer"], "per_layer")
-    keys.choice("scoring_func", ["sigmoid"], "sigmoid")
-    attention = read_attention(keys)
-    if keys.flag("use_qk_norm"):
+def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
+    config.get_choice("qk_norm_type", ["per_layer"], "per_layer")
+    config.get_choice("scoring_func", ["sigmoid"], "sigmoid")
+    attention = read_attention(config)
+    if config.get_bool("use_qk_norm"):
         attention = replace(attention, qk_norm="all_heads")
-    moe = read_moe(keys)
-    choice_bias = "e_score_correction_bias" if keys.flag("use_routing_bias") else None
+    moe = read_moe(config)
+    choice_bias = "e_score_correction_bias" if config.get_bool("use_routing_bias") else None
     router = replace(moe.router, float32=True, scoring="sigmoid", choice_bias=choice_bias)
     moe = replace(moe, router=router)
-    layers = [(attention, moe) for _ in layer_indices(keys)]
-    return read_architecture(keys, layers, attention.head_dim, context)
+    layers = [(attention, moe) for _ in layer_indices(config)]
+    return read_architecture(config, layers, attention.head_dim, max_model_len)

@@ -2,7 +2,7 @@
 
 from nibble.engine.layers.architecture import Architecture, MoEShape
 from nibble.engine.models.common import read_architecture, read_attention, read_router, with_windows
-from nibble.engine.models.hf_config import Keys
+from nibble.engine.models.hf_config import HFConfig
 
 DEFAULTS = {
     "vocab_size": 32_000,
@@ -16,16 +16,16 @@ DEFAULTS = {
 }
 
 
-def describe(keys: Keys, context: int | None) -> Architecture:
-    attention, moe = read_attention(keys), read_moe(keys)
-    layers = [(each, moe) for each in with_windows(keys, attention, lambda _: True)]
-    return read_architecture(keys, layers, attention.head_dim, context)
+def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
+    attention, moe = read_attention(config), read_moe(config)
+    layers = [(each, moe) for each in with_windows(config, attention, lambda _: True)]
+    return read_architecture(config, layers, attention.head_dim, max_model_len)
 
 
-def read_moe(keys: Keys) -> MoEShape:
+def read_moe(config: HFConfig) -> MoEShape:
     return MoEShape(
-        read_router(keys, "num_experts", "num_local_experts"),
-        keys.count("intermediate_size"),
+        read_router(config, "num_experts", "num_local_experts"),
+        config.get_int("intermediate_size"),
         modules=("block_sparse_moe", "mlp"),
         projections=("w1", "w3", "w2"),
     )

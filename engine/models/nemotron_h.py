@@ -14,7 +14,7 @@ from nibble.engine.layers.architecture import (
     Names,
 )
 from nibble.engine.models.common import read_attention, read_grouped_heads, read_grouped_router
-from nibble.engine.models.hf_config import Keys
+from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.rope import without_rope
 from nibble.kernels.specs import Activation
 
@@ -52,56 +52,56 @@ LETTERS = {
 RELU2 = Activation("relu2")
 
 
-def describe(keys: Keys, context: int | None) -> Architecture:
-    keys.choice("mlp_hidden_act", ["relu2"], "relu2")
-    readers: dict[str, Callable[[Keys], BlockShape]]
+def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
+    config.get_choice("mlp_hidden_act", ["relu2"], "relu2")
+    readers: dict[str, Callable[[HFConfig], BlockShape]]
     readers = {"M": _read_mamba, "*": _read_attention, "-": _read_mlp, "E": _read_moe}
     return Architecture(
-        vocab_size=keys.count("vocab_size"),
-        hidden_size=keys.count("hidden_size"),
-        norm_eps=keys.positive("layer_norm_epsilon"),
-        rope=without_rope(keys, context),
-        layers=tuple((readers[letter](keys),) for letter in _read_pattern(keys)),
+        vocab_size=config.get_int("vocab_size"),
+        hidden_size=config.get_int("hidden_size"),
+        norm_eps=config.get_positive("layer_norm_epsilon"),
+        rope=without_rope(config, max_model_len),
+        layers=tuple((readers[letter](config),) for letter in _read_pattern(config)),
         names=NAMES,
-        tied=keys.flag("tie_word_embeddings"),
+        tied=config.get_bool("tie_word_embeddings"),
     )
 
 
-def _read_pattern(keys: Keys) -> str:
+def _read_pattern(config: HFConfig) -> str:
     """A letter for each layer. As in transformers, this overrules `num_hidden_layers`."""
-    key = keys.spelling("layers_block_type", "layer_types", "hybrid_override_pattern")
+    key = config.resolve_alias("layers_block_type", "layer_types", "hybrid_override_pattern")
     if key == "hybrid_override_pattern":
-        pattern = keys.values[key]
+        pattern = config.values[key]
         if not (isinstance(pattern, str) and pattern and set(pattern) <= set(LETTERS.values())):
-            keys.refuse(
+            config.reject(
                 key, "a letter for each layer: M (Mamba), * (attention), - (MLP) or E (MoE)"
             )
         return pattern
-    types = keys.items(key, str)
+    types = config.get_list(key, str)
     if not (types and set(types) <= set(LETTERS)):
-        keys.refuse(key, f"one of these for each layer: {', '.join(LETTERS)}")
+        config.reject(key, f"one of these for each layer: {', '.join(LETTERS)}")
     return "".join(LETTERS[name] for name in types)
 
 
-def _read_mamba(keys: Keys) -> MambaShape:
-    keys.choice("mamba_hidden_act", ("silu", "swish"), "silu")
-    groups_key = keys.spelling("mamba_n_groups", "n_groups")
-    heads, groups = read_grouped_heads(keys, "mamba_num_heads", groups_key)
+def _read_mamba(config: HFConfig) -> MambaShape:
+    config.get_choice("mamba_hidden_act", ("silu", "swish"), "silu")
+    groups_key = config.resolve_alias("mamba_n_groups", "n_groups")
+    heads, groups = read_grouped_heads(config, "mamba_num_heads", groups_key)
     return MambaShape(
         num_heads=heads,
         num_key_heads=groups,
-        value_dim=keys.count("mamba_head_dim"),
-        key_dim=keys.count("ssm_state_size"),
-        conv_taps=keys.count(keys.spelling("mamba_d_conv", "conv_kernel")),
-        conv_bias=keys.flag(keys.spelling("mamba_conv_bias", "use_conv_bias")),
-        bias=keys.flag("use_bias"),
-        dt_limits=_read_step_limits(keys),
+        value_dim=config.get_int("mamba_head_dim"),
+        key_dim=config.get_int("ssm_state_size"),
+        conv_taps=config.get_int(config.resolve_alias("mamba_d_conv", "conv_kernel")),
+        conv_bias=config.get_bool(config.resolve_alias("mamba_conv_bias", "use_conv_bias")),
+        bias=config.get_bool("use_bias"),
+        dt_limits=_read_step_limits(config),
     )
 
 
-def _read_step_limits(keys: Keys) -> tuple[float, float]:
-    key = keys.spelling("mamba_dt_limit", "time_step_limit")
-    given = keys.values.get(key) or [0, math.inf]
+def _read_step_limits(config: HFConfig) -> tuple[float, float]:
+    key = config.resolve_alias("mamba_dt_limit", "time_step_limit")
+    given = config.values.get(key) or [0, math.inf]
     # JSON has no infinity. transformers writes `Infinity` or an object, and other tools null.
     endless = ({"__float__": "Infinity"}, None)
     match given:
@@ -109,29 +109,29 @@ def _read_step_limits(keys: Keys) -> tuple[float, float]:
             return float(low), math.inf
         case [int() | float() as low, int() | float() as high] if 0 <= low <= high:
             return float(low), float(high)
-    keys.refuse(key, "the least and the greatest step, such as [0.0, Infinity]")
+    config.reject(key, "the least and the greatest step, such as [0.0, Infinity]")
 
 
-def _read_attention(keys: Keys) -> AttentionShape:
+def _read_attention(config: HFConfig) -> AttentionShape:
     """It has no biases, whatever `attention_bias` says."""
-    return replace(read_attention(keys), module="mixer", qkv_bias=False, out_bias=False)
+    return replace(read_attention(config), module="mixer", qkv_bias=False, out_bias=False)
 
 
-def _read_mlp(keys: Keys, key: str = "intermediate_size", module: str = "mixer") -> MLPShape:
-    return MLPShape(keys.count(key), module, keys.flag("mlp_bias"), RELU2)
+def _read_mlp(config: HFConfig, key: str = "intermediate_size", module: str = "mixer") -> MLPShape:
+    return MLPShape(config.get_int(key), module, config.get_bool("mlp_bias"), RELU2)
 
 
-def _read_moe(keys: Keys) -> MoEShape:
+def _read_moe(config: HFConfig) -> MoEShape:
     shared = None
-    if keys.count("n_shared_experts", 0, least=0):
-        shared = _read_mlp(keys, "moe_shared_expert_intermediate_size", "shared_experts")
+    if config.get_int("n_shared_experts", 0, minimum=0):
+        shared = _read_mlp(config, "moe_shared_expert_intermediate_size", "shared_experts")
     return MoEShape(
-        replace(read_grouped_router(keys), float32=True),
-        keys.count("moe_intermediate_size"),
+        replace(read_grouped_router(config), float32=True),
+        config.get_int("moe_intermediate_size"),
         modules=("mixer",),
         projections=(None, "up_proj", "down_proj"),
         activation=RELU2,
         shared=shared,
-        latent=keys.count("moe_latent_size", 0, least=0) or None,
-        latent_bias=keys.flag("mlp_bias"),
+        latent=config.get_int("moe_latent_size", 0, minimum=0) or None,
+        latent_bias=config.get_bool("mlp_bias"),
     )

@@ -10,7 +10,7 @@ from nibble.engine.models.common import (
     read_router,
     with_windows,
 )
-from nibble.engine.models.hf_config import Keys
+from nibble.engine.models.hf_config import HFConfig
 
 DEFAULTS = {
     "vocab_size": 151_936,
@@ -30,27 +30,34 @@ DEFAULTS = {
 }
 
 
-def describe(keys: Keys, context: int | None) -> Architecture:
-    attention = replace(read_attention(keys), qkv_bias=keys.flag("qkv_bias"), out_bias=False)
-    sliding, last = keys.flag("use_sliding_window"), keys.count("max_window_layers", 0, least=0)
-    attentions = with_windows(keys, attention, lambda i: sliding and i % 2 == 0 and i < last)
-    layers = zip(attentions, read_feed_forwards(keys, read_shared_expert(keys)), strict=True)
-    return read_architecture(keys, layers, attention.head_dim, context)
+def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
+    attention = replace(
+        read_attention(config), qkv_bias=config.get_bool("qkv_bias"), out_bias=False
+    )
+    sliding, last = (
+        config.get_bool("use_sliding_window"),
+        config.get_int("max_window_layers", 0, minimum=0),
+    )
+    attentions = with_windows(config, attention, lambda i: sliding and i % 2 == 0 and i < last)
+    layers = zip(attentions, read_feed_forwards(config, read_shared_expert(config)), strict=True)
+    return read_architecture(config, layers, attention.head_dim, max_model_len)
 
 
-def read_shared_expert(keys: Keys) -> MLPShape | None:
-    width = keys.count("shared_expert_intermediate_size", 0, least=0)
+def read_shared_expert(config: HFConfig) -> MLPShape | None:
+    width = config.get_int("shared_expert_intermediate_size", 0, minimum=0)
     return MLPShape(width, "shared_expert") if width else None
 
 
-def read_feed_forwards(keys: Keys, shared: MLPShape | None = None) -> list[MLPShape | MoEShape]:
-    router = read_router(keys, "num_local_experts", "num_experts")
+def read_feed_forwards(
+    config: HFConfig, shared: MLPShape | None = None
+) -> list[MLPShape | MoEShape]:
+    router = read_router(config, "num_local_experts", "num_experts")
     moe = MoEShape(
-        replace(router, renormalize=keys.flag("norm_topk_prob")),
-        keys.count("moe_intermediate_size"),
+        replace(router, renormalize=config.get_bool("norm_topk_prob")),
+        config.get_int("moe_intermediate_size"),
         shared=shared,
         shared_gate="shared_expert_gate" if shared else None,
     )
-    mlp = MLPShape(keys.count("intermediate_size"))
-    dense, every = keys.items("mlp_only_layers", int), keys.count("decoder_sparse_step", 1)
-    return [mlp if i in dense or (i + 1) % every else moe for i in layer_indices(keys)]
+    mlp = MLPShape(config.get_int("intermediate_size"))
+    dense, every = config.get_list("mlp_only_layers", int), config.get_int("decoder_sparse_step", 1)
+    return [mlp if i in dense or (i + 1) % every else moe for i in layer_indices(config)]

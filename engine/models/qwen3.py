@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nibble.engine.layers.architecture import Architecture, MLPShape
 from nibble.engine.models.common import read_architecture, read_attention, with_windows
-from nibble.engine.models.hf_config import Keys
+from nibble.engine.models.hf_config import HFConfig
 
 DEFAULTS = {
     "vocab_size": 151_936,
@@ -17,10 +17,13 @@ DEFAULTS = {
 }
 
 
-def describe(keys: Keys, context: int | None) -> Architecture:
-    attention = replace(read_attention(keys), qk_norm="each_head")
-    sliding, first = keys.flag("use_sliding_window"), keys.count("max_window_layers", 0, least=0)
-    mlp = MLPShape(keys.count("intermediate_size"))
-    attentions = with_windows(keys, attention, lambda i: sliding and i >= first)
+def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
+    attention = replace(read_attention(config), qk_norm="each_head")
+    sliding, first = (
+        config.get_bool("use_sliding_window"),
+        config.get_int("max_window_layers", 0, minimum=0),
+    )
+    mlp = MLPShape(config.get_int("intermediate_size"))
+    attentions = with_windows(config, attention, lambda i: sliding and i >= first)
     layers = [(each, mlp) for each in attentions]
-    return read_architecture(keys, layers, attention.head_dim, context)
+    return read_architecture(config, layers, attention.head_dim, max_model_len)

@@ -5,7 +5,7 @@ Its rotary embedding has three axes for images. On text they are equal, so it is
 
 from nibble.engine.layers.architecture import Architecture
 from nibble.engine.models import qwen3_next
-from nibble.engine.models.hf_config import Keys
+from nibble.engine.models.hf_config import HFConfig
 
 DEFAULTS = qwen3_next.DEFAULTS | {
     "vocab_size": 248_320,
@@ -17,5 +17,7 @@ DEFAULTS = qwen3_next.DEFAULTS | {
 FIXED = {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1}
 
 
-def describe(keys: Keys, context: int | None) -> Architecture:
-    return qwen3_next.describe(Keys({**keys.values, **FIXED}), context, by_key_head=False)
+def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
+    return qwen3_next.describe(
+        HFConfig({**config.values, **FIXED}), max_model_len, by_key_head=False
+    )

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nibble.engine.layers.architecture import Architecture
 from nibble.engine.models.common import read_architecture, read_attention, with_windows
-from nibble.engine.models.hf_config import Keys
+from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.qwen2_moe import read_feed_forwards
 
 DEFAULTS = {
@@ -21,8 +21,8 @@ DEFAULTS = {
 }
 
 
-def describe(keys: Keys, context: int | None) -> Architecture:
-    attention = replace(read_attention(keys), qk_norm="each_head")
-    attentions = with_windows(keys, attention, lambda _: keys.flag("use_sliding_window"))
-    layers = zip(attentions, read_feed_forwards(keys), strict=True)
-    return read_architecture(keys, layers, attention.head_dim, context)
+def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
+    attention = replace(read_attention(config), qk_norm="each_head")
+    attentions = with_windows(config, attention, lambda _: config.get_bool("use_sliding_window"))
+    layers = zip(attentions, read_feed_forwards(config), strict=True)
+    return read_architecture(config, layers, attention.head_dim, max_model_len)

@@ -9,7 +9,7 @@ from nibble.engine.models.common import (
     read_grouped_heads,
     read_layer_types,
 )
-from nibble.engine.models.hf_config import Keys
+from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.qwen2_moe import read_feed_forwards, read_shared_expert
 
 DEFAULTS = {
@@ -36,19 +36,21 @@ DEFAULTS = {
 }
 
 
-def describe(keys: Keys, context: int | None, by_key_head: bool = True) -> Architecture:
-    gated = keys.flag("attn_output_gate")
-    attention = replace(read_attention(keys), qk_norm="each_head", gated=gated)
-    keys.choice("output_gate_type", ("silu", "swish"), "silu")
+def describe(config: HFConfig, max_model_len: int | None, by_key_head: bool = True) -> Architecture:
+    gated = config.get_bool("attn_output_gate")
+    attention = replace(read_attention(config), qk_norm="each_head", gated=gated)
+    config.get_choice("output_gate_type", ("silu", "swish"), "silu")
     delta_net = DeltaNetShape(
-        *read_grouped_heads(keys, "linear_num_value_heads", "linear_num_key_heads"),
-        value_dim=keys.count("linear_value_head_dim"),
-        key_dim=keys.count("linear_key_head_dim"),
-        conv_taps=keys.count("linear_conv_kernel_dim"),
+        *read_grouped_heads(config, "linear_num_value_heads", "linear_num_key_heads"),
+        value_dim=config.get_int("linear_value_head_dim"),
+        key_dim=config.get_int("linear_key_head_dim"),
+        conv_taps=config.get_int("linear_conv_kernel_dim"),
         by_key_head=by_key_head,
     )
-    every = keys.count("full_attention_interval", 4)
-    linear = read_layer_types(keys, "linear_attention", lambda i: (i + 1) % every > 0)
+    every = config.get_int("full_attention_interval", 4)
+    linear = read_layer_types(config, "linear_attention", lambda i: (i + 1) % every > 0)
     mixers = [delta_net if is_linear else attention for is_linear in linear]
-    layers = zip(mixers, read_feed_forwards(keys, read_shared_expert(keys)), strict=True)
-    return replace(read_architecture(keys, layers, attention.head_dim, context), norms_add_one=True)
+    layers = zip(mixers, read_feed_forwards(config, read_shared_expert(config)), strict=True)
+    return replace(
+        read_architecture(config, layers, attention.head_dim, max_model_len), norms_add_one=True
+    )

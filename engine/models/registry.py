@@ -20,7 +20,7 @@ from nibble.engine.models import (
     qwen3_moe,
     qwen3_next,
 )
-from nibble.engine.models.hf_config import Keys
+from nibble.engine.models.hf_config import HFConfig
 
 FAMILIES = {
     "deepseek_v3": deepseek_v3,
@@ -44,6 +44,6 @@ FAMILIES = {
 
 def describe(hf_config: Mapping[str, Any], max_model_len: int | None = None) -> Architecture:
     """The model that a config.json stands for. All that can be checked without weights is."""
-    keys = Keys(hf_config)
-    family = FAMILIES[keys.choice("model_type", list(FAMILIES))]
-    return family.describe(keys.with_defaults(common.DEFAULTS | family.DEFAULTS), max_model_len)
+    config = HFConfig(hf_config)
+    family = FAMILIES[config.get_choice("model_type", list(FAMILIES))]
+    return family.describe(config.with_defaults(common.DEFAULTS | family.DEFAULTS), max_model_len)

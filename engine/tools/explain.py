@@ -20,7 +20,7 @@ from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.group import Group, Ranks
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.decoder import Model
-from nibble.engine.models.hf_config import Keys
+from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.registry import FAMILIES, describe
 from nibble.engine.scheduler.step import Limits
 from nibble.engine.worker.startup import memory as sizing
@@ -228,22 +228,22 @@ def _room(
 
 def _guess_experts(hf_config: Mapping[str, Any], weights: MetaWeights, backend: _Planner) -> None:
     """Looks for experts in every layer, under the names that families give them."""
-    keys = Keys(hf_config)
-    count_key = keys.spelling("n_routed_experts", "num_experts", "num_local_experts")
-    if not (count := keys.count(count_key, 0, least=0)):
+    keys = HFConfig(hf_config)
+    count_key = keys.resolve_alias("n_routed_experts", "num_experts", "num_local_experts")
+    if not (count := keys.get_int(count_key, 0, minimum=0)):
         return
-    num_layers = keys.count("num_hidden_layers", 0, least=0)
-    width = keys.count(keys.spelling("moe_intermediate_size", "intermediate_size"))
+    num_layers = keys.get_int("num_hidden_layers", 0, minimum=0)
+    width = keys.get_int(keys.resolve_alias("moe_intermediate_size", "intermediate_size"))
     names = "gate_proj", "up_proj", "down_proj"
     found: Counter[tuple[Scheme, ...]] = Counter()
     for index in range(num_layers):
-        kinds = weights.expert_specs(
+        kinds = weights.expert_schemes(
             f"model.layers.{index}.mlp.experts", names, count, range(count)
         )
         for specs, ids in kinds.items():
             # A layer with nothing quantized may have no experts at all.
             if schemes := [Scheme(spec.format, spec.activation_bits) for spec in specs if spec]:
                 found[tuple(dict.fromkeys(schemes))] += len(ids)
-    shape = keys.count("hidden_size"), width, "silu"
+    shape = keys.get_int("hidden_size"), width, "silu"
     for kind, times in (found or {(Scheme(weights.target or Format.PLAIN),): 1}).items():
         backend.count(Layer(kind, True, *shape, dtype=backend.dtype), times)

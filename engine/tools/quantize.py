@@ -21,18 +21,18 @@ from tqdm import tqdm
 
 from nibble.engine.checkpoint import hub
 from nibble.engine.checkpoint.config_json import read_config, read_json
-from nibble.engine.checkpoint.dialects import EXPORT_VERSION, read_recipe
 from nibble.engine.checkpoint.experts import Projection, ProjectionNames, find_experts
 from nibble.engine.checkpoint.file_weights import (
+    checked_amax,
     checked_group_size,
-    largest_values,
     read_bias,
     read_plain,
 )
-from nibble.engine.checkpoint.files import INDEX, SINGLE
-from nibble.engine.checkpoint.module_group import Stack
-from nibble.engine.checkpoint.recipe import Recipe
-from nibble.engine.checkpoint.safetensors import DTYPES, Store, read
+from nibble.engine.checkpoint.files import INDEX_FILE, SINGLE_FILE
+from nibble.engine.checkpoint.module_group import ModuleGroup
+from nibble.engine.checkpoint.quant_config import QuantConfig
+from nibble.engine.checkpoint.quant_methods import EXPORT_VERSION, read_quant_config
+from nibble.engine.checkpoint.safetensors import DTYPES, Checkpoint, read
 from nibble.engine.errors import CheckpointError, ConfigError
 from nibble.kernels.gemm.quantize import GROUP_SIZES, quantize
 from nibble.kernels.weight import Format, QuantWeight
@@ -50,7 +50,7 @@ class _Matrix:
     """One plain projection of one MLP, and the module that it is written as."""
 
     name: str
-    stack: Stack
+    source: ModuleGroup
     projection: Projection
     n: int
 
@@ -70,22 +70,26 @@ def quantize_checkpoint(
         raise ConfigError(f"{out} already exists; give a new or empty folder")
     folder = hub.locate(model, revision=revision, weights=False)
     hf_config = read_config(folder)
-    if (recipe := read_recipe(folder, hf_config)).specs:
-        raise CheckpointError(f"{model} is already quantized ({recipe.method}); give the original")
+    if (quant_config := read_quant_config(folder, hf_config)).schemes:
+        raise CheckpointError(
+            f"{model} is already quantized ({quant_config.method}); give the original"
+        )
     folder = hub.locate(model, revision=revision, weights=True)
-    store = Store(folder)
-    mlps = _find_mlps(store, hf_config)
+    checkpoint = Checkpoint(folder)
+    mlps = _find_mlps(checkpoint, hf_config)
     if not mlps:
         raise CheckpointError(f"{model} has no experts or MLPs under names that Nibble knows")
-    sizes = {m.name: checked_group_size(m.stack, target) for mlp in mlps for m in mlp}
-    replaced = {e.name for mlp in mlps for m in mlp for e in m.stack.tensors.values()}
-    kept = [name for name, entry in store.entries.items() if entry.name not in replaced]
-    plain = [name.removesuffix(".weight") for name in kept if len(store.entries[name].shape) == 2]
+    sizes = {m.name: checked_group_size(m.source, target) for mlp in mlps for m in mlp}
+    replaced = {e.name for mlp in mlps for m in mlp for e in m.source.tensors.values()}
+    kept = [name for name, entry in checkpoint.entries.items() if entry.name not in replaced]
+    plain = [
+        name.removesuffix(".weight") for name in kept if len(checkpoint.entries[name].shape) == 2
+    ]
     config = read_json(folder / "config.json")
     config["quantization_config"] = _describe(target, sizes, sorted({*plain, "lm_head"}))
     try:
         with _staged(out) as staging:
-            total = _write_shards(staging, _tensors(store, kept, mlps, target), shard_bytes)
+            total = _write_shards(staging, _tensors(checkpoint, kept, mlps, target), shard_bytes)
             _copy_small_files(folder, staging)
             (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     except (OSError, SafetensorError) as error:
@@ -93,7 +97,7 @@ def quantize_checkpoint(
     logger.info("Wrote %s: %d matrices in %s, %.2f GiB", out, len(sizes), target, total / 2**30)
 
 
-def _find_mlps(store: Store, hf_config: Mapping[str, Any]) -> list[list[_Matrix]]:
+def _find_mlps(checkpoint: Checkpoint, hf_config: Mapping[str, Any]) -> list[list[_Matrix]]:
     """The matrices of each. Fused experts become one module each, as the library expects."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     hidden = hf_config.get("moe_latent_size") or hf_config.get("hidden_size")
@@ -103,20 +107,22 @@ def _find_mlps(store: Store, hf_config: Mapping[str, Any]) -> list[list[_Matrix]
         raise CheckpointError("config.json must give a positive hidden_size")
 
     def mlp(parent: str, names: ProjectionNames, found: Sequence[Any], index: int) -> list[_Matrix]:
-        def stack(projection: Projection, n: int, k: int) -> Stack:
+        def source(projection: Projection, n: int, k: int) -> ModuleGroup:
             rows = n if projection.half is None else 2 * n
-            return Stack([projection.modules[index]], rows, k, store, Recipe(""), device)
+            return ModuleGroup(
+                [projection.modules[index]], rows, k, checkpoint, QuantConfig(""), device
+            )
 
-        width = math.prod(stack(found[2], 0, 0).entry("weight").shape) // hidden
+        width = math.prod(source(found[2], 0, 0).entry("weight").shape) // hidden
         shapes = (width, hidden), (width, hidden), (hidden, width)
         return [
-            _Matrix(f"{parent}.{name}", stack(projection, n, k), projection, n)
+            _Matrix(f"{parent}.{name}", source(projection, n, k), projection, n)
             for name, projection, (n, k) in zip(names, found, shapes, strict=True)
             if name
         ]
 
     counts: dict[str, int] = {}
-    for name, entry in store.entries.items():
+    for name, entry in checkpoint.entries.items():
         if (match := _EXPERT.match(name)) and entry.shape:
             container, count = (
                 f"{match[1]}.experts",
@@ -125,36 +131,37 @@ def _find_mlps(store: Store, hf_config: Mapping[str, Any]) -> list[list[_Matrix]
             counts[container] = max(counts.get(container, 0), count)
     mlps = []
     for container, count in counts.items():
-        names = ("w1", "w3", "w2") if store.module(f"{container}.0.w2").tensors else usual
-        found = find_experts(store, container, names, count, str(hf_config.get("model_type")))
+        names = ("w1", "w3", "w2") if checkpoint.module(f"{container}.0.w2").tensors else usual
+        found = find_experts(checkpoint, container, names, count, str(hf_config.get("model_type")))
         mlps += [mlp(f"{container}.{e}", names, found, e) for e in range(count)]
-    for name in () if counts else store.entries:
+    for name in () if counts else checkpoint.entries:
         if match := _DENSE.fullmatch(name):
-            dense = [Projection([store.module(f"{match[1]}.{last}")]) for last in usual]
+            dense = [Projection([checkpoint.module(f"{match[1]}.{last}")]) for last in usual]
             mlps.append(mlp(match[1], usual, dense, 0))
     return mlps
 
 
 def _tensors(
-    store: Store, kept: Sequence[str], mlps: Sequence[list[_Matrix]], format: Format
+    checkpoint: Checkpoint, kept: Sequence[str], mlps: Sequence[list[_Matrix]], format: Format
 ) -> Iterator[dict[str, Tensor]]:
     """The output, in pieces that are not to be parted between shards."""
     for name in kept:
-        if (entry := store.entries[name]).dtype not in DTYPES:
-            raise entry.fault(f"has dtype {entry.dtype}, which Nibble does not read")
+        if (entry := checkpoint.entries[name]).dtype not in DTYPES:
+            raise entry.error(f"has dtype {entry.dtype}, which Nibble does not read")
         yield {name: read([entry])[0]}
     for mlp in tqdm(mlps, "Quantizing", unit="MLP"):
         values = [
-            read_plain(m.stack, m.projection, m.n, slice(0, m.n), slice(0, m.stack.k)) for m in mlp
+            read_plain(m.source, m.projection, m.n, slice(0, m.n), slice(0, m.source.k))
+            for m in mlp
         ]
-        *inner, down = (largest_values(m.stack, v) for m, v in zip(mlp, values, strict=True))
+        *inner, down = (checked_amax(m.source, v) for m, v in zip(mlp, values, strict=True))
         both = torch.stack(inner).amax(0)  # vLLM needs gate and up to have one global scale
         piece: dict[str, Tensor] = {}
-        for matrix, stored, largest in zip(mlp, values, [both] * len(inner) + [down], strict=True):
-            tensors = _pack(quantize(stored, format, largest=largest).expert(0).to("cpu"))
-            if "bias" in matrix.stack.tensors:
+        for matrix, stored, amax in zip(mlp, values, [both] * len(inner) + [down], strict=True):
+            tensors = _pack(quantize(stored, format, largest=amax).expert(0).to("cpu"))
+            if "bias" in matrix.source.tensors:
                 rows = slice(0, matrix.n)
-                tensors["bias"] = read_bias(matrix.stack, matrix.projection, matrix.n, rows)[0]
+                tensors["bias"] = read_bias(matrix.source, matrix.projection, matrix.n, rows)[0]
             piece |= {f"{matrix.name}.{name}": tensor for name, tensor in tensors.items()}
         yield piece
 
@@ -225,13 +232,15 @@ def _write_shards(folder: Path, pieces: Iterator[dict[str, Tensor]], limit: int)
     save()
     files: dict[str, str] = {}
     for number, names in enumerate(shards):
-        file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors" if shards[1:] else SINGLE
+        file = (
+            f"model-{number + 1:05}-of-{len(shards):05}.safetensors" if shards[1:] else SINGLE_FILE
+        )
         # safetensors writes files that only their owner can read.
         (folder / str(number)).rename(folder / file).chmod(folder.stat().st_mode & 0o666)
         files |= dict.fromkeys(names, file)
     if shards[1:]:
         index = {"metadata": {"total_size": total}, "weight_map": files}
-        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
     return total
 
 

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from nibble.engine.checkpoint import hub
 from nibble.engine.checkpoint.config_json import read_config
-from nibble.engine.checkpoint.dialects import declares_fp8_cache
+from nibble.engine.checkpoint.quant_methods import declares_fp8_cache
 from nibble.engine.checkpoint.weights import open_weights
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.group import Ranks
@@ -21,7 +21,7 @@ from nibble.engine.errors import ConfigError
 from nibble.engine.layers.architecture import Architecture, LayerShape
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.decoder import Block, Model, load_block
-from nibble.engine.models.hf_config import Keys
+from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.registry import describe
 from nibble.kernels.dispatch.backend import Backend
 from nibble.kernels.dispatch.selection import KernelError
@@ -104,7 +104,7 @@ def choose_dtype(asked: str, hf_config: Mapping[str, Any], device: torch.device)
     """`auto` is the checkpoint's type, except that a GPU runs float32 checkpoints in 16 bits."""
     if asked != "auto":
         return DTYPES[asked]
-    saved = DTYPES[Keys(hf_config).choice("dtype", list(DTYPES), "bfloat16")]
+    saved = DTYPES[HFConfig(hf_config).get_choice("dtype", list(DTYPES), "bfloat16")]
     if device.type != "cuda" or saved == torch.float16:
         return saved
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)

@@ -38,7 +38,7 @@ def test_random_experts_are_laid_out_as_the_exporters_are(tmp_path, name):
     real, dummy = (
         open_folder(tmp_path, dtype=torch.float16, load_format=f) for f in ("auto", "dummy")
     )
-    channels = slice(max(real.cut_unit(EXPERTS), 16), 160)
+    channels = slice(max(real.shard_alignment(EXPERTS), 16), 160)
     for got, expected in zip(
         *((s.up, s.down) for s in (experts(w, channels) for w in (dummy, real))), strict=True
     ):

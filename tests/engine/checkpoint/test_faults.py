@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from nibble.engine.checkpoint.safetensors import Store
+from nibble.engine.checkpoint.safetensors import Checkpoint
 from nibble.engine.errors import CheckpointError, ConfigError
 from tests.engine.checkpoint import writers
 from tests.engine.checkpoint.writers import (
@@ -189,7 +189,7 @@ def test_a_folder_may_lack_the_shards_that_nothing_reads(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     config = {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert list(Store(tmp_path).entries) == [last]
+    assert list(Checkpoint(tmp_path).entries) == [last]
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
     with pytest.raises(CheckpointError, match=r"1 missing file\(s\): draft"):
-        Store(tmp_path)
+        Checkpoint(tmp_path)

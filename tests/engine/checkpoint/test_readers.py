@@ -39,7 +39,7 @@ def experts(weights, held=range(COUNT), channels=ALL):
 
 def check_any_share(weights, exact, biases=None):
     @settings(max_examples=15)
-    @given(spans(COUNT), spans(WIDTH, weights.cut_unit(EXPERTS)))
+    @given(spans(COUNT), spans(WIDTH, weights.shard_alignment(EXPERTS)))
     def check(held, channels):
         stacks = experts(weights, range(COUNT)[held], channels)
         assert sorted(e for ids, _ in stacks for e in ids) == list(range(COUNT)[held])
@@ -65,7 +65,7 @@ def test_any_slice_of_a_matrix_has_its_exact_values(tmp_path, name):
     assert torch.equal(weights.tensor("lm_head.weight", (n, k), slice(3, 9)).cpu(), exact[3:9])
 
     @settings(max_examples=40)
-    @given(spans(n), spans(k, weights.cut_unit("lm_head")))
+    @given(spans(n), spans(k, weights.shard_alignment("lm_head")))
     def check(rows, columns):
         assert torch.equal(
             values(weights.linear("lm_head", n, k, rows, columns)), exact[rows, columns]

@@ -21,7 +21,7 @@ def test_any_slice_arrives_whole_however_it_is_split_among_threads_and_buffers(
     tensors = [(f"t{i}", value.clone()) for i, value in enumerate(values)]
     save_file(dict(tensors[::2]), tmp_path / "a.safetensors")
     save_file(dict(tensors[1::2]), tmp_path / "b.safetensors")
-    entries = [safetensors.Store(tmp_path).entry(name) for name, _ in tensors]
+    entries = [safetensors.Checkpoint(tmp_path).entry(name) for name, _ in tensors]
     expected = values[:, *cut]
     assert safetensors.read(entries, *cut, DEVICE).cpu().equal(expected)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # takes a GPU's way without one

@@ -42,7 +42,7 @@ class RandomLayer:
     def skip(self, prefix):
         pass
 
-    def cut_unit(self, name):
+    def shard_alignment(self, name):
         return GROUPS[self.format] if self.format.is_fp4 else 8
 
     def group_size(self, name):

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from nibble.engine.checkpoint.files import spellings
+from nibble.engine.checkpoint.files import aliases
 from nibble.kernels.weight import Format
 
-WHOLE_ROW = -1
+PER_CHANNEL = -1
 
 
 @dataclass(frozen=True)
-class Spec:
+class QuantScheme:
     """How a config describes one module."""
 
     format: Format
@@ -25,10 +25,10 @@ class Spec:
     static_input: bool = False  # activations are rounded with a stored scale
 
 
-NVFP4, MXFP4 = Spec(Format.NVFP4, 16), Spec(Format.MXFP4, 32)
+NVFP4, MXFP4 = QuantScheme(Format.NVFP4, 16), QuantScheme(Format.MXFP4, 32)
 
 
-class Names:
+class ModulePatterns:
     """A set of modules: whole names, globs and `re:` patterns. Each covers what it contains."""
 
     def __init__(self, patterns: Iterable[str] | None = None) -> None:
@@ -43,7 +43,7 @@ class Names:
                 self.whole.add(pattern)
 
     def __contains__(self, module: str) -> bool:
-        for name in spellings(module):
+        for name in aliases(module):
             while name:
                 if name in self.whole or any(pattern.match(name) for pattern in self.patterns):
                     return True
@@ -52,29 +52,31 @@ class Names:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class QuantConfig:
     method: str  # empty for an unquantized checkpoint
-    default: Spec | None = None
-    rules: list[tuple[Names, Spec]] = field(default_factory=list)  # the first that matches holds
-    excluded: Names = field(default_factory=Names)
+    default: QuantScheme | None = None
+    rules: list[tuple[ModulePatterns, QuantScheme]] = field(
+        default_factory=list
+    )  # the first that matches holds
+    excluded: ModulePatterns = field(default_factory=ModulePatterns)
     zeros_minus_one: bool = False  # GPTQ v1
 
     @cached_property
-    def specs(self) -> list[Spec]:
-        specs = [self.default, *(spec for _, spec in self.rules)]
-        return [spec for spec in dict.fromkeys(specs) if spec]
+    def schemes(self) -> list[QuantScheme]:
+        schemes = [self.default, *(scheme for _, scheme in self.rules)]
+        return [scheme for scheme in dict.fromkeys(schemes) if scheme]
 
-    def declared(self, module: str) -> Spec | None:
+    def declared(self, module: str) -> QuantScheme | None:
         """By the config alone. Its lists are often wrong, so tensors overrule it."""
         return None if module in self.excluded else self._rule(module)
 
-    def candidates(self, module: str, *formats: Format) -> list[Spec]:
+    def candidates(self, module: str, *formats: Format) -> list[QuantScheme]:
         """For a module whose tensors show one of `formats`: the specs to try, likeliest first."""
-        specs = [spec for spec in self.specs if spec.format in formats]
-        if len(specs) > 1:
+        schemes = [scheme for scheme in self.schemes if scheme.format in formats]
+        if len(schemes) > 1:
             own = self._rule(module)
-            specs.sort(key=lambda spec: spec != own)
-        return specs
+            schemes.sort(key=lambda scheme: scheme != own)
+        return schemes
 
-    def _rule(self, module: str) -> Spec | None:
-        return next((spec for names, spec in self.rules if module in names), self.default)
+    def _rule(self, module: str) -> QuantScheme | None:
+        return next((scheme for names, scheme in self.rules if module in names), self.default)

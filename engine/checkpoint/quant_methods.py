@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from nibble.engine.checkpoint.config_json import read_json
-from nibble.engine.checkpoint.recipe import MXFP4, NVFP4, WHOLE_ROW, Names, Recipe, Spec
+from nibble.engine.checkpoint.quant_config import (
+    MXFP4,
+    NVFP4,
+    PER_CHANNEL,
+    ModulePatterns,
+    QuantConfig,
+    QuantScheme,
+)
 from nibble.engine.errors import CheckpointError
 from nibble.kernels.weight import Format
 
@@ -24,7 +31,7 @@ class _Unsupported(Exception):
     """The feature that a config asks for."""
 
 
-def read_recipe(folder: Path, hf_config: Json) -> Recipe:
+def read_quant_config(folder: Path, hf_config: Json) -> QuantConfig:
     inline = hf_config.get("quantization_config") or hf_config.get("compression_config") or {}
     if not isinstance(inline, dict):
         raise CheckpointError(f"{folder / 'config.json'}: quantization_config must be an object")
@@ -33,16 +40,16 @@ def read_recipe(folder: Path, hf_config: Json) -> Recipe:
         if method in ("", own_method) and (folder / name).exists():
             both = {"quant_method": own_method} | read_json(folder / name) | inline
             return _parse(folder / ("config.json" if inline else name), both)
-    recipe = _parse(folder / "config.json", inline) if inline else Recipe("")
+    quant_config = _parse(folder / "config.json", inline) if inline else QuantConfig("")
     # ModelOpt may leave its source model's FP8 config in config.json, or nothing at all.
     if (
-        recipe.method in ("", "fp8", "modelopt")
+        quant_config.method in ("", "fp8", "modelopt")
         and (path := folder / "hf_quant_config.json").exists()
     ):
         own = _parse(path, read_json(path) | {"quant_method": "modelopt"})
-        if own.specs and not (recipe.method == "modelopt" and recipe.specs):
+        if own.schemes and not (quant_config.method == "modelopt" and quant_config.schemes):
             return own
-    return recipe
+    return quant_config
 
 
 def declares_fp8_cache(folder: Path, hf_config: Json) -> bool:
@@ -63,7 +70,7 @@ def _is_fp8(scheme: Any) -> bool:
     return "fp8" in str(scheme).lower()
 
 
-def _parse(path: Path, config: Json) -> Recipe:
+def _parse(path: Path, config: Json) -> QuantConfig:
     try:
         method = _method(config)
         if method not in _PARSERS:
@@ -101,22 +108,22 @@ def _integer(bits: int) -> Format:
 
 
 def _group_size(size: Any) -> int:
-    if not isinstance(size, int) or (size < 1 and size != WHOLE_ROW):
+    if not isinstance(size, int) or (size < 1 and size != PER_CHANNEL):
         raise ValueError(f"a group size of {size!r} is neither a positive integer nor -1")
     return size
 
 
-def _modelopt(config: Json) -> Recipe:
+def _modelopt(config: Json) -> QuantConfig:
     config = config.get("quantization", config)
-    fp8 = Spec(Format.FP8, activation_bits=8)
+    fp8 = QuantScheme(Format.FP8, activation_bits=8)
     algorithms = {
         "NVFP4": replace(NVFP4, activation_bits=4, static_input=True),
         "W4A16_NVFP4": NVFP4,
         "FP8": replace(fp8, static_input=True),
-        "FP8_PER_CHANNEL_PER_TOKEN": replace(fp8, group_size=WHOLE_ROW),
+        "FP8_PER_CHANNEL_PER_TOKEN": replace(fp8, group_size=PER_CHANNEL),
     }
 
-    def spec(about: Json) -> Spec:
+    def scheme(about: Json) -> QuantScheme:
         algorithm = str(about["quant_algo"]).upper()
         if algorithm not in algorithms:
             raise _Unsupported(f"ModelOpt's quant_algo {about['quant_algo']!r}")
@@ -124,18 +131,20 @@ def _modelopt(config: Json) -> Recipe:
             raise _Unsupported(f"NVFP4 with group_size {about['group_size']}")
         return algorithms[algorithm]
 
-    excluded = Names(config.get("exclude_modules", config.get("ignore", ["lm_head"])))
+    excluded = ModulePatterns(config.get("exclude_modules", config.get("ignore", ["lm_head"])))
     if config["quant_algo"] is None:  # only the KV cache was calibrated
-        return Recipe("modelopt")
+        return QuantConfig("modelopt")
     if config["quant_algo"] != "MIXED_PRECISION":
-        return Recipe("modelopt", spec(config), excluded=excluded)
-    modules: dict[Spec, list[str]] = {}
+        return QuantConfig("modelopt", scheme(config), excluded=excluded)
+    modules: dict[QuantScheme, list[str]] = {}
     for module, about in config["quantized_layers"].items():
-        modules.setdefault(spec(about), []).append(module)
-    return Recipe("modelopt", None, [(Names(m), s) for s, m in modules.items()], excluded)
+        modules.setdefault(scheme(about), []).append(module)
+    return QuantConfig(
+        "modelopt", None, [(ModulePatterns(m), s) for s, m in modules.items()], excluded
+    )
 
 
-def _compressed_tensors(config: Json) -> Recipe:
+def _compressed_tensors(config: Json) -> QuantConfig:
     if config.get("nibble_format_version", 0) > EXPORT_VERSION:
         raise _Unsupported("the output of a newer `nibble quantize` (upgrade Nibble)")
     if (config.get("transform_config") or {}).get("config_groups"):
@@ -151,25 +160,25 @@ def _compressed_tensors(config: Json) -> Recipe:
             r"((nvfp4-|mxfp4-)?pack|float|int|naive)-quantized|dense|mixed-precision", layout
         ):
             raise _Unsupported(f"compressed-tensors format {layout!r}")
-        spec = _compressed_tensors_weights(group["weights"])
+        scheme = _compressed_tensors_weights(group["weights"])
         if inputs := group.get("input_activations"):
             static = inputs.get("dynamic") is not True
-            spec = replace(spec, activation_bits=inputs["num_bits"], static_input=static)
+            scheme = replace(scheme, activation_bits=inputs["num_bits"], static_input=static)
         if "Linear" in group["targets"]:
-            default = spec
+            default = scheme
         else:
-            rules.append((Names(group["targets"]), spec))
-    return Recipe("compressed-tensors", default, rules, Names(config.get("ignore")))
+            rules.append((ModulePatterns(group["targets"]), scheme))
+    return QuantConfig("compressed-tensors", default, rules, ModulePatterns(config.get("ignore")))
 
 
-def _compressed_tensors_weights(weights: Json) -> Spec:
+def _compressed_tensors_weights(weights: Json) -> QuantScheme:
     bits, kind, size = weights["num_bits"], weights.get("type", "int"), weights.get("group_size")
     strategy = weights.get("strategy") or ("group" if size else "tensor")
     if kind == "float" and bits == 4 and size in (16, 32):
         return NVFP4 if size == 16 else MXFP4
     if kind != "int" and (kind, bits) != ("float", 8):
         raise _Unsupported(f"{bits}-bit type {kind!r} with group_size {size}")
-    spec = Spec(
+    scheme = QuantScheme(
         _integer(bits) if kind == "int" else Format.FP8,
         zero_points=not weights.get("symmetric", True),
         act_order=weights.get("actorder") in ("group", "dynamic", True),
@@ -177,16 +186,16 @@ def _compressed_tensors_weights(weights: Json) -> Spec:
     if strategy == "block" and kind == "float":
         block = weights["block_structure"]
         rows, columns = map(int, block.split("x") if isinstance(block, str) else block)
-        return replace(spec, group_size=_group_size(columns), block_rows=_group_size(rows))
+        return replace(scheme, group_size=_group_size(columns), block_rows=_group_size(rows))
     if strategy not in ("tensor", "channel", "group"):
-        raise _Unsupported(f"strategy {strategy!r} for {spec.format}")
+        raise _Unsupported(f"strategy {strategy!r} for {scheme.format}")
     if strategy == "group":
-        return replace(spec, group_size=_group_size(size))
-    return replace(spec, group_size=WHOLE_ROW if strategy == "channel" else 0)
+        return replace(scheme, group_size=_group_size(size))
+    return replace(scheme, group_size=PER_CHANNEL if strategy == "channel" else 0)
 
 
-def _quark(config: Json) -> Recipe:
-    def spec(about: Json) -> Spec:
+def _quark(config: Json) -> QuantConfig:
+    def scheme(about: Json) -> QuantScheme:
         weight, inputs = about["weight"], about.get("input_tensors")
         if not isinstance(weight, dict):
             raise _Unsupported("Quark's quantization in several stages")
@@ -194,7 +203,7 @@ def _quark(config: Json) -> Recipe:
         if (dtype, weight.get("group_size"), weight.get("scale_format")) == ("fp4", 32, "e8m0"):
             found = MXFP4
         elif dtype == "fp8_e4m3" and scheme in ("per_tensor", "per_channel"):
-            found = Spec(Format.FP8, 0 if scheme == "per_tensor" else WHOLE_ROW)
+            found = QuantScheme(Format.FP8, 0 if scheme == "per_tensor" else PER_CHANNEL)
         else:
             raise _Unsupported(
                 f"Quark's {dtype!r} ({scheme}, group_size {weight.get('group_size')})"
@@ -209,25 +218,27 @@ def _quark(config: Json) -> Recipe:
         if any(step.get(key) for key in ("online_r1_rotation", "r3", "r4")):
             raise _Unsupported("Quark's online rotation")
     layers = (config.get("layer_quant_config") or {}).items()
-    rules = [(Names([name]), spec(about)) for name, about in layers if about.get("weight")]
+    rules = [
+        (ModulePatterns([name]), scheme(about)) for name, about in layers if about.get("weight")
+    ]
     overall = config["global_quant_config"]
-    default = spec(overall) if overall.get("weight") else None
-    return Recipe("quark", default, rules, Names(config.get("exclude")))
+    default = scheme(overall) if overall.get("weight") else None
+    return QuantConfig("quark", default, rules, ModulePatterns(config.get("exclude")))
 
 
-def _gpt_oss(config: Json) -> Recipe:
-    excluded = Names(config.get("modules_to_not_convert"))
-    return Recipe("mxfp4", None, [(Names(["*.experts"]), MXFP4)], excluded)
+def _gpt_oss(config: Json) -> QuantConfig:
+    excluded = ModulePatterns(config.get("modules_to_not_convert"))
+    return QuantConfig("mxfp4", None, [(ModulePatterns(["*.experts"]), MXFP4)], excluded)
 
 
-def _gptq(config: Json) -> Recipe:
-    def spec(about: Json) -> Spec:
-        size = _group_size(about.get("group_size", WHOLE_ROW))
-        return Spec(
+def _gptq(config: Json) -> QuantConfig:
+    def scheme(about: Json) -> QuantScheme:
+        size = _group_size(about.get("group_size", PER_CHANNEL))
+        return QuantScheme(
             _integer(about["bits"]),
             size,
             zero_points=not about.get("sym", True),
-            act_order=bool(about.get("desc_act")) and size != WHOLE_ROW,
+            act_order=bool(about.get("desc_act")) and size != PER_CHANNEL,
         )
 
     layout = str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
@@ -240,11 +251,18 @@ def _gptq(config: Json) -> Recipe:
         if pattern.startswith("-:"):
             skipped.append(f"re:{pattern[2:]}")
         else:
-            rules.append((Names([f"re:{pattern.removeprefix('+:')}"]), spec({**config, **changes})))
-    return Recipe("gptq", spec(config), rules, Names(skipped), zeros_minus_one=layout == "gptq")
+            rules.append(
+                (
+                    ModulePatterns([f"re:{pattern.removeprefix('+:')}"]),
+                    scheme({**config, **changes}),
+                )
+            )
+    return QuantConfig(
+        "gptq", scheme(config), rules, ModulePatterns(skipped), zeros_minus_one=layout == "gptq"
+    )
 
 
-def _awq(config: Json) -> Recipe:
+def _awq(config: Json) -> QuantConfig:
     version = str(config.get("version") or config.get("format") or "gemm").lower()
     if version != "gemm" or config.get("backend") == "llm-awq":
         raise _Unsupported(f"AWQ's version {version!r} (only AutoAWQ's 'gemm' layout is read)")
@@ -253,22 +271,22 @@ def _awq(config: Json) -> Recipe:
         raise _Unsupported(f"{bits}-bit AWQ")
     size = config["q_group_size"] if "q_group_size" in config else config["group_size"]
     skipped = [f"*{part}*" for part in config.get("modules_to_not_convert") or []]
-    spec = Spec(Format.INT4, _group_size(size), zero_points=True)
-    return Recipe("awq", spec, excluded=Names(["lm_head", *skipped]))
+    scheme = QuantScheme(Format.INT4, _group_size(size), zero_points=True)
+    return QuantConfig("awq", scheme, excluded=ModulePatterns(["lm_head", *skipped]))
 
 
-def _fp8(config: Json) -> Recipe:
+def _fp8(config: Json) -> QuantConfig:
     if config.get("fmt", "e4m3") not in ("e4m3", "float8_e4m3fn"):
         raise _Unsupported(f"FP8 fmt {config['fmt']!r}")
     block = config.get("weight_block_size")
     rows, columns = map(_group_size, block) if block else (1, 0)
     static = config.get("activation_scheme") == "static"
-    spec = Spec(Format.FP8, columns, rows, activation_bits=8, static_input=static)
+    scheme = QuantScheme(Format.FP8, columns, rows, activation_bits=8, static_input=static)
     skipped = config.get("modules_to_not_convert") or config.get("ignored_layers") or []
-    return Recipe("fp8", spec, excluded=Names(["lm_head", *skipped]))
+    return QuantConfig("fp8", scheme, excluded=ModulePatterns(["lm_head", *skipped]))
 
 
-_PARSERS: dict[str, Callable[[Json], Recipe]] = {
+_PARSERS: dict[str, Callable[[Json], QuantConfig]] = {
     "modelopt": _modelopt,
     "compressed-tensors": _compressed_tensors,
     "quark": _quark,
