@@ -2,7 +2,7 @@
 
 
 class NibbleError(Exception):
-    """The base of all of them."""
+    """The base class of Nibble's errors."""
 
 
 class ConfigError(NibbleError, ValueError):
@@ -14,7 +14,7 @@ class CheckpointError(NibbleError):
 
 
 class RequestError(NibbleError, ValueError):
-    """One request that cannot be served. Others go on."""
+    """An invalid request. `param` names the field at fault. Other requests are not affected."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)

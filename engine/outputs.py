@@ -1,4 +1,4 @@
-"""What comes back: deltas while a request runs, and vLLM's output classes once it has ended."""
+"""A request's outputs: deltas while it runs, and vLLM's output classes once it has finished."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ class Logprob:
     decoded_token: str | None  # None without detokenizing
 
 
-# One position, by token id: first the token that stands there, then the alternatives by rank.
+# One position's logprobs, by token id: first the token at that position, then the top ones by rank.
 Logprobs = dict[int, Logprob]
 
 
@@ -47,7 +47,7 @@ class CompletionOutput:
 
 @dataclass
 class RequestMetrics:
-    """Seconds, as the caller's process saw them. Those named `_ts` are of time.monotonic()."""
+    """A request's times in seconds, taken in the caller's process. `_ts` is time.monotonic()."""
 
     num_generation_tokens: int  # of all the choices
     arrival_time: float  # of time.time()

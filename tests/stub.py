@@ -85,7 +85,7 @@ class StubEngine:
         for id_, (request, script, output) in list(self.open.items()):
             sampling, before = request.sampling, len(output)
             if not output:
-                report.started[id_] = 0
+                report.scheduled[id_] = 0
                 if sampling.prompt_logprobs is not None:
                     prompt = request.prompt_token_ids[1:]
                     report.prompt_logprobs[id_] = _scores(prompt, sampling.prompt_logprobs)

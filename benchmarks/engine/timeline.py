@@ -77,7 +77,7 @@ def measure(engine: Engine, tokens: range, count: int, prefill: bool, first_id: 
     ]
     engine.handle(Submit(requests))
     steps, host = 2 if prefill else 4, []
-    while engine.scheduler.load.num_waiting and not prefill:
+    while engine.scheduler.stats.num_waiting and not prefill:
         engine.step()
     for _ in range(1 if prefill else 4):
         engine.step()

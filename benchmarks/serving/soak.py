@@ -2,8 +2,8 @@
 
     python -m benchmarks.serving.soak [--requests 20000] [--connections 1000]
 
-The exit status is 1 unless every request got what it was due, the cache ran short and ends empty,
-and memory stayed flat. docs/clients.md has the method.
+The exit status is 1 unless every request got the right response, the cache ran short and ends
+empty, and memory stayed flat. docs/clients.md has the method.
 """
 
 import argparse
@@ -35,7 +35,7 @@ BOTH_KINDS_OF_PAGE = {
     "use_sliding_window": True,
     "sliding_window": 24,
 }
-PATIENCE_SECONDS = 300  # for one request
+TIMEOUT_SECONDS = 300  # for one request
 ALLOWED_GROWTH = 8 * MIB  # under 1 KB for each request of a full run's second half
 
 
@@ -96,7 +96,7 @@ async def _load(served: Served, requests: int, connections: int, seed: int) -> O
                 rng = random.Random(f"{seed} {number}")
                 kind = rng.choice(GOOD if number % 3 else BAD)
                 try:
-                    async with asyncio.timeout(PATIENCE_SECONDS):
+                    async with asyncio.timeout(TIMEOUT_SECONDS):
                         await kind(Connection(session, served.port, rng, answers))
                     outcome.passed[kind.__name__] += 1
                 except Exception as error:

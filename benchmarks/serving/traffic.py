@@ -1,4 +1,4 @@
-"""The soak's kinds of request. Each raises unless the server does what is due."""
+"""The soak's kinds of request. Each raises unless the server responds as it should."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ class Connection:
     answers: dict[str, list[int]]  # greedy ones by prompt, from before the load began
 
     def text(self) -> str:
-        """New to the server, though half of them begin as others do."""
+        """Return a new prompt. Half of them share a prefix."""
         return self.rng.choice(["", "A shared prefix that fills two pages. "]) + _words(self.rng)
 
     def chat(self) -> list[Json]:
@@ -38,7 +38,7 @@ class Connection:
         return self.rng.randint(1, LONGEST)
 
     async def post(self, path: str, **body: Any) -> list[Json]:
-        """The answer, or each frame of a stream."""
+        """Post a request, and return its response or each chunk of its stream."""
         async with self.session.post(path, json=body) as response:
             text = await response.text()
         assert response.status == 200, text
@@ -79,7 +79,7 @@ def _words(rng: random.Random) -> str:
 async def greedy(to: Connection) -> None:
     """Neither preemption nor its neighbours may change an answer."""
     prompt, length = to.rng.choice(list(to.answers)), to.length()
-    frames = await to.post(
+    chunks = await to.post(
         "/v1/completions",
         prompt=prompt,
         max_tokens=length,
@@ -89,17 +89,17 @@ async def greedy(to: Connection) -> None:
         stream=to.rng.random() < 0.5,
         cache_salt=to.rng.choice([None, str(to.rng.random())]),
     )
-    tokens = [token for frame in frames for token in frame["choices"][0]["token_ids"]]
+    tokens = [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
     assert tokens == to.answers[prompt][:length], "the tokens differ from an idle server's"
 
 
-async def scored(to: Connection) -> None:
+async def prompt_logprobs(to: Connection) -> None:
     prompts = [list(to.text().encode()) for _ in range(2)]
     (answer,) = await to.post(
         "/v1/completions", prompt=prompts, echo=True, logprobs=2, max_tokens=1
     )
     counts = [len(choice["logprobs"]["token_logprobs"]) for choice in answer["choices"]]
-    assert counts == [len(prompt) + 1 for prompt in prompts], "scores are missing"
+    assert counts == [len(prompt) + 1 for prompt in prompts], "logprobs are missing"
 
 
 async def chat(to: Connection) -> None:
@@ -206,6 +206,6 @@ async def malformed_http(to: Connection) -> None:
         assert b" 400 " in await reader.readline(), "it was not refused"
 
 
-GOOD = [*[greedy, chat] * 6, *[scored, structured, response] * 2, tool_call]
+GOOD = [*[greedy, chat] * 6, *[prompt_logprobs, structured, response] * 2, tool_call]
 BAD = [hang_up_sending, hang_up_waiting, hang_up_reading, malformed_body, malformed_body]
 BAD += [malformed_http]

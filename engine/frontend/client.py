@@ -1,9 +1,9 @@
-"""The one path to the engine, for `LLM` and the server: text and options in, deltas out.
+"""The engine's client, which `LLM` and the server share: it takes prompts and delivers deltas.
 
     client = Client(config)
     prompt = client.render_chat(messages)
     prepared = client.prepare(prompt, client.params(max_tokens=64), add_special_tokens=False)
-    generation = client.submit(prepared, on_delta)
+    handle = client.submit(prepared, on_delta)
 
 Every method may be called from any thread. `encode`, `render_chat` and `prepare` take time in
 proportion to their input, so an event loop calls them in a thread.
@@ -20,7 +20,7 @@ from typing import Any
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import EngineError, NibbleError, RequestError
 from nibble.engine.frontend.input_processor import InputProcessor, Prepared
-from nibble.engine.frontend.output_processor import Choice, Generation, OnDelta
+from nibble.engine.frontend.output_processor import ChoiceState, OnDelta, RequestHandle
 from nibble.engine.frontend.text.model_files import load_text
 from nibble.engine.frontend.text.tokenizer import vocabulary_of
 from nibble.engine.ipc.protocol import (
@@ -28,6 +28,7 @@ from nibble.engine.ipc.protocol import (
     EngineOutputs,
     Grammar,
     Request,
+    RequestFailure,
     ResetPrefixCache,
     SchedulerStats,
     Submit,
@@ -40,16 +41,16 @@ logger = logging.getLogger(__name__)
 
 
 class Client:
-    """Starts the engine and returns once it serves, or raises a NibbleError with nothing left.
+    """Starts the engine and returns once it is ready. On a NibbleError no process is left running.
 
     ready       protocol.Ready
     tokenizer   None with skip_tokenizer_init
     template    the ChatTemplate; None with skip_tokenizer_init
     model_type  as in config.json
     defaults    the SamplingParams fields that generation_config.json sets
-    load        the engine's latest protocol.SchedulerStats
+    stats       the engine's latest protocol.SchedulerStats
     failure     the EngineError that stopped the engine, or None
-    on_step     set it to be called, in the reader's thread, after each step's deltas and after a
+    on_step     set it to be called, in the reader thread, after each step's deltas and after a
                 failure: the place to wake an event loop once for all streams
     """
 
@@ -64,21 +65,21 @@ class Client:
             raise
         self.tokenizer, self.template = text.tokenizer, text.template
         self.model_type, self.defaults = text.model_type, text.defaults
-        self.load = SchedulerStats()
+        self.stats = SchedulerStats()
         self.failure: EngineError | None = None
         self.on_step: Callable[[], object] | None = None
         self._processor = InputProcessor(config, self.ready, text.tokenizer, text.eos_token_ids)
         self._ids = itertools.count()
-        self._choices: dict[int, Choice] = {}  # the open ones, by request id
-        self._lock = threading.Lock()  # no choice is added once the open ones have been failed
+        self._choices: dict[int, ChoiceState] = {}  # the unfinished ones, by request id
+        self._lock = threading.Lock()  # no choice is added after the engine has stopped
         self._stopped: EngineError | None = None
-        self._vocabulary_lock, self._vocabulary_shared = threading.Lock(), False
+        self._vocabulary_lock, self._vocabulary_sent = threading.Lock(), False
         self._reader = threading.Thread(target=self._read, name="nibble-reader", daemon=True)
         self._reader.start()
 
     @property
-    def num_open(self) -> int:
-        """Choices submitted and not yet ended."""
+    def num_unfinished(self) -> int:
+        """The number of choices that have been submitted and have not finished."""
         return len(self._choices)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -98,8 +99,8 @@ class Client:
         chat_template: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> str:
-        """Messages and tools as OpenAI's JSON has them. The result holds its own special tokens,
-        so it is prepared with add_special_tokens=False."""
+        """Apply the chat template to messages and tools in OpenAI's format. The result holds its
+        own special tokens, so it is prepared with add_special_tokens=False."""
         if self.template is None:
             raise RequestError("chat needs a tokenizer: drop skip_tokenizer_init", "messages")
         return self.template.render(
@@ -112,8 +113,8 @@ class Client:
         )
 
     def params(self, **fields: Any) -> SamplingParams:
-        """An API request's fields over the model's defaults. None stands for "not given", and
-        without max_tokens the output may fill the context."""
+        """Build SamplingParams from an API request's fields and the model's defaults. None stands
+        for "not given", and without max_tokens the output may fill the context."""
         given = {name: value for name, value in fields.items() if value is not None}
         params = SamplingParams(**{"max_tokens": None, **self.defaults, **given})
         context = self.ready.max_model_len
@@ -138,22 +139,22 @@ class Client:
             prompt, params, add_special_tokens, grammar, keep_token_ids, cache_salt, priority
         )
         if prepared.choices[0].grammar:
-            self._share_vocabulary()
+            self._send_vocabulary()
         return prepared
 
-    def submit(self, prepared: Prepared, on_delta: OnDelta) -> Generation:
-        """Start a request. `on_delta` runs in the reader's thread and must not block. Raises
+    def submit(self, prepared: Prepared, on_delta: OnDelta) -> RequestHandle:
+        """Start a request. `on_delta` runs in the reader thread and must not block. Raises
         EngineError if the engine has stopped."""
         return self.submit_all([(prepared, on_delta)])[0]
 
-    def submit_all(self, batch: Sequence[tuple[Prepared, OnDelta]]) -> list[Generation]:
+    def submit_all(self, batch: Sequence[tuple[Prepared, OnDelta]]) -> list[RequestHandle]:
         """Start several requests in one message, so that they share their first step."""
-        generations, requests, choices = [], [], {}
+        handles, requests, choices = [], [], {}
         for prepared, on_delta in batch:
-            generation = Generation(prepared, on_delta, [next(self._ids) for _ in prepared.choices])
-            generations.append(generation)
-            for index, request_id in enumerate(generation.request_ids):
-                choices[request_id] = Choice(generation, index, self.tokenizer)
+            handle = RequestHandle(prepared, on_delta, [next(self._ids) for _ in prepared.choices])
+            handles.append(handle)
+            for index, request_id in enumerate(handle.request_ids):
+                choices[request_id] = ChoiceState(handle, index, self.tokenizer)
                 requests.append(
                     Request(
                         request_id,
@@ -170,14 +171,14 @@ class Client:
         try:
             self._send(Submit(requests))
         except BaseException:
-            self.abort(*generations)
+            self.abort(*handles)
             raise
-        return generations
+        return handles
 
-    def abort(self, *generations: Generation) -> None:
+    def abort(self, *handles: RequestHandle) -> None:
         """End requests and free their cache. Safe at any time, and more than once. A delta that
         is being delivered may still arrive; no last one is sent."""
-        ids = [request_id for generation in generations for request_id in generation.request_ids]
+        ids = [request_id for handle in handles for request_id in handle.request_ids]
         if ids := [request_id for request_id in ids if self._choices.pop(request_id, None)]:
             self._send(Abort(ids))
 
@@ -185,54 +186,54 @@ class Client:
         self._send(ResetPrefixCache())
 
     def close(self) -> None:
-        """Stop the engine. Requests still open get an error."""
+        """Stop the engine. Unfinished requests get an error."""
         self._engine.close()
         if threading.current_thread() is not self._reader:
             self._reader.join()
 
-    def _share_vocabulary(self) -> None:
-        """The engine has no tokenizer, and grammars need to know how tokens are spelt."""
+    def _send_vocabulary(self) -> None:
+        """Send each token's bytes, once. Grammars need them, and the engine has no tokenizer."""
         with self._vocabulary_lock:
-            if not self._vocabulary_shared:
+            if not self._vocabulary_sent:
                 tokenizer = self._processor.need_tokenizer("structured_outputs")
                 self._send(vocabulary_of(tokenizer, self.ready.vocab_size))
-                self._vocabulary_shared = True
+                self._vocabulary_sent = True
 
     def _send(self, message: object) -> None:
-        # The reader learns why the engine has gone, and tells every open request.
+        # The reader learns why the engine has gone, and tells every unfinished request.
         with contextlib.suppress(EngineError, EOFError, OSError):
             self._engine.send(message)
 
     def _read(self) -> None:
         try:
             while True:
-                self._collect(self._engine.receive())
+                self._process_outputs(self._engine.receive())
                 self._end_step()
         except EOFError:
             error = EngineError("the engine has been shut down")
         except EngineError as failure:
             error = self.failure = failure
         except Exception as bug:
-            logger.exception("Reading the engine's reports failed")
-            error = self.failure = EngineError(f"reading the engine's reports failed: {bug!r}")
+            logger.exception("Reading the engine's outputs failed")
+            error = self.failure = EngineError(f"reading the engine's outputs failed: {bug!r}")
         with self._lock:
             self._stopped = error
         for choice in self._choices.copy().values():
             self._fail(choice, error)
         self._end_step()
 
-    def _collect(self, report: EngineOutputs) -> None:
-        self.load = report.load
-        choices, finished, logprobs = self._choices, report.finished, report.logprobs
-        for request_id, num_cached in report.started.items():
+    def _process_outputs(self, outputs: EngineOutputs) -> None:
+        self.stats = outputs.stats
+        choices, finished, logprobs = self._choices, outputs.finished, outputs.logprobs
+        for request_id, num_cached in outputs.scheduled.items():
             if choice := choices.get(request_id):
-                choice.generation.start(num_cached, time.monotonic())
-        for request_id, entries in report.prompt_logprobs.items():
+                choice.handle.start(num_cached, time.monotonic())
+        for request_id, entries in outputs.prompt_logprobs.items():
             if choice := choices.get(request_id):
-                choice.score_prompt(entries)
+                choice.set_prompt_logprobs(entries)
 
         stopped = []  # by a stop string, of which the engine knows nothing
-        for request_id, tokens in (dict.fromkeys(finished, ()) | report.tokens).items():
+        for request_id, tokens in (dict.fromkeys(finished, ()) | outputs.tokens).items():
             if (choice := choices.get(request_id)) is None:
                 continue
             try:
@@ -241,26 +242,26 @@ class Client:
                     choices.pop(request_id, None)
                     if request_id not in finished:
                         stopped.append(request_id)
-                choice.generation.on_delta(delta)
-            except Exception as bug:  # one request's trouble must not reach the others
+                choice.handle.on_delta(delta)
+            except Exception as bug:  # an exception fails only the request that raised it
                 logger.exception("A request's output could not be delivered")
                 self._fail(choice, NibbleError(f"the output could not be delivered: {bug!r}"))
         if stopped:
             self._send(Abort(stopped))
 
-        for request_id, reason in report.errors.items():
+        for request_id, failure in outputs.errors.items():
             if choice := choices.get(request_id):
-                self._fail(choice, choice.generation.blame(reason))
+                self._fail(choice, _as_error(failure))
 
-    def _fail(self, choice: Choice, error: NibbleError) -> None:
-        generation = choice.generation
-        if generation.error:
+    def _fail(self, choice: ChoiceState, error: NibbleError) -> None:
+        handle = choice.handle
+        if handle.error:
             return
-        generation.error = error
-        self.abort(generation)
+        handle.error = error
+        self.abort(handle)
         delta = Delta(choice.index, "", [], choice.num_tokens, finish_reason="error", error=error)
         try:
-            generation.on_delta(delta)
+            handle.on_delta(delta)
         except Exception:
             logger.exception("A request's error could not be delivered")
 
@@ -270,3 +271,9 @@ class Client:
                 self.on_step()
         except Exception:
             logger.exception("The end of a step could not be announced")
+
+
+def _as_error(failure: RequestFailure) -> NibbleError:
+    if failure.kind == "invalid_grammar":
+        return RequestError(failure.message, "structured_outputs")
+    return NibbleError(failure.message)

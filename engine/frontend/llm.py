@@ -18,7 +18,7 @@ from nibble.engine.errors import ConfigError, RequestError
 from nibble.engine.frontend.client import Client
 from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.frontend.llm_args import engine_config
-from nibble.engine.frontend.output_processor import Generation
+from nibble.engine.frontend.output_processor import RequestHandle
 from nibble.engine.frontend.text.chat_template import Json, read_template
 from nibble.engine.outputs import CompletionOutput, Delta, RequestMetrics, RequestOutput
 from nibble.engine.params import SamplingParams, refuse
@@ -190,16 +190,16 @@ class LLM:
         ended: queue.SimpleQueue[_Collector] = queue.SimpleQueue()
         collectors = [_Collector(prepared, ended.put) for prepared in batch]
         make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
-        generations: list[Generation] = []
+        handles: list[RequestHandle] = []
         with make_bar(total=len(batch), desc="Processed prompts", dynamic_ncols=True) as bar:
             try:
-                generations = self._client.submit_all(list(zip(batch, collectors, strict=True)))
+                handles = self._client.submit_all(list(zip(batch, collectors, strict=True)))
                 _wait(ended, len(batch), bar)
             finally:  # after an error or Ctrl-C, the next call finds the engine idle
-                self._client.abort(*generations)
+                self._client.abort(*handles)
         return [
-            collector.output(str(next(self._request_ids)), generation)
-            for collector, generation in zip(collectors, generations, strict=True)
+            collector.output(str(next(self._request_ids)), handle)
+            for collector, handle in zip(collectors, handles, strict=True)
         ]
 
 
@@ -224,23 +224,23 @@ class _Collector:
             if self.error or not self._num_open:
                 self._on_end(self)
 
-    def output(self, request_id: str, generation: Generation) -> RequestOutput:
+    def output(self, request_id: str, handle: RequestHandle) -> RequestOutput:
         return RequestOutput(
             request_id=request_id,
-            prompt=generation.prepared.prompt,
-            prompt_token_ids=generation.prepared.prompt_token_ids,
-            prompt_logprobs=generation.prompt_logprobs,
+            prompt=handle.prepared.prompt,
+            prompt_token_ids=handle.prepared.prompt_token_ids,
+            prompt_logprobs=handle.prompt_logprobs,
             outputs=[_joined(deltas) for deltas in self.deltas],
             finished=True,
-            num_cached_tokens=generation.num_cached_tokens,
+            num_cached_tokens=handle.num_cached_tokens,
             metrics=RequestMetrics(
                 num_generation_tokens=sum(deltas[-1].num_tokens for deltas in self.deltas),
                 arrival_time=self._arrival_time,
-                queued_ts=generation.submitted_at,
-                scheduled_ts=generation.started_at or self._first_at,
+                queued_ts=handle.submitted_at,
+                scheduled_ts=handle.started_at or self._first_at,
                 first_token_ts=self._first_at,
                 last_token_ts=self._last_at,
-                first_token_latency=self._first_at - generation.submitted_at,
+                first_token_latency=self._first_at - handle.submitted_at,
             ),
         )
 

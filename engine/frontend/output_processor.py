@@ -1,9 +1,9 @@
-"""A running request: the engine's tokens become text, logprobs and a reason to finish."""
+"""Turns the engine's tokens into a request's text, logprobs and finish reason."""
 
 import time
 from collections.abc import Callable, Sequence
 
-from nibble.engine.errors import NibbleError, RequestError
+from nibble.engine.errors import NibbleError
 from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.frontend.text.stop_strings import StopStrings
 from nibble.engine.frontend.text.tokenizer import Tokenizer
@@ -13,7 +13,7 @@ from nibble.engine.outputs import Delta, Logprob, Logprobs
 OnDelta = Callable[[Delta], object]
 
 
-class Generation:
+class RequestHandle:
     """The handle of one submitted prompt, with all its choices.
 
     submitted_at, started_at    time.monotonic() at submission, and when first scheduled
@@ -38,74 +38,72 @@ class Generation:
         if self.started_at is None:
             self.started_at, self.num_cached_tokens = now, num_cached_tokens
 
-    def blame(self, reason: str) -> NibbleError:
-        """The error for a request that the engine dropped. A grammar is the user's to fix."""
-        if self.prepared.choices[0].grammar and "grammar" in reason:
-            return RequestError(reason, "structured_outputs")
-        return NibbleError(reason)
 
+class ChoiceState:
+    """The output state of one choice. Only the client's reader thread advances it."""
 
-class Choice:
-    """One sequence. Only the reader's thread advances it."""
-
-    def __init__(self, generation: Generation, index: int, tokenizer: Tokenizer | None) -> None:
-        self.generation = generation
+    def __init__(self, handle: RequestHandle, index: int, tokenizer: Tokenizer | None) -> None:
+        self.handle = handle
         self.index = index
         self.num_tokens = 0
-        prepared = generation.prepared
+        prepared = handle.prepared
         self._params = params = prepared.params
         self._tokenizer = tokenizer if params.detokenize else None
-        self._decoder = None
+        self._detokenizer = None
         if self._tokenizer:
-            self._decoder = self._tokenizer.stream(prepared.prompt_token_ids, prepared.skipped_ids)
+            self._detokenizer = self._tokenizer.stream(
+                prepared.prompt_token_ids, prepared.skipped_ids
+            )
         self._stops = None
         if params.stop:
             self._stops = StopStrings(params.stop, params.include_stop_str_in_output)
 
-    def score_prompt(self, entries: Sequence[TokenLogprobs]) -> None:
-        tokens = self.generation.prepared.prompt_token_ids[1:]
-        self.generation.prompt_logprobs = [None, *map(self._logprobs, tokens, entries)]
+    def set_prompt_logprobs(self, entries: Sequence[TokenLogprobs]) -> None:
+        tokens = self.handle.prepared.prompt_token_ids[1:]
+        self.handle.prompt_logprobs = [None, *map(self._logprobs, tokens, entries)]
 
     def advance(
         self, tokens: Sequence[int], entries: Sequence[TokenLogprobs] | None, reason: str | None
     ) -> Delta:
-        """Take one step's tokens. This runs for every token of every stream."""
+        """Turn one step's tokens into a delta. This runs for every token of every stream."""
         params = self._params
-        if params.max_tokens == 0:  # the engine's one token was only the way to score the prompt
+        if params.max_tokens == 0:  # only prompt logprobs were wanted, so drop the sampled token
             tokens, reason = (), "length"
         delta = Delta(self.index, "", list(tokens), self.num_tokens + len(tokens), None, reason)
         if reason == "stop" and tokens and tokens[-1] in self._stop_ids():
-            if tokens[-1] not in self.generation.prepared.eos_token_ids:
+            if tokens[-1] not in self.handle.prepared.eos_token_ids:
                 delta.stop_reason = tokens[-1]
             if not params.include_stop_str_in_output:
                 tokens = tokens[:-1]
-        if self._decoder:
+        if self._detokenizer:
             if self._stops:
                 self._write_until_stop(delta, tokens)
             else:
                 for token in tokens:
-                    delta.text += self._decoder.step(token)
+                    delta.text += self._detokenizer.step(token)
                 if reason:
-                    delta.text += self._decoder.flush()
+                    delta.text += self._detokenizer.flush()
         if params.logprobs is not None:
             delta.logprobs = list(map(self._logprobs, delta.token_ids, entries or ()))
         self.num_tokens = delta.num_tokens
         return delta
 
     def _stop_ids(self) -> list[int]:
-        return self.generation.prepared.choices[self.index].stop_token_ids
+        return self.handle.prepared.choices[self.index].stop_token_ids
 
     def _write_until_stop(self, delta: Delta, tokens: Sequence[int]) -> None:
-        decoder, stops = self._decoder, self._stops
-        assert decoder and stops
+        detokenizer, stops = self._detokenizer, self._stops
+        assert detokenizer and stops
         for count, token in enumerate(tokens, self.num_tokens + 1):
-            delta.text += stops.feed(decoder.step(token), count > self._params.min_tokens)
+            delta.text += stops.feed(detokenizer.step(token), count > self._params.min_tokens)
             if stops.matched:
                 del delta.token_ids[count - self.num_tokens :]
                 delta.num_tokens = count
                 break
         if delta.finish_reason and not stops.matched:
-            delta.text += stops.feed(decoder.flush(), delta.num_tokens > self._params.min_tokens)
+            delta.text += stops.feed(
+                detokenizer.flush(), delta.num_tokens > self._params.min_tokens
+            )
             delta.text += stops.flush()
         if stops.matched:
             delta.finish_reason, delta.stop_reason = "stop", stops.matched

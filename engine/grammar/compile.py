@@ -1,4 +1,4 @@
-"""Structured output as a grammar for llguidance, checked before the engine sees it."""
+"""Turns a JSON schema, a regex, a list of choices or a GBNF grammar into llguidance's Lark."""
 
 import importlib
 import json
@@ -31,7 +31,7 @@ def structured_grammar(wanted: StructuredOutputsParams) -> Grammar:
 
 
 def structured_rule(wanted: StructuredOutputsParams) -> str:
-    """The constraint as the right side of a Lark rule."""
+    """Return the constraint as the right side of a Lark rule."""
     if wanted.choice is not None:
         if not isinstance(wanted.choice, list | tuple) or not wanted.choice:
             raise refuse(_NAME, "given a list of at least one choice", wanted.choice)
@@ -45,8 +45,11 @@ def structured_rule(wanted: StructuredOutputsParams) -> str:
 
 
 def json_rule(schema: Any, name: str, compact: bool = False, lenient: bool = False) -> str:
-    """A JSON schema, or its text, as the right side of a Lark rule. Errors blame `name`.
-    `lenient` passes over the keywords that a grammar cannot enforce, instead of refusing them."""
+    """Return a JSON schema, or its text, as the right side of a Lark rule.
+
+    Errors name the request field `name`. `lenient` ignores the keywords that a grammar cannot
+    enforce, instead of refusing them.
+    """
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
         if not isinstance(schema, dict):
@@ -72,7 +75,7 @@ def literal(text: str) -> str:
 def checked(lark: str, name: str) -> Grammar:
     if len(unicode(name, lark)) > MAX_GRAMMAR_CHARACTERS:
         raise RequestError(f"{name} makes a grammar over {MAX_GRAMMAR_CHARACTERS} characters", name)
-    check(grammar := Grammar("lark", lark), name)
+    check(grammar := Grammar(lark), name)
     return grammar
 
 

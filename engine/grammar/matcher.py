@@ -52,7 +52,7 @@ def check(grammar: Grammar, name: str = "structured_outputs") -> None:
         raise RequestError(f"{name} cannot be enforced: {_first_line(problem)}", name)
 
 
-class Grammars:
+class GrammarCompiler:
     """Makes each request's matcher, in any of the `GrammarThreads`."""
 
     def __init__(self) -> None:
@@ -67,7 +67,7 @@ class Grammars:
         assert grammar is not None
         with self._lock:
             if self._tokenizer is None:
-                wrapped = llguidance.TokenizerWrapper(_Spellings(self.vocabulary))
+                wrapped = llguidance.TokenizerWrapper(_TokenizerAdapter(self.vocabulary))
                 self._tokenizer = llguidance.LLTokenizer(wrapped)
         limits = llguidance.LLParserLimits(verbose_errors=False)  # those would quote the output
         parser = llguidance.LLMatcher(self._tokenizer, _source(grammar), log_level=0, limits=limits)
@@ -117,7 +117,7 @@ class GrammarMatcher:
             raise RequestError(f"the grammar cannot be enforced: {problem}")
 
 
-class _Spellings:
+class _TokenizerAdapter:
     """A vocabulary as llguidance reads one. Requests differ in their stop tokens, so its end of
     text is one more token, past the model's, which stands for all of them."""
 
@@ -131,8 +131,6 @@ class _Spellings:
 
 
 def _source(grammar: Grammar) -> str:
-    if grammar.kind != "lark":
-        raise RequestError(f"a grammar must be written in lark, not {grammar.kind}")
     return library().LLMatcher.grammar_from_lark(grammar.source + _OPTIONS)
 
 

@@ -1,6 +1,7 @@
 """The messages between a client and the engine's process. Prompts and outputs are token ids."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from nibble.engine.ipc.codec import message
 
@@ -8,20 +9,19 @@ from nibble.engine.ipc.codec import message
 @message
 @dataclass(frozen=True)
 class Grammar:
-    """What a sequence's output must match, from the token after `after_token_ids` if given."""
+    """A grammar that the output must match, from the token after `after_token_ids` if given."""
 
-    kind: str  # lark: the client writes schemas, regexes and choices in it
-    source: str
+    source: str  # in llguidance's Lark, which also holds JSON schemas, regexes and choices
     after_token_ids: list[int] = field(default_factory=list)  # they end the model's reasoning
 
 
 @message
 @dataclass(frozen=True)
 class Sampling:
-    """How to generate one sequence. The client has checked every value and filled in defaults."""
+    """One sequence's sampling parameters. The client has checked them and filled in defaults."""
 
     max_tokens: int  # at least 1, and with the prompt at most the context
-    seed: int = 0  # 0 to 2**63 - 1; with the position, it decides every draw
+    seed: int = 0  # 0 to 2**63 - 1; with the position, it decides every sampled token
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
@@ -30,9 +30,9 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = field(default_factory=dict)
-    min_tokens: int = 0  # until then, stop_token_ids cannot be drawn
+    min_tokens: int = 0  # until then, stop_token_ids cannot be sampled
     stop_token_ids: list[int] = field(default_factory=list)  # with EOS, unless that is ignored
-    logprobs: int | None = None  # how many alternatives to report with each token
+    logprobs: int | None = None  # how many top logprobs to return with each token
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
     # Empty allows all. Never with a grammar, nor with a stop token that min_tokens holds back.
@@ -45,6 +45,8 @@ class Sampling:
 @message
 @dataclass(frozen=True)
 class Request:
+    """One sequence to generate. An API request with `n` choices becomes `n` of these."""
+
     id: int  # unique among one client's requests
     prompt_token_ids: list[int]
     sampling: Sampling
@@ -55,7 +57,7 @@ class Request:
 @message
 @dataclass(frozen=True)
 class GrammarVocabulary:
-    """How the model's tokens are spelt. It comes before the first request with a grammar."""
+    """The bytes of each token. The client sends it before its first request with a grammar."""
 
     tokens: list[bytes]  # empty for an id that the tokenizer lacks
     special_ids: list[int]  # a grammar can name these, but no text matches them
@@ -64,13 +66,15 @@ class GrammarVocabulary:
 @message
 @dataclass(frozen=True)
 class Submit:
+    """Add these requests to the queue."""
+
     requests: list[Request]
 
 
 @message
 @dataclass(frozen=True)
 class Abort:
-    """Drop these requests and free their cache. Unknown ids are ignored; nothing is answered."""
+    """Drop these requests and free their cache. Unknown ids are ignored; there is no reply."""
 
     ids: list[int]
 
@@ -78,7 +82,7 @@ class Abort:
 @message
 @dataclass(frozen=True)
 class ResetPrefixCache:
-    pass
+    """Forget every cached prefix."""
 
 
 # From the engine to a client
@@ -87,6 +91,8 @@ class ResetPrefixCache:
 @message
 @dataclass(frozen=True)
 class Ready:
+    """The engine's first message: it can serve, with these sizes."""
+
     max_model_len: int
     vocab_size: int
     max_num_seqs: int
@@ -99,7 +105,7 @@ class Ready:
 @message
 @dataclass(frozen=True)
 class TokenLogprobs:
-    """The model's own, before temperature, penalties and bias."""
+    """One position's raw logprobs: those before temperature, penalties and bias."""
 
     logprob: float
     rank: int  # 1 for the likeliest token
@@ -110,6 +116,8 @@ class TokenLogprobs:
 @message
 @dataclass(frozen=True)
 class SchedulerStats:
+    """The state of the queue and the KV cache, for the metrics."""
+
     num_running: int = 0
     num_waiting: int = 0
     cache_usage: float = 0.0  # the share of pages that running requests hold
@@ -120,14 +128,25 @@ class SchedulerStats:
 
 @message
 @dataclass(frozen=True)
-class EngineOutputs:
-    """What one step brought, by request id. One is also sent when an abort has changed the load."""
+class RequestFailure:
+    """Why the engine ended a request without finishing it."""
 
-    load: SchedulerStats
-    started: dict[int, int] = field(default_factory=dict)  # first scheduled: cached prompt tokens
+    message: str
+    # invalid_grammar is the caller's to fix (a 400). internal is not (a 500).
+    kind: Literal["invalid_grammar", "internal"] = "internal"
+
+
+@message
+@dataclass(frozen=True)
+class EngineOutputs:
+    """One step's outputs, by request id. One is also sent when only the stats have changed."""
+
+    stats: SchedulerStats
+    # The requests that were scheduled for the first time, with their cached prompt tokens.
+    scheduled: dict[int, int] = field(default_factory=dict)
     tokens: dict[int, list[int]] = field(default_factory=dict)
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)  # one for each token
     # For every prompt token but the first, sent once, with the request's first token.
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     finished: dict[int, str] = field(default_factory=dict)  # stop (the token is sent) or length
-    errors: dict[int, str] = field(default_factory=dict)  # these requests have ended too
+    errors: dict[int, RequestFailure] = field(default_factory=dict)  # these requests have ended too

@@ -14,24 +14,24 @@ import numpy as np
 
 from nibble.engine.errors import RequestError
 from nibble.engine.grammar.matcher import GrammarThreads
-from nibble.engine.ipc.protocol import Request
+from nibble.engine.ipc.protocol import Request, RequestFailure
 from nibble.engine.scheduler.scheduler import Plan, Scheduler
 from nibble.engine.scheduler.sequence import Matcher, NextMask, Sequence
 from nibble.engine.scheduler.step import Masks, Result
 
 logger = logging.getLogger(__name__)
 
-MakeMatcher = Callable[[Request], Matcher]  # runs in a thread, and may raise RequestError
+MatcherFactory = Callable[[Request], Matcher]  # runs in a thread, and may raise RequestError
 
-_PATIENCE_SECONDS = 0.004  # how long a step waits for its masks,
+_WAIT_SECONDS = 0.004  # how long a step waits for its masks,
 _SECONDS_PER_MASK = 0.0002  # and this much more for each
 _SLOW_SECONDS = 0.05  # after a mask this slow, a matcher queues only with its like
 
 
-class Constraints:
+class MaskManager:
     """A request reaches the scheduler once its grammar is compiled; others do not wait for that."""
 
-    def __init__(self, scheduler: Scheduler, make_matcher: MakeMatcher, vocab_size: int) -> None:
+    def __init__(self, scheduler: Scheduler, make_matcher: MatcherFactory, vocab_size: int) -> None:
         self._scheduler, self._make_matcher = scheduler, make_matcher
         self._mask_words = -(-vocab_size // 32)
         self._compilers = GrammarThreads(4, "grammar-compile")
@@ -47,7 +47,7 @@ class Constraints:
         if entry := self.compiling.pop(request_id, None):
             entry[1].cancel()
 
-    def hand_over(self) -> None:
+    def poll(self) -> None:
         """Pass on the requests whose grammars are ready, and resume those whose masks are."""
         for request, future in [entry for entry in self.compiling.values() if entry[1].done()]:
             del self.compiling[request.id]
@@ -67,12 +67,12 @@ class Constraints:
     def wait(self) -> None:
         """For a loop with nothing to run: rest a moment, unless a late mask arrives first."""
         if self._paused:
-            wait(map(_pending, self._paused), _PATIENCE_SECONDS, FIRST_COMPLETED)
+            wait(map(_pending, self._paused), _WAIT_SECONDS, FIRST_COMPLETED)
 
     def masks(self, plan: Plan) -> Masks:
         """For a step whose predecessor has been through `advance`."""
         bound = {draw: seq for draw, seq in enumerate(plan.drawing) if seq.mask and not seq.ended}
-        wait(map(_pending, bound.values()), _PATIENCE_SECONDS + _SECONDS_PER_MASK * len(bound))
+        wait(map(_pending, bound.values()), _WAIT_SECONDS + _SECONDS_PER_MASK * len(bound))
         bits = np.zeros((len(bound), self._mask_words), np.int32)  # an empty mask draws nothing
         for mask, (draw, seq) in zip(bits, bound.items(), strict=True):
             if not _pending(seq).done():
@@ -115,11 +115,11 @@ class Constraints:
         return allowed
 
     def _fail(self, request_id: int, error: BaseException) -> None:
-        reason = str(error)
+        failure = RequestFailure(str(error), "invalid_grammar")
         if not isinstance(error, RequestError):  # a panic in the library, say
             logger.error("A grammar failed", exc_info=error)
-            reason = f"the grammar failed: {error!r}"
-        self._scheduler.fail(request_id, reason)
+            failure = RequestFailure(f"the grammar failed: {error!r}")
+        self._scheduler.fail(request_id, failure)
 
 
 def _pending(seq: Sequence) -> Future[NextMask]:

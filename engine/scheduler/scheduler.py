@@ -6,7 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from operator import attrgetter, le
 
-from nibble.engine.ipc.protocol import EngineOutputs, Request, SchedulerStats, TokenLogprobs
+from nibble.engine.ipc.protocol import (
+    EngineOutputs,
+    Request,
+    RequestFailure,
+    SchedulerStats,
+    TokenLogprobs,
+)
 from nibble.engine.scheduler.kv_cache import PagedCache
 from nibble.engine.scheduler.sequence import Matcher, Sequence
 from nibble.engine.scheduler.step import Admission, Limits, Result, Scoring, Step
@@ -64,8 +70,9 @@ class Scheduler:
         if seq := self.sequences.get(request_id):
             self._end(seq)
 
-    def fail(self, request_id: int, reason: str) -> None:
-        self._report.errors[request_id] = reason
+    def fail(self, request_id: int, reason: str | RequestFailure) -> None:
+        failure = RequestFailure(reason) if isinstance(reason, str) else reason
+        self._report.errors[request_id] = failure
         self.abort(request_id)
 
     def finish(self, seq: Sequence, reason: str) -> None:
@@ -104,7 +111,7 @@ class Scheduler:
                 self._append(seq, result.tokens[draw], logprobs)
 
     @property
-    def load(self) -> SchedulerStats:
+    def stats(self) -> SchedulerStats:
         return SchedulerStats(
             len(self._running),
             len(self._waiting),
@@ -116,10 +123,10 @@ class Scheduler:
 
     def take_report(self) -> EngineOutputs | None:
         """What has happened since the last report, if anything."""
-        load = self.load
-        report, self._report = self._report, EngineOutputs(load)
-        news = report.tokens or report.started or report.finished or report.errors
-        return replace(report, load=load) if news or report.load != load else None
+        stats = self.stats
+        report, self._report = self._report, EngineOutputs(stats)
+        news = report.tokens or report.scheduled or report.finished or report.errors
+        return replace(report, stats=stats) if news or report.stats != stats else None
 
     def _advance_running(self, plan: Plan, budget: int) -> bool:
         """Give every running sequence its chunk. False if the cache was too full for that."""
@@ -172,7 +179,7 @@ class Scheduler:
             step.admissions.append(Admission(self._free_rows.pop(), seq.sampling, prompt, output))
             if not seq.started:
                 seq.started = True
-                self._report.started[seq.id] = seq.num_computed
+                self._report.scheduled[seq.id] = seq.num_computed
                 self._num_queries += seq.prompt_len
                 self._num_hits += seq.num_computed
             length = seq.num_computed + self._chunk_size(plan, seq, budget - len(step.tokens))
@@ -225,7 +232,7 @@ class Scheduler:
         reason = None
         for token in tokens:
             if token < 0:
-                report.errors[seq.id] = NOT_FINITE
+                report.errors[seq.id] = RequestFailure(NOT_FINITE)
                 self._end(seq, spoiled=True)
                 return
             seq.tokens.append(token)

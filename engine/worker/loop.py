@@ -12,7 +12,7 @@ from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
 from nibble.engine.distributed.group import Ranks
 from nibble.engine.errors import KernelFault
-from nibble.engine.grammar.matcher import Grammars
+from nibble.engine.grammar.matcher import GrammarCompiler
 from nibble.engine.ipc.channel import Channel
 from nibble.engine.ipc.protocol import (
     Abort,
@@ -22,7 +22,7 @@ from nibble.engine.ipc.protocol import (
     ResetPrefixCache,
     Submit,
 )
-from nibble.engine.scheduler.grammar_masks import Constraints, MakeMatcher
+from nibble.engine.scheduler.grammar_masks import MaskManager, MatcherFactory
 from nibble.engine.scheduler.scheduler import Plan, Scheduler
 from nibble.engine.worker.runner.model_runner import Launched
 from nibble.engine.worker.startup.load_model import load_model
@@ -43,7 +43,7 @@ class Engine:
         ranks: Ranks,
         control: Control,
         device: torch.device,
-        make_matcher: MakeMatcher | None = None,
+        make_matcher: MatcherFactory | None = None,
         failed_kernels: Mapping[str, str] | None = None,
     ) -> None:
         started = time.perf_counter()
@@ -66,9 +66,9 @@ class Engine:
         # A CPU has finished a step once it is launched: running ahead would only waste work.
         self.overlap = device.type == "cuda"
         self._control = control
-        self._grammars = Grammars()
+        self._grammars = GrammarCompiler()
         make_matcher = make_matcher or self._grammars
-        self._constraints = Constraints(self.scheduler, make_matcher, model.vocab_size)
+        self._masks = MaskManager(self.scheduler, make_matcher, model.vocab_size)
         self._in_flight: tuple[Plan, Launched] | None = None
         logger.info("The engine started in %.1f s", time.perf_counter() - started)
 
@@ -80,7 +80,7 @@ class Engine:
         """Until the channel closes."""
         gc.freeze()  # or each full collection walks all of torch, and stalls a step
         while True:
-            idle_seconds = _GRAMMAR_POLL_SECONDS if self._constraints.compiling else None
+            idle_seconds = _GRAMMAR_POLL_SECONDS if self._masks.compiling else None
             timeout = 0 if self.has_work else idle_seconds
             while channel.poll(timeout):
                 try:
@@ -115,10 +115,10 @@ class Engine:
         match message:
             case Submit(requests):
                 for request in requests:
-                    (self._constraints if request.sampling.grammar else self.scheduler).add(request)
+                    (self._masks if request.sampling.grammar else self.scheduler).add(request)
             case Abort(ids):
                 for request_id in ids:
-                    self._constraints.abort(request_id)
+                    self._masks.abort(request_id)
                     self.scheduler.abort(request_id)
             case GrammarVocabulary():
                 self._grammars.vocabulary = message
@@ -128,10 +128,10 @@ class Engine:
                 raise TypeError(f"the engine does not take {type(message).__name__} messages")
 
     def step(self) -> EngineOutputs | None:
-        self._constraints.hand_over()
+        self._masks.poll()
         plan = self.scheduler.schedule()
         if not plan and not self._in_flight:
-            self._constraints.wait()
+            self._masks.wait()
         launched = self._launch(plan) if plan else None
         self._collect()
         self._in_flight = launched
@@ -145,7 +145,7 @@ class Engine:
         masks = None
         if plan.step.masked:  # masks follow from the last step's tokens; the model runs meanwhile
             self._collect()
-            masks = self._constraints.masks(plan)
+            masks = self._masks.masks(plan)
             self._control.broadcast(masks)
         return plan, self.runner.sample(plan.step, masks)
 
@@ -155,4 +155,4 @@ class Engine:
             result = launched.read()
             self.scheduler.update(plan, result)
             if plan.step.masked:
-                self._constraints.advance(plan, result)
+                self._masks.advance(plan, result)

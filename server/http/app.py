@@ -12,7 +12,7 @@ from nibble.server import version
 from nibble.server.config import ServerConfig
 from nibble.server.http.auth import Gate
 from nibble.server.routes import chat, completions, messages, responses, status, tokens
-from nibble.server.routes.request_body import Handler, take_in
+from nibble.server.routes.request_body import Handler, handle_post
 from nibble.server.routes.schemas import Schema
 from nibble.server.serving.errors import as_api_error
 from nibble.server.serving.service import Service
@@ -72,7 +72,7 @@ def _add_post(
     app: FastAPI, service: Service, path: str, schema: type[Schema], handler: Handler[Any]
 ) -> None:
     async def endpoint(request: Request) -> Response:
-        return await take_in(service, request, schema, handler)
+        return await handle_post(service, request, schema, handler)
 
     content = {"application/json": {"schema": {"$ref": _SCHEMA_PATH.format(model=schema.__name__)}}}
     body = {"requestBody": {"required": True, "content": content}}

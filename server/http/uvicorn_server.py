@@ -75,7 +75,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         patience = self._options.shutdown_timeout
-        if self._client.num_open:
+        if self._client.num_unfinished:
             logger.info("Stopping: open requests have %g s. Ctrl-C ends them now.", patience)
         deadline = time.monotonic() + patience
         closing = asyncio.create_task(super().shutdown(sockets))

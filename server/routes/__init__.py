@@ -1,1 +1,1 @@
-"""One module for each API. A route turns its body into prepared prompts and an Answer."""
+"""One module for each API. A route turns its body into prepared prompts and a response."""

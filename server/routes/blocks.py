@@ -13,7 +13,7 @@ from nibble.engine.outputs import Delta
 from nibble.server.parsers import Content, Event, Reasoning, ToolCall
 from nibble.server.routes.conversation import ChatRequest, prepare
 from nibble.server.routes.schemas import Json
-from nibble.server.serving.response import Answer
+from nibble.server.serving.response import GenerationResponse
 from nibble.server.serving.service import Service
 
 
@@ -31,7 +31,7 @@ class Block:
         return "".join(self.pieces)
 
 
-class BlocksAnswer(Answer):
+class BlocksResponse(GenerationResponse):
     def __init__(self, service: Service, chat: ChatRequest) -> None:
         prompt, plan = prepare(service, chat)
         super().__init__(service, [prompt], chat.stream)
@@ -45,7 +45,7 @@ class BlocksAnswer(Answer):
     def body_so_far(self) -> Json: ...
 
     @abstractmethod
-    def first_frames(self) -> str: ...
+    def stream_start(self) -> str: ...
 
     @abstractmethod
     def opened(self, block: Block) -> str: ...
@@ -64,16 +64,16 @@ class BlocksAnswer(Answer):
         """Tokens of the prompt, those of them that were cached, and tokens generated."""
         return (
             len(self.prompts[0].prompt_token_ids),
-            self.job.generations[0].num_cached_tokens,
+            self.collector.handles[0].num_cached_tokens,
             self.latest.num_tokens if self.latest else 0,
         )
 
-    def whole(self, deltas: list[Delta]) -> Json:
-        self.frames(deltas[0])
+    def full_body(self, deltas: list[Delta]) -> Json:
+        self.stream_delta(deltas[0])
         return self.body_so_far()
 
-    def frames(self, delta: Delta) -> str:
-        frames = "" if self.latest else self.first_frames()
+    def stream_delta(self, delta: Delta) -> str:
+        frames = "" if self.latest else self.stream_start()
         frames += "".join(map(self._add, self._parser.feed(delta.text)))
         if delta.finish_reason:
             frames += "".join(map(self._add, self._parser.finish()))

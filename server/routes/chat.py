@@ -3,20 +3,20 @@
 from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.outputs import Delta
 from nibble.server.parsers import Arguments, Content, Event, Reasoning, ReplyPlan, ToolCall
-from nibble.server.routes.choices import ChoicesAnswer, finite, likeliest_first
+from nibble.server.routes.choices import ChoicesResponse, finite, likeliest_first
 from nibble.server.routes.conversation import ChatRequest, prepare
 from nibble.server.routes.schemas import Json
 from nibble.server.serving.service import Service
-from nibble.server.serving.sse import encode
+from nibble.server.serving.sse import to_json
 
 
 def chat(service: Service, request: ChatRequest) -> "ChatCompletion":
     return ChatCompletion(service, *prepare(service, request), request)
 
 
-class ChatCompletion(ChoicesAnswer):
+class ChatCompletion(ChoicesResponse):
     id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
+    full_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def __init__(
@@ -27,8 +27,8 @@ class ChatCompletion(ChoicesAnswer):
         self._with_reasoning = request.include_reasoning
         self._echo = _last_words(request.messages[-1]) if request.echo else ""
 
-    def whole(self, deltas: list[Delta]) -> Json:
-        body = super().whole(deltas)
+    def full_body(self, deltas: list[Delta]) -> Json:
+        body = super().full_body(deltas)
         if self.with_ids:
             body["prompt_token_ids"] = self.prompts[0].prompt_token_ids
         if self.with_prompt_logprobs:
@@ -49,24 +49,26 @@ class ChatCompletion(ChoicesAnswer):
             message["tool_calls"] = [_without_index(call) for call in calls]
         return {"index": delta.index, "message": message} | self._outcome(delta)
 
-    def chunks(self, delta: Delta, first: bool) -> str:
+    def stream_choice(self, delta: Delta, first: bool) -> str:
         frames = self._opening(delta.index) if first else ""
         parts = _parts(self._parse(delta))
         if not parts and not (delta.finish_reason or delta.logprobs or self.with_ids):
             return frames
         *earlier, last = parts or [{"content": ""}]
         for part in earlier:
-            frames += self.frame(_unfinished(delta.index, part), delta.num_tokens)
+            frames += self.sse_chunk(_unfinished(delta.index, part), delta.num_tokens)
         choice = {"index": delta.index, "delta": last, **self._outcome(delta)}
-        return frames + self.frame(choice, delta.num_tokens)
+        return frames + self.sse_chunk(choice, delta.num_tokens)
 
     def _opening(self, index: int) -> str:
         ids = (
-            f',"prompt_token_ids":{encode(self.prompts[0].prompt_token_ids)}'
+            f',"prompt_token_ids":{to_json(self.prompts[0].prompt_token_ids)}'
             if self.with_ids
             else ""
         )
-        return self.frame(_unfinished(index, {"role": "assistant", "content": self._echo}), 0, ids)
+        return self.sse_chunk(
+            _unfinished(index, {"role": "assistant", "content": self._echo}), 0, ids
+        )
 
     def _parse(self, delta: Delta) -> list[Event]:
         parser = self._parsers[delta.index]

@@ -9,16 +9,16 @@ from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.outputs import Delta, Logprobs
 from nibble.server.routes.schemas import CompletionFields, Json, StreamOptions
 from nibble.server.serving.errors import ApiError
-from nibble.server.serving.response import Answer
+from nibble.server.serving.response import GenerationResponse
 from nibble.server.serving.service import Service
-from nibble.server.serving.sse import DONE, data, encode
+from nibble.server.serving.sse import DONE, sse_data, to_json
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class ChoicesAnswer(Answer):
+class ChoicesResponse(GenerationResponse):
     id_prefix: str
-    whole_object: str
+    full_object: str
     chunk_object: str
 
     def __init__(
@@ -27,7 +27,7 @@ class ChoicesAnswer(Answer):
         super().__init__(service, prompts, request.stream)
         config, options = service.config, request.stream_options or StreamOptions()
         self.n = request.n
-        # Without a tokenizer the ids are the whole answer.
+        # Without a tokenizer the ids are the only output.
         self.with_ids = request.return_token_ids or service.client.tokenizer is None
         self.with_prompt_logprobs = request.prompt_logprobs is not None
         as_ids = request.return_tokens_as_token_ids
@@ -37,42 +37,42 @@ class ChoicesAnswer(Answer):
         self._generated: dict[int, int] = {}
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "object": self.chunk_object if request.stream else self.whole_object,
+            "object": self.chunk_object if request.stream else self.full_object,
             "created": int(time.time()),
             "model": service.names[0],
         }
-        self._frame_head = f'data: {encode(self._head)[:-1]},"choices":['
+        self._chunk_prefix = f'data: {to_json(self._head)[:-1]},"choices":['
 
     @abstractmethod
     def choice(self, delta: Delta) -> Json:
-        """A choice of an answer that is not streamed."""
+        """Build one choice of a non-streaming response."""
 
     @abstractmethod
-    def chunks(self, delta: Delta, first: bool) -> str:
-        """A delta's frames, each made by `frame`."""
+    def stream_choice(self, delta: Delta, first: bool) -> str:
+        """Return a delta's SSE events, each made by `sse_chunk`."""
 
-    def whole(self, deltas: list[Delta]) -> Json:
+    def full_body(self, deltas: list[Delta]) -> Json:
         usage = self._usage(range(len(self.prompts)), sum(delta.num_tokens for delta in deltas))
         return self._head | {"choices": [self.choice(delta) for delta in deltas], "usage": usage}
 
-    def frames(self, delta: Delta) -> str:
+    def stream_delta(self, delta: Delta) -> str:
         first = delta.index not in self._generated
         self._generated[delta.index] = delta.num_tokens
-        return self.chunks(delta, first)
+        return self.stream_choice(delta, first)
 
-    def frame(self, choice: Json, num_tokens: int, extra: str = "") -> str:
+    def sse_chunk(self, choice: Json, num_tokens: int, extra: str = "") -> str:
         if self._running_usage:
-            extra += f',"usage":{encode(self._usage([choice["index"] // self.n], num_tokens))}'
-        return f"{self._frame_head}{encode(choice)}]{extra}}}\n\n"
+            extra += f',"usage":{to_json(self._usage([choice["index"] // self.n], num_tokens))}'
+        return f"{self._chunk_prefix}{to_json(choice)}]{extra}}}\n\n"
 
-    def last_frames(self) -> str:
+    def stream_end(self) -> str:
         if not self._with_usage:
             return DONE
         usage = self._usage(range(len(self.prompts)), sum(self._generated.values()))
-        return data(self._head | {"choices": [], "usage": usage}) + DONE
+        return sse_data(self._head | {"choices": [], "usage": usage}) + DONE
 
-    def error_frames(self, error: ApiError) -> str:
-        return data(error.for_openai()) + DONE
+    def stream_error(self, error: ApiError) -> str:
+        return sse_data(error.for_openai()) + DONE
 
     def token_name(self, token: int) -> str:
         tokenizer = self.service.client.tokenizer
@@ -80,14 +80,19 @@ class ChoicesAnswer(Answer):
             return f"token_id:{token}"
         return tokenizer.token_text(token)
 
-    def prompt_logprobs(self, place: int) -> list[Json | None]:
-        """In the form of vLLM's field of that name."""
-        scores = self.job.generations[place].prompt_logprobs or []
+    def prompt_logprobs(self, prompt_index: int) -> list[Json | None]:
+        """Return a prompt's logprobs in the form of vLLM's `prompt_logprobs` field."""
+        scores = self.collector.handles[prompt_index].prompt_logprobs or []
         return [_by_id(position) if position else None for position in scores]
 
-    def _usage(self, places: Sequence[int], generated: int) -> Json:
-        prompt = sum(len(self.prompts[place].prompt_token_ids) for place in places)
-        cached = sum(self.job.generations[place].num_cached_tokens for place in places)
+    def _usage(self, prompt_indices: Sequence[int], generated: int) -> Json:
+        prompt = sum(
+            len(self.prompts[prompt_index].prompt_token_ids) for prompt_index in prompt_indices
+        )
+        cached = sum(
+            self.collector.handles[prompt_index].num_cached_tokens
+            for prompt_index in prompt_indices
+        )
         return {
             "prompt_tokens": prompt,
             "completion_tokens": generated,

@@ -11,7 +11,7 @@ from nibble.engine.grammar.compile import structured_grammar
 from nibble.engine.outputs import Delta, Logprobs
 from nibble.engine.params import refuse
 from nibble.server.config import MAX_SEQUENCES
-from nibble.server.routes.choices import ChoicesAnswer, finite, likeliest_first
+from nibble.server.routes.choices import ChoicesResponse, finite, likeliest_first
 from nibble.server.routes.schemas import CompletionFields, Json
 from nibble.server.serving.response import check_size
 from nibble.server.serving.service import Service
@@ -37,7 +37,7 @@ def complete(service: Service, request: CompletionRequest) -> "Completion":
     if len(texts) * request.n > MAX_SEQUENCES:
         message = f"prompts times n is {len(texts) * request.n}, over the limit of {MAX_SEQUENCES}"
         raise RequestError(message, "prompt")
-    service.check_room(len(texts) * request.n)
+    service.check_queue(len(texts) * request.n)
 
     client, limit, structure = service.client, request.output_limit(), request.constraint()
     scores = request.prompt_logprobs
@@ -76,9 +76,9 @@ def _split(prompt: Any) -> list[Any]:
     return prompt if isinstance(prompt[0], str | list) else [prompt]
 
 
-class Completion(ChoicesAnswer):
+class Completion(ChoicesResponse):
     id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    full_object = chunk_object = "text_completion"
 
     def __init__(
         self, service: Service, prompts: Sequence[Prepared], request: CompletionRequest
@@ -93,15 +93,17 @@ class Completion(ChoicesAnswer):
             choice["prompt_logprobs"] = self.prompt_logprobs(delta.index // self.n)
         return choice
 
-    def chunks(self, delta: Delta, first: bool) -> str:
+    def stream_choice(self, delta: Delta, first: bool) -> str:
         # Load testers time each chunk as a token, so there is none without one.
-        return self.frame(self._choice(delta, first), delta.num_tokens)
+        return self.sse_chunk(self._choice(delta, first), delta.num_tokens)
 
     def _choice(self, delta: Delta, first: bool) -> Json:
-        place = delta.index // self.n
+        prompt_index = delta.index // self.n
         choice: Json = {
             "index": delta.index,
-            "text": self._echoes[place] + delta.text if first and self._echoes else delta.text,
+            "text": self._echoes[prompt_index] + delta.text
+            if first and self._echoes
+            else delta.text,
             "logprobs": None if delta.logprobs is None else self._logprobs(delta, first),
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
@@ -109,7 +111,7 @@ class Completion(ChoicesAnswer):
         if self.with_ids:
             choice["token_ids"] = delta.token_ids
             if first:
-                choice["prompt_token_ids"] = self.prompts[place].prompt_token_ids
+                choice["prompt_token_ids"] = self.prompts[prompt_index].prompt_token_ids
         return choice
 
     def _echo(self, prompt: Prepared) -> str:
@@ -122,9 +124,9 @@ class Completion(ChoicesAnswer):
         tokens = delta.token_ids
         positions: list[Logprobs | None] = list(delta.logprobs or ())
         if first and self._echoes:
-            generation = self.job.generations[delta.index // self.n]
-            tokens = generation.prepared.prompt_token_ids + tokens
-            positions = (generation.prompt_logprobs or []) + positions
+            handle = self.collector.handles[delta.index // self.n]
+            tokens = handle.prepared.prompt_token_ids + tokens
+            positions = (handle.prompt_logprobs or []) + positions
         names = [self.token_name(token) for token in tokens]
         offsets = [self._offsets.get(delta.index, 0)]
         for name in names:

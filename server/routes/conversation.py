@@ -75,7 +75,7 @@ def prepare(service: Service, request: ChatRequest) -> tuple[Prepared, ReplyPlan
     request.check()
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    service.check_room(request.n)
+    service.check_queue(request.n)
     params = service.client.params(
         **request.sampling_fields(),
         n=request.n,

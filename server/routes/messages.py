@@ -9,14 +9,14 @@ from starlette.responses import Response
 
 from nibble.engine.errors import RequestError
 from nibble.server.config import MAX_MESSAGES, MAX_TOOLS
-from nibble.server.routes.blocks import Block, BlocksAnswer
+from nibble.server.routes.blocks import Block, BlocksResponse
 from nibble.server.routes.conversation import ChatRequest, Conversation, Effort, render
 from nibble.server.routes.request_body import validate
 from nibble.server.routes.schemas import GenerationFields, Json, Schema
 from nibble.server.routes.tokens import encode
 from nibble.server.serving.errors import ApiError
 from nibble.server.serving.service import Service
-from nibble.server.serving.sse import event, json_response
+from nibble.server.serving.sse import json_response, sse_event
 
 # Claude Code's first system block. It holds a new hash each time, which defeats the prefix cache.
 _BILLING_NOTE = "x-anthropic-billing-header"
@@ -82,14 +82,14 @@ class MessagesRequest(CountTokensRequest):
         return bool(forced or self.output_config.format or any(t.strict for t in self.tools))
 
 
-def message(service: Service, request: MessagesRequest) -> "MessageAnswer":
+def message(service: Service, request: MessagesRequest) -> "MessagesResponse":
     chat = request.generation_fields() | _conversation(request)
     chat["max_tokens"] = request.max_tokens
     chat["stop"] = request.stop_sequences or request.stop
     chat["parallel_tool_calls"] = not request.tool_choice.disable_parallel_tool_use
     if form := request.output_config.format:
         chat["response_format"] = {"type": "json_schema", "json_schema": form}
-    return MessageAnswer(service, validate(ChatRequest, chat))
+    return MessagesResponse(service, validate(ChatRequest, chat))
 
 
 def count_tokens(service: Service, request: CountTokensRequest) -> Response:
@@ -159,7 +159,7 @@ def _as_chat(turn: Message) -> list[Json]:
     return [*results, {"role": turn.role, "content": "\n".join(texts), **rest}]
 
 
-class MessageAnswer(BlocksAnswer):
+class MessagesResponse(BlocksResponse):
     def body_so_far(self) -> Json:
         return {
             "id": f"msg_{self.key}",
@@ -171,30 +171,30 @@ class MessageAnswer(BlocksAnswer):
             "usage": self._usage(),
         }
 
-    def first_frames(self) -> str:
-        return event("message_start", message=self.body_so_far())
+    def stream_start(self) -> str:
+        return sse_event("message_start", message=self.body_so_far())
 
     def opened(self, block: Block) -> str:
         empty = _content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
-        return event("content_block_start", index=block.index, content_block=empty)
+        return sse_event("content_block_start", index=block.index, content_block=empty)
 
     def grown(self, block: Block, text: str) -> str:
         kind, name = _DELTAS[block.kind]
-        return event("content_block_delta", index=block.index, delta={"type": kind, name: text})
+        return sse_event("content_block_delta", index=block.index, delta={"type": kind, name: text})
 
     def closed(self, block: Block) -> str:
         frames = ""
         if block.kind == "reasoning":
             delta = {"type": "signature_delta", "signature": block.key}
-            frames = event("content_block_delta", index=block.index, delta=delta)
-        return frames + event("content_block_stop", index=block.index)
+            frames = sse_event("content_block_delta", index=block.index, delta=delta)
+        return frames + sse_event("content_block_stop", index=block.index)
 
-    def last_frames(self) -> str:
-        ending = event("message_delta", delta=self._ending(), usage=self._usage())
-        return ending + event("message_stop")
+    def stream_end(self) -> str:
+        ending = sse_event("message_delta", delta=self._ending(), usage=self._usage())
+        return ending + sse_event("message_stop")
 
-    def error_frames(self, error: ApiError) -> str:
-        return event("error", error=error.for_anthropic()["error"])
+    def stream_error(self, error: ApiError) -> str:
+        return sse_event("error", error=error.for_anthropic()["error"])
 
     def _ending(self) -> Json:
         matched = self.latest.stop_reason if self.latest else None

@@ -1,4 +1,4 @@
-"""From the bytes of a POST to its route: within limits, and off the event loop."""
+"""Reads a POST's body within the limits, then parses it and calls its route in a worker thread."""
 
 import asyncio
 import codecs
@@ -15,7 +15,7 @@ from nibble.engine.errors import RequestError
 from nibble.server.config import MAX_JSON_CONTAINERS, MAX_JSON_VALUES
 from nibble.server.routes.schemas import Schema
 from nibble.server.serving.errors import ApiError
-from nibble.server.serving.response import Answer
+from nibble.server.serving.response import GenerationResponse
 from nibble.server.serving.service import Service
 
 Body = TypeVar("Body", bound=Schema)
@@ -25,40 +25,42 @@ _LARGE_BYTES = 256 * 1024
 _LARGEST_BODIES_HELD = 16
 
 
-async def take_in(
+async def handle_post(
     service: Service, request: Request, schema: type[Body], handler: Handler[Body]
 ) -> Response:
     service.check_health()
     service.waker.admitting = True
-    body = _Upload(service)
+    body = _BodyReader(service)
     try:
         await body.read(request)
         arrived_at = time.monotonic()
         response = await _handle(service, body, schema, handler)
     finally:
         service.large_body_bytes -= body.counted
-    if isinstance(response, Answer):
+    if isinstance(response, GenerationResponse):
         response.arrived_at = arrived_at
     return response
 
 
 async def _handle(
-    service: Service, body: "_Upload", schema: type[Body], handler: Handler[Body]
+    service: Service, body: "_BodyReader", schema: type[Body], handler: Handler[Body]
 ) -> Response:
     def begin() -> Response | Body:
         request = validate(schema, _parse(body.content))
         moves = request.may_need_grammar() and not body.counted
         return request if moves else handler(service, request)
 
-    in_lane = asyncio.get_running_loop().run_in_executor
-    result = await in_lane(service.large_lane if body.counted else service.small_lane, begin)
+    run_in = asyncio.get_running_loop().run_in_executor
+    result = await run_in(
+        service.large_request_pool if body.counted else service.request_pool, begin
+    )
     if isinstance(result, Response):
         return result
-    return await in_lane(service.grammar_lane, handler, service, result)
+    return await run_in(service.grammar_request_pool, handler, service, result)
 
 
-class _Upload:
-    """A body as it arrives. Large ones share a budget, which bounds the memory that they take."""
+class _BodyReader:
+    """Reads one body. Large bodies share a budget, which bounds the memory that they take."""
 
     def __init__(self, service: Service) -> None:
         self.content = bytearray()
@@ -67,12 +69,12 @@ class _Upload:
 
     async def read(self, request: Request) -> None:
         self._check_size(int(request.headers.get("content-length", 0)))
-        patience = self._service.config.stall_timeout
+        stall_timeout = self._service.config.stall_timeout
         try:
-            async with asyncio.timeout(patience) as deadline:
+            async with asyncio.timeout(stall_timeout) as deadline:
                 async for chunk in request.stream():
                     self._add(chunk)
-                    deadline.reschedule(asyncio.get_running_loop().time() + patience)
+                    deadline.reschedule(asyncio.get_running_loop().time() + stall_timeout)
         except (TimeoutError, ClientDisconnect):
             error = ApiError(408, "The request's body stopped before its end.")
             error.headers["connection"] = "close"
@@ -94,8 +96,8 @@ class _Upload:
 
 
 def _parse(content: bytearray) -> Any:
-    # The parser holds the GIL, so its work is bounded beforehand. Marks inside strings count too,
-    # but a text with this many fits no model's context.
+    # The parser holds the GIL, so its work is bounded beforehand. Punctuation in strings counts
+    # too, but a text with this many fits no model's context.
     containers = content.count(b"[") + content.count(b"{")
     if containers > MAX_JSON_CONTAINERS or content.count(b",") > MAX_JSON_VALUES:
         raise ApiError(
@@ -124,7 +126,7 @@ def validate(schema: type[Body], value: Any) -> Body:
 
 
 def _path_in(value: Any, location: tuple[int | str, ...], keep_last: bool) -> list[str]:
-    """pydantic's location without the names that it gives to a union's members."""
+    """Return an error's location without the names that pydantic gives to a union's members."""
     path = []
     for step in location[:-1] if keep_last else location:
         if step in value if isinstance(value, dict) else isinstance(step, int):

@@ -9,14 +9,14 @@ from pydantic import Field, SkipValidation
 
 from nibble.engine.errors import RequestError
 from nibble.server.config import MAX_MESSAGES, MAX_TOOLS
-from nibble.server.routes.blocks import Block, BlocksAnswer
+from nibble.server.routes.blocks import Block, BlocksResponse
 from nibble.server.routes.conversation import ChatRequest, Effort, binds_calls
 from nibble.server.routes.openapi import ResponsesTool
 from nibble.server.routes.request_body import validate
 from nibble.server.routes.schemas import GenerationFields, Json, Schema
 from nibble.server.serving.errors import ApiError
 from nibble.server.serving.service import Service
-from nibble.server.serving.sse import event
+from nibble.server.serving.sse import sse_event
 
 
 class Item(Schema):
@@ -58,7 +58,7 @@ class ResponsesRequest(GenerationFields):
         return self.text.format.get("type") != "text" or binds_calls(self.tool_choice, self.tools)
 
 
-def respond(service: Service, request: ResponsesRequest) -> "ResponseAnswer":
+def respond(service: Service, request: ResponsesRequest) -> "ResponsesResponse":
     for name in ("previous_response_id", "conversation", "prompt", "background"):
         if getattr(request, name):
             problem = f"{name} is not supported: Nibble stores nothing, so send it all in input"
@@ -80,7 +80,7 @@ def respond(service: Service, request: ResponsesRequest) -> "ResponseAnswer":
         "response_format": {"type": form.get("type"), "json_schema": form},
         "chat_template_kwargs": request.chat_template_kwargs,
     }
-    return ResponseAnswer(service, validate(ChatRequest, chat), request)
+    return ResponsesResponse(service, validate(ChatRequest, chat), request)
 
 
 def _as_function(tool: Json) -> Json:
@@ -134,7 +134,7 @@ def _thoughts(item: Item) -> str:
     return "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
 
 
-class ResponseAnswer(BlocksAnswer):
+class ResponsesResponse(BlocksResponse):
     def __init__(self, service: Service, chat: ChatRequest, request: ResponsesRequest) -> None:
         super().__init__(service, chat)
         self._numbers = itertools.count()
@@ -166,7 +166,7 @@ class ResponseAnswer(BlocksAnswer):
             "usage": self._usage() if self.finish_reason else None,
         }
 
-    def first_frames(self) -> str:
+    def stream_start(self) -> str:
         body = self.body_so_far()
         return self._event("created", response=body) + self._event("in_progress", response=body)
 
@@ -192,16 +192,16 @@ class ResponseAnswer(BlocksAnswer):
         item = self._finished_item(block)
         return frames + self._event("output_item.done", output_index=block.index, item=item)
 
-    def last_frames(self) -> str:
+    def stream_end(self) -> str:
         # Even for a response that was cut short: the SDK's stream() raises without this event.
         return self._event("completed", response=self.body_so_far())
 
-    def error_frames(self, error: ApiError) -> str:
+    def stream_error(self, error: ApiError) -> str:
         cause = {"code": "server_error", "message": str(error)}
         failed = self.body_so_far() | {"status": "failed", "error": cause}
         frames = self._event("failed", response=failed)
         number = next(self._numbers)
-        return frames + event("error", sequence_number=number, **cause, **error.for_openai())
+        return frames + sse_event("error", sequence_number=number, **cause, **error.for_openai())
 
     def _status(self) -> str:
         return {None: "in_progress", "stop": "completed"}.get(self.finish_reason, "incomplete")
@@ -224,7 +224,7 @@ class ResponseAnswer(BlocksAnswer):
         }
 
     def _event(self, kind: str, **fields: Any) -> str:
-        return event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+        return sse_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
 
     def _about(self, block: Block, kind: str, **fields: Any) -> str:
         if block.kind != "call":

@@ -1,4 +1,4 @@
-"""Any exception as a status and the error object of the API that was called."""
+"""Turns any exception into an HTTP status and the error object of the API that was called."""
 
 import logging
 import traceback
@@ -12,7 +12,7 @@ from nibble.server.serving.sse import json_response
 
 logger = logging.getLogger(__name__)
 
-# Status: the error's type at vLLM, and at Anthropic.
+# For each status, the error's type in vLLM's API and in Anthropic's.
 _TYPES = {
     400: ("BadRequestError", "invalid_request_error"),
     401: ("AuthenticationError", "authentication_error"),

@@ -78,9 +78,9 @@ class Metrics(Collector):
 
     def _gauges(self) -> Iterator[Metric]:
         client = self._client
-        load = client.load
+        stats = client.stats
         # The engine's own count is a step old, and misses a burst that it has yet to read.
-        waiting = max(client.num_open - load.num_running, 0)
+        waiting = max(client.num_unfinished - stats.num_running, 0)
         cache = {
             "block_size": str(client.ready.page_size),
             "cache_dtype": client.config.kv_cache_dtype,
@@ -89,10 +89,10 @@ class Metrics(Collector):
             "gpu_memory_utilization": str(client.config.gpu_memory_utilization),
         }
         gauges: list[tuple[str, str, float, dict[str, str]]] = [
-            ("num_requests_running", "Sequences in the batch.", load.num_running, {}),
+            ("num_requests_running", "Sequences in the batch.", stats.num_running, {}),
             ("num_requests_waiting", "Sequences in the queue.", waiting, {}),
-            ("kv_cache_usage_perc", "Share of the cache in use, 0 to 1.", load.cache_usage, {}),
-            ("gpu_cache_usage_perc", "Old name of kv_cache_usage_perc.", load.cache_usage, {}),
+            ("kv_cache_usage_perc", "Share of the cache in use, 0 to 1.", stats.cache_usage, {}),
+            ("gpu_cache_usage_perc", "Old name of kv_cache_usage_perc.", stats.cache_usage, {}),
             ("cache_config_info", "The cache's settings, as labels.", 1, cache),
         ]
         for name, about, value, extra in gauges:
@@ -102,16 +102,16 @@ class Metrics(Collector):
             yield family
 
     def _counters(self) -> Iterator[Metric]:
-        load = self._client.load
+        stats = self._client.stats
         names, values = list(self._labels), list(self._labels.values())
         for name, about, value in [
             ("prompt_tokens", "Prompt tokens taken in.", self.prompt_tokens),
             ("generation_tokens", "Tokens generated.", self.generation_tokens),
-            ("num_preemptions", "Sequences put back in the queue.", load.num_preemptions),
-            ("prefix_cache_queries", "Tokens looked up in the cache.", load.prefix_cache_queries),
-            ("prefix_cache_hits", "Tokens found in the cache.", load.prefix_cache_hits),
-            ("gpu_prefix_cache_queries", "Old name of the queries.", load.prefix_cache_queries),
-            ("gpu_prefix_cache_hits", "Old name of the hits.", load.prefix_cache_hits),
+            ("num_preemptions", "Sequences put back in the queue.", stats.num_preemptions),
+            ("prefix_cache_queries", "Tokens looked up in the cache.", stats.prefix_cache_queries),
+            ("prefix_cache_hits", "Tokens found in the cache.", stats.prefix_cache_hits),
+            ("gpu_prefix_cache_queries", "Old name of the queries.", stats.prefix_cache_queries),
+            ("gpu_prefix_cache_hits", "Old name of the hits.", stats.prefix_cache_hits),
         ]:
             family = CounterMetricFamily(f"vllm:{name}", about, labels=names)
             family.add_metric(values, value)

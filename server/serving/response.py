@@ -1,4 +1,4 @@
-"""The one path from a generation route to the engine and back to the client."""
+"""The response of every generation route: it runs the request, and sends JSON or an SSE stream."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -12,8 +12,8 @@ from nibble.engine.errors import RequestError
 from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.outputs import Delta
 from nibble.server.config import MAX_PROMPT_TOKENS
+from nibble.server.serving.collector import OutputCollector
 from nibble.server.serving.errors import ApiError, as_api_error
-from nibble.server.serving.job import Job
 from nibble.server.serving.service import Service
 from nibble.server.serving.sse import json_response
 
@@ -24,10 +24,10 @@ _STREAM_HEADERS = [
 ]
 
 
-class Answer(Response, ABC):
-    """Runs prepared prompts when it is sent. A subclass words the output as its API does."""
+class GenerationResponse(Response, ABC):
+    """Runs prepared prompts when it is sent. A subclass formats the output for its API."""
 
-    job: Job  # while it is being sent
+    collector: OutputCollector  # while it is being sent
 
     def __init__(self, service: Service, prompts: Sequence[Prepared], streamed: bool) -> None:
         super().__init__()
@@ -35,60 +35,70 @@ class Answer(Response, ABC):
         self.arrived_at = 0.0
 
     @abstractmethod
-    def whole(self, deltas: list[Delta]) -> dict[str, Any]:
-        """The body, from one delta for each choice, in order."""
+    def full_body(self, deltas: list[Delta]) -> dict[str, Any]:
+        """Build the body of a non-streaming response from one delta for each choice, in order."""
 
     @abstractmethod
-    def frames(self, delta: Delta) -> str:
-        """The events for one delta of a stream; there may be none."""
+    def stream_delta(self, delta: Delta) -> str:
+        """Return the SSE events for one delta of a stream; there may be none."""
 
     @abstractmethod
-    def last_frames(self) -> str: ...
+    def stream_end(self) -> str:
+        """Return the SSE events that end a stream."""
 
     @abstractmethod
-    def error_frames(self, error: ApiError) -> str: ...
+    def stream_error(self, error: ApiError) -> str:
+        """Return the SSE events that end a stream with an error."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.job = Job(self.prompts, self.streamed, self.service.metrics, self.service.waker)
-        with self.service.serving(self.job, self.arrived_at):
+        self.collector = OutputCollector(
+            self.prompts, self.streamed, self.service.metrics, self.service.waker
+        )
+        with self.service.serving(self.collector, self.arrived_at):
             sending = asyncio.create_task(
-                self._stream(send) if self.streamed else self._send_whole(scope, receive, send)
+                self._stream(send) if self.streamed else self._send_full(scope, receive, send)
             )
-            hung_up = asyncio.create_task(_hang_up(receive))
+            disconnected = asyncio.create_task(_wait_for_disconnect(receive))
             try:
-                await asyncio.wait([sending, hung_up], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([sending, disconnected], return_when=asyncio.FIRST_COMPLETED)
             finally:
-                hung_up.cancel()
+                disconnected.cancel()
                 sending.cancel()
             if sending.done():
                 sending.result()
 
-    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        deltas = sorted(await self.job.take(), key=lambda delta: delta.index)
-        response = await asyncio.to_thread(lambda: json_response(self.whole(deltas)))
+    async def _send_full(self, scope: Scope, receive: Receive, send: Send) -> None:
+        deltas = sorted(await self.collector.take(), key=lambda delta: delta.index)
+        response = await asyncio.to_thread(lambda: json_response(self.full_body(deltas)))
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
         # The status waits for the first token, so that a request the engine refuses gets its own.
-        deltas = await self.job.take()
+        deltas = await self.collector.take()
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        scored = self.prompts[0].params.logprobs is not None  # such frames can be very large
+        scored = self.prompts[0].params.logprobs is not None  # such events can be very large
         try:
-            while not self.job.done:
-                text = await asyncio.to_thread(self._word, deltas) if scored else self._word(deltas)
+            while not self.collector.done:
+                text = (
+                    await asyncio.to_thread(self._encode_sse, deltas)
+                    if scored
+                    else self._encode_sse(deltas)
+                )
                 if text:
                     await send({"type": "http.response.body", "body": text, "more_body": True})
-                deltas = await self.job.take()
-            text = await asyncio.to_thread(lambda: self._word(deltas) + self.last_frames().encode())
+                deltas = await self.collector.take()
+            text = await asyncio.to_thread(
+                lambda: self._encode_sse(deltas) + self.stream_end().encode()
+            )
         except Exception as error:
-            text = self.error_frames(as_api_error(error)).encode()
+            text = self.stream_error(as_api_error(error)).encode()
         await send({"type": "http.response.body", "body": text})
 
-    def _word(self, deltas: list[Delta]) -> bytes:
-        return "".join(map(self.frames, deltas)).encode()
+    def _encode_sse(self, deltas: list[Delta]) -> bytes:
+        return "".join(map(self.stream_delta, deltas)).encode()
 
 
-async def _hang_up(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 

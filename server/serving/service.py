@@ -1,4 +1,4 @@
-"""What the routes share: the engine's client, the options, and the count of the work in hand."""
+"""What the routes share: the engine's client, the options, and admission to the queue."""
 
 import asyncio
 import contextlib
@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from nibble.engine.frontend.client import Client
 from nibble.server.config import ServerConfig
 from nibble.server.parsers import ChatFormat
+from nibble.server.serving.collector import LoopWaker, OutputCollector
 from nibble.server.serving.errors import ApiError
-from nibble.server.serving.job import Job, Waker
 from nibble.server.serving.metrics import Metrics
 
 
 class Service:
-    waker: Waker  # while running
+    waker: LoopWaker  # while running
 
     def __init__(self, client: Client, config: ServerConfig) -> None:
         self.client, self.config = client, config
@@ -31,25 +31,25 @@ class Service:
                 tool_call_parser=config.tool_call_parser,
                 reasoning_parser=config.reasoning_parser,
             )
-        # Parsing, templates and tokenizing. Large bodies and grammars each queue apart, and
-        # delay only their own kind.
-        self.small_lane = ThreadPoolExecutor(16, "nibble-request")
-        self.large_lane = ThreadPoolExecutor(2, "nibble-large-request")
-        self.grammar_lane = ThreadPoolExecutor(8, "nibble-grammar-request")
+        # Threads for parsing, templates and tokenizing. Large bodies and requests with grammars
+        # have pools of their own, so that they delay only each other.
+        self.request_pool = ThreadPoolExecutor(16, "nibble-request")
+        self.large_request_pool = ThreadPoolExecutor(2, "nibble-large-request")
+        self.grammar_request_pool = ThreadPoolExecutor(8, "nibble-grammar-request")
         self.large_body_bytes = 0
         self._num_sequences = 0
         self._capacity = client.ready.max_num_seqs + config.max_queued_sequences
 
     @contextlib.asynccontextmanager
     async def running(self, app: object) -> AsyncIterator[None]:
-        self.waker = Waker(asyncio.get_running_loop())
+        self.waker = LoopWaker(asyncio.get_running_loop())
         self.client.on_step = self.waker.end_step
         try:
             yield
         finally:
             self.client.on_step = None
-            for lane in (self.small_lane, self.large_lane, self.grammar_lane):
-                lane.shutdown(wait=False, cancel_futures=True)
+            for pool in (self.request_pool, self.large_request_pool, self.grammar_request_pool):
+                pool.shutdown(wait=False, cancel_futures=True)
 
     def check_health(self) -> None:
         if self.client.failure:
@@ -61,20 +61,20 @@ class Service:
             message = f"The model `{name[:200]}` does not exist. This server has {served}."
             raise ApiError(404, message, "model")
 
-    def check_room(self, num_sequences: int) -> None:
+    def check_queue(self, num_sequences: int) -> None:
         # An idle server takes any request, or one larger than the queue could never be served.
         if self._num_sequences and self._num_sequences + num_sequences > self._capacity:
             message = f"The queue is full, with {self._num_sequences} sequences. Try again shortly."
             raise ApiError(429, message)
 
     @contextlib.contextmanager
-    def serving(self, job: Job, arrived_at: float) -> Iterator[None]:
-        """However the block ends, the engine is rid of the job."""
-        self.check_room(job.size)
-        self._num_sequences += job.size
+    def serving(self, collector: OutputCollector, arrived_at: float) -> Iterator[None]:
+        """Submit a request to the engine, and abort what is left of it when the block ends."""
+        self.check_queue(collector.size)
+        self._num_sequences += collector.size
         try:
-            job.submit(self.client, arrived_at)
+            collector.submit(self.client, arrived_at)
             yield
         finally:
-            self._num_sequences -= job.size
-            job.close(self.client)
+            self._num_sequences -= collector.size
+            collector.close(self.client)

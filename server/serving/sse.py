@@ -1,6 +1,6 @@
-"""JSON for the wire, whole and as server-sent events.
+"""Encodes JSON responses and server-sent events (SSE).
 
-It is ASCII: clients that split a stream with `splitlines` would cut a frame at a raw U+2028.
+The output is ASCII: clients that split a stream with `splitlines` would cut an event at U+2028.
 """
 
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 DONE = "data: [DONE]\n\n"
 
@@ -17,12 +17,12 @@ DONE = "data: [DONE]\n\n"
 def json_response(
     body: Any, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(encode(body), status, headers, "application/json")
+    return Response(to_json(body), status, headers, "application/json")
 
 
-def data(payload: dict[str, Any]) -> str:
-    return f"data: {encode(payload)}\n\n"
+def sse_data(payload: dict[str, Any]) -> str:
+    return f"data: {to_json(payload)}\n\n"
 
 
-def event(kind: str, **fields: Any) -> str:
-    return f"event: {kind}\n{data({'type': kind, **fields})}"
+def sse_event(kind: str, **fields: Any) -> str:
+    return f"event: {kind}\n{sse_data({'type': kind, **fields})}"

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.lib.live_server import HI, MODEL, WEATHER
-from nibble.engine.ipc.protocol import EngineOutputs, SchedulerStats
+from nibble.engine.ipc.protocol import EngineOutputs, RequestFailure, SchedulerStats
 
 TOOLS = [{"type": "function", "function": WEATHER}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
@@ -108,14 +108,15 @@ def test_an_unknown_model_route_or_method_gets_an_error_object(served):
     assert_refused(served, served.http.get(COMPLETIONS), 405, "Not Allowed")
 
 
-def test_a_request_that_the_engine_refuses_gets_its_status_before_any_frame(served):
-    engine = served.engine
+@pytest.mark.parametrize(("kind", "status"), [("invalid_grammar", 400), ("internal", 500)])
+def test_a_request_that_the_engine_fails_gets_its_status_before_any_chunk(served, kind, status):
+    engine, failure = served.engine, RequestFailure("bad grammar", kind)
     engine.running.clear()
     engine.reply = lambda r: (
-        engine.inject(EngineOutputs(SchedulerStats(), errors={r.id: "bad grammar"})) or ""
+        engine.inject(EngineOutputs(SchedulerStats(), errors={r.id: failure})) or ""
     )
     response = served.complete(stream=True, structured_outputs={"regex": "a"})
-    assert (response.status_code, response.json()["error"]["message"]) == (400, "bad grammar")
+    assert (response.status_code, response.json()["error"]["message"]) == (status, "bad grammar")
 
 
 def test_a_bug_costs_one_500_and_keeps_the_prompt_out_of_the_log(served, monkeypatch, caplog):

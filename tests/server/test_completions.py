@@ -136,7 +136,7 @@ def test_a_choice_that_overtakes_the_first_waits_for_the_prompts_scores(served):
             SchedulerStats(), {}, {second: [65]}, {second: hopeless}, {}, {second: "length"}
         )
     )
-    until(lambda: served.client.num_open == 1)
+    until(lambda: served.client.num_unfinished == 1)
     served.http.get("/health")  # the event loop has had its turn
     ending = {first: "length"}
     engine.inject(

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.lib.live_server import HI, WEATHER, until
 from nibble.engine.ipc.protocol import EngineOutputs, SchedulerStats
-from nibble.server.serving.job import Waker
+from nibble.server.serving.collector import LoopWaker
 from tests.server.servers import frames, read_all
 
 ROUTES = {
@@ -59,8 +59,10 @@ def test_many_streams_at_once_each_get_their_own_tokens(served):
 
 
 def test_one_step_wakes_the_event_loop_once_for_all_streams(served, monkeypatch):
-    socks, wakes, wake = [held(served, stream=True) for _ in range(20)], [], Waker._wake
-    monkeypatch.setattr(Waker, "_wake", lambda waker: wakes.append(len(waker.due)) or wake(waker))
+    socks, wakes, wake = [held(served, stream=True) for _ in range(20)], [], LoopWaker._wake
+    monkeypatch.setattr(
+        LoopWaker, "_wake", lambda waker: wakes.append(len(waker.due)) or wake(waker)
+    )
     served.engine.inject(
         EngineOutputs(SchedulerStats(), tokens={id_: [65] for id_ in served.engine.open})
     )

@@ -87,7 +87,7 @@ def test_a_last_turn_of_the_assistants_is_continued(served):
 def test_cached_tokens_are_counted_apart_from_the_other_input(served):
     engine = served.engine
     engine.reply = lambda request: (
-        engine.inject(EngineOutputs(SchedulerStats(), started={request.id: 16})) or "Hi"
+        engine.inject(EngineOutputs(SchedulerStats(), scheduled={request.id: 16})) or "Hi"
     )
     usage = served.post("/v1/messages", **REQUEST).json()["usage"]
     prompt = len(engine.requests[0].prompt_token_ids)

@@ -6,7 +6,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from benchmarks.lib.live_server import MODEL, WEATHER, until
-from nibble.engine.ipc.protocol import EngineOutputs, SchedulerStats
+from nibble.engine.ipc.protocol import EngineOutputs, RequestFailure, SchedulerStats
 
 TOOLS = [{"type": "function", **WEATHER, "strict": False}]
 
@@ -96,7 +96,10 @@ def test_a_failure_inside_a_stream_raises_in_the_sdk(served):
     engine.reply = fail_after_a_token
     events = served.openai().responses.create(model=MODEL, input="Hi", stream=True)
     engine.inject(
-        EngineOutputs(SchedulerStats(), errors={engine.requests[0].id: "the logits are not finite"})
+        EngineOutputs(
+            SchedulerStats(),
+            errors={engine.requests[0].id: RequestFailure("the logits are not finite")},
+        )
     )
     with pytest.raises(openai.APIError, match="not finite"):
         list(events)

@@ -56,7 +56,7 @@ def test_metrics_count_the_work_under_vllms_names(serve):
     served.complete("abc", n=2)
     served.complete("ab", max_tokens=3, stream=True)
     served.engine.inject(EngineOutputs(SchedulerStats(2, 0, 0.25, 3, 40, 16)))
-    until(lambda: served.client.load.num_preemptions)
+    until(lambda: served.client.stats.num_preemptions)
     expected = {
         "prompt_tokens_total": 5,
         "generation_tokens_total": 17,

@@ -9,7 +9,7 @@ from nibble.engine import SamplingParams, StructuredOutputsParams
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import CheckpointError, ConfigError, EngineError, RequestError
 from nibble.engine.frontend.client import Client
-from nibble.engine.ipc.protocol import EngineOutputs, SchedulerStats
+from nibble.engine.ipc.protocol import EngineOutputs, RequestFailure, SchedulerStats
 from tests.engine.frontend.vocabularies import write_sentencepiece
 from tests.stub import StubEngine, stub_client, stub_folder
 
@@ -118,7 +118,7 @@ def test_an_engine_failure_reaches_every_request_once(start):
     with pytest.raises(EngineError, match="rank 1"):
         submit(client)
     client.close()
-    assert client.failure and client.num_open == 0
+    assert client.failure and client.num_unfinished == 0
     assert all(deltas.empty() for deltas in streams)
 
 
@@ -140,7 +140,8 @@ def test_one_requests_trouble_leaves_the_others_running(start):
     _, deltas = submit(client)
     engine.inject(
         EngineOutputs(
-            SchedulerStats(), errors={dropped.request_ids[0]: "the logits are not finite"}
+            SchedulerStats(),
+            errors={dropped.request_ids[0]: RequestFailure("the logits are not finite")},
         )
     )
     assert "not finite" in str(drain(dropped_deltas)[2].error)
@@ -164,7 +165,7 @@ def test_abort_is_safe_from_any_thread_at_any_time(start):
     for thread in threads:
         thread.join()
     assert drain(submit(client, max_tokens=2)[1])[0] == "aa"
-    assert (client.num_open, engine.open, client.failure) == (0, {}, None)
+    assert (client.num_unfinished, engine.open, client.failure) == (0, {}, None)
     assert len(engine.aborted) == len(set(engine.aborted))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nibble.engine.errors import RequestError
-from nibble.engine.grammar.matcher import Grammars, check
+from nibble.engine.grammar.matcher import GrammarCompiler, check
 from nibble.engine.ipc.protocol import Grammar, GrammarVocabulary, Request, Sampling
 
 pytest.importorskip("llguidance")
@@ -19,11 +19,11 @@ A, B, C = b"abc"
 
 
 def matcher(source, after=(), stops=(END,), size=SIZE):
-    grammars = Grammars()
+    grammars = GrammarCompiler()
     grammars.vocabulary = GrammarVocabulary(
         TOKENS + [b""] * (size - len(TOKENS)), [END, CALL, THOUGHT]
     )
-    grammar = Grammar("lark", source, list(after))
+    grammar = Grammar(source, list(after))
     return grammars(Request(0, [1], Sampling(9, stop_token_ids=list(stops), grammar=grammar)))
 
 
@@ -71,7 +71,7 @@ def test_the_grammar_starts_after_the_tokens_that_end_the_reasoning():
 @pytest.mark.parametrize("source", ["start: /(/", "start: missing", 'start: %json {"type": 1}', ""])
 def test_an_invalid_grammar_is_refused_in_one_line(source):
     with pytest.raises(RequestError, match=r"^tools cannot be enforced: .+\Z") as refusal:
-        check(Grammar("lark", source), "tools")
+        check(Grammar(source), "tools")
     assert refusal.value.param == "tools"
 
 
@@ -84,13 +84,13 @@ def test_a_chain_of_references_too_long_for_an_ordinary_stack_is_checked():
     links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(20_000)}
     schema = {"$ref": "#/$defs/d0", "$defs": links | {"d20000": {"type": "no such type"}}}
     with pytest.raises(RequestError, match="no such type"):
-        check(Grammar("lark", f"start: %json {json.dumps(schema)}"))
+        check(Grammar(f"start: %json {json.dumps(schema)}"))
 
 
 def test_checking_needs_no_torch_and_importing_no_llguidance():
     script = (
         "import sys; from nibble.engine.grammar.matcher import Grammar, check;"
-        "print('llguidance' in sys.modules); check(Grammar('lark', 'start: /a/'));"
+        "print('llguidance' in sys.modules); check(Grammar('start: /a/'));"
         "print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"False"] * 2

@@ -140,10 +140,10 @@ class Harness:
         self.in_flight = launched if overlap else None
         if report := self.scheduler.take_report():
             assert not self.ends.keys() & {*report.tokens, *report.finished, *report.errors}
-            assert not self.cached.keys() & report.started.keys()
+            assert not self.cached.keys() & report.scheduled.keys()
             for request_id, tokens in report.tokens.items():
                 self.tokens[request_id] += tokens
-            self.cached |= report.started
+            self.cached |= report.scheduled
             self.scores |= report.prompt_logprobs
             self.ends |= report.finished | dict.fromkeys(report.errors, "error")
         return plan and plan.step

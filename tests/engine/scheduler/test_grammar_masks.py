@@ -64,13 +64,13 @@ class Alternating:
         return False
 
 
-class Tardy:
+class DelayedMasks:
     """In place of the threads: a job is done only once a random number of steps have begun."""
 
     def __init__(self, engine, most):
         self.jobs, self.rng, self.most = [], random.Random(0), most
         self.schedule, engine.scheduler.schedule = engine.scheduler.schedule, self.tick
-        engine._constraints._quick = engine._constraints._slow = self
+        engine._masks._quick = engine._masks._slow = self
 
     def submit(self, function, *args):
         self.jobs.append([self.rng.randint(0, self.most), Future(), function(*args)])
@@ -91,16 +91,16 @@ class Tardy:
 @pytest.mark.skipif(ON_GPU, reason="in 16 bits, the batch changes the logits by a little")
 @pytest.mark.parametrize("ahead", [False, True])
 def test_late_masks_change_no_token_even_with_penalties_and_preemption(model, ahead, monkeypatch):
-    monkeypatch.setattr(grammar_masks, "_PATIENCE_SECONDS", 0)
-    how = Sampling(40, temperature=1.5, frequency_penalty=2, grammar=Grammar("lark", ""))
+    monkeypatch.setattr(grammar_masks, "_WAIT_SECONDS", 0)
+    how = Sampling(40, temperature=1.5, frequency_penalty=2, grammar=Grammar(""))
     requests = [Request(i, prompt(14 + i, i), replace(how, seed=i)) for i in range(4)]
-    punctual = start(model, Alternating, ahead=False)
+    on_time = start(model, Alternating, ahead=False)
     late = start(model, Alternating, ahead=ahead, num_gpu_blocks_override=7, max_model_len=None)
-    Tardy(punctual, 0), Tardy(late, 3)
-    expected, seen = run(punctual, requests), run(late, requests)
+    DelayedMasks(on_time, 0), DelayedMasks(late, 3)
+    expected, seen = run(on_time, requests), run(late, requests)
     assert [token % 2 for token in expected[0].tokens] == [0, 1] * 20
     assert [seen[i].tokens for i in range(4)] == [expected[i].tokens for i in range(4)]
-    assert late.scheduler.load.num_preemptions > 0
+    assert late.scheduler.stats.num_preemptions > 0
     assert_idle(late)
 
 
@@ -111,6 +111,6 @@ def test_a_panic_in_a_matcher_fails_its_request_alone(model, method):
 
     engine = start(model, type("Panicking", (Counting,), {method: panic}))
     seen = run(engine, [counting(0, "30"), Request(1, prompt(9), Sampling(9))])
-    assert "grammar failed" in seen[0].error
+    assert "grammar failed" in seen[0].error and seen[0].error_kind == "internal"
     assert seen[1].end == "length"
     assert_idle(engine)

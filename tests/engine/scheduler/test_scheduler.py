@@ -108,7 +108,7 @@ def test_the_least_urgent_sequence_is_the_one_preempted():
     harness.step()
     harness.add(1, [2], max_tokens=28)
     harness.drain()
-    assert list(harness.ends) == [1, 0] and harness.scheduler.load.num_preemptions > 0
+    assert list(harness.ends) == [1, 0] and harness.scheduler.stats.num_preemptions > 0
 
 
 def test_an_abort_frees_pages_at_once_with_a_step_in_flight():
@@ -117,7 +117,7 @@ def test_an_abort_frees_pages_at_once_with_a_step_in_flight():
     harness.step()
     assert harness.held() == [3] and harness.in_flight
     harness.scheduler.abort(0)
-    assert harness.scheduler.take_report().load.cache_usage == 0
+    assert harness.scheduler.take_report().stats.cache_usage == 0
     harness.drain()
     assert not harness.tokens and not harness.ends
 
@@ -144,7 +144,7 @@ def test_only_the_same_salt_shares_a_prefix():
         harness.add(request_id, [1] * 9, salt=salt)
     harness.drain()
     assert list(harness.cached.values()) == [0] * 5 + [8] * 5
-    assert harness.scheduler.load.prefix_cache_hits == 40
+    assert harness.scheduler.stats.prefix_cache_hits == 40
 
 
 def test_the_prefix_unused_for_longest_is_evicted_first_and_from_its_end():

@@ -113,7 +113,7 @@ def test_saved_states_give_way_to_running_sequences():
         harness.add(i, text(12, i), 30)
     assert len(harness.step().rows) == 8
     harness.drain()
-    assert harness.scheduler.load.num_preemptions == 0
+    assert harness.scheduler.stats.num_preemptions == 0
 
 
 def test_more_streams_than_spare_slots_do_not_flush_the_saved_states():
@@ -161,4 +161,4 @@ def test_a_late_mask_costs_one_token_where_a_slot_is_spare(caching):
     harness.step()
     harness.is_late = iter([True, True, False] * 40).__next__
     assert {len(harness.step().tokens) for _ in range(100)} == {1}
-    assert harness.scheduler.load.num_preemptions == 0
+    assert harness.scheduler.stats.num_preemptions == 0

@@ -70,10 +70,12 @@ def run(engine, requests, until=None):
         for field in ("tokens", "logprobs"):
             for i, values in getattr(report, field).items():
                 getattr(seen[i], field).extend(values)
-        once = {"started": "cached", "prompt_logprobs": "scores", "finished": "end"}
-        for field, name in (once | {"errors": "error"}).items():
+        once = {"scheduled": "cached", "prompt_logprobs": "scores", "finished": "end"}
+        for field, name in once.items():
             for i, value in getattr(report, field).items():
                 setattr(seen[i], name, value)
+        for i, failure in report.errors.items():
+            seen[i].error, seen[i].error_kind = failure.message, failure.kind
     return seen
 
 
@@ -182,7 +184,7 @@ def test_preemption_gives_what_one_forward_pass_gives(model, caching):
     engine = start(model, enable_prefix_caching=caching, **options)
     requests = [Request(i, prompt(10 + i, i), Sampling(45)) for i in range(5)]
     assert_greedy(model, requests, run(engine, requests))
-    assert engine.scheduler.load.num_preemptions > 0
+    assert engine.scheduler.stats.num_preemptions > 0
     assert_idle(engine)
 
 
@@ -193,7 +195,7 @@ def test_seeds_and_penalties_survive_padding_overlap_and_preemption(model):
     alone = run(start(model, ahead=False, max_num_seqs=1), requests)
     crowded = start(model, num_gpu_blocks_override=6, max_model_len=None)
     together = run(crowded, requests)
-    assert crowded.scheduler.load.num_preemptions > 0
+    assert crowded.scheduler.stats.num_preemptions > 0
     assert [together[i].tokens for i in range(5)] == [alone[i].tokens for i in range(5)]
 
 
@@ -266,7 +268,7 @@ class Counting:
 
 
 def counting(request_id, source):
-    return Request(request_id, prompt(60), Sampling(30, grammar=Grammar("regex", source)))
+    return Request(request_id, prompt(60), Sampling(30, grammar=Grammar(source)))
 
 
 def test_a_mask_follows_the_token_just_before_it_and_binds_no_one_else(model):
@@ -274,7 +276,7 @@ def test_a_mask_follows_the_token_just_before_it_and_binds_no_one_else(model):
     seen = run(engine, [free, counting(1, "28"), counting(2, "10"), counting(3, "x")])
     assert (seen[1].tokens, seen[1].end) == (list(range(28, 41)), "stop")
     assert (seen[2].tokens, seen[2].error) == ([10, 11, 12], "too complex")
-    assert seen[3].error == "no such grammar"
+    assert (seen[3].error, seen[3].error_kind) == ("no such grammar", "invalid_grammar")
     assert_greedy(model, [free], seen)
     assert_idle(engine)
 
@@ -323,11 +325,11 @@ def test_a_served_abort_frees_the_cache_and_closing_ends_the_loop(model, monkeyp
     thread = threading.Thread(target=engine.serve, args=(theirs,), daemon=True)
     thread.start()
     ours.send(Submit([Request(0, prompt(9), Sampling(240))]))
-    assert ours.receive().load.cache_usage > 0
+    assert ours.receive().stats.cache_usage > 0
     ours.send(Abort([0, 99]))
-    while (report := ours.receive()).load.num_running:
+    while (report := ours.receive()).stats.num_running:
         pass
-    assert (report.load.cache_usage, report.finished) == (0, {})
+    assert (report.stats.cache_usage, report.finished) == (0, {})
     ours.close()
     thread.join(60)
     assert not thread.is_alive()

@@ -93,7 +93,7 @@ def test_preemption_and_aborts_give_what_one_pass_gives(model, caching):
     run(engine, others, until=[8])
     engine.handle(Abort([9]))
     assert_greedy(model, requests, run(engine, requests))
-    assert engine.scheduler.load.num_preemptions > 0
+    assert engine.scheduler.stats.num_preemptions > 0
     assert_idle(engine)
 
 
@@ -102,13 +102,13 @@ def test_preemption_and_aborts_give_what_one_pass_gives(model, caching):
 def test_a_withdrawn_draw_does_not_advance_the_state_twice(model, slots, monkeypatch):
     monkeypatch.setattr(grammar_masks, "_PATIENCE_SECONDS", 0)
     monkeypatch.setattr(memory, "affordable_slots", lambda *_: slots)
-    how = Sampling(10, temperature=1.5, grammar=Grammar("lark", ""))
+    how = Sampling(10, temperature=1.5, grammar=Grammar(""))
     requests = [Request(i, prompt(12 + i, i), replace(how, seed=i)) for i in range(3)]
     punctual, late = start(model, Alternating, ahead=False), start(model, Alternating)
     Tardy(punctual, 0), Tardy(late, 3)
     expected, seen = run(punctual, requests), run(late, requests)
     assert [seen[i].tokens for i in range(3)] == [expected[i].tokens for i in range(3)]
-    assert bool(late.scheduler.load.num_preemptions) == (slots == 3)
+    assert bool(late.scheduler.stats.num_preemptions) == (slots == 3)
     assert_idle(late)
 
 
