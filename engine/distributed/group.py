@@ -19,7 +19,7 @@ class Group:
     handle: dist.ProcessGroup | None = None
     capturable: bool = True  # by a CUDA graph. gloo is not: it works on the host
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of `x` over the ranks, the same bits on each. It may overwrite `x`."""
         if self.size == 1:
             return x
@@ -28,7 +28,7 @@ class Group:
         dist.all_reduce(total, group=self.handle)
         return total.to(x)
 
-    def gather(self, x: Tensor, widths: list[int]) -> Tensor:
+    def all_gather(self, x: Tensor, widths: list[int]) -> Tensor:
         """Every rank's `x` [T, widths[rank]], side by side."""
         if self.size == 1:
             return x

@@ -104,7 +104,7 @@ def connect(
     group = Group(control.rank, control.size, dist.group.WORLD, capturable=backend == "nccl")
     # A collective's first use must not fall inside a graph's capture.
     ones = torch.ones(1, 1, device=device)
-    group.gather(group.sum(ones), [1] * control.size).cpu()
+    group.all_gather(group.all_reduce(ones), [1] * control.size).cpu()
     return group
 
 

@@ -1,60 +1,62 @@
-"""Which rank holds what: pure functions from sizes to ranges, one range for each rank.
+"""Shard plans: pure functions from a layer's sizes to one range for each rank.
 
-Shares may differ in size and may be empty. A step takes as long as its largest share.
+Shards may differ in size and may be empty. The rank with the largest shard sets a step's time.
 """
 
 import math
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-# The GPU layout pads a matrix's inputs to the last of these, and runs fastest on the first.
+# The GEMMs are fastest when K is a multiple of the first of these, and pad K to the last.
 ALIGNMENTS = (128, 64, 32)
-# How much the largest share may grow for the sake of a rounder cut.
-SLACK = 1.04
+# How much the largest shard may grow for the sake of a better alignment.
+MAX_IMBALANCE = 1.04
 
 
 @dataclass(frozen=True)
-class HeadShare:
+class HeadShard:
     queries: range
-    kv: range  # ranks whose queries read the same KV head each hold a copy
+    kv: range  # a KV head is replicated on every rank whose query heads read it
 
 
 @dataclass(frozen=True)
-class ExpertShare:
+class ExpertShard:
     experts: range
-    channels: range  # of each of those experts
+    channels: range  # the part of each of those experts' intermediate size
 
     def __bool__(self) -> bool:
         return bool(self.experts and self.channels)
 
 
-def split(total: int, size: int, unit: int = 1) -> list[range]:
-    """range(total) in `size` nearly equal parts, cut at multiples of `unit`, the larger first."""
-    each, extra = divmod(-(-total // unit), size)
-    cuts = accumulate((unit * (each + (rank < extra)) for rank in range(size)), initial=0)
+def split(total: int, size: int, alignment: int = 1) -> list[range]:
+    """Split range(total) into `size` nearly equal, aligned parts. The larger ones come first."""
+    each, extra = divmod(-(-total // alignment), size)
+    cuts = accumulate((alignment * (each + (rank < extra)) for rank in range(size)), initial=0)
     return [range(min(start, total), min(stop, total)) for start, stop in pairwise(cuts)]
 
 
-def split_channels(width: int, size: int, unit: int = 1, group: int = 1) -> list[range]:
-    """Cuts at multiples of `unit`, and as round as a nearly even split allows.
+def split_channels(width: int, size: int, alignment: int = 1, group: int = 1) -> list[range]:
+    """Split a width at multiples of `alignment`, and of the best of ALIGNMENTS that stays balanced.
 
-    A cut at a multiple of `group` repeats no scale, which counts for more than a fast alignment.
+    `group` is the quantization group size. A boundary at a multiple of it duplicates no scale,
+    which is preferred to a faster alignment.
     """
     group = group if 0 < group < width else 1
-    steps = [math.lcm(unit, whole, alignment) for whole in (group, 1) for alignment in ALIGNMENTS]
+    steps = [math.lcm(alignment, whole, fast) for whole in (group, 1) for fast in ALIGNMENTS]
     plans = [split(width, size, step) for step in steps]
-    return next(plan for plan in plans if len(plan[0]) <= SLACK * len(plans[-1][0]))
+    return next(plan for plan in plans if len(plan[0]) <= MAX_IMBALANCE * len(plans[-1][0]))
 
 
 def split_heads(
-    num_heads: int, num_kv_heads: int, head_dim: int, size: int, unit: int = 1
-) -> list[HeadShare]:
-    """Whole heads, cutting the output projection's inputs only at multiples of `unit`.
+    num_heads: int, num_kv_heads: int, head_dim: int, size: int, alignment: int = 1
+) -> list[HeadShard]:
+    """Give each rank whole heads, so that o_proj's inputs are split at multiples of `alignment`.
 
-    The rank with the most KV heads bounds the cache of all, so that number is kept low first.
+    The rank with the most KV heads limits every rank's number of cache pages, so the plan
+    minimizes that number first, and the most query heads second.
     """
     group = num_heads // num_kv_heads
-    step = unit // math.gcd(unit, head_dim)
+    step = alignment // math.gcd(alignment, head_dim)
     options = [split(num_heads, size, step), split(num_heads, size, math.lcm(group, step))]
     if size > num_kv_heads and group % step == 0:
         options.append(
@@ -64,22 +66,27 @@ def split_heads(
                 for part in split(group, len(ranks), step)
             ]
         )
-    plans = [[HeadShare(queries, _kv_heads(queries, group)) for queries in o] for o in options]
+    plans = [[HeadShard(queries, _kv_heads(queries, group)) for queries in o] for o in options]
     return min(plans, key=_head_cost)
 
 
 def split_experts(
-    num_experts: int, width: int, size: int, by_expert: bool, unit: int = 1, group: int = 1
-) -> list[ExpertShare]:
-    """Some whole experts for each rank, or else some channels of every expert."""
-    if by_expert:
-        return [ExpertShare(experts, range(width)) for experts in split(num_experts, size)]
-    parts = split_channels(width, size, unit, group)
-    return [ExpertShare(range(num_experts), channels) for channels in parts]
+    num_experts: int,
+    width: int,
+    size: int,
+    expert_parallel: bool,
+    alignment: int = 1,
+    group: int = 1,
+) -> list[ExpertShard]:
+    """Give each rank whole experts (expert parallelism), or else some channels of every expert."""
+    if expert_parallel:
+        return [ExpertShard(experts, range(width)) for experts in split(num_experts, size)]
+    parts = split_channels(width, size, alignment, group)
+    return [ExpertShard(range(num_experts), channels) for channels in parts]
 
 
-def span(items: range, each: int = 1) -> slice:
-    """The rows or columns of some items that take `each` apiece."""
+def to_slice(items: range, each: int = 1) -> slice:
+    """Return the rows or columns of a range of items, where an item takes `each` of them."""
     return slice(items.start * each, items.stop * each)
 
 
@@ -87,5 +94,5 @@ def _kv_heads(queries: range, group: int) -> range:
     return range(queries.start // group, -(-queries.stop // group)) if queries else range(0)
 
 
-def _head_cost(plan: list[HeadShare]) -> tuple[int, int]:
-    return max(len(share.kv) for share in plan), max(len(share.queries) for share in plan)
+def _head_cost(plan: list[HeadShard]) -> tuple[int, int]:
+    return max(len(shard.kv) for shard in plan), max(len(shard.queries) for shard in plan)

@@ -1,1 +1,1 @@
-"""The layers that model families share, each holding the shard of one rank."""
+"""The layers that model families share, each of which holds one rank's shard of its weights."""

@@ -1,4 +1,8 @@
-"""A model as plain data. Each family turns its config.json into this, and the layers build it."""
+"""A model's architecture as plain data, for the whole model and not for one rank's shard.
+
+Each family translates its config.json into an `Architecture`, and the layers are built from that.
+A decoder layer is a tuple of *blocks*, usually attention and then an MLP or an MoE.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,33 +15,33 @@ PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # radians a position, for each pair of channels; may be none
-    max_positions: int  # the context to serve
-    magnitude: float = 1.0
+    frequencies: tuple[float, ...]  # radians per position, for each pair; empty without RoPE
+    max_positions: int  # the context length to serve
+    attention_factor: float = 1.0  # multiplies the cosines and sines, as in YaRN
     interleaved: bool = False
 
 
 @dataclass(frozen=True)
-class AttentionShape:
+class AttentionConfig:
     num_heads: int
     num_kv_heads: int
     head_dim: int
     scale: float
-    window: int | None = None
+    window: int | None = None  # the sliding window, in tokens
     qkv_bias: bool = False
     out_bias: bool = False
-    qk_norm: Literal["each_head", "all_heads"] | None = None
+    qk_norm: Literal["per_head", "all_heads"] | None = None
     sinks: bool = False
-    gated: bool = False  # q_proj also gives each head a gate, whose sigmoid weighs its result
+    gated: bool = False  # q_proj also yields an output gate, whose sigmoid scales each head
     module: str = "self_attn"
 
 
 @dataclass(frozen=True)
-class LatentAttentionShape:
+class LatentAttentionConfig:
     num_heads: int
-    q_rank: int | None  # None: queries are projected in one step
-    kv_rank: int
-    nope_dim: int  # the channels of a query or key that are not turned
+    q_lora_rank: int | None  # None if q_proj is one full-rank matrix
+    kv_lora_rank: int
+    nope_dim: int  # the channels of a query or key that RoPE does not rotate
     rope_dim: int
     value_dim: int
     scale: float
@@ -45,74 +49,74 @@ class LatentAttentionShape:
 
 
 @dataclass(frozen=True)
-class MambaShape:
+class MambaConfig:
     num_heads: int
-    num_key_heads: int  # the groups of B and C
+    num_key_heads: int  # Mamba's n_groups: the heads of a group share B and C
     value_dim: int
     key_dim: int
-    conv_taps: int
+    conv_kernel_size: int
     conv_bias: bool
     bias: bool
     dt_limits: tuple[float, float]
 
 
 @dataclass(frozen=True)
-class DeltaNetShape:
+class DeltaNetConfig:
     num_heads: int
     num_key_heads: int
     value_dim: int
     key_dim: int
-    conv_taps: int
-    by_key_head: bool  # in_proj_qkvz and in_proj_ba, rather than a module for each part
+    conv_kernel_size: int
+    interleaved_qkvz: bool  # stored as in_proj_qkvz and in_proj_ba, interleaved by key head
 
 
 @dataclass(frozen=True)
-class MLPShape:
-    width: int
+class MLPConfig:
+    width: int  # the intermediate size
     module: str = "mlp"
     bias: bool = False
     activation: Activation = field(default_factory=Activation)
 
 
 @dataclass(frozen=True)
-class RouterShape:
-    """See `kernels.specs.Router`."""
+class RouterConfig:
+    """An MoE's router. `kernels.specs.Router` defines the arithmetic."""
 
     num_experts: int
     top_k: int
     modules: tuple[str, ...] = ("gate",)  # the names it may have been saved under
-    float32: bool = False  # its weight is saved in that type, and rounding it would change picks
+    float32: bool = False  # the weight stays in float32, since rounding would change the top-k
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     renormalize: bool = True
     bias: bool = False
-    choice_bias: str | None = None  # the tensor's name within the block
+    choice_bias: str | None = None  # the name of the score correction bias within the block
     num_groups: int = 1
     top_groups: int = 1
     scale: float = 1.0
 
 
 @dataclass(frozen=True)
-class MoEShape:
-    router: RouterShape
-    width: int
+class MoEConfig:
+    router: RouterConfig
+    width: int  # each routed expert's intermediate size
     modules: tuple[str, ...] = ("mlp",)  # the names the block may have been saved under
     projections: Projections = PROJECTIONS
     activation: Activation = field(default_factory=Activation)
-    shared: MLPShape | None = None  # an expert that every token takes
-    shared_gate: str | None = None  # the module whose sigmoid weighs that one
-    latent: int | None = None  # the routed experts work at this size, between two projections
+    shared: MLPConfig | None = None  # the shared expert, which every token goes through
+    shared_gate: str | None = None  # the module whose sigmoid scales the shared expert
+    latent: int | None = None  # the routed experts' hidden size, between two projections
     latent_bias: bool = False
 
 
-BlockShape = (
-    AttentionShape | LatentAttentionShape | MambaShape | DeltaNetShape | MLPShape | MoEShape
+BlockConfig = (
+    AttentionConfig | LatentAttentionConfig | MambaConfig | DeltaNetConfig | MLPConfig | MoEConfig
 )
-LayerShape = tuple[BlockShape, ...]
+LayerConfig = tuple[BlockConfig, ...]
 
 
 @dataclass(frozen=True)
-class Names:
-    """The modules around the blocks."""
+class ModuleNames:
+    """The checkpoint's names for the modules outside the blocks."""
 
     embedding: tuple[str, ...] = ("model.embed_tokens",)  # the names it may have been saved under
     norms: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")  # one for each block
@@ -125,11 +129,11 @@ class Architecture:
     hidden_size: int
     norm_eps: float
     rope: Rope
-    layers: tuple[LayerShape, ...]
-    names: Names = Names()
-    norms_add_one: bool = False  # they multiply by 1 + weight
-    tied: bool = False  # the embedding is the output head too
-    num_draft_layers: int = 0  # for multi-token prediction, saved after the others; never loaded
+    layers: tuple[LayerConfig, ...]
+    names: ModuleNames = ModuleNames()
+    norms_add_one: bool = False  # RMS norms multiply by 1 + weight
+    tied: bool = False  # the LM head shares the embedding's weight
+    num_draft_layers: int = 0  # MTP layers, which are saved after the others and not loaded
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0

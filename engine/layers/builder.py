@@ -1,4 +1,4 @@
-"""What every layer is built from."""
+"""Loads one rank's shard of each weight, and builds the backend's linear layers from it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,33 +17,34 @@ from nibble.kernels.specs import Rotary
 from nibble.kernels.weight import QuantWeight
 
 ALL = slice(None)
-Held = TypeVar("Held", Tensor, Dense, Experts)
+Sized = TypeVar("Sized", Tensor, Dense, Experts)
 
 
 @dataclass(frozen=True)
 class Projection:
-    """Some outputs of a linear module that has `n` in all."""
+    """A shard of a linear module: some `rows` of its weight, which has `n` output rows in all."""
 
     module: str
     n: int
-    rows: slice | Sequence[slice]  # several runs are joined in their order
+    rows: slice | Sequence[slice]  # several slices are concatenated in the order given
     bias: bool = False
 
 
-class Apart:
-    """Projections of one input, each with an output of its own: views, so that none is copied."""
+class SplitLinear:
+    """Several projections of one input. It returns one view for each, so nothing is copied."""
 
     def __init__(self, launches: Sequence[tuple[Dense, list[int]]]) -> None:
         self.launches = launches
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        # The narrow ones come last, but run first: they fetch their weights during the norm.
+        # The small projections are listed last but launched first. With programmatic dependent
+        # launch, they then load their weights while the preceding norm is still running.
         outputs = [dense(x).split(widths, dim=1) for dense, widths in reversed(self.launches)]
         return [part for parts in reversed(outputs) for part in parts]
 
 
 class Builder:
-    """Reads one rank's weights into the backend's operations, and counts the bytes they take."""
+    """Loads one rank's weights into tensors and backend layers, and counts their bytes."""
 
     def __init__(
         self,
@@ -61,21 +62,23 @@ class Builder:
         self.cache_scales = CacheScales(weights, backend)
         self.nbytes = 0
 
-    def keep(self, held: Held) -> Held:
-        self.nbytes += held.nbytes
-        return held
+    def track(self, loaded: Sized) -> Sized:
+        """Count a tensor or layer that the model keeps towards the weights' memory."""
+        self.nbytes += loaded.nbytes
+        return loaded
 
-    def find(self, names: Sequence[str]) -> str:
-        """The first of several spellings that the checkpoint has, or the first for its error."""
+    def resolve(self, names: Sequence[str]) -> str:
+        """Return the first name that the checkpoint has. If it has none, return the first name,
+        which the error for the missing tensor will then show."""
         return next((name for name in names if self.weights.has(name)), names[0])
 
     def vector(
         self, name: str, size: int, rows: slice = ALL, dtype: torch.dtype | None = None
     ) -> Tensor:
-        return self.keep(self.weights.tensor(name, (size,), rows, dtype or self.backend.dtype))
+        return self.track(self.weights.tensor(name, (size,), rows, dtype or self.backend.dtype))
 
     def norm(self, module: str, size: int) -> Tensor:
-        """What an RMS norm multiplies by. In 16 bits, 1 + weight would lose most of the weight."""
+        """Load an RMS norm's weight. 1 + weight is float32, as 16 bits would round most away."""
         if self.norms_add_one:
             return self.vector(f"{module}.weight", size, dtype=torch.float32) + 1
         return self.vector(f"{module}.weight", size)
@@ -83,59 +86,62 @@ class Builder:
     def matrix(
         self, module: str, n: int, k: int, rows: slice = ALL, dtype: torch.dtype | None = None
     ) -> Tensor:
-        """A module's weight, expanded if it is quantized, for uses that are not a linear layer."""
+        """Load a module's weight as a plain tensor, dequantizing it if necessary."""
         dtype = dtype or self.backend.dtype
-        return self.keep(self.weights.tensor(f"{module}.weight", (n, k), rows, dtype))
+        return self.track(self.weights.tensor(f"{module}.weight", (n, k), rows, dtype))
 
     def bias(self, part: Projection) -> Tensor | None:
         if not part.bias:
             return None
-        name, (rows, runs) = f"{part.module}.bias", _cover(part.rows)
-        return select(self.weights.tensor(name, (part.n,), rows, self.backend.dtype), runs)
+        name, (rows, slices) = f"{part.module}.bias", _bounding_slice(part.rows)
+        return take_rows(self.weights.tensor(name, (part.n,), rows, self.backend.dtype), slices)
 
-    def fused(self, parts: Sequence[Projection], k: int) -> Dense:
-        """Several projections of one input, with their outputs side by side."""
+    def merged_linear(self, parts: Sequence[Projection], k: int) -> Dense:
+        """Build one layer from several projections of one input. Their outputs are concatenated."""
         weights = [self._weight(part, k) for part in parts]
-        return self.keep(self.backend.linear(weights, [self.bias(part) for part in parts]))
+        return self.track(self.backend.linear(weights, [self.bias(part) for part in parts]))
 
-    def apart(self, parts: Sequence[Projection]) -> Apart:
-        """Projections of the hidden state. Neighbours of one format share a launch."""
+    def split_linear(self, parts: Sequence[Projection]) -> SplitLinear:
+        """Build projections of the hidden state. Adjacent ones of one format share a launch."""
         read = [(self._weight(part, self.hidden_size), self.bias(part)) for part in parts]
         launches = []
-        for _, run in groupby(read, lambda pair: pair[0].format):
-            weights, biases = zip(*run, strict=True)
-            dense = self.keep(self.backend.linear(weights, biases))
+        for _, same_format in groupby(read, lambda pair: pair[0].format):
+            weights, biases = zip(*same_format, strict=True)
+            dense = self.track(self.backend.linear(weights, biases))
             launches.append((dense, [weight.n for weight in weights]))
-        return Apart(launches)
+        return SplitLinear(launches)
 
-    def output(self, module: str, k: int, columns: slice, bias: bool) -> Dense:
-        """This rank's term of a projection back to the hidden size. The first term has the bias."""
+    def row_parallel_linear(self, module: str, k: int, columns: slice, bias: bool) -> Dense:
+        """Build this rank's shard of a projection to the hidden size, which gives a partial sum.
+
+        Only the rank with the first input columns adds the bias.
+        """
         rows = slice(0, self.hidden_size)
         part = Projection(module, self.hidden_size, rows, bias)
         weight, offset = self.weights.linear(module, part.n, k, rows, columns), self.bias(part)
-        return self.keep(self.backend.linear([weight], [None if columns.start else offset]))
+        return self.track(self.backend.linear([weight], [None if columns.start else offset]))
 
     def _weight(self, part: Projection, k: int) -> QuantWeight:
-        rows, runs = _cover(part.rows)
+        rows, slices = _bounding_slice(part.rows)
         weight = self.weights.linear(part.module, part.n, k, rows, slice(0, k))
-        return weight.map(lambda tensor: select(tensor, runs), ("codes", "scales", "zeros"))
+        return weight.map(lambda tensor: take_rows(tensor, slices), ("codes", "scales", "zeros"))
 
 
-def select(tensor: Tensor, runs: Sequence[slice]) -> Tensor:
-    """Some runs of rows, one after the other."""
-    return tensor[runs[0]] if len(runs) == 1 else torch.cat([tensor[run] for run in runs])
+def take_rows(tensor: Tensor, slices: Sequence[slice]) -> Tensor:
+    """Concatenate some slices of a tensor's rows."""
+    return tensor[slices[0]] if len(slices) == 1 else torch.cat([tensor[rows] for rows in slices])
 
 
-def _cover(rows: slice | Sequence[slice]) -> tuple[slice, list[slice]]:
-    """One run to read, and where the wanted ones lie in it."""
+def _bounding_slice(rows: slice | Sequence[slice]) -> tuple[slice, list[slice]]:
+    """Return one slice that covers all of `rows`, and their offsets within it."""
     if isinstance(rows, slice):
         return rows, [ALL]
-    first, last = min(run.start for run in rows), max(run.stop for run in rows)
-    return slice(first, last), [slice(run.start - first, run.stop - first) for run in rows]
+    first, last = min(part.start for part in rows), max(part.stop for part in rows)
+    return slice(first, last), [slice(part.start - first, part.stop - first) for part in rows]
 
 
 def build_rotary(rope: Rope, device: torch.device) -> Rotary:
     positions = torch.arange(rope.max_positions, dtype=torch.float32, device=device)
     angles = positions.outer(torch.tensor(rope.frequencies, dtype=torch.float32, device=device))
-    table = torch.stack([angles.cos(), angles.sin()], dim=1).mul_(rope.magnitude)
+    table = torch.stack([angles.cos(), angles.sin()], dim=1).mul_(rope.attention_factor)
     return Rotary(table, rope.interleaved)

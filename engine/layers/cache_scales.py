@@ -1,4 +1,4 @@
-"""The scales of an FP8 KV cache, under each exporter's names."""
+"""Reads the K and V scales of an FP8 KV cache, under each exporter's tensor names."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from nibble.engine.checkpoint.weights import Weights
 from nibble.engine.errors import CheckpointError
 from nibble.kernels.dispatch.backend import Backend
 
-# Within an attention module, with `k` or `v` filled in. The first that the checkpoint has counts.
+# Names within an attention module, with `k` or `v` filled in. The first one present is used.
 _NAMES = (
     "{0}_proj.{0}_scale",  # ModelOpt
     "{0}_scale",  # compressed-tensors
@@ -20,7 +20,7 @@ _SMALLEST, _LARGEST = 1e-20, 1e20
 
 
 class CacheScales:
-    """Reads them layer by layer, and remembers what the log should say of them."""
+    """Reads the scales layer by layer, and counts the found and the unusable ones for the log."""
 
     def __init__(self, weights: Weights, backend: Backend) -> None:
         self.weights, self.backend = weights, backend
@@ -28,7 +28,7 @@ class CacheScales:
         self.unusable: list[str] = []  # zero, negative or not finite, as calibration can leave them
 
     def for_heads(self, module: str, num_heads: int, held: slice) -> Tensor | None:
-        """`Attention.cache_scales` for some of a module's KV heads."""
+        """Return `Attention.cache_scales` for the KV heads that this rank holds."""
         if not self.backend.cache_dtype:
             return None
         keys, values = (self._read(module, part) for part in "kv")
@@ -42,7 +42,7 @@ class CacheScales:
         return torch.stack(both).to(self.backend.device)
 
     def for_latent(self, module: str) -> Tensor | None:
-        """A latent takes the keys' scale, as in vLLM. All heads share it, so the largest counts."""
+        """Return MLA's scale: the K scale, as in vLLM, and the largest if there is one per head."""
         if not self.backend.cache_dtype:
             return None
         return self._read(module, "k").max().repeat(2, 1).to(self.backend.device)

@@ -5,47 +5,54 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
-from nibble.engine.layers import architecture as shapes
-from nibble.engine.layers.attention import GroupedAttention
+from nibble.engine.layers.architecture import (
+    Architecture,
+    AttentionConfig,
+    BlockConfig,
+    DeltaNetConfig,
+    LatentAttentionConfig,
+    MambaConfig,
+    MLPConfig,
+    MoEConfig,
+)
+from nibble.engine.layers.attention import GroupedQueryAttention
 from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.feed_forward import MLP, MoE
 from nibble.engine.layers.latent_attention import LatentAttention
-from nibble.engine.layers.recurrent import DeltaNet, MambaLayer
-from nibble.engine.layers.vocabulary import Vocabulary
+from nibble.engine.layers.recurrent import GatedDeltaNet, Mamba2Mixer
+from nibble.engine.layers.vocabulary import VocabParallelEmbedding
 
-Mixer = GroupedAttention | LatentAttention | MambaLayer | DeltaNet  # each has a cache
+Mixer = GroupedQueryAttention | LatentAttention | Mamba2Mixer | GatedDeltaNet  # each has a cache
 Block = Mixer | MLP | MoE
 
 
-def load_block(build: Builder, index: int, shape: shapes.BlockShape) -> Block:
+def load_block(build: Builder, index: int, config: BlockConfig) -> Block:
     """One of the blocks of layer `index`."""
     layer = f"model.layers.{index}"
-    match shape:
-        case shapes.AttentionShape():
-            return GroupedAttention(build, f"{layer}.{shape.module}", shape)
-        case shapes.LatentAttentionShape():
-            return LatentAttention(build, f"{layer}.self_attn", shape)
-        case shapes.MambaShape():
-            return MambaLayer(build, f"{layer}.mixer", shape)
-        case shapes.DeltaNetShape():
-            return DeltaNet(build, f"{layer}.linear_attn", shape)
-        case shapes.MLPShape():
-            return MLP(build, layer, shape)
-        case shapes.MoEShape():
-            return MoE(build, layer, shape, index)
+    match config:
+        case AttentionConfig():
+            return GroupedQueryAttention(build, f"{layer}.{config.module}", config)
+        case LatentAttentionConfig():
+            return LatentAttention(build, f"{layer}.self_attn", config)
+        case MambaConfig():
+            return Mamba2Mixer(build, f"{layer}.mixer", config)
+        case DeltaNetConfig():
+            return GatedDeltaNet(build, f"{layer}.linear_attn", config)
+        case MLPConfig():
+            return MLP(build, layer, config)
+        case MoEConfig():
+            return MoE(build, layer, config, index)
 
 
 class Model:
     """One rank's share of a model. All ranks make the same calls and get the same results."""
 
-    def __init__(
-        self, build: Builder, architecture: shapes.Architecture, blocks: Iterable[Block]
-    ) -> None:
+    def __init__(self, build: Builder, architecture: Architecture, blocks: Iterable[Block]) -> None:
         self.backend, self.architecture = build.backend, architecture
         self.vocab_size, self.hidden_size = architecture.vocab_size, architecture.hidden_size
         self.max_positions = architecture.rope.max_positions
-        self.vocabulary = Vocabulary(build, architecture)
+        self.embedding = VocabParallelEmbedding(build, architecture)
         self.blocks = list(blocks)
         layers, names = range(len(architecture.layers)), architecture.names
         norms = [f"model.layers.{index}.{norm}" for index in layers for norm in names.norms]
@@ -57,7 +64,7 @@ class Model:
         """int32 [T] to hidden states [T, hidden_size], after the final norm."""
         norm, architecture = self.backend.rms_norm, self.architecture
         eps, scale = architecture.norm_eps, architecture.residual_scale
-        residual, cache = self.vocabulary.embed(tokens), iter(caches)
+        residual, cache = self.embedding.embed(tokens), iter(caches)
         if architecture.embedding_scale != 1:
             residual *= architecture.embedding_scale
         # Each block's output joins the residual inside the norm that follows it.
@@ -67,9 +74,9 @@ class Model:
             x = norm(x, next_norm, eps, residual, scale)
         return x
 
-    def one_of_each(self) -> "Model":
-        """With only the first block of each shape: the same kernels, in far fewer launches."""
-        kinds = [shape for layer in self.architecture.layers for shape in layer]
+    def with_distinct_blocks(self) -> "Model":
+        """With only the first block of each config: the same kernels, in far fewer launches."""
+        kinds = [config for layer in self.architecture.layers for config in layer]
         short = copy.copy(self)
         short.blocks = [self.blocks[i] for i, kind in enumerate(kinds) if kinds.index(kind) == i]
         short.norms = self.norms[: len(short.blocks) + 1]
@@ -79,4 +86,4 @@ class Model:
     def logits(self, hidden: Tensor) -> Tensor:
         """[S, hidden_size] to [S, vocab_size], whole on every rank."""
         scale = self.architecture.logit_scale
-        return self.vocabulary.logits(hidden if scale == 1 else hidden * scale)
+        return self.embedding.logits(hidden if scale == 1 else hidden * scale)

@@ -1,4 +1,4 @@
-"""Dense MLPs, split by channel, and mixtures of experts, split by channel or by expert."""
+"""Dense MLPs and MoE blocks, sharded along the intermediate size or, for an MoE, by expert."""
 
 from dataclasses import replace
 
@@ -6,52 +6,57 @@ import torch
 from torch import Tensor
 
 from nibble.engine.distributed.group import Group
-from nibble.engine.distributed.sharding import ExpertShare, span, split_channels, split_experts
-from nibble.engine.layers.architecture import PROJECTIONS, MLPShape, MoEShape, RouterShape
+from nibble.engine.distributed.sharding import ExpertShard, split_channels, split_experts, to_slice
+from nibble.engine.layers.architecture import PROJECTIONS, MLPConfig, MoEConfig, RouterConfig
 from nibble.engine.layers.builder import Builder, Projection
-from nibble.engine.layers.shared_expert import absorb
+from nibble.engine.layers.shared_expert import fuse_shared_expert
 from nibble.kernels.dispatch.backend import Dense
 from nibble.kernels.specs import FeedForward, Router
 
 
 class MLP:
-    def __init__(self, build: Builder, layer: str, shape: MLPShape) -> None:
+    def __init__(self, build: Builder, layer: str, config: MLPConfig) -> None:
         self.group = build.ranks.attention
-        spec = _read_mlp(build, layer, shape, self.group)
-        self.share = spec and build.keep(build.backend.mlp(spec))
+        spec = _read_mlp(build, layer, config, self.group)
+        self.shard = spec and build.track(build.backend.mlp(spec))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.group.sum(self.share(x) if self.share else torch.zeros_like(x))
+        return self.group.all_reduce(self.shard(x) if self.shard else torch.zeros_like(x))
 
 
 class MoE:
-    def __init__(self, build: Builder, layer: str, shape: MoEShape, index: int) -> None:
+    def __init__(self, build: Builder, layer: str, config: MoEConfig, index: int) -> None:
         self.backend, self.group = build.backend, build.ranks.experts
-        name = build.find([f"{layer}.{module}" for module in shape.modules])
-        self.router = _load_router(build, name, shape.router)
+        name = build.resolve([f"{layer}.{module}" for module in config.modules])
+        self.router = _load_router(build, name, config.router)
         self.shared_gate = None
-        if shape.shared_gate:
-            self.shared_gate = build.matrix(f"{name}.{shape.shared_gate}", 1, build.hidden_size)[0]
-        share = _share_experts(build, f"{name}.experts", shape, index)
-        self.latent = _load_latent(build, name, shape, share)
-        stacks = _read_experts(build, f"{name}.experts", shape, share)
-        shared = shape.shared and _read_mlp(build, name, shape.shared, self.group)
-        if shared and stacks and not self.latent and (longer := absorb(stacks[0][1], shared)):
-            extra = self._pick_always(shared.up.n // longer.up.n)
-            stacks[0], shared = ([*stacks[0][0], *extra], longer), None
-        self.shared = shared and build.keep(self.backend.mlp(shared))
+        if config.shared_gate:
+            self.shared_gate = build.matrix(f"{name}.{config.shared_gate}", 1, build.hidden_size)[0]
+        shard = _expert_shard(build, f"{name}.experts", config, index)
+        self.latent = _load_latent(build, name, config, shard)
+        stacks = _read_experts(build, f"{name}.experts", config, shard)
+        shared = config.shared and _read_mlp(build, name, config.shared, self.group)
+        if (
+            shared
+            and stacks
+            and not self.latent
+            and (fused := fuse_shared_expert(stacks[0][1], shared))
+        ):
+            extra = self._route_to_shared(shared.up.n // fused.up.n)
+            stacks[0], shared = ([*stacks[0][0], *extra], fused), None
+        self.shared = shared and build.track(self.backend.mlp(shared))
         router = self.router
         sizes = router.num_experts + router.num_shared, router.top_k + router.num_shared
-        self.stacks = [build.keep(self.backend.experts(s, held, *sizes)) for held, s in stacks]
+        self.stacks = [build.track(self.backend.experts(s, held, *sizes)) for held, s in stacks]
 
     def __call__(self, x: Tensor) -> Tensor:
         out = self._routed(x) if self.stacks else torch.zeros_like(x)
         if self.shared:
             out = self.backend.add_shared(out, self.shared(x), x, self.shared_gate)
-        return self.group.sum(out)
+        return self.group.all_reduce(out)
 
-    def _pick_always(self, count: int) -> range:
-        """Gives every token `count` more experts, weighed by the shared gate. Returns their ids."""
+    def _route_to_shared(self, count: int) -> range:
+        """Route each token to `count` more experts, scaled by the shared gate. Return their ids."""
         self.router = replace(self.router, num_shared=count)
         if self.shared_gate is not None:
             weight = torch.cat([self.router.weight, self.shared_gate[None]])
@@ -68,86 +73,89 @@ class MoE:
         return self.latent[1](out) if self.latent else out
 
 
-def _read_mlp(build: Builder, parent: str, shape: MLPShape, group: Group) -> FeedForward | None:
-    """This rank's term of the MLP's output, if it has one."""
-    weights, hidden, name = build.weights, build.hidden_size, f"{parent}.{shape.module}"
+def _read_mlp(build: Builder, parent: str, config: MLPConfig, group: Group) -> FeedForward | None:
+    """Load this rank's shard of an MLP, or return None if the shard is empty."""
+    weights, hidden, name = build.weights, build.hidden_size, f"{parent}.{config.module}"
     gate, up, down = (f"{name}.{projection}" for projection in PROJECTIONS)
     plan = split_channels(
-        shape.width, group.size, weights.shard_alignment(down), weights.group_size(down)
+        config.width, group.size, weights.shard_alignment(down), weights.group_size(down)
     )
     if not plan[group.rank]:
         weights.skip(f"{name}.")
         return None
-    channels, whole = span(plan[group.rank]), slice(0, hidden)
-    down_bias = build.bias(Projection(down, hidden, whole, shape.bias))
-    gated = shape.activation.name != "relu2"
+    channels, whole = to_slice(plan[group.rank]), slice(0, hidden)
+    down_bias = build.bias(Projection(down, hidden, whole, config.bias))
+    gated = config.activation.name != "relu2"
     return FeedForward(
-        gate=weights.linear(gate, shape.width, hidden, channels, whole) if gated else None,
-        up=weights.linear(up, shape.width, hidden, channels, whole),
-        down=weights.linear(down, hidden, shape.width, whole, channels),
-        activation=shape.activation,
-        gate_bias=build.bias(Projection(gate, shape.width, channels, shape.bias and gated)),
-        up_bias=build.bias(Projection(up, shape.width, channels, shape.bias)),
+        gate=weights.linear(gate, config.width, hidden, channels, whole) if gated else None,
+        up=weights.linear(up, config.width, hidden, channels, whole),
+        down=weights.linear(down, hidden, config.width, whole, channels),
+        activation=config.activation,
+        gate_bias=build.bias(Projection(gate, config.width, channels, config.bias and gated)),
+        up_bias=build.bias(Projection(up, config.width, channels, config.bias)),
         down_bias=None if channels.start else down_bias,
     )
 
 
-def _load_router(build: Builder, block: str, shape: RouterShape) -> Router:
-    name, count = build.find([f"{block}.{module}" for module in shape.modules]), shape.num_experts
-    dtype = torch.float32 if shape.float32 else None
+def _load_router(build: Builder, block: str, config: RouterConfig) -> Router:
+    name, count = (
+        build.resolve([f"{block}.{module}" for module in config.modules]),
+        config.num_experts,
+    )
+    dtype = torch.float32 if config.float32 else None
     choice_bias = None
-    if shape.choice_bias:
-        choice_bias = build.vector(f"{block}.{shape.choice_bias}", count, dtype=torch.float32)
+    if config.choice_bias:
+        choice_bias = build.vector(f"{block}.{config.choice_bias}", count, dtype=torch.float32)
     return Router(
         weight=build.matrix(name, count, build.hidden_size, dtype=dtype),
-        top_k=shape.top_k,
-        scoring=shape.scoring,
-        renormalize=shape.renormalize,
-        bias=build.vector(f"{name}.bias", count) if shape.bias else None,
+        top_k=config.top_k,
+        scoring=config.scoring,
+        renormalize=config.renormalize,
+        bias=build.vector(f"{name}.bias", count) if config.bias else None,
         choice_bias=choice_bias,
-        num_groups=shape.num_groups,
-        top_groups=shape.top_groups,
-        scale=shape.scale,
+        num_groups=config.num_groups,
+        top_groups=config.top_groups,
+        scale=config.scale,
     )
 
 
-def _share_experts(build: Builder, name: str, shape: MoEShape, index: int) -> ExpertShare:
-    weights, group, count = build.weights, build.ranks.experts, shape.router.num_experts
+def _expert_shard(build: Builder, name: str, config: MoEConfig, index: int) -> ExpertShard:
+    weights, group, count = build.weights, build.ranks.experts, config.router.num_experts
     cuts = weights.shard_alignment(name), weights.group_size(name)
-    plan = split_experts(count, shape.width, group.size, build.expert_parallel, *cuts)
-    # The larger shares of an uneven plan go round from layer to layer, which evens out memory.
+    plan = split_experts(count, config.width, group.size, build.expert_parallel, *cuts)
+    # The shards rotate over the ranks from layer to layer, so an uneven plan evens out in memory.
     return plan[(group.rank + index) % group.size]
 
 
 def _load_latent(
-    build: Builder, block: str, shape: MoEShape, share: ExpertShare
+    build: Builder, block: str, config: MoEConfig, shard: ExpertShard
 ) -> tuple[Dense, Dense] | None:
-    """The projections to and from the experts' size, whole on each rank that has a share."""
+    """Load the projections into and out of the latent size, replicated on ranks with experts."""
     names = f"{block}.fc1_latent_proj", f"{block}.fc2_latent_proj"
-    if not shape.latent:
+    if not config.latent:
         return None
     for name in names:
         build.weights.skip(f"{name}.")
-    if not share:
+    if not shard:
         return None
-    hidden, first = build.hidden_size, share.experts.start == share.channels.start == 0
-    down = Projection(names[0], shape.latent, slice(0, shape.latent), shape.latent_bias)
-    up = Projection(names[1], hidden, slice(0, hidden), shape.latent_bias and first)
-    return build.fused([down], hidden), build.fused([up], shape.latent)
+    hidden, first = build.hidden_size, shard.experts.start == shard.channels.start == 0
+    down = Projection(names[0], config.latent, slice(0, config.latent), config.latent_bias)
+    up = Projection(names[1], hidden, slice(0, hidden), config.latent_bias and first)
+    return build.merged_linear([down], hidden), build.merged_linear([up], config.latent)
 
 
 def _read_experts(
-    build: Builder, name: str, shape: MoEShape, share: ExpertShare
+    build: Builder, name: str, config: MoEConfig, shard: ExpertShard
 ) -> list[tuple[list[int], FeedForward]]:
-    """Stacks of one kind, each with its experts' ids."""
-    weights, count = build.weights, shape.router.num_experts
-    if not share:
+    """Load this rank's experts as (expert ids, stacked weights), one stack for each format."""
+    weights, count = build.weights, config.router.num_experts
+    if not shard:
         weights.skip(f"{name}.")
         return []
-    channels, hidden = span(share.channels), shape.latent or build.hidden_size
+    channels, hidden = to_slice(shard.channels), config.latent or build.hidden_size
     stacks = weights.experts(
-        name, shape.projections, count, hidden, shape.width, share.experts, channels
+        name, config.projections, count, hidden, config.width, shard.experts, channels
     )
-    if channels.start:  # the rank with the first channels adds it
+    if channels.start:  # only the rank with the first channels adds the down bias
         stacks = [(held, replace(spec, down_bias=None)) for held, spec in stacks]
-    return [(held, replace(spec, activation=shape.activation)) for held, spec in stacks]
+    return [(held, replace(spec, activation=config.activation)) for held, spec in stacks]

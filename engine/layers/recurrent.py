@@ -1,7 +1,7 @@
-"""Layers that keep a state for each sequence, split by heads: Mamba-2 and the gated delta net.
+"""Blocks that keep a recurrent state for each sequence: Mamba-2 and Gated DeltaNet.
 
-Both project, convolve, scan, norm and project back. Ranks whose heads read the same keys (Mamba's
-B and C) each compute a copy.
+Both run an input projection, a causal convolution, a scan, a gated norm and an output projection.
+They are sharded by heads. Key heads (Mamba's B and C) are replicated on each rank that reads them.
 """
 
 from collections.abc import Sequence
@@ -9,170 +9,182 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nibble.engine.distributed.sharding import HeadShare, span, split_heads
-from nibble.engine.layers.architecture import DeltaNetShape, MambaShape
+from nibble.engine.distributed.sharding import HeadShard, split_heads, to_slice
+from nibble.engine.layers.architecture import DeltaNetConfig, MambaConfig
 from nibble.engine.layers.batch import Batch
-from nibble.engine.layers.builder import Builder, Projection, select
+from nibble.engine.layers.builder import Builder, Projection, take_rows
 from nibble.kernels.specs import Convolution, DeltaRule, GatedNorm, Mamba, StateSpec
 
 
-class _Recurrent:
-    def __init__(self, build: Builder, name: str, shape: MambaShape | DeltaNetShape) -> None:
+class _RecurrentBlock:
+    def __init__(self, build: Builder, name: str, config: MambaConfig | DeltaNetConfig) -> None:
         self.backend, self.group = build.backend, build.ranks.attention
-        heads, unit = shape.num_heads, build.weights.shard_alignment(f"{name}.out_proj")
-        self.plan = split_heads(heads, shape.num_key_heads, shape.value_dim, self.group.size, unit)
-        self.share = self.plan[self.group.rank]
-        self.group_size = heads // shape.num_key_heads
-        self.head_offset = self.share.queries.start % self.group_size
-        self.values = span(self.share.queries, shape.value_dim)
-        self.keys = span(self.share.kv, shape.key_dim)
-        self.value_width = len(self.share.queries) * shape.value_dim
-        self.key_width = len(self.share.kv) * shape.key_dim
+        heads, alignment = config.num_heads, build.weights.shard_alignment(f"{name}.out_proj")
+        self.plan = split_heads(
+            heads, config.num_key_heads, config.value_dim, self.group.size, alignment
+        )
+        self.shard = self.plan[self.group.rank]
+        self.group_size = heads // config.num_key_heads
+        self.head_offset = self.shard.queries.start % self.group_size
+        self.values = to_slice(self.shard.queries, config.value_dim)
+        self.keys = to_slice(self.shard.kv, config.key_dim)
+        self.value_width = len(self.shard.queries) * config.value_dim
+        self.key_width = len(self.shard.kv) * config.key_dim
         self.cache_spec = StateSpec(
             self.value_width + 2 * self.key_width,
-            shape.conv_taps,
-            len(self.share.queries),
-            shape.value_dim,
-            shape.key_dim,
+            config.conv_kernel_size,
+            len(self.shard.queries),
+            config.value_dim,
+            config.key_dim,
         )
-        if not self.share.queries:
+        if not self.shard.queries:
             build.weights.skip(f"{name}.")
 
-    def _for_each_head(self, build: Builder, name: str, num_heads: int) -> Tensor:
-        return build.vector(name, num_heads, span(self.share.queries), torch.float32)
+    def _per_head_vector(self, build: Builder, name: str, num_heads: int) -> Tensor:
+        return build.vector(name, num_heads, to_slice(self.shard.queries), torch.float32)
 
 
-class MambaLayer(_Recurrent):
-    def __init__(self, build: Builder, name: str, shape: MambaShape) -> None:
-        super().__init__(build, name, shape)
-        width, keys = shape.num_heads * shape.value_dim, shape.num_key_heads * shape.key_dim
-        # The norm's groups are those of B and C.
-        self.norm_spans_ranks = any(share.queries.start % self.group_size for share in self.plan)
-        self.num_groups = shape.num_key_heads
-        if not self.share.queries:
+class Mamba2Mixer(_RecurrentBlock):
+    def __init__(self, build: Builder, name: str, config: MambaConfig) -> None:
+        super().__init__(build, name, config)
+        width, keys = config.num_heads * config.value_dim, config.num_key_heads * config.key_dim
+        # The gated norm has the same groups as B and C, so a shard may hold only part of one.
+        self.norm_spans_ranks = any(shard.queries.start % self.group_size for shard in self.plan)
+        self.num_groups = config.num_key_heads
+        if not self.shard.queries:
             return
-        mixed = [self.values, _moved(self.keys, width), _moved(self.keys, width + keys)]
+        conv_rows = [self.values, _shifted(self.keys, width), _shifted(self.keys, width + keys)]
         channels = width + 2 * keys
         # in_proj holds z, then x, B and C, then dt.
-        rows = [
+        parts = [
             [self.values],
-            [_moved(run, width) for run in mixed],
-            [_moved(span(self.share.queries), width + channels)],
+            [_shifted(rows, width) for rows in conv_rows],
+            [_shifted(to_slice(self.shard.queries), width + channels)],
         ]
-        n = width + channels + shape.num_heads
-        self.inputs = build.apart([Projection(f"{name}.in_proj", n, r, shape.bias) for r in rows])
+        n = width + channels + config.num_heads
+        self.inputs = build.split_linear(
+            [Projection(f"{name}.in_proj", n, r, config.bias) for r in parts]
+        )
         self.conv = _load_convolution(
-            build, name, channels, mixed, shape.conv_taps, shape.conv_bias
+            build, name, channels, conv_rows, config.conv_kernel_size, config.conv_bias
         )
         a_log, d, dt_bias = (
-            self._for_each_head(build, f"{name}.{last}", shape.num_heads)
-            for last in ("A_log", "D", "dt_bias")
+            self._per_head_vector(build, f"{name}.{suffix}", config.num_heads)
+            for suffix in ("A_log", "D", "dt_bias")
         )
         self.spec = Mamba(
-            -a_log.exp(), d, dt_bias, self.group_size, self.head_offset, shape.dt_limits
+            -a_log.exp(), d, dt_bias, self.group_size, self.head_offset, config.dt_limits
         )
         self.norm = GatedNorm(
             build.vector(f"{name}.norm.weight", width, self.values),
             build.norm_eps,
-            self.group_size * shape.value_dim,
+            self.group_size * config.value_dim,
             self.num_groups,
             gate_first=True,
             start=self.values.start,
         )
-        self.out = build.output(f"{name}.out_proj", width, self.values, shape.bias)
+        self.out = build.row_parallel_linear(f"{name}.out_proj", width, self.values, config.bias)
 
     def __call__(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         backend, spec, recurrence = self.backend, self.cache_spec, batch.recurrence
         assert recurrence is not None
         if not spec.num_heads:
             if self.norm_spans_ranks:
-                self.group.sum(x.new_zeros(len(x), self.num_groups, dtype=torch.float32))
-            return self.group.sum(torch.zeros_like(x))
-        (tail, state), (z, mixed, dt) = spec.split(cache), self.inputs(x)
-        mixed = backend.convolve(mixed, tail, recurrence, self.conv)
-        values, b, c = mixed.split([self.value_width, self.key_width, self.key_width], dim=1)
+                self.group.all_reduce(x.new_zeros(len(x), self.num_groups, dtype=torch.float32))
+            return self.group.all_reduce(torch.zeros_like(x))
+        (conv_state, state), (z, conv_input, dt) = spec.split(cache), self.inputs(x)
+        conv_out = backend.convolve(conv_input, conv_state, recurrence, self.conv)
+        values, b, c = conv_out.split([self.value_width, self.key_width, self.key_width], dim=1)
         b, c = _heads(b, spec.key_dim), _heads(c, spec.key_dim)
         y = backend.mamba(_heads(values, spec.value_dim), b, c, dt, state, recurrence, self.spec)
-        squares = None
+        sum_squares = None
         if self.norm_spans_ranks:
-            squares = self.group.sum(backend.gated_squares(y, z, self.norm))
-        return self.group.sum(self.out(backend.gated_norm(y, z, self.norm, squares)))
+            sum_squares = self.group.all_reduce(backend.gated_squares(y, z, self.norm))
+        return self.group.all_reduce(self.out(backend.gated_norm(y, z, self.norm, sum_squares)))
 
 
-class DeltaNet(_Recurrent):
-    def __init__(self, build: Builder, name: str, shape: DeltaNetShape) -> None:
-        super().__init__(build, name, shape)
-        if not self.share.queries:
+class GatedDeltaNet(_RecurrentBlock):
+    def __init__(self, build: Builder, name: str, config: DeltaNetConfig) -> None:
+        super().__init__(build, name, config)
+        if not self.shard.queries:
             return
-        width, keys = shape.num_heads * shape.value_dim, shape.num_key_heads * shape.key_dim
-        mixed = [self.keys, _moved(self.keys, keys), _moved(self.values, 2 * keys)]
-        channels, heads = 2 * keys + width, self.share.queries
-        if shape.by_key_head:
-            parts = _projections_by_key_head(name, shape, self.share)
+        width, keys = config.num_heads * config.value_dim, config.num_key_heads * config.key_dim
+        conv_rows = [self.keys, _shifted(self.keys, keys), _shifted(self.values, 2 * keys)]
+        channels, heads = 2 * keys + width, self.shard.queries
+        if config.interleaved_qkvz:
+            parts = _interleaved_projections(name, config, self.shard)
         else:
             parts = [
-                Projection(f"{name}.in_proj_qkv", channels, mixed),
+                Projection(f"{name}.in_proj_qkv", channels, conv_rows),
                 Projection(f"{name}.in_proj_z", width, self.values),
-                Projection(f"{name}.in_proj_b", shape.num_heads, span(heads)),
-                Projection(f"{name}.in_proj_a", shape.num_heads, span(heads)),
+                Projection(f"{name}.in_proj_b", config.num_heads, to_slice(heads)),
+                Projection(f"{name}.in_proj_a", config.num_heads, to_slice(heads)),
             ]
-        self.inputs = build.apart(parts)
-        self.conv = _load_convolution(build, name, channels, mixed, shape.conv_taps, bias=False)
+        self.inputs = build.split_linear(parts)
+        self.conv = _load_convolution(
+            build, name, channels, conv_rows, config.conv_kernel_size, bias=False
+        )
         a_log, dt_bias = (
-            self._for_each_head(build, f"{name}.{last}", shape.num_heads)
-            for last in ("A_log", "dt_bias")
+            self._per_head_vector(build, f"{name}.{suffix}", config.num_heads)
+            for suffix in ("A_log", "dt_bias")
         )
         self.spec = DeltaRule(a_log, dt_bias, self.group_size, self.head_offset)
-        gain = build.vector(f"{name}.norm.weight", shape.value_dim).repeat(len(heads))
-        self.norm = GatedNorm(gain, build.norm_eps, shape.value_dim, len(heads), gate_first=False)
-        self.out = build.output(f"{name}.out_proj", width, self.values, bias=False)
+        weight = build.vector(f"{name}.norm.weight", config.value_dim).repeat(len(heads))
+        self.norm = GatedNorm(
+            weight, build.norm_eps, config.value_dim, len(heads), gate_first=False
+        )
+        self.out = build.row_parallel_linear(f"{name}.out_proj", width, self.values, bias=False)
 
     def __call__(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         backend, spec, recurrence = self.backend, self.cache_spec, batch.recurrence
         assert recurrence is not None
         if not spec.num_heads:
-            return self.group.sum(torch.zeros_like(x))
-        (tail, state), (mixed, z, b, a) = spec.split(cache), self.inputs(x)
-        mixed = backend.convolve(mixed, tail, recurrence, self.conv)
-        q, k, v = mixed.split([self.key_width, self.key_width, self.value_width], dim=1)
+            return self.group.all_reduce(torch.zeros_like(x))
+        (conv_state, state), (conv_input, z, b, a) = spec.split(cache), self.inputs(x)
+        conv_out = backend.convolve(conv_input, conv_state, recurrence, self.conv)
+        q, k, v = conv_out.split([self.key_width, self.key_width, self.value_width], dim=1)
         q, k, v = _heads(q, spec.key_dim), _heads(k, spec.key_dim), _heads(v, spec.value_dim)
         y = backend.delta_rule(q, k, v, a, b, state, recurrence, self.spec)
-        return self.group.sum(self.out(backend.gated_norm(y, z, self.norm)))
+        return self.group.all_reduce(self.out(backend.gated_norm(y, z, self.norm)))
 
 
-def _projections_by_key_head(name: str, shape: DeltaNetShape, share: HeadShare) -> list[Projection]:
-    """qkv, z, b and a, where the rows of each key head and of its value heads lie together."""
-    group = shape.num_heads // shape.num_key_heads
-    key, value = shape.key_dim, shape.value_dim
-    period = 2 * key + 2 * group * value
+def _interleaved_projections(
+    name: str, config: DeltaNetConfig, shard: HeadShard
+) -> list[Projection]:
+    """Select the rows of qkv, z, b and a from weights that are interleaved by key head."""
+    group = config.num_heads // config.num_key_heads
+    key, value = config.key_dim, config.value_dim
+    stride = 2 * key + 2 * group * value
 
     def keys(first: int) -> list[slice]:
-        return [_moved(slice(first, first + key), head * period) for head in share.kv]
+        return [_shifted(slice(first, first + key), head * stride) for head in shard.kv]
 
-    def values(first: int, dim: int, period: int) -> list[slice]:
-        starts = (first + head // group * period + head % group * dim for head in share.queries)
+    def values(first: int, dim: int, stride: int) -> list[slice]:
+        starts = (first + head // group * stride + head % group * dim for head in shard.queries)
         return [slice(start, start + dim) for start in starts]
 
-    qkvz, ba, n = f"{name}.in_proj_qkvz", f"{name}.in_proj_ba", shape.num_key_heads * period
+    qkvz, ba, n = f"{name}.in_proj_qkvz", f"{name}.in_proj_ba", config.num_key_heads * stride
     return [
-        Projection(qkvz, n, keys(0) + keys(key) + values(2 * key, value, period)),
-        Projection(qkvz, n, values(2 * key + group * value, value, period)),
-        Projection(ba, 2 * shape.num_heads, values(0, 1, 2 * group)),
-        Projection(ba, 2 * shape.num_heads, values(group, 1, 2 * group)),
+        Projection(qkvz, n, keys(0) + keys(key) + values(2 * key, value, stride)),
+        Projection(qkvz, n, values(2 * key + group * value, value, stride)),
+        Projection(ba, 2 * config.num_heads, values(0, 1, 2 * group)),
+        Projection(ba, 2 * config.num_heads, values(group, 1, 2 * group)),
     ]
 
 
 def _load_convolution(
-    build: Builder, name: str, channels: int, runs: Sequence[slice], taps: int, bias: bool
+    build: Builder, name: str, channels: int, slices: Sequence[slice], kernel_size: int, bias: bool
 ) -> Convolution:
-    def held(last: str, *shape: int) -> Tensor:
-        return build.keep(select(build.weights.tensor(f"{name}.conv1d.{last}", shape), runs))
+    def load(suffix: str, *shape: int) -> Tensor:
+        return build.track(
+            take_rows(build.weights.tensor(f"{name}.conv1d.{suffix}", shape), slices)
+        )
 
-    weight = held("weight", channels, 1, taps)[:, 0].T.contiguous()
-    return Convolution(weight, held("bias", channels) if bias else None)
+    weight = load("weight", channels, 1, kernel_size)[:, 0].T.contiguous()
+    return Convolution(weight, load("bias", channels) if bias else None)
 
 
-def _moved(rows: slice, by: int) -> slice:
+def _shifted(rows: slice, by: int) -> slice:
     return slice(rows.start + by, rows.stop + by)
 
 

@@ -1,16 +1,16 @@
-"""The embedding and the output head, split by token id."""
+"""The token embedding and the LM head, both sharded by token id."""
 
 from torch import Tensor
 
-from nibble.engine.distributed.sharding import span, split_channels
+from nibble.engine.distributed.sharding import split_channels, to_slice
 from nibble.engine.layers.architecture import Architecture
 from nibble.engine.layers.builder import ALL, Builder, Projection
 from nibble.kernels.weight import Format, QuantWeight
 
-HEAD = "lm_head"
+LM_HEAD = "lm_head"
 
 
-class Vocabulary:
+class VocabParallelEmbedding:
     def __init__(self, build: Builder, architecture: Architecture) -> None:
         self.group, self.hidden_size = build.ranks.attention, build.hidden_size
         self.dtype = build.backend.dtype
@@ -18,7 +18,7 @@ class Vocabulary:
         self.ids, self.widths = plan[self.group.rank], [len(ids) for ids in plan]
         if self.ids:
             self._load(build, architecture)
-        for name in (*architecture.names.embedding, HEAD):
+        for name in (*architecture.names.embedding, LM_HEAD):
             if architecture.tied or not self.ids:
                 build.weights.skip(f"{name}.")
 
@@ -26,31 +26,35 @@ class Vocabulary:
         if self.group.size == 1:
             return self.table.index_select(0, tokens)
         if not self.ids:
-            return self.group.sum(tokens.new_zeros(len(tokens), self.hidden_size, dtype=self.dtype))
+            return self.group.all_reduce(
+                tokens.new_zeros(len(tokens), self.hidden_size, dtype=self.dtype)
+            )
         local = tokens - self.ids.start
         nearest = local.clamp(0, len(self.ids) - 1)
         rows = self.table.index_select(0, nearest)
-        return self.group.sum(rows.masked_fill_((local != nearest)[:, None], 0))
+        return self.group.all_reduce(rows.masked_fill_((local != nearest)[:, None], 0))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        share = self.head(hidden) if self.ids else hidden.new_empty(len(hidden), 0)
-        return self.group.gather(share, self.widths)
+        shard = self.lm_head(hidden) if self.ids else hidden.new_empty(len(hidden), 0)
+        return self.group.all_gather(shard, self.widths)
 
     def _load(self, build: Builder, architecture: Architecture) -> None:
-        rows, vocab_size, tied = span(self.ids), architecture.vocab_size, architecture.tied
+        rows, vocab_size, tied = to_slice(self.ids), architecture.vocab_size, architecture.tied
         # A tied matrix is saved once, under either name.
-        name = build.find(architecture.names.embedding + ((HEAD,) if tied else ()))
+        name = build.resolve(architecture.names.embedding + ((LM_HEAD,) if tied else ()))
         self.table = build.matrix(name, vocab_size, self.hidden_size, rows)
         if tied and not self._has_own_head(build, name, vocab_size):
-            self.head = build.backend.linear([QuantWeight(Format.PLAIN, self.table)])
+            self.lm_head = build.backend.linear([QuantWeight(Format.PLAIN, self.table)])
         else:
-            self.head = build.fused([Projection(HEAD, vocab_size, rows)], self.hidden_size)
+            self.lm_head = build.merged_linear(
+                [Projection(LM_HEAD, vocab_size, rows)], self.hidden_size
+            )
 
     def _has_own_head(self, build: Builder, embedding: str, vocab_size: int) -> bool:
-        """As in transformers, a saved head that is no copy of the embedding overrules the tie."""
-        if embedding == HEAD or not build.weights.has(HEAD):
+        """Whether a saved LM head differs from the embedding. transformers then ignores the tie."""
+        if embedding == LM_HEAD or not build.weights.has(LM_HEAD):
             return False
-        head = build.weights.linear(HEAD, vocab_size, self.hidden_size, span(self.ids), ALL)
+        head = build.weights.linear(LM_HEAD, vocab_size, self.hidden_size, to_slice(self.ids), ALL)
         if head.format is not Format.PLAIN:
             return True
         return not (self.table.is_meta or head.codes.equal(self.table))

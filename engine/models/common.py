@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from nibble.engine.layers.architecture import (
     Architecture,
-    AttentionShape,
-    LayerShape,
-    MLPShape,
-    MoEShape,
-    RouterShape,
+    AttentionConfig,
+    LayerConfig,
+    MLPConfig,
+    MoEConfig,
+    RouterConfig,
 )
 from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.rope import read_rope
@@ -25,7 +25,7 @@ DEFAULTS = {
 
 
 def read_architecture(
-    config: HFConfig, layers: Iterable[LayerShape], rope_dim: int, max_model_len: int | None
+    config: HFConfig, layers: Iterable[LayerConfig], rope_dim: int, max_model_len: int | None
 ) -> Architecture:
     config.get_choice("hidden_act", ("silu", "swish"), "silu")
     drafts = config.resolve_alias("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
@@ -60,23 +60,23 @@ def read_grouped_heads(config: HFConfig, heads_key: str, groups_key: str) -> tup
     return heads, groups
 
 
-def read_attention(config: HFConfig) -> AttentionShape:
+def read_attention(config: HFConfig) -> AttentionConfig:
     heads, kv_heads = read_grouped_heads(config, "num_attention_heads", "num_key_value_heads")
     dim = config.get_int("head_dim", config.get_int("hidden_size") // heads)
     bias = config.get_bool("attention_bias")
-    return AttentionShape(heads, kv_heads, dim, dim**-0.5, qkv_bias=bias, out_bias=bias)
+    return AttentionConfig(heads, kv_heads, dim, dim**-0.5, qkv_bias=bias, out_bias=bias)
 
 
 def with_windows(
-    config: HFConfig, attention: AttentionShape, slides: Callable[[int], bool]
-) -> list[AttentionShape]:
+    config: HFConfig, attention: AttentionConfig, slides: Callable[[int], bool]
+) -> list[AttentionConfig]:
     """Each layer's attention. `layer_types` says which have a window; without it, `slides` does."""
     sliding = read_layer_types(config, "sliding_attention", slides)
     window = (config.get_int("sliding_window", 0, minimum=0) or None) if any(sliding) else None
     return [replace(attention, window=window) if slid else attention for slid in sliding]
 
 
-def read_router(config: HFConfig, *aliases: str) -> RouterShape:
+def read_router(config: HFConfig, *aliases: str) -> RouterConfig:
     """`spellings` are the keys that may hold the number of experts."""
     count, top_k = (
         config.get_int(config.resolve_alias(*aliases)),
@@ -84,16 +84,16 @@ def read_router(config: HFConfig, *aliases: str) -> RouterShape:
     )
     if top_k > count:
         config.reject("num_experts_per_tok", f"at most the number of experts ({count})")
-    return RouterShape(count, top_k)
+    return RouterConfig(count, top_k)
 
 
-def read_grouped_feed_forwards(config: HFConfig) -> list[MLPShape | MoEShape]:
+def read_grouped_feed_forwards(config: HFConfig) -> list[MLPConfig | MoEConfig]:
     """DeepSeek-V3's plan, which others share: a few dense layers, then grouped sigmoid routing."""
     width = config.get_int("moe_intermediate_size")
     shared_width = width * config.get_int("n_shared_experts", 0, minimum=0)
-    shared = MLPShape(shared_width, "shared_experts") if shared_width else None
-    moe = MoEShape(read_grouped_router(config), width, shared=shared)
-    mlp = MLPShape(config.get_int("intermediate_size"))
+    shared = MLPConfig(shared_width, "shared_experts") if shared_width else None
+    moe = MoEConfig(read_grouped_router(config), width, shared=shared)
+    mlp = MLPConfig(config.get_int("intermediate_size"))
     first, every = (
         config.get_int("first_k_dense_replace", 0, minimum=0),
         config.get_int("moe_layer_freq", 1),
@@ -101,7 +101,7 @@ def read_grouped_feed_forwards(config: HFConfig) -> list[MLPShape | MoEShape]:
     return [moe if i >= first and i % every == 0 else mlp for i in layer_indices(config)]
 
 
-def read_grouped_router(config: HFConfig) -> RouterShape:
+def read_grouped_router(config: HFConfig) -> RouterConfig:
     config.get_choice("scoring_func", ["sigmoid"], "sigmoid")
     config.get_choice("topk_method", ["noaux_tc"], "noaux_tc")
     router = read_router(config, "num_local_experts", "n_routed_experts")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.architecture import Architecture, LatentAttentionShape
+from nibble.engine.layers.architecture import Architecture, LatentAttentionConfig
 from nibble.engine.models.common import read_architecture, read_grouped_feed_forwards
 from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.rope import softmax_gain
@@ -37,10 +37,10 @@ def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
     nope_dim, rope_dim = config.get_int("qk_nope_head_dim"), config.get_int("qk_rope_head_dim")
     if rope_dim % 2:
         config.reject("qk_rope_head_dim", "even")
-    attention = LatentAttentionShape(
+    attention = LatentAttentionConfig(
         num_heads=config.get_int("num_attention_heads"),
-        q_rank=config.get_int("q_lora_rank", 0, minimum=0) or None,
-        kv_rank=config.get_int("kv_lora_rank"),
+        q_lora_rank=config.get_int("q_lora_rank", 0, minimum=0) or None,
+        kv_lora_rank=config.get_int("kv_lora_rank"),
         nope_dim=nope_dim,
         rope_dim=rope_dim,
         value_dim=config.get_int("v_head_dim"),

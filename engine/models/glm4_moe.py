@@ -33,7 +33,7 @@ DEFAULTS = {
 def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
     qk_norm = config.get_bool("use_qk_norm")
     attention = replace(
-        read_attention(config), out_bias=False, qk_norm="each_head" if qk_norm else None
+        read_attention(config), out_bias=False, qk_norm="per_head" if qk_norm else None
     )
     layers = [(attention, each) for each in read_grouped_feed_forwards(config)]
     return read_architecture(config, layers, attention.head_dim, max_model_len)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.architecture import Architecture, MoEShape
+from nibble.engine.layers.architecture import Architecture, MoEConfig
 from nibble.engine.models.common import read_architecture, read_attention, read_router, with_windows
 from nibble.engine.models.hf_config import HFConfig
 from nibble.kernels.specs import Activation
@@ -40,7 +40,7 @@ def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
         config.reject("swiglu_alpha", str(SWIGLU_ALPHA))
     attention = replace(read_attention(config), sinks=True)
     router = read_router(config, "num_experts", "num_local_experts")
-    moe = MoEShape(
+    moe = MoEConfig(
         replace(router, modules=("router",), bias=True),
         config.get_int("intermediate_size"),
         activation=Activation("clamped_swiglu", config.get_positive("swiglu_limit", 7.0)),

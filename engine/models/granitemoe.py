@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.architecture import Architecture, MoEShape
+from nibble.engine.layers.architecture import Architecture, MoEConfig
 from nibble.engine.models.common import (
     layer_indices,
     read_architecture,
@@ -25,7 +25,7 @@ def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
         read_attention(config), scale=config.get_positive("attention_multiplier", 1)
     )
     router = replace(read_router(config, "num_local_experts"), modules=("router.layer", "router"))
-    moe = MoEShape(router, config.get_int("intermediate_size"), modules=("block_sparse_moe",))
+    moe = MoEConfig(router, config.get_int("intermediate_size"), modules=("block_sparse_moe",))
     layers = [(attention, moe) for _ in layer_indices(config)]
     return replace(
         read_architecture(config, layers, attention.head_dim, max_model_len),

@@ -1,6 +1,6 @@
 """Llama, and the dense models that are saved as it."""
 
-from nibble.engine.layers.architecture import Architecture, MLPShape
+from nibble.engine.layers.architecture import Architecture, MLPConfig
 from nibble.engine.models.common import layer_indices, read_architecture, read_attention
 from nibble.engine.models.hf_config import HFConfig
 
@@ -13,6 +13,6 @@ DEFAULTS = {
 
 def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
     attention = read_attention(config)
-    mlp = MLPShape(config.get_int("intermediate_size"), bias=config.get_bool("mlp_bias"))
+    mlp = MLPConfig(config.get_int("intermediate_size"), bias=config.get_bool("mlp_bias"))
     layers = [(attention, mlp) for _ in layer_indices(config)]
     return read_architecture(config, layers, attention.head_dim, max_model_len)

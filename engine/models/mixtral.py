@@ -1,6 +1,6 @@
 """Mixtral."""
 
-from nibble.engine.layers.architecture import Architecture, MoEShape
+from nibble.engine.layers.architecture import Architecture, MoEConfig
 from nibble.engine.models.common import read_architecture, read_attention, read_router, with_windows
 from nibble.engine.models.hf_config import HFConfig
 
@@ -22,8 +22,8 @@ def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
     return read_architecture(config, layers, attention.head_dim, max_model_len)
 
 
-def read_moe(config: HFConfig) -> MoEShape:
-    return MoEShape(
+def read_moe(config: HFConfig) -> MoEConfig:
+    return MoEConfig(
         read_router(config, "num_experts", "num_local_experts"),
         config.get_int("intermediate_size"),
         modules=("block_sparse_moe", "mlp"),

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from nibble.engine.layers.architecture import (
     Architecture,
-    AttentionShape,
-    BlockShape,
-    MambaShape,
-    MLPShape,
-    MoEShape,
-    Names,
+    AttentionConfig,
+    BlockConfig,
+    MambaConfig,
+    MLPConfig,
+    ModuleNames,
+    MoEConfig,
 )
 from nibble.engine.models.common import read_attention, read_grouped_heads, read_grouped_router
 from nibble.engine.models.hf_config import HFConfig
@@ -40,7 +40,7 @@ DEFAULTS = {
     "norm_topk_prob": True,
     "routed_scaling_factor": 1.0,
 }
-NAMES = Names(("model.embeddings", "model.embedding"), ("norm",), "model.norm_f")
+NAMES = ModuleNames(("model.embeddings", "model.embedding"), ("norm",), "model.norm_f")
 LETTERS = {
     "mamba": "M",
     "linear_attention": "M",
@@ -54,7 +54,7 @@ RELU2 = Activation("relu2")
 
 def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
     config.get_choice("mlp_hidden_act", ["relu2"], "relu2")
-    readers: dict[str, Callable[[HFConfig], BlockShape]]
+    readers: dict[str, Callable[[HFConfig], BlockConfig]]
     readers = {"M": _read_mamba, "*": _read_attention, "-": _read_mlp, "E": _read_moe}
     return Architecture(
         vocab_size=config.get_int("vocab_size"),
@@ -83,16 +83,16 @@ def _read_pattern(config: HFConfig) -> str:
     return "".join(LETTERS[name] for name in types)
 
 
-def _read_mamba(config: HFConfig) -> MambaShape:
+def _read_mamba(config: HFConfig) -> MambaConfig:
     config.get_choice("mamba_hidden_act", ("silu", "swish"), "silu")
     groups_key = config.resolve_alias("mamba_n_groups", "n_groups")
     heads, groups = read_grouped_heads(config, "mamba_num_heads", groups_key)
-    return MambaShape(
+    return MambaConfig(
         num_heads=heads,
         num_key_heads=groups,
         value_dim=config.get_int("mamba_head_dim"),
         key_dim=config.get_int("ssm_state_size"),
-        conv_taps=config.get_int(config.resolve_alias("mamba_d_conv", "conv_kernel")),
+        conv_kernel_size=config.get_int(config.resolve_alias("mamba_d_conv", "conv_kernel")),
         conv_bias=config.get_bool(config.resolve_alias("mamba_conv_bias", "use_conv_bias")),
         bias=config.get_bool("use_bias"),
         dt_limits=_read_step_limits(config),
@@ -112,20 +112,20 @@ def _read_step_limits(config: HFConfig) -> tuple[float, float]:
     config.reject(key, "the least and the greatest step, such as [0.0, Infinity]")
 
 
-def _read_attention(config: HFConfig) -> AttentionShape:
+def _read_attention(config: HFConfig) -> AttentionConfig:
     """It has no biases, whatever `attention_bias` says."""
     return replace(read_attention(config), module="mixer", qkv_bias=False, out_bias=False)
 
 
-def _read_mlp(config: HFConfig, key: str = "intermediate_size", module: str = "mixer") -> MLPShape:
-    return MLPShape(config.get_int(key), module, config.get_bool("mlp_bias"), RELU2)
+def _read_mlp(config: HFConfig, key: str = "intermediate_size", module: str = "mixer") -> MLPConfig:
+    return MLPConfig(config.get_int(key), module, config.get_bool("mlp_bias"), RELU2)
 
 
-def _read_moe(config: HFConfig) -> MoEShape:
+def _read_moe(config: HFConfig) -> MoEConfig:
     shared = None
     if config.get_int("n_shared_experts", 0, minimum=0):
         shared = _read_mlp(config, "moe_shared_expert_intermediate_size", "shared_experts")
-    return MoEShape(
+    return MoEConfig(
         replace(read_grouped_router(config), float32=True),
         config.get_int("moe_intermediate_size"),
         modules=("mixer",),

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.architecture import Architecture, MLPShape, MoEShape
+from nibble.engine.layers.architecture import Architecture, MLPConfig, MoEConfig
 from nibble.engine.models.common import (
     layer_indices,
     read_architecture,
@@ -43,21 +43,21 @@ def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
     return read_architecture(config, layers, attention.head_dim, max_model_len)
 
 
-def read_shared_expert(config: HFConfig) -> MLPShape | None:
+def read_shared_expert(config: HFConfig) -> MLPConfig | None:
     width = config.get_int("shared_expert_intermediate_size", 0, minimum=0)
-    return MLPShape(width, "shared_expert") if width else None
+    return MLPConfig(width, "shared_expert") if width else None
 
 
 def read_feed_forwards(
-    config: HFConfig, shared: MLPShape | None = None
-) -> list[MLPShape | MoEShape]:
+    config: HFConfig, shared: MLPConfig | None = None
+) -> list[MLPConfig | MoEConfig]:
     router = read_router(config, "num_local_experts", "num_experts")
-    moe = MoEShape(
+    moe = MoEConfig(
         replace(router, renormalize=config.get_bool("norm_topk_prob")),
         config.get_int("moe_intermediate_size"),
         shared=shared,
         shared_gate="shared_expert_gate" if shared else None,
     )
-    mlp = MLPShape(config.get_int("intermediate_size"))
+    mlp = MLPConfig(config.get_int("intermediate_size"))
     dense, every = config.get_list("mlp_only_layers", int), config.get_int("decoder_sparse_step", 1)
     return [mlp if i in dense or (i + 1) % every else moe for i in layer_indices(config)]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.architecture import Architecture, MLPShape
+from nibble.engine.layers.architecture import Architecture, MLPConfig
 from nibble.engine.models.common import read_architecture, read_attention, with_windows
 from nibble.engine.models.hf_config import HFConfig
 
@@ -18,12 +18,12 @@ DEFAULTS = {
 
 
 def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
-    attention = replace(read_attention(config), qk_norm="each_head")
+    attention = replace(read_attention(config), qk_norm="per_head")
     sliding, first = (
         config.get_bool("use_sliding_window"),
         config.get_int("max_window_layers", 0, minimum=0),
     )
-    mlp = MLPShape(config.get_int("intermediate_size"))
+    mlp = MLPConfig(config.get_int("intermediate_size"))
     attentions = with_windows(config, attention, lambda i: sliding and i >= first)
     layers = [(each, mlp) for each in attentions]
     return read_architecture(config, layers, attention.head_dim, max_model_len)

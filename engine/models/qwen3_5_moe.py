@@ -19,5 +19,5 @@ FIXED = {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1
 
 def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
     return qwen3_next.describe(
-        HFConfig({**config.values, **FIXED}), max_model_len, by_key_head=False
+        HFConfig({**config.values, **FIXED}), max_model_len, interleaved_qkvz=False
     )

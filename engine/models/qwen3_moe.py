@@ -22,7 +22,7 @@ DEFAULTS = {
 
 
 def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
-    attention = replace(read_attention(config), qk_norm="each_head")
+    attention = replace(read_attention(config), qk_norm="per_head")
     attentions = with_windows(config, attention, lambda _: config.get_bool("use_sliding_window"))
     layers = zip(attentions, read_feed_forwards(config), strict=True)
     return read_architecture(config, layers, attention.head_dim, max_model_len)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.architecture import Architecture, DeltaNetShape
+from nibble.engine.layers.architecture import Architecture, DeltaNetConfig
 from nibble.engine.models.common import (
     read_architecture,
     read_attention,
@@ -36,16 +36,18 @@ DEFAULTS = {
 }
 
 
-def describe(config: HFConfig, max_model_len: int | None, by_key_head: bool = True) -> Architecture:
+def describe(
+    config: HFConfig, max_model_len: int | None, interleaved_qkvz: bool = True
+) -> Architecture:
     gated = config.get_bool("attn_output_gate")
-    attention = replace(read_attention(config), qk_norm="each_head", gated=gated)
+    attention = replace(read_attention(config), qk_norm="per_head", gated=gated)
     config.get_choice("output_gate_type", ("silu", "swish"), "silu")
-    delta_net = DeltaNetShape(
+    delta_net = DeltaNetConfig(
         *read_grouped_heads(config, "linear_num_value_heads", "linear_num_key_heads"),
         value_dim=config.get_int("linear_value_head_dim"),
         key_dim=config.get_int("linear_key_head_dim"),
-        conv_taps=config.get_int("linear_conv_kernel_dim"),
-        by_key_head=by_key_head,
+        conv_kernel_size=config.get_int("linear_conv_kernel_dim"),
+        interleaved_qkvz=interleaved_qkvz,
     )
     every = config.get_int("full_attention_interval", 4)
     linear = read_layer_types(config, "linear_attention", lambda i: (i + 1) % every > 0)

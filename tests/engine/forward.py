@@ -87,13 +87,13 @@ class _Meeting:
 class _ThreadGroup(Group):
     meeting: _Meeting | None = None
 
-    def sum(self, x):
+    def all_reduce(self, x):
         assert x.is_contiguous(), "torch.distributed sums only contiguous tensors"
         parts = self.meeting.exchange(self.rank, x)
         assert all(part.dtype == x.dtype for part in parts)
         return torch.stack(parts).sum(0)
 
-    def gather(self, x, widths):
+    def all_gather(self, x, widths):
         parts = self.meeting.exchange(self.rank, x)
         assert [part.shape[1] for part in parts] == widths
         return torch.cat(parts, dim=1)

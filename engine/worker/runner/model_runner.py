@@ -108,10 +108,10 @@ class Runner:
             calls[size] = partial(self._sample, size)
         self.graphs.capture(calls)
 
-    def one_of_each(self) -> "Runner":
+    def with_distinct_blocks(self) -> "Runner":
         """With one block of each kind, no graphs and no memory of its own."""
         short = copy.copy(self)
-        short.model, short.graphs = self.model.one_of_each(), Graphs()
+        short.model, short.graphs = self.model.with_distinct_blocks(), Graphs()
         specs = self.model.cache_specs
         short.caches = [self.caches[specs.index(spec)] for spec in short.model.cache_specs]
         return short

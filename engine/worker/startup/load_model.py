@@ -18,7 +18,7 @@ from nibble.engine.checkpoint.weights import open_weights
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.group import Ranks
 from nibble.engine.errors import ConfigError
-from nibble.engine.layers.architecture import Architecture, LayerShape
+from nibble.engine.layers.architecture import Architecture, LayerConfig
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.decoder import Block, Model, load_block
 from nibble.engine.models.hf_config import HFConfig
@@ -120,7 +120,7 @@ def build_model(build: Builder, architecture: Architecture, show_progress: bool)
         return Model(build, architecture, chain.from_iterable(layers))
 
 
-def _load_layer(build: Builder, index: int, shape: LayerShape) -> list[Block]:
+def _load_layer(build: Builder, index: int, shape: LayerConfig) -> list[Block]:
     blocks = [load_block(build, index, block) for block in shape]
     # Freed temporaries lie between the weights, where glibc would keep a third as much again.
     with suppress(AttributeError):

@@ -37,7 +37,7 @@ def start_runner(config: EngineConfig, model: Model, ranks: Ranks, control: Cont
     largest = max(shape.num_tokens for shape in Shapes(limits, padded=True).small() + sweep)
     if all_triton:
         with _timed("Compiled the kernels"):
-            _compile(_probe(model.one_of_each(), limits), sweep, largest)
+            _compile(_probe(model.with_distinct_blocks(), limits), sweep, largest)
     check_kernels(backend, largest, control)
     runner = _allocate(config, model, limits, control)
     if on_gpu:
@@ -110,7 +110,9 @@ def _cache_budget(config: EngineConfig, model: Model, limits: Limits, control: C
 
 def _warm_up(runner: Runner, large: list[Shape], max_logprobs: int, graphs: bool) -> None:
     small, draws = runner.shapes.small(), runner.shapes.draw_buckets
-    short = runner.one_of_each()  # it loads the same kernels, and the host is the limit here
+    short = (
+        runner.with_distinct_blocks()
+    )  # it loads the same kernels, and the host is the limit here
     with side_stream(runner.device):
         with _timed("Warmed up small steps"):
             warmup.run_shapes(short, small, [])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nibble.engine.distributed.group import Group, Ranks
-from nibble.engine.distributed.sharding import span
+from nibble.engine.distributed.sharding import to_slice
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.feed_forward import MoE
 from nibble.engine.models.registry import describe
@@ -26,7 +26,7 @@ TOKENS = 9
 
 @dataclass(frozen=True)
 class Alone(Group):
-    def sum(self, x):
+    def all_reduce(self, x):
         return x
 
 
@@ -59,7 +59,7 @@ class RandomLayer:
     def experts(self, container, names, num_experts, hidden, width, held, channels):
         gate, up = (self._stack(name, num_experts, width, hidden) for name in names[:2])
         down = self._stack(names[2], num_experts, hidden, width)
-        mine = span(held)
+        mine = to_slice(held)
         spec = FeedForward(
             gate.expert(mine).rows(channels),
             up.expert(mine).rows(channels),

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.lib.tiny import VOCAB_SIZE, oracle, oracle_logits, tiny_checkpoint
 from nibble.engine.checkpoint.config_json import read_config
-from nibble.engine.layers.architecture import MambaShape
+from nibble.engine.layers.architecture import MambaConfig
 from nibble.engine.models.registry import describe
 from nibble.kernels.dispatch.backend import Backend
 from tests.engine.forward import load, run, run_split
@@ -74,7 +74,7 @@ def test_every_spelling_of_nemotron_s_layers_is_the_same_model():
         {"layers_block_type": [*new, "mlp", "linear_attention"], "time_step_limit": [0.0, None]},
     ]
     (model,) = {describe({"model_type": "nemotron_h"} | keys) for keys in spellings}
-    assert [isinstance(block, MambaShape) for (block,) in model.layers] == [1, 0, 0, 0, 1]
+    assert [isinstance(block, MambaConfig) for (block,) in model.layers] == [1, 0, 0, 0, 1]
 
 
 @pytest.mark.parametrize("key", ["hybrid_override_pattern", "layers_block_type"])

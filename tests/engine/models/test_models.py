@@ -133,7 +133,7 @@ def test_a_tied_matrix_is_held_once_and_may_be_saved_as_the_head(variant, tmp_pa
     model = load(tmp_path)
     assert distance(run(model, IDS), expected) < EXACT
     assert model.weight_bytes == sum(tensor.nbytes for tensor in tensors.values())
-    model.vocabulary.table.zero_()
+    model.embedding.table.zero_()
     assert not model.logits(torch.ones(1, model.hidden_size)).any()
 
 

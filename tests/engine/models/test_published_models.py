@@ -8,7 +8,7 @@ import torch
 
 from nibble.engine.checkpoint.config_json import read_config
 from nibble.engine.distributed.sharding import split_channels, split_heads
-from nibble.engine.layers.architecture import AttentionShape, MLPShape
+from nibble.engine.layers.architecture import AttentionConfig, MLPConfig
 from nibble.engine.models.registry import describe
 from tests.engine.forward import load, run
 from tests.support import shared
@@ -89,19 +89,21 @@ def total_bits(model, size, bits, scale_bits, group, padded=True):
         )
 
     def feed_forward(shape):
-        if isinstance(shape, MLPShape):
+        if isinstance(shape, MLPConfig):
             return mlp(shape.width)
         count = shape.router.num_experts
         routed = count * mlp(shape.width, bits, scale_bits, group) + size * matrix(count, hidden)
         return routed + (mlp(shape.shared.width) if shape.shared else 0)
 
     def attention(s):
-        if isinstance(s, AttentionShape):
+        if isinstance(s, AttentionConfig):
             plan = split_heads(s.num_heads, s.num_kv_heads, s.head_dim, size)
             return sum(2 * matrix((len(p.queries) + len(p.kv)) * s.head_dim, hidden) for p in plan)
-        head = matrix(s.nope_dim + s.rope_dim, s.q_rank) + matrix(hidden, s.value_dim)
-        head += matrix(s.nope_dim + s.value_dim, s.kv_rank)
-        return s.num_heads * head + size * matrix(s.q_rank + s.kv_rank + s.rope_dim, hidden)
+        head = matrix(s.nope_dim + s.rope_dim, s.q_lora_rank) + matrix(hidden, s.value_dim)
+        head += matrix(s.nope_dim + s.value_dim, s.kv_lora_rank)
+        return s.num_heads * head + size * matrix(
+            s.q_lora_rank + s.kv_lora_rank + s.rope_dim, hidden
+        )
 
     layers = sum(attention(first) + feed_forward(second) for first, second in model.layers)
     return layers + sum(2 * matrix(len(p), hidden) for p in split_channels(model.vocab_size, size))

@@ -126,7 +126,7 @@ def test_warming_up_leaves_no_trace(model):
     engine = start(model)
     shapes = engine.runner.shapes
     warmup.run_shapes(engine.runner, shapes.small(), shapes.draw_buckets)
-    warmup.run_shapes(engine.runner.one_of_each(), shapes.large(), [])
+    warmup.run_shapes(engine.runner.with_distinct_blocks(), shapes.large(), [])
     warmup.run_heaviest(engine.runner, 20)
     requests = [Request(0, prompt(20), Sampling(12))]
     assert_greedy(model, requests, run(engine, requests))

@@ -19,9 +19,9 @@ class NcclEngine:
         group = connect(control, "nccl", device, launch.address, launch.first_address)
         group = dataclasses.replace(group, size=2)  # or it would skip the collective
         self.x, self.graph = torch.zeros(1, 2, device=device), torch.cuda.CUDAGraph()
-        group.sum(self.x + 1)
+        group.all_reduce(self.x + 1)
         with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
-            self.y = group.sum(self.x + 1)
+            self.y = group.all_reduce(self.x + 1)
 
     def serve(self, channel):
         channel.receive()
