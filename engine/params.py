@@ -1,4 +1,4 @@
-"""What a user asks of one prompt, under vLLM's names and with its defaults."""
+"""SamplingParams and StructuredOutputsParams, with vLLM's names and defaults."""
 
 import copy
 import math
@@ -63,14 +63,14 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None  # keep the last so many; -1 keeps what fits
     structured_outputs: StructuredOutputsParams | None = None
     logit_bias: dict[int, float] | None = None
-    allowed_token_ids: list[int] | None = None  # no other token is drawn
+    allowed_token_ids: list[int] | None = None  # no other token is sampled
     bad_words: list[str] | None = None  # refused unless empty
 
     def __post_init__(self) -> None:
-        self._check_draws()
+        self._check_sampling()
         self._check_lengths()
         self._check_stops()
-        self._check_choice_of_tokens()
+        self._check_token_filters()
         self.logit_bias = _logit_bias(self.logit_bias)
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise refuse("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)
@@ -78,7 +78,7 @@ class SamplingParams:
     def clone(self) -> "SamplingParams":
         return copy.deepcopy(self)
 
-    def _check_draws(self) -> None:
+    def _check_sampling(self) -> None:
         self.n = integer("n", self.n, 1, MAX_CHOICES)
         self.presence_penalty = _number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = _number("frequency_penalty", self.frequency_penalty, -2, 2)
@@ -90,7 +90,7 @@ class SamplingParams:
         if self.seed is not None:
             self.seed = integer("seed", self.seed, -(2**63))
 
-    def _check_choice_of_tokens(self) -> None:
+    def _check_token_filters(self) -> None:
         if self.bad_words:
             raise RequestError(
                 "bad_words is not supported: ban single tokens with logit_bias={token_id: -100}, "
@@ -141,6 +141,7 @@ class SamplingParams:
 
 
 def refuse(name: str, wanted: str, value: Any) -> RequestError:
+    """Return the error for a field `name` whose `value` is not what is `wanted`."""
     # Python declines to print an integer of thousands of digits.
     huge = isinstance(value, int) and value.bit_length() > 128
     shown = "a far larger number" if huge else reprlib.repr(value)
@@ -156,7 +157,7 @@ def integer(name: str, value: Any, low: int, high: int = 2**63 - 1) -> int:
 
 
 def unicode(name: str, value: Any) -> str:
-    """JSON can spell half of a surrogate pair, which no tokenizer and no UTF-8 writer takes."""
+    """Check that a value is valid text. JSON can hold a lone surrogate, which UTF-8 cannot."""
     if not isinstance(value, str):
         raise refuse(name, "text", value)
     try:
@@ -192,7 +193,7 @@ def _listed(name: str, values: Any) -> list[Any]:
 
 
 def _logit_bias(biases: Any) -> dict[int, float] | None:
-    """Keys may be digits, as JSON has them. Values are clamped to OpenAI's range, as in vLLM."""
+    """Check logit_bias. Keys may be strings of digits. Values are clamped to ±100, as in vLLM."""
     if biases is None:
         return None
     if not isinstance(biases, dict):

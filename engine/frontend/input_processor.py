@@ -1,4 +1,4 @@
-"""From a prompt and its SamplingParams to what the engine is sent, which it takes on trust."""
+"""Tokenizes and validates a request. The engine does not check what it is sent again."""
 
 import copy
 import dataclasses
@@ -19,12 +19,14 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # far apart, so that choice 1 of a seed is no
 
 @dataclass(frozen=True)
 class Prepared:
+    """A tokenized prompt with the sampling settings of each choice, ready to be submitted."""
+
     prompt: str | None  # None if it came as token ids
     prompt_token_ids: list[int]
     params: SamplingParams
     choices: list[Sampling]
     eos_token_ids: frozenset[int]  # empty with ignore_eos
-    skipped_ids: frozenset[int]  # left out of the text
+    skipped_ids: frozenset[int]  # special tokens that are left out of the text
     cache_salt: str | None
     priority: int
 
@@ -64,17 +66,17 @@ class InputProcessor:
         # A finished grammar allows nothing but the end, so ignore_eos cannot hold there.
         eos = frozenset() if params.ignore_eos and not grammar else self._eos_token_ids
         first = self._sampling(params, self._context - len(token_ids), eos, grammar)
-        hidden: frozenset[int] = frozenset()
+        skipped: frozenset[int] = frozenset()
         if self._tokenizer and params.skip_special_tokens:
             special = self._tokenizer.special_ids
-            hidden = special.difference(keep_token_ids) if keep_token_ids else special
+            skipped = special.difference(keep_token_ids) if keep_token_ids else special
         return Prepared(
             prompt=prompt if isinstance(prompt, str) else None,
             prompt_token_ids=token_ids,
             params=params,
-            choices=[first, *(_sibling(first, index) for index in range(1, params.n))],
+            choices=[first, *(_later_choice(first, index) for index in range(1, params.n))],
             eos_token_ids=eos,
-            skipped_ids=hidden,
+            skipped_ids=skipped,
             cache_salt=None if cache_salt is None else unicode("cache_salt", cache_salt),
             priority=integer("priority", priority, -(2**63)),
         )
@@ -150,8 +152,8 @@ class InputProcessor:
             logit_bias=params.logit_bias or {},
             min_tokens=min(params.min_tokens, max_tokens),
             stop_token_ids=sorted(stop_ids),
-            logprobs=self._alternatives("logprobs", params.logprobs),
-            prompt_logprobs=self._alternatives("prompt_logprobs", params.prompt_logprobs),
+            logprobs=self._num_logprobs("logprobs", params.logprobs),
+            prompt_logprobs=self._num_logprobs("prompt_logprobs", params.prompt_logprobs),
             grammar=grammar,
             allowed_token_ids=self._allowed(params, stop_ids, grammar),
         )
@@ -168,13 +170,13 @@ class InputProcessor:
             raise RequestError(message, name)
         return allowed
 
-    def _alternatives(self, name: str, count: int | None) -> int | None:
+    def _num_logprobs(self, name: str, count: int | None) -> int | None:
         if count is not None and count > self._max_logprobs:
             raise refuse(name, f"at most max_logprobs ({self._max_logprobs})", count)
         return count and min(count, self._vocab_size)
 
 
-def _sibling(first: Sampling, index: int) -> Sampling:
-    """Another choice for the same prompt. The first one alone scores that."""
+def _later_choice(first: Sampling, index: int) -> Sampling:
+    """Derive another choice's settings. Only the first choice computes the prompt's logprobs."""
     seed = (first.seed + index * _SEED_STRIDE) % 2**63
     return dataclasses.replace(first, seed=seed, prompt_logprobs=None)

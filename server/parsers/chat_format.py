@@ -30,7 +30,7 @@ Format = TypeVar("Format", ToolCallFormat, ReasoningFormat)
 
 @dataclass(frozen=True)
 class ReplyPlan:
-    """One request's reply: what to prepare it with, and how to read it."""
+    """How one request's reply is constrained and parsed."""
 
     spec: ReplySpec
     grammar: Grammar | None
@@ -41,18 +41,23 @@ class ReplyPlan:
 
 
 class ChatFormat:
+    """The formats in which one model writes tool calls and reasoning."""
+
     def __init__(
-        self, calling: ToolCallFormat, thinking: ReasoningFormat | None, added_ids: dict[str, int]
+        self,
+        tool_format: ToolCallFormat,
+        reasoning_format: ReasoningFormat | None,
+        added_ids: dict[str, int],
     ) -> None:
-        if calling is HARMONY or thinking is HARMONY_REASONING:  # two halves of one format
-            calling, thinking = HARMONY, HARMONY_REASONING
-        self.calling, self.thinking = calling, thinking
+        # Harmony is one format for both.
+        if tool_format is HARMONY or reasoning_format is HARMONY_REASONING:
+            tool_format, reasoning_format = HARMONY, HARMONY_REASONING
+        self.tool_format, self.reasoning_format = tool_format, reasoning_format
         self._added_ids = {token: id_ for token, id_ in added_ids.items() if _is_marker(token)}
-        reasoning = [thinking.open, thinking.close, thinking.answer] if thinking else []
-        reasoning += [thinking.end_answer] if thinking else []
-        reasoning += HARMONY_MARKERS if calling is HARMONY else []
+        reasoning = reasoning_format.delimiters if reasoning_format else []
+        reasoning += HARMONY_MARKERS if tool_format is HARMONY else []
         self._reasoning_ids = self._tokens_in(reasoning)
-        self._marker_ids = self._tokens_in([*reasoning, *calling.delimiters, "[CALL_ID]"])
+        self._marker_ids = self._tokens_in([*reasoning, *tool_format.delimiters, "[CALL_ID]"])
 
     @classmethod
     def detect(
@@ -63,7 +68,7 @@ class ChatFormat:
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
     ) -> "ChatFormat":
-        """By vLLM's name if one is given; else by the template; else by type and vocabulary."""
+        """Pick formats by parser name, else by the template, else by model type and vocabulary."""
         added = tokenizer.added_ids if tokenizer else {}
         template = template or ""
         typical = (
@@ -71,17 +76,19 @@ class ChatFormat:
             for form in formats.TOOL_CALL_FORMATS
             if model_type in form.model_types and (form.marker or form.template_hints[0]) in added
         )
-        calling = _pick(formats.TOOL_CALL_FORMATS, tool_call_parser, template, "--tool-call-parser")
-        thinking = _pick(
+        tool_format = _pick(
+            formats.TOOL_CALL_FORMATS, tool_call_parser, template, "--tool-call-parser"
+        )
+        reasoning_format = _pick(
             formats.REASONING_FORMATS, reasoning_parser, template, "--reasoning-parser"
         )
-        thinking = thinking or (THINK if THINK.close in added else None)
-        found = cls(calling or next(typical, PLAIN), thinking, added)
+        reasoning_format = reasoning_format or (THINK if THINK.close in added else None)
+        found = cls(tool_format or next(typical, PLAIN), reasoning_format, added)
         if tokenizer:  # else the names are only being checked
             logger.info(
                 "Tool calls: %s. Reasoning: %s",
-                found.calling.names[0] if found.calling.names else "only when forced",
-                found.thinking.open.strip() if found.thinking else "none",
+                found.tool_format.names[0] if found.tool_format.names else "only when forced",
+                found.reasoning_format.open.strip() if found.reasoning_format else "none",
             )
         return found
 
@@ -93,20 +100,21 @@ class ChatFormat:
         parallel_tool_calls: bool | None = True,
         structured: StructuredOutputsParams | None = None,
     ) -> ReplyPlan:
-        """`prompt` is the rendered chat; the tool arguments are as in OpenAI's chat API."""
+        """Plan the reply to the rendered chat `prompt`. Tools are as in OpenAI's chat API."""
         offered, must_call = offered_tools(tools, tool_choice)
-        if self.calling is PLAIN and not must_call:
+        if self.tool_format is PLAIN and not must_call:
             offered = {}  # nothing would tell a call from an answer
         named = isinstance(tool_choice, dict) and "function" in tool_choice
+        counted = self.tool_format.id_style == "counted"
         spec = ReplySpec(
-            thinking=self.thinking,
-            starts=self._starts(prompt),
-            calling=self.calling,
+            reasoning_format=self.reasoning_format,
+            reasoning_state=self._reasoning_state(prompt),
+            tool_format=self.tool_format,
             tools=offered,
             must_call=must_call,
             one_call=named or parallel_tool_calls is False,
             structured=None if must_call else structured,
-            earlier_calls=prompt.count(self.calling.call) if self.calling.ids == "counted" else 0,
+            earlier_calls=prompt.count(self.tool_format.call) if counted else 0,
         )
         try:
             grammar = reply_grammar(spec, self._marker_ids) if spec.constrained else None
@@ -115,10 +123,10 @@ class ChatFormat:
         kept = self._marker_ids if offered else self._reasoning_ids
         return ReplyPlan(spec, grammar, frozenset(kept.values()))
 
-    def _starts(self, prompt: str) -> str:
-        if self.thinking is None or self.thinking is HARMONY_REASONING:
+    def _reasoning_state(self, prompt: str) -> str:
+        if self.reasoning_format is None or self.reasoning_format is HARMONY_REASONING:
             return "before"
-        opening, close = self.thinking.open.strip(), self.thinking.close
+        opening, close = self.reasoning_format.open.strip(), self.reasoning_format.close
         opened, closed = prompt.rfind(opening), prompt.rfind(close)
         tail = prompt[opened + len(opening) if opened > closed else closed + len(close) :]
         # An added token after the marker begins a later turn, so the marker is not this reply's.
@@ -132,7 +140,7 @@ class ChatFormat:
 
 
 def _is_marker(token: str) -> bool:
-    """Some vocabularies also add runs of spaces, or words."""
+    """Tell markers from other added tokens, such as runs of spaces or words."""
     return len(token) > 2 and token[0] in "<[]"
 
 
@@ -141,5 +149,5 @@ def _pick(known: Sequence[Format], name: str | None, template: str, flag: str) -
     if not named:
         names = sorted({name for form in known for name in form.names})
         raise ConfigError(f"{flag} must be one of {', '.join(names)}, or left out; not {name!r}")
-    signed = (form for form in named if all(sign in template for sign in form.template_hints))
-    return next(signed, named[-1] if name else None)
+    hinted = (form for form in named if all(hint in template for hint in form.template_hints))
+    return next(hinted, named[-1] if name else None)

@@ -1,4 +1,4 @@
-"""What a parser finds in a reply."""
+"""The events that a parser emits: content, reasoning, tool calls and their arguments."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ Event = Content | Reasoning | ToolCall | Arguments
 
 
 class EventBuffer:
-    """Collects events, leaving out the blank space that only sets the parts of a reply apart."""
+    """Collects events, and drops the whitespace that separates reasoning, content and calls."""
 
     def __init__(self, call_id: Callable[[str, int], str], calls: bool, one_call: bool) -> None:
         self.num_calls = 0
@@ -80,7 +80,7 @@ class EventBuffer:
 
 
 class _Trimmer:
-    """Drops the characters `start` before a text, and holds `end` back until more text comes."""
+    """Strips a stream: leading `start` characters are dropped, and trailing `end` ones held."""
 
     def __init__(self, start: str = "", end: str = "") -> None:
         self.start, self._end = start, end

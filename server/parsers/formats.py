@@ -1,7 +1,7 @@
 """How each family writes reasoning and tool calls, as data for both the parser and the grammar.
 
 Delimiters are spelt as the chat templates write them. A grammar forces them exactly, and the
-parser takes them with any blank space.
+parser takes them with any whitespace.
 """
 
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class ReasoningFormat:
-    """open REASONING close, and then: answer CONTENT end_answer"""
+    """The delimiters of reasoning. A reply is: open REASONING close answer CONTENT end_answer"""
 
     names: tuple[str, ...]  # vLLM's, for --reasoning-parser
     template_hints: tuple[str, ...]  # a chat template that holds all of these uses this format
@@ -18,10 +18,17 @@ class ReasoningFormat:
     answer: str = ""
     end_answer: str = ""
 
+    @property
+    def delimiters(self) -> list[str]:
+        return [self.open, self.close, self.answer, self.end_answer]
+
 
 @dataclass(frozen=True)
 class ArgumentTags:
-    """One argument as: key KEY value VALUE end. Strings are bare, and other values are JSON."""
+    """The XML-like tags of one argument: key KEY value VALUE end.
+
+    Strings are written without quotes, and other values as JSON.
+    """
 
     key: str
     value: str
@@ -30,25 +37,28 @@ class ArgumentTags:
 
 @dataclass(frozen=True)
 class ToolCallFormat:
-    """open CALL (between CALL)... close, where a CALL is: call NAME named ARGUMENTS end_call"""
+    """The delimiters of tool calls: open CALL (between CALL)... close
+
+    A CALL is: call NAME after_name ARGUMENTS end_call
+    """
 
     names: tuple[str, ...]  # vLLM's, for --tool-call-parser
     template_hints: tuple[str, ...]
     open: str
     close: str = ""
     call: str = '{"name": "'
-    named: str = '", "arguments": '
+    after_name: str = '", "arguments": '
     end_call: str = "}"
     between: str | None = ", "  # None if a turn has one call at most
     tags: ArgumentTags | None = None  # None if the arguments are a JSON object
     aliases: tuple[str, ...] = ()  # what the model writes in place of the marker
-    bare: bool = False  # the model may leave the marker out, when calls are its whole answer
-    ids: str = "random"  # or short: nine characters; or counted: functions.NAME:N, in the text too
-    model_types: tuple[str, ...] = ()  # for a model whose template shows no sign
+    marker_optional: bool = False  # when the calls are the whole answer
+    id_style: str = "random"  # or "short" (nine characters), or "counted" (functions.NAME:N)
+    model_types: tuple[str, ...] = ()  # for a model whose template has none of the hints
 
     @property
     def marker(self) -> str:
-        """What announces calls. A list's bracket is not part of it."""
+        """The text that starts a run of calls, without the bracket of a JSON list."""
         return self.open.removesuffix("[").strip()
 
     @property
@@ -58,7 +68,15 @@ class ToolCallFormat:
     @property
     def delimiters(self) -> list[str]:
         tags = [self.tags.key, self.tags.value, self.tags.end] if self.tags else []
-        return [self.open, self.close, self.call, self.named, self.end_call, *tags, *self.aliases]
+        return [
+            self.open,
+            self.close,
+            self.call,
+            self.after_name,
+            self.end_call,
+            *tags,
+            *self.aliases,
+        ]
 
 
 def _deepseek(words: str) -> str:
@@ -103,12 +121,12 @@ HARMONY = ToolCallFormat(
     template_hints=HARMONY_REASONING.template_hints,
     open="",
     call="<|channel|>commentary to=functions.",
-    named=" <|constrain|>json<|message|>",
+    after_name=" <|constrain|>json<|message|>",
     end_call="",
     between=None,
     model_types=("gpt_oss",),
 )
-# What a model with no format of its own is made to write.
+# A grammar forces this on a model that has no tool format of its own.
 PLAIN = ToolCallFormat((), (), open="[", close="]")
 
 _DEEPSEEK_V31 = ToolCallFormat(
@@ -117,11 +135,11 @@ _DEEPSEEK_V31 = ToolCallFormat(
     open=_deepseek("tool calls begin"),
     close=_deepseek("tool calls end"),
     call=_deepseek("tool call begin"),
-    named=_deepseek("tool sep"),
+    after_name=_deepseek("tool sep"),
     end_call=_deepseek("tool call end"),
     between="",
 )
-_MISTRAL = ToolCallFormat(("mistral",), ("[TOOL_CALLS]",), "[TOOL_CALLS][", "]", ids="short")
+_MISTRAL = ToolCallFormat(("mistral",), ("[TOOL_CALLS]",), "[TOOL_CALLS][", "]", id_style="short")
 
 TOOL_CALL_FORMATS = (
     HARMONY,
@@ -131,10 +149,10 @@ TOOL_CALL_FORMATS = (
         open="<|tool_calls_section_begin|>",
         close="<|tool_calls_section_end|>",
         call="<|tool_call_begin|>",
-        named="<|tool_call_argument_begin|>",
+        after_name="<|tool_call_argument_begin|>",
         end_call="<|tool_call_end|>",
         between="",
-        ids="counted",
+        id_style="counted",
         model_types=("kimi_k2", "kimi_k25", "deepseek_v3"),
     ),
     replace(
@@ -142,7 +160,7 @@ TOOL_CALL_FORMATS = (
         names=("deepseek_v3",),
         template_hints=(_deepseek("tool sep"), "```json"),
         call=_deepseek("tool call begin") + "function" + _deepseek("tool sep"),
-        named="\n```json\n",
+        after_name="\n```json\n",
         end_call="\n```" + _deepseek("tool call end"),
         between="\n",
         model_types=("deepseek_v3",),
@@ -154,7 +172,7 @@ TOOL_CALL_FORMATS = (
         open="<minimax:tool_call>\n",
         close="</minimax:tool_call>",
         call='<invoke name="',
-        named='">\n',
+        after_name='">\n',
         end_call="</invoke>\n",
         between="",
         tags=ArgumentTags('<parameter name="', '">', "</parameter>\n"),
@@ -166,7 +184,7 @@ TOOL_CALL_FORMATS = (
         open="<tool_call>",
         close="</tool_call>",
         call="",
-        named="",
+        after_name="",
         end_call="",
         between="</tool_call><tool_call>",
         tags=ArgumentTags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
@@ -177,7 +195,7 @@ TOOL_CALL_FORMATS = (
         open="<tool_call>",
         close="</tool_call>",
         call="",
-        named="\n",
+        after_name="\n",
         end_call="",
         between="</tool_call>\n<tool_call>",
         tags=ArgumentTags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
@@ -189,7 +207,7 @@ TOOL_CALL_FORMATS = (
         open="<tool_call>\n",
         close="</tool_call>",
         call="<function=",
-        named=">\n",
+        after_name=">\n",
         end_call="</function>\n",
         between="</tool_call>\n<tool_call>\n",
         tags=ArgumentTags("<parameter=", ">\n", "\n</parameter>\n"),
@@ -202,7 +220,7 @@ TOOL_CALL_FORMATS = (
         open="[TOOL_CALLS]",
         close="",
         call="",
-        named="[ARGS]",
+        after_name="[ARGS]",
         end_call="",
         between="[TOOL_CALLS]",
     ),
@@ -213,7 +231,7 @@ TOOL_CALL_FORMATS = (
         open="<|tool_call|>[",
         close="]",
         aliases=("<tool_call>", "<function_call>"),  # Granite 3.1 prefers these to its own token
-        bare=True,
+        marker_optional=True,
         model_types=("granitemoe",),
     ),
     ToolCallFormat(
@@ -228,8 +246,8 @@ TOOL_CALL_FORMATS = (
         names=("llama3_json",),
         template_hints=("<|start_header_id|>", '"parameters"'),
         open="<|python_tag|>",
-        named='", "parameters": ',
+        after_name='", "parameters": ',
         between=None,
-        bare=True,
+        marker_optional=True,
     ),
 )

@@ -1,4 +1,4 @@
-"""A spec as a Lark grammar, in which calls keep the model's own format."""
+"""Writes the Lark grammar of a constrained reply. Tool calls keep the model's own format."""
 
 import json
 import re
@@ -12,13 +12,21 @@ from nibble.server.parsers.spec import ReplySpec
 from nibble.server.parsers.tools import Json, Tool
 
 _TERMINALS = "TEXT: /(?s:.*)/\nGAP: /\\n{1,2}/\nNUMBER: /[0-9]{1,6}/\n"
-_NOTES = {"description", "title", "default", "examples", "$schema", "$comment"}
+_ANNOTATIONS = {"description", "title", "default", "examples", "$schema", "$comment"}
 _DEFINITIONS = ("$defs", "definitions")
-_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS, *_NOTES}
+_PLAIN_OBJECT = {
+    "type",
+    "properties",
+    "required",
+    "additionalProperties",
+    *_DEFINITIONS,
+    *_ANNOTATIONS,
+}
 
 
 def reply_grammar(spec: ReplySpec, marker_ids: Mapping[str, int]) -> Grammar:
-    """`marker_ids`: the tokens among the delimiters, which a grammar can name only by id."""
+    """Build the grammar. `marker_ids` holds the delimiters that are added tokens, since a
+    grammar can name those only by id."""
     return _Writer(spec, marker_ids).grammar()
 
 
@@ -31,25 +39,27 @@ class _Writer:
         self._rules: list[str] = []
 
     def grammar(self) -> Grammar:
-        spec, thinking = self._spec, self._spec.thinking
+        spec, form, state = self._spec, self._spec.reasoning_format, self._spec.reasoning_state
         start, after = self._rule(self._answer()), []
-        gap = "" if thinking is HARMONY_REASONING else "GAP?"
-        if thinking and spec.starts == "inside" and thinking.close in self._ids:
-            start, after = f"{gap} {start}", [self._ids[thinking.close]]  # no masks until then
-        elif thinking and spec.starts == "inside":
-            start = f"{self._until(thinking.close)} {gap} {start}"
-        elif thinking and spec.starts == "before":
-            start = f"({self._exact(thinking.open)} {self._until(thinking.close)} {gap})? {start}"
-        elif thinking:
+        gap = "" if form is HARMONY_REASONING else "GAP?"
+        if form and state == "inside" and form.close in self._ids:
+            start, after = f"{gap} {start}", [self._ids[form.close]]  # no masks until then
+        elif form and state == "inside":
+            start = f"{self._until(form.close)} {gap} {start}"
+        elif form and state == "before":
+            start = f"({self._exact(form.open)} {self._until(form.close)} {gap})? {start}"
+        elif form:
             start = f"{gap} {start}"
         lark = "\n".join([f"start: {start}", *self._rules, _TERMINALS])
         blamed = ["tools"] * bool(spec.tools) + ["structured_outputs"] * bool(spec.structured)
         return replace(checked(lark, " or ".join(blamed)), after_token_ids=after)
 
     def _answer(self) -> str:
-        spec, form = self._spec, self._spec.calling
+        spec, form = self._spec, self._spec.tool_format
         opening = (
-            self._exact(HARMONY_REASONING.answer) if spec.thinking is HARMONY_REASONING else ""
+            self._exact(HARMONY_REASONING.answer)
+            if spec.reasoning_format is HARMONY_REASONING
+            else ""
         )
         content = self._rule(structured_rule(spec.structured)) if spec.structured else "TEXT"
         if not spec.tools:
@@ -68,11 +78,11 @@ class _Writer:
         return f"TEXT | ({announced}) {rest} {calls}"
 
     def _call(self, tool: Tool) -> str:
-        form = self._spec.calling
-        head = self._exact(form.call + tool.name + form.named)
-        if form.ids == "counted":
+        form = self._spec.tool_format
+        head = self._exact(form.call + tool.name + form.after_name)
+        if form.id_style == "counted":
             head = self._exact(f"{form.call}functions.{tool.name}:")
-            head += f" NUMBER {self._exact(form.named)}"
+            head += f" NUMBER {self._exact(form.after_name)}"
         schema = {"type": "object", **tool.schema}
         if schema.keys() <= _PLAIN_OBJECT and ("properties" in schema or not tool.schema):
             schema.setdefault("additionalProperties", False)  # or models make arguments up
@@ -82,7 +92,7 @@ class _Writer:
         return f"{head} {arguments} {self._exact(form.end_call)}"
 
     def _tagged(self, tags: ArgumentTags, tool: Tool, schema: Json) -> str | None:
-        """None if tags cannot hold to this schema; JSON then stands in their place."""
+        """Return a rule for tagged arguments, or None if only JSON can enforce this schema."""
         properties, required = schema.get("properties", {}), schema.get("required", [])
         if (
             not schema.keys() <= _PLAIN_OBJECT
@@ -103,14 +113,14 @@ class _Writer:
         return " ".join(rules)
 
     def _tag_value(self, tags: ArgumentTags, tool: Tool, key: str) -> str | None:
-        schema, kinds = tool.schema["properties"][key], tool.kinds(key)
-        if kinds and "string" not in kinds:
+        schema, types = tool.schema["properties"][key], tool.types(key)
+        if types and "string" not in types:
             shared = {name: tool.schema[name] for name in _DEFINITIONS if name in tool.schema}
             return f"{self._json(shared | schema, tool)} {self._exact(tags.end)}"
-        if kinds == {"string"} and isinstance(choices := schema.get("enum"), list):
+        if types == {"string"} and isinstance(choices := schema.get("enum"), list):
             if choices and all(isinstance(choice, str) for choice in choices):
                 return self._rule(" | ".join(self._exact(choice + tags.end) for choice in choices))
-        elif kinds and kinds <= {"string", "null"} and _is_any_text(schema):
+        elif types and types <= {"string", "null"} and _is_any_text(schema):
             closing = tags.end.strip()
             return f"{self._until(closing)} {self._exact(tags.end.partition(closing)[2])}"
         return None
@@ -123,7 +133,7 @@ class _Writer:
         return " ".join(f"<[{self._ids[p]}]>" if p in self._ids else literal(p) for p in parts)
 
     def _until(self, delimiter: str) -> str:
-        """Any text, and then the delimiter."""
+        """Return a rule for any text up to and including the delimiter."""
         if self._token.match(delimiter):
             return f"TEXT {self._exact(delimiter)}"
         head = self._token.split(delimiter)[0]
@@ -138,5 +148,9 @@ class _Writer:
 
 def _is_any_text(schema: Json) -> bool:
     options = schema.get("anyOf", [])
-    simple = (isinstance(one, dict) and one.keys() <= {"type", *_NOTES} for one in options)
-    return schema.keys() <= {"type", "anyOf", *_NOTES} and isinstance(options, list) and all(simple)
+    simple = (isinstance(one, dict) and one.keys() <= {"type", *_ANNOTATIONS} for one in options)
+    return (
+        schema.keys() <= {"type", "anyOf", *_ANNOTATIONS}
+        and isinstance(options, list)
+        and all(simple)
+    )

@@ -1,6 +1,6 @@
-"""Reads text that is still arriving.
+"""An incremental scanner, for text that is still arriving.
 
-Each way to read is a generator that pauses until it has seen enough to answer as it would on the
+Each reading method is a generator that pauses until it has seen enough to answer as it would on the
 whole text. So a parser written with `yield from` is straight-line code, and cannot depend on
 where the stream was cut.
 """
@@ -23,7 +23,7 @@ class Scanner:
         self.ended = False
         self._text = ""
         self._at = 0
-        self._noted: list[str] = []
+        self._recorded: list[str] = []
 
     def add(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
@@ -31,13 +31,13 @@ class Scanner:
     def unread(self, text: str) -> None:
         self._text, self._at = text + self._text[self._at :], 0
 
-    def recall(self) -> str:
-        """What has been read, and given to no sink, since the last recall."""
-        noted, self._noted = self._noted, []
-        return "".join(noted)
+    def take_recorded(self) -> str:
+        """Return the text that was read, but passed to no sink, since the last call."""
+        recorded, self._recorded = self._recorded, []
+        return "".join(recorded)
 
-    def note(self, text: str) -> str:
-        self._noted.append(text)
+    def record(self, text: str) -> str:
+        self._recorded.append(text)
         return text
 
     def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str]:
@@ -60,7 +60,7 @@ class Scanner:
             yield
 
     def peek(self, *markers: str) -> Reading[str]:
-        """The marker that comes next, or ""."""
+        """Return the marker that comes next, or "", without consuming it."""
         whole, begun, _ = _patterns(markers)
         while not self.ended and (self._at == len(self._text) or begun.match(self._text, self._at)):
             yield
@@ -70,10 +70,10 @@ class Scanner:
         """Read past the marker that comes next, and return it; or ""."""
         marker = yield from self.peek(*markers)
         self._at += len(marker)
-        return self.note(marker)
+        return self.record(marker)
 
     def expect(self, delimiter: str) -> Reading[bool]:
-        """Read past a delimiter, with any blank space before and within it."""
+        """Read past a delimiter, with any whitespace before and within it."""
         for part in delimiter.split():
             yield from self.space()
             if not (yield from self.take(part)):
@@ -84,7 +84,7 @@ class Scanner:
         return self._run(_SPACE)
 
     def word(self) -> Reading[str]:
-        """A name or a number. It holds no character that a marker starts with."""
+        """Read a name or a number, stopping at any character that can start a marker."""
         return self._run(_WORD)
 
     def json(self, sink: Sink, stops: tuple[str, ...] = ()) -> Reading[None]:
@@ -109,13 +109,13 @@ class Scanner:
             assert match  # it may be empty
             run, self._at = run + match[0], match.end()
             if self.ended or self._at < len(self._text):
-                return self.note(run)
+                return self.record(run)
             yield
 
 
 @functools.cache
 def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
-    """For a whole marker, the longest first; for one cut off by the end; the longest's length."""
+    """Return patterns for a whole marker and for one cut off by the end, and the longest length."""
     ordered = sorted(filter(None, markers), key=len, reverse=True)
     starts = {marker[:length] for marker in ordered for length in range(1, len(marker))}
     whole, begun = ("|".join(map(re.escape, texts)) or "(?!)" for texts in (ordered, starts))

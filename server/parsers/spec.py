@@ -1,4 +1,4 @@
-"""What one reply may hold. The grammar and the parser both follow from it."""
+"""Describes what one reply may contain. Its grammar and its parser are both built from this."""
 
 from dataclasses import dataclass
 
@@ -9,9 +9,9 @@ from nibble.server.parsers.tools import Tool
 
 @dataclass(frozen=True)
 class ReplySpec:
-    thinking: ReasoningFormat | None
-    starts: str  # "before", "inside" or "after" the reasoning, as the prompt leaves it
-    calling: ToolCallFormat
+    reasoning_format: ReasoningFormat | None
+    reasoning_state: str  # "before", "inside" or "after" the reasoning, as the prompt leaves it
+    tool_format: ToolCallFormat
     tools: dict[str, Tool]  # empty if there can be no call
     must_call: bool
     one_call: bool

@@ -13,7 +13,7 @@ from nibble.engine.params import refuse
 Json = dict[str, Any]
 
 _NAME = re.compile(r"[\w.:/@-]{1,256}")
-_KINDS = {
+_JSON_TYPES = {
     str: "string",
     bool: "boolean",
     int: "integer",
@@ -30,21 +30,21 @@ class Tool:
     schema: Json
     strict: bool
 
-    def kinds(self, key: str) -> set[str]:
-        """The JSON types that an argument may have; none if the schema does not say."""
+    def types(self, key: str) -> set[str]:
+        """Return the JSON types that an argument may have, or none if the schema is silent."""
         properties = self.schema.get("properties")
         pending = [properties.get(key) if isinstance(properties, dict) else None]
-        kinds: set[str] = set()
+        types: set[str] = set()
         for _ in range(64):  # references may go round in a circle
             if not pending:
-                return kinds
+                return types
             if not isinstance(schema := pending.pop(), dict):
                 break
             if "type" in schema:
-                kinds.update(map(str, _as_list(schema["type"])))
+                types.update(map(str, _as_list(schema["type"])))
             elif "enum" in schema or "const" in schema:
                 values = _as_list(schema.get("enum", [schema.get("const")]))
-                kinds.update(_KINDS[type(value)] for value in values)
+                types.update(_JSON_TYPES[type(value)] for value in values)
             elif "$ref" in schema:
                 pending.append(self._follow(str(schema["$ref"])))
             else:
@@ -61,7 +61,7 @@ class Tool:
 
 
 def offered_tools(tools: Sequence[Json] | None, choice: Any) -> tuple[dict[str, Tool], bool]:
-    """The tools that the model may call, by name, and whether it must."""
+    """Return the tools that the model may call, by name, and whether a call is required."""
     known = {tool.name: tool for tool in map(_tool, tools or ())}
     wanted: Any = None
     if isinstance(choice, dict) and isinstance(allowed := choice.get("allowed_tools"), dict):
@@ -80,8 +80,8 @@ def offered_tools(tools: Sequence[Json] | None, choice: Any) -> tuple[dict[str, 
     return ({} if choice == "none" else known), choice == "required"
 
 
-def typed(text: str, kinds: set[str]) -> str:
-    """A bare value as JSON. Templates teach Python's True and None as well."""
+def to_json(text: str, types: set[str]) -> str:
+    """Convert an unquoted value to JSON. Models also write Python's True and None."""
     for read in (json.loads, _python_literal):
         try:
             value = read(text.strip())
@@ -89,9 +89,9 @@ def typed(text: str, kinds: set[str]) -> str:
             written.encode()
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             continue
-        kind = _KINDS.get(type(value))
-        fits = kind in kinds or (kind == "integer" and "number" in kinds)
-        if "string" not in kinds or (fits and kind != "string"):
+        kind = _JSON_TYPES.get(type(value))
+        fits = kind in types or (kind == "integer" and "number" in types)
+        if "string" not in types or (fits and kind != "string"):
             return written
     return json.dumps(text, ensure_ascii=False)
 

@@ -1,4 +1,4 @@
-"""Text from tokens, one at a time. A character is never split, and the pieces join to the whole."""
+"""Incremental detokenizers. They never split a character, and their pieces add up to the text."""
 
 import codecs
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -7,21 +7,21 @@ REPLACEMENT = "\ufffd"
 
 
 class ByteDetokenizer:
-    """For a vocabulary in which each token stands for fixed bytes, as nearly all do.
+    """Detokenizes a vocabulary in which each token stands for fixed bytes, as nearly all do.
 
     tokenizers' DecodeStream decodes a window again for each token and cannot be flushed; this
     is one look-up and one call into the UTF-8 codec.
     """
 
-    def __init__(self, spelling: Mapping[int, bytes], skipped_ids: Container[int]) -> None:
-        self._spelling = spelling
+    def __init__(self, token_bytes: Mapping[int, bytes], skipped_ids: Container[int]) -> None:
+        self._token_bytes = token_bytes
         self._skipped_ids = skipped_ids
         self._pending = b""  # the start of a character
 
     def step(self, token: int) -> str:
         if token in self._skipped_ids:
             return ""
-        data = self._pending + self._spelling[token]
+        data = self._pending + self._token_bytes[token]
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._pending = data[used:]
         return text
@@ -32,10 +32,10 @@ class ByteDetokenizer:
 
 
 class WindowDetokenizer:
-    """For any tokenizer: new text is what the latest tokens add to those just before them."""
+    """Detokenizes with any tokenizer, by decoding a sliding window with and without new tokens."""
 
     _CONTEXT = 4  # prompt tokens that decide whether the output starts with a space
-    _LONGEST_WAIT = 64  # tokens; keeps an endless run of invalid bytes from costing its square
+    _LONGEST_WAIT = 64  # tokens; keeps an endless run of invalid bytes from taking quadratic time
 
     def __init__(
         self,

@@ -1,11 +1,11 @@
-"""Stop strings in a stream of text."""
+"""Finds stop strings in a stream of text."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 
 
 class StopStrings:
-    """Passes text on, holding back only an end that may grow into a stop string."""
+    """Passes text on, holding back only a suffix that may grow into a stop string."""
 
     def __init__(self, stops: Sequence[str], include: bool) -> None:
         self.matched: str | None = None
@@ -15,8 +15,8 @@ class StopStrings:
         self._held = ""
 
     def feed(self, text: str, may_stop: bool = True) -> str:
-        """The text that is now safe to send. A stop string that ends in text fed with
-        may_stop=False is ordinary text."""
+        """Add text, and return what is now safe to send. A stop string that ends in text fed
+        with may_stop=False is ordinary text."""
         if not self._held and self._initials.isdisjoint(text):
             return text
         seen, text = len(self._held), self._held + text
@@ -33,7 +33,7 @@ class StopStrings:
         return held
 
     def _first_match(self, text: str, seen: int) -> tuple[int, int] | None:
-        """(end, start) of the stop that is complete first, however the text was cut into tokens."""
+        """Return (end, start) of the stop string that ends first, whatever the token boundaries."""
         starts = ((text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stops)
         return min(((at + len(stop), at) for at, stop in starts if at >= 0), default=None)
 

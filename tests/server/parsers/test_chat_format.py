@@ -11,15 +11,15 @@ from tests.server.parsers.replies import ADDED_IDS, EVERY, TOKEN, TOOLS, chat_fo
 def test_a_template_that_writes_a_format_selects_it(name):
     hint = {"glm47": "<tool_call>{function-name}<arg_key>", "llama3_json": "<|start_header_id|>"}
     found = ChatFormat.detect(None, EVERY[name] + hint.get(name, ""), "llama")
-    assert found.calling is chat_format(name).calling
+    assert found.tool_format is chat_format(name).tool_format
 
 
 def test_without_a_sign_in_the_template_the_type_and_vocabulary_decide():
     tokenizer = SimpleNamespace(added_ids=ADDED_IDS)
     found = ChatFormat.detect(tokenizer, "", "glm4_moe")
-    assert (found.calling.names, found.thinking.close) == (("glm45",), "</think>")
+    assert (found.tool_format.names, found.reasoning_format.close) == (("glm45",), "</think>")
     found = ChatFormat.detect(None, None, "glm4_moe")
-    assert (found.calling.names, found.thinking) == ((), None)
+    assert (found.tool_format.names, found.reasoning_format) == ((), None)
 
 
 def test_an_unknown_parser_is_refused_with_the_known_names():
