@@ -27,12 +27,12 @@ CASES: dict[str, dict[str, Any]] = {
     "top-p 0.9, penalty": {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1},
 }
 BATCHES = (1, 32, 256)
-POSITIONS = 20  # top-p's work depends on the draw, so one graph holds several
+POSITIONS = 20  # top-p's work depends on the noise, so one graph holds several
 COMPARED = 2  # rows that the twin repeats
 
 
 def make_logits(kind: str, count: int, vocab: int, device: torch.device) -> Tensor:
-    """Flat as random weights give them, or peaked as by Zipf's law."""
+    """Make logits that are flat, as random weights give them, or peaked by Zipf's law."""
     logits = torch.randn(count, vocab, device=device)
     if kind == "peaked":
         logits -= 1.5 * (torch.randperm(vocab, device=device) + 1).log()

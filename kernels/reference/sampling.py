@@ -5,7 +5,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from nibble.kernels.sampling import state as state
+from nibble.kernels.sampling import state
 from nibble.kernels.sampling.state import Settings
 
 Bits = TypeVar("Bits", int, Tensor)
@@ -18,77 +18,84 @@ def sample(
     lengths: Tensor,
     masks: Tensor | None,
     settings: Tensor,
-    marks: Tensor,
+    token_state: Tensor,
 ) -> Tensor:
-    """See `nibble.kernels.sampling.sample.sample`."""
+    """The twin of `nibble.kernels.sampling.sample.sample`, which describes the arguments."""
     tokens = [0] * len(rows)
     for i, (row, length) in enumerate(zip(rows.tolist(), lengths.tolist(), strict=True)):
         if row >= 0:
             mask = None if masks is None else masks[i]
-            own = Settings(*settings[row].tolist())
-            tokens[i] = _sample_row(logits[i].float(), length, mask, own, marks[row])
+            row_settings = Settings(*settings[row].tolist())
+            tokens[i] = _sample_row(logits[i].float(), length, mask, row_settings, token_state[row])
     return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
 
-def _sample_row(x: Tensor, length: int, mask: Tensor | None, own: Settings, marks: Tensor) -> int:
+def _sample_row(
+    x: Tensor, length: int, mask: Tensor | None, settings: Settings, token_state: Tensor
+) -> int:
     if not x.abs().max().isfinite():
         return -1
-    if own.marked:
-        x = _adjust(x, marks, own, length)
+    if settings.has_token_state:
+        x = _apply_penalties(x, token_state, settings, length)
     if mask is not None:
         bits = mask[:, None] >> torch.arange(32, dtype=torch.int32, device=x.device)
         x = x.masked_fill(bits.flatten()[: len(x)] & 1 == 0, -torch.inf)
     token = int(x.argmax())
     if x[token] == -torch.inf:
         return 0
-    if own.sharpness:
-        ids, weights = _survivors(x, own)
-        token = int(ids[(weights / _waiting_times(ids, own, length)).argmax()])
-    if own.marked and marks[token] & state.MAX_COUNT < state.MAX_COUNT:
-        marks[token] += 1
+    if settings.inv_temperature:
+        ids, probs = _filter_tokens(x, settings)
+        token = int(ids[(probs / _exponential_noise(ids, settings, length)).argmax()])
+    if settings.has_token_state and token_state[token] & state.MAX_COUNT < state.MAX_COUNT:
+        token_state[token] += 1
     return token
 
 
-def _adjust(x: Tensor, marks: Tensor, own: Settings, length: int) -> Tensor:
-    count = marks & state.MAX_COUNT
-    seen = marks & (state.MAX_COUNT | state.IN_PROMPT) != 0
-    x = x + (marks >> state.BIAS_SHIFT) * state.BIAS_UNIT
-    x = torch.where(seen, x * torch.where(x > 0, 1 / own.repetition, own.repetition), x)
-    x = x - own.frequency * count - own.presence * (count > 0)
+def _apply_penalties(x: Tensor, token_state: Tensor, settings: Settings, length: int) -> Tensor:
+    """Apply the logit bias, the penalties and `min_tokens` to one sequence's logits."""
+    count = token_state & state.MAX_COUNT
+    seen = token_state & (state.MAX_COUNT | state.IN_PROMPT) != 0
+    x = x + (token_state >> state.BIAS_SHIFT) * state.BIAS_UNIT
+    x = torch.where(
+        seen,
+        x * torch.where(x > 0, 1 / settings.repetition_penalty, settings.repetition_penalty),
+        x,
+    )
+    x = x - settings.frequency_penalty * count - settings.presence_penalty * (count > 0)
     x = x.clamp(-state.MAX_LOGIT, state.MAX_LOGIT)
-    if length < own.min_length:
-        x = x.masked_fill(marks & state.IS_STOP != 0, state.LAST_RESORT)
+    if length < settings.min_length:
+        x = x.masked_fill(token_state & state.SUPPRESSED != 0, state.SUPPRESSED_LOGIT)
     return x
 
 
-def _survivors(x: Tensor, own: Settings) -> tuple[Tensor, Tensor]:
+def _filter_tokens(x: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
     """The tokens that min-p, top-k and top-p leave, and their unnormalized probabilities."""
-    best = x.max()
-    floor = best - own.min_p_gap
-    if own.top_k:
-        floor = floor.maximum(x.topk(int(own.top_k)).values[-1])
-    ids = (x >= floor).nonzero()[:, 0]
-    weights = ((x[ids] - best) * own.sharpness).exp()
-    if own.top_p < 1:
-        total = weights.double().sum()
-        # Lighter tokens cannot add up to 1 - top_p, so they need no sorting.
-        order = (weights >= 0.5 * (1 - own.top_p) * total / len(ids)).nonzero()[:, 0]
+    max_logit = x.max()
+    min_logit = max_logit - settings.min_p_gap
+    if settings.top_k:
+        min_logit = min_logit.maximum(x.topk(int(settings.top_k)).values[-1])
+    ids = (x >= min_logit).nonzero()[:, 0]
+    probs = ((x[ids] - max_logit) * settings.inv_temperature).exp()
+    if settings.top_p < 1:
+        total = probs.double().sum()
+        # Tokens below this probability cannot add up to 1 - top_p, so they need no sorting.
+        order = (probs >= 0.5 * (1 - settings.top_p) * total / len(ids)).nonzero()[:, 0]
         order = order[x[ids[order]].argsort(descending=True, stable=True)]
-        kept = 1 + int((weights[order].double().cumsum(0) < own.top_p * total).sum())
-        ids, weights = ids[order[:kept]], weights[order[:kept]]
-    return ids, weights
+        kept = 1 + int((probs[order].double().cumsum(0) < settings.top_p * total).sum())
+        ids, probs = ids[order[:kept]], probs[order[:kept]]
+    return ids, probs
 
 
-def _waiting_times(ids: Tensor, own: Settings, length: int) -> Tensor:
-    """An exponential variate for each token, from the seed, the position and the token alone."""
-    first = _mix(int(own.key_low) ^ _mix(length))
-    second = _mix(int(own.key_high) ^ first)
-    bits = _mix(_mix(ids ^ first) ^ second)
+def _exponential_noise(ids: Tensor, settings: Settings, length: int) -> Tensor:
+    """An Exp(1) variate for each token, which depends on the seed, position and token alone."""
+    first = _hash(int(settings.seed_low) ^ _hash(length))
+    second = _hash(int(settings.seed_high) ^ first)
+    bits = _hash(_hash(ids ^ first) ^ second)
     uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
     return -torch.log1p(-uniform)
 
 
-def _mix(x: Bits) -> Bits:
+def _hash(x: Bits) -> Bits:
     """MurmurHash3's 32-bit finalizer."""
     x = (x ^ (x >> 16)) * 0x85EBCA6B & _WORD
     x = (x ^ (x >> 13)) * 0xC2B2AE35 & _WORD

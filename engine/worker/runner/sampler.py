@@ -1,4 +1,4 @@
-"""Each running sequence's sampling state, in a fixed row on the device."""
+"""The sampler, which keeps each running sequence's sampling state in a fixed row on the device."""
 
 import hashlib
 import math
@@ -14,7 +14,7 @@ from nibble.kernels.dispatch.backend import Backend
 from nibble.kernels.sampling import state
 from nibble.kernels.sampling.state import Settings
 
-Entry = tuple[int, Sampling, Sequence[int], Sequence[int]]  # row, how, prompt ids, output ids
+Entry = tuple[int, Sampling, Sequence[int], Sequence[int]]  # row, params, prompt and output ids
 
 _GREEDY_BELOW = 1e-5  # as in vLLM
 _NEVER = 1 << 30  # a length that no sequence reaches
@@ -22,48 +22,57 @@ _MAX_FACTOR = 1e20  # keeps temperatures and penalties, and their inverses, well
 
 
 class Sampler:
+    """Owns the arrays that `kernels/sampling/state.py` describes, and samples with them."""
+
     def __init__(self, max_rows: int, vocab_size: int, backend: Backend) -> None:
         self.vocab_size, self.device = vocab_size, backend.device
         self._sample = backend.sample
         shape = (max_rows, len(Settings._fields))
         self._settings = torch.zeros(shape, dtype=torch.float64, device=self.device)
-        # A row's marks are cleared when a sequence needs them; a CPU never backs the others.
-        self._marks = torch.empty(max_rows, vocab_size, dtype=torch.int32, device=self.device)
+        # A row is cleared when a sequence needs it, so on a CPU the others take no memory.
+        self._token_state = torch.empty(max_rows, vocab_size, dtype=torch.int32, device=self.device)
 
     def admit(self, entries: Sequence[Entry]) -> None:
-        """Start or restart rows, after the steps already launched and without waiting for them."""
+        """Set the rows of sequences that start or resume after preemption.
+
+        The writes are queued behind the steps already launched, and the host does not wait.
+        """
         settings: dict[int, Settings] = {}
-        marks: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        restricted: dict[int, bool] = {}
+        token_states: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        has_allowlist: dict[int, bool] = {}
         for row, sampling, prompt_ids, output_ids in entries:
-            restricted[row] = bool(sampling.allowed_token_ids)
+            has_allowlist[row] = bool(sampling.allowed_token_ids)
             settings[row] = _settings(sampling, len(prompt_ids), self.vocab_size)
-            if settings[row].marked:
-                marks[row] = _marks(sampling, prompt_ids, output_ids)
+            if settings[row].has_token_state:
+                token_states[row] = _token_states(sampling, prompt_ids, output_ids)
         if settings:
-            table = self._upload(np.array([(row, *own) for row, own in settings.items()], float))
+            table = self._upload(
+                np.array([(row, *values) for row, values in settings.items()], float)
+            )
             self._settings.index_copy_(0, table[:, 0].long(), table[:, 1:])
-        if marks:
-            places = np.concatenate([row * self.vocab_size + marks[row][0] for row in marks])
-            words = np.concatenate([words for _, words in marks.values()])
-            self._marks.index_fill_(0, self._upload(np.array(list(marks))), 0)
-            # To allow only some tokens, all the others are held back as stop tokens are, for good.
-            if rows := [row for row in marks if restricted[row]]:
-                self._marks.index_fill_(0, self._upload(np.array(rows)), state.IS_STOP)
-            self._marks.view(-1).index_copy_(0, self._upload(places), self._upload(words))
+        if token_states:
+            indices = np.concatenate(
+                [row * self.vocab_size + token_states[row][0] for row in token_states]
+            )
+            words = np.concatenate([words for _, words in token_states.values()])
+            self._token_state.index_fill_(0, self._upload(np.array(list(token_states))), 0)
+            # With `allowed_token_ids`, every other token is suppressed at every length.
+            if rows := [row for row in token_states if has_allowlist[row]]:
+                self._token_state.index_fill_(0, self._upload(np.array(rows)), state.SUPPRESSED)
+            self._token_state.view(-1).index_copy_(0, self._upload(indices), self._upload(words))
 
     def sample(
         self, logits: Tensor, rows: Tensor, lengths: Tensor, masks: Tensor | None = None
     ) -> Tensor:
-        """Draw a token, int32 [S], from each of `logits` [S, V], and count it for the penalties.
+        """Sample a token, int32 [S], from each of `logits` [S, V], and count it for penalties.
 
-        rows     int32 [S]; -1 draws nothing, changes nothing and gives 0
-        lengths  int32 [S], the tokens known before this draw
+        rows     int32 [S], each sequence's row of state; -1 changes nothing and gives token 0
+        lengths  int32 [S], each sequence's length before the new token
         masks    int32 [S, ceil(V / 32)]; bit t % 32 of word t // 32 allows token t
 
         Logits that are not all finite give -1. A mask that allows nothing acts as row -1 does.
         """
-        return self._sample(logits, rows, lengths, masks, self._settings, self._marks)
+        return self._sample(logits, rows, lengths, masks, self._settings, self._token_state)
 
     def _upload(self, array: np.ndarray) -> Tensor:
         host = torch.from_numpy(array)
@@ -74,23 +83,26 @@ class Sampler:
 
 
 def _settings(sampling: Sampling, prompt_length: int, vocab_size: int) -> Settings:
+    """Convert a request's sampling parameters to the form that the kernels use."""
     greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1
     temperature = min(sampling.temperature, _MAX_FACTOR)
-    key = hashlib.blake2b(str(sampling.seed).encode(), digest_size=8).digest()
-    key_low, key_high = struct.unpack("<II", key)
+    digest = hashlib.blake2b(str(sampling.seed).encode(), digest_size=8).digest()
+    seed_low, seed_high = struct.unpack("<II", digest)
     allowed = sampling.allowed_token_ids
     return Settings(
-        sharpness=0.0 if greedy else 1 / temperature,
-        marked=bool(_penalizes(sampling) or sampling.logit_bias or _held_back(sampling) or allowed),
-        repetition=min(max(sampling.repetition_penalty, 1 / _MAX_FACTOR), _MAX_FACTOR),
-        frequency=sampling.frequency_penalty,
-        presence=sampling.presence_penalty,
+        inv_temperature=0.0 if greedy else 1 / temperature,
+        has_token_state=bool(
+            _penalizes(sampling) or sampling.logit_bias or _suppressed_stop_ids(sampling) or allowed
+        ),
+        repetition_penalty=min(max(sampling.repetition_penalty, 1 / _MAX_FACTOR), _MAX_FACTOR),
+        frequency_penalty=sampling.frequency_penalty,
+        presence_penalty=sampling.presence_penalty,
         min_length=_NEVER if allowed else prompt_length + sampling.min_tokens,
         min_p_gap=-temperature * math.log(sampling.min_p) if sampling.min_p else math.inf,
         top_k=sampling.top_k if 0 < sampling.top_k < vocab_size else 0,
         top_p=sampling.top_p,
-        key_low=key_low,
-        key_high=key_high,
+        seed_low=seed_low,
+        seed_high=seed_high,
     )
 
 
@@ -99,22 +111,22 @@ def _penalizes(sampling: Sampling) -> bool:
     return bool(additive) or sampling.repetition_penalty != 1
 
 
-def _held_back(sampling: Sampling) -> list[int]:
+def _suppressed_stop_ids(sampling: Sampling) -> list[int]:
     return sampling.stop_token_ids if sampling.min_tokens else []
 
 
-def _marks(
+def _token_states(
     sampling: Sampling, prompt_ids: Sequence[int], output_ids: Sequence[int]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens whose words differ from the rest of their row, and those words."""
-    drawn, counts = np.unique(np.array(output_ids, np.int64), return_counts=True)
+    """The ids of the tokens whose state is not their row's default, and those states."""
+    sampled, counts = np.unique(np.array(output_ids, np.int64), return_counts=True)
     units = np.array(list(sampling.logit_bias.values()), float) / state.BIAS_UNIT
     biases = units.round().clip(-(2**15), 2**15 - 1).astype(np.int32)
     allowed = np.array(sampling.allowed_token_ids, int)
     fields: list[tuple[np.ndarray, np.ndarray | int]] = [
-        (drawn, counts.clip(max=state.MAX_COUNT).astype(np.int32)),
+        (sampled, counts.clip(max=state.MAX_COUNT).astype(np.int32)),
         (np.array(prompt_ids if sampling.repetition_penalty != 1 else [], int), state.IN_PROMPT),
-        (np.array(_held_back(sampling), int), state.IS_STOP),
+        (np.array(_suppressed_stop_ids(sampling), int), state.SUPPRESSED),
         (np.array(list(sampling.logit_bias), int), biases << state.BIAS_SHIFT),
         (allowed, 0),
     ]
@@ -123,5 +135,5 @@ def _marks(
     for ids, bits in fields:
         words[tokens.searchsorted(ids)] |= bits
     if len(allowed):
-        words[~np.isin(tokens, allowed)] |= state.IS_STOP
+        words[~np.isin(tokens, allowed)] |= state.SUPPRESSED
     return tokens, words

@@ -20,7 +20,7 @@ def ints(values):
 
 
 def generate(logits, count, prompt=(0,), output=(), mask=None, **settings):
-    """What one sequence draws from the same logits again and again."""
+    """What one sequence samples from the same logits again and again."""
     logits = torch.as_tensor(logits, dtype=torch.float32)[None]
     sampler = Sampler(2, logits.shape[1], CPU)
     sampler.admit([(1, Sampling(count, **settings), prompt, output)])
@@ -53,7 +53,7 @@ def assert_distributed(tokens, probabilities):
         ),
     ],
 )
-def test_draws_follow_the_distribution_that_transformers_filters_leave(settings, filters):
+def test_samples_follow_the_distribution_that_transformers_filters_leave(settings, filters):
     logits = torch.randn(24)
     expected = logits[None] / 1.3
     for warp in filters:
@@ -61,7 +61,7 @@ def test_draws_follow_the_distribution_that_transformers_filters_leave(settings,
     assert_distributed(generate(logits, 2500, temperature=1.3, **settings), expected[0].softmax(0))
 
 
-def test_neighbouring_seeds_and_positions_draw_independently():
+def test_neighbouring_seeds_and_positions_sample_independently():
     count, rows = 1500, ints(range(1500))
     sampler = Sampler(count, 4, CPU)
     sampler.admit([(row, Sampling(9, seed=row, temperature=1.0), [0], []) for row in range(count)])
@@ -106,7 +106,7 @@ def test_a_mask_outranks_bias_and_min_tokens():
     assert generate([0.0, 0.0, 0.0], 3, mask=0b010, temperature=1.0, **settings) == [1, 1, 1]
 
 
-def test_a_count_that_is_full_does_not_spill_into_other_marks():
+def test_a_saturated_count_does_not_overflow_into_the_other_bits():
     tokens = generate([0.0, 1.0], 3, output=[0] * (MAX_COUNT + 5), frequency_penalty=-1.0)
     assert tokens == [0, 0, 0]
 
@@ -150,7 +150,7 @@ def test_logits_that_are_not_finite_give_minus_one(bad):
     assert generate([0.0, bad], 1) == generate([0.0, bad], 1, temperature=1.0) == [-1]
 
 
-def test_only_allowed_tokens_are_drawn_whatever_favours_the_others():
+def test_only_allowed_tokens_are_sampled_whatever_favours_the_others():
     logits = torch.tensor([500.0, 0.0, 1.0, 500.0, 500.0])
     others = {"logit_bias": {3: 100.0}, "repetition_penalty": 1.0001, "top_k": 4}
     tokens = generate(logits, 400, temperature=1.0, allowed_token_ids=[1, 2], **others)

@@ -1,4 +1,4 @@
-"""The kernels and their twin use the same random bits, so they must draw the same tokens."""
+"""The kernels and their twin use the same random bits, so they must sample the same tokens."""
 
 import math
 import random
@@ -16,7 +16,7 @@ from tests.support import DEVICE, HALF_DTYPES, ON_GPU
 
 VOCAB = 151_936 if ON_GPU else 4_115  # the small one ends inside a chunk, a group and a mask word
 DTYPE = HALF_DTYPES[0]
-STEPS = 6 if ON_GPU else 1  # the interpreter takes a tenth of a second for each draw
+STEPS = 6 if ON_GPU else 1  # the interpreter takes a tenth of a second for each sample
 
 FILTERS = [
     {"temperature": 0.0},
@@ -59,7 +59,7 @@ class Pair:
         rows, lengths = ints(self.rows, "cpu"), ints([length] * self.count, "cpu")
         return self.twin.sample(logits, rows, lengths, masks).tolist()
 
-    def draw(self, logits, length=3, masks=None):
+    def sample(self, logits, length=3, masks=None):
         there = logits.to(DEVICE, copy=True)
         bits = None if masks is None else masks.to(DEVICE)
         tokens = self.kernels.sample(there, ints(self.rows), ints([length] * self.count), bits)
@@ -84,38 +84,38 @@ def shaped(kind, count, vocab=VOCAB):
 
 
 @pytest.mark.parametrize("kind", ["flat", "peaked", "tied"])
-def test_every_mix_of_filters_draws_what_the_twin_draws(kind):
+def test_every_mix_of_filters_samples_what_the_twin_samples(kind):
     pair = Pair(FILTERS)
     for step in range(STEPS):
-        pair.draw(shaped(kind, pair.count), length=len(kind) + step)
+        pair.sample(shaped(kind, pair.count), length=len(kind) + step)
 
 
-def test_no_mix_of_filters_draws_a_token_that_is_not_allowed():
+def test_no_mix_of_filters_samples_a_token_that_is_not_allowed():
     allowed = [5, 6, VOCAB - 1]
     pair = Pair([own | {"allowed_token_ids": allowed} for own in FILTERS])
-    assert set(pair.draw(shaped("peaked", pair.count))) <= set(allowed)
+    assert set(pair.sample(shaped("peaked", pair.count))) <= set(allowed)
 
 
 def test_a_list_of_several_tiles_in_float32_with_an_odd_stride():
     vocab = 49_155 if ON_GPU else 8_301
     pair = Pair([{"top_p": 0.3}, {"top_k": vocab // 2, "top_p": 0.5, "temperature": 9.0}], vocab)
     for step in range(STEPS):
-        pair.draw(torch.randn(2, vocab), length=step)
+        pair.sample(torch.randn(2, vocab), length=step)
 
 
 def test_top_k_ends_at_exactly_the_kth_token():
-    # Find a seed for which the k-th token wins, and one for which the next would if it could.
+    # Find a seed for which the k-th token is sampled, and one for which the next would if it could.
     logits, k = torch.full((1, VOCAB), -9.0, dtype=DTYPE), 6
     ladder = [70, 71, 72, 2100, 73, 74, 75]  # more of them than groups
     logits[0, ladder] = torch.linspace(2, 1, k + 1).to(DTYPE)
     wider = Pair([{"top_k": k + 1}] * 64).expected(logits.expand(64, -1), 3)
     seeds = [63 - wider.index(token) for token in ladder[-2:]]
-    last, beyond = Pair([{"top_k": k, "seed": seed} for seed in seeds]).draw(logits.repeat(2, 1))
+    last, beyond = Pair([{"top_k": k, "seed": seed} for seed in seeds]).sample(logits.repeat(2, 1))
     assert last == ladder[k - 1]
     assert beyond in ladder[:k]
 
 
-def test_penalties_bias_and_min_tokens_follow_the_tokens_drawn():
+def test_penalties_bias_and_min_tokens_follow_the_tokens_sampled():
     likely = [5, 64, 2047, 2048, VOCAB - 1]
     settings = [
         {"temperature": 0.0, "repetition_penalty": 1.9},
@@ -127,17 +127,17 @@ def test_penalties_bias_and_min_tokens_follow_the_tokens_drawn():
     pair = Pair(settings, prompt=[64, 9], output=[2047])
     logits = -shaped("flat", 1).abs().repeat(pair.count, 1)
     logits[:, likely] = torch.tensor([8.0, 9.0, 8.5, 7.5, 7.0]).to(DTYPE)
-    steps = [pair.draw(logits, length) for length in range(3, 7)]
+    steps = [pair.sample(logits, length) for length in range(3, 7)]
     assert [tokens[2] in likely for tokens in steps] == [False, False, True, True]
     assert len({tokens[0] for tokens in steps}) > 2
 
 
-def test_a_full_count_stays_full():
+def test_a_saturated_count_stays_saturated():
     pair = Pair([{"temperature": 0.0, "frequency_penalty": -1.0}], output=[9] * MAX_COUNT)
-    assert [pair.draw(shaped("flat", 1)) for _ in range(2)] == [[9], [9]]
+    assert [pair.sample(shaped("flat", 1)) for _ in range(2)] == [[9], [9]]
 
 
-def test_only_allowed_tokens_are_drawn():
+def test_only_allowed_tokens_are_sampled():
     rng = random.Random(0)
     cases = [
         ({"temperature": 0.0}, [31, 32, 63, VOCAB - 1]),
@@ -148,7 +148,7 @@ def test_only_allowed_tokens_are_drawn():
     ]
     pair, masks = Pair([own for own, _ in cases]), allowing([tokens for _, tokens in cases])
     for step in range(STEPS):
-        tokens = pair.draw(shaped("flat", pair.count), 3 + step, masks)
+        tokens = pair.sample(shaped("flat", pair.count), 3 + step, masks)
         assert all(token in allowed for token, (_, allowed) in zip(tokens, cases, strict=True))
 
 
@@ -160,9 +160,9 @@ def test_padding_an_empty_mask_and_bad_logits_change_nothing():
     bad[2, -1], bad[3, 2500], bad[4, 0] = math.nan, math.inf, -math.inf
     masks = allowing([[0], [], [0], [0], [0]])
     row, pair.rows[0] = pair.rows[0], -1
-    assert pair.draw(bad, masks=masks) == [0, 0, -1, -1, -1]
+    assert pair.sample(bad, masks=masks) == [0, 0, -1, -1, -1]
     pair.rows[0] = row
-    assert pair.draw(good) == [0] * 5
+    assert pair.sample(good) == [0] * 5
 
 
 @pytest.mark.gpu
@@ -171,7 +171,7 @@ def test_one_graph_serves_settings_admitted_after_its_capture():
     captured = Pair([{"temperature": 0.0}] * count)
     logits, rows, lengths = shaped("flat", count), ints(captured.rows), ints([3] * count)
     there, graph = logits.to(DEVICE), torch.cuda.CUDAGraph()
-    captured.draw(logits)
+    captured.sample(logits)
     with torch.cuda.graph(graph):
         tokens = captured.kernels.sample(there, rows, lengths)
     entries = [
