@@ -130,7 +130,7 @@ def test_the_random_checkpoint_loads_whole_and_tells_tokens_apart(tmp_path, capl
 
 def test_a_kernel_that_the_timeline_does_not_know_is_shown_by_name():
     strange = "void at::native::(anonymous namespace)::indexSelect<int, 2>(at::Info<int>)"
-    events = [("_rms_norm", 0, 2), ("by_token", 1, 7), (strange, 107, 110), ("new", 111, 112)]
+    events = [("_rms_norm", 0, 2), ("moe_gemv", 1, 7), (strange, 107, 110), ("new", 111, 112)]
     found = timeline.charge(events, steps=1)
     assert found["rows"] == {"norms": 2, "products after norms": 5, "indexSelect": 3, "new": 2}
     assert (found["step_us"], found["idle_us"]) == (12, 100)

@@ -32,7 +32,7 @@ ROWS = {
     "sums of experts": "_sum|_add_shared",
     "recurrence": "_?(delta|mamba|conv|gated_norm).*",
 }
-PRODUCT = re.compile("by_.*|nvjet.*|scaled_product.*")
+PRODUCT = re.compile(".*_gem[mv]|nvjet.*|scaled_product.*")
 IDLE_US = 20  # a longer gap is the host's doing, or the profiler's
 
 

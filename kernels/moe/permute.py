@@ -121,3 +121,21 @@ def _sum(
             row = part * TOP_K * tl.num_programs(0) + route
             total += tl.load(OUTPUTS + row * WIDTH + n, mask, 0.0) * tl.load(WEIGHTS + route)
     tl.store(OUT + token * WIDTH + n, total, n < WIDTH)
+
+
+@triton.jit
+def find_tile(
+    COUNTS: tl.tensor, tile: tl.tensor, NUM_EXPERTS: tl.constexpr, HEIGHT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's expert, its first place in the expert's routes, and their count (0 past the end)."""
+    experts = tl.arange(0, triton.next_power_of_2(NUM_EXPERTS))
+    counts = tl.load(COUNTS + experts, experts < NUM_EXPERTS, 0)
+    tiles = tl.cdiv(counts, HEIGHT)
+    within = tile - (tl.cumsum(tiles, 0) - tiles)
+    found = experts.to(tl.int64) << 48 | (within * HEIGHT).to(tl.int64) << 24 | counts
+    found = tl.sum(tl.where((within >= 0) & (within < tiles), found, 0), 0)
+    return (
+        (found >> 48).to(tl.int32),
+        (found >> 24).to(tl.int32) & 0xFFFFFF,
+        found.to(tl.int32) & 0xFFFFFF,
+    )

@@ -61,7 +61,7 @@ def launches(target):
 
 def test_dequant_compiles_to_tensor_core_code_that_fits_shared_memory(target):
     kernels = compile_launches(launches, target, target)
-    products = [kernel for kernel in kernels if kernel.name.startswith("by_")]
+    products = [kernel for kernel in kernels if kernel.name.endswith(("_gemm", "_gemv"))]
     assert len(products) == (17 if target == "sm_90" else 19)  # two are pairs on Hopper
     assert [kernel for kernel in kernels if not kernel.fits] == []
     for kernel in products:

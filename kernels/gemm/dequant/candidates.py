@@ -8,7 +8,7 @@ import torch
 
 from nibble.kernels.gemm.dequant import sm90_persistent_gemm
 from nibble.kernels.gemm.dequant.heuristics import Problem
-from nibble.kernels.gemm.dequant.tiles import AnyTile, HopperTile, Tile, TokenTile
+from nibble.kernels.gemm.dequant.tiles import AnyTile, GemvTile, GroupedTile, PersistentTile
 
 SHORT_K = 1024
 # block_n, block_k, warps, stages and a cap on registers, by the tile's height
@@ -34,19 +34,21 @@ def candidates(
     few = tokens <= 4 or (tokens <= 16 and problem.routes_per_expert(tokens) <= 0.5)
     tiles: list[AnyTile] = list(_token_tiles(problem)) if few else []
     turns = sm90_persistent_gemm.takes(problem.form, problem.num_experts, device, dtype)
-    # With so many routes, `by_tile` lost to `by_turns` wherever both were timed.
+    # With so many routes, `grouped_gemm` lost to `sm90_persistent_gemm` wherever both were timed.
     if tokens > 1 and not (turns and problem.busiest(tokens) > 1024):
         tiles += _tiles(problem, tokens)
     if tokens > 1 and turns:
-        tiles.append(HopperTile(sm90_persistent_gemm.LOW))
+        tiles.append(PersistentTile(sm90_persistent_gemm.LOW))
         if problem.can_pair and problem.busiest(tokens) <= 48:
-            tiles += (HopperTile(sm90_persistent_gemm.LOW, split_k=parts) for parts in (2, 4, 8))
+            tiles += (
+                PersistentTile(sm90_persistent_gemm.LOW, split_k=parts) for parts in (2, 4, 8)
+            )
         if problem.busiest(tokens) > 48:
-            tiles += (HopperTile(sm90_persistent_gemm.TALL, band=band) for band in (4, 16))
+            tiles += (PersistentTile(sm90_persistent_gemm.TALL, band=band) for band in (4, 16))
     return tiles
 
 
-def _token_tiles(problem: Problem) -> Iterator[TokenTile]:
+def _token_tiles(problem: Problem) -> Iterator[GemvTile]:
     known_early = problem.down or problem.num_experts == 1
     scale = 2 if problem.form.format == "plain" else 1
     # Strips and lanes that one program has in all, block_k, warps and stages
@@ -55,7 +57,7 @@ def _token_tiles(problem: Problem) -> Iterator[TokenTile]:
     for (strips, lanes, block_k, warps, stages), late in product(shapes, (False, True)):
         split_k = max(1, lanes // problem.picks)
         if strips * split_k * problem.picks <= 4 * warps:
-            tile = TokenTile(16 * strips, block_k // scale, split_k, warps, stages, late=late)
+            tile = GemvTile(16 * strips, block_k // scale, split_k, warps, stages, late=late)
             yield tile
             if (
                 known_early
@@ -65,7 +67,7 @@ def _token_tiles(problem: Problem) -> Iterator[TokenTile]:
                 yield replace(tile, prefetch=True)
 
 
-def _tiles(problem: Problem, tokens: int) -> Iterator[Tile]:
+def _tiles(problem: Problem, tokens: int) -> Iterator[GroupedTile]:
     dense, busiest, k = problem.num_experts == 1, problem.busiest(tokens), problem.form.k
     for (block_m, extra_m), shapes in _SHAPES.items():
         height = block_m + extra_m
@@ -74,7 +76,9 @@ def _tiles(problem: Problem, tokens: int) -> Iterator[Tile]:
         if (dense and extra_m) or (extra_m and busiest > 700):
             continue
         for block_n, block_k, warps, stages, registers in shapes:
-            tile = Tile(block_m, block_n, block_k, warps, stages, extra_m, registers=registers)
+            tile = GroupedTile(
+                block_m, block_n, block_k, warps, stages, extra_m, registers=registers
+            )
             # Real routing is skewed, so a tall tile always has a short one for the quiet experts.
             short_m = 0 if dense or height < 64 else block_m // 4
             tile = replace(tile, short_m=short_m, band=8 if height >= 128 else 1)
@@ -95,6 +99,6 @@ def _tiles(problem: Problem, tokens: int) -> Iterator[Tile]:
     if k <= SHORT_K // 2 and busiest > 64:
         # With little to multiply, writing the output takes as long: more, smaller programs overlap.
         for repeat in (4, 8):
-            yield Tile(64, 128, 64, 4, 3, short_m=16, repeat=repeat)
-            yield Tile(64, 128, 64, 4, 3, 32, repeat=repeat)
-            yield Tile(128, 64, 64, 4, 3, short_m=32, repeat=repeat)
+            yield GroupedTile(64, 128, 64, 4, 3, short_m=16, repeat=repeat)
+            yield GroupedTile(64, 128, 64, 4, 3, 32, repeat=repeat)
+            yield GroupedTile(128, 64, 64, 4, 3, short_m=32, repeat=repeat)

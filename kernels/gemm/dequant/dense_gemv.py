@@ -13,7 +13,7 @@ MOST_ROWS, MOST_TOKENS, MOST_COLUMNS = 128, 8, 16384
 
 
 @triton.jit
-def by_row(
+def dense_gemv(
     x: tl.tensor,
     matrix: tl.tensor,
     bias: tl.tensor,
@@ -46,7 +46,7 @@ def multiply(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     block = next_power_of_2(k)
     warps = max(block // 1024, 1)
     launch_kernel(
-        by_row,
+        dense_gemv,
         (n, len(x)),
         x,
         matrix,

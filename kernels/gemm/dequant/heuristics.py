@@ -10,7 +10,13 @@ import torch
 from nibble.configs import tiles as tuned
 from nibble.kernels.gemm.dequant import sm90_persistent_gemm
 from nibble.kernels.gemm.dequant.layout import STRIP, Form
-from nibble.kernels.gemm.dequant.tiles import AnyTile, HopperTile, Tile, TokenTile, from_text
+from nibble.kernels.gemm.dequant.tiles import (
+    AnyTile,
+    GemvTile,
+    GroupedTile,
+    PersistentTile,
+    from_text,
+)
 from nibble.kernels.runtime.launch import next_power_of_2, num_sms, nvidia_arch
 from nibble.kernels.weight import Format
 
@@ -28,7 +34,9 @@ class Problem:
     num_experts: int = 1  # in the whole layer
     top_k: int = 1
     down: bool = False
-    can_pair: bool = False  # whether the experts' `up` and `down` can share a launch of `by_turns`
+    can_pair: bool = (
+        False  # whether the experts' `up` and `down` can share a launch of `sm90_persistent_gemm`
+    )
 
     @property
     def key(self) -> str:
@@ -46,7 +54,7 @@ class Problem:
 
     @property
     def picks(self) -> int:
-        """The routes that one program of `by_token` sums, padded as it pads them."""
+        """The routes that one program of `moe_gemv` sums, padded as it pads them."""
         return next_power_of_2(self.top_k) if self.down else 1
 
     def routes_per_expert(self, num_tokens: int) -> float:
@@ -70,7 +78,7 @@ def choose_tile(problem: Problem, tokens: int, device: torch.device, dtype: torc
     if text is not None:
         try:
             tile = from_text(text)
-            if not isinstance(tile, HopperTile) or (
+            if not isinstance(tile, PersistentTile) or (
                 sm90_persistent_gemm.takes(problem.form, problem.num_experts, device, dtype)
                 and (problem.can_pair or tile.split_k == 1)  # it won by a cut that only a pair gets
             ):
@@ -86,16 +94,16 @@ def rule_of_thumb(
     """The Hopper rules follow the timings of benchmarks/kernels/tiles.py on an H100."""
     form, busiest = problem.form, problem.busiest(tokens)
     if form.scattered or dtype.itemsize > 2:
-        return Tile(16 if busiest <= 16 else 32, 64, 64, stages=2)
+        return GroupedTile(16 if busiest <= 16 else 32, 64, 64, stages=2)
     few = tokens == 1 or (tokens <= 8 and problem.routes_per_expert(tokens) <= 0.5)
     if nvidia_arch(device) != 90:
         stages = 4 if nvidia_arch(device) else 2  # an MI300X has only 64 KiB of shared memory
         if few and problem.picks <= 16:
             warps = 4 if problem.picks <= 8 else 8
-            return TokenTile(16, 64, max(1, 4 // problem.picks), warps, stages)
+            return GemvTile(16, 64, max(1, 4 // problem.picks), warps, stages)
         height = next((height for height in (16, 32, 64) if busiest <= height), 128)
         block_n, warps = 64 if height < 64 else 128, 4 if height < 128 else 8
-        return Tile(height, block_n, 64, warps, min(stages, 3), band=8)
+        return GroupedTile(height, block_n, 64, warps, min(stages, 3), band=8)
     suits = _suits_turns(problem, tokens, num_sms(device))
     if suits and sm90_persistent_gemm.takes(form, problem.num_experts, device, dtype):
         height = (
@@ -103,14 +111,14 @@ def rule_of_thumb(
             if busiest <= sm90_persistent_gemm.LOW
             else sm90_persistent_gemm.TALL
         )
-        return HopperTile(height, split_k=_parts_of_down(problem, tokens))
+        return PersistentTile(height, split_k=_parts_of_down(problem, tokens))
     if few and problem.picks <= 16:
         return _token_tile(problem, tokens, num_sms(device))
     return _tile(problem, tokens, num_sms(device))
 
 
 def _suits_turns(problem: Problem, tokens: int, processors: int) -> bool:
-    """`by_turns` needs enough items to keep the processors busy."""
+    """`sm90_persistent_gemm` needs enough items to keep the processors busy."""
     form, spans = problem.form, -(-problem.rows // sm90_persistent_gemm.BLOCK_N)
     if problem.num_experts == 1:
         if Format(form.format).bits == 8:  # a step reads twice as much in the same time
@@ -132,17 +140,17 @@ def _parts_of_down(problem: Problem, tokens: int) -> int:
     return 4 if width >= 8192 else 2 if width >= 4096 else 1
 
 
-def _token_tile(problem: Problem, tokens: int, processors: int) -> TokenTile:
+def _token_tile(problem: Problem, tokens: int, processors: int) -> GemvTile:
     form, picks = problem.form, problem.picks
     programs = tokens * (1 if problem.down else problem.top_k) * form.strips
     block_k = 128 if form.format != "plain" else 64
     if programs <= 2 * processors and form.k * picks >= 4096 and Format(form.format).bits == 4:
-        return TokenTile(16, 256, max(1, 8 // picks), 8, late=True)  # few programs: long strides
+        return GemvTile(16, 256, max(1, 8 // picks), 8, late=True)  # few programs: long strides
     strips = 2 if programs > 9 * processors and picks <= 4 and not problem.down else 1
-    return TokenTile(16 * strips, block_k, max(1, 4 // picks), 4 if picks <= 8 else 8, late=True)
+    return GemvTile(16 * strips, block_k, max(1, 4 // picks), 4 if picks <= 8 else 8, late=True)
 
 
-def _tile(problem: Problem, tokens: int, processors: int) -> Tile:
+def _tile(problem: Problem, tokens: int, processors: int) -> GroupedTile:
     form, dense, busiest = problem.form, problem.num_experts == 1, problem.busiest(tokens)
     experts = min(problem.num_experts, tokens * problem.top_k)
     if dense:  # lower tiles than the tokens would fill, while that is needed to fill the GPU
@@ -157,7 +165,7 @@ def _tile(problem: Problem, tokens: int, processors: int) -> Tile:
     height = block_m + extra_m
     blocks = experts * math.ceil(busiest / height / 1.06) * problem.rows // 64
     wide = height > 64 or (blocks >= 8 * processors and form.format != "plain")
-    tile = Tile(block_m, 128 if wide else 64, 128, 4, 3 if wide else 4, extra_m)
+    tile = GroupedTile(block_m, 128 if wide else 64, 128, 4, 3 if wide else 4, extra_m)
     if height > 16 and wide:
         tile = replace(tile, block_k=64, stages=4)
     if height >= 64:

@@ -1,4 +1,4 @@
-"""Grids and outputs for the kernels of matmul.py."""
+"""Grids and outputs for the Triton kernels."""
 
 from dataclasses import replace
 
@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from nibble.kernels.gemm.dequant import sm90_persistent_gemm
+from nibble.kernels.gemm.dequant.grouped_gemm import grouped_gemm
 from nibble.kernels.gemm.dequant.layout import STRIP, Packed
-from nibble.kernels.gemm.dequant.matmul import by_tile, by_token
-from nibble.kernels.gemm.dequant.tiles import AnyTile, HopperTile, TokenTile
+from nibble.kernels.gemm.dequant.moe_gemv import moe_gemv
+from nibble.kernels.gemm.dequant.tiles import AnyTile, GemvTile, PersistentTile
 from nibble.kernels.moe.permute import Routes
 from nibble.kernels.runtime.launch import launch_kernel, nvidia_arch, pdl_options
 from nibble.kernels.runtime.workspace import NUM_COUNTERS, Workspace
@@ -26,24 +27,24 @@ def multiply(
 ) -> Tensor:
     """A dense product, or with `routes` one row of output for each route.
 
-    For `down`, x has a row for each route too, and a TokenTile gives each token's weighted sum.
+    For `down`, x has a row for each route too, and a GemvTile gives each token's weighted sum.
     """
     form, device = weight.form, x.device
     num_tokens, top_k = (len(x), 1) if routes is None else routes.ids.shape
     num_routes = num_tokens * top_k
-    if isinstance(tile, HopperTile):
+    if isinstance(tile, PersistentTile):
         return sm90_persistent_gemm.launch(x, [weight], routes, tile, workspace, activation, down)
 
     per_row, arch = 1 if down else top_k, nvidia_arch(device)
     options = {"num_warps": tile.warps, "num_stages": tile.stages, **pdl_options(device)}
     if tile.registers and arch:
         options["maxnreg"] = tile.registers
-    if isinstance(tile, TokenTile):
+    if isinstance(tile, GemvTile):
         picks, shares = (top_k, routes.weights) if routes and down else (1, None)
         out = x.new_empty(num_routes // picks, form.n)
         ids, index = (routes.ids, routes.index) if routes else (None, None)
         launch_kernel(
-            by_token,
+            moe_gemv,
             (len(out), -(-form.strips * STRIP // tile.block_n)),
             *(x, weight.pointers, out, ids, index, shares, x.stride(0)),
             *(form, activation, per_row, picks, tile, arch),
@@ -67,7 +68,7 @@ def multiply(
         parts = x.new_empty(programs * tile.split_k, tile.block_n, height, dtype=torch.float32)
         arrivals = workspace.counters
     launch_kernel(
-        by_tile,
+        grouped_gemm,
         (programs, tile.split_k),
         *(x, weight.pointers, out, order, counts, parts, arrivals, num_tokens, x.stride(0)),
         *(form, activation, experts, per_row, down, tile, arch),

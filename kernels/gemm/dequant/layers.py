@@ -10,7 +10,7 @@ from nibble.kernels.gemm.dequant import dense_gemv, sm90_persistent_gemm
 from nibble.kernels.gemm.dequant.heuristics import Problem, bucket, choose_tile
 from nibble.kernels.gemm.dequant.launchers import multiply
 from nibble.kernels.gemm.dequant.layout import STRIP, can_join, pack
-from nibble.kernels.gemm.dequant.tiles import AnyTile, HopperTile, TokenTile
+from nibble.kernels.gemm.dequant.tiles import AnyTile, GemvTile, PersistentTile
 from nibble.kernels.moe.permute import Routes, sort_routes, sum_routes
 from nibble.kernels.reference.matmul import activate
 from nibble.kernels.runtime.workspace import Workspace
@@ -188,16 +188,16 @@ class Experts:
         routes = Routes(ids.contiguous(), weights.contiguous(), self.index)
         tiles = [product.tile(x, routes) for product in self.products]
         up, tile = self.products[0], tiles[0]
-        if self.down.can_pair and isinstance(tile, HopperTile) and tile == tiles[1]:
+        if self.down.can_pair and isinstance(tile, PersistentTile) and tile == tiles[1]:
             if sm90_persistent_gemm.needs_sorting(ids, tile):
                 routes.order, routes.counts = sort_routes(routes.ids, self.held)
             y = sm90_persistent_gemm.launch(
                 x, [up.weight, self.down.weight], routes, tile, up.workspace, up.activation
             )
         else:
-            if not all(isinstance(tile, TokenTile) for tile in tiles):
+            if not all(isinstance(tile, GemvTile) for tile in tiles):
                 routes.order, routes.counts = sort_routes(routes.ids, self.held)
             y = self.down(self.inner(x, routes), routes)
-        if isinstance(tiles[-1], TokenTile):
+        if isinstance(tiles[-1], GemvTile):
             return y
         return sum_routes(y, routes.ids, routes.weights, self.index)

@@ -1,4 +1,4 @@
-"""Builds and launches `by_turns` of cuda/by_turns.cu, a fast path over `by_tile`.
+"""Builds and launches the kernel in cuda/, a fast path over `grouped_gemm`.
 
 Sizes are arguments, not constants, so two builds serve every layer of a format and activation, at
 every count of tokens.
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from nibble.kernels.gemm.dequant.layout import Form, Packed
-from nibble.kernels.gemm.dequant.tiles import HopperTile
+from nibble.kernels.gemm.dequant.tiles import PersistentTile
 from nibble.kernels.moe.permute import Routes
 from nibble.kernels.runtime import nvrtc
 from nibble.kernels.runtime.launch import launch_kernel, num_sms, nvidia_arch
@@ -30,7 +30,17 @@ MAX_UNSORTED = 640  # routes: one for each thread of the LOW build
 _RING_AT = 22 << 10
 _FORMATS = "nvfp4", "mxfp4", "int4", "int8", "fp8"
 _ACTIVATIONS = "none", "silu", "clamped_swiglu", "relu2"
-_SOURCES = "shared", "items", "pair", "loads", "plan", "decode", "multiply", "store", "by_turns"
+_SOURCES = (
+    "shared",
+    "items",
+    "pair",
+    "loads",
+    "plan",
+    "decode",
+    "multiply",
+    "store",
+    "sm90_persistent_gemm",
+)
 # As in shared.cu
 _PRODUCT, _ARGUMENTS = struct.Struct("384s 4Q 2I 7i 60x"), struct.Struct("1024s 5Q 7i f 56x")
 
@@ -80,7 +90,7 @@ class Build:
 
 
 def build_for(
-    form: Form, activation: Activation | None, dtype: torch.dtype, tile: HopperTile
+    form: Form, activation: Activation | None, dtype: torch.dtype, tile: PersistentTile
 ) -> Build:
     two_words = form.group_size == (16 if Format(form.format).is_fp4 else 32)
     scale_words = 16 if two_words else 8 if form.group_size else 0
@@ -90,11 +100,11 @@ def build_for(
 
 def can_pair(forms: Sequence[Form], dtype: torch.dtype) -> bool:
     """Whether one launch can serve all of the experts' products, if their tiles are the same."""
-    builds = {build_for(form, None, dtype, HopperTile()) for form in forms}
+    builds = {build_for(form, None, dtype, PersistentTile()) for form in forms}
     return len(forms) == 2 and len(builds) == 1 and forms[0].n == forms[1].k
 
 
-def needs_sorting(ids: Tensor, tile: HopperTile) -> bool:
+def needs_sorting(ids: Tensor, tile: PersistentTile) -> bool:
     """A pair finds an expert's routes by itself if they are few, and fit one tile.
 
     They do if the tokens do, as a token picks an expert at most once.
@@ -106,12 +116,12 @@ def launch(
     x: Tensor,
     weights: Sequence[Packed],
     routes: Routes | None,
-    tile: HopperTile,
+    tile: PersistentTile,
     workspace: Workspace,
     activation: Activation | None,
     down: bool = False,
 ) -> Tensor:
-    """As `by_tile`. A second weight is the experts' `down`, and multiplies the first's output.
+    """As `grouped_gemm`. A second weight is the experts' `down`, and multiplies the first's output.
 
     Its own output is [parts * routes, n], for up to `tile.split_k` equal parts of K.
     """
@@ -213,7 +223,7 @@ def _kernel(build: Build) -> nvrtc.CudaKernel:
         *(_wgmma(n, element) for n in range(build.unit, build.most + 1, build.unit)),
         *(f'#line 1 "{file.name}"\n{file.read_text()}' for file in files),
     ]
-    return nvrtc.CudaKernel("by_turns", "\n".join(lines), threads=128 + 512 // strips)
+    return nvrtc.CudaKernel("sm90_persistent_gemm", "\n".join(lines), threads=128 + 512 // strips)
 
 
 def _wgmma(n: int, element: str) -> str:

@@ -5,8 +5,8 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class TokenTile:
-    """For `by_token`."""
+class GemvTile:
+    """For `moe_gemv`."""
 
     block_n: int = 16  # rows of the weight for each program
     block_k: int = 128  # columns for each lane and step
@@ -19,8 +19,8 @@ class TokenTile:
 
 
 @dataclass(frozen=True)
-class Tile:
-    """For `by_tile`. A split of K goes with neither `extra_m` nor `repeat`."""
+class GroupedTile:
+    """For `grouped_gemm`. A split of K goes with neither `extra_m` nor `repeat`."""
 
     block_m: int = 16  # tokens
     block_n: int = 64  # rows of the weight
@@ -37,8 +37,8 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class HopperTile:
-    """For `by_turns`, which takes 256 rows by 64 columns of the weight at a time."""
+class PersistentTile:
+    """For `sm90_persistent_gemm`, which takes 256 rows by 64 columns of the weight at a time."""
 
     block_m: int = 160  # the most tokens; each product is only as wide as its own
     stages: int = 10  # or as many as fit. Sixteen were up to 3% slower on an H100
@@ -46,11 +46,11 @@ class HopperTile:
     split_k: int = 1  # the most parts of `down`, when it shares a launch with `up`
 
 
-AnyTile = Tile | TokenTile | HopperTile
+AnyTile = GroupedTile | GemvTile | PersistentTile
 _KERNELS: dict[str, type[AnyTile]] = {
-    "by_token": TokenTile,
-    "by_tile": Tile,
-    "by_turns": HopperTile,
+    "by_token": GemvTile,
+    "by_tile": GroupedTile,
+    "by_turns": PersistentTile,
 }
 
 

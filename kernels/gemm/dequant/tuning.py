@@ -20,7 +20,7 @@ from nibble.kernels.gemm.dequant.candidates import candidates
 from nibble.kernels.gemm.dequant.heuristics import MAX_BUCKET, rule_of_thumb
 from nibble.kernels.gemm.dequant.launchers import multiply
 from nibble.kernels.gemm.dequant.layers import Experts, Product
-from nibble.kernels.gemm.dequant.tiles import AnyTile, HopperTile, to_text
+from nibble.kernels.gemm.dequant.tiles import AnyTile, PersistentTile, to_text
 from nibble.kernels.moe.permute import Routes
 from nibble.kernels.runtime.launch import Grid, dry_run
 from nibble.kernels.runtime.nvrtc import CudaKernel
@@ -87,7 +87,7 @@ class Tuner:
             untuned = measure([tiles[0] for tiles in options])
             pairs = self._pairs(job, options)
             if pairs:  # these gain only together, so they race as one against the best of the rest
-                options = [[t for t in ts if not isinstance(t, HopperTile)] for ts in options]
+                options = [[t for t in ts if not isinstance(t, PersistentTile)] for ts in options]
             entrants: list[Tiles] = [(tile, tile) for tile in pairs]
             trials: list[dict[AnyTile, float]] = []
             if all(options):
@@ -107,7 +107,7 @@ class Tuner:
         """The tiles with which the experts' products would share a launch."""
         if not job.layer.products[0].can_pair:
             return []
-        both = (t for t in options[0] if isinstance(t, HopperTile) and t in options[1])
+        both = (t for t in options[0] if isinstance(t, PersistentTile) and t in options[1])
         return [tile for tile in both if self._compile(job, job.layer.products[0], tile).result()]
 
     def _one_at_a_time(

@@ -57,7 +57,7 @@ def choose_tile(form: Form, routes: int, experts: int, device: torch.device) -> 
         stages, registers = (4, 0) if block_m < 128 else (3, 128)
     elif arch >= 120 and block_m == 128 and form.row.group_size == 16:
         block_k, stages = 128, 4  # operands pass through registers, and 256 would spill
-    elif 0 < arch < 100:  # only tests come here; see `_finish_products` in dequant/matmul.py
+    elif 0 < arch < 100:  # only tests come here; see `wait_for_wgmma` in dequant/mainloop.py
         block_k, stages = 128, 1
     programs = max(min(routes, experts), routes // block_m) * -(-form.rows // BLOCK_ROWS)
     split_k = 1

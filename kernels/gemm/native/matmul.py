@@ -5,8 +5,9 @@ tall, so that a tile of tokens may be short.
 import triton
 import triton.language as tl
 
-from nibble.kernels.gemm.dequant.matmul import activate, find_tile
+from nibble.kernels.gemm.epilogue import activate
 from nibble.kernels.gemm.native.rounding import store_rounded
+from nibble.kernels.moe.permute import find_tile
 from nibble.kernels.runtime.launch import pdl_wait
 from nibble.kernels.runtime.workspace import is_last_block
 

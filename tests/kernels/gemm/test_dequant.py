@@ -6,7 +6,7 @@ import torch
 from nibble.kernels.gemm.dequant import layers, layout
 from nibble.kernels.gemm.dequant.launchers import multiply
 from nibble.kernels.gemm.dequant.layout import pack, unpack_codes
-from nibble.kernels.gemm.dequant.tiles import Tile, TokenTile
+from nibble.kernels.gemm.dequant.tiles import GemvTile, GroupedTile
 from nibble.kernels.moe.permute import Routes, sort_routes, sum_routes
 from nibble.kernels.reference import matmul as twins
 from nibble.kernels.specs import Activation, FeedForward
@@ -156,18 +156,18 @@ def test_an_mlp_matches_its_twin(kind, tokens):
 @pytest.mark.parametrize(
     "tile",
     [
-        Tile(32, 64, 64, extra_m=16, short_m=16, repeat=2, band=3),
-        Tile(32, 64, 64, short_m=16, split_k=2),
-        TokenTile(block_n=32, block_k=64, split_k=2),
+        GroupedTile(32, 64, 64, extra_m=16, short_m=16, repeat=2, band=3),
+        GroupedTile(32, 64, 64, short_m=16, split_k=2),
+        GemvTile(block_n=32, block_k=64, split_k=2),
     ],
 )
 def test_uneven_tiles_cover_every_route(tile):
-    tokens = 100 if isinstance(tile, Tile) else 3
+    tokens = 100 if isinstance(tile, GroupedTile) else 3
     weight, (ids, shares) = random_weight("nvfp4", 3, 200, 144), random_routes(tokens, 3, 2)
     x = randn(tokens * 2, 144)
     routes = Routes(ids, shares, None, *sort_routes(ids, torch.arange(3, device=DEVICE).int()))
     got = multiply(x, pack([weight], [None], DTYPE), tile, WORKSPACE, None, routes, down=True)
-    if isinstance(tile, Tile):
+    if isinstance(tile, GroupedTile):
         got = sum_routes(got, ids, shares, None)
     products = torch.einsum(
         "tpk,tpnk->tpn", x.view(tokens, 2, -1).float(), weight.dequantize()[ids]
@@ -214,7 +214,7 @@ def test_tall_tiles_are_right_over_many_turns(kind):
     spec = feed_forward(kind, 5, hidden=1088, width=832, activation="clamped_swiglu", biases=True)
     experts = layers.Experts(spec, range(5), 5, DTYPE, WORKSPACE)
     for product in experts.products:
-        product.forced_tile = Tile(128, 128, 64, extra_m=16, short_m=32, band=8)
+        product.forced_tile = GroupedTile(128, 128, 64, extra_m=16, short_m=32, band=8)
     x, routes = randn(3001, 1088), random_routes(3001, 5, 3)
     expected = twins.Experts(spec, range(5), torch.float32)(x.float(), *routes)
     got = experts(x, *routes)

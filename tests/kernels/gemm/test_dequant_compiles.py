@@ -94,5 +94,5 @@ def test_weights_go_from_wide_loads_to_the_tensor_cores_in_registers_and_safely(
             assert stores == (4 if "block_m=160" in case[1] else 0), case  # `hold`'s never happen
             # ptxas, short of registers, would make each product wait for the one before.
             waits = sum(operation.startswith("WARPGROUP.DEPBAR") for operation, _ in loop)
-            assert waits <= 2 or kernel.name != "by_turns", case
+            assert waits <= 2 or kernel.name != "sm90_persistent_gemm", case
             assert not list(overwritten_operands(loop)), case

@@ -1,10 +1,10 @@
-"""`by_turns`, which runs on Hopper alone."""
+"""`sm90_persistent_gemm`, which runs on Hopper alone."""
 
 import pytest
 import torch
 
 from nibble.kernels.gemm.dequant import layers, sm90_persistent_gemm
-from nibble.kernels.gemm.dequant.tiles import HopperTile
+from nibble.kernels.gemm.dequant.tiles import PersistentTile
 from nibble.kernels.reference import matmul as twins
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
@@ -25,7 +25,7 @@ def forced(layer, dtype, **options):
     for product in layer.products:
         if not sm90_persistent_gemm.takes(product.weight.form, product.num_experts, DEVICE, dtype):
             pytest.skip("needs Hopper and NVRTC")
-        product.forced_tile = HopperTile(**options)
+        product.forced_tile = PersistentTile(**options)
     return layer
 
 

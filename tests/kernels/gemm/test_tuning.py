@@ -9,7 +9,13 @@ from nibble.configs import tiles as tuned
 from nibble.kernels.gemm.dequant import heuristics, sm90_persistent_gemm, tuning
 from nibble.kernels.gemm.dequant.candidates import candidates
 from nibble.kernels.gemm.dequant.layers import Experts, Product
-from nibble.kernels.gemm.dequant.tiles import HopperTile, Tile, TokenTile, from_text, to_text
+from nibble.kernels.gemm.dequant.tiles import (
+    GemvTile,
+    GroupedTile,
+    PersistentTile,
+    from_text,
+    to_text,
+)
 from nibble.kernels.specs import FeedForward
 from tests.kernels.weights import random_weight
 from tests.support import DEVICE, HALF_DTYPES, WORKSPACE
@@ -33,7 +39,7 @@ def test_every_candidate_survives_being_written_down():
     tiles = {
         tile for tokens in tuning.BUCKETS for tile in candidates(problem, tokens, DEVICE, DTYPE)
     }
-    assert {type(tile) for tile in tiles} >= {Tile, TokenTile}
+    assert {type(tile) for tile in tiles} >= {GroupedTile, GemvTile}
     assert all(from_text(to_text(tile)) == tile for tile in tiles)
 
 
@@ -47,7 +53,7 @@ def test_the_shipped_tiles_are_readable():
 def test_the_tuner_keeps_the_fastest_tile_of_each_product_and_never_a_wrong_one(monkeypatch):
     gate, up, down = (random_weight("nvfp4", 3, 32, 32) for _ in range(3))
     layer = Experts(FeedForward(gate, up, down), range(3), 3, DTYPE, WORKSPACE)
-    good, better, wrong = Tile(stages=2), Tile(stages=3), Tile(stages=5)
+    good, better, wrong = GroupedTile(stages=2), GroupedTile(stages=3), GroupedTile(stages=5)
     costs = [{good: 1, better: 2, wrong: 0}, {good: 2, better: 1, wrong: 0}]
     call = Product.__call__
 
@@ -68,9 +74,9 @@ def test_the_tuner_keeps_the_fastest_tile_of_each_product_and_never_a_wrong_one(
 def test_a_pair_races_the_best_separate_launches(pair_us, paired, monkeypatch):
     """Half a pair is slow, so changing one tile at a time would never leave the first two."""
     weights = (random_weight("nvfp4", 3, 64, 64) for _ in range(3))
-    layer, turns = Experts(FeedForward(*weights), range(3), 3, DTYPE, WORKSPACE), HopperTile()
-    costs = {(turns, turns): pair_us, (Tile(), Tile()): 2}
-    offered = [Tile(), turns] if paired else [turns, Tile()]
+    layer, turns = Experts(FeedForward(*weights), range(3), 3, DTYPE, WORKSPACE), PersistentTile()
+    costs = {(turns, turns): pair_us, (GroupedTile(), GroupedTile()): 2}
+    offered = [GroupedTile(), turns] if paired else [turns, GroupedTile()]
     monkeypatch.setattr(tuning, "_tiles", lambda *problem: offered)
     monkeypatch.setattr(tuning, "_measurer", lambda *job: lambda tiles: costs.get(tuple(tiles), 9))
     tuner = tuning.Tuner(NoPool())
@@ -109,15 +115,15 @@ def tiles_of_experts(experts, top_k, hidden, width, down="int4"):
 @pytest.mark.parametrize("shape", [(8, 2, 4096, 14336), (385, 9, 7168, 256), (128, 8, 2048, 192)])
 def test_up_and_down_choose_by_turns_together(shape, as_on_an_h100):
     for tokens, (up, down) in tiles_of_experts(*shape).items():
-        if tokens >= 16 or HopperTile in (type(up), type(down)):
-            assert isinstance(up, HopperTile)
+        if tokens >= 16 or PersistentTile in (type(up), type(down)):
+            assert isinstance(up, PersistentTile)
             assert up == down
 
 
 def test_experts_that_cannot_pair_do_not_count_on_a_cut_of_k(as_on_an_h100):
     assert all(tile.split_k > 1 for tile in tiles_of_experts(8, 2, 4096, 14336)[1])
     mixed = tiles_of_experts(8, 2, 4096, 14336, down="int8-channel")
-    assert all(isinstance(tile, TokenTile) for tile in mixed[1])
+    assert all(isinstance(tile, GemvTile) for tile in mixed[1])
 
 
 def test_a_users_tiles_lie_over_the_shipped_ones_and_add_up(tmp_path, monkeypatch):
@@ -146,14 +152,16 @@ def test_a_version_1_cache_chooses_the_tile(tmp_path, monkeypatch):
     (tmp_path / "gpu.json").write_text(json.dumps({"version": 1, "gpu": "", "tiles": tiles}))
     monkeypatch.setattr(heuristics, "_table", lambda device: tuned.read(tmp_path / "gpu.json"))
     problem, choose = small_product().problem(1), heuristics.choose_tile.__wrapped__
-    assert choose(problem, 16, DEVICE, DTYPE) == Tile(32, 64, 64, 4, 2, split_k=2, prefetch=True)
+    assert choose(problem, 16, DEVICE, DTYPE) == GroupedTile(
+        32, 64, 64, 4, 2, split_k=2, prefetch=True
+    )
     assert choose(problem, 32, DEVICE, DTYPE) == heuristics.rule_of_thumb(
         problem, 32, DEVICE, DTYPE
     )
 
 
 def test_a_version_1_tile_with_a_short_height_still_opens():
-    assert from_text("by_turns block_m=128 stages=6 short_m=64 band=4") == HopperTile(128, 6, 4)
+    assert from_text("by_turns block_m=128 stages=6 short_m=64 band=4") == PersistentTile(128, 6, 4)
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-// The two roles of by_turns that fill the ring of stages.
+// The two roles of sm90_persistent_gemm that fill the ring of stages.
 
 // ---- Warp 0: weights
 

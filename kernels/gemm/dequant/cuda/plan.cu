@@ -1,4 +1,4 @@
-// Warp 0 of by_turns: which items a program takes, and when.
+// Warp 0 of sm90_persistent_gemm: which items a program takes, and when.
 
 // The programs of a pair wait for each other's items. One that has no processor yet must therefore
 // own none, so even the first ticket is drawn.

@@ -1,4 +1,4 @@
-// What the roles of by_turns share: its arguments, its shared memory and the barriers there.
+// What the roles of sm90_persistent_gemm share: its arguments, its shared memory and the barriers there.
 
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -37,7 +37,7 @@ struct Counters { u32 tickets, leavers, chunks[MAX_EXPERTS]; };
 struct Arguments {
   Product products[2];        // a pair's second has no activation, and its x is the first's out
   const int *order, *counts;  // sorted routes, or null
-  const int *ids, *index;     // a few unsorted routes' experts, or null; as for `by_token`
+  const int *ids, *index;     // a few unsorted routes' experts, or null; as for `moe_gemv`
   Counters* counters;
   int paired, num_tokens, num_routes, num_experts, sorted_long_ago, height, stages;
   float limit;

@@ -1,4 +1,4 @@
-// by_turns: packed weights times tiles of tokens on Hopper, with the contract of `by_tile` and
+// sm90_persistent_gemm: packed weights times tiles of tokens on Hopper, with the contract of `grouped_gemm` and
 // the layout of layout.py. hopper.py puts its constants, the `wgmma` overloads and the other files
 // of this folder before this one.
 //
@@ -68,7 +68,7 @@ INLINE void work(const Arguments& a, Shared& s, int warp, int lane) {
 }
 
 extern "C" __global__ __launch_bounds__(128 + 32 * WORKERS, 1)
-void by_turns(const __grid_constant__ Arguments a) {
+void sm90_persistent_gemm(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) char memory[];
   Shared& s = *(Shared*)memory;
   const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;

@@ -1,0 +1,43 @@
+"""The activations that GEMMs apply in their epilogue."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def activate(
+    y: tl.tensor, F: tl.constexpr, ACTIVATION: tl.constexpr, ARCH: tl.constexpr = 0
+) -> tl.tensor:
+    """Rows by tokens; a gated weight's rows pair up, and half as many come out."""
+    if F.gated:
+        pairs = tl.permute(tl.reshape(y, (y.shape[0] // 16, 2, 8, y.shape[1])), (0, 2, 3, 1))
+        gate, up = tl.split(pairs)
+        if ACTIVATION.name == "clamped_swiglu":
+            gate = tl.minimum(gate, ACTIVATION.limit, propagate_nan=tl.PropagateNan.ALL)
+            up = tl.clamp(up, -ACTIVATION.limit, ACTIVATION.limit) + 1
+            product = gate * _sigmoid(gate, 1.702, ARCH) * up
+        else:
+            product = gate * _sigmoid(gate, 1.0, ARCH) * up
+        out = tl.reshape(product, (y.shape[0] // 2, y.shape[1]))
+    elif ACTIVATION is not None:
+        positive = tl.maximum(y, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        out = positive * positive
+    else:
+        out = y
+    return out
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor, SLOPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    if ARCH > 0:  # Triton's own spends ten more instructions on subnormals
+        y = tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
+            "=r,r",
+            [x * (-1.4426950408889634 * SLOPE)],
+            tl.float32,
+            True,
+            1,
+        )
+    else:
+        y = tl.sigmoid(x * SLOPE)
+    return y
