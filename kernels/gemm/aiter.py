@@ -40,8 +40,9 @@ class Experts:
         num_experts: int,
         dtype: torch.dtype,
         workspace: Workspace,
+        disabled: frozenset[str] = frozenset(),
     ) -> None:
-        del workspace  # AITER allocates its own scratch memory.
+        del workspace, disabled  # AITER allocates its scratch memory and picks its kernels itself.
         biases = spec.gate_bias, spec.up_bias, spec.down_bias
         if (
             spec.gate is None
@@ -63,6 +64,10 @@ class Experts:
             self.library = load()
             self.w1, self.w1_scale = self._shuffle(*first)
             self.w2, self.w2_scale = self._shuffle(*second)
+
+    def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
+        """The names of the kernels that such a batch launches."""
+        return frozenset({"aiter"})
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         if in_dry_run():  # AITER would really launch, and follow ids that were never written.

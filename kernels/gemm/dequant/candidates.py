@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-import torch
-
 from nibble.kernels.gemm.dequant import sm90_persistent_gemm
 from nibble.kernels.gemm.dequant.heuristics import Problem
 from nibble.kernels.gemm.dequant.tiles import AnyTile, GemvTile, GroupedTile, PersistentTile
@@ -28,12 +26,10 @@ _SHAPES = {
 }
 
 
-def candidates(
-    problem: Problem, tokens: int, device: torch.device, dtype: torch.dtype
-) -> list[AnyTile]:
+def candidates(problem: Problem, tokens: int) -> list[AnyTile]:
     few = tokens <= 4 or (tokens <= 16 and problem.routes_per_expert(tokens) <= 0.5)
     tiles: list[AnyTile] = list(_token_tiles(problem)) if few else []
-    turns = sm90_persistent_gemm.takes(problem.form, problem.num_experts, device, dtype)
+    turns = PersistentTile.kernel not in problem.disabled
     # With so many routes, `grouped_gemm` lost to `sm90_persistent_gemm` wherever both were timed.
     if tokens > 1 and not (turns and problem.busiest(tokens) > 1024):
         tiles += _tiles(problem, tokens)
@@ -45,7 +41,7 @@ def candidates(
             )
         if problem.busiest(tokens) > 48:
             tiles += (PersistentTile(sm90_persistent_gemm.TALL, band=band) for band in (4, 16))
-    return tiles
+    return [tile for tile in tiles if problem.allows(tile)]
 
 
 def _token_tiles(problem: Problem) -> Iterator[GemvTile]:

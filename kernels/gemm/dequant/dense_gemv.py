@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nibble.kernels.runtime.launch import launch_kernel, next_power_of_2, pdl_options, pdl_wait
 
+NAME = "dense_gemv"
 MOST_ROWS, MOST_TOKENS, MOST_COLUMNS = 128, 8, 16384
 
 
@@ -37,8 +38,9 @@ def dense_gemv(
     tl.store(out + token * tl.num_programs(0) + row, total + offset)
 
 
-def takes(x: Tensor, matrix: Tensor) -> bool:
-    return 0 < len(x) <= MOST_TOKENS and len(matrix) <= MOST_ROWS and x.shape[1] <= MOST_COLUMNS
+def takes(num_tokens: int, matrix: Tensor) -> bool:
+    n, k = matrix.shape
+    return 0 < num_tokens <= MOST_TOKENS and n <= MOST_ROWS and k <= MOST_COLUMNS
 
 
 def multiply(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:

@@ -37,6 +37,12 @@ class Problem:
     can_pair: bool = (
         False  # whether the experts' `up` and `down` can share a launch of `sm90_persistent_gemm`
     )
+    disabled: frozenset[str] = frozenset()  # the kernels that must not run it
+
+    def allows(self, tile: AnyTile) -> bool:
+        """Whether a tuned tile may be used. A persistent tile's split-K needs the fused launch."""
+        needs_pair = isinstance(tile, PersistentTile) and tile.split_k > 1
+        return tile.kernel not in self.disabled and (self.can_pair or not needs_pair)
 
     @property
     def key(self) -> str:
@@ -78,10 +84,7 @@ def choose_tile(problem: Problem, tokens: int, device: torch.device, dtype: torc
     if text is not None:
         try:
             tile = from_text(text)
-            if not isinstance(tile, PersistentTile) or (
-                sm90_persistent_gemm.takes(problem.form, problem.num_experts, device, dtype)
-                and (problem.can_pair or tile.split_k == 1)  # it won by a cut that only a pair gets
-            ):
+            if problem.allows(tile):
                 return tile
         except (ValueError, LookupError, TypeError, AttributeError):
             logger.warning("Ignoring the tuned tile %r. Run `nibble tune` to replace it", text)
@@ -96,23 +99,24 @@ def rule_of_thumb(
     if form.scattered or dtype.itemsize > 2:
         return GroupedTile(16 if busiest <= 16 else 32, 64, 64, stages=2)
     few = tokens == 1 or (tokens <= 8 and problem.routes_per_expert(tokens) <= 0.5)
+    few = few and problem.picks <= 16 and GemvTile.kernel not in problem.disabled
     if nvidia_arch(device) != 90:
         stages = 4 if nvidia_arch(device) else 2  # an MI300X has only 64 KiB of shared memory
-        if few and problem.picks <= 16:
+        if few:
             warps = 4 if problem.picks <= 8 else 8
             return GemvTile(16, 64, max(1, 4 // problem.picks), warps, stages)
         height = next((height for height in (16, 32, 64) if busiest <= height), 128)
         block_n, warps = 64 if height < 64 else 128, 4 if height < 128 else 8
         return GroupedTile(height, block_n, 64, warps, min(stages, 3), band=8)
     suits = _suits_turns(problem, tokens, num_sms(device))
-    if suits and sm90_persistent_gemm.takes(form, problem.num_experts, device, dtype):
+    if suits and PersistentTile.kernel not in problem.disabled:
         height = (
             sm90_persistent_gemm.LOW
             if busiest <= sm90_persistent_gemm.LOW
             else sm90_persistent_gemm.TALL
         )
         return PersistentTile(height, split_k=_parts_of_down(problem, tokens))
-    if few and problem.picks <= 16:
+    if few:
         return _token_tile(problem, tokens, num_sms(device))
     return _tile(problem, tokens, num_sms(device))
 

@@ -1,4 +1,8 @@
-"""Linear layers, MLPs and experts on the Triton kernels. Their twins are in reference/matmul.py."""
+"""Linear layers, MLPs and experts on the Triton kernels. Their twins are in reference/matmul.py.
+
+`disabled` names kernels that a layer must neither launch nor compile: any of
+"sm90_persistent_gemm", "moe_gemv" and "dense_gemv". `grouped_gemm` takes everything.
+"""
 
 from collections.abc import Sequence
 
@@ -33,11 +37,16 @@ class Product:
         activation: Activation | None = None,
         num_experts: int = 1,
         down: bool = False,
+        disabled: frozenset[str] = frozenset(),
     ) -> None:
         gated = activation is not None and len(weights) == 2
         self.weight = pack(weights, biases, dtype, gated)
         self.activation, self.num_experts, self.down = activation, num_experts, down
         self.workspace, self.nbytes = workspace, self.weight.nbytes
+        self.dtype, self.device, self.disabled = dtype, self.weight.codes.device, disabled
+        supported = not any(sm90_persistent_gemm.unsupported(w, dtype) for w in weights)
+        if not (supported and sm90_persistent_gemm.is_available(self.device)):
+            self.disabled |= {PersistentTile.kernel}
         self.can_pair = False  # `Experts` knows, once it has all of its products
         self.forced_tile: AnyTile | None = None  # while tuning
         self._tiles: dict[tuple[int, int], AnyTile] = {}
@@ -47,17 +56,21 @@ class Product:
         return [self]
 
     def problem(self, top_k: int) -> Problem:
-        return Problem(self.weight.form, self.num_experts, top_k, self.down, self.can_pair)
+        return Problem(
+            self.weight.form, self.num_experts, top_k, self.down, self.can_pair, self.disabled
+        )
 
-    def tile(self, x: Tensor, routes: Routes | None) -> AnyTile:
-        num_tokens, top_k = (len(x), 1) if routes is None else routes.ids.shape
+    def tile(self, num_tokens: int, top_k: int = 1) -> AnyTile:
         key = bucket(num_tokens), top_k
         if key not in self._tiles:
-            self._tiles[key] = choose_tile(self.problem(top_k), key[0], x.device, x.dtype)
+            self._tiles[key] = choose_tile(self.problem(top_k), key[0], self.device, self.dtype)
         return self.forced_tile or self._tiles[key]
 
+    def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
+        return frozenset({self.tile(num_tokens, top_k).kernel})
+
     def __call__(self, x: Tensor, routes: Routes | None = None) -> Tensor:
-        tile = self.tile(x, routes)
+        tile = self.tile(len(x)) if routes is None else self.tile(*routes.ids.shape)
         return multiply(x, self.weight, tile, self.workspace, self.activation, routes, self.down)
 
 
@@ -70,6 +83,7 @@ class PlainProduct:
         biases: Sequence[Tensor | None],
         dtype: torch.dtype,
         workspace: Workspace,
+        disabled: frozenset[str] = frozenset(),
     ) -> None:
         matrices = [weight.codes.to(dtype) for weight in weights]
         self.matrix = (matrices[0] if len(matrices) == 1 else torch.cat(matrices)).contiguous()
@@ -79,17 +93,36 @@ class PlainProduct:
             self.bias = torch.cat(
                 [m.new_zeros(len(m)) if b is None else b.to(dtype) for m, b in pairs]
             )
-        self.nbytes = self.matrix.nbytes
+        self.nbytes, self.disabled = self.matrix.nbytes, disabled
         self.products: list[Product] = []
         if len(self.matrix) % STRIP == 0:
             self.products = [
-                Product([QuantWeight(Format.PLAIN, self.matrix)], [self.bias], dtype, workspace)
+                Product(
+                    [QuantWeight(Format.PLAIN, self.matrix)],
+                    [self.bias],
+                    dtype,
+                    workspace,
+                    disabled=disabled,
+                )
             ]
 
+    def _uses_gemv(self, num_tokens: int) -> bool:
+        return dense_gemv.NAME not in self.disabled and dense_gemv.takes(num_tokens, self.matrix)
+
+    def _uses_product(self, num_tokens: int) -> bool:
+        return bool(self.products) and num_tokens <= PLAIN_TRITON_TOKENS
+
+    def kernels_for(self, num_tokens: int) -> frozenset[str]:
+        if self._uses_gemv(num_tokens):
+            return frozenset({dense_gemv.NAME})
+        if self._uses_product(num_tokens):
+            return self.products[0].kernels_for(num_tokens)
+        return frozenset()
+
     def __call__(self, x: Tensor) -> Tensor:
-        if dense_gemv.takes(x, self.matrix):
+        if self._uses_gemv(len(x)):
             return dense_gemv.multiply(x, self.matrix, self.bias)
-        if self.products and len(x) <= PLAIN_TRITON_TOKENS:
+        if self._uses_product(len(x)):
             return self.products[0](x)
         return F.linear(x, self.matrix, self.bias)
 
@@ -101,6 +134,7 @@ class Linear:
         biases: Sequence[Tensor | None],
         dtype: torch.dtype,
         workspace: Workspace,
+        disabled: frozenset[str] = frozenset(),
     ) -> None:
         runs: list[tuple[list[QuantWeight], list[Tensor | None]]] = []
         for weight, bias in zip(weights, biases, strict=True):
@@ -109,11 +143,17 @@ class Linear:
             runs[-1][0].append(weight)
             runs[-1][1].append(bias)
         self.runs = [
-            (PlainProduct if run[0][0].format is Format.PLAIN else Product)(*run, dtype, workspace)
+            (PlainProduct if run[0][0].format is Format.PLAIN else Product)(
+                *run, dtype, workspace, disabled=disabled
+            )
             for run in runs
         ]
         self.products = [product for run in self.runs for product in run.products]
         self.nbytes = sum(run.nbytes for run in self.runs)
+
+    def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
+        """The names of the kernels that such a batch launches."""
+        return frozenset().union(*(run.kernels_for(num_tokens) for run in self.runs))
 
     def __call__(self, x: Tensor) -> Tensor:
         outputs = [run(x) for run in self.runs]
@@ -124,7 +164,12 @@ class Inner:
     """activation(gate(x), up(x)): one launch, unless gate and up cannot share one."""
 
     def __init__(
-        self, spec: FeedForward, dtype: torch.dtype, workspace: Workspace, num_experts: int = 1
+        self,
+        spec: FeedForward,
+        dtype: torch.dtype,
+        workspace: Workspace,
+        num_experts: int,
+        disabled: frozenset[str],
     ) -> None:
         self.activation = spec.activation
         if spec.gate is None:
@@ -135,7 +180,8 @@ class Inner:
             launches = [([spec.gate], [spec.gate_bias]), ([spec.up], [spec.up_bias])]
         fused = spec.activation if len(launches) == 1 else None
         self.products = [
-            Product(*launch, dtype, workspace, fused, num_experts) for launch in launches
+            Product(*launch, dtype, workspace, fused, num_experts, disabled=disabled)
+            for launch in launches
         ]
         self.nbytes = sum(product.nbytes for product in self.products)
 
@@ -147,11 +193,22 @@ class Inner:
 
 
 class MLP:
-    def __init__(self, spec: FeedForward, dtype: torch.dtype, workspace: Workspace) -> None:
-        self.inner = Inner(spec, dtype, workspace)
-        self.down = Linear([spec.down], [spec.down_bias], dtype, workspace)
+    def __init__(
+        self,
+        spec: FeedForward,
+        dtype: torch.dtype,
+        workspace: Workspace,
+        disabled: frozenset[str] = frozenset(),
+    ) -> None:
+        self.inner = Inner(spec, dtype, workspace, 1, disabled)
+        self.down = Linear([spec.down], [spec.down_bias], dtype, workspace, disabled)
         self.products = [*self.inner.products, *self.down.products]
         self.nbytes = self.inner.nbytes + self.down.nbytes
+
+    def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
+        """The names of the kernels that such a batch launches."""
+        inner = (product.kernels_for(num_tokens) for product in self.inner.products)
+        return self.down.kernels_for(num_tokens).union(*inner)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down(self.inner(x))
@@ -165,10 +222,18 @@ class Experts:
         num_experts: int,
         dtype: torch.dtype,
         workspace: Workspace,
+        disabled: frozenset[str] = frozenset(),
     ) -> None:
-        self.inner = Inner(spec, dtype, workspace, num_experts)
+        self.inner = Inner(spec, dtype, workspace, num_experts, disabled)
         self.down = Product(
-            [spec.down], [spec.down_bias], dtype, workspace, None, num_experts, down=True
+            [spec.down],
+            [spec.down_bias],
+            dtype,
+            workspace,
+            None,
+            num_experts,
+            down=True,
+            disabled=disabled,
         )
         self.products = [*self.inner.products, self.down]
         self.nbytes = self.inner.nbytes + self.down.nbytes
@@ -184,9 +249,13 @@ class Experts:
             places = {expert: place for place, expert in enumerate(held)}
             self.index = self.held.new_tensor([places.get(e, -1) for e in range(num_experts)])
 
+    def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
+        """The names of the kernels that such a batch launches."""
+        return frozenset(product.tile(num_tokens, top_k).kernel for product in self.products)
+
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         routes = Routes(ids.contiguous(), weights.contiguous(), self.index)
-        tiles = [product.tile(x, routes) for product in self.products]
+        tiles = [product.tile(*ids.shape) for product in self.products]
         up, tile = self.products[0], tiles[0]
         if self.down.can_pair and isinstance(tile, PersistentTile) and tile == tiles[1]:
             if sm90_persistent_gemm.needs_sorting(ids, tile):

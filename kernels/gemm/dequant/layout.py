@@ -113,7 +113,7 @@ def pack(
         heights = [STRIP // 2 if gated else part.n for part in parts]
         outer = join([o.expand(-1, height) for o, height in zip(outers, heights, strict=True)])
 
-    group_size, repeats = _power_of_two_groups(first)
+    group_size, repeats = power_of_two_groups(first)
     scales = zeros = bias = None
     num_groups = 0
     if first.scales is not None:
@@ -183,7 +183,7 @@ def pad_to(tensor: Tensor, dim: int, multiple: int) -> Tensor:
     return F.pad(tensor, (0, 0) * (tensor.dim() - 1 - dim) + (0, missing)) if missing else tensor
 
 
-def _power_of_two_groups(weight: QuantWeight) -> tuple[int, int]:
+def power_of_two_groups(weight: QuantWeight) -> tuple[int, int]:
     """The group size that the kernels see, and how often each scale is repeated for it."""
     if weight.scales is None or weight.group_index is not None:
         return weight.group_size, 1

@@ -13,14 +13,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nibble.kernels.gemm.dequant.layout import Form, Packed
+from nibble.kernels.gemm.dequant.layout import Form, Packed, power_of_two_groups
 from nibble.kernels.gemm.dequant.tiles import PersistentTile
 from nibble.kernels.moe.permute import Routes
 from nibble.kernels.runtime import nvrtc
 from nibble.kernels.runtime.launch import launch_kernel, num_sms, nvidia_arch
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import Activation
-from nibble.kernels.weight import Format
+from nibble.kernels.weight import Format, QuantWeight
 
 BLOCK_N, BLOCK_K = 256, 64
 # The most tokens in a tile, for the two builds: a warp's sums must fit its registers.
@@ -45,17 +45,45 @@ _SOURCES = (
 _PRODUCT, _ARGUMENTS = struct.Struct("384s 4Q 2I 7i 60x"), struct.Struct("1024s 5Q 7i f 56x")
 
 
-def takes(form: Form, num_experts: int, device: torch.device, dtype: torch.dtype) -> bool:
-    """Weights that decode in `dtype` alone, in whole steps of K and whole 16-byte stores."""
-    if form.format in ("int4", "int8"):
-        decodes = form.group_size >= 32 and f"torch.{form.scale_type}" == str(dtype)
-    elif form.format == "fp8":
-        decodes = form.group_size == 0
-    else:
-        decodes = form.format in _FORMATS and dtype == torch.bfloat16
-    whole = form.k > 0 and form.k % BLOCK_K == 0 and form.n > 0 and form.n % 8 == 0
-    fits = dtype.itemsize == 2 and not form.scattered and num_experts <= MAX_EXPERTS
-    return decodes and whole and fits and nvidia_arch(device) == 90 and bool(nvrtc.version())
+def is_available(device: torch.device) -> bool:
+    """Whether the device is a Hopper GPU, and NVRTC is there to build the kernel."""
+    return nvidia_arch(device) == 90 and bool(nvrtc.version())
+
+
+def unsupported(weight: QuantWeight, dtype: torch.dtype) -> list[tuple[str, str]]:
+    """Why the kernel cannot multiply activations of `dtype` by this weight, on any hardware.
+
+    Each reason is a cause ("checkpoint", "shape" or "user") and a clause for the log. Only shapes
+    and types are read, so the weight may be on the meta device.
+    """
+    if weight.format is Format.PLAIN:
+        return [("checkpoint", "the weights are unquantized")]
+    reasons = []
+    dtypes = [torch.bfloat16] if weight.format.is_fp4 else [torch.bfloat16, torch.float16]
+    if weight.format is Format.FP8:
+        if weight.group_size:
+            reasons.append(("checkpoint", "the FP8 weights have more than one scale per tensor"))
+    elif not weight.format.is_fp4:
+        if weight.group_index is not None:
+            reasons.append(("checkpoint", "the weights use act-order"))
+        elif power_of_two_groups(weight)[0] < 32:
+            clause = f"the group size, {weight.group_size}, is not a multiple of 32"
+            reasons.append(("checkpoint", clause))
+        # Integers are scaled by a 16-bit multiplication, in the activations' type.
+        if weight.scales is not None and weight.scales.dtype in dtypes:
+            dtypes = [weight.scales.dtype]
+        else:
+            reasons.append(("checkpoint", "the scales are not 16-bit floats"))
+    if dtype not in dtypes:
+        clause = f"--dtype is {dtype}, and these weights need {' or '.join(map(str, dtypes))}"
+        reasons.append(("user", clause.replace("torch.", "")))
+    for name, size, multiple in ("K", weight.k, BLOCK_K), ("N", weight.n, 8):  # 16-byte stores
+        if size == 0 or size % multiple:
+            reasons.append(("shape", f"{name}={size} is not a positive multiple of {multiple}"))
+    if weight.codes.dim() == 3 and len(weight.codes) > MAX_EXPERTS:
+        clause = f"a rank has {len(weight.codes)} experts, and the limit is {MAX_EXPERTS}"
+        reasons.append(("shape", clause))
+    return reasons
 
 
 @dataclass(frozen=True)

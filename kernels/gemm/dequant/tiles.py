@@ -1,13 +1,14 @@
 """How a product is cut into programs. choice.py picks one of these, and tuning.py measures them."""
 
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
 
 
 @dataclass(frozen=True)
 class GemvTile:
     """For `moe_gemv`."""
 
+    kernel: ClassVar[str] = "moe_gemv"
     block_n: int = 16  # rows of the weight for each program
     block_k: int = 128  # columns for each lane and step
     split_k: int = 4  # lanes for each route
@@ -22,6 +23,7 @@ class GemvTile:
 class GroupedTile:
     """For `grouped_gemm`. A split of K goes with neither `extra_m` nor `repeat`."""
 
+    kernel: ClassVar[str] = "grouped_gemm"
     block_m: int = 16  # tokens
     block_n: int = 64  # rows of the weight
     block_k: int = 128
@@ -40,6 +42,7 @@ class GroupedTile:
 class PersistentTile:
     """For `sm90_persistent_gemm`, which takes 256 rows by 64 columns of the weight at a time."""
 
+    kernel: ClassVar[str] = "sm90_persistent_gemm"
     block_m: int = 160  # the most tokens; each product is only as wide as its own
     stages: int = 10  # or as many as fit. Sixteen were up to 3% slower on an H100
     band: int = 16

@@ -159,7 +159,7 @@ def tuner() -> Iterator[Tuner]:
 def _tiles(job: Job, product: Product, tokens: int) -> list[AnyTile]:
     problem, device = product.problem(job.top_k), product.weight.codes.device
     first = rule_of_thumb(problem, tokens, device, job.dtype)
-    return list(dict.fromkeys([first, *candidates(problem, tokens, device, job.dtype)]))
+    return list(dict.fromkeys([first, *candidates(problem, tokens)]))
 
 
 def _compile(product: Product, tile: AnyTile, dtype: torch.dtype, top_k: int, partly: bool) -> bool:

@@ -1,6 +1,7 @@
 """Linear layers, MLPs and experts in W4A4. Their twins are reference/matmul.py's, rounding.
 
 A layer's weights are all NVFP4 or all MXFP4. Each expert and projection keeps its own scales.
+With "native_small_m" in `disabled`, the main GEMM serves small batches too.
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,15 @@ from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import QuantWeight
 
+GEMM, SMALL_M_GEMM = "native", "native_small_m"  # the kernels' names
+
+
+def _kernel_for(
+    disabled: frozenset[str], num_tokens: int, top_k: int = 1, num_experts: int = 1
+) -> str:
+    small = SMALL_M_GEMM not in disabled and are_few(num_tokens, top_k, num_experts)
+    return SMALL_M_GEMM if small else GEMM
+
 
 class Product:
     """Weights that share one rounded input, and so one launch."""
@@ -26,9 +36,11 @@ class Product:
         weights: Sequence[QuantWeight],
         biases: Sequence[Tensor | None],
         workspace: Workspace,
+        disabled: frozenset[str],
         gated: bool = False,
     ) -> None:
         self.weight, self.workspace = pack(weights, biases, gated), workspace
+        self.disabled = disabled
         scales = self.weight.input_scale
         self.one_input_scale = scales.is_meta or bool((scales == scales[0]).all())
 
@@ -50,8 +62,12 @@ class Product:
         summed: bool = False,
     ) -> tuple[Tensor, ...]:
         """See `multiply_few`. Routes are left unsorted if they are few."""
-        num_rows = len(x if isinstance(x, Tensor) else x.codes)
-        if routes.order is None if routes else are_few(num_rows):
+        if routes is None:
+            num_tokens = len(x if isinstance(x, Tensor) else x.codes)
+            small_m = _kernel_for(self.disabled, num_tokens) == SMALL_M_GEMM
+        else:
+            small_m = routes.order is None
+        if small_m:
             return multiply_few(
                 x,
                 self.weight,
@@ -79,15 +95,20 @@ class Linear:
         biases: Sequence[Tensor | None],
         dtype: torch.dtype,
         workspace: Workspace,
+        disabled: frozenset[str] = frozenset(),
     ) -> None:
         if all(round_alike(weights[0], weight) for weight in weights[1:]):
-            self.launches = [Product(weights, biases, workspace)]
+            self.launches = [Product(weights, biases, workspace, disabled)]
         else:
             self.launches = [
-                Product([w], [b], workspace) for w, b in zip(weights, biases, strict=True)
+                Product([w], [b], workspace, disabled) for w, b in zip(weights, biases, strict=True)
             ]
-        self.dtype = dtype
+        self.dtype, self.disabled = dtype, disabled
         self.nbytes = sum(product.weight.nbytes for product in self.launches)
+
+    def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
+        """The names of the kernels that such a batch launches."""
+        return frozenset({_kernel_for(self.disabled, num_tokens)})
 
     def __call__(self, x: Tensor) -> Tensor:
         outputs = [product(x, self.dtype)[0] for product in self.launches]
@@ -97,21 +118,37 @@ class Linear:
 class MLP:
     """The first product ends by rounding its outputs for the second, which reads them as FP4."""
 
-    def __init__(self, spec: FeedForward, dtype: torch.dtype, workspace: Workspace) -> None:
+    def __init__(
+        self,
+        spec: FeedForward,
+        dtype: torch.dtype,
+        workspace: Workspace,
+        disabled: frozenset[str] = frozenset(),
+    ) -> None:
         if spec.gate is None:
-            self.inner = [Product([spec.up], [spec.up_bias], workspace)]
+            self.inner = [Product([spec.up], [spec.up_bias], workspace, disabled)]
         elif round_alike(spec.gate, spec.up):
             self.inner = [
-                Product([spec.gate, spec.up], [spec.gate_bias, spec.up_bias], workspace, gated=True)
+                Product(
+                    [spec.gate, spec.up],
+                    [spec.gate_bias, spec.up_bias],
+                    workspace,
+                    disabled,
+                    gated=True,
+                )
             ]
         else:
             self.inner = [
-                Product([spec.gate], [spec.gate_bias], workspace),
-                Product([spec.up], [spec.up_bias], workspace),
+                Product([spec.gate], [spec.gate_bias], workspace, disabled),
+                Product([spec.up], [spec.up_bias], workspace, disabled),
             ]
-        self.down = Product([spec.down], [spec.down_bias], workspace)
-        self.activation, self.dtype = spec.activation, dtype
+        self.down = Product([spec.down], [spec.down_bias], workspace, disabled)
+        self.activation, self.dtype, self.disabled = spec.activation, dtype, disabled
         self.nbytes = sum(product.weight.nbytes for product in (*self.inner, self.down))
+
+    def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
+        """The names of the kernels that such a batch launches."""
+        return frozenset({_kernel_for(self.disabled, num_tokens)})
 
     def __call__(self, x: Tensor, routes: Routes | None = None) -> Tensor:
         return self.down(self._inner(x, routes), self.dtype, routes, summed=True)[0]
@@ -132,8 +169,9 @@ class Experts:
         num_experts: int,
         dtype: torch.dtype,
         workspace: Workspace,
+        disabled: frozenset[str] = frozenset(),
     ) -> None:
-        self.mlp = MLP(spec, dtype, workspace)
+        self.mlp = MLP(spec, dtype, workspace, disabled)
         self.nbytes, self.num_experts = self.mlp.nbytes, num_experts
         self.held = torch.tensor(held, dtype=torch.int32, device=spec.down.codes.device)
         self.index: Tensor | None = None
@@ -141,8 +179,12 @@ class Experts:
             places = {expert: place for place, expert in enumerate(held)}
             self.index = self.held.new_tensor([places.get(e, -1) for e in range(num_experts)])
 
+    def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
+        """The names of the kernels that such a batch launches."""
+        return frozenset({_kernel_for(self.mlp.disabled, num_tokens, top_k, self.num_experts)})
+
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         routes = Routes(ids.contiguous(), weights.contiguous(), self.index)
-        if not are_few(len(x), ids.shape[1], self.num_experts):
+        if GEMM in self.kernels_for(*ids.shape):
             routes.order, routes.counts = sort_routes(routes.ids, self.held)
         return self.mlp(x, routes)

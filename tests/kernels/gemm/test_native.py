@@ -196,6 +196,22 @@ def test_a_few_tokens_take_two_launches_of_experts(kind, activation, tokens, hel
     check_experts(spec, tokens, 3, held, 24)
 
 
+def test_the_main_gemm_serves_one_token_when_the_small_m_kernel_is_disabled(monkeypatch):
+    dense, stacked = feed_forward("nvfp4"), feed_forward("nvfp4", 3)
+    assert layers.MLP(dense, DTYPE, WORKSPACE).kernels_for(1) == {"native_small_m"}
+    monkeypatch.delattr(layers, "multiply_few")
+    x, disabled = randn(1, 96), frozenset({"native_small_m"})
+    for kind, arguments, twin_arguments, routes in [
+        ("Linear", ([dense.up], [None]), ([dense.up], [None]), ()),
+        ("MLP", (dense,), (dense,), ()),
+        ("Experts", (stacked, range(3), 3), (stacked, range(3)), random_routes(1, 3, 2)),
+    ]:
+        layer = getattr(layers, kind)(*arguments, DTYPE, WORKSPACE, disabled=disabled)
+        twin = getattr(twins, kind)(*twin_arguments, DTYPE, round_activations=True)
+        assert layer.kernels_for(1, 2 if routes else 1) == {"native"}
+        assert distance(layer(x, *routes), twin(x, *routes)) < TWO_PRODUCTS
+
+
 def test_one_token_is_split_over_k_in_both_products_and_gets_zeros_from_absent_experts(monkeypatch):
     monkeypatch.setattr(launchers, "num_sms", lambda device: 64)
     spec = feed_forward("nvfp4", 2, hidden=1040, width=1040, activation="relu2", biases=True)

@@ -11,7 +11,12 @@ from nibble.kernels.weight import Format, QuantWeight
 from tests.kernels.weights import random_weight
 from tests.support import DEVICE, WORKSPACE, distance
 
-pytestmark = pytest.mark.gpu
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(
+        not sm90_persistent_gemm.is_available(DEVICE), reason="needs Hopper and NVRTC"
+    ),
+]
 BF16, F16 = torch.bfloat16, torch.float16
 LIMITS = {BF16: 0.008, F16: 0.001}
 
@@ -23,8 +28,7 @@ def height(request):
 
 def forced(layer, dtype, **options):
     for product in layer.products:
-        if not sm90_persistent_gemm.takes(product.weight.form, product.num_experts, DEVICE, dtype):
-            pytest.skip("needs Hopper and NVRTC")
+        assert PersistentTile.kernel not in product.disabled
         product.forced_tile = PersistentTile(**options)
     return layer
 

@@ -36,9 +36,7 @@ def small_product():
 
 def test_every_candidate_survives_being_written_down():
     problem = heuristics.Problem(small_product().weight.form, 8, 2, down=True)
-    tiles = {
-        tile for tokens in tuning.BUCKETS for tile in candidates(problem, tokens, DEVICE, DTYPE)
-    }
+    tiles = {tile for tokens in tuning.BUCKETS for tile in candidates(problem, tokens)}
     assert {type(tile) for tile in tiles} >= {GroupedTile, GemvTile}
     assert all(from_text(to_text(tile)) == tile for tile in tiles)
 
@@ -84,17 +82,6 @@ def test_a_pair_races_the_best_separate_launches(pair_us, paired, monkeypatch):
     assert list(tuner.table.values()) == [{"16": to_text(offered[1])}] * 2
     assert timing.tuned == min(pair_us, 2)
     assert timing.trials[-1] == {turns: pair_us}
-
-
-@pytest.fixture
-def as_on_an_h100(monkeypatch):
-    for module in (heuristics, sm90_persistent_gemm):
-        monkeypatch.setattr(module, "nvidia_arch", lambda device: 90)
-    monkeypatch.setattr(sm90_persistent_gemm.nvrtc, "version", lambda: (13, 0))
-    monkeypatch.setattr(heuristics, "num_sms", lambda device: 132)
-    monkeypatch.setattr(
-        heuristics, "_table", lambda device: tuned.read(tuned.SHIPPED / "sm_90.json")
-    )
 
 
 def tiles_of_experts(experts, top_k, hidden, width, down="int4"):
@@ -175,7 +162,7 @@ def test_tuning_runs_for_real():
 
 @pytest.mark.gpu
 def test_tuning_experts_times_their_pairs_too():
-    if not sm90_persistent_gemm.takes(small_product().weight.form, 8, DEVICE, torch.bfloat16):
+    if not sm90_persistent_gemm.is_available(DEVICE):
         pytest.skip("needs Hopper and NVRTC")
     weights = (random_weight("nvfp4", 8, 256, 256) for _ in range(3))
     layer = Experts(FeedForward(*weights), range(8), 8, torch.bfloat16, WORKSPACE)

@@ -1,0 +1,19 @@
+import pytest
+
+from nibble.configs import tiles as tuned
+from nibble.kernels.gemm.dequant import heuristics, sm90_persistent_gemm
+
+
+@pytest.fixture
+def as_on_an_h100(monkeypatch):
+    """Layers choose their tiles as on an H100. Only a dry run may call them."""
+    for module in (heuristics, sm90_persistent_gemm):
+        monkeypatch.setattr(module, "nvidia_arch", lambda device: 90)
+        monkeypatch.setattr(module, "num_sms", lambda device: 132)
+    monkeypatch.setattr(sm90_persistent_gemm.nvrtc, "version", lambda: (13, 0))
+    monkeypatch.setattr(sm90_persistent_gemm.nvrtc, "tensor_map", lambda *_: bytes(128))
+    shipped = tuned.read(tuned.SHIPPED / "sm_90.json")
+    monkeypatch.setattr(heuristics, "_table", lambda device: shipped)
+    heuristics.choose_tile.cache_clear()
+    yield
+    heuristics.choose_tile.cache_clear()
