@@ -1,4 +1,4 @@
-"""Draws the plots of docs/performance.md from the results of moe.py and engine.py.
+"""Draws the plots of docs/performance.md from the results of moe.py and throughput.py.
 
 python -m benchmarks.plots [--moe FILE] [--engine FILE] [--out docs]
 """
@@ -31,9 +31,9 @@ def plot_moe(result: Row) -> Figure:
 
 def plot_engine(result: Row) -> Figure:
     figure = Figure((9, 3.6), layout="constrained")
-    models = list(dict.fromkeys(engine["model"] for engine in result["engines"]))
+    models = list(dict.fromkeys(row["model"] for row in result["rows"]))
     for axes, model in zip(figure.subplots(1, len(models), squeeze=False)[0], models, strict=True):
-        for engine in (engine for engine in result["engines"] if engine["model"] == model):
+        for engine in (e for e in result["engines"] if e["model"] == model and e.get("curve")):
             curve = sorted((int(streams), rate) for streams, rate in engine["curve"].items())
             points = [(rate / streams, rate) for streams, rate in curve]
             axes.plot(*zip(*points, strict=True), marker="o", markersize=4, label=engine["engine"])

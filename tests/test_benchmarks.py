@@ -8,8 +8,10 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from benchmarks.engine import engine_pool, engine_process, throughput, timeline
-from benchmarks.lib import models, random_files
+from benchmarks.engine import engine_pool, report, throughput, timeline
+from benchmarks.engine.engine_process import Job, Peer
+from benchmarks.engine.workloads import Batch, LongContextDecode, LongRequests, ShortRequests
+from benchmarks.lib import models, random_files, roofline
 from benchmarks.lib.tiny import tiny_checkpoint
 from nibble.engine.checkpoint.config_json import read_config
 from nibble.engine.models.registry import describe
@@ -17,7 +19,7 @@ from nibble.server.cli.main import main
 from tests.engine import forward
 from tests.support import shared
 
-CARD = 3.11e12, 762e12
+PEAK = 3.11e12, 762e12
 SMALL = {"hidden_size": 64, "moe_intermediate_size": 32, "head_dim": 16, "vocab_size": 1024}
 SMALL |= {"num_hidden_layers": 3, "num_experts": 16, "num_experts_per_tok": 2}
 # Stands in for the peer: its backend's name says how it behaves.
@@ -33,15 +35,29 @@ def LLM(folder, moe_backend, **options):
         raise ValueError("no such backend")
     if moe_backend == "dies":
         os._exit(1)
+    assert os.environ["MODE"] == "grouped"
     return nibble.engine.LLM(folder, **options)
 """
 
 
-def invented(job, rate):
-    cases = [f"decode x{n} at {length}" for n, length in job.work.long]
-    cases = cases or [*(f"decode x{n}" for n in job.work.streams), "prefill"]
-    result = {"model": job.model, "engine": job.engine, "distinct_last_tokens": 1}
-    return job, result | {"tokens_per_s": dict.fromkeys(cases, rate)}
+def invented(job, speed):
+    """A result in which every cell has this rate, or takes its reciprocal in seconds."""
+    result = {"model": job.model, "engine": job.engine, "options": job.options}
+    for workload in job.workloads:
+        if isinstance(workload, LongRequests):
+            result["seconds"] = dict.fromkeys(workload.cases, 1 / speed)
+        elif isinstance(workload, ShortRequests):
+            cases = [*(f"decode x{n}" for n in workload.streams), "prefill"]
+            result["tokens_per_s"] = dict.fromkeys(cases, speed)
+        else:
+            cases = [f"decode x{n} at {prompt}" for n, prompt, _ in workload.batches]
+            result["tokens_per_s"] = dict.fromkeys(cases, speed)
+    return job, result
+
+
+def full_plan():
+    cells = "short", "long", "kv-cache"
+    return throughput.plan(list(models.MODELS), cells, throughput.PEER_NAMES, quick=False)
 
 
 def weight_bytes(folder, capsys):
@@ -49,53 +65,92 @@ def weight_bytes(folder, capsys):
     return json.loads(capsys.readouterr().out)["ranks"][0]["weight_bytes"]
 
 
-def test_rows_are_the_eight_cells_and_a_missing_peer_is_never_a_gain():
-    jobs = throughput.plan(list(throughput.MODELS), long_context=True, peers=True, quick=False)
-    results = [invented(job, 100) for job in jobs]
-    results[-2] = jobs[-2], {"failure": "while starting, it ran out of time"}
-    found = throughput.report(results, CARD)
-    assert [row["peer"] for row in found["rows"]] == ["vllm (recorded)"] * 4 + ["vllm auto"] * 4
-    assert (len(found["hybrids"]), len(found["long_context"])) == (8, 4)
-    assert [line[:32] for line in found["failures"]] == ["vllm marlin failed on qwen3-30b-"]
-    plain, fp8 = (row["limit_tokens_per_s"] for row in found["long_context"][1::2])
+def test_the_report_has_eight_short_and_nine_long_cells_against_the_fastest_peer():
+    speeds = {"nibble": 6, "vllm humming-grouped": 3}
+    results = [invented(job, speeds.get(job.engine, 2)) for job in full_plan()]
+    found = report.build(results, [], PEAK)
+    assert [row["speedup"] for row in found["rows"]] == pytest.approx([3, 3, 3, 2] * 2)
+    assert [row["speedup"] for row in found["long"]] == pytest.approx([3, 3, 2] * 3)
+    assert len({(row["model"], row["case"]) for row in found["long"]}) == 9
+    assert all(row["side_by_side"] for row in found["rows"] + found["long"])
+    plain, fp8 = (row["limit_tokens_per_s"] for row in found["kv_cache"][1::2])
     assert 1.3 * plain < fp8 < 2 * plain
-    throughput.show(found)
+    report.show(found)
 
 
-@pytest.mark.parametrize(("gib", "sizes"), [(79, [2, 2, 2, 3]), (40, [1] * 9)])
-def test_engines_start_together_as_far_as_the_card_holds_them(gib, sizes):
-    jobs = throughput.plan(list(throughput.MODELS), long_context=True, peers=True, quick=False)
-    children = [type("Child", (), {"job": job}) for job in jobs]
-    assert list(map(len, engine_pool.waves(children, gib << 30))) == sizes
+def test_a_peer_that_failed_or_was_left_out_is_never_a_gain():
+    jobs = throughput.plan(["qwen3-30b-nvfp4"], ["short", "long"], ["humming", "marlin"], False)
+    ours, humming, marlin = (invented(job, 1e-3) for job in jobs)
+    del humming[1]["seconds"]
+    humming[1]["failure"] = "while being timed, it ran out of time"
+    found = report.build([ours, humming], [], PEAK)
+    peers = ["vllm marlin (recorded)"] * 2 + ["vllm humming"] * 2 + ["vllm humming (recorded)"] * 3
+    assert [row["peer"] for row in found["rows"] + found["long"]] == peers
+    assert [row["side_by_side"] for row in found["rows"]] == [False, False, True, True]
+    assert [line[:32] for line in found["failures"]] == ["vllm humming failed on qwen3-30b"]
+    marlin[1]["tokens_per_s"]["decode x1"] = 1
+    first = report.build([ours, humming], [marlin[1]], PEAK)["rows"][0]
+    assert (first["peer"], first["side_by_side"]) == ("vllm marlin (earlier run)", False)
+
+
+def test_the_options_select_engines_and_one_serves_short_and_long_cells_alike():
+    names = ["gpt-oss-20b", "kimi-shard", "qwen3-30b-fp8"]
+    jobs = throughput.plan(names, ["long"], ["kimi-shard:humming", "marlin"], quick=False)
+    assert [(job.model, job.engine) for job in jobs] == [
+        ("gpt-oss-20b", "nibble"),
+        ("kimi-shard", "nibble"),
+        ("kimi-shard", "vllm humming"),
+    ]
+    (short,), (both,) = (
+        throughput.plan(names[:1], cells, [], quick=False)
+        for cells in (["short"], ["long", "short"])
+    )
+    assert both.workloads == short.workloads + jobs[0].workloads
+
+
+@pytest.mark.parametrize("gib", [40, 79])
+def test_engines_start_together_only_as_far_as_the_gpu_holds_them(gib):
+    jobs = full_plan()
+    groups = engine_pool.launch_groups(jobs, gib << 30)
+    assert sorted(index for group in groups for index in group) == list(range(len(jobs)))
+    assert len(groups) < len(jobs)
+    for group in (group for group in groups if len(group) > 1):
+        assert sum(jobs[index].gpu_bytes for index in group) < gib << 30
+        assert len({jobs[index].peer is None for index in group}) == 1
 
 
 @pytest.mark.slow
-def test_engines_are_timed_in_turn_and_one_that_fails_costs_only_a_note(tmp_path, monkeypatch):
+def test_engines_are_timed_one_by_one_and_one_that_fails_costs_only_a_note(tmp_path, monkeypatch):
     loader = tmp_path / "vllm" / "model_executor" / "model_loader"
     loader.mkdir(parents=True)
     (loader / "dummy_loader.py").touch()
     (tmp_path / "vllm" / "__init__.py").write_text(VLLM)
     monkeypatch.syspath_prepend(tmp_path)
     config = json.loads((tiny_checkpoint(tmp_path / "model") / "config.json").read_text())
-    work = engine_process.Work(
-        (1, 3), (2,), prompt=8, output=16, prefill=(2, 16), sampled=True, tries=2
-    )
-    ours = engine_process.Job("tiny", config, work, {"max_model_len": 64, "device": "cpu"})
-    long = replace(ours, work=replace(work, long=((2, 40),)))
-    jobs = [long, *(replace(ours, backend=name) for name in ("refuses", "dies", "auto"))]
+    short = ShortRequests((1, 3), (2,), 8, 16, Batch(2, 16, 1), sampled=True, tries=2)
+    long, too_long = (LongRequests({"two": Batch(2, prompt, 8)}) for prompt in (40, 400))
+    options = {"max_model_len": 64, "device": "cpu", "max_num_seqs": 3}
+    ours = Job("tiny", config, (LongContextDecode((Batch(2, 40, 16),)), too_long, long), options)
+    peers = (Peer(name, name, {"MODE": "grouped"}) for name in ("refuses", "dies", "works"))
+    jobs = [ours, *(replace(ours, workloads=(short, long), peer=peer) for peer in peers)]
     before = set(psutil.Process().children(recursive=True))
     with engine_pool.spawned(jobs) as children:
-        results = [result for _, result in engine_pool.take_turns(children, 1 << 40, patience=300)]
-    assert list(results[0]["tokens_per_s"]) == ["decode x2 at 40"]
-    assert results[1]["failure"] == "while starting, ValueError: no such backend"
-    assert results[2]["failure"] == "while starting, its process died"
-    assert list(results[3]["tokens_per_s"]) == ["decode x1", "decode x3", "prefill"]
+        seen = [dict(child.result) for child in engine_pool.time_engines(children, 1 << 40, 300)]
+    first, first_failed, refused, died, last_short, last = seen
+    assert list(first["tokens_per_s"]) == ["decode x2 at 40"]
+    assert first_failed["failure"].startswith("while being timed")
+    assert first_failed["tokens_per_s"] == first["tokens_per_s"]
+    assert refused["failure"] == "while starting, ValueError: no such backend"
+    assert died["failure"] == "while starting, its process died"
+    assert list(last_short["tokens_per_s"]) == ["decode x1", "decode x3", "prefill"]
+    assert "seconds" not in last_short
+    assert list(last["seconds"]) == ["two"]
     left = set(psutil.Process().children(recursive=True)) - before
     assert all("resource_tracker" in process.cmdline()[-1] for process in left)
 
     with engine_pool.spawned([ours]) as children:
-        [(_, late)] = engine_pool.take_turns(children, 1, patience=0)
-    assert "ran out of time" in late["failure"]
+        (late,) = engine_pool.time_engines(children, 1, timeout=0)
+    assert "ran out of time" in late.result["failure"]
 
 
 @pytest.mark.parametrize(
@@ -105,7 +160,7 @@ def test_engines_are_timed_in_turn_and_one_that_fails_costs_only_a_note(tmp_path
         ("qwen3.6-35b", "nvidia--Qwen3.6-35B-A3B-NVFP4"),
     ],
 )
-def test_the_hybrids_are_the_published_models_and_their_limits_count_their_weights(
+def test_the_hybrids_are_the_published_models_and_their_rooflines_count_their_weights(
     tmp_path, capsys, model, published
 ):
     (tmp_path / "config.json").write_text(json.dumps(models.MODELS[model]))
@@ -114,7 +169,19 @@ def test_the_hybrids_are_the_published_models_and_their_limits_count_their_weigh
     assert ours.layers == theirs.layers
     ours, theirs = (weight_bytes(folder, capsys) for folder in folders)
     assert ours == theirs
-    assert models.SIZES[model].held_bytes == pytest.approx(ours, rel=0.01)
+    assert roofline.SIZES[model].weight_bytes == pytest.approx(ours, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model", ["kimi-shard", "qwen3-30b-fp8", "qwen3.6-35b-nvfp4", "moonlight-16b-nvfp4"]
+)
+def test_a_models_roofline_counts_the_weights_that_the_engine_loads(tmp_path, capsys, model):
+    (tmp_path / "config.json").write_text(json.dumps(models.MODELS[model]))
+    # Block FP8 is held with a scale for each row, which adds 3%.
+    tolerance = 0.04 if "fp8" in model else 0.01
+    loaded = weight_bytes(tmp_path, capsys)
+    assert roofline.SIZES[model].weight_bytes == pytest.approx(loaded, rel=tolerance)
 
 
 def test_the_random_checkpoint_loads_whole_and_tells_tokens_apart(tmp_path, caplog):

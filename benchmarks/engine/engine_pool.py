@@ -1,4 +1,4 @@
-"""Engines start side by side, as many as fit, and are timed one at a time while all else waits."""
+"""Starts as many engines at once as fit on the GPU, and times each while the others are idle."""
 
 import contextlib
 import multiprocessing
@@ -13,7 +13,6 @@ import psutil
 
 from benchmarks.engine import engine_process
 from benchmarks.engine.engine_process import Job
-from benchmarks.lib.common import Row
 
 SPARE_BYTES = 2 << 30
 
@@ -23,7 +22,10 @@ class Child:
 
     def __init__(self, job: Job, scratch: str) -> None:
         context = multiprocessing.get_context("spawn")
-        self.job, self.result = job, {"model": job.model, "engine": job.engine}
+        self.job, self.result = (
+            job,
+            {"model": job.model, "engine": job.engine, "options": job.options},
+        )
         self._pipe, theirs = context.Pipe()
         folder = Path(tempfile.mkdtemp(dir=scratch))
         self._process = context.Process(target=engine_process.run, args=(job, folder, theirs))
@@ -32,10 +34,12 @@ class Child:
         theirs.close()
 
     def proceed(self) -> None:
-        with contextlib.suppress(OSError):  # `collect` tells of it
+        """Let the process begin its next stage."""
+        with contextlib.suppress(OSError):  # `collect` reports a dead process
             self._pipe.send(None)
 
     def collect(self, doing: str, deadline: float) -> None:
+        """Add the figures of the current stage to `result`, or else a `failure`."""
         if self._ended:
             return
         try:
@@ -49,18 +53,18 @@ class Child:
             self.end()
 
     def end(self) -> None:
-        """Nothing of an engine is worth saving, and the next one needs its memory."""
+        """Kill the engine's processes, and wait until they have released the GPU's memory."""
         if self._ended:
             return
-        self._ended, pid, family = True, self._process.pid, []
+        self._ended, pid, descendants = True, self._process.pid, []
         with contextlib.suppress(psutil.Error):
-            family = psutil.Process(pid).children(recursive=True)
+            descendants = psutil.Process(pid).children(recursive=True)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(pid, signal.SIGKILL)
         self._process.kill()
         self._process.join()
         deadline = time.monotonic() + 10
-        while any(map(_holds_memory, family)) and time.monotonic() < deadline:
+        while any(map(_holds_memory, descendants)) and time.monotonic() < deadline:
             time.sleep(0.05)
 
 
@@ -73,6 +77,7 @@ def _holds_memory(process: psutil.Process) -> bool:
 
 @contextlib.contextmanager
 def spawned(jobs: Sequence[Job]) -> Iterator[list[Child]]:
+    """Start a process for each job, and kill those that are left on the way out."""
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         children = []
         for job in jobs:
@@ -81,33 +86,43 @@ def spawned(jobs: Sequence[Job]) -> Iterator[list[Child]]:
         yield children
 
 
-def waves(children: Sequence[Child], gpu_bytes: float) -> list[list[Child]]:
-    """Peers go together: a wave with any of them in it takes minutes to start."""
-    found: list[list[Child]] = []
-    for child in children:
-        last = [other.job for other in found[-1]] if found else []
-        alike = last and (last[0].backend is None) == (child.job.backend is None)
-        if not alike or sum(job.gpu_bytes for job in [*last, child.job]) > gpu_bytes - SPARE_BYTES:
-            found.append([])
-        found[-1].append(child)
-    return found
+def launch_groups(jobs: Sequence[Job], gpu_bytes: float) -> list[list[int]]:
+    """The indices of the jobs that start together. Each job joins the first group with room.
+
+    Nibble and vLLM never share a group, since vLLM takes minutes to start.
+    """
+    groups: list[list[int]] = []
+    for index, job in enumerate(jobs):
+        for group in groups:
+            same_library = (jobs[group[0]].peer is None) == (job.peer is None)
+            needed = job.gpu_bytes + sum(jobs[other].gpu_bytes for other in group)
+            if same_library and needed <= gpu_bytes - SPARE_BYTES:
+                group.append(index)
+                break
+        else:
+            groups.append([index])
+    return groups
 
 
-def take_turns(
-    children: Sequence[Child], gpu_bytes: float, patience: float
-) -> Iterator[tuple[Job, Row]]:
-    """Each job's figures, or its `failure`. No stage is waited for longer than `patience`."""
+def time_engines(children: Sequence[Child], gpu_bytes: float, timeout: float) -> Iterator[Child]:
+    """Yield a child whenever its `result` has gained a workload's figures or a `failure`.
+
+    No stage may take longer than `timeout` seconds.
+    """
     importing = list(children)
-    for wave in waves(children, gpu_bytes):
-        deadline = time.monotonic() + patience
-        for child in wave:
+    for indices in launch_groups([child.job for child in children], gpu_bytes):
+        group, deadline = [children[index] for index in indices], time.monotonic() + timeout
+        for child in group:
             child.proceed()
-        while importing:  # those of later waves too, or they would disturb the timing
+        while importing:  # those of later groups too, or they would disturb the timing
             importing.pop().collect("importing", deadline)
-        for child in wave:
+        for child in group:
             child.collect("starting", deadline)
-        for child in wave:
-            child.proceed()
-            child.collect("being timed", time.monotonic() + patience)
+        for child in group:
+            for _ in child.job.workloads:
+                child.proceed()
+                child.collect("being timed", time.monotonic() + timeout)
+                yield child
+                if "failure" in child.result:
+                    break
             child.end()
-            yield child.job, child.result

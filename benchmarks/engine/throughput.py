@@ -1,161 +1,204 @@
-"""Tokens a second of the whole engine on random weights, beside vLLM's on the same card.
+"""Times the whole engine on random weights, beside vLLM on the same GPU.
 
-    python -m benchmarks.engine.throughput [--models NAME ...] [--long-context] [--json FILE]
+    python -m benchmarks.engine.throughput [--models NAME ...] [--cells short long kv-cache]
+        [--peers [MODEL:]NAME ...] [--peers-from FILE ...] [--json FILE]
 
-Without vLLM the peer's figures are the recorded ones. docs/performance.md has the method.
+A backend of vLLM's that is not timed stands in with its recorded figures, and the results say so.
+The JSON is rewritten as each figure comes. docs/performance.md has the method.
 """
 
 import argparse
+import json
 import multiprocessing
 import os
 import signal
-import statistics
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.engine.engine_pool import spawned, take_turns
-from benchmarks.engine.engine_process import VLLM_PROCESS, Job, Work
-from benchmarks.lib.common import RECORDED, Row, ceilings, describe_device, prepare_vllm, write_json
-from benchmarks.lib.models import CACHE_BYTES, MAX_STREAMS, MODELS, SIZES, limit
+from benchmarks.engine import report
+from benchmarks.engine.engine_pool import spawned, time_engines
+from benchmarks.engine.engine_process import VLLM_VOCAB_SIZE, Job, Peer
+from benchmarks.engine.workloads import (
+    Batch,
+    LongContextDecode,
+    LongRequests,
+    ShortRequests,
+    Workload,
+)
+from benchmarks.lib.common import (
+    Row,
+    cache_bytecode,
+    ceilings,
+    describe_device,
+    prepare_vllm,
+    write_json,
+)
+from benchmarks.lib.models import CACHE_BYTES, MAX_STREAMS, MODELS
+from benchmarks.lib.roofline import SIZES
 
-VLLM_BACKENDS = {"qwen3-30b-nvfp4": ("auto", "marlin"), "gpt-oss-20b": ("auto",)}
-LONG_MODEL, LONG_CASES = "qwen3-30b-nvfp4", ((1, 32000), (24, 8192))
-LONG_CACHE_BYTES = {"auto": 19 << 30, "fp8": 10 << 30}
-WORKING_BYTES = 3.5 * 2**30  # an engine's context, graphs and largest step
+# Each peer and the models that it runs. Humming comes first, as it wins the most cells.
+PEERS = [
+    (
+        Peer("humming", "humming"),
+        (
+            "qwen3-30b-nvfp4",
+            "gpt-oss-20b",
+            "kimi-shard",
+            "qwen3.6-35b-nvfp4",
+            "moonlight-16b-nvfp4",
+        ),
+    ),
+    (Peer("marlin", "marlin"), ("qwen3-30b-nvfp4", "qwen3.6-35b-nvfp4", "moonlight-16b-nvfp4")),
+    (Peer("triton-kernels", "triton"), ("gpt-oss-20b",)),
+    (
+        Peer("humming-grouped", "humming", {"VLLM_HUMMING_MOE_GEMM_TYPE": "grouped"}, True),
+        (
+            "qwen3-30b-nvfp4",
+            "gpt-oss-20b",
+            "kimi-shard",
+            "qwen3.6-35b-nvfp4",
+            "moonlight-16b-nvfp4",
+        ),
+    ),
+]
+PEER_NAMES = [peer.name for peer, _ in PEERS]
+PEER_CHOICES = PEER_NAMES + [f"{model}:{peer.name}" for peer, models in PEERS for model in models]
 
-Results = list[tuple[Job, Row]]
-Ceilings = tuple[float, float]
+LONG_CASES = {
+    "8k/1k x1": Batch(1, 8192, 1024),
+    "8k/1k x12": Batch(12, 8192, 1024),
+    "first token of 60k": Batch(1, 60_000, 1),
+}
+# The models that have long cells, and a KV cache that holds all twelve requests.
+LONG_CACHE_BYTES = {"qwen3-30b-nvfp4": 21 << 29, "gpt-oss-20b": 4 << 30, "kimi-shard": 2 << 30}
+SHORT_MODEL_LEN, LONG_MODEL_LEN = 4096, 61_440
+
+KV_CACHE_MODEL = "qwen3-30b-nvfp4"
+KV_CACHE_WORKLOAD = LongContextDecode((Batch(1, 32_000, 128), Batch(24, 8192, 128)))
+KV_CACHE_BYTES = {"auto": 19 << 30, "fp8": 10 << 30}
+
+WORKING_BYTES = 3.5 * 2**30  # an engine's CUDA context, graphs and largest step
 
 
-def make_job(
-    model: str, work: Work, cache: int, backend: str | None = None, **options: object
+def plan(
+    models: Sequence[str], cells: Sequence[str], peers: Sequence[str], quick: bool
+) -> list[Job]:
+    """The engines to start, Nibble's first. One engine serves a model's short and long cells."""
+    jobs = [_model_job(model, cells, None, quick) for model in models]
+    for dtype, cache_bytes in KV_CACHE_BYTES.items() if "kv-cache" in cells else ():
+        options = {"kv_cache_dtype": dtype, "enable_prefix_caching": True}
+        options |= {"max_model_len": 32_768, "max_num_seqs": 24}
+        jobs.append(_job(KV_CACHE_MODEL, [KV_CACHE_WORKLOAD], cache_bytes, None, options))
+    jobs += [
+        _model_job(model, cells, peer, quick)
+        for peer, its_models in PEERS
+        for model in models
+        if model in its_models and {peer.name, f"{model}:{peer.name}"} & set(peers)
+    ]
+    return [job for job in jobs if job.workloads]
+
+
+def _model_job(model: str, cells: Sequence[str], peer: Peer | None, quick: bool) -> Job:
+    short = ShortRequests(streams=(1, 32, MAX_STREAMS[model]), tries=2 if quick else 5)
+    if model in report.HEADLINE_MODELS:
+        short = replace(short, sampled=peer is None)
+    if quick or model not in report.HEADLINE_MODELS:
+        short = replace(short, curve=())
+    long, max_num_seqs = LongRequests(LONG_CASES), MAX_STREAMS[model]
+    cache_bytes = max(CACHE_BYTES[model], LONG_CACHE_BYTES.get(model, 0))
+    if peer and peer.prefill_only:  # with fewer sequences, it captures fewer graphs
+        short, max_num_seqs = replace(short, streams=(), curve=()), short.prefill.requests
+        long = LongRequests({case: b for case, b in LONG_CASES.items() if b.output == 1})
+        cache_bytes = CACHE_BYTES[model]
+    workloads: list[Workload] = [short] if "short" in cells else []
+    options = {"max_model_len": SHORT_MODEL_LEN, "max_num_seqs": max_num_seqs}
+    if "long" not in cells or model not in LONG_CACHE_BYTES:
+        return _job(model, workloads, CACHE_BYTES[model], peer, options)
+    options["max_model_len"] = LONG_MODEL_LEN
+    return _job(model, [*workloads, long], cache_bytes, peer, options)
+
+
+def _job(
+    model: str, workloads: Sequence[Workload], cache_bytes: int, peer: Peer | None, options: Row
 ) -> Job:
-    options["kv_cache_memory_bytes"] = cache
-    gpu_bytes = SIZES[model].held_bytes + cache + WORKING_BYTES
-    return Job(model, MODELS[model] | {"dtype": "bfloat16"}, work, options, backend, gpu_bytes)
+    config = MODELS[model] | {"dtype": "bfloat16"}
+    if options["max_model_len"] == LONG_MODEL_LEN:
+        config["max_position_embeddings"] = 131_072
+    gpu_bytes = SIZES[model].weight_bytes + cache_bytes + WORKING_BYTES
+    options = options | {"kv_cache_memory_bytes": cache_bytes}
+    return Job(model, config, tuple(workloads), options, peer, gpu_bytes)
 
 
-def plan(models: list[str], long_context: bool, peers: bool, quick: bool) -> list[Job]:
-    work = Work(curve=(), tries=2) if quick else Work()
-    compared = [model for model in models if model in VLLM_BACKENDS]
-    jobs = [make_job(m, replace(work, sampled=True), CACHE_BYTES[m]) for m in compared]
-    for model in (model for model in models if model not in compared):
-        own = replace(work, streams=(1, 32, MAX_STREAMS[model]), curve=())
-        jobs.append(make_job(model, own, CACHE_BYTES[model]))
-    for dtype, cache in LONG_CACHE_BYTES.items() if long_context else ():
-        own = replace(work, streams=(max(LONG_CASES)[0],), long=LONG_CASES)
-        options = {"kv_cache_dtype": dtype, "max_model_len": 32768, "enable_prefix_caching": True}
-        jobs.append(make_job(LONG_MODEL, own, cache, **options))
-    for model in compared if peers else ():
-        jobs += [make_job(model, work, CACHE_BYTES[model], name) for name in VLLM_BACKENDS[model]]
-    return jobs
-
-
-def own_rows(job: Job, result: Row, card: Ceilings) -> list[Row]:
-    work, cache_bytes = job.work, 1 if job.options.get("kv_cache_dtype") == "fp8" else 2
-    extra = work.output * 5 / 8  # the mean number of new tokens over the part that is timed
-    steps = {f"decode x{n}": (n, work.prompt + extra, True) for n in work.streams}
-    steps |= {f"decode x{n} at {length}": (n, length + extra, True) for n, length in work.long}
-    steps["prefill"] = 8192, work.prefill[1] / 2, False
-    return [
-        {
-            "model": job.model,
-            "case": case,
-            "tokens_per_s": rate,
-            "limit_tokens_per_s": limit(job.model, *steps[case], *card, cache_bytes),
-        }
-        for case, rate in result["tokens_per_s"].items()
-    ]
-
-
-def beside_peer(row: Row, results: Results) -> Row:
-    """Until every backend has been timed, the recorded figure stands for the missing ones."""
-    model, case = row["model"], row["case"]
-    peers = [r for job, r in results if job.backend and job.model == model]
-    rates = [(peer["tokens_per_s"][case], peer["engine"]) for peer in peers]
-    if len(rates) < len(VLLM_BACKENDS[model]):
-        rates.append((RECORDED["engine_tokens_per_s"][model][case], "vllm (recorded)"))
-    rate, peer = max(rates)
-    return row | {"peer": peer, "peer_tokens_per_s": rate, "speedup": row["tokens_per_s"] / rate}
-
-
-def report(results: Results, card: Ceilings) -> Row:
-    timed = [(job, result) for job, result in results if "failure" not in result]
-    found: Row = {"recorded": RECORDED["source"]}
-    found |= {key: [] for key in ("rows", "engines", "hybrids", "long_context")}
-    for job, result in timed:
-        rows = [] if job.backend else own_rows(job, result, card)
-        spread = {"distinct_last_tokens": result["distinct_last_tokens"]}
-        if job.work.long:
-            cache = {"kv_cache_dtype": job.options["kv_cache_dtype"]}
-            found["long_context"] += [row | cache | spread for row in rows]
-        elif job.model in VLLM_BACKENDS:
-            found["rows"] += [beside_peer(row, timed) for row in rows]
-            found["engines"].append(result)
-        else:
-            found["hybrids"] += [row | spread for row in rows]
-    found["failures"] = [
-        f"{job.engine} failed on {job.model} with {job.options} {result['failure']}"
-        for job, result in results
-        if "failure" in result
-    ]
-    return found
-
-
-def show(found: Row) -> None:
-    for row in found["rows"] + found["hybrids"] + found["long_context"]:
-        rate, notes = row["tokens_per_s"], []
-        if "peer" in row:
-            notes.append(f"{row['speedup']:.2f}x {row['peer']}")
-        if "kv_cache_dtype" in row:
-            notes.append(f"{row['kv_cache_dtype']} cache")
-        notes.append(f"{rate / row['limit_tokens_per_s']:.0%} of the limit")
-        print(f"{row['model']:22} {row['case']:19} {rate:8.0f} tokens/s, {', '.join(notes)}")
-    if found["rows"]:
-        print(
-            f"geometric mean {statistics.geometric_mean(r['speedup'] for r in found['rows']):.3f}"
-        )
-    for failure in found["failures"]:
-        print(failure)
-
-
-def measure_card() -> tuple[str, Ceilings, int]:
+def measure_gpu() -> tuple[str, report.PeakRates, int]:
+    """The GPU's description, peak rates and bytes of memory."""
     import torch
 
-    card = ceilings()
-    return describe_device(*card), card, torch.cuda.get_device_properties(0).total_memory
+    peak = ceilings()
+    return describe_device(*peak), peak, torch.cuda.get_device_properties(0).total_memory
+
+
+def _earlier_peers(path: str) -> list[Row]:
+    try:
+        engines = json.loads(Path(path).read_bytes())["engines"]
+        return [result for result in engines if result["engine"] != "nibble"]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise argparse.ArgumentTypeError(f"{path} is no result of this script: {error}") from None
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--json", type=Path, metavar="FILE")
+    add("--models", nargs="+", choices=MODELS, default=list(LONG_CACHE_BYTES))
+    add("--cells", nargs="+", choices=["short", "long", "kv-cache"], default=["short", "long"])
+    add(
+        "--peers",
+        nargs="+",
+        choices=PEER_CHOICES,
+        metavar="[MODEL:]NAME",
+        help=f"of {', '.join(PEER_NAMES)}; by default all, if vLLM is installed",
+    )
+    add("--no-peers", action="store_const", const=[], dest="peers", help="time Nibble alone")
+    add("--peers-from", nargs="+", type=_earlier_peers, default=[], metavar="FILE")
+    add("--quick", action="store_true", help="short cells get two tries instead of five")
+    add("--timeout", type=float, default=330, help="seconds for a start, or for a workload")
+    args = parser.parse_args()
+    has_vllm = args.peers != [] and prepare_vllm()
+    if args.peers and not has_vllm:
+        parser.error("--peers needs vLLM, which is not installed")
+    if args.peers is None:
+        args.peers = PEER_NAMES if has_vllm else []
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--json", type=Path, metavar="FILE")
-    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(VLLM_BACKENDS))
-    parser.add_argument("--long-context", action="store_true", help="with and without an FP8 cache")
-    parser.add_argument("--no-peers", action="store_true", help="use the recorded figures")
-    parser.add_argument("--quick", action="store_true", help="fewer tries, and no curve")
-    parser.add_argument("--patience", type=float, default=330, help="seconds for an engine's start")
-    args = parser.parse_args()
-    jobs = plan(args.models, args.long_context, not args.no_peers and prepare_vllm(), args.quick)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the engines are ended
-    results, began = [], time.monotonic()
+    args = parse_arguments()
+    if not (jobs := plan(args.models, args.cells, args.peers, args.quick)):
+        raise SystemExit(f"Only these models have long cells: {', '.join(LONG_CACHE_BYTES)}")
+    earlier = [result for results in args.peers_from for result in results]
+    cache_bytecode()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the engines are killed
+    timed, began = [], time.monotonic()
     with spawned(jobs) as children:
         with multiprocessing.get_context("spawn").Pool(1) as pool:  # which gives its memory back
-            device, card, gpu_bytes = pool.apply(measure_card)
+            device, peak, gpu_bytes = pool.apply(measure_gpu)
         print(device, flush=True)
-        for job, result in take_turns(children, gpu_bytes, args.patience):
-            results.append((job, result))
-            print(f"after {time.monotonic() - began:.0f} s: {result}", flush=True)
-            write_json(args.json, {"device": device} | report(results, card))
-    show(report(results, card))
-    if any("failure" in result for job, result in results if job.backend is None):
+        for child in time_engines(children, gpu_bytes, args.timeout):
+            timed = [other for other in children if other in timed or other is child]
+            print(f"after {time.monotonic() - began:.0f} s: {child.result}", flush=True)
+            found = report.build([(one.job, one.result) for one in timed], earlier, peak)
+            write_json(args.json, {"device": device} | found)
+    report.show(found)
+    if any("failure" in child.result for child in children if child.job.peer is None):
         raise SystemExit("Nibble failed on a model; its log is on standard error")
 
 
 if __name__ == "__main__":
     main()
-elif os.environ.get(VLLM_PROCESS):  # vLLM's engine core, where it is spawned and not forked
+elif VLLM_VOCAB_SIZE in os.environ:  # vLLM's engine core, where it is spawned and not forked
     from benchmarks.engine import vllm_setup
 
-    vllm_setup.prepare_process()
+    vllm_setup.prepare_process(int(os.environ[VLLM_VOCAB_SIZE]))

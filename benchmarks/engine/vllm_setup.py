@@ -1,13 +1,17 @@
-"""What each of vLLM's processes needs before engine.py can time it."""
+"""What each of vLLM's processes needs before throughput.py can time it."""
 
 import contextlib
+import functools
 import inspect
 
 import torch
 
 
-def fill(tensor: torch.Tensor, name: str = "") -> None:
-    """Random weights small enough that the token decides the routing, which is then uniform."""
+def fill(tensor: torch.Tensor, name: str = "", *, vocab_size: int) -> None:
+    """Fill a dummy weight. Only embeddings are large, so the token decides the routing.
+
+    That keeps the routing uniform, as it is with Nibble's own dummy weights.
+    """
     data = tensor.data
     if data.dtype == torch.uint8 and "scale" in name:
         data.random_(117, 119)
@@ -24,14 +28,15 @@ def fill(tensor: torch.Tensor, name: str = "") -> None:
     elif data.dim() < 2 or "scale" in name:
         data.fill_(1)
     else:
-        data.normal_(0, 1 if len(data) > 100_000 else 0.004)
+        data.normal_(0, 1 if len(data) >= vocab_size else 0.004)
 
 
-def prepare_process() -> None:
+def prepare_process(vocab_size: int) -> None:
+    """Install `fill`, and let vLLM run on torch 2.11, which is older than it asks for."""
     from torch.fx.passes import split_module
     from vllm.model_executor.model_loader import dummy_loader
 
-    dummy_loader.initialize_single_dummy_weight = fill
+    dummy_loader.initialize_single_dummy_weight = functools.partial(fill, vocab_size=vocab_size)
     split = split_module.split_module
     if "tuple_return" not in inspect.signature(split).parameters:
         # Not in torch 2.11. vLLM handles subgraphs that return a bare tensor too.
@@ -40,7 +45,7 @@ def prepare_process() -> None:
 
 
 def inspect_model(architecture: str) -> None:
-    """vLLM caches this slow step of its start. It needs no GPU, so it can be taken early."""
+    """Inspect the model's class early: this slow step needs no GPU, and vLLM caches its result."""
     from vllm import LLM, ModelRegistry  # noqa: F401  # LLM is imported on first use
 
     with contextlib.suppress(Exception):  # the start then takes it, and reports any fault

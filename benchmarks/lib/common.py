@@ -1,13 +1,12 @@
-"""What the benchmarks share: the card's ceilings, recorded figures, and vLLM's surroundings."""
+"""What the benchmarks share: the GPU's peak rates, recorded figures, and vLLM's environment."""
 
 import importlib.util
 import json
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
-from nibble.engine.launcher.bytecode import keep_bytecode
+from nibble.configs.cache import cache_folder
 
 Row = dict[str, Any]
 
@@ -15,7 +14,7 @@ RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
 
 
 def ceilings() -> tuple[float, float]:
-    """Measured bytes read per second, and bf16 FLOP per second."""
+    """Measure the GPU's peak rates: bytes read a second, and bf16 FLOPs a second."""
     import torch
 
     from nibble.kernels.runtime.timing import time_graph
@@ -36,7 +35,7 @@ def describe_device(bandwidth: float, rate: float) -> str:
 
 
 def prepare_vllm() -> bool:
-    """Whether vLLM is there. If so, it is kept on this host and off the network."""
+    """Return whether vLLM is installed, and if it is, keep it on loopback and offline."""
     if importlib.util.find_spec("vllm") is None:
         return False
     os.environ.update(
@@ -52,12 +51,13 @@ def prepare_vllm() -> bool:
     return True
 
 
-def share_bytecode() -> None:
-    """The peer's processes get the cache that Nibble's own have, and start sooner for it."""
-    keep_bytecode()
-    if sys.pycache_prefix and not sys.dont_write_bytecode:
-        os.environ["PYTHONPYCACHEPREFIX"] = sys.pycache_prefix
-        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+def cache_bytecode() -> None:
+    """Give child processes a writable bytecode cache.
+
+    GPU hosts often have libraries installed without bytecode, which each process would compile.
+    """
+    os.environ.setdefault("PYTHONPYCACHEPREFIX", str(cache_folder("bytecode")))
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def write_json(path: Path | None, document: Row) -> None:
