@@ -7,7 +7,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,7 @@ from nibble.engine.checkpoint.quant_config import QuantConfig
 from nibble.engine.checkpoint.quant_methods import EXPORT_VERSION, read_quant_config
 from nibble.engine.checkpoint.safetensors import DTYPES, Checkpoint, read
 from nibble.engine.errors import CheckpointError, ConfigError
+from nibble.engine.launcher.signals import cleanup_on_signal, signals_deferred
 from nibble.kernels.gemm.quantize import GROUP_SIZES, quantize
 from nibble.kernels.weight import Format, QuantWeight
 
@@ -149,7 +150,7 @@ def _tensors(
         if (entry := checkpoint.entries[name]).dtype not in DTYPES:
             raise entry.error(f"has dtype {entry.dtype}, which Nibble does not read")
         yield {name: read([entry])[0]}
-    for mlp in tqdm(mlps, "Quantizing", unit="MLP"):
+    for mlp in tqdm(mlps, "Quantizing", unit="MLP", disable=None):
         values = [
             read_plain(m.source, m.projection, m.n, slice(0, m.n), slice(0, m.source.k))
             for m in mlp
@@ -258,13 +259,23 @@ def _staged(out: Path) -> Iterator[Path]:
     # A folder that exists may be a mount point, which cannot be replaced or moved into.
     in_place = out.exists()
     staging = (out if in_place else out.parent) / f"{_STAGING}{secrets.token_hex(4)}"
-    staging.mkdir(parents=True)
-    try:
-        yield staging
-        if in_place:
-            for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
-                path.rename(out / path.name)
-        else:
-            staging.rename(out)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+
+    def discard() -> None:
+        # On a signal another thread is still writing. Once the folder is renamed, it adds no file.
+        with suppress(OSError):
+            shutil.rmtree(staging.rename(f"{staging}-discarded"), ignore_errors=True)
+
+    with cleanup_on_signal(discard):
+        try:
+            with signals_deferred():
+                staging.mkdir(parents=True)
+            yield staging
+            with signals_deferred():
+                if in_place:
+                    for path in sorted(staging.iterdir(), key=lambda p: p.name == "config.json"):
+                        path.rename(out / path.name)
+                else:
+                    staging.rename(out)
+        finally:
+            with signals_deferred():
+                shutil.rmtree(staging, ignore_errors=True)

@@ -9,6 +9,7 @@ from nibble.configs import tiles as tuned
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.group import Group, Ranks
 from nibble.engine.errors import ConfigError
+from nibble.engine.launcher.signals import signals_deferred
 from nibble.engine.layers.decoder import Model
 from nibble.engine.worker.startup.load_model import load_model
 from nibble.kernels.gemm.dequant import layers
@@ -35,7 +36,8 @@ def tune(config: EngineConfig) -> None:
             for timing in tuning.tune(job):
                 gain = timing.untuned / timing.tuned
                 print(f"{timing.tokens:7} tokens {timing.tuned:9.1f} us, {gain:.2f}x untuned")
-            tuned.add(tuned.cache_path(gpu), gpu, tuning.table)
+            with signals_deferred():
+                tuned.add(tuned.cache_path(gpu), gpu, tuning.table)
     print(f"Saved in {tuned.cache_path(gpu)}")
 
 

@@ -6,17 +6,19 @@ from collections.abc import Callable, Sequence
 
 from nibble.engine.errors import NibbleError
 from nibble.engine.launcher.bytecode import keep_bytecode
+from nibble.engine.launcher.signals import SignalWatcher
 from nibble.server import version
 
 
 def serve(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
-    from nibble.server.cli.flags import parse
+    with SignalWatcher(sigterm_status=0) as signals:
+        from nibble.server.cli.flags import parse
 
-    launch = parse(parser, arguments)
-    keep_bytecode()
-    from nibble.server.cli.serve import run
+        launch = parse(parser, arguments)
+        keep_bytecode()
+        from nibble.server.cli.serve import run
 
-    return run(launch)
+        return run(launch, signals)
 
 
 def explain(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
@@ -40,24 +42,26 @@ def quantize(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     parser.add_argument("--revision", help="a branch, tag or commit of MODEL")
     args = parser.parse_args(arguments)
 
-    from nibble.engine import log
-    from nibble.engine.tools.quantize import quantize_checkpoint
+    with SignalWatcher():
+        from nibble.engine import log
+        from nibble.engine.tools.quantize import quantize_checkpoint
 
-    log.configure()
-    quantize_checkpoint(args.model, args.out, args.format, revision=args.revision)
+        log.configure()
+        quantize_checkpoint(args.model, args.out, args.format, revision=args.revision)
     return 0
 
 
 def tune(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     """It takes the flags of `serve`, so that a launch line can be tuned as it is."""
-    from nibble.server.cli.flags import parse
+    with SignalWatcher():
+        from nibble.server.cli.flags import parse
 
-    launch = parse(parser, arguments)
-    from nibble.engine import log
-    from nibble.engine.tools.tune import tune as tune_tiles
+        launch = parse(parser, arguments)
+        from nibble.engine import log
+        from nibble.engine.tools.tune import tune as tune_tiles
 
-    log.configure()
-    tune_tiles(launch.engine)
+        log.configure()
+        tune_tiles(launch.engine)
     return 0
 
 

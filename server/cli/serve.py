@@ -5,13 +5,15 @@ import gc
 import logging
 import os
 import resource
-import signal
 import ssl
 import sys
+from collections.abc import Iterator
 
 from nibble.engine import log
+from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
 from nibble.engine.launcher.process import EngineProcess
+from nibble.engine.launcher.signals import SignalWatcher, cleanup_on_signal
 from nibble.server.cli.flags import Launch
 from nibble.server.config import ServerConfig
 from nibble.server.http.address import bind
@@ -19,22 +21,20 @@ from nibble.server.http.address import bind
 logger = logging.getLogger(__name__)
 
 
-def run(launch: Launch) -> int:
+def run(launch: Launch, signals: SignalWatcher) -> int:
     log.configure()
     for warning in launch.warnings:
         logger.warning(warning)
     if launch.hf_token:
         os.environ["HF_TOKEN"] = launch.hf_token
-    # Until there are requests to drain, a signal only has to unwind to the engine's `close`.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     if launch.engine.node_rank > 0:
-        with contextlib.closing(EngineProcess(launch.engine)) as engine:
+        with _running_engine(launch.engine) as engine:
             engine.wait()
         return 0
 
     _check_certificates(launch.server)
     _allow_many_connections()
-    with bind(launch.server) as sock, contextlib.closing(EngineProcess(launch.engine)) as engine:
+    with bind(launch.server) as sock, _running_engine(launch.engine) as engine:
         # These take a second or two, which the engine spends starting.
         from nibble.engine.frontend.client import Client
         from nibble.server.http.uvicorn_server import Server
@@ -43,10 +43,18 @@ def run(launch: Launch) -> int:
         server = Server(client, launch.server)
         gc.freeze()  # or each full collection walks every library, and every stream waits
         sys.setswitchinterval(0.001)  # a thread busy with a template gives way to the streams
+        signals.hand_over(server.handle_exit)  # From here on there are requests to drain.
         server.run([sock])
         if client.failure:
             raise client.failure
     return 0
+
+
+@contextlib.contextmanager
+def _running_engine(config: EngineConfig) -> Iterator[EngineProcess]:
+    engine = EngineProcess(config)
+    with cleanup_on_signal(engine.close), contextlib.closing(engine):
+        yield engine
 
 
 def _check_certificates(config: ServerConfig) -> None:

@@ -2,6 +2,8 @@
 
 import json
 import socket
+import subprocess
+import sys
 from typing import Literal
 
 import psutil
@@ -145,7 +147,7 @@ def test_sigterm_while_loading_leaves_nothing(model, tmp_path):
     with command(tmp_path / "log", model, *FLAGS, "--port", 0) as process:
         ranks = until(psutil.Process(process.pid).children)
         process.terminate()
-        process.wait()
+        assert process.wait(60) == 0
     until(lambda: not any(rank.is_running() and rank.status() != "zombie" for rank in ranks))
     assert "Traceback" not in (tmp_path / "log").read_text()
 
@@ -179,3 +181,22 @@ def test_quantize_writes_a_checkpoint_or_says_why_not(model, tmp_path, capsys):
         main(["quantize", str(tmp_path / "absent"), str(tmp_path / "x"), "--format", "int4"]) == 1
     )
     assert "absent" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_quantize_leaves_no_partial_output_after_sigterm(model, tmp_path):
+    program = """
+import os, signal, sys
+from nibble.engine.tools import quantize
+from nibble.server.cli.main import main
+
+def keep_writing(source, staging):
+    os.kill(os.getpid(), signal.SIGTERM)
+    for number in range(10**6):
+        (staging / str(number)).touch()
+
+quantize._copy_small_files = keep_writing
+sys.exit(main(sys.argv[1:]))
+"""
+    arguments = ["quantize", model, tmp_path / "out", "--format", "int4"]
+    done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True)
+    assert (done.returncode, done.stderr, list(tmp_path.iterdir())) == (143, b"", [])
