@@ -1,10 +1,11 @@
-"""What the Triton kernels and their twins are told about a layer or a batch."""
+"""Descriptions of layers and batches, which the kernels and their torch twins both take."""
 
 import math
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nibble.kernels.weight import QuantWeight
@@ -12,20 +13,31 @@ from nibble.kernels.weight import QuantWeight
 
 @dataclass(frozen=True)
 class Activation:
-    """silu: silu(gate) * up. relu2: relu(up) ** 2, with no gate.
+    """The activation function of an MLP or an expert.
 
-    clamped_swiglu: a * sigmoid(1.702 a) * (clamp(up, -limit, limit) + 1); a = min(gate, limit).
+    silu            silu(gate) * up
+    relu2           relu(up) ** 2, with no gate
+    clamped_swiglu  a * sigmoid(1.702 a) * (clamp(up, -limit, limit) + 1), with a = min(gate, limit)
     """
 
     name: Literal["silu", "clamped_swiglu", "relu2"] = "silu"
     limit: float = 7.0
 
+    def apply(self, gate: Tensor | None, up: Tensor) -> Tensor:
+        """Compute the activation in plain torch. `gate` is None for relu2."""
+        if gate is None:
+            return F.relu(up).square()
+        if self.name == "silu":
+            return F.silu(gate) * up
+        gate = gate.clamp(max=self.limit)
+        return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-self.limit, self.limit) + 1)
+
 
 @dataclass(frozen=True)
 class FeedForward:
-    """down(activation(gate(x), up(x))), for one MLP or, with a leading E everywhere, for experts.
+    """The weights of an MLP, which computes down(activation(gate(x), up(x))).
 
-    The three weights may differ in format.
+    For experts, every tensor has a leading dimension E. The three weights may differ in format.
     """
 
     gate: QuantWeight | None
@@ -39,14 +51,15 @@ class FeedForward:
 
 @dataclass(frozen=True)
 class Router:
-    """Scores all experts for a token and picks `top_k` distinct ones.
+    """An MoE router, which scores all experts for a token and selects `top_k` distinct ones.
 
-    scores = scoring(x @ weight.T + bias), in float32. Experts are picked by score + `choice_bias`,
-    within the best `top_groups` of `num_groups` equal groups; a group ranks by the sum of its two
-    best. The picks' weights are their scores, summed to 1 if `renormalize`, times `scale`.
+    scores = scoring(x @ weight.T + bias), in float32. Experts are selected by score + `choice_bias`
+    (DeepSeek's e_score_correction_bias), within the best `top_groups` of `num_groups` equal groups.
+    A group is ranked by the sum of its two best. The routing weights are the selected scores,
+    normalized to a sum of 1 if `renormalize`, times `scale`.
 
-    Every token also gets the `num_shared` experts E, E + 1 and so on, after its picks. Their weight
-    is 1 or, with `shared_gate`, the sigmoid of one more logit: the weight then has a row E for it.
+    The `num_shared` shared experts, numbered from E, are appended to every token's selection. Their
+    routing weight is 1 or, with `shared_gate`, the sigmoid of one more logit, from `weight[E]`.
     """
 
     weight: Tensor  # [E, hidden]
@@ -68,10 +81,13 @@ class Router:
 
 @dataclass(frozen=True)
 class Rotary:
-    """Turns the first `2 * table.shape[2]` channels of a head; in latent attention, the last."""
+    """Rotary position embedding (RoPE).
+
+    It rotates the first `2 * table.shape[2]` channels of a head or, in latent attention, the last.
+    """
 
     table: Tensor  # float32 [positions, 2, pairs]: cosines, then sines
-    interleaved: bool = False  # a pair is channels (2i, 2i + 1) rather than (i, i + pairs)
+    interleaved: bool = False  # GPT-J style: pairs are (2i, 2i + 1), not (i, i + pairs)
 
 
 @dataclass(frozen=True)
@@ -85,14 +101,14 @@ class Attention:
     scale: float
     group_size: int  # query heads per KV head in the whole model
     head_offset: int = 0
-    window: int | None = None  # a token sees itself and the window - 1 before it
+    window: int | None = None  # sliding window: the token itself and window - 1 before it
     rotary: Rotary | None = None
-    q_norm: Tensor | None = None  # [head_dim]: RMS norm of each head, before the rotation
+    q_norm: Tensor | None = None  # [head_dim]: the weight of each head's RMS norm, before RoPE
     k_norm: Tensor | None = None
     norm_eps: float = 1e-6
-    sinks: Tensor | None = None  # float32 [heads]: one more logit in each softmax, with no value
-    # With an FP8 cache, float32 [2, kv_heads]: it holds keys and values divided by these. They are
-    # for E4M3's range of 448, whichever type the cache has. A latent has one scale, given twice.
+    sinks: Tensor | None = None  # float32 [heads]: attention sinks, extra logits with no value
+    # float32 [2, kv_heads]: k_scale and v_scale. An FP8 cache holds keys and values divided by
+    # these, which assume E4M3's range of 448 on every GPU. MLA's latent has one scale, given twice.
     cache_scales: Tensor | None = None
 
 
@@ -114,7 +130,10 @@ class DeltaRule:
 
 @dataclass(frozen=True)
 class Convolution:
-    """silu(bias + the sum of weight[i] * x[t - (taps - 1) + i]), for each channel by itself."""
+    """The depthwise causal convolution, with SiLU, that comes before a recurrence.
+
+    For each channel, out[t] = silu(bias + the sum of weight[i] * x[t - (taps - 1) + i]).
+    """
 
     weight: Tensor  # [taps, channels], contiguous
     bias: Tensor | None = None  # [channels]
@@ -122,9 +141,10 @@ class Convolution:
 
 @dataclass(frozen=True)
 class Mamba:
-    """Mamba-2 on one rank's heads. For each token and head, with step = softplus(dt + dt_bias):
+    """Mamba-2 on one rank's heads.
 
-    state = exp(step * a) * state + step * outer(x, b); y = state @ c + d * x.
+    For each token and head, with the time step dt = softplus(raw dt + dt_bias):
+    ssm_state = exp(dt * a) * ssm_state + dt * outer(x, b); y = ssm_state @ c + d * x.
 
     Head h reads b and c of group (h + head_offset) // group_size, so a rank's share may begin and
     end inside a group.
@@ -135,7 +155,12 @@ class Mamba:
     dt_bias: Tensor  # float32 [heads]
     group_size: int  # heads per group in the whole model
     head_offset: int = 0
-    dt_limits: tuple[float, float] = (0.0, float("inf"))  # the step is clamped to these
+    dt_limits: tuple[float, float] = (0.0, float("inf"))  # the time step is clamped to these
+
+    @staticmethod
+    def output_dtype(dtype: torch.dtype) -> torch.dtype:
+        """The type of y in a model of `dtype`. Before its norm, y may overflow float16."""
+        return torch.float32 if dtype == torch.float16 else dtype
 
 
 @dataclass(frozen=True)
@@ -209,15 +234,16 @@ class AttentionMetadata:
     rows: Tensor  # [S], each sequence's row of the page table
     page_table: Tensor  # [rows, pages]
     positions: Tensor  # [T]
-    slot_mapping: Tensor  # [T], page * page_size + offset, where a token's key and value go
+    slot_mapping: Tensor  # [T], each token's place in the KV cache: page * page_size + offset
     decode_only: bool  # sequence i has token i and no other, or is padding
 
 
 @dataclass(frozen=True)
 class StateSpec:
-    """What one recurrent layer keeps for each sequence on one rank.
+    """The shape of one recurrent layer's state cache on one rank.
 
-    Its cache is float32, with a row for each slot.
+    The cache is float32. Each row is a state slot, which holds one sequence's conv_state and
+    ssm_state.
     """
 
     conv_channels: int
@@ -227,45 +253,47 @@ class StateSpec:
     key_dim: int
 
     def shape(self, num_slots: int) -> tuple[int, int]:
-        return num_slots, sum(_whole_lines(math.prod(part)) for part in self._parts)
+        return num_slots, sum(_align_128_bytes(math.prod(part)) for part in self._parts)
 
     @property
     def slot_bytes(self) -> int:
         return math.prod(self.shape(1)) * torch.float32.itemsize
 
     def split(self, cache: Tensor) -> tuple[Tensor, Tensor]:
-        """The convolution's last inputs, oldest first, and the state: views of `cache`.
+        """Split `cache` into views of conv_state and ssm_state.
 
-        They are [slots, conv_taps - 1, conv_channels] and [slots, num_heads, value_dim, key_dim],
-        and contiguous within a slot. An offset between slots may not fit in 32 bits.
+        conv_state [slots, conv_taps - 1, conv_channels] holds the convolution's last inputs, oldest
+        first. ssm_state is [slots, num_heads, value_dim, key_dim]. Both are contiguous within a
+        slot. An offset between slots may not fit in 32 bits.
         """
-        tail, state = self._parts
+        conv_shape, ssm_shape = self._parts
+        ssm_start = _align_128_bytes(math.prod(conv_shape))
         return (
-            cache.narrow(1, 0, math.prod(tail)).unflatten(1, tail),
-            cache.narrow(1, _whole_lines(math.prod(tail)), math.prod(state)).unflatten(1, state),
+            cache.narrow(1, 0, math.prod(conv_shape)).unflatten(1, conv_shape),
+            cache.narrow(1, ssm_start, math.prod(ssm_shape)).unflatten(1, ssm_shape),
         )
 
     @property
     def _parts(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        tail = self.conv_taps - 1, self.conv_channels
-        return tail, (self.num_heads, self.value_dim, self.key_dim)
+        conv_shape = self.conv_taps - 1, self.conv_channels
+        return conv_shape, (self.num_heads, self.value_dim, self.key_dim)
 
 
 @dataclass(frozen=True)
 class RecurrentMetadata:
     """Which of a step's T tokens belong to which of S sequences, and where their states are.
 
-    All tensors are int32. A source is the sequence's own target, or a slot that no sequence writes
-    in this step and that several may read. A padding sequence has no tokens and target -1. A
-    padding token lies past query_start_loc[S], and gives a finite row.
+    All tensors are int32. A sequence reads either the slot that it writes, or a slot that no
+    sequence writes in this step; several may read the latter. A padding sequence has no tokens and
+    write slot -1. A padding token lies past query_start_loc[S], and its output is finite.
     """
 
     query_start_loc: Tensor  # [S + 1]
-    read_slots: Tensor  # [S], the slot of the state before the first token; -1 for zeros
-    write_slots: Tensor  # [S], the slot that gets the state after the last token
+    read_slots: Tensor  # [S], the state slot that holds the initial state; -1 for zeros
+    write_slots: Tensor  # [S], the state slot that receives the final state
     decode_only: bool  # sequence i has token i and no other, or is padding
 
 
-def _whole_lines(num_floats: int) -> int:
-    """Rounded up to 128 bytes, so that every slot's parts are aligned for wide loads."""
+def _align_128_bytes(num_floats: int) -> int:
+    """Round a count of floats up to 128 bytes, which aligns states for vector loads."""
     return -(-num_floats // 32) * 32

@@ -9,27 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-E2M1_VALUES = (
-    0.0,
-    0.5,
-    1.0,
-    1.5,
-    2.0,
-    3.0,
-    4.0,
-    6.0,
-    -0.0,
-    -0.5,
-    -1.0,
-    -1.5,
-    -2.0,
-    -3.0,
-    -4.0,
-    -6.0,
-)
+_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1_VALUES = (*_E2M1_MAGNITUDES, *(-value for value in _E2M1_MAGNITUDES))  # indexed by the code
 
 
 class Format(StrEnum):
+    """How a weight's values are stored. PLAIN is not quantized."""
+
     NVFP4 = "nvfp4"  # E2M1 codes, one E4M3 scale per 16
     MXFP4 = "mxfp4"  # E2M1 codes, one power-of-two scale per 32
     INT4 = "int4"
@@ -48,7 +34,7 @@ class Format(StrEnum):
 
 @dataclass(frozen=True)
 class Scheme:
-    """A format, and the bits to which its checkpoint would round activations (16: not at all)."""
+    """A weight format with the bit width of its activations, such as W4A4; 16 is unquantized."""
 
     format: Format
     activation_bits: int = 16
@@ -76,7 +62,7 @@ class QuantWeight:
     zeros         uint8 [N, groups], integers only; without them the zero point is 8 or 128
     global_scale  float32 []
     group_index   int32 [K], for act-order checkpoints, whose groups are scattered over K
-    input_scale   float32 [], the static scale of rounded activations
+    input_scale   float32 [], the static scale for quantizing activations
     """
 
     format: Format
@@ -107,7 +93,7 @@ class QuantWeight:
 
     @property
     def kind(self) -> tuple[Any, ...]:
-        """Weights of one kind and size can be stacked."""
+        """The scheme, group size and dtypes. Weights of one kind and shape can be stacked."""
         dtypes = tuple((name, tensor.dtype) for name, tensor in self.tensors().items())
         return self.scheme, self.group_size, dtypes
 
@@ -118,12 +104,15 @@ class QuantWeight:
         return self.map(lambda tensor: tensor[index])
 
     def rows(self, rows: slice) -> "QuantWeight":
-        """Some outputs, as views. The slice may have a step."""
+        """Slice the output dimension N, as views. The slice may have a step."""
         names = ("codes", "scales", "zeros")
         return self.map(lambda tensor: tensor[..., rows, :], names)
 
     def columns(self, start: int, stop: int) -> "QuantWeight":
-        """Some inputs. A cut through a group repeats its scale; one through an FP4 block fails."""
+        """Slice the input dimension K.
+
+        A cut through a scale group repeats that scale. A cut through an FP4 block is an error.
+        """
         if (start, stop) == (0, self.k):
             return self
         per_byte = 2 if self.format.bits == 4 else 1
@@ -145,7 +134,7 @@ class QuantWeight:
         return replace(cut, group_size=size)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The matrix itself, computed in float32 and rounded once."""
+        """Compute the unquantized matrix in float32, and round it once to `dtype`."""
         if self.format is Format.PLAIN:
             return self.codes.to(dtype)
         values = self._values()
@@ -177,7 +166,7 @@ class QuantWeight:
             return self.codes.float()
         if not self.format.is_fp4:
             return split_nibbles(self.codes).float()
-        # One look-up a byte, of both its values at once, as a 64-bit word.
+        # One table look-up for each byte gives both of its values, as a 64-bit word.
         byte = torch.arange(256, dtype=torch.uint8, device=self.codes.device)[:, None]
         nibbles = split_nibbles(byte).int()
         magnitude = (nibbles & 7).float()
@@ -198,7 +187,7 @@ class QuantWeight:
 
 
 def stack(weights: Sequence[QuantWeight]) -> QuantWeight:
-    """One weight [E, N, K] from a matrix for each expert, all of one kind."""
+    """Stack a matrix for each expert, all of one kind, into one weight [E, N, K]."""
     first = weights[0]
     if any(weight.kind != first.kind for weight in weights):
         raise ValueError("only weights of one kind can be stacked")
@@ -209,9 +198,10 @@ def stack(weights: Sequence[QuantWeight]) -> QuantWeight:
 
 
 def split_nibbles(packed: Tensor) -> Tensor:
-    """uint8 [..., K/2] to uint8 [..., K], low nibble first."""
+    """Unpack uint8 [..., K/2] to uint8 [..., K], low nibble first."""
     return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)
 
 
 def join_nibbles(codes: Tensor) -> Tensor:
+    """Pack uint8 [..., K] to uint8 [..., K/2]; the inverse of `split_nibbles`."""
     return codes[..., 0::2] | codes[..., 1::2] << 4

@@ -3,8 +3,8 @@
     python -m benchmarks.kernels.recurrent [--json FILE] [--only WORD]
 
 A time is the median over replays of a CUDA graph, which holds one call for each of several copies
-of the cache, together larger than L2. Consecutive calls overlap by dependent launch, as they do in
-a model. Bandwidth counts each input, output and saved state once.
+of the cache, together larger than L2. Consecutive calls overlap by programmatic dependent launch,
+as they do in a model. Bandwidth counts each input, output and saved state once.
 """
 
 import argparse
@@ -48,7 +48,7 @@ STEPS = {
 class Operation:
     name: str
     run: Callable[[Backend, Tensor], Tensor]  # on a cache
-    kept: StateSpec
+    state_spec: StateSpec
     token_bytes: int  # read or written
     sequence_bytes: int = 0
 
@@ -57,58 +57,64 @@ def randn(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=DTYPE, device=DEVICE)
 
 
-def convolution(x: Tensor, kept: StateSpec, step: RecurrentMetadata, biased: bool) -> Operation:
-    width, taps = kept.conv_channels, kept.conv_taps
+def convolution(
+    x: Tensor, state_spec: StateSpec, step: RecurrentMetadata, biased: bool
+) -> Operation:
+    width, taps = state_spec.conv_channels, state_spec.conv_taps
     spec = Convolution(randn(taps, width), randn(width) if biased else None)
 
     def run(backend: Backend, cache: Tensor) -> Tensor:
-        return backend.convolve(x, kept.split(cache)[0], step, spec)
+        return backend.convolve(x, state_spec.split(cache)[0], step, spec)
 
-    return Operation("convolution", run, kept, 2 * x[0].nbytes, 8 * (taps - 1) * width)
+    return Operation("convolution", run, state_spec, 2 * x[0].nbytes, 8 * (taps - 1) * width)
 
 
-def norm(z: Tensor, kept: StateSpec, groups: int, gate_first: bool) -> Operation:
+def norm(z: Tensor, state_spec: StateSpec, groups: int, gate_first: bool) -> Operation:
     x, width = randn(*z.shape), z.shape[1]
     spec = GatedNorm(randn(width), 1e-5, width // groups, groups, gate_first)
-    return Operation("gated norm", lambda on, _: on.gated_norm(x, z, spec), kept, 3 * x[0].nbytes)
+    return Operation(
+        "gated norm", lambda on, _: on.gated_norm(x, z, spec), state_spec, 3 * x[0].nbytes
+    )
 
 
 def mamba_layer(heads: int, num_tokens: int, step: RecurrentMetadata) -> Iterator[Operation]:
     width, groups, dim, state_dim = heads * 64, 8, 64, 128
     parts = [width, groups * state_dim, groups * state_dim]
-    kept = StateSpec(sum(parts), 4, heads, dim, state_dim)
-    widths = [width, kept.conv_channels, heads]
+    state_spec = StateSpec(sum(parts), 4, heads, dim, state_dim)
+    widths = [width, state_spec.conv_channels, heads]
     z, mixed, dt = randn(num_tokens, sum(widths)).split(widths, 1)
-    x, b, c = randn(num_tokens, kept.conv_channels).split(parts, 1)
+    x, b, c = randn(num_tokens, state_spec.conv_channels).split(parts, 1)
     b, c = (each.unflatten(1, (groups, state_dim)) for each in (b, c))
     rates = -torch.linspace(0.1, 16, heads, device=DEVICE)
     spec = Mamba(rates, randn(heads).float(), randn(heads).float() - 4, heads // groups)
 
     def run(backend: Backend, cache: Tensor) -> Tensor:
-        state = kept.split(cache)[1]
+        state = state_spec.split(cache)[1]
         return backend.mamba(x.unflatten(1, (heads, dim)), b, c, dt, state, step, spec)
 
-    yield convolution(mixed, kept, step, biased=True)
-    yield Operation("mamba", run, kept, sum(widths) * DTYPE.itemsize, 8 * width * state_dim)
-    yield norm(z, kept, groups, gate_first=True)
+    yield convolution(mixed, state_spec, step, biased=True)
+    yield Operation("mamba", run, state_spec, sum(widths) * DTYPE.itemsize, 8 * width * state_dim)
+    yield norm(z, state_spec, groups, gate_first=True)
 
 
 def delta_layer(num_tokens: int, step: RecurrentMetadata) -> Iterator[Operation]:
     key_heads, heads, dim = 16, 32, 128
     parts = [key_heads, key_heads, heads]
-    kept = StateSpec(sum(parts) * dim, 4, heads, dim, dim)
-    widths = [kept.conv_channels, heads * dim, heads, heads]
+    state_spec = StateSpec(sum(parts) * dim, 4, heads, dim, dim)
+    widths = [state_spec.conv_channels, heads * dim, heads, heads]
     mixed, z, b, a = randn(num_tokens, sum(widths)).split(widths, 1)
     q, k, v = randn(num_tokens, sum(parts), dim).split(parts, 1)
     rates = torch.linspace(0.1, 16, heads, device=DEVICE)
     spec = DeltaRule(rates.log(), randn(heads).float() - 4, heads // key_heads)
 
     def run(backend: Backend, cache: Tensor) -> Tensor:
-        return backend.delta_rule(q, k, v, a, b, kept.split(cache)[1], step, spec)
+        return backend.delta_rule(q, k, v, a, b, state_spec.split(cache)[1], step, spec)
 
-    yield convolution(mixed, kept, step, biased=False)
-    yield Operation("delta rule", run, kept, sum(widths) * DTYPE.itemsize, 8 * heads * dim * dim)
-    yield norm(z, kept, heads, gate_first=False)
+    yield convolution(mixed, state_spec, step, biased=False)
+    yield Operation(
+        "delta rule", run, state_spec, sum(widths) * DTYPE.itemsize, 8 * heads * dim * dim
+    )
+    yield norm(z, state_spec, heads, gate_first=False)
 
 
 LAYERS: dict[str, Callable[[int, RecurrentMetadata], Iterator[Operation]]] = {
@@ -126,7 +132,7 @@ def describe(counts: Sequence[int]) -> RecurrentMetadata:
 
 def measure(operation: Operation, counts: Sequence[int]) -> dict[str, float]:
     ours, twin = Backend(DEVICE, DTYPE), Backend(DEVICE, DTYPE, triton=False)
-    cache = torch.randn(operation.kept.shape(len(counts)), device=DEVICE)
+    cache = torch.randn(operation.state_spec.shape(len(counts)), device=DEVICE)
     caches = [cache.clone() for _ in range(min(max(CACHE_BYTES // cache.nbytes, 4), 64))]
     pairs = (operation.run(ours, caches[0]), operation.run(twin, cache)), (caches[0], cache)
     errors = [(got.float() - expected).norm() / expected.float().norm() for got, expected in pairs]

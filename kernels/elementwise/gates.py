@@ -23,11 +23,11 @@ def _sigmoid_gate(
     """out = x * sigmoid(gate), all [T, WIDTH]. Only the gate's rows may be strided."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
+    mask = columns < WIDTH
     pdl_wait(PDL)
-    values = tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32)
-    logits = tl.load(gate + row * gate_stride + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, values * tl.sigmoid(logits), inside)
+    values = tl.load(x + row * WIDTH + columns, mask, 0.0).to(tl.float32)
+    logits = tl.load(gate + row * gate_stride + columns, mask, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, values * tl.sigmoid(logits), mask)
 
 
 @triton.jit
@@ -41,23 +41,26 @@ def _add_shared(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program a row: out = routed + sigmoid(x @ weight) * shared, or with no weight no gate.
+    """out = routed + sigmoid(x @ weight) * shared, with one program for each token.
 
-    All but the weight are [T, WIDTH] and contiguous.
+    Without a weight there is no gate. All other tensors are [T, WIDTH] and contiguous.
     """
     columns = tl.arange(0, BLOCK)
-    inside, places = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
+    mask, offsets = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
     if weight is not None:
-        direction = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+        gate_weight = tl.load(weight + columns, mask, 0.0).to(tl.float32)
     pdl_wait(PDL)
-    first = tl.load(routed + places, inside, 0.0).to(tl.float32)
-    second = tl.load(shared + places, inside, 0.0).to(tl.float32)
+    routed_row = tl.load(routed + offsets, mask, 0.0).to(tl.float32)
+    shared_row = tl.load(shared + offsets, mask, 0.0).to(tl.float32)
     if weight is not None:
-        second *= tl.sigmoid(tl.sum(tl.load(x + places, inside, 0.0).to(tl.float32) * direction))
-    tl.store(out + places, first + second, inside)
+        shared_row *= tl.sigmoid(
+            tl.sum(tl.load(x + offsets, mask, 0.0).to(tl.float32) * gate_weight)
+        )
+    tl.store(out + offsets, routed_row + shared_row, mask)
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """Compute x * sigmoid(gate), both [T, width]. The gate's rows may be strided."""
     num_tokens, width = x.shape
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     if gate.stride(1) != 1:
@@ -78,6 +81,7 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
 
 
 def add_shared(routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor | None) -> Tensor:
+    """Add the shared expert's output to the routed experts', gated if there is a `gate_weight`."""
     num_tokens, width = x.shape
     out = torch.empty(x.shape, dtype=routed.dtype, device=x.device)
     if out.numel():

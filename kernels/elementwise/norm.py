@@ -1,4 +1,4 @@
-"""RMS norm, with the residual add before it."""
+"""RMS norm, optionally fused with the residual add before it."""
 
 import torch
 import triton
@@ -22,30 +22,31 @@ def _rms_norm(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program a row: out = norm(x), or residual += x * scale and out = norm(residual).
+    """out = norm(x), or residual += x * scale and out = norm(residual); one program for each token.
 
     x, residual  [T, WIDTH]  rows may be strided; residual may be None
     out          [T, WIDTH]  contiguous; rounded once, from float32
     """
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    gain = tl.load(weight + columns, inside)
+    mask = columns < WIDTH
+    gamma = tl.load(weight + columns, mask)
     pdl_wait(PDL)
-    values = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
+    values = tl.load(x + row * x_stride + columns, mask, 0.0).to(tl.float32)
     if residual is not None:
-        place = residual + row * residual_stride + columns
-        total = tl.load(place, inside, 0.0).to(tl.float32) + values * scale
+        pointers = residual + row * residual_stride + columns
+        total = tl.load(pointers, mask, 0.0).to(tl.float32) + values * scale
         total = total.to(residual.dtype.element_ty)
-        tl.store(place, total, inside)
+        tl.store(pointers, total, mask)
         values = total.to(tl.float32)
-    factor = tl.rsqrt(tl.sum(values * values) * (1.0 / WIDTH) + eps)
-    tl.store(out + row * WIDTH + columns, values * factor * gain.to(tl.float32), inside)
+    inv_rms = tl.rsqrt(tl.sum(values * values) * (1.0 / WIDTH) + eps)
+    tl.store(out + row * WIDTH + columns, values * inv_rms * gamma.to(tl.float32), mask)
 
 
 def rms_norm(
     x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: float = 1.0
 ) -> Tensor:
+    """Normalize x [T, width], or add x * scale to `residual` in place and normalize that."""
     num_tokens, width = x.shape
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     if x.stride(1) != 1:

@@ -1,1 +1,1 @@
-"""Triton kernels for layers that carry a state from token to token."""
+"""Triton kernels for recurrent layers: Mamba-2, the gated delta rule, and their convolution."""

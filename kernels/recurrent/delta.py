@@ -1,4 +1,4 @@
-"""The gated delta rule's launches: one for decoding, and two more for a step with prompts."""
+"""Launches the gated delta rule: one kernel for decoding, and two more for prefill."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nibble.kernels.recurrent.delta_scan import delta_scan, delta_solve
 from nibble.kernels.recurrent.delta_step import delta_step
-from nibble.kernels.recurrent.sequences import rows, step_arguments
+from nibble.kernels.recurrent.sequences import metadata_arguments, with_token_stride
 from nibble.kernels.runtime.launch import (
     launch_kernel,
     next_power_of_2,
@@ -20,14 +20,14 @@ from nibble.kernels.specs import DeltaRule, RecurrentMetadata
 
 # This and Hopper's tiles were measured on an H100 with the heads of Qwen3.6-35B-A3B.
 STEP_ROWS = 8
-# With prompts in a step, a grid for all that the shapes allow would be mostly idle programs, at a
-# nanosecond each. So grids stop at this many for each processor, which take several items each.
-STEP_PROGRAMS, SOLVE_PROGRAMS, SCAN_PROGRAMS = 28, 2, 4  # 28 is what the registers hold
+# In a mixed step, a grid for the most work that the shapes allow would be mostly idle programs, at
+# a nanosecond each. So grids stop at this many programs for each SM, with a grid-stride loop.
+STEP_PROGRAMS, SOLVE_PROGRAMS, SCAN_PROGRAMS = 28, 2, 4  # Registers limit the first to 28.
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """What the kernels know of a layer when they are compiled."""
+    """A layer's sizes, as compile-time constants of the kernels."""
 
     heads: int
     value_dim: int
@@ -53,7 +53,7 @@ class Geometry:
 @dataclass(frozen=True)
 class Tiles:
     chunk: int  # tokens, at most 64
-    scan_rows: int  # of a head's state, in one program
+    scan_rows: int  # rows of a head's state for each program
     scan_stages: int
 
 
@@ -72,89 +72,90 @@ def delta_rule(
     v: Tensor,
     a: Tensor,
     b: Tensor,
-    state: Tensor,
-    recurrence: RecurrentMetadata,
+    ssm_state: Tensor,
+    metadata: RecurrentMetadata,
     spec: DeltaRule,
 ) -> Tensor:
+    """Compute the output [T, heads * value_dim], and update ssm_state in place."""
     num_tokens, heads, value_dim = v.shape
     out = v.new_empty((num_tokens, heads * value_dim))
-    if not (out.numel() and len(recurrence.read_slots)):
+    if not (out.numel() and len(metadata.read_slots)):
         return out.zero_()
-    if not state[0].is_contiguous():
+    if not ssm_state[0].is_contiguous():
         raise ValueError("each slot of the recurrent state must be contiguous")
-    sharing = spec.group_size, spec.head_offset
-    geometry = Geometry(heads, value_dim, k.shape[2], *sharing, state.stride(0), spec.norm_eps)
-    grid = heads * triton.cdiv(value_dim, STEP_ROWS), len(recurrence.read_slots)
+    grouping = spec.group_size, spec.head_offset
+    geometry = Geometry(heads, value_dim, k.shape[2], *grouping, ssm_state.stride(0), spec.norm_eps)
+    grid = heads * triton.cdiv(value_dim, STEP_ROWS), len(metadata.read_slots)
     launch_kernel(
         delta_step,
-        grid if recurrence.decode_only else _grid(*grid, STEP_PROGRAMS, v.device),
+        grid if metadata.decode_only else _grid(*grid, STEP_PROGRAMS, v.device),
         *_strided([q, k, v, a, b]),
         spec.a_log,
         spec.dt_bias,
-        state,
+        ssm_state,
         out,
-        *step_arguments(recurrence),
+        *metadata_arguments(metadata),
         num_tokens,
         ROWS=STEP_ROWS,
         G=geometry,
-        num_warps=1,  # no sum then passes between warps
+        num_warps=1,  # No reduction then crosses warps.
         **pdl_options(v.device),
     )
-    if num_tokens > 1 and not recurrence.decode_only:
+    if num_tokens > 1 and not metadata.decode_only:
         tiles = choose_tiles(geometry, v.dtype, nvidia_arch(v.device))
-        maps = _solve([q, k, a, b], recurrence, spec, geometry, tiles)
-        _scan([q, k, v], maps, state, out, recurrence, geometry, tiles)
+        chunk_matrices = _solve([q, k, a, b], metadata, spec, geometry, tiles)
+        _scan([q, k, v], chunk_matrices, ssm_state, out, metadata, geometry, tiles)
     return out
 
 
 def _solve(
     inputs: list[Tensor],
-    recurrence: RecurrentMetadata,
+    metadata: RecurrentMetadata,
     spec: DeltaRule,
     geometry: Geometry,
     tiles: Tiles,
 ) -> list[Tensor]:
-    q, num_seqs = inputs[0], len(recurrence.read_slots)
+    q, num_seqs = inputs[0], len(metadata.read_slots)
     shape = len(q), geometry.heads
-    maps = [q.new_empty((*shape, width)) for width in (tiles.chunk, geometry.key_block)]
-    maps.append(q.new_empty((*shape, 4), dtype=torch.float32))
-    most_chunks = len(q) // tiles.chunk + num_seqs
+    chunk_matrices = [q.new_empty((*shape, width)) for width in (tiles.chunk, geometry.key_block)]
+    chunk_matrices.append(q.new_empty((*shape, 4), dtype=torch.float32))
+    max_chunks = len(q) // tiles.chunk + num_seqs
     launch_kernel(
         delta_solve,
-        _grid(geometry.heads, most_chunks, SOLVE_PROGRAMS, q.device),
+        _grid(geometry.heads, max_chunks, SOLVE_PROGRAMS, q.device),
         *_strided(inputs),
         spec.a_log,
         spec.dt_bias,
-        *maps,
-        recurrence.query_start_loc,
+        *chunk_matrices,
+        metadata.query_start_loc,
         num_seqs,
         CHUNK=tiles.chunk,
         G=geometry,
         num_stages=1,
         **pdl_options(q.device),
     )
-    return maps
+    return chunk_matrices
 
 
 def _scan(
     inputs: list[Tensor],
-    maps: list[Tensor],
-    state: Tensor,
+    chunk_matrices: list[Tensor],
+    ssm_state: Tensor,
     out: Tensor,
-    recurrence: RecurrentMetadata,
+    metadata: RecurrentMetadata,
     geometry: Geometry,
     tiles: Tiles,
 ) -> None:
-    num_seqs = len(recurrence.read_slots)
+    num_seqs = len(metadata.read_slots)
     blocks = geometry.heads * triton.cdiv(geometry.value_dim, tiles.scan_rows)
     launch_kernel(
         delta_scan,
         _grid(blocks, num_seqs, SCAN_PROGRAMS, out.device),
         *_strided(inputs),
-        *maps,
-        state,
+        *chunk_matrices,
+        ssm_state,
         out,
-        *step_arguments(recurrence),
+        *metadata_arguments(metadata),
         CHUNK=tiles.chunk,
         ROWS=tiles.scan_rows,
         STAGES=tiles.scan_stages,
@@ -165,8 +166,10 @@ def _scan(
 
 
 def _strided(tensors: list[Tensor]) -> list[Tensor | int]:
-    return [argument for tensor in tensors for argument in rows(tensor)]
+    return [argument for tensor in tensors for argument in with_token_stride(tensor)]
 
 
-def _grid(blocks: int, most_items: int, programs: int, device: torch.device) -> tuple[int, int]:
-    return blocks, min(most_items, max(programs * num_sms(device) // blocks, 1))
+def _grid(
+    blocks: int, max_items: int, programs_per_sm: int, device: torch.device
+) -> tuple[int, int]:
+    return blocks, min(max_items, max(programs_per_sm * num_sms(device) // blocks, 1))

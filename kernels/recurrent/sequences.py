@@ -1,4 +1,4 @@
-"""How the convolution's and Mamba's kernels find their way in a `RecurrentMetadata`."""
+"""Helpers with which the recurrent kernels read a `RecurrentMetadata` and their inputs."""
 
 import triton
 import triton.language as tl
@@ -6,54 +6,54 @@ from torch import Tensor
 
 from nibble.kernels.specs import RecurrentMetadata
 
-# These change from step to step, in value or in alignment, and must bring no new variant.
-STEP_ARGUMENTS = ["query_start_loc", "sources", "targets", "num_seqs", "num_tokens"]
+# These change from step to step, in value or in alignment, so Triton must not specialize on them.
+METADATA_ARGUMENTS = ["query_start_loc", "read_slots", "write_slots", "num_seqs", "num_tokens"]
 
 
-def step_arguments(recurrence: RecurrentMetadata) -> tuple[Tensor, Tensor, Tensor, int]:
+def metadata_arguments(metadata: RecurrentMetadata) -> tuple[Tensor, Tensor, Tensor, int]:
     return (
-        recurrence.query_start_loc,
-        recurrence.read_slots,
-        recurrence.write_slots,
-        len(recurrence.read_slots),
+        metadata.query_start_loc,
+        metadata.read_slots,
+        metadata.write_slots,
+        len(metadata.read_slots),
     )
 
 
-def rows(x: Tensor) -> tuple[Tensor, int]:
-    """x [T, ...] with each token's values contiguous, and the stride between tokens."""
+def with_token_stride(x: Tensor) -> tuple[Tensor, int]:
+    """Return x [T, ...] with each token's values contiguous, and the stride between tokens."""
     if not x[:1].is_contiguous():
         x = x.contiguous()
     return x, x.stride(0)
 
 
 @triton.jit
-def locate(
-    query_start_loc: tl.tensor, sources: tl.tensor, targets: tl.tensor, seq: tl.tensor
+def load_sequence(
+    query_start_loc: tl.tensor, read_slots: tl.tensor, write_slots: tl.tensor, seq: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A sequence's first token, its count of tokens, source and target: int64, but the count."""
+    """Load a sequence's first token, query length and two slots. All but the length are int64."""
     start = tl.load(query_start_loc + seq)
-    count = tl.load(query_start_loc + seq + 1) - start
-    source, target = tl.load(sources + seq), tl.load(targets + seq)
-    return start.to(tl.int64), count, source.to(tl.int64), target.to(tl.int64)
+    query_len = tl.load(query_start_loc + seq + 1) - start
+    read_slot, write_slot = tl.load(read_slots + seq), tl.load(write_slots + seq)
+    return start.to(tl.int64), query_len, read_slot.to(tl.int64), write_slot.to(tl.int64)
 
 
 @triton.jit
 def zero_padding(
-    places: tl.tensor,
+    pointers: tl.tensor,
     mask: tl.tensor,
     first: tl.tensor,
-    num_seqs: int,
+    step: int,
     num_tokens: int,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Sequence i's programs take every num_seqs-th padding token, from the i-th on."""
-    for token in range(first, num_tokens, num_seqs):
-        tl.store(places + tl.cast(token, tl.int64) * WIDTH, 0.0, mask)
+    """Zero the output rows of every `step`-th padding token, from `first` on."""
+    for token in range(first, num_tokens, step):
+        tl.store(pointers + tl.cast(token, tl.int64) * WIDTH, 0.0, mask)
 
 
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
-    """Usual results are small, and log(1 + e) would round them off."""
+    """log(1 + exp(x)), with a series for the small results that are usual and would round off."""
     e = tl.exp(-tl.abs(x))
     rest = tl.where(e < 0.01, e * (1.0 - e * (0.5 - e * (1.0 / 3.0))), tl.log(1.0 + e))
     return tl.maximum(x, 0.0) + rest

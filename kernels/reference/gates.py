@@ -10,5 +10,5 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
 def add_shared(routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor | None) -> Tensor:
     if gate_weight is None:
         return routed + shared
-    share = (x.float() @ gate_weight.float()).sigmoid()
-    return (routed.float() + share[:, None] * shared.float()).to(routed.dtype)
+    gate = (x.float() @ gate_weight.float()).sigmoid()
+    return (routed.float() + gate[:, None] * shared.float()).to(routed.dtype)

@@ -1,6 +1,6 @@
 """Linear layers, MLPs and experts in plain torch.
 
-With `round_activations`, each matrix first rounds its inputs as its scheme describes.
+With `round_activations`, each matrix first fake-quantizes its inputs as its scheme describes.
 """
 
 import functools
@@ -15,22 +15,20 @@ from nibble.kernels.reference.rounding import round_inputs
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
 
-# Without 16-bit matrix instructions torch's CPU product is slow for all but a few tokens, and
-# widening the weight to float32 first is quicker.
-WIDEN_FROM_TOKENS = 6
+# Without 16-bit matrix instructions, torch's CPU matmul is slow for all but a few tokens, and
+# converting the weight to float32 first is quicker.
+UPCAST_FROM_TOKENS = 6
 
 
 def activate(gate: Tensor | None, up: Tensor, activation: Activation) -> Tensor:
-    if gate is None:
-        return F.relu(up).square()
-    if activation.name == "silu":
-        return F.silu(gate) * up
-    gate = gate.clamp(max=activation.limit)
-    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-activation.limit, activation.limit) + 1)
+    return activation.apply(gate, up)
 
 
 class Matrices:
-    """A weight for each expert, or a single one. The CPU expands them once; a GPU, at each use."""
+    """One weight matrix, or one for each expert.
+
+    The CPU dequantizes them once. A GPU dequantizes at each use, to save memory.
+    """
 
     def __init__(
         self, weight: QuantWeight, bias: Tensor | None, dtype: torch.dtype, rounds: bool = False
@@ -42,14 +40,14 @@ class Matrices:
         self.biases = None if bias is None else bias.float()
         self.nbytes = weight.nbytes
         self.weights = [weight.expert(e) for e in range(len(weight.codes))]
-        # Rounding needs a weight's scheme, width and input scale, and none of its rows.
+        # Quantizing activations needs a weight's scheme, K and input scale, but none of its rows.
         rounds = rounds and weight.activation_bits < 16
-        self.rounding = weight.rows(slice(0)).map(Tensor.clone) if rounds else None
-        self.outer_scales: list[float] | None = None
+        self.input_quant = weight.rows(slice(0)).map(Tensor.clone) if rounds else None
+        self.global_scales: list[float] | None = None
         if weight.codes.is_cpu:
             # Without its global scale an FP4 value is exact in 16 bits, so that is applied last.
             if weight.global_scale is not None:
-                self.outer_scales = weight.global_scale.tolist()
+                self.global_scales = weight.global_scale.tolist()
             inner = (replace(matrix, global_scale=None) for matrix in self.weights)
             self.weights = [
                 QuantWeight(Format.PLAIN, m.dequantize(dtype).contiguous()) for m in inner
@@ -58,34 +56,34 @@ class Matrices:
 
     def __call__(self, x: Tensor, expert: int = 0) -> Tensor:
         """x [T, K] times the transposed matrix, as float32 [T, N]."""
-        if self.rounding is not None:
-            x = round_inputs(x, self.rounding.expert(expert))
-        matrix = self.weights[expert].dequantize(x.dtype if self.rounding else self.dtype)
-        slow = x.is_cpu and len(x) >= WIDEN_FROM_TOKENS and not _cpu_multiplies(self.dtype)
-        may_overflow = self.outer_scales is not None and self.dtype == torch.float16
+        if self.input_quant is not None:
+            x = round_inputs(x, self.input_quant.expert(expert))
+        matrix = self.weights[expert].dequantize(x.dtype if self.input_quant else self.dtype)
+        slow = x.is_cpu and len(x) >= UPCAST_FROM_TOKENS and not _cpu_has_fast_matmul(self.dtype)
+        may_overflow = self.global_scales is not None and self.dtype == torch.float16
         if slow or may_overflow:
             y = F.linear(x.float(), matrix.float())
         else:
             y = F.linear(x, matrix).float()
-        if self.outer_scales:
-            y *= self.outer_scales[expert]
+        if self.global_scales:
+            y *= self.global_scales[expert]
         return y if self.biases is None else y + self.biases[expert]
 
-    def each(self, rows: Sequence[Tensor], experts: list[int]) -> Tensor:
-        """Each row times its own expert's matrix, in few calls: on the CPU they cost as much."""
+    def matvec_each(self, rows: Sequence[Tensor], experts: list[int]) -> Tensor:
+        """Multiply each row by its own expert's matrix, in few calls, which are slow on a CPU."""
         pairs = zip(rows, experts, strict=True)
-        if self.rounding or not rows[0].is_cpu or self.dtype == torch.float16:
+        if self.input_quant or not rows[0].is_cpu or self.dtype == torch.float16:
             return torch.cat([self(row[None], expert) for row, expert in pairs])
         y = torch.stack(
             [torch.mv(self.weights[expert].codes, row) for row, expert in pairs]
         ).float()
-        if self.outer_scales:
-            y *= torch.tensor([[self.outer_scales[expert]] for expert in experts])
+        if self.global_scales:
+            y *= torch.tensor([[self.global_scales[expert]] for expert in experts])
         return y if self.biases is None else y + self.biases[experts]
 
 
 class Linear:
-    """The outputs of several weights on one input, side by side."""
+    """Several linear layers on one input, with their outputs concatenated."""
 
     def __init__(
         self,
@@ -116,14 +114,16 @@ class MLP:
         self.nbytes = sum(part.nbytes for part in (self.gate, self.up, self.down) if part)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.through(x, 0).to(x.dtype)
+        return self.forward_expert(x, 0).to(x.dtype)
 
-    def through(self, x: Tensor, expert: int) -> Tensor:
+    def forward_expert(self, x: Tensor, expert: int) -> Tensor:
         gate = None if self.gate is None else self.gate(x, expert)
-        return self.down(activate(gate, self.up(x, expert), self.activation).to(x.dtype), expert)
+        return self.down(self.activation.apply(gate, self.up(x, expert)).to(x.dtype), expert)
 
 
 class Experts:
+    """The routed experts that this rank holds, run one at a time."""
+
     def __init__(
         self,
         spec: FeedForward,
@@ -140,23 +140,23 @@ class Experts:
             return self._one_token(x, ids[0].tolist(), weights)
         out = torch.zeros_like(x, dtype=torch.float32)
         for expert in sorted(self.index.keys() & set(ids.flatten().tolist())):
-            tokens, picks = torch.where(ids == expert)
-            y = self.mlp.through(x[tokens], self.index[expert])
-            out.index_add_(0, tokens, y * weights[tokens, picks, None])
+            tokens, choices = torch.where(ids == expert)
+            y = self.mlp.forward_expert(x[tokens], self.index[expert])
+            out.index_add_(0, tokens, y * weights[tokens, choices, None])
         return out.to(x.dtype)
 
     def _one_token(self, x: Tensor, ids: list[int], weights: Tensor) -> Tensor:
-        picks = [pick for pick, expert in enumerate(ids) if expert in self.index]
-        if not picks:
+        choices = [choice for choice, expert in enumerate(ids) if expert in self.index]
+        if not choices:
             return torch.zeros_like(x)
-        mlp, rows, experts = self.mlp, [x[0]] * len(picks), [self.index[ids[p]] for p in picks]
-        gate = None if mlp.gate is None else mlp.gate.each(rows, experts)
-        inner = activate(gate, mlp.up.each(rows, experts), mlp.activation).to(x.dtype)
-        return (weights[:, picks] @ mlp.down.each(inner.unbind(), experts)).to(x.dtype)
+        mlp, rows, experts = self.mlp, [x[0]] * len(choices), [self.index[ids[p]] for p in choices]
+        gate = None if mlp.gate is None else mlp.gate.matvec_each(rows, experts)
+        inner = mlp.activation.apply(gate, mlp.up.matvec_each(rows, experts)).to(x.dtype)
+        return (weights[:, choices] @ mlp.down.matvec_each(inner.unbind(), experts)).to(x.dtype)
 
 
 @functools.cache
-def _cpu_multiplies(dtype: torch.dtype) -> bool:
+def _cpu_has_fast_matmul(dtype: torch.dtype) -> bool:
     if dtype == torch.bfloat16:
         return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
     return dtype == torch.float32

@@ -1,4 +1,4 @@
-"""Rounds activations as the checkpoints that were made for it describe, in plain torch."""
+"""Fake quantization of activations in plain torch, as a checkpoint's scheme describes it."""
 
 import torch
 import torch.nn.functional as F
@@ -6,13 +6,13 @@ from torch import Tensor
 
 from nibble.kernels.weight import Format, QuantWeight
 
-# Mantissa bits, the least normal value and the largest value.
+# Mantissa bits, the smallest normal value and the largest value.
 _E2M1, _E4M3 = (1, 1.0, 6.0), (3, 2.0**-6, 448.0)
-_LEAST_SCALE = 2.0**-126
+_MIN_SCALE = 2.0**-126
 
 
 def round_inputs(x: Tensor, weight: QuantWeight) -> Tensor:
-    """What one matrix's scheme makes of its inputs [T, K], as float32."""
+    """Quantize a matrix's inputs [T, K] by its scheme, and dequantize them to float32."""
     x = x.float()
     if weight.activation_bits >= 16:
         return x
@@ -25,30 +25,32 @@ def round_inputs(x: Tensor, weight: QuantWeight) -> Tensor:
         k = weight.k
         size = min(weight.group_size or k, k) if weight.format is Format.FP8 else k
         groups = F.pad(x.abs(), (0, -k % size)).unflatten(1, (-1, size))
-        scale = (groups.amax(-1) / largest).clamp(min=_LEAST_SCALE)
+        scale = (groups.amax(-1) / largest).clamp(min=_MIN_SCALE)
         scale = scale.repeat_interleave(size, dim=1)[:, :k]
     x = x / scale
-    return (x.round().clamp(-largest - 1, largest) if integers else _nearest(x, *_E4M3)) * scale
+    return (
+        x.round().clamp(-largest - 1, largest) if integers else _round_to_float(x, *_E4M3)
+    ) * scale
 
 
 def _round_to_fp4(x: Tensor, weight: QuantWeight) -> Tensor:
     groups = x.unflatten(1, (-1, weight.group_size))
     largest = groups.abs().amax(-1, keepdim=True)
     if weight.format is Format.NVFP4:
-        outer = x.new_ones(()) if weight.input_scale is None else weight.input_scale
-        scales = _nearest(largest / (6 * outer), *_E4M3) * outer
+        global_scale = x.new_ones(()) if weight.input_scale is None else weight.input_scale
+        scales = _round_to_float(largest / (6 * global_scale), *_E4M3) * global_scale
     else:
-        power = _power_below(largest)
-        scales = (power / torch.where(largest >= 1.75 * power, 2, 4)).clamp(min=_LEAST_SCALE)
-    return (_nearest(groups / scales.where(scales != 0, 1), *_E2M1) * scales).flatten(1)
+        power = _floor_power_of_2(largest)
+        scales = (power / torch.where(largest >= 1.75 * power, 2, 4)).clamp(min=_MIN_SCALE)
+    return (_round_to_float(groups / scales.where(scales != 0, 1), *_E2M1) * scales).flatten(1)
 
 
-def _nearest(x: Tensor, mantissa_bits: int, least_normal: float, largest: float) -> Tensor:
-    """Ties go to even, and what is too large saturates."""
+def _round_to_float(x: Tensor, mantissa_bits: int, min_normal: float, largest: float) -> Tensor:
+    """Round to a small float format. Ties go to even, and values out of range saturate."""
     x = x.clamp(-largest, largest)
-    step = _power_below(x).clamp(min=least_normal) * 2.0**-mantissa_bits
+    step = _floor_power_of_2(x).clamp(min=min_normal) * 2.0**-mantissa_bits
     return (x / step).round() * step
 
 
-def _power_below(x: Tensor) -> Tensor:
+def _floor_power_of_2(x: Tensor) -> Tensor:
     return (x.view(torch.int32) & 0x7F800000).view(torch.float32)

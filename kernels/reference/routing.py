@@ -1,4 +1,4 @@
-"""The choice of experts in plain torch."""
+"""The MoE router in plain torch."""
 
 import torch
 import torch.nn.functional as F
@@ -9,35 +9,38 @@ from nibble.kernels.specs import Router
 
 def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     logits, num_experts = F.linear(x.float(), router.weight.float()), router.num_experts
-    ids, weights = _pick(logits[:, :num_experts], router)
+    ids, weights = _select_experts(logits[:, :num_experts], router)
     if not router.num_shared:
         return ids, weights
     shape = len(x), router.num_shared
     shared = torch.arange(num_experts, num_experts + shape[1], dtype=ids.dtype, device=x.device)
-    share = logits[:, num_experts:].sigmoid() if router.shared_gate else weights.new_ones(1)
-    return torch.cat([ids, shared.expand(shape)], 1), torch.cat([weights, share.expand(shape)], 1)
+    shared_weight = logits[:, num_experts:].sigmoid() if router.shared_gate else weights.new_ones(1)
+    return torch.cat([ids, shared.expand(shape)], 1), torch.cat(
+        [weights, shared_weight.expand(shape)], 1
+    )
 
 
-def _pick(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+def _select_experts(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     if router.bias is not None:
         logits = logits + router.bias
     scores = logits.softmax(-1) if router.scoring == "softmax" else logits.sigmoid()
     if router.choice_bias is not None:
-        merits = scores + router.choice_bias
-    else:  # logits rank alike, and still differ where scores have rounded to 0 or 1
-        merits = scores if router.num_groups > 1 else logits
+        choice_scores = scores + router.choice_bias
+    else:  # Logits give the same order, and still differ where scores have rounded to 0 or 1.
+        choice_scores = scores if router.num_groups > 1 else logits
     if router.num_groups > 1:
-        merits = _within_best_groups(merits, router)
-    ids = merits.topk(router.top_k).indices
+        choice_scores = _mask_other_groups(choice_scores, router)
+    ids = choice_scores.topk(router.top_k).indices
     weights = scores.gather(1, ids)
     if router.renormalize:
         weights /= weights.sum(-1, keepdim=True).clamp_(min=1e-20)
     return ids.int(), weights if router.scale == 1.0 else weights * router.scale
 
 
-def _within_best_groups(merits: Tensor, router: Router) -> Tensor:
-    groups = merits.unflatten(1, (router.num_groups, -1))
-    ranks = groups.topk(min(2, groups.shape[2])).values.sum(-1)
-    dropped = torch.ones_like(ranks, dtype=torch.bool)
-    dropped.scatter_(1, ranks.topk(router.top_groups).indices, False)
+def _mask_other_groups(choice_scores: Tensor, router: Router) -> Tensor:
+    """Grouped top-k: give -inf to the experts outside each token's best groups."""
+    groups = choice_scores.unflatten(1, (router.num_groups, -1))
+    group_scores = groups.topk(min(2, groups.shape[2])).values.sum(-1)
+    dropped = torch.ones_like(group_scores, dtype=torch.bool)
+    dropped.scatter_(1, group_scores.topk(router.top_groups).indices, False)
     return groups.masked_fill(dropped[..., None], -torch.inf).flatten(1)

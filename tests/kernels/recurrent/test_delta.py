@@ -25,15 +25,15 @@ class Step:
     a: Tensor
     b: Tensor
     state: Tensor
-    recurrence: RecurrentMetadata
+    metadata: RecurrentMetadata
     spec: DeltaRule
 
     def run(self, rule):
-        return rule(**vars(self))
+        return rule(*vars(self).values())
 
 
-def make(counts, sizes=SMALL, dtype=HALF, sources=None, padding=0):
-    """Sequence i writes slot i, and reads it unless `sources` are given. One slot is spare."""
+def make(counts, sizes=SMALL, dtype=HALF, read_slots=None, padding=0):
+    """Sequence i writes slot i, and reads it unless `read_slots` are given. One slot is spare."""
     heads, value_dim, key_dim, group, offset = sizes
     key_width = ((heads - 1 + offset) // group + 1) * key_dim
     widths = [key_width, key_width, heads * value_dim, heads, heads]
@@ -42,8 +42,8 @@ def make(counts, sizes=SMALL, dtype=HALF, sources=None, padding=0):
     q, k, v, a, b = projected[:, : sum(widths)].split(widths, 1)
     layer = StateSpec(3, 4, heads, value_dim, key_dim)
     state = layer.split(torch.randn(layer.shape(len(counts) + 1)).to(DEVICE))[1]
-    targets = [i if count else -1 for i, count in enumerate(counts)]
-    lists = [0, *accumulate(counts)], sources or targets, targets
+    write_slots = [i if count else -1 for i, count in enumerate(counts)]
+    lists = [0, *accumulate(counts)], read_slots or write_slots, write_slots
     arrays = (torch.tensor(items, dtype=torch.int32, device=DEVICE) for items in lists)
     a_log, dt_bias = torch.linspace(-4, 0, heads), torch.linspace(-1, -2, heads)
     return Step(
@@ -59,26 +59,26 @@ def make(counts, sizes=SMALL, dtype=HALF, sources=None, padding=0):
 def by_definition(step):
     """The outputs and all states, token by token in float64."""
     q, k, v, a, b, saved = (x.double().cpu() for x in list(vars(step).values())[:6])
-    spec, starts = step.spec, step.recurrence.query_start_loc.tolist()
+    spec, starts = step.spec, step.metadata.query_start_loc.tolist()
     shared = (torch.arange(v.shape[1]) + spec.head_offset) // spec.group_size
     q, k = ((x / (x.square().sum(2, keepdim=True) + 1e-6).sqrt())[:, shared] for x in (q, k))
     rate = spec.a_log.cpu().double().exp()
     decay = torch.exp(-rate * torch.logaddexp(a + spec.dt_bias.cpu(), torch.zeros_like(a)))
     out, after = torch.zeros_like(v), saved.clone()
-    for i, source in enumerate(step.recurrence.read_slots.tolist()):
-        memory = saved[source] if source >= 0 else torch.zeros_like(saved[0])
+    for i, read_slot in enumerate(step.metadata.read_slots.tolist()):
+        state = saved[read_slot] if read_slot >= 0 else torch.zeros_like(saved[0])
         for t in range(starts[i], starts[i + 1]):
-            memory = memory * decay[t, :, None, None]
-            change = b[t, :, None].sigmoid() * (v[t] - torch.einsum("hvk,hk->hv", memory, k[t]))
-            memory = memory + torch.einsum("hv,hk->hvk", change, k[t])
-            out[t] = torch.einsum("hvk,hk->hv", memory, q[t]) / q.shape[2] ** 0.5
-            after[i] = memory
+            state = state * decay[t, :, None, None]
+            delta = b[t, :, None].sigmoid() * (v[t] - torch.einsum("hvk,hk->hv", state, k[t]))
+            state = state + torch.einsum("hv,hk->hvk", delta, k[t])
+            out[t] = torch.einsum("hvk,hk->hv", state, q[t]) / q.shape[2] ** 0.5
+            after[i] = state
     return out.flatten(1), after
 
 
 def assert_follows_definition(step, rule, slack=1):
     expected, states = by_definition(step)
-    out, starts = step.run(rule), step.recurrence.query_start_loc.tolist()
+    out, starts = step.run(rule), step.metadata.query_start_loc.tolist()
     assert out.dtype == step.v.dtype
     limit = slack * LIMITS[out.dtype]
     for i, state in enumerate(states):
@@ -112,13 +112,13 @@ def test_a_mixed_step_follows_the_definition(rule, sizes, dtype):
 @pytest.mark.parametrize(("sizes", "dtype"), [(ODD, torch.float32), (QWEN, HALF)], ids=str)
 def test_a_padded_decoding_step_follows_the_definition(rule, sizes, dtype):
     step = make([1, 1, 1, 0, 0], sizes, dtype, padding=2)
-    assert step.recurrence.decode_only
+    assert step.metadata.decode_only
     assert_follows_definition(step, rule)
 
 
 @BOTH
 def test_a_new_sequence_ignores_its_slot_and_several_may_start_from_one_saved_state(rule):
-    step = make([1, 70, 1, 3, 1, 5], sources=[-1, -1, 6, 6, 6, 6])
+    step = make([1, 70, 1, 3, 1, 5], read_slots=[-1, -1, 6, 6, 6, 6])
     step.state[:6] = torch.nan
     assert_follows_definition(step, rule)
 
@@ -138,7 +138,7 @@ def test_a_sequence_that_has_gone_wrong_spoils_no_other(rule):
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 @pytest.mark.parametrize(("a", "beta_logit"), [(-30, 0), (-30, 3), (-30, 20), (0, 20)])
 def test_a_repeated_token_does_not_upset_the_solve(rule, a, beta_logit, dtype):
-    step = make([70], QWEN, dtype, sources=[-1])
+    step = make([70], QWEN, dtype, read_slots=[-1])
     step.k[1:], step.v[1:], step.a[:], step.b[:] = step.k[0], step.v[0], a, beta_logit
     step.q[:] = step.k
     assert_follows_definition(step, rule, slack=2)

@@ -15,7 +15,7 @@ from tests.support import DEVICE, HALF_DTYPES, ON_GPU, distance
 LIMITS = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 HALF = HALF_DTYPES[0]
 NUM_SLOTS, SAVED, POISONED = 12, 10, 11
-# Tokens, source and target. A fresh slot holds NaN, and so does the last, which -1 would name.
+# Tokens, read slot and write slot. Fresh slots hold NaN, as does the last, which -1 would name.
 MIXED = [
     (1, 0, 0),
     (65, -1, 1),
@@ -43,8 +43,8 @@ def normal(*shape, dtype=torch.float32):
 
 
 def describe(sequences):
-    counts, sources, targets = zip(*sequences, strict=True)
-    columns = [0, *accumulate(counts)], sources, targets
+    counts, read_slots, write_slots = zip(*sequences, strict=True)
+    columns = [0, *accumulate(counts)], read_slots, write_slots
     tensors = (torch.tensor(each, dtype=torch.int32, device=DEVICE) for each in columns)
     return RecurrentMetadata(*tensors, decode_only=max(counts) == 1)
 
@@ -58,7 +58,12 @@ def projection(sequences, widths, dtype):
 
 def used_cache(spec, sequences):
     cache = normal(*spec.shape(NUM_SLOTS))
-    cache[[POISONED, *(target for _, source, target in sequences if source != target)]] = torch.nan
+    cache[
+        [
+            POISONED,
+            *(write_slot for _, read_slot, write_slot in sequences if read_slot != write_slot),
+        ]
+    ] = torch.nan
     return cache
 
 
@@ -66,17 +71,17 @@ def token_by_token(advance, sequences, saved, shape):
     """Outputs and saved states, where `advance(state, token)` gives the next state and a row."""
     out, before = torch.zeros(shape, dtype=torch.float64), saved.double().cpu()
     after, start = before.clone(), 0
-    for count, source, target in sequences:
-        state = before[source] if source >= 0 else torch.zeros_like(before[0])
+    for count, read_slot, write_slot in sequences:
+        state = before[read_slot] if read_slot >= 0 else torch.zeros_like(before[0])
         for token in range(start, start + count):
             state, out[token] = advance(state, token)
         if count:
-            after[target] = state
+            after[write_slot] = state
         start += count
     return out, after
 
 
-def plain_convolution(x, tail, sequences, spec):
+def plain_convolution(x, conv_state, sequences, spec):
     x, weight = x.double().cpu(), spec.weight.double().cpu()
     bias = 0 if spec.bias is None else spec.bias.double().cpu()
 
@@ -84,7 +89,7 @@ def plain_convolution(x, tail, sequences, spec):
         window = torch.cat([state, x[token, None]])
         return window[1:], F.silu((window * weight).sum(0) + bias)
 
-    return token_by_token(advance, sequences, tail, x.shape)
+    return token_by_token(advance, sequences, conv_state, x.shape)
 
 
 def plain_mamba(inputs, state, sequences, spec):
@@ -102,15 +107,15 @@ def plain_mamba(inputs, state, sequences, spec):
 
 
 def mamba_case(sequences, dtype, heads=3, dim=20, state_dim=24, group_size=2, offset=1):
-    """Inputs, a used state and a spec, with memories from a token or two to hundreds."""
+    """Inputs, a used state and a spec, with decays that last from a token or two to hundreds."""
     groups = -(-(heads + offset) // group_size)
     widths = [heads * dim, groups * state_dim, groups * state_dim, heads, -heads % 16]
     x, b, c, dt, _ = projection(sequences, widths, dtype)
     b, c = (each.unflatten(1, (groups, state_dim)) for each in (b, c))
-    kept = StateSpec(5, 4, heads, dim, state_dim)
+    state_spec = StateSpec(5, 4, heads, dim, state_dim)
     rates = -torch.logspace(-1.5, 1.5, heads, device=DEVICE)
     spec = Mamba(rates, normal(heads), normal(heads) - 3, group_size, offset)
-    state = kept.split(used_cache(kept, sequences))[1]
+    state = state_spec.split(used_cache(state_spec, sequences))[1]
     return (x.unflatten(1, (heads, dim)), b, c, dt), state, spec
 
 
@@ -120,7 +125,7 @@ def check_mamba(backend, inputs, state, sequences, spec):
     for start, end in pairwise(describe(sequences).query_start_loc.unique().tolist()):
         assert distance(out[start:end], expected[start:end]) < limit, start
     assert not out[-2:].any()
-    written = {target for count, _, target in sequences if count}
+    written = {write_slot for count, _, write_slot in sequences if count}
     for slot in range(NUM_SLOTS):
         if slot in written:
             assert distance(state[slot], after[slot]) < limit, slot
@@ -138,15 +143,17 @@ def assert_same(got, expected):
     ("width", "taps", "biased", "dtype"),
     [(528, 4, True, HALF), (37, 2, False, torch.float32), (5, 1, True, HALF), (9, 5, False, HALF)],
 )
-def test_the_convolution_goes_on_from_its_tail(backend, sequences, width, taps, biased, dtype):
+def test_the_convolution_continues_from_its_conv_state(
+    backend, sequences, width, taps, biased, dtype
+):
     _, x = projection(sequences, [16, width], dtype)
     spec = Convolution(normal(taps, width, dtype=dtype), normal(width) if biased else None)
-    kept = StateSpec(width, taps, 1, 2, 3)
-    tail, state = kept.split(used_cache(kept, sequences))
-    (expected, after), untouched = plain_convolution(x, tail, sequences, spec), state.clone()
-    out = backend.convolve(x, tail, describe(sequences), spec)
+    state_spec = StateSpec(width, taps, 1, 2, 3)
+    conv_state, state = state_spec.split(used_cache(state_spec, sequences))
+    (expected, after), untouched = plain_convolution(x, conv_state, sequences, spec), state.clone()
+    out = backend.convolve(x, conv_state, describe(sequences), spec)
     torch.testing.assert_close(out.double().cpu(), expected, rtol=LIMITS[dtype], atol=1e-5)
-    assert_same(tail, after)
+    assert_same(conv_state, after)
     assert_same(state, untouched)
 
 
@@ -176,14 +183,14 @@ def test_a_prompt_with_tiles_of_its_own_is_scanned_once(monkeypatch, longest):
     check_mamba(Backend(DEVICE, HALF, triton=True), inputs, state, sequences, spec)
 
 
-def test_steps_keep_to_their_limits(backend):
+def test_time_steps_keep_to_their_limits(backend):
     sequences = [(1, 0, 0), (20, 1, 1)]
     inputs, state, spec = mamba_case(sequences, HALF, 2, 1, 3)
     check_mamba(backend, inputs, state, sequences, replace(spec, dt_limits=(0.04, 0.06)))
 
 
 @pytest.mark.parametrize("bias", [-14.0, 100.0])
-def test_tiny_and_huge_steps_keep_their_digits(backend, bias):
+def test_tiny_and_huge_time_steps_keep_their_precision(backend, bias):
     sequences = [(1, -1, 0), (20, -1, 1)]
     inputs, state, spec = mamba_case(sequences, torch.float32)
     check_mamba(backend, inputs, state, sequences, replace(spec, dt_bias=spec.dt_bias * 0 + bias))
@@ -210,25 +217,28 @@ def test_a_long_prompt_is_found_behind_many_sequences(backend, monkeypatch):
 
 def test_slots_may_lie_past_32_bits():
     """On the CPU, memory that is never touched is never mapped."""
-    backend, kept = Backend(DEVICE, HALF, triton=True), StateSpec(60, 4, 3, 20, 24)
-    far = 2**31 // kept.shape(1)[1] + 1
-    tail, state = kept.split(torch.empty(kept.shape(far + 2), device=DEVICE))
+    backend, state_spec = Backend(DEVICE, HALF, triton=True), StateSpec(60, 4, 3, 20, 24)
+    far = 2**31 // state_spec.shape(1)[1] + 1
+    conv_state, state = state_spec.split(torch.empty(state_spec.shape(far + 2), device=DEVICE))
     inputs, _, spec = mamba_case([(6, 0, 0)], HALF)
     filters, results = Convolution(normal(4, 60, dtype=HALF)), []
     for slot in (0, far):
         for first, second in ((-1, -1), (slot, slot + 1)):
             step = describe([(1, first, slot), (5, second, slot + 1)])
-            convolved = backend.convolve(inputs[0].flatten(1), tail, step, filters)
+            convolved = backend.convolve(inputs[0].flatten(1), conv_state, step, filters)
             scanned = backend.mamba(*inputs, state, step, spec)
-        results.append((convolved, scanned, tail[slot : slot + 2], state[slot : slot + 2]))
+        results.append((convolved, scanned, conv_state[slot : slot + 2], state[slot : slot + 2]))
     for near, distant in zip(*results, strict=True):
         assert torch.equal(near, distant)
 
 
 def test_a_rank_without_heads_gets_empty_rows(backend):
-    kept, step, nothing = StateSpec(0, 4, 0, 8, 16), describe([(3, -1, 0)]), normal(0)
-    tail, state = kept.split(normal(*kept.shape(2)))
-    assert backend.convolve(normal(3, 0), tail, step, Convolution(normal(4, 0))).shape == (3, 0)
+    state_spec, step, nothing = StateSpec(0, 4, 0, 8, 16), describe([(3, -1, 0)]), normal(0)
+    conv_state, state = state_spec.split(normal(*state_spec.shape(2)))
+    assert backend.convolve(normal(3, 0), conv_state, step, Convolution(normal(4, 0))).shape == (
+        3,
+        0,
+    )
     inputs = normal(3, 0, 8), normal(3, 0, 16), normal(3, 0, 16), normal(3, 0)
     assert backend.mamba(*inputs, state, step, Mamba(nothing, nothing, nothing, 2)).shape == (3, 0)
 

@@ -22,25 +22,25 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def mamba_layer(tokens, recurrence, dtype):
+def mamba_layer(tokens, metadata, dtype):
     """Nemotron-3.5-Lightning's."""
-    kept, per_head = StateSpec(6144, 4, 64, 64, 128), empty(64, dtype=torch.float32)
-    tail, state = kept.split(empty(*kept.shape(9), dtype=torch.float32))
+    state_spec, per_head = StateSpec(6144, 4, 64, 64, 128), empty(64, dtype=torch.float32)
+    conv_state, ssm_state = state_spec.split(empty(*state_spec.shape(9), dtype=torch.float32))
     z, mixed, dt = empty(tokens, 10304, dtype=dtype).split([4096, 6144, 64], 1)
     filters = Convolution(empty(4, 6144, dtype=dtype), empty(6144, dtype=dtype))
-    x, b, c = conv.convolve(mixed, tail, recurrence, filters).split([4096, 1024, 1024], 1)
+    x, b, c = conv.convolve(mixed, conv_state, metadata, filters).split([4096, 1024, 1024], 1)
     inputs = x.unflatten(1, (64, 64)), b.unflatten(1, (8, 128)), c.unflatten(1, (8, 128)), dt
-    y = mamba.scan(*inputs, state, recurrence, Mamba(per_head, per_head, per_head, 8))
+    y = mamba.scan(*inputs, ssm_state, metadata, Mamba(per_head, per_head, per_head, 8))
     gated_norm.gated_norm(y, z, GatedNorm(empty(4096, dtype=dtype), 1e-5, 512, 8, True))
 
 
-def delta_layer(tokens, recurrence, dtype):
+def delta_layer(tokens, metadata, dtype):
     """Qwen3.6-35B-A3B's."""
-    kept, per_head = StateSpec(8192, 4, 32, 128, 128), empty(32, dtype=torch.float32)
-    _, state = kept.split(empty(*kept.shape(9), dtype=torch.float32))
+    state_spec, per_head = StateSpec(8192, 4, 32, 128, 128), empty(32, dtype=torch.float32)
+    _, ssm_state = state_spec.split(empty(*state_spec.shape(9), dtype=torch.float32))
     q, k, v = empty(tokens, 64, 128, dtype=dtype).split([16, 16, 32], 1)
     b, a = empty(tokens, 64, dtype=dtype).chunk(2, 1)
-    y = delta.delta_rule(q, k, v, a, b, state, recurrence, DeltaRule(per_head, per_head, 2))
+    y = delta.delta_rule(q, k, v, a, b, ssm_state, metadata, DeltaRule(per_head, per_head, 2))
     gates.add_shared(gates.sigmoid_gate(y, y), y, y, y[0])
 
 
@@ -59,14 +59,14 @@ def steps_of_many_sizes():
         launches(torch.bfloat16, tokens, sequences)
 
 
-def test_on_hopper_kernels_are_chained_and_the_size_of_a_step_brings_no_new_variant():
+def test_on_hopper_kernels_use_pdl_and_the_size_of_a_step_brings_no_new_variant():
     kernels = compile_launches(steps_of_many_sizes, "sm_90")
     variants = {(kernel.name, kernel.asm["ptx"]): kernel for kernel in kernels}
     assert len(variants) == len({kernel.name for kernel in kernels}) + 1  # Mamba's two tilings
     for kernel in variants.values():
         assert kernel.fits and kernel.spilled_bytes <= 256, kernel
         assert "griddepcontrol.wait" in kernel.asm["ptx"], kernel
-    chunks = next(kernel for kernel in kernels if kernel.name == "mamba_chunks")
+    chunks = next(kernel for kernel in kernels if kernel.name == "mamba_chunk_scan")
     assert "HGMMA" in chunks.sass and "LDGSTS.E.BYPASS.128" in chunks.sass
 
 
