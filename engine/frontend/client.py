@@ -21,7 +21,7 @@ from nibble.engine.config import EngineConfig
 from nibble.engine.errors import EngineError, NibbleError, RequestError
 from nibble.engine.frontend.input_processor import InputProcessor, Prepared
 from nibble.engine.frontend.output_processor import ChoiceState, OnDelta, RequestHandle
-from nibble.engine.frontend.text.model_files import load_text
+from nibble.engine.frontend.text.model_files import load_model_files
 from nibble.engine.frontend.text.tokenizer import vocabulary_of
 from nibble.engine.ipc.protocol import (
     Abort,
@@ -58,7 +58,7 @@ class Client:
         self.config = config
         self._engine = engine or EngineProcess(config)
         try:
-            text = load_text(config)  # while the engine loads its weights
+            text = load_model_files(config)  # while the engine loads its weights
             self.ready = self._engine.wait_ready()
         except BaseException:
             self._engine.close()

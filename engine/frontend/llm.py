@@ -1,4 +1,4 @@
-"""The offline interface, called as vLLM's is."""
+"""The offline interface: `LLM`, with the signatures of vLLM's."""
 
 import copy
 import dataclasses
@@ -41,9 +41,9 @@ Prompt = str | list[int] | TextPrompt | TokensPrompt
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tokenizing:
+class _TokenizeOptions:
     add_special_tokens: bool
-    keep: int | None  # in place of truncate_prompt_tokens
+    truncate_prompt_tokens: int | None  # overrides the field of SamplingParams
 
 
 class LLM:
@@ -69,13 +69,13 @@ class LLM:
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Json | None = None,
     ) -> list[RequestOutput]:
-        """One output for each prompt, in their order. If any is bad, none is run."""
+        """Return one output for each prompt, in order. If any prompt is invalid, none is run."""
         single = isinstance(prompts, str | dict)
         batch: list[Any] = [prompts] if single else list(prompts)
         if batch and hasattr(batch[0], "__index__") and not hasattr(batch[0], "__len__"):
             batch = [batch]
-        tokenizing = _tokenizing(tokenization_kwargs, add_special_tokens=True)
-        return self._run(batch, sampling_params, use_tqdm, lora_request, priority, tokenizing)
+        tokenize = _tokenize_options(tokenization_kwargs, add_special_tokens=True)
+        return self._run(batch, sampling_params, use_tqdm, lora_request, priority, tokenize)
 
     def chat(
         self,
@@ -91,7 +91,7 @@ class LLM:
         chat_template_kwargs: Json | None = None,
         tokenization_kwargs: Json | None = None,
     ) -> list[RequestOutput]:
-        """As `generate`, for one conversation or a list of them."""
+        """Apply the chat template to one conversation or a list of them, and generate."""
         chats: Any = messages if all(isinstance(m, list | tuple) for m in messages) else [messages]
         render = partial(
             self._client.render_chat,
@@ -102,8 +102,8 @@ class LLM:
             chat_template_kwargs=chat_template_kwargs,
         )
         prompts = [render(chat) for chat in chats]
-        tokenizing = _tokenizing(tokenization_kwargs, add_special_tokens=False)
-        return self._run(prompts, sampling_params, use_tqdm, lora_request, None, tokenizing)
+        tokenize = _tokenize_options(tokenization_kwargs, add_special_tokens=False)
+        return self._run(prompts, sampling_params, use_tqdm, lora_request, None, tokenize)
 
     @property
     def llm_engine(self) -> NoReturn:
@@ -113,13 +113,13 @@ class LLM:
         )
 
     def get_tokenizer(self) -> Any:
-        """transformers' tokenizer."""
+        """Return transformers' tokenizer."""
         if self._client.tokenizer is None:
             raise ConfigError("with skip_tokenizer_init there is no tokenizer")
         return self._client.tokenizer.hf
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """Those of generation_config.json, which a call without parameters uses."""
+        """Return generation_config.json's defaults, which a call without parameters uses."""
         return SamplingParams(**self._client.defaults)
 
     def reset_prefix_cache(self) -> bool:
@@ -143,7 +143,7 @@ class LLM:
         use_tqdm: Progress,
         lora_request: None,
         priority: Sequence[int] | None,
-        tokenizing: _Tokenizing,
+        tokenize: _TokenizeOptions,
     ) -> list[RequestOutput]:
         if lora_request is not None:
             raise RequestError("Nibble has no LoRA: merge the adapter first", "lora_request")
@@ -151,27 +151,27 @@ class LLM:
             params = self.get_default_sampling_params()
         rows = zip(
             prompts,
-            _one_each("sampling_params", params, len(prompts)),
-            _one_each("priority", priority or 0, len(prompts)),
+            _per_prompt("sampling_params", params, len(prompts)),
+            _per_prompt("priority", priority or 0, len(prompts)),
             strict=True,
         )
         batch = []
         for number, row in enumerate(rows):
             try:
-                batch.append(self._prepare(*row, tokenizing))
+                batch.append(self._prepare(*row, tokenize))
             except RequestError as error:
                 where = f"prompt {number}: " if len(prompts) > 1 else ""
                 raise RequestError(f"{where}{error}", error.param) from None
         return self._complete(batch, use_tqdm) if batch else []
 
     def _prepare(
-        self, prompt: Any, params: SamplingParams, priority: int, tokenizing: _Tokenizing
+        self, prompt: Any, params: SamplingParams, priority: int, tokenize: _TokenizeOptions
     ) -> Prepared:
         if not isinstance(params, SamplingParams):
             raise refuse("sampling_params", "nibble.engine's SamplingParams", params)
-        if tokenizing.keep is not None:
+        if tokenize.truncate_prompt_tokens is not None:
             params = copy.copy(params)
-            params.truncate_prompt_tokens = tokenizing.keep
+            params.truncate_prompt_tokens = tokenize.truncate_prompt_tokens
         given: Any = prompt if isinstance(prompt, dict) else {"prompt": prompt}
         known = ("prompt_token_ids", "prompt", "cache_salt")
         if unknown := [key for key, value in given.items() if key not in known and value]:
@@ -179,7 +179,7 @@ class LLM:
         prepared = self._client.prepare(
             given.get("prompt_token_ids", given.get("prompt")),
             params,
-            add_special_tokens=tokenizing.add_special_tokens,
+            add_special_tokens=tokenize.add_special_tokens,
             cache_salt=given.get("cache_salt"),
             priority=priority,
         )
@@ -204,12 +204,12 @@ class LLM:
 
 
 class _Collector:
-    """Keeps one prompt's deltas, and hands itself to `on_end` after the last."""
+    """Collects one prompt's deltas, and calls `on_end` with itself after the last one."""
 
     def __init__(self, prepared: Prepared, on_end: Callable[["_Collector"], None]) -> None:
         self.deltas: list[list[Delta]] = [[] for _ in prepared.choices]
         self.error: Exception | None = None
-        self._num_open = len(prepared.choices)
+        self._num_unfinished = len(prepared.choices)
         self._on_end = on_end
         self._arrival_time = time.time()
         self._first_at = self._last_at = 0.0
@@ -219,9 +219,9 @@ class _Collector:
         self._first_at = self._first_at or time.monotonic()
         if delta.finish_reason:
             self._last_at = time.monotonic()
-            self._num_open -= 1
+            self._num_unfinished -= 1
             self.error = delta.error
-            if self.error or not self._num_open:
+            if self.error or not self._num_unfinished:
                 self._on_end(self)
 
     def output(self, request_id: str, handle: RequestHandle) -> RequestOutput:
@@ -230,7 +230,7 @@ class _Collector:
             prompt=handle.prepared.prompt,
             prompt_token_ids=handle.prepared.prompt_token_ids,
             prompt_logprobs=handle.prompt_logprobs,
-            outputs=[_joined(deltas) for deltas in self.deltas],
+            outputs=[_completion_output(deltas) for deltas in self.deltas],
             finished=True,
             num_cached_tokens=handle.num_cached_tokens,
             metrics=RequestMetrics(
@@ -245,22 +245,22 @@ class _Collector:
         )
 
 
-def _tokenizing(options: Json | None, add_special_tokens: bool) -> _Tokenizing:
+def _tokenize_options(options: Json | None, add_special_tokens: bool) -> _TokenizeOptions:
     name = "tokenization_kwargs"
     if not isinstance(options, dict | None):
         raise refuse(name, "a dict", options)
     rest = dict(options or {})
     add_special_tokens = bool(rest.pop("add_special_tokens", add_special_tokens))
-    keep, longest = rest.pop("truncate_prompt_tokens", None), rest.pop("max_length", None)
+    keep, max_length = rest.pop("truncate_prompt_tokens", None), rest.pop("max_length", None)
     if rest.pop("truncation", None) not in (None, False, "do_not_truncate"):
-        keep = -1 if longest is None else longest
-    elif longest is not None:
+        keep = -1 if max_length is None else max_length
+    elif max_length is not None:
         raise RequestError(f"{name} has max_length: add truncation=True, or leave it out", name)
     if unknown := [key for key, value in rest.items() if value]:
         raise RequestError(
             f"{name} has no {unknown[0]}: tokenize with get_tokenizer(), and pass the ids", name
         )
-    return _Tokenizing(add_special_tokens, keep)
+    return _TokenizeOptions(add_special_tokens, keep)
 
 
 def _wait(ended: "queue.SimpleQueue[_Collector]", count: int, bar: tqdm) -> None:
@@ -279,7 +279,7 @@ def _wait(ended: "queue.SimpleQueue[_Collector]", count: int, bar: tqdm) -> None
         bar.update()
 
 
-def _joined(deltas: list[Delta]) -> CompletionOutput:
+def _completion_output(deltas: list[Delta]) -> CompletionOutput:
     last = deltas[-1]
     text = "".join(delta.text for delta in deltas)
     ids = [token for delta in deltas for token in delta.token_ids]
@@ -292,7 +292,7 @@ def _joined(deltas: list[Delta]) -> CompletionOutput:
     )
 
 
-def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+def _per_prompt(name: str, value: Any, count: int) -> Sequence[Any]:
     if not isinstance(value, list | tuple):
         return [value] * count
     if len(value) != count:

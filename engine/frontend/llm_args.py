@@ -1,4 +1,4 @@
-"""From the keywords of vLLM's `LLM` to an EngineConfig, by the same rules as the server's flags."""
+"""Converts the keywords of vLLM's `LLM` to an EngineConfig, by the rules of the server's flags."""
 
 import dataclasses
 import difflib
@@ -20,7 +20,7 @@ _ROPE = ("rope_scaling", "rope_theta")
 
 
 def engine_config(model: str | os.PathLike[str], keywords: Mapping[str, Any]) -> EngineConfig:
-    given = _by_option(keywords)
+    given = _given_options(keywords)
     try:
         for warning in vllm_compat.settle(given):
             logger.warning("%s", _as_keywords(warning))
@@ -35,8 +35,8 @@ def engine_config(model: str | os.PathLike[str], keywords: Mapping[str, Any]) ->
     return dataclasses.replace(config, hf_overrides=rope | config.hf_overrides)
 
 
-def _by_option(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that ask for something, with foreign ones spelt as flags."""
+def _given_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords that are set. Those that only vLLM has are spelt as its flags."""
     given = {}
     for name, value in keywords.items():
         flag = name.replace("_", "-")
@@ -53,5 +53,6 @@ def _by_option(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_keywords(message: str) -> str:
+    """Rewrite the flags that a message names as the keywords of `LLM`."""
     message = message.replace(" -tp ", " tensor_parallel_size=")
     return re.sub(r"--(?:no-)?([a-z][\w-]*)", lambda flag: flag[1].replace("-", "_"), message)

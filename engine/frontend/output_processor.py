@@ -51,7 +51,7 @@ class ChoiceState:
         self._tokenizer = tokenizer if params.detokenize else None
         self._detokenizer = None
         if self._tokenizer:
-            self._detokenizer = self._tokenizer.stream(
+            self._detokenizer = self._tokenizer.detokenizer(
                 prepared.prompt_token_ids, prepared.skipped_ids
             )
         self._stops = None

@@ -1,4 +1,4 @@
-"""A chat as OpenAI's chat API has it, made ready for the engine. Other chat APIs convert to it."""
+"""Turns an OpenAI chat request into an engine request. The other chat APIs convert to it first."""
 
 from typing import Annotated, Any, Literal
 
@@ -19,7 +19,7 @@ _EXAMPLE = [{"role": "user", "content": "Hello"}]
 
 
 class Conversation(Schema):
-    """All that decides the prompt. Messages and tools reach the template as they were sent."""
+    """The fields of a chat request that determine its prompt."""
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, examples=[_EXAMPLE])
     tools: Annotated[list[ChatTool], Field(max_length=MAX_TOOLS)] | None = None
@@ -45,6 +45,7 @@ class ChatRequest(Conversation, CompletionFields):
 
 
 def binds_calls(tool_choice: str | Json | None, functions: list[Any]) -> bool:
+    """Return whether tool calls need a grammar: they are forced, or a function is strict."""
     strict = (isinstance(function, dict) and function.get("strict") for function in functions)
     return tool_choice not in (None, "auto", "none") or any(strict)
 
@@ -56,15 +57,15 @@ def render(service: Service, chat: Conversation) -> str:
     config = service.config
     fields = {"reasoning_effort": chat.reasoning_effort, "documents": chat.documents}
     variables = dict(config.default_chat_template_kwargs)
-    if chat.reasoning_effort:  # the request's wish outranks the server's default switch
+    if chat.reasoning_effort:  # it overrides the server's default for the thinking switch
         variables = {k: v for k, v in variables.items() if k not in ("enable_thinking", "thinking")}
     variables |= {name: value for name, value in fields.items() if value}
-    hidden = chat.tool_choice == "none" and config.exclude_tools_when_tool_choice_none
-    opens_turn = chat.add_generation_prompt
+    hide_tools = chat.tool_choice == "none" and config.exclude_tools_when_tool_choice_none
+    requested = chat.add_generation_prompt
     return service.client.render_chat(
         chat.messages,
-        tools=None if hidden else chat.tools,
-        add_generation_prompt=not chat.continue_final_message if opens_turn is None else opens_turn,
+        tools=None if hide_tools else chat.tools,
+        add_generation_prompt=not chat.continue_final_message if requested is None else requested,
         continue_final_message=chat.continue_final_message,
         chat_template_kwargs=variables | chat.chat_template_kwargs,
     )
@@ -84,7 +85,7 @@ def prepare(service: Service, request: ChatRequest) -> tuple[Prepared, ReplyPlan
         prompt_logprobs=request.prompt_logprobs,
     )
     prompt = render(service, request)
-    assert service.chat_format  # or there would have been no template to render
+    assert service.chat_format  # a server without one has no template, so render() has raised
     plan = service.chat_format.plan_reply(
         prompt,
         tools=request.tools,

@@ -1,4 +1,4 @@
-"""/tokenize, /detokenize and /tokenizer_info"""
+"""The routes /tokenize, /detokenize and /tokenizer_info."""
 
 from pydantic import Field, SkipValidation
 from starlette.responses import Response
@@ -39,7 +39,7 @@ def tokenize(service: Service, request: TokenizeRequest) -> Response:
     body: Json = {"count": len(tokens), "max_model_len": client.ready.max_model_len}
     body |= {"tokens": tokens, "token_strs": None}
     if request.return_token_strs and client.tokenizer:
-        body["token_strs"] = [client.tokenizer.piece(token) for token in tokens]
+        body["token_strs"] = [client.tokenizer.id_to_token(token) for token in tokens]
     return json_response(body)
 
 
@@ -51,23 +51,23 @@ def detokenize(service: Service, request: DetokenizeRequest) -> Response:
 
 
 def tokenizer_info(service: Service) -> Response:
-    """What lm-eval needs to do without a tokenizer of its own."""
+    """Describe the tokenizer, so that lm-eval needs none of its own."""
     tokenizer, template = service.client.tokenizer, service.client.template
     if tokenizer is None or template is None:
         raise RequestError("with skip_tokenizer_init there is no tokenizer to describe")
-    body: Json = {"tokenizer_class": tokenizer.traits.class_name, "chat_template": template.source}
+    body: Json = {"tokenizer_class": tokenizer.info.class_name, "chat_template": template.source}
     for name in ("bos_token", "eos_token", "pad_token", "unk_token"):
-        body[name] = tokenizer.traits.named_tokens.get(name)
+        body[name] = tokenizer.info.special_tokens_map.get(name)
     return json_response(body)
 
 
 def encode(service: Service, text: str, add_special_tokens: bool) -> list[int]:
-    if len(text) > MAX_TOKENIZE_CHARACTERS:  # a tokenizer takes some 100 bytes a character
+    if len(text) > MAX_TOKENIZE_CHARACTERS:  # a tokenizer needs about 100 bytes a character
         message = f"the text is over the limit of {MAX_TOKENIZE_CHARACTERS} characters"
         raise RequestError(message, "prompt")
     return service.client.encode(text, add_special_tokens)
 
 
 def _check_model(service: Service, name: str | None) -> None:
-    if name != service.client.config.model:  # `vllm bench serve` sends the card's root
+    if name != service.client.config.model:  # `vllm bench serve` sends /v1/models' `root`
         service.check_model(name)

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jinja2
+
 from nibble.engine.errors import ConfigError, RequestError
-from nibble.engine.frontend.text import jinja
 from nibble.engine.frontend.text.tokenizer import Tokenizer
 from nibble.engine.params import refuse, unicode
 
@@ -27,9 +28,15 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer, override: str | None = None) -> None:
         self._tokenizer = tokenizer
-        found: Any = override or tokenizer.traits.chat_template
+        found: Any = override or tokenizer.info.chat_template
         self._named: dict[str, str] = found if isinstance(found, dict) else {"default": found}
         self.source = self._pick(with_tools=True)
+        try:  # this also imports the renderer, while the engine loads
+            tokenizer.apply_chat_template(override or "", [{"role": "user", "content": "Hi"}], {})
+        except jinja2.TemplateSyntaxError as error:
+            raise ConfigError(f"chat_template, line {error.lineno}: {error.message}") from None
+        except Exception:  # a template may refuse this chat and still serve others
+            pass
 
     def render(
         self,
@@ -61,22 +68,12 @@ class ChatTemplate:
         errors = []
         for conversation, given in _dialects(plain, options):
             try:
-                text = self._apply(source, conversation, given)
+                text = self._tokenizer.apply_chat_template(source, conversation, given)
             except Exception as error:  # a template is a program, and may raise anything
                 errors.append(str(error).encode(errors="replace").decode()[:500] or repr(error))
             else:
                 return unicode("messages", text)
         raise RequestError(f"the chat template refused these messages: {errors[0]}", "messages")
-
-    def _apply(self, source: str, messages: list[Json], options: Json) -> str:
-        traits = self._tokenizer.traits
-        names_field = isinstance(options["continue_final_message"], str)
-        if traits.is_stock and not names_field and jinja.is_plain([messages, options]):
-            return jinja.render(source, messages, traits.named_tokens | options)
-        # A model's own code may prepare the chat, and a script may give functions as tools or
-        # continue another field than the content.
-        apply = self._tokenizer.hf.apply_chat_template
-        return apply(messages, chat_template=source, tokenize=False, **options)
 
     def _pick(self, with_tools: bool) -> str | None:
         source = (with_tools and self._named.get("tool_use")) or self._named.get("default")

@@ -1,4 +1,4 @@
-"""What the client reads of a model: its tokenizer, chat template and generation defaults."""
+"""Loads what the front end needs of a model: tokenizer, chat template and sampling defaults."""
 
 import logging
 import time
@@ -6,14 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from nibble.engine.checkpoint.config_json import read_config, read_json
 from nibble.engine.checkpoint.hub import locate
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError, RequestError
 from nibble.engine.frontend.text.chat_template import ChatTemplate, read_template
-from nibble.engine.frontend.text.jinja import compile_template
 from nibble.engine.frontend.text.tokenizer import Tokenizer
 from nibble.engine.frontend.text.tokenizer_loader import load_tokenizer
 from nibble.engine.params import SamplingParams
@@ -25,7 +22,7 @@ _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", *_PENALTIES, "max_new_tok
 
 
 @dataclass(frozen=True)
-class ModelText:
+class ModelFiles:
     tokenizer: Tokenizer | None
     template: ChatTemplate | None
     model_type: str
@@ -33,18 +30,18 @@ class ModelText:
     defaults: dict[str, Any]  # fields of SamplingParams
 
 
-def load_text(config: EngineConfig) -> ModelText:
+def load_model_files(config: EngineConfig) -> ModelFiles:
     started = time.monotonic()
     override = read_template(config.chat_template) if config.chat_template else None
     folder = _locate(config.model, config.revision, config)
     hf_config = read_config(folder, config.hf_overrides)
-    own_file = folder / "generation_config.json"
-    generation = read_json(own_file) if own_file.exists() else {}
+    generation_file = folder / "generation_config.json"
+    generation = read_json(generation_file) if generation_file.exists() else {}
     defaults = _defaults(config, generation)
-    # Whatever generation_config says about sampling, the model still ends its turns as trained.
-    # config.json's id may be only its class's default, as in NVIDIA's MiniMax-M2.5.
-    own_eos = generation.get("eos_token_id")
-    eos = [hf_config.get("eos_token_id") if own_eos in (None, []) else own_eos]
+    # The model's EOS ids hold whatever --generation-config says. config.json's is only a fallback,
+    # since it may be just its class's default, as in NVIDIA's MiniMax-M2.5.
+    listed_eos = generation.get("eos_token_id")
+    eos = [hf_config.get("eos_token_id") if listed_eos in (None, []) else listed_eos]
     eos.append(config.override_generation_config.get("eos_token_id"))
 
     tokenizer = template = None
@@ -54,23 +51,23 @@ def load_text(config: EngineConfig) -> ModelText:
             revision = config.revision if name == config.model else None
             folder = _locate(name, config.tokenizer_revision or revision, config)
         tokenizer = load_tokenizer(folder, config.trust_remote_code)
-        template = ChatTemplate(tokenizer, override and _compiles(override))
-        eos.append(tokenizer.traits.eos_token_id)
-        if hf_config.get("model_type") == "gpt_oss":  # a call ends the turn, listed or not
+        template = ChatTemplate(tokenizer, override)
+        eos.append(tokenizer.info.eos_token_id)
+        if hf_config.get("model_type") == "gpt_oss":  # a tool call ends its reply, listed or not
             eos.append(tokenizer.added_ids.get("<|call|>"))
         logger.info("Loaded the tokenizer in %.1f s", time.monotonic() - started)
     ids = [id_ for value in eos for id_ in (value if isinstance(value, list) else [value])]
     eos_ids = frozenset(id_ for id_ in ids if isinstance(id_, int))
-    return ModelText(tokenizer, template, hf_config.get("model_type", ""), eos_ids, defaults)
+    return ModelFiles(tokenizer, template, hf_config.get("model_type", ""), eos_ids, defaults)
 
 
 def _locate(name: str, revision: str | None, config: EngineConfig) -> Path:
     return locate(name, revision=revision, download_dir=config.download_dir, weights=False)
 
 
-def _defaults(config: EngineConfig, models_own: dict[str, Any]) -> dict[str, Any]:
+def _defaults(config: EngineConfig, generation: dict[str, Any]) -> dict[str, Any]:
     if config.generation_config in ("auto", "vllm"):
-        settings = models_own if config.generation_config == "auto" else {}
+        settings = generation if config.generation_config == "auto" else {}
     else:
         path = Path(config.generation_config).expanduser()
         settings = read_json(path if path.is_file() else path / "generation_config.json")
@@ -87,12 +84,3 @@ def _defaults(config: EngineConfig, models_own: dict[str, Any]) -> dict[str, Any
     if defaults:
         logger.info("Sampling defaults from the generation config: %s", defaults)
     return defaults
-
-
-def _compiles(source: str) -> str:
-    """A slip in the user's own template should stop the launch rather than fail every chat."""
-    try:
-        compile_template(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise ConfigError(f"chat_template, line {error.lineno}: {error.message}") from None
-    return source

@@ -6,6 +6,7 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers.models.gpt2 import tokenization_gpt2
 
 from benchmarks.lib.tiny import write_tokenizer
 from nibble.engine.errors import CheckpointError, ConfigError
@@ -43,7 +44,7 @@ def test_a_stream_continues_the_prompt_and_never_splits_a_character(
     stream = (
         WindowDetokenizer(tokenizer.decode, prompt, ())
         if fallback
-        else tokenizer.stream(prompt, ())
+        else tokenizer.detokenizer(prompt, ())
     )
     assert "".join(pieces_of(stream, tokens)) == text
     assert b"".join(map(tokenizer.token_bytes, tokens)) == text.encode()
@@ -54,13 +55,13 @@ def test_a_stream_continues_the_prompt_and_never_splits_a_character(
 @pytest.mark.parametrize("skip", [False, True])
 def test_invalid_bytes_and_unknown_ids_stream_as_they_decode(tokenizers, kind, skip, tokens):
     tokenizer = tokenizers[kind]
-    stream = tokenizer.stream([97], tokenizer.special_ids if skip else ())
+    stream = tokenizer.detokenizer([97], tokenizer.special_ids if skip else ())
     assert "".join(pieces_of(stream, tokens)) == tokenizer.decode(tokens, skip)
 
 
 def test_text_is_sent_as_soon_as_its_character_is_whole(tokenizers):
     for kind in ("bytes", "tiktoken"):
-        stream = tokenizers[kind].stream([97], ())
+        stream = tokenizers[kind].detokenizer([97], ())
         assert pieces_of(stream, "aé漢".encode()[:-1]) == ["a", "", "é", "", "", "\ufffd"]
 
 
@@ -72,7 +73,7 @@ def test_encoding_is_the_same_from_many_threads_and_whatever_a_script_sets(token
         assert list(lengths) == list(range(1, 201))
 
 
-def test_a_huge_text_is_sized_up_from_a_part_of_it(tokenizers):
+def test_a_huge_text_is_found_too_long_from_a_part_of_it(tokenizers):
     tokenizer = tokenizers["bytes"]
     assert len(tokenizer.overflowing_tail("a" * 10**8, 1000)) < 40_000
     assert tokenizer.overflowing_tail("<|im_start|>" * 9000, 9000) is None
@@ -106,6 +107,7 @@ def test_remote_code_written_for_transformers_4_loads_with_all_its_markers(tmp_p
     assert tokenizer.added_ids["<think>"] == 259
     assert tokenizer.special_ids == {256, 257, 258}
     assert tokenizer.encode("a <think> ") == [97, 32, 259, 32]
+    assert "bytes_to_unicode" not in vars(tokenization_gpt2)  # transformers is left as it was
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mixtral", "qwen3", "deepseek_v3"])

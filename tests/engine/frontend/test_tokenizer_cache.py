@@ -1,4 +1,4 @@
-"""A start without transformers gives the ids, special tokens and chats that transformers gives."""
+"""A start from the tokenizer cache gives the ids, special tokens and chats of transformers."""
 
 import json
 import subprocess
@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.lib.tiny import write_tokenizer
+from benchmarks.lib.tiny import CHAT_TEMPLATE, write_tokenizer
 from nibble.engine.checkpoint.hub import locate
-from nibble.engine.frontend.text import jinja, tokenizer_cache, tokenizer_loader
+from nibble.engine.frontend.text import tokenizer_cache, tokenizer_loader
 from nibble.engine.frontend.text.chat_template import ChatTemplate
 from nibble.engine.frontend.text.tokenizer_loader import load_tokenizer
 from tests.engine.frontend.vocabularies import write_sentencepiece, write_tiktoken
@@ -22,6 +22,7 @@ CHAT = [
     {"role": "assistant", "content": "Once "},
 ]
 TOOLS = [{"type": "function", "function": {"name": "é<", "description": "", "parameters": {}}}]
+NAMED = "{{ image_token }}{{ bos_token }}{{ eos_token }}{{ unk_token }}" + CHAT_TEMPLATE
 REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
 REAL += ["openai-community/gpt2"]
 
@@ -48,11 +49,13 @@ def assert_second_start_agrees(folder, monkeypatch):
             ids = hf(text, add_special_tokens=special).input_ids
             assert ours.encode(text, special) == ids
             assert ours.decode(ids) == hf.decode(ids, clean_up_tokenization_spaces=False)
-    assert list(map(ours.piece, range(len(hf)))) == hf.convert_ids_to_tokens(list(range(len(hf))))
+    assert list(map(ours.id_to_token, range(len(hf)))) == hf.convert_ids_to_tokens(
+        list(range(len(hf)))
+    )
     assert ours.added_ids == hf.get_added_vocab()
     assert ours.special_ids >= set(hf.all_special_ids)
-    assert ours.traits.named_tokens == hf.special_tokens_map
-    assert ours.traits.eos_token_id == hf.eos_token_id
+    assert ours.info.special_tokens_map == hf.special_tokens_map
+    assert ours.info.eos_token_id == hf.eos_token_id
     for options in [{"add_generation_prompt": True}, {"tools": TOOLS}] if hf.chat_template else []:
         options = {"add_generation_prompt": False} | options
         expected = hf.apply_chat_template(CHAT, tokenize=False, **options)
@@ -65,11 +68,12 @@ def assert_second_start_agrees(folder, monkeypatch):
         (write_tokenizer, {}),
         (write_tokenizer, {"tokenizer_class": "Qwen2Tokenizer"}),  # adds a normalizer
         (write_tokenizer, {"split_special_tokens": True, "pad_token": "<new>"}),
+        (write_tokenizer, {"extra_special_tokens": {"image_token": "<i>"}, "chat_template": NAMED}),
         (write_sentencepiece, {}),
         (write_sentencepiece, {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}),
     ],
 )
-def test_a_kept_tokenizer_agrees_with_transformers(tmp_path, monkeypatch, write, settings):
+def test_a_cached_tokenizer_agrees_with_transformers(tmp_path, monkeypatch, write, settings):
     write(tmp_path)
     change_settings(tmp_path, **settings)
     assert_second_start_agrees(tmp_path, monkeypatch)
@@ -77,20 +81,20 @@ def test_a_kept_tokenizer_agrees_with_transformers(tmp_path, monkeypatch, write,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", REAL)
-def test_a_kept_published_tokenizer_agrees_with_transformers(monkeypatch, name):
+def test_a_cached_published_tokenizer_agrees_with_transformers(monkeypatch, name):
     assert_second_start_agrees(locate(name, weights=False), monkeypatch)
 
 
-def test_a_second_start_imports_neither_transformers_nor_torch(tmp_path):
+def test_a_second_start_imports_neither_torch_nor_llguidance(tmp_path):
     load_tokenizer(stub_folder(tmp_path))
     script = f"""
 import sys
 import nibble.server.http.app
 from nibble.engine.config import EngineConfig
-from nibble.engine.frontend.text.model_files import load_text
-text = load_text(EngineConfig(sys.argv[1], chat_template="{{{{ messages[0].content }}}}"))
+from nibble.engine.frontend.text.model_files import load_model_files
+text = load_model_files(EngineConfig(sys.argv[1]))
 assert text.tokenizer.encode(text.template.render({CHAT!r}))
-sys.exit(sorted({{"torch", "transformers", "llguidance"}} & set(sys.modules)) or 0)
+sys.exit(sorted({{"torch", "llguidance"}} & set(sys.modules)) or 0)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
 
@@ -99,13 +103,13 @@ def test_changed_files_are_read_again(tmp_path):
     write_tokenizer(tmp_path)
     load_tokenizer(tmp_path)
     change_settings(tmp_path, eos_token="<|im_start|>")
-    assert load_tokenizer(tmp_path).traits.named_tokens["eos_token"] == "<|im_start|>"
+    assert load_tokenizer(tmp_path).info.special_tokens_map["eos_token"] == "<|im_start|>"
     (tmp_path / "chat_template.jinja").write_text("new")
     assert ChatTemplate(load_tokenizer(tmp_path)).render(CHAT) == "new"
 
 
 @pytest.mark.parametrize("keep", [0, 20, -20])
-def test_a_damaged_copy_is_replaced(tmp_path, cache, keep):
+def test_a_damaged_entry_is_replaced(tmp_path, cache, keep):
     write_tokenizer(tmp_path)
     load_tokenizer(tmp_path)
     [path] = cache.iterdir()
@@ -138,7 +142,7 @@ def test_other_files_with_like_names_need_not_be_readable(tmp_path, monkeypatch)
 
 
 def test_the_cache_is_bounded_and_holds_no_remote_code(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(tokenizer_cache, "MAX_KEPT", 2)
+    monkeypatch.setattr(tokenizer_cache, "MAX_ENTRIES", 2)
     write_tiktoken(tmp_path)
     load_tokenizer(tmp_path, trust_remote_code=True)
     assert not cache.exists()
@@ -147,45 +151,6 @@ def test_the_cache_is_bounded_and_holds_no_remote_code(tmp_path, cache, monkeypa
         change_settings(tmp_path, model_max_length=100 + length)
         load_tokenizer(tmp_path)
     assert len(list(cache.iterdir())) == 2
-
-
-@pytest.mark.parametrize("continued", [False, True])
-@pytest.mark.parametrize(
-    "source",
-    [
-        "{{ tools | tojson }}{{ tools | tojson(indent=2, sort_keys=true, ensure_ascii=true) }}",
-        "  {% for m in messages %}\n {% if loop.index > 1 %}{% break %}{% endif %}\r\n{% endfor %}",
-        "{% set x = 1 %}{% generation %}\n{% set x = 2 %}{{ x }}{% endgeneration %}{{ x }}",
-        "{% set n = namespace({'a': 1}, b=2) %}{% set n.a = n.b %}{{ n.a }}",
-        "{{ dict(a=1) }}{{ dict.fromkeys('ab') }}{{ strftime_now('%C') }}",
-        "{{ documents }}{{ bos_token }}{{ eos_token }}{{ unk_token }}{{ continue_final_message }}",
-    ],
-)
-@pytest.mark.parametrize(
-    "last", ["{{ messages[-1].content }}.", "{{ messages[-1].content|trim }}."]
-)
-def test_templates_run_as_in_transformers(tmp_path, source, last, continued):
-    write_tokenizer(tmp_path)
-    tokenizer = load_tokenizer(tmp_path)
-    options = {"tools": TOOLS, "add_generation_prompt": False, "continue_final_message": continued}
-    expected = tokenizer.hf.apply_chat_template(
-        CHAT, chat_template=source + last, tokenize=False, **options
-    )
-    assert ChatTemplate(tokenizer).render(CHAT, source=source + last, **options) == expected
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "{{ messages.append(1) }}",
-        "{{ dict.update(messages[0], role='x') }}",
-        "{{ namespace(_private=1) }}",
-        "{% set n = namespace() %}{% set n._private = 1 %}",
-    ],
-)
-def test_a_template_changes_nothing_but_its_own_names(source):
-    with pytest.raises(jinja.jinja2.TemplateError):
-        jinja.render(source, CHAT, {})
 
 
 def test_another_field_than_the_content_is_continued_as_in_transformers(tmp_path):
