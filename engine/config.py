@@ -87,9 +87,14 @@ class EngineConfig:
             _check_value(option.name, value)
         self._check_together()
 
+    @property
+    def world_size(self) -> int:
+        """The number of ranks on all hosts. `distributed.mesh.Mesh` says how they are arranged."""
+        return self.tensor_parallel_size
+
     def ranks_of(self, node_rank: int) -> range:
         """A host's ranks. Where they do not divide evenly, the first hosts take one more."""
-        share, extra = divmod(self.tensor_parallel_size, self.nnodes)
+        share, extra = divmod(self.world_size, self.nnodes)
         first = node_rank * share + min(node_rank, extra)
         return range(first, first + share + (node_rank < extra))
 
@@ -98,7 +103,7 @@ class EngineConfig:
             raise ConfigError(
                 f"--node-rank {self.node_rank} must be below --nnodes, which is {self.nnodes}"
             )
-        if self.nnodes > self.tensor_parallel_size:
+        if self.nnodes > self.world_size:
             raise ConfigError(
                 f"--nnodes {self.nnodes} needs a --tensor-parallel-size of at least that, not "
                 f"{self.tensor_parallel_size}: it counts the ranks of all hosts together"

@@ -1,10 +1,15 @@
-"""The collectives that models call."""
+"""Process groups, and the collectives that the layers call."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from nibble.engine.distributed.mesh import Mesh
+
+CommBackend = Literal["nccl", "gloo"]  # torch calls RCCL "nccl" too
 
 # torch 2.13 renamed it, and warns about the old name.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -12,42 +17,66 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 
 @dataclass(frozen=True)
 class Group:
-    """The ranks that share a layer. The default is one rank, for which every call is free."""
+    """The ranks over which a layer is sharded. In a group of one, collectives do nothing.
 
-    rank: int = 0
+    A larger group without a `handle` is enough to load a shard, but not to run it.
+    """
+
+    rank: int = 0  # within the group
     size: int = 1
     handle: dist.ProcessGroup | None = None
-    capturable: bool = True  # by a CUDA graph. gloo is not: it works on the host
+    backend: CommBackend | None = None
+
+    @classmethod
+    def containing(cls, rank: int, groups: list[range]) -> "Group":
+        """Return the unconnected group, out of a mesh's `groups`, that holds a global rank."""
+        (members,) = (members for members in groups if rank in members)
+        return cls(members.index(rank), len(members))
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a CUDA graph can capture the collectives. gloo's run on the host."""
+        return self.backend != "gloo"
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum of `x` over the ranks, the same bits on each. It may overwrite `x`."""
+        """Return the sum of `x` over the ranks, bit-identical on each. It may overwrite `x`."""
         if self.size == 1:
             return x
-        # gloo would round a 16-bit sum at every hop.
-        total = x.contiguous() if self.capturable else x.to("cpu", _wide(x.dtype)).contiguous()
+        total = x
+        if self.backend == "gloo":  # it would round a 16-bit sum at every hop
+            total = x.to("cpu", torch.float32 if x.dtype.itemsize == 2 else x.dtype)
+        total = total.contiguous()
         dist.all_reduce(total, group=self.handle)
         return total.to(x)
 
     def all_gather(self, x: Tensor, widths: list[int]) -> Tensor:
-        """Every rank's `x` [T, widths[rank]], side by side."""
+        """Concatenate every rank's `x` [T, widths[rank]] along the last dimension."""
         if self.size == 1:
             return x
         padded = torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
-        if not self.capturable:
-            padded = padded.cpu()  # gloo has only some collectives for a GPU's tensors
+        if self.backend == "gloo":  # it supports only some collectives on GPU tensors
+            padded = padded.cpu()
         parts = padded.new_empty(self.size * len(x), padded.shape[1])
         _all_gather(parts, padded, group=self.handle)
         pieces = parts.to(x.device).view(self.size, *padded.shape)
         return torch.cat([piece[:, :width] for piece, width in zip(pieces, widths, strict=True)], 1)
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in (torch.bfloat16, torch.float16) else dtype
-
-
 @dataclass(frozen=True)
 class Ranks:
-    """Attention and experts take their groups apart, so that the two may come to differ."""
+    """The groups that one rank belongs to. The default is a single rank."""
 
-    attention: Group = Group()
+    attention: Group = Group()  # also for dense MLPs, recurrent blocks and the vocabulary
     experts: Group = Group()
+
+    @classmethod
+    def unconnected(cls, mesh: Mesh, rank: int) -> "Ranks":
+        """Return a rank's groups without handles, for tools that only load or size its shard."""
+        return cls(
+            Group.containing(rank, mesh.attention_groups),
+            Group.containing(rank, mesh.expert_groups),
+        )
+
+    @property
+    def capturable(self) -> bool:
+        return self.attention.capturable and self.experts.capturable

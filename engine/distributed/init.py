@@ -13,7 +13,8 @@ import torch.distributed as dist
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
 from nibble.engine.distributed.cores import usable_cores
-from nibble.engine.distributed.group import Group, Ranks
+from nibble.engine.distributed.group import CommBackend, Group, Ranks
+from nibble.engine.distributed.mesh import Mesh
 from nibble.engine.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -48,17 +49,18 @@ def set_up_rank(
     if control.size == 1:
         return config, Ranks(), device
 
-    backend = "nccl" if num_gpus and config.distributed_backend != "gloo" else "gloo"
+    backend: CommBackend = "nccl" if num_gpus and config.distributed_backend != "gloo" else "gloo"
     with control.busy():
-        group = connect(control, backend, device, address, first_address)
+        world = connect(control, backend, device, address, first_address)
+        ranks = split_world(world, Mesh.of(config), device)
     logger.info("%d ranks on %s, joined by %s", control.size, device.type, backend)
-    if num_gpus and not group.capturable:
+    if num_gpus and backend == "gloo":
         if control.rank == 0:
             local = len(config.ranks_of(0))
             sharing = f"{local} ranks share {num_gpus} GPU(s). " if local > num_gpus else ""
             logger.warning("%sgloo goes through host memory, without CUDA graphs: slow", sharing)
         config = dataclasses.replace(config, enforce_eager=True)
-    return config, Ranks(group, group), device
+    return config, ranks, device
 
 
 def _wants_gpu(config: EngineConfig) -> bool:
@@ -85,7 +87,7 @@ def choose_device(config: EngineConfig, rank: int, num_gpus: int) -> torch.devic
 
 
 def connect(
-    control: Control, backend: str, device: torch.device, address: str, first_address: str
+    control: Control, backend: CommBackend, device: torch.device, address: str, first_address: str
 ) -> Group:
     # Left alone, both libraries listen on an outside interface, even for one host.
     if interface := _interface_of(address):
@@ -101,10 +103,29 @@ def connect(
         timeout=_NO_TIMEOUT,
         device_id=device if backend == "nccl" else None,  # connects now instead of at first use
     )
-    group = Group(control.rank, control.size, dist.group.WORLD, capturable=backend == "nccl")
-    # A collective's first use must not fall inside a graph's capture.
+    return _warmed_up(Group(control.rank, control.size, dist.group.WORLD, backend), device)
+
+
+def split_world(world: Group, mesh: Mesh, device: torch.device) -> Ranks:
+    """Create the mesh's process groups, and return this rank's. Every rank must call this."""
+
+    def subgroup(groups: list[range]) -> Group:
+        if len(groups) == 1:
+            return world
+        members = [list(group) for group in groups]
+        handle, _ = dist.new_subgroups_by_enumeration(members, timeout=_NO_TIMEOUT)
+        own = Group.containing(world.rank, groups)
+        return _warmed_up(dataclasses.replace(own, handle=handle, backend=world.backend), device)
+
+    attention = subgroup(mesh.attention_groups)
+    same = mesh.expert_groups == mesh.attention_groups
+    return Ranks(attention, attention if same else subgroup(mesh.expert_groups))
+
+
+def _warmed_up(group: Group, device: torch.device) -> Group:
+    """Run each collective once, since its first use must not fall inside a graph capture."""
     ones = torch.ones(1, 1, device=device)
-    group.all_gather(group.all_reduce(ones), [1] * control.size).cpu()
+    group.all_gather(group.all_reduce(ones), [1] * group.size).cpu()
     return group
 
 

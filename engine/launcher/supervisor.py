@@ -63,7 +63,7 @@ class Supervisor:
         self._pulses: dict[int, Pulse] = {}  # the latest from each of our own ranks
         self._gone: set[Channel] = set()
         # The first host watches every rank. The others watch the first host, as "rank 0".
-        watched = range(1 if config.node_rank else config.tensor_parallel_size)
+        watched = range(1 if config.node_rank else config.world_size)
         self._watch = Watch(watched, config.distributed_timeout_seconds)
 
     def stop(self) -> None:
@@ -210,7 +210,7 @@ class Supervisor:
     def _note(self, fault: Fault) -> None:
         if self._fault and (fault.traceback or not self._fault.traceback):
             return
-        may_be_echo = fault.traceback and self._config.tensor_parallel_size > 1
+        may_be_echo = fault.traceback and self._config.world_size > 1
         patience = _ECHO_SECONDS if may_be_echo else 0.0
         self._fault = fault
         self._deadline = time.monotonic() + (

@@ -21,6 +21,7 @@ class GroupedQueryAttention:
         self.cache_spec = CacheSpec(
             len(shard.kv), dim, window=config.window, dtype=self.backend.cache_dtype
         )
+        self.name, self.cache_specs = name, {name: self.cache_spec}
         across_heads = config.qk_norm == "all_heads"
         self.qk_norm = AllHeadsQKNorm(build, name, config, shard) if across_heads else None
         if not shard.queries:
@@ -36,19 +37,20 @@ class GroupedQueryAttention:
         self.out = build.row_parallel_linear(f"{name}.o_proj", heads * dim, q_rows, config.out_bias)
         self.spec = _attention_spec(build, name, config, shard)
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         if not self.cache_spec.num_heads:
             if self.qk_norm:
                 self.qk_norm.join_all_reduce(x)
-            return self.group.all_reduce(torch.zeros_like(x))
+            return torch.zeros_like(x)
         heads = self.qkv(x).unflatten(1, (-1, self.cache_spec.head_dim))
         gate, q, k, v = heads.split(self.head_counts, dim=1)
         if self.qk_norm:
             q, k = self.qk_norm(q, k)
-        attn_out = self.backend.attend(q, k, v, cache, batch.paging(self.cache_spec), self.spec)
+        cache, metadata = batch.caches[self.name], batch.attention[self.cache_spec.group]
+        attn_out = self.backend.attend(q, k, v, cache, metadata, self.spec)
         if self.gated:
             attn_out = self.backend.sigmoid_gate(attn_out, gate.flatten(1))
-        return self.group.all_reduce(self.out(attn_out))
+        return self.out(attn_out)
 
 
 class AllHeadsQKNorm:
@@ -61,9 +63,8 @@ class AllHeadsQKNorm:
         dim = config.head_dim
         self.widths = config.num_heads * dim, config.num_kv_heads * dim
         # A replicated KV head is counted only by the rank that holds its first query head.
-        self.first_counted = int(
-            shard.queries.start % (config.num_heads // config.num_kv_heads) > 0
-        )
+        group_size = config.num_heads // config.num_kv_heads
+        self.first_counted = int(shard.queries.start % group_size > 0)
         if shard.queries:
             self.weights = (
                 build.vector(f"{name}.q_norm.weight", self.widths[0], to_slice(shard.queries, dim)),
@@ -74,9 +75,8 @@ class AllHeadsQKNorm:
         if self.group.size == 1:
             return self._local_norm(q, 0), self._local_norm(k, 1)
         counted = q, k[:, self.first_counted :]
-        sum_squares = self.group.all_reduce(
-            torch.stack([x.float().square().sum((1, 2)) for x in counted])
-        )
+        sum_squares = torch.stack([x.float().square().sum((1, 2)) for x in counted])
+        sum_squares = self.group.all_reduce(sum_squares)
         return self._normalize(q, sum_squares[0], 0), self._normalize(k, sum_squares[1], 1)
 
     def join_all_reduce(self, x: Tensor) -> None:

@@ -1,17 +1,15 @@
-"""What a model is told about one step."""
+"""The inputs of one forward pass besides the token ids: the caches, and how to index them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nibble.kernels.specs import AttentionMetadata, CacheSpec, RecurrentMetadata
+from torch import Tensor
+
+from nibble.kernels.specs import AttentionMetadata, RecurrentMetadata
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Layers with the same window form a group, and each group has its own pages."""
-
-    groups: Mapping[int | None, AttentionMetadata]
-    recurrence: RecurrentMetadata | None = None  # for all recurrent layers, if the model has any
-
-    def paging(self, spec: CacheSpec) -> AttentionMetadata:
-        return self.groups[spec.window]
+    caches: Mapping[str, Tensor]  # under the names that the blocks give in `cache_specs`
+    attention: Mapping[str, AttentionMetadata]  # for each cache group, by `CacheSpec.group`
+    recurrent: RecurrentMetadata  # shared by all recurrent blocks

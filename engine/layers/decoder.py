@@ -1,10 +1,12 @@
-"""What every family shares: a list of blocks, each of which adds to the residual after a norm."""
+"""The pre-norm decoder that every family shares: an embedding, a list of blocks and an LM head."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
+from typing import Protocol
 
 from torch import Tensor
 
+from nibble.engine.distributed.group import Group
 from nibble.engine.layers.architecture import (
     Architecture,
     AttentionConfig,
@@ -22,13 +24,32 @@ from nibble.engine.layers.feed_forward import MLP, MoE
 from nibble.engine.layers.latent_attention import LatentAttention
 from nibble.engine.layers.recurrent import GatedDeltaNet, Mamba2Mixer
 from nibble.engine.layers.vocabulary import VocabParallelEmbedding
+from nibble.kernels.specs import CacheSpec, StateSpec
 
-Mixer = GroupedQueryAttention | LatentAttention | Mamba2Mixer | GatedDeltaNet  # each has a cache
-Block = Mixer | MLP | MoE
+
+class Block(Protocol):
+    """One rank's shard of an attention, recurrent, MLP or MoE block."""
+
+    @property
+    def group(self) -> Group:
+        """The ranks whose partial sums add up to the block's output."""
+
+    @property
+    def cache_specs(self) -> Mapping[str, CacheSpec | StateSpec]:
+        """The caches that the block needs in `Batch.caches`, by names unique in the model.
+
+        A rank with an empty shard lists them too, so that all ranks have the same cache groups.
+        """
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        """Map the normed hidden states [T, hidden] to this rank's partial sum [T, hidden].
+
+        The caller does the all-reduce. A block communicates only if a norm inside it spans ranks.
+        """
 
 
 def load_block(build: Builder, index: int, config: BlockConfig) -> Block:
-    """One of the blocks of layer `index`."""
+    """Load this rank's shard of one block of decoder layer `index`."""
     layer = f"model.layers.{index}"
     match config:
         case AttentionConfig():
@@ -46,7 +67,7 @@ def load_block(build: Builder, index: int, config: BlockConfig) -> Block:
 
 
 class Model:
-    """One rank's share of a model. All ranks make the same calls and get the same results."""
+    """One rank's shard of a model. All ranks make the same calls and get the same results."""
 
     def __init__(self, build: Builder, architecture: Architecture, blocks: Iterable[Block]) -> None:
         self.backend, self.architecture = build.backend, architecture
@@ -57,33 +78,41 @@ class Model:
         layers, names = range(len(architecture.layers)), architecture.names
         norms = [f"model.layers.{index}.{norm}" for index in layers for norm in names.norms]
         self.norms = [build.norm(name, self.hidden_size) for name in [*norms, names.final_norm]]
-        self.cache_specs = [block.cache_spec for block in self.blocks if isinstance(block, Mixer)]
         self.weight_bytes = build.nbytes
 
-    def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
-        """int32 [T] to hidden states [T, hidden_size], after the final norm."""
-        norm, architecture = self.backend.rms_norm, self.architecture
-        eps, scale = architecture.norm_eps, architecture.residual_scale
-        residual, cache = self.embedding.embed(tokens), iter(caches)
-        if architecture.embedding_scale != 1:
-            residual *= architecture.embedding_scale
-        # Each block's output joins the residual inside the norm that follows it.
-        x = norm(residual, self.norms[0], eps)
+    @property
+    def cache_specs(self) -> dict[str, CacheSpec | StateSpec]:
+        return {name: spec for block in self.blocks for name, spec in block.cache_specs.items()}
+
+    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
+        """Map token ids, int32 [T], to the hidden states [T, hidden] after the final norm."""
+        residual = self.embedding.group.all_reduce(self.embedding.embed(tokens))
+        if self.architecture.embedding_scale != 1:
+            residual *= self.architecture.embedding_scale
+        x = self.backend.rms_norm(residual, self.norms[0], self.architecture.norm_eps)
         for block, next_norm in zip(self.blocks, self.norms[1:], strict=True):
-            x = block(x, batch, next(cache)) if isinstance(block, Mixer) else block(x)
-            x = norm(x, next_norm, eps, residual, scale)
+            x = self._all_reduce_add_norm(block.group, block(x, batch), residual, next_norm)
         return x
 
-    def with_distinct_blocks(self) -> "Model":
-        """With only the first block of each config: the same kernels, in far fewer launches."""
-        kinds = [config for layer in self.architecture.layers for config in layer]
-        short = copy.copy(self)
-        short.blocks = [self.blocks[i] for i, kind in enumerate(kinds) if kinds.index(kind) == i]
-        short.norms = self.norms[: len(short.blocks) + 1]
-        short.cache_specs = [block.cache_spec for block in short.blocks if isinstance(block, Mixer)]
-        return short
-
     def logits(self, hidden: Tensor) -> Tensor:
-        """[S, hidden_size] to [S, vocab_size], whole on every rank."""
+        """Map hidden states [S, hidden] to logits [S, vocab_size], which every rank gets whole."""
         scale = self.architecture.logit_scale
         return self.embedding.logits(hidden if scale == 1 else hidden * scale)
+
+    def with_distinct_blocks(self) -> "Model":
+        """Return a copy that keeps only the first block of each config, for compiling and warm-up.
+
+        It launches the same kernels as the whole model, in far fewer launches.
+        """
+        configs = [config for layer in self.architecture.layers for config in layer]
+        short = copy.copy(self)
+        short.blocks = [self.blocks[configs.index(config)] for config in dict.fromkeys(configs)]
+        short.norms = self.norms[: len(short.blocks) + 1]
+        return short
+
+    def _all_reduce_add_norm(
+        self, group: Group, partial_sum: Tensor, residual: Tensor, weight: Tensor
+    ) -> Tensor:
+        """All-reduce a block's output, add it to `residual` in place, and return the RMS norm."""
+        eps, scale = self.architecture.norm_eps, self.architecture.residual_scale
+        return self.backend.rms_norm(group.all_reduce(partial_sum), weight, eps, residual, scale)

@@ -8,25 +8,28 @@ from torch import Tensor
 from nibble.engine.distributed.group import Group
 from nibble.engine.distributed.sharding import ExpertShard, split_channels, split_experts, to_slice
 from nibble.engine.layers.architecture import PROJECTIONS, MLPConfig, MoEConfig, RouterConfig
+from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder, Projection
 from nibble.engine.layers.shared_expert import fuse_shared_expert
 from nibble.kernels.dispatch.backend import Dense
-from nibble.kernels.specs import FeedForward, Router
+from nibble.kernels.specs import CacheSpec, FeedForward, Router
 
 
 class MLP:
     def __init__(self, build: Builder, layer: str, config: MLPConfig) -> None:
         self.group = build.ranks.attention
+        self.cache_specs: dict[str, CacheSpec] = {}
         spec = _read_mlp(build, layer, config, self.group)
         self.shard = spec and build.track(build.backend.mlp(spec))
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.group.all_reduce(self.shard(x) if self.shard else torch.zeros_like(x))
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.shard(x) if self.shard else torch.zeros_like(x)
 
 
 class MoE:
     def __init__(self, build: Builder, layer: str, config: MoEConfig, index: int) -> None:
         self.backend, self.group = build.backend, build.ranks.experts
+        self.cache_specs: dict[str, CacheSpec] = {}
         name = build.resolve([f"{layer}.{module}" for module in config.modules])
         self.router = _load_router(build, name, config.router)
         self.shared_gate = None
@@ -36,12 +39,8 @@ class MoE:
         self.latent = _load_latent(build, name, config, shard)
         stacks = _read_experts(build, f"{name}.experts", config, shard)
         shared = config.shared and _read_mlp(build, name, config.shared, self.group)
-        if (
-            shared
-            and stacks
-            and not self.latent
-            and (fused := fuse_shared_expert(stacks[0][1], shared))
-        ):
+        may_fuse = stacks and not self.latent
+        if shared and may_fuse and (fused := fuse_shared_expert(stacks[0][1], shared)):
             extra = self._route_to_shared(shared.up.n // fused.up.n)
             stacks[0], shared = ([*stacks[0][0], *extra], fused), None
         self.shared = shared and build.track(self.backend.mlp(shared))
@@ -49,11 +48,11 @@ class MoE:
         sizes = router.num_experts + router.num_shared, router.top_k + router.num_shared
         self.stacks = [build.track(self.backend.experts(s, held, *sizes)) for held, s in stacks]
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         out = self._routed(x) if self.stacks else torch.zeros_like(x)
         if self.shared:
             out = self.backend.add_shared(out, self.shared(x), x, self.shared_gate)
-        return self.group.all_reduce(out)
+        return out
 
     def _route_to_shared(self, count: int) -> range:
         """Route each token to `count` more experts, scaled by the shared gate. Return their ids."""
@@ -98,10 +97,8 @@ def _read_mlp(build: Builder, parent: str, config: MLPConfig, group: Group) -> F
 
 
 def _load_router(build: Builder, block: str, config: RouterConfig) -> Router:
-    name, count = (
-        build.resolve([f"{block}.{module}" for module in config.modules]),
-        config.num_experts,
-    )
+    name = build.resolve([f"{block}.{module}" for module in config.modules])
+    count = config.num_experts
     dtype = torch.float32 if config.float32 else None
     choice_bias = None
     if config.choice_bias:

@@ -26,6 +26,7 @@ class LatentAttention:
         heads = plan[self.group.rank].queries
         width, dtype = config.kv_lora_rank + config.rope_dim, self.backend.cache_dtype
         self.cache_spec = CacheSpec(min(len(heads), 1), width, latent=True, dtype=dtype)
+        self.name, self.cache_specs = name, {name: self.cache_spec}
         if not heads:
             build.weights.skip(f"{name}.")
             return
@@ -38,9 +39,9 @@ class LatentAttention:
             config.scale, config.num_heads, rotary=build.rotary, cache_scales=scales
         )
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         if not self.cache_spec.num_heads:
-            return self.group.all_reduce(torch.zeros_like(x))
+            return torch.zeros_like(x)
         config, backend = self.config, self.backend
         q, kv, k_rope = self.inputs(x).tensor_split(
             [-config.kv_lora_rank - config.rope_dim, -config.rope_dim], dim=1
@@ -51,23 +52,18 @@ class LatentAttention:
         q = q.unflatten(1, (-1, config.nope_dim + config.rope_dim))
         absorbed = _per_head_matmul(q[..., : config.nope_dim], self.key_up)
         q = torch.cat([absorbed, q[..., config.nope_dim :]], dim=2)
-        attn_out = backend.attend_latent(q, latent, cache, batch.paging(self.cache_spec), self.spec)
-        return self.group.all_reduce(
-            self.out(_per_head_matmul(attn_out, self.value_up.mT).flatten(1))
-        )
+        cache, metadata = batch.caches[self.name], batch.attention[self.cache_spec.group]
+        attn_out = backend.attend_latent(q, latent, cache, metadata, self.spec)
+        return self.out(_per_head_matmul(attn_out, self.value_up.mT).flatten(1))
 
     def _load_input_projections(self, build: Builder, name: str, heads: range) -> None:
         config, width = self.config, self.cache_spec.head_dim
         dim = config.nope_dim + config.rope_dim
         n, rows = config.num_heads * dim, to_slice(heads, dim)
-        if config.q_lora_rank:
-            q = Projection(
-                f"{name}.q_a_proj", config.q_lora_rank, slice(0, config.q_lora_rank), config.bias
-            )
-            self.q_norm = build.vector(f"{name}.q_a_layernorm.weight", config.q_lora_rank)
-            self.q_up = build.merged_linear(
-                [Projection(f"{name}.q_b_proj", n, rows)], config.q_lora_rank
-            )
+        if q_width := config.q_lora_rank:
+            q = Projection(f"{name}.q_a_proj", q_width, slice(0, q_width), config.bias)
+            self.q_norm = build.vector(f"{name}.q_a_layernorm.weight", q_width)
+            self.q_up = build.merged_linear([Projection(f"{name}.q_b_proj", n, rows)], q_width)
         else:
             q = Projection(f"{name}.q_proj", n, rows)
         kv = Projection(f"{name}.kv_a_proj_with_mqa", width, slice(0, width), config.bias)

@@ -37,6 +37,7 @@ class _RecurrentBlock:
             config.value_dim,
             config.key_dim,
         )
+        self.name, self.cache_specs = name, {name: self.cache_spec}
         if not self.shard.queries:
             build.weights.skip(f"{name}.")
 
@@ -85,22 +86,22 @@ class Mamba2Mixer(_RecurrentBlock):
         )
         self.out = build.row_parallel_linear(f"{name}.out_proj", width, self.values, config.bias)
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
-        backend, spec, recurrence = self.backend, self.cache_spec, batch.recurrence
-        assert recurrence is not None
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        backend, spec, metadata = self.backend, self.cache_spec, batch.recurrent
         if not spec.num_heads:
             if self.norm_spans_ranks:
                 self.group.all_reduce(x.new_zeros(len(x), self.num_groups, dtype=torch.float32))
-            return self.group.all_reduce(torch.zeros_like(x))
-        (conv_state, state), (z, conv_input, dt) = spec.split(cache), self.inputs(x)
-        conv_out = backend.convolve(conv_input, conv_state, recurrence, self.conv)
+            return torch.zeros_like(x)
+        conv_state, state = spec.split(batch.caches[self.name])
+        z, conv_input, dt = self.inputs(x)
+        conv_out = backend.convolve(conv_input, conv_state, metadata, self.conv)
         values, b, c = conv_out.split([self.value_width, self.key_width, self.key_width], dim=1)
         b, c = _heads(b, spec.key_dim), _heads(c, spec.key_dim)
-        y = backend.mamba(_heads(values, spec.value_dim), b, c, dt, state, recurrence, self.spec)
+        y = backend.mamba(_heads(values, spec.value_dim), b, c, dt, state, metadata, self.spec)
         sum_squares = None
         if self.norm_spans_ranks:
             sum_squares = self.group.all_reduce(backend.gated_squares(y, z, self.norm))
-        return self.group.all_reduce(self.out(backend.gated_norm(y, z, self.norm, sum_squares)))
+        return self.out(backend.gated_norm(y, z, self.norm, sum_squares))
 
 
 class GatedDeltaNet(_RecurrentBlock):
@@ -135,17 +136,17 @@ class GatedDeltaNet(_RecurrentBlock):
         )
         self.out = build.row_parallel_linear(f"{name}.out_proj", width, self.values, bias=False)
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
-        backend, spec, recurrence = self.backend, self.cache_spec, batch.recurrence
-        assert recurrence is not None
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        backend, spec, metadata = self.backend, self.cache_spec, batch.recurrent
         if not spec.num_heads:
-            return self.group.all_reduce(torch.zeros_like(x))
-        (conv_state, state), (conv_input, z, b, a) = spec.split(cache), self.inputs(x)
-        conv_out = backend.convolve(conv_input, conv_state, recurrence, self.conv)
+            return torch.zeros_like(x)
+        conv_state, state = spec.split(batch.caches[self.name])
+        conv_input, z, b, a = self.inputs(x)
+        conv_out = backend.convolve(conv_input, conv_state, metadata, self.conv)
         q, k, v = conv_out.split([self.key_width, self.key_width, self.value_width], dim=1)
         q, k, v = _heads(q, spec.key_dim), _heads(k, spec.key_dim), _heads(v, spec.value_dim)
-        y = backend.delta_rule(q, k, v, a, b, state, recurrence, self.spec)
-        return self.group.all_reduce(self.out(backend.gated_norm(y, z, self.norm)))
+        y = backend.delta_rule(q, k, v, a, b, state, metadata, self.spec)
+        return self.out(backend.gated_norm(y, z, self.norm))
 
 
 def _interleaved_projections(

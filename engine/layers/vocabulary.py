@@ -23,16 +23,15 @@ class VocabParallelEmbedding:
                 build.weights.skip(f"{name}.")
 
     def embed(self, tokens: Tensor) -> Tensor:
+        """Return this rank's partial sum: zeros for the tokens that other ranks hold."""
         if self.group.size == 1:
             return self.table.index_select(0, tokens)
         if not self.ids:
-            return self.group.all_reduce(
-                tokens.new_zeros(len(tokens), self.hidden_size, dtype=self.dtype)
-            )
+            return tokens.new_zeros(len(tokens), self.hidden_size, dtype=self.dtype)
         local = tokens - self.ids.start
         nearest = local.clamp(0, len(self.ids) - 1)
         rows = self.table.index_select(0, nearest)
-        return self.group.all_reduce(rows.masked_fill_((local != nearest)[:, None], 0))
+        return rows.masked_fill_((local != nearest)[:, None], 0)
 
     def logits(self, hidden: Tensor) -> Tensor:
         shard = self.lm_head(hidden) if self.ids else hidden.new_empty(len(hidden), 0)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from nibble.engine.scheduler.page_pool import Pool
 from nibble.engine.scheduler.sequence import Sequence
 from nibble.engine.scheduler.state_cache import States
-from nibble.engine.scheduler.step import Limits, Step
+from nibble.engine.scheduler.step import CacheGroup, Limits, Step
 
 
 class PagedCache:
@@ -19,9 +19,9 @@ class PagedCache:
     """
 
     def __init__(
-        self, limits: Limits, num_pages: Mapping[int | None, int], prefix_caching: bool
+        self, limits: Limits, num_pages: Mapping[CacheGroup, int], prefix_caching: bool
     ) -> None:
-        self.pools = [Pool(size, window) for window, size in num_pages.items()]
+        self.pools = [Pool(size, group.window) for group, size in num_pages.items()]
         self.states = States(limits, prefix_caching) if limits.num_slots else None
         self.all_pools = [*self.pools, self.states.pool] if self.states else self.pools
         self._limits, self._prefix_caching = limits, prefix_caching

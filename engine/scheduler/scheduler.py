@@ -15,7 +15,7 @@ from nibble.engine.ipc.protocol import (
 )
 from nibble.engine.scheduler.kv_cache import PagedCache
 from nibble.engine.scheduler.sequence import Matcher, Sequence
-from nibble.engine.scheduler.step import Admission, Limits, Result, Scoring, Step
+from nibble.engine.scheduler.step import Admission, CacheGroup, Limits, Result, Scoring, Step
 
 NOT_FINITE = (
     "the model's logits for this request are not finite; "
@@ -39,7 +39,7 @@ class Scheduler:
     """`schedule` may run one step ahead of `update`."""
 
     def __init__(
-        self, limits: Limits, num_pages: Mapping[int | None, int], prefix_caching: bool
+        self, limits: Limits, num_pages: Mapping[CacheGroup, int], prefix_caching: bool
     ) -> None:
         self.cache = PagedCache(limits, num_pages, prefix_caching)
         self.sequences: dict[int, Sequence] = {}

@@ -7,6 +7,19 @@ from nibble.engine.ipc.protocol import Sampling, TokenLogprobs
 
 
 @dataclass(frozen=True)
+class CacheGroup:
+    """Paged caches that share a pool of page numbers, a page table and a slot mapping.
+
+    A page covers `Limits.page_size` tokens in every group, however many entries it stores for them.
+    So a prefix hit, which ends at a page boundary, never ends inside an entry.
+    """
+
+    name: str = "full"
+    window: int | None = None  # the sliding window; pages that lie wholly before it are freed
+    tokens_per_entry: int = 1
+
+
+@dataclass(frozen=True)
 class Limits:
     """The sizes that the scheduler and the runners agree on."""
 

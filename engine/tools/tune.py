@@ -7,7 +7,8 @@ import torch
 
 from nibble.configs import tiles as tuned
 from nibble.engine.config import EngineConfig
-from nibble.engine.distributed.group import Group, Ranks
+from nibble.engine.distributed.group import Ranks
+from nibble.engine.distributed.mesh import Mesh
 from nibble.engine.errors import ConfigError
 from nibble.engine.launcher.signals import signals_deferred
 from nibble.engine.layers.decoder import Model
@@ -23,9 +24,8 @@ def tune(config: EngineConfig) -> None:
     device, gpu = torch.device("cuda", 0), torch.cuda.get_device_name(0)
     config = replace(config, load_format="dummy", moe_backend="dequant")
     jobs: dict[str, Job] = {}
-    for rank in range(config.tensor_parallel_size):
-        group = Group(rank, config.tensor_parallel_size)
-        model = load_model(config, Ranks(group, group), device, checking=True)
+    for rank in range(config.world_size):
+        model = load_model(config, Ranks.unconnected(Mesh.of(config), rank), device, checking=True)
         jobs |= {job.key: job for job in model_jobs(model)}
         del model
     with tuner() as tuning:

@@ -66,7 +66,7 @@ def main(start: Callable[[EngineConfig, Control, Launch], Any] = start_engine) -
     log.configure(launch.rank, launch.log_level)
     config = EngineConfig(**json.loads(launch.config_json))
     peers = [Channel.inherit(descriptor) for descriptor in launch.peer_descriptors]
-    control = Control(launch.rank, config.tensor_parallel_size, peers, lifeline)
+    control = Control(launch.rank, config.world_size, peers, lifeline)
     client = None if launch.client_descriptor is None else Channel.inherit(launch.client_descriptor)
     pulse = threading.Thread(target=_pulse, args=(lifeline, control), daemon=True)
     pulse.start()

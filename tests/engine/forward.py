@@ -26,13 +26,13 @@ def run(model, ids, chunks=None):
     device, (count, length) = model.backend.device, ids.shape
     pages = -(-length // PAGE)
     table = torch.arange(count * pages).flip(0).view(count, pages)
-    caches = [_cache(spec, table, model.backend) for spec in model.cache_specs]
-    windows = {spec.window for spec in model.cache_specs if isinstance(spec, CacheSpec)}
+    caches = {name: _cache(spec, table, model.backend) for name, spec in model.cache_specs.items()}
+    groups = {spec.group for spec in model.cache_specs.values() if isinstance(spec, CacheSpec)}
     logits = []
     for step, positions in enumerate(torch.arange(length).split(chunks or length)):
         paging = _paging(table, positions, device)
-        batch = Batch(dict.fromkeys(windows, paging), _recurrence(paging, step))
-        hidden = model.forward(ids[:, positions].flatten().int().to(device), batch, caches)
+        batch = Batch(caches, dict.fromkeys(groups, paging), _recurrence(paging, step))
+        hidden = model.forward(ids[:, positions].flatten().int().to(device), batch)
         logits.append(model.logits(hidden).view(count, len(positions), -1))
     return torch.cat(logits, dim=1)
 

@@ -8,14 +8,14 @@ a source points into `drawn` or into `tokens`. Up to `slots`, offsets depend on 
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nibble.engine.layers.batch import Batch
-from nibble.engine.scheduler.step import Limits, Step
+from nibble.engine.scheduler.step import CacheGroup, Limits, Step
 from nibble.engine.worker.runner.buckets import Shape, round_up
 from nibble.kernels.specs import AttentionMetadata, RecurrentMetadata
 
@@ -27,16 +27,16 @@ _PER_SEQUENCE = (
 
 
 class Inputs:
-    def __init__(self, limits: Limits, windows: Sequence[int | None], device: torch.device) -> None:
-        self._page_size, self._windows = limits.page_size, windows
-        table_shape = (len(windows), limits.max_num_seqs, limits.table_width)
+    def __init__(self, limits: Limits, groups: Sequence[CacheGroup], device: torch.device) -> None:
+        self._page_size, self._groups = limits.page_size, groups
+        table_shape = (len(groups), limits.max_num_seqs, limits.table_width)
         self._tables = torch.zeros(table_shape, dtype=torch.int32, device=device)
         self._host_tables = np.zeros(table_shape, np.int32)
 
         stride = round_up(limits.max_num_seqs + 1, _ALIGN)
         self._at = {name: index * stride for index, name in enumerate(_PER_SEQUENCE)}
         self._tokens_at = len(_PER_SEQUENCE) * stride
-        per_token = (3 + len(windows)) * round_up(limits.max_num_batched_tokens, 16)
+        per_token = (3 + len(groups)) * round_up(limits.max_num_batched_tokens, 16)
         size = self._tokens_at + per_token + 2 * self._tables.numel()
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
         # The host fills one while the transfer from the other may still be queued.
@@ -49,7 +49,7 @@ class Inputs:
         staging = next(self._staging)
         host = staging.numpy()
         num_writes = len(step.table_cells)
-        writes_at = self._tokens_at + (3 + len(self._windows)) * round_up(shape.num_tokens, _ALIGN)
+        writes_at = self._tokens_at + (3 + len(self._groups)) * round_up(shape.num_tokens, _ALIGN)
         end = writes_at + 2 * num_writes
         if num_writes:
             cells, pages = host[writes_at:end].reshape(2, num_writes)
@@ -67,31 +67,31 @@ class Inputs:
         """The start of one of the arrays that have an entry for each sequence or draw."""
         return self._buffer[self._at[name] : self._at[name] + count]
 
-    def batch(self, shape: Shape) -> tuple[Tensor, Batch]:
+    def batch(self, shape: Shape, caches: Mapping[str, Tensor]) -> tuple[Tensor, Batch]:
         """The model's arguments for the step that was uploaded last."""
         stride = round_up(shape.num_tokens, _ALIGN)
-        per_token = self._buffer.narrow(0, self._tokens_at, (3 + len(self._windows)) * stride)
+        per_token = self._buffer.narrow(0, self._tokens_at, (3 + len(self._groups)) * stride)
         sources, _, positions, *slots = per_token.view(-1, stride)[:, : shape.num_tokens]
         query_start_loc = self.view("query_start_loc", shape.num_seqs + 1)
-        groups = {
-            window: AttentionMetadata(
+        attention = {
+            group.name: AttentionMetadata(
                 query_start_loc,
                 self.view("seq_lens", shape.num_seqs),
                 self.view("rows", shape.num_seqs),
-                self._tables[group],
+                self._tables[index],
                 positions,
-                slots[group],
+                slots[index],
                 shape.decode_only,
             )
-            for group, window in enumerate(self._windows)
+            for index, group in enumerate(self._groups)
         }
-        recurrence = RecurrentMetadata(
+        recurrent = RecurrentMetadata(
             query_start_loc,
             self.view("state_sources", shape.num_seqs),
             self.view("state_targets", shape.num_seqs),
             shape.decode_only,
         )
-        return self._buffer.index_select(0, sources), Batch(groups, recurrence)
+        return self._buffer.index_select(0, sources), Batch(caches, attention, recurrent)
 
     def _fill(self, host: np.ndarray, step: Step) -> None:
         rows, counts, lengths = np.array([step.rows, step.counts, step.lengths], np.int32)
@@ -111,7 +111,7 @@ class Inputs:
         _pad(states[0], step.sources, -1)
         _pad(states[1], step.targets, -1)
 
-        per_token = host[self._tokens_at :].reshape(3 + len(self._windows), -1)
+        per_token = host[self._tokens_at :].reshape(3 + len(self._groups), -1)
         sources, tokens, positions, *slots = per_token
         _pad(tokens, step.tokens, 0)
         index = np.arange(len(tokens))
@@ -119,8 +119,11 @@ class Inputs:
         _pad(positions, index[:num_tokens] + (lengths - ends).repeat(counts), 0)
         page_index, offset = np.divmod(positions[:num_tokens], self._page_size)
         token_rows = rows.repeat(counts)
-        for table, group_slots in zip(self._host_tables, slots, strict=True):
-            _pad(group_slots, table[token_rows, page_index] * self._page_size + offset, -1)
+        for group, table, out in zip(self._groups, self._host_tables, slots, strict=True):
+            mapping = table[token_rows, page_index] * self._page_size + offset
+            if (ratio := group.tokens_per_entry) > 1:  # only an entry's last token writes it
+                mapping = np.where(offset % ratio == ratio - 1, mapping // ratio, -1)
+            _pad(out, mapping, -1)
 
 
 def _pad(out: np.ndarray, values: np.ndarray | list[int], padding: int) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nibble.engine.ipc.protocol import TokenLogprobs
 from nibble.engine.layers.decoder import Model
-from nibble.engine.scheduler.step import Limits, Masks, Result, Scoring, Step
+from nibble.engine.scheduler.step import CacheGroup, Limits, Masks, Result, Scoring, Step
 from nibble.engine.worker.runner import logprobs
 from nibble.engine.worker.runner.buckets import Shape, Shapes
 from nibble.engine.worker.runner.cuda_graphs import Graphs
@@ -53,16 +53,16 @@ class Runner:
     """A step is `forward`, then `sample`. They are separate graphs, so masks can come between."""
 
     def __init__(
-        self, model: Model, limits: Limits, num_pages: Mapping[int | None, int], padded: bool
+        self, model: Model, limits: Limits, num_pages: Mapping[CacheGroup, int], padded: bool
     ) -> None:
         self.model, self.device = model, model.backend.device
         self.limits, self.num_pages = limits, num_pages
         self.shapes, self.graphs = Shapes(limits, padded), Graphs()
         dtype = model.backend.dtype
-        self.caches = [
-            _zeros(*_layout(spec, limits, num_pages, dtype), self.device)
-            for spec in model.cache_specs
-        ]
+        self.caches = {
+            name: _zeros(*_layout(spec, limits, num_pages, dtype), self.device)
+            for name, spec in model.cache_specs.items()
+        }
         self._inputs = Inputs(limits, list(num_pages), self.device)
         self._sampler = Sampler(limits.max_num_seqs, model.vocab_size, model.backend)
         # The hidden state of each draw, from `forward` to `sample`
@@ -112,12 +112,10 @@ class Runner:
         """With one block of each kind, no graphs and no memory of its own."""
         short = copy.copy(self)
         short.model, short.graphs = self.model.with_distinct_blocks(), Graphs()
-        specs = self.model.cache_specs
-        short.caches = [self.caches[specs.index(spec)] for spec in short.model.cache_specs]
         return short
 
     def _forward(self, shape: Shape) -> Tensor:
-        hidden = self.model.forward(*self._inputs.batch(shape), self.caches)
+        hidden = self.model.forward(*self._inputs.batch(shape, self.caches))
         last = self._inputs.view("last", shape.num_seqs)
         torch.index_select(hidden, 0, last, out=self._hidden[: shape.num_seqs])
         return hidden
@@ -166,12 +164,13 @@ def _unpack(gathered: Gathered) -> Iterator[TokenLogprobs]:
 def _layout(
     spec: CacheSpec | StateSpec,
     limits: Limits,
-    num_pages: Mapping[int | None, int],
+    num_pages: Mapping[CacheGroup, int],
     dtype: torch.dtype,
 ) -> tuple[tuple[int, ...], torch.dtype]:
     if isinstance(spec, StateSpec):
         return spec.shape(limits.num_slots), torch.float32
-    return spec.shape(num_pages[spec.window], limits.page_size), spec.dtype or dtype
+    (count,) = (count for group, count in num_pages.items() if group.name == spec.group)
+    return spec.shape(count, limits.page_size), spec.dtype or dtype
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

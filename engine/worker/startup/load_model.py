@@ -53,7 +53,7 @@ def load_model(
     if config.load_format != "dummy":
         folder = hub.locate(config.model, weights=True, **where)
 
-    started, first = time.perf_counter(), ranks.attention.rank == 0
+    started, first = time.perf_counter(), ranks.experts.rank == 0
     weights = open_weights(config, folder, hf_config, dtype, device)
     build = Builder(architecture, weights, backend, ranks, config.enable_expert_parallel)
     with refusals():
@@ -65,7 +65,7 @@ def load_model(
             hf_config["model_type"],
             time.perf_counter() - started,
             model.weight_bytes / 2**30,
-            " on rank 0" if ranks.attention.size > 1 else "",
+            " on rank 0" if ranks.experts.size > 1 else "",
             str(dtype).removeprefix("torch."),
             device,
         )

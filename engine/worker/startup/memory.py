@@ -2,8 +2,8 @@
 
 import bisect
 import logging
-from collections import Counter
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,7 +13,7 @@ import torch
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
 from nibble.engine.errors import ConfigError
-from nibble.engine.scheduler.step import Limits
+from nibble.engine.scheduler.step import CacheGroup, Limits
 from nibble.engine.worker.runner.buckets import Shapes
 from nibble.kernels.specs import CacheSpec, StateSpec
 
@@ -26,7 +26,8 @@ MAX_CACHED_TOKENS = 1 << 22  # a small model need not fill a card with old prefi
 MIN_USEFUL_SLOTS = 256  # one user with few streams still has many conversations
 HOST_RESERVE_BYTES = 8 * GIB  # of unified memory, and at most an eighth of it
 
-Specs = Sequence[CacheSpec | StateSpec]
+Specs = Mapping[str, CacheSpec | StateSpec]  # a model's `cache_specs`
+PageBytes = Mapping[CacheGroup, int]  # the size of one page in all of a group's caches
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,9 @@ class Memory:
         return min(allowed, free // sharers) - step_bytes - GPU_RESERVE_BYTES
 
 
-def choose_limits(config: EngineConfig, max_positions: int, on_gpu: bool) -> Limits:
+def choose_limits(
+    config: EngineConfig, max_positions: int, on_gpu: bool, specs: Specs | None = None
+) -> Limits:
     num_seqs = config.max_num_seqs or (256 if on_gpu else 64)
     num_tokens = config.max_num_batched_tokens or max(num_seqs, 8192 if on_gpu else 512)
     if config.max_num_seqs and num_seqs > num_tokens:
@@ -55,7 +58,18 @@ def choose_limits(config: EngineConfig, max_positions: int, on_gpu: bool) -> Lim
     # running streams up a quarter as long. A budget that the user has set is kept as it is.
     beside_streams = None if config.max_num_batched_tokens else max(2048, 2 * num_seqs)
     num_tokens = min(num_tokens, num_seqs * length)
-    return Limits(length, num_seqs, num_tokens, config.block_size, beside_streams)
+    return Limits(length, num_seqs, num_tokens, _page_size(config, specs or {}), beside_streams)
+
+
+def _page_size(config: EngineConfig, specs: Specs) -> int:
+    """Return --block-size, raised if necessary so that a page holds whole entries of each cache."""
+    ratios = [spec.tokens_per_entry for spec in specs.values() if isinstance(spec, CacheSpec)]
+    size = math.lcm(config.block_size, *ratios)
+    if size != config.block_size:
+        logger.info(
+            "The block size is %d, as one compressed KV entry covers that many tokens", size
+        )
+    return size
 
 
 def cpu_budget(control: Control) -> int:
@@ -83,24 +97,27 @@ def graph_bytes(config: EngineConfig, limits: Limits, step_bytes: int) -> int:
     return step_bytes * max(shapes.small()).num_tokens // shapes.large()[-1].num_tokens
 
 
-def page_bytes(specs: Specs, dtype: torch.dtype, page_size: int) -> Counter:
-    """For each group by its window, in an order that all ranks share: one page in all layers."""
-    sizes: Counter = Counter()
-    for spec in specs:
-        if isinstance(spec, CacheSpec):
-            sizes[spec.window] += spec.page_bytes(page_size, dtype)
-    # Without attention, pages hold nothing, but their keys still show where prompts part.
-    return sizes or Counter({None: 0})
+def page_bytes(specs: Specs, dtype: torch.dtype, page_size: int) -> PageBytes:
+    """Find the cache groups and the size of a page in each, sorted by name as on every rank."""
+    sizes: dict[CacheGroup, int] = {}
+    paged = (spec for spec in specs.values() if isinstance(spec, CacheSpec))
+    for spec in sorted(paged, key=lambda spec: spec.group):
+        group = CacheGroup(spec.group, spec.window, spec.tokens_per_entry)
+        sizes[group] = sizes.get(group, 0) + spec.page_bytes(page_size, dtype)
+    if len({group.name for group in sizes}) < len(sizes):
+        raise ValueError(f"caches of one group differ in window or tokens_per_entry: {[*sizes]}")
+    # Without attention, pages hold nothing, but their hashes still show where prompts diverge.
+    return sizes or {CacheGroup(): 0}
 
 
 def slot_bytes(specs: Specs) -> int | None:
     """One sequence's state in all recurrent layers; None if the model has none."""
-    sizes = [spec.slot_bytes for spec in specs if isinstance(spec, StateSpec)]
+    sizes = [spec.slot_bytes for spec in specs.values() if isinstance(spec, StateSpec)]
     return sum(sizes) if sizes else None
 
 
 def affordable_slots(
-    config: EngineConfig, limits: Limits, sizes: Counter, slot: int, budget: int
+    config: EngineConfig, limits: Limits, sizes: PageBytes, slot: int, budget: int
 ) -> int:
     """States take up to half of the budget, or what pages cannot use. What the user set counts."""
     seqs, cost = limits.max_num_seqs, partial(_cost, config, limits, sizes)
@@ -126,7 +143,7 @@ def with_slots(config: EngineConfig, limits: Limits, count: int) -> Limits:
 
 
 def plan_states(
-    config: EngineConfig, limits: Limits, sizes: Counter, slot: int, budget: int, control: Control
+    config: EngineConfig, limits: Limits, sizes: PageBytes, slot: int, budget: int, control: Control
 ) -> Limits:
     """The limits, with as many slots as every rank can afford."""
     if not control.minimum(int(slot <= budget)):
@@ -149,15 +166,15 @@ def plan_states(
 
 
 def plan_cache(
-    config: EngineConfig, limits: Limits, sizes: Counter, budget: int, control: Control
-) -> tuple[Limits, dict[int | None, int]]:
+    config: EngineConfig, limits: Limits, sizes: PageBytes, budget: int, control: Control
+) -> tuple[Limits, dict[CacheGroup, int]]:
     """The limits, with a context that fits, and each group's number of pages."""
     split, cost = partial(_split, config, limits, sizes), partial(_cost, config, limits, sizes)
     affordable = affordable_pages(config, limits, sizes, budget)
     count = control.minimum(config.num_gpu_blocks_override or affordable)
 
     length = limits.max_model_len
-    if all(limits.peak_pages(length, window) <= pages for window, pages in split(count).items()):
+    if all(limits.peak_pages(length, group.window) <= n for group, n in split(count).items()):
         return limits, split(count)
     room = count * limits.page_size
     needed = _context_pages(limits, sizes)
@@ -176,14 +193,14 @@ def plan_cache(
     return replace(limits, max_model_len=room), split(count)
 
 
-def affordable_pages(config: EngineConfig, limits: Limits, sizes: Counter, budget: int) -> int:
+def affordable_pages(config: EngineConfig, limits: Limits, sizes: PageBytes, budget: int) -> int:
     """The pages of full attention that the budget pays for, up to as many as can be used."""
     cost = partial(_cost, config, limits, sizes)
     return bisect.bisect_right(range(1, _useful_pages(config, limits) + 1), budget, key=cost)
 
 
-def _context_pages(limits: Limits, sizes: Counter) -> int:
-    return max(limits.peak_pages(limits.max_model_len, window) for window in sizes)
+def _context_pages(limits: Limits, sizes: PageBytes) -> int:
+    return max(limits.peak_pages(limits.max_model_len, group.window) for group in sizes)
 
 
 def _useful_pages(config: EngineConfig, limits: Limits) -> int:
@@ -194,15 +211,15 @@ def _useful_pages(config: EngineConfig, limits: Limits) -> int:
 
 
 def _split(
-    config: EngineConfig, limits: Limits, sizes: Counter, count: int
-) -> dict[int | None, int]:
+    config: EngineConfig, limits: Limits, sizes: PageBytes, count: int
+) -> dict[CacheGroup, int]:
     caching = config.enable_prefix_caching
-    return {window: _group_pages(count, window, limits, caching) for window in sizes}
+    return {group: _group_pages(count, group.window, limits, caching) for group in sizes}
 
 
-def _cost(config: EngineConfig, limits: Limits, sizes: Counter, count: int) -> int:
+def _cost(config: EngineConfig, limits: Limits, sizes: PageBytes, count: int) -> int:
     pages = _split(config, limits, sizes, count)
-    return sum(sizes[window] * pages[window] for window in sizes)
+    return sum(sizes[group] * pages[group] for group in sizes)
 
 
 def _group_pages(count: int, window: int | None, limits: Limits, prefix_caching: bool) -> int:

@@ -28,9 +28,9 @@ def start_runner(config: EngineConfig, model: Model, ranks: Ranks, control: Cont
     """Every rank takes the same steps here, since each step has collectives."""
     backend = model.backend
     on_gpu = backend.device.type == "cuda"
-    limits = memory.choose_limits(config, model.max_positions, on_gpu)
+    limits = memory.choose_limits(config, model.max_positions, on_gpu, model.cache_specs)
     all_triton = bool(control.minimum(int(backend.capturable)))
-    capturable = all_triton and ranks.attention.capturable and ranks.experts.capturable
+    capturable = all_triton and ranks.capturable
     # With gloo or the reference kernels, a sweep of the large shapes would take minutes.
     sweep = Shapes(limits, padded=True).large() if capturable else []
 
@@ -57,7 +57,7 @@ def _allocate(config: EngineConfig, model: Model, limits: Limits, control: Contr
         limits = memory.plan_states(config, limits, sizes, slot, budget, control)
         state_bytes = limits.num_slots * slot
     limits, num_pages = memory.plan_cache(config, limits, sizes, budget - state_bytes, control)
-    kv_bytes = sum(sizes[window] * pages for window, pages in num_pages.items())
+    kv_bytes = sum(sizes[group] * pages for group, pages in num_pages.items())
     try:
         runner = Runner(model, limits, num_pages, padded=model.backend.device.type == "cuda")
     except (torch.OutOfMemoryError, MemoryError) as error:
@@ -81,9 +81,9 @@ def _allocate(config: EngineConfig, model: Model, limits: Limits, control: Contr
 
 def _probe(model: Model, limits: Limits) -> Runner:
     """A runner with next to no cache."""
-    windows = memory.page_bytes(model.cache_specs, model.backend.dtype, limits.page_size)
+    groups = memory.page_bytes(model.cache_specs, model.backend.dtype, limits.page_size)
     # A view of one slot has another stride, for which kernels would be compiled in vain.
-    return Runner(model, replace(limits, num_slots=2), dict.fromkeys(windows, 1), padded=True)
+    return Runner(model, replace(limits, num_slots=2), dict.fromkeys(groups, 1), padded=True)
 
 
 def _compile(runner: Runner, large: list[Shape], max_tokens: int) -> None:

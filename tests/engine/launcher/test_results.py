@@ -73,6 +73,15 @@ def test_each_pairing_gives_the_one_rank_logits(ranks, tmp_path_factory, name, b
     check_logits(ranks, folder, torch.randint(256, (2, sum(CHUNKS))), by_expert)
 
 
+@SLOW
+def test_a_mesh_connects_each_rank_to_its_attention_and_expert_groups(launch):
+    engine = launch(4, "mesh_rank", script={"meshes": [[1, 2, 2], [2, 1, 2], [2, 2, 1]]})
+    engine.wait_ready()
+    for rank, members in enumerate(engine.receive()):
+        pair = [0, 1] if rank < 2 else [2, 3]
+        assert members == [[pair, [0, 1, 2, 3]], [pair, pair], [[rank], pair]]
+
+
 def check_greedy(folder, tokens, slack=1e-3):
     """Each token was the likeliest to transformers too, or within `slack` of it."""
     logits = oracle_logits(folder, PROMPT + tokens)[len(PROMPT) - 1 : -1]

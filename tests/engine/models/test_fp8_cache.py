@@ -151,7 +151,7 @@ def test_auto_keeps_the_models_type_and_mentions_a_declared_fp8(
         options["hf_overrides"] = {"quantization_config": inline}
     with caplog.at_level(logging.INFO, "nibble"):
         model = load(folder, torch.bfloat16, **options)
-    assert {spec.dtype for spec in model.cache_specs} == {None}
+    assert {spec.dtype for spec in model.cache_specs.values()} == {None}
     assert caplog.text.count("--kv-cache-dtype fp8 would halve it") == hints
 
 

@@ -1,6 +1,6 @@
 """The shards of a published model's MoE layer, run in turn and summed, equal the whole layer."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -22,12 +22,6 @@ KIMI = {"model_type": "kimi_k2", "n_routed_experts": 384, "n_group": 1, "topk_gr
 SMALL = {"hidden_size": 128, "num_local_experts": 10}
 GROUPS = {Format.NVFP4: 16, Format.MXFP4: 32, Format.INT4: 32}
 TOKENS = 9
-
-
-@dataclass(frozen=True)
-class Alone(Group):
-    def all_reduce(self, x):
-        return x
 
 
 class RandomLayer:
@@ -111,9 +105,9 @@ def test_the_shards_of_a_layer_sum_to_the_whole(config, format):
     x = torch.randn(TOKENS, architecture.hidden_size, device=DEVICE).bfloat16()
 
     def term(rank, size, by_expert=False, moe_backend="auto"):
-        group, backend = Alone(rank, size), Backend(DEVICE, torch.bfloat16, moe_backend)
+        group, backend = Group(rank, size), Backend(DEVICE, torch.bfloat16, moe_backend)
         build = Builder(architecture, weights, backend, Ranks(group, group), by_expert)
-        return MoE(build, "layer", shape, index=0)(x).float()
+        return MoE(build, "layer", shape, index=0)(x, batch=None).float()
 
     whole = term(0, 1)
     assert distance(whole, term(0, 1, moe_backend="reference")) < 0.01

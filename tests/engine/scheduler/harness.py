@@ -7,7 +7,7 @@ import pytest
 from nibble.engine.ipc import codec
 from nibble.engine.ipc.protocol import Request, Sampling, TokenLogprobs
 from nibble.engine.scheduler.scheduler import Scheduler
-from nibble.engine.scheduler.step import Limits, Result
+from nibble.engine.scheduler.step import CacheGroup, Limits, Result
 
 VOCAB = 5
 BAD = 99  # after this token the logits are not finite
@@ -66,7 +66,7 @@ class FakeRunner:
                     written[self.slot(group, row, position)] = contexts[-1]
         self.slots |= written
         for row, count, length in chunks:
-            for group, window in enumerate(self.num_pages):
+            for group, window in enumerate(each.window for each in self.num_pages):
                 for position in range(max(0, length - count + 1 - (window or 10**9)), length):
                     held = self.slots[self.slot(group, row, position)]
                     assert held == self.texts[row][: position + 1]
@@ -109,7 +109,8 @@ class Harness:
         context=128,
     ):
         limits = Limits(context, rows, budget, page_size, num_slots=slots)
-        pages = pages or {None: 100}
+        by_window = pages or {None: 100}
+        pages = {CacheGroup(f"window_{size}", size): count for size, count in by_window.items()}
         self.scheduler = Scheduler(limits, pages, caching)
         self.runner = FakeRunner(limits, pages, tokens_per_draw)
         self.in_flight = None

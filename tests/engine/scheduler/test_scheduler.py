@@ -8,7 +8,7 @@ import pytest
 
 from nibble.engine.ipc.protocol import Request, Sampling
 from nibble.engine.scheduler.scheduler import Scheduler
-from nibble.engine.scheduler.step import Limits, Result
+from nibble.engine.scheduler.step import CacheGroup, Limits, Result
 from tests.engine.scheduler.harness import BAD, VOCAB, Harness, expected_output
 
 
@@ -83,7 +83,7 @@ def test_a_long_prompt_leaves_every_stream_its_token_whatever_its_priority():
 
 def test_prompts_take_smaller_steps_only_while_a_stream_is_running():
     limits = Limits(400, 4, 64, 4, max_tokens_beside_streams=16)
-    scheduler = Scheduler(limits, {None: 200}, prefix_caching=False)
+    scheduler = Scheduler(limits, {CacheGroup(): 200}, prefix_caching=False)
     for request_id, length in enumerate([8, 300]):
         scheduler.add(Request(request_id, [1] * length, Sampling(max_tokens=3)))
     sizes = []

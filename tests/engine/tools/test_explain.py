@@ -224,7 +224,7 @@ def test_states_and_pages_are_those_that_the_engine_allocates(ask, tmp_path):
     assert answer["num_states"] == engine.runner.limits.num_slots
     assert answer["max_num_seqs"] == engine.ready.max_num_seqs
     assert answer["ranks"][0]["kv_cache_tokens"] == 16 * engine.ready.num_pages
-    assert sum(cache.nbytes for cache in engine.runner.caches) <= 1 << 20
+    assert sum(cache.nbytes for cache in engine.runner.caches.values()) <= 1 << 20
     assert f"room for {answer['num_states']}," in ask(tmp_path, flags, text=True)
     cramped = ask(tmp_path, "--gpu cpu --kv-cache-memory-bytes 9000", text=True)
     assert "does not fit" in cramped and "recurrent state takes" in cramped

@@ -236,9 +236,9 @@ def test_logits_that_are_not_finite_fail_their_request_alone(model, monkeypatch)
     engine = start(model, enforce_eager=True)
     forward = engine.runner.model.forward
 
-    def spoil(tokens, batch, caches):
-        spoiled = batch.groups[None].positions == 20
-        return forward(tokens, batch, caches).masked_fill(spoiled[:, None], torch.nan)
+    def spoil(tokens, batch):
+        spoiled = batch.attention["full"].positions == 20
+        return forward(tokens, batch).masked_fill(spoiled[:, None], torch.nan)
 
     monkeypatch.setattr(engine.runner.model, "forward", spoil)
     good = Request(0, prompt(9), Sampling(8))

@@ -6,7 +6,7 @@ import torch
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
 from nibble.engine.errors import ConfigError
-from nibble.engine.scheduler.step import Limits, Step
+from nibble.engine.scheduler.step import CacheGroup, Limits, Step
 from nibble.engine.worker.runner.buckets import Shapes
 from nibble.engine.worker.startup import memory
 from nibble.engine.worker.startup.memory import GIB
@@ -18,27 +18,50 @@ PAGE_BYTES = 2 * 8 * 64 * 2 * 16
 
 def plan(budget, specs=(FULL,), control=None, **options):
     config = EngineConfig("model", **options)
-    limits = memory.choose_limits(config, max_positions=4096, on_gpu=True)
+    specs = {f"layer.{index}": spec for index, spec in enumerate(specs)}
+    limits = memory.choose_limits(config, 4096, on_gpu=True, specs=specs)
     sizes = memory.page_bytes(specs, torch.bfloat16, limits.page_size)
-    return memory.plan_cache(config, limits, sizes, budget, control or Control())
+    limits, pages = memory.plan_cache(config, limits, sizes, budget, control or Control())
+    return limits, {group.name: count for group, count in pages.items()}
 
 
 def test_the_cache_fills_its_budget_but_takes_no_more_than_it_can_use():
-    assert plan(1000 * PAGE_BYTES + 5)[1] == {None: 1000}
-    assert plan(1000 * PAGE_BYTES, max_num_seqs=2)[1] == {None: 1000}
-    assert plan(1000 * PAGE_BYTES, max_num_seqs=2, enable_prefix_caching=False)[1] == {None: 512}
-    assert plan(0, num_gpu_blocks_override=300)[1] == {None: 300}
+    assert plan(1000 * PAGE_BYTES + 5)[1] == {"full": 1000}
+    assert plan(1000 * PAGE_BYTES, max_num_seqs=2)[1] == {"full": 1000}
+    assert plan(1000 * PAGE_BYTES, max_num_seqs=2, enable_prefix_caching=False)[1] == {"full": 512}
+    assert plan(0, num_gpu_blocks_override=300)[1] == {"full": 300}
 
 
 def test_windowed_layers_leave_most_of_the_budget_to_the_others():
     pages = plan(100_000 * PAGE_BYTES, [WINDOWED, FULL])[1]
     assert 99_998 <= sum(pages.values()) <= 100_000
-    assert pages[None] > 75_000 and pages[128] > 256 * 9
+    assert pages["full"] > 75_000 and pages["sliding_128"] > 256 * 9
+
+
+def test_a_compressed_cache_takes_its_fraction_of_a_page():
+    compressed = CacheSpec(8, 64, tokens_per_entry=4)
+    pages = plan(1000 * PAGE_BYTES, [FULL, compressed])[1]
+    assert pages == {"full": 800, "full_compressed_4": 800}
+
+
+def test_a_page_grows_to_hold_one_entry_of_the_most_compressed_cache():
+    limits, pages = plan(1000 * PAGE_BYTES, [CacheSpec(8, 64, tokens_per_entry=128)])
+    assert (limits.page_size, pages) == (128, {"full_compressed_128": 16_000})
+
+
+def test_a_named_group_has_pages_of_its_own_and_one_geometry():
+    draft = CacheSpec(8, 64, group_name="draft")
+    assert list(plan(1000 * PAGE_BYTES, [FULL, draft])[1].items()) == [
+        ("draft", 500),
+        ("full", 500),
+    ]
+    with pytest.raises(ValueError, match="differ in window"):
+        plan(GIB, [draft, CacheSpec(8, 64, window=128, group_name="draft")])
 
 
 def test_a_model_with_only_windows_keeps_a_context_longer_than_its_cache():
     limits, pages = plan(100 * PAGE_BYTES, [WINDOWED], max_num_batched_tokens=256)
-    assert (limits.max_model_len, pages) == (4096, {128: 100})
+    assert (limits.max_model_len, pages) == (4096, {"sliding_128": 100})
 
 
 def test_a_default_context_that_does_not_fit_is_shortened_with_a_warning(monkeypatch):
@@ -61,7 +84,7 @@ def test_no_room_at_all_is_an_error():
 
 def test_a_rank_without_heads_takes_the_page_count_of_the_others():
     control = SimpleNamespace(rank=1, minimum=lambda n: min(n, 700))
-    assert plan(GIB, [CacheSpec(0, 64)], control)[1] == {None: 700}
+    assert plan(GIB, [CacheSpec(0, 64)], control)[1] == {"full": 700}
 
 
 STATE = StateSpec(0, 4, 64, 64, 128)  # as large as 64 pages
@@ -70,14 +93,15 @@ STATE = StateSpec(0, 4, 64, 64, 128)  # as large as 64 pages
 def plan_hybrid(num_states, specs=(FULL, STATE), control=None, **options):
     """The limits and the number of pages, with a budget that `num_states` would fill."""
     config, control = EngineConfig("model", **options), control or Control()
-    limits = memory.choose_limits(config, max_positions=4096, on_gpu=True)
+    specs = {f"layer.{index}": spec for index, spec in enumerate(specs)}
+    limits = memory.choose_limits(config, 4096, on_gpu=True, specs=specs)
     sizes, slot = memory.page_bytes(specs, torch.bfloat16, 16), memory.slot_bytes(specs)
     budget = int(num_states * STATE.slot_bytes)
     limits = memory.plan_states(config, limits, sizes, slot, budget, control)
     left = budget - limits.num_slots * slot
     limits, pages = memory.plan_cache(config, limits, sizes, left, control)
-    assert pages[None] * sizes[None] <= left
-    return limits, pages[None]
+    assert pages[CacheGroup()] * sizes[CacheGroup()] <= left
+    return limits, pages[CacheGroup()]
 
 
 def test_states_take_half_the_budget_and_fewer_sequences_run_if_that_is_too_little():

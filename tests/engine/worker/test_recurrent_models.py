@@ -12,7 +12,7 @@ from nibble.engine.scheduler import grammar_masks
 from nibble.engine.worker.startup import memory, warmup
 from nibble.engine.worker.startup import start as startup
 from nibble.kernels.specs import StateSpec
-from tests.engine.scheduler.test_grammar_masks import Alternating, Tardy
+from tests.engine.scheduler.test_grammar_masks import Alternating, DelayedMasks
 from tests.engine.worker.test_loop import (
     assert_greedy,
     assert_idle,
@@ -31,9 +31,9 @@ def model(request, tmp_path_factory):
 
 
 def spoil_states(engine):
-    for spec, cache in zip(engine.runner.model.cache_specs, engine.runner.caches, strict=True):
+    for name, spec in engine.runner.model.cache_specs.items():
         if isinstance(spec, StateSpec):
-            cache.fill_(torch.nan)
+            engine.runner.caches[name].fill_(torch.nan)
 
 
 @pytest.mark.parametrize("ahead", [False, True])
@@ -51,10 +51,9 @@ def test_chunks_mixed_batches_and_reused_slots_give_what_one_pass_gives(model, a
 def test_the_dry_pass_meets_the_strides_that_serving_will(model):
     runner = start(model).runner
     probe = startup._probe(runner.model, runner.limits)
-    caches = zip(runner.model.cache_specs, runner.caches, probe.caches, strict=True)
     strides = [
-        [[part.stride() for part in spec.split(cache)] for cache in pair]
-        for spec, *pair in caches
+        [[part.stride() for part in spec.split(each.caches[name])] for each in (runner, probe)]
+        for name, spec in runner.model.cache_specs.items()
         if isinstance(spec, StateSpec)
     ]
     assert strides and all(real == dry for real, dry in strides)
@@ -100,12 +99,12 @@ def test_preemption_and_aborts_give_what_one_pass_gives(model, caching):
 @pytest.mark.skipif(ON_GPU, reason="in 16 bits, the batch changes the logits by a little")
 @pytest.mark.parametrize("slots", [3, 16])
 def test_a_withdrawn_draw_does_not_advance_the_state_twice(model, slots, monkeypatch):
-    monkeypatch.setattr(grammar_masks, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(grammar_masks, "_WAIT_SECONDS", 0)
     monkeypatch.setattr(memory, "affordable_slots", lambda *_: slots)
     how = Sampling(10, temperature=1.5, grammar=Grammar(""))
     requests = [Request(i, prompt(12 + i, i), replace(how, seed=i)) for i in range(3)]
     punctual, late = start(model, Alternating, ahead=False), start(model, Alternating)
-    Tardy(punctual, 0), Tardy(late, 3)
+    DelayedMasks(punctual, 0), DelayedMasks(late, 3)
     expected, seen = run(punctual, requests), run(late, requests)
     assert [seen[i].tokens for i in range(3)] == [expected[i].tokens for i in range(3)]
     assert bool(late.scheduler.stats.num_preemptions) == (slots == 3)
