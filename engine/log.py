@@ -11,7 +11,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class _Formatter(logging.Formatter):
-    """Quoted text can neither steer the terminal nor pass for a record of its own."""
+    """Escapes control characters and indents further lines, so that no text forges a record."""
 
     def format(self, record: logging.LogRecord) -> str:
         text = _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], super().format(record))
@@ -19,7 +19,7 @@ class _Formatter(logging.Formatter):
 
 
 class _Handler(logging.Handler):
-    """Looks standard error up for each record, since notebooks and test runners replace it."""
+    """Writes to the current `sys.stderr`, which notebooks and test runners replace."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if logging.root.handlers:
@@ -32,7 +32,7 @@ class _Handler(logging.Handler):
 
 
 def configure(rank: int = 0, level: int | None = None) -> None:
-    """Log to standard error. Ranks do the same work, so all but the first give only warnings.
+    """Log to standard error. Ranks do the same work, so all but rank 0 log only warnings.
 
     A level or a handler that the application has put on the logger stays.
     """

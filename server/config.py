@@ -1,4 +1,4 @@
-"""The HTTP server's options, and the limits that it holds requests to."""
+"""The HTTP server's options, and its limits on requests."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +19,7 @@ MAX_TOKENIZE_CHARACTERS = 4_000_000
 class ServerConfig:
     host: str = "127.0.0.1"
     port: int = 8000
-    served_model_name: list[str] = field(default_factory=list)  # the first is the one in answers
+    served_model_name: list[str] = field(default_factory=list)  # responses give the first
     api_key: list[str] = field(default_factory=list, repr=False)
     root_path: str = ""
     allowed_origins: list[str] = field(default_factory=lambda: ["*"])

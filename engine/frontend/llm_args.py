@@ -1,6 +1,5 @@
 """Converts the keywords of vLLM's `LLM` to an EngineConfig, by the rules of the server's flags."""
 
-import dataclasses
 import difflib
 import logging
 import os
@@ -14,25 +13,19 @@ from nibble.engine.frontend import vllm_compat
 
 logger = logging.getLogger(__name__)
 
-_FIELDS = [field.name for field in dataclasses.fields(EngineConfig)]
 _SERVER_ONLY = ("served_model_name", "reasoning_parser")
-_ROPE = ("rope_scaling", "rope_theta")
 
 
 def engine_config(model: str | os.PathLike[str], keywords: Mapping[str, Any]) -> EngineConfig:
     given = _given_options(keywords)
     try:
-        for warning in vllm_compat.settle(given):
+        for warning in vllm_compat.check_vllm_args(given):
             logger.warning("%s", _as_keywords(warning))
     except ConfigError as error:
         raise ConfigError(_as_keywords(str(error))) from None
     if given.get("max_model_len") in (-1, "auto"):
         del given["max_model_len"]
-    config = EngineConfig(os.fspath(model), **{n: v for n, v in given.items() if n in _FIELDS})
-    if isinstance(given.get("hf_token"), str):  # the ranks download too
-        os.environ["HF_TOKEN"] = given["hf_token"]
-    rope = {key: given[key] for key in _ROPE if key in given}
-    return dataclasses.replace(config, hf_overrides=rope | config.hf_overrides)
+    return vllm_compat.build_engine_config(given | {"model": os.fspath(model)})
 
 
 def _given_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -40,13 +33,13 @@ def _given_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
     given = {}
     for name, value in keywords.items():
         flag = name.replace("_", "-")
-        if vllm_compat.is_foreign(flag):
+        if vllm_compat.is_vllm_only(flag):
             if value or flag not in vllm_compat.REFUSED:
                 given[flag] = value
-        elif name in (*_FIELDS, *_ROPE, *_SERVER_ONLY, "hf_token"):
+        elif name in (*vllm_compat.ENGINE_ARGS, *_SERVER_ONLY):
             given[name] = value
         else:
-            close = difflib.get_close_matches(name, _FIELDS, n=1)
+            close = difflib.get_close_matches(name, vllm_compat.ENGINE_ARGS, n=1)
             hint = f"did you mean {close[0]}?" if close else "leave it out"
             raise ConfigError(f"LLM has no keyword {name}: {hint}")
     return {name: value for name, value in given.items() if value is not None}

@@ -1,14 +1,18 @@
-"""vLLM's flags, which are also keywords of its `LLM`, for things that Nibble does not have.
+"""Builds an EngineConfig from vLLM's arguments: the flags of `nibble serve` or `LLM`'s keywords.
 
-One that only tunes vLLM's internals is ignored with a warning. One that would change results is an
-error, unless its value asks for what Nibble does anyway.
+The tables list the arguments that Nibble has no setting for. One that only tunes vLLM's internals
+is ignored with a warning. One that would change results is an error, unless its value asks for
+what Nibble does anyway.
 """
 
+import dataclasses
+import os
 from typing import Any
 
+from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
 
-# A flag's other spellings follow it, after a slash.
+# In these tables, a flag's aliases follow its name, after a slash.
 ALWAYS_ON = """
     enable-auto-tool-choice enable-prompt-tokens-details enable-request-id-headers
     no-enable-lora
@@ -65,7 +69,7 @@ IGNORED_LISTS = """
 
 _NO_LORA = "Nibble has no LoRA adapters. Merge the adapter into the model."
 _GENERATES = "Nibble only generates text."
-# Flag: the values that ask for what Nibble does, and why any other is refused.
+# For each flag, the values that ask for what Nibble does, and why any other is refused.
 REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "kv-cache-dtype-skip-layers": ((), "Nibble gives all layers' caches the same type."),
     "quantization-param-path": ((), "Nibble reads the cache's scales from the checkpoint only."),
@@ -94,20 +98,40 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
 }
 PARALLEL = ("data-parallel-size/-dp/--dp/--dp-size", "pipeline-parallel-size/-pp/--pp-size")
 
-_SAME_FILES = ("runai_streamer", "fastsafetensors", "instanttensor", "hf")
+_ROPE = ("rope_scaling", "rope_theta")
+_ENGINE_FIELDS = [field.name for field in dataclasses.fields(EngineConfig)]
+# All the arguments that `build_engine_config` applies.
+ENGINE_ARGS = (*_ENGINE_FIELDS, *_ROPE, "hf_token")
+
+_SAFETENSORS_LOADERS = ("runai_streamer", "fastsafetensors", "instanttensor", "hf")
 _MOE_BACKENDS = ("auto", "aiter", "native", "dequant", "reference")
-# The names of vLLM's own hold one of these. Any other name is a mistake, and is refused.
-_FOREIGN_KERNELS = ("triton", "gemm", "cutlass", "flashinfer", "marlin", "humming", "flydsl", "hpc")
+# The name of each of vLLM's MoE backends holds one of these words. Any other name is refused.
+_VLLM_MOE_WORDS = ("triton", "gemm", "cutlass", "flashinfer", "marlin", "humming", "flydsl", "hpc")
 
 
-def is_foreign(name: str) -> bool:
-    """`name` is a flag without its first two dashes."""
+def is_vllm_only(name: str) -> bool:
+    """Tell whether the tables list a flag, whose `name` lacks the two leading dashes."""
     entries = f"{ALWAYS_ON} {IGNORED_SWITCHES} {IGNORED_VALUES} {IGNORED_LISTS}".split()
     return any(name == entry.partition("/")[0] for entry in [*entries, *REFUSED, *PARALLEL])
 
 
-def settle(given: dict[str, Any]) -> list[str]:
-    """Raise for what cannot be honoured, and return a warning for each flag that is ignored."""
+def build_engine_config(given: dict[str, Any]) -> EngineConfig:
+    """Build the config from arguments that have passed `check_vllm_args`.
+
+    A Hugging Face token goes into the environment, where the ranks find it when they download.
+    """
+    config = EngineConfig(**{name: given[name] for name in _ENGINE_FIELDS if name in given})
+    if isinstance(token := given.get("hf_token"), str) and token:
+        os.environ["HF_TOKEN"] = token
+    rope = {name: given[name] for name in _ROPE if name in given}
+    return dataclasses.replace(config, hf_overrides=rope | config.hf_overrides)
+
+
+def check_vllm_args(given: dict[str, Any]) -> list[str]:
+    """Raise for what cannot be honoured, and return a warning for each argument that is ignored.
+
+    Values that only vLLM knows are removed from `given`, or replaced with Nibble's equivalent.
+    """
     for name, (allowed, reason) in REFUSED.items():
         if name in given and given[name] not in allowed:
             value = f" {given[name]}" if allowed else ""
@@ -122,14 +146,14 @@ def settle(given: dict[str, Any]) -> list[str]:
         else f"--{'no-' * (given[name] is False)}{name} is ignored: Nibble has no such setting."
         for name in ignored
     ]
-    if given.get("load_format") in _SAME_FILES:
+    if given.get("load_format") in _SAFETENSORS_LOADERS:
         warnings.append(
             f"--load-format {given.pop('load_format')} is ignored: it is vLLM's loader."
         )
     if given.get("moe_backend") == "emulation":
         given["moe_backend"] = "reference"
     if (kernel := given.get("moe_backend", "auto")) not in _MOE_BACKENDS:
-        if not any(word in str(kernel) for word in _FOREIGN_KERNELS):
+        if not any(word in str(kernel) for word in _VLLM_MOE_WORDS):
             raise ConfigError(f"--moe-backend {kernel} is not one of {', '.join(_MOE_BACKENDS)}.")
         warnings.append(
             f"--moe-backend {given.pop('moe_backend')} is ignored: "

@@ -9,8 +9,8 @@ import socket
 import threading
 import time
 from dataclasses import dataclass, field
-from importlib import metadata
 
+from nibble.configs.version import nibble_version
 from nibble.engine.config import EngineConfig, flag
 from nibble.engine.errors import ConfigError, EngineError
 from nibble.engine.ipc.channel import Channel
@@ -191,8 +191,7 @@ def _shared_options(config: EngineConfig) -> dict[str, object]:
     if os.path.isdir(os.path.expanduser(config.model)):
         options["model"] = "a folder"  # paths may differ; the ranks compare the contents
     shared = {flag(name): value for name, value in options.items() if name not in _OWN_OPTIONS}
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        shared["Nibble's version"] = metadata.version("nibble-serve")
+    shared["Nibble's version"] = nibble_version()
     return json.loads(json.dumps(shared))
 
 

@@ -1,8 +1,10 @@
-"""The flags of `nibble serve`, under vLLM's names and SGLang's. Defaults are in the two configs."""
+"""The flags of `nibble serve`, under vLLM's and SGLang's names.
+
+The defaults are those of EngineConfig and ServerConfig.
+"""
 
 import argparse
 import dataclasses
-import difflib
 import os
 from argparse import BooleanOptionalAction
 from collections.abc import Sequence
@@ -11,12 +13,11 @@ from typing import Any
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
 from nibble.engine.frontend import vllm_compat
+from nibble.server.cli.flag_table import FlagTable
 from nibble.server.cli.flag_values import (
-    as_arguments,
     between,
     json_object,
-    read_options,
-    respell,
+    read_config_file,
     size,
     size_or_auto,
     strings,
@@ -25,30 +26,33 @@ from nibble.server.config import ServerConfig
 
 
 @dataclasses.dataclass(frozen=True)
-class Launch:
+class ServeArgs:
+    """A parsed command line, with the warnings about it that the command should log."""
+
     engine: EngineConfig
     server: ServerConfig
     warnings: list[str]
-    hf_token: str | None = dataclasses.field(default=None, repr=False)
 
 
-def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Launch:
+def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ServeArgs:
+    """Read the command line, its --config file and the environment, in that order of priority."""
     parser.argument_default = argparse.SUPPRESS
     parser.usage = "%(prog)s MODEL [options]"
     parser.epilog = "vLLM's tuning flags are accepted too, and ignored with a warning."
-    for add_arguments in (_model, _capacity, _ranks, _chat, _http, _foreign):
-        add_arguments(parser)
+    table = FlagTable(parser)
+    for add_arguments in (_model, _capacity, _parallel, _chat, _http, _vllm_only):
+        add_arguments(table)
 
-    given = _read(parser, respell(arguments))
+    given = table.read(arguments, {})
     if "config" in given:
-        given = _read(parser, as_arguments(parser, read_options(given["config"]))) | given
+        from_file = table.read(table.as_arguments(read_config_file(given["config"])), {})
+        given = table.read(arguments, from_file)
     if not given.get("model"):
         parser.error(f"name a model: {parser.prog} MODEL")
 
-    warnings = vllm_compat.settle(given)
-    _lay_over_model_config(given)
+    warnings = vllm_compat.check_vllm_args(given)
     given.setdefault("served_model_name", [given["model"]])
-    if "host" not in given and os.environ.get("NIBBLE_HOST"):  # a container's default
+    if "host" not in given and os.environ.get("NIBBLE_HOST"):  # The images set it.
         given["host"] = os.environ["NIBBLE_HOST"]
     if "api_key" not in given and os.environ.get("VLLM_API_KEY"):
         given["api_key"] = [os.environ["VLLM_API_KEY"]]
@@ -58,51 +62,20 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> Launch:
         raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
     if "tool_call_parser" in given or "reasoning_parser" in given:
         _check_parser_names(given)
-    engine, server = _build(EngineConfig, given), _build(ServerConfig, given)
-    return Launch(engine, server, warnings, given.get("hf_token"))
-
-
-def _read(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> dict[str, Any]:
-    namespace, unknown = parser.parse_known_args([_with_no(parser, one) for one in arguments])
-    if unknown:
-        flag = unknown[0].partition("=")[0]
-        close = difflib.get_close_matches(flag, parser._option_string_actions, n=1, cutoff=0.8)
-        parser.error(f"unknown argument {flag}" + (f"; did you mean {close[0]}?" if close else ""))
-    given = vars(namespace)
-    if model := given.pop("model_tag", None):
-        given["model"] = model
-    return given
-
-
-def _with_no(parser: argparse.ArgumentParser, argument: str) -> str:
-    """vLLM takes --disable-X for --no-enable-X, and --enable-X for --no-disable-X."""
-    known = parser._option_string_actions
-    for verb, opposite in (("--disable-", "--no-enable-"), ("--enable-", "--no-disable-")):
-        negation = opposite + argument.removeprefix(verb)
-        if argument.startswith(verb) and argument not in known and negation in known:
-            return negation
-    return argument
+    names = [field.name for field in dataclasses.fields(ServerConfig)]
+    server = ServerConfig(**{name: given[name] for name in names if name in given})
+    return ServeArgs(vllm_compat.build_engine_config(given), server, warnings)
 
 
 def _check_parser_names(given: dict[str, Any]) -> None:
-    """Now, rather than after the minutes that a model takes to load."""
+    """Refuse an unknown parser now, and not after the minutes that a model takes to load."""
     from nibble.server.parsers import ChatFormat
 
     ChatFormat.detect(None, None, "", given.get("tool_call_parser"), given.get("reasoning_parser"))
 
 
-def _lay_over_model_config(given: dict[str, Any]) -> None:
-    rope = {key: given[key] for key in ("rope_scaling", "rope_theta") if key in given}
-    given["hf_overrides"] = rope | given.get("hf_overrides", {})
-
-
-def _build(config: Any, given: dict[str, Any]) -> Any:
-    names = {field.name for field in dataclasses.fields(config)}
-    return config(**{name: value for name, value in given.items() if name in names})
-
-
-def _model(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("model").add_argument
+def _model(table: FlagTable) -> None:
+    add = table.group("model")
     add("model_tag", nargs="?", default=None, metavar="MODEL", help="a hub name or a folder")
     add("--model", "--model-path", help="the same, as a flag")
     add("--config", metavar="FILE", help="a YAML file of these options, or a preset's name")
@@ -111,7 +84,7 @@ def _model(parser: argparse.ArgumentParser) -> None:
     add("--hf-token", nargs="?", metavar="TOKEN", help="for gated models; HF_TOKEN works too")
     add("--trust-remote-code", action=BooleanOptionalAction, help="run the model's tokenizer code")
     add("--load-format", metavar="FORMAT", help="auto, safetensors, or dummy for random weights")
-    add("--hf-overrides", type=json_object, metavar="JSON", help="laid over config.json")
+    add("--hf-overrides", type=json_object, metavar="JSON", help="overrides config.json")
     add("--rope-scaling", type=json_object, help=argparse.SUPPRESS)
     add("--rope-theta", type=float, help=argparse.SUPPRESS)
     add("--tokenizer", "--tokenizer-path", metavar="NAME", help="another model's tokenizer")
@@ -131,10 +104,10 @@ def _model(parser: argparse.ArgumentParser) -> None:
     add("--seed", "--random-seed", type=int)
 
 
-def _capacity(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("capacity").add_argument
-    add("--max-model-len", "--context-length", type=size_or_auto, metavar="N", help="the context")
-    add("--max-num-seqs", "--max-running-requests", type=size, metavar="N", help="run at once")
+def _capacity(table: FlagTable) -> None:
+    add = table.group("capacity")
+    add("--max-model-len", "--context-length", type=size_or_auto, metavar="N", help="in tokens")
+    add("--max-num-seqs", "--max-running-requests", type=size, metavar="N", help="in a batch")
     add(
         "--max-num-batched-tokens",
         "--chunked-prefill-size",
@@ -147,11 +120,11 @@ def _capacity(parser: argparse.ArgumentParser) -> None:
         "--device-memory-utilization",
         "--mem-fraction-static",
         type=between(0.0, 1.0, float),
-        metavar="SHARE",
+        metavar="FRACTION",
         help=f"of each GPU's memory (default {EngineConfig.gpu_memory_utilization})",
     )
-    add("--kv-cache-memory-bytes", type=size, metavar="N", help="the cache's size on each GPU")
-    add("--num-gpu-blocks-override", type=size, metavar="N", help="the cache's size in pages")
+    add("--kv-cache-memory-bytes", type=size, metavar="N", help="the KV cache on each GPU")
+    add("--num-gpu-blocks-override", type=size, metavar="N", help="the KV cache in pages")
     add("--block-size", "--page-size", type=size, metavar="N", help="tokens in a page")
     add("--enable-prefix-caching", action=BooleanOptionalAction, help="on by default")
     add(
@@ -160,11 +133,11 @@ def _capacity(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help=argparse.SUPPRESS,
     )
-    add("--max-logprobs", type=between(-1), metavar="N", help="alternatives a request may ask for")
+    add("--max-logprobs", type=between(-1), metavar="N", help="top logprobs a request may ask for")
 
 
-def _ranks(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("several GPUs").add_argument
+def _parallel(table: FlagTable) -> None:
+    add = table.group("several GPUs")
     add("--tensor-parallel-size", "-tp", "--tp", "--tp-size", type=size, metavar="N")
     add("--enable-expert-parallel", "-ep", action=BooleanOptionalAction, help="split by expert")
     add("--nnodes", "-n", type=size, metavar="N", help="the number of hosts")
@@ -175,8 +148,8 @@ def _ranks(parser: argparse.ArgumentParser) -> None:
     add("--distributed-timeout-seconds", type=between(1, kind=float), metavar="SECONDS")
 
 
-def _chat(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("chat").add_argument
+def _chat(table: FlagTable) -> None:
+    add = table.group("chat")
     add("--chat-template", metavar="TEMPLATE", help="a template, or the path of one")
     add("--default-chat-template-kwargs", type=json_object, metavar="JSON")
     add("--tool-call-parser", metavar="NAME", help="by default it is picked from the model")
@@ -184,8 +157,8 @@ def _chat(parser: argparse.ArgumentParser) -> None:
     add("--exclude-tools-when-tool-choice-none", action=BooleanOptionalAction)
 
 
-def _http(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("HTTP").add_argument
+def _http(table: FlagTable) -> None:
+    add = table.group("HTTP")
     seconds = between(0, kind=float)
     add("--host", help=f"default $NIBBLE_HOST or {ServerConfig.host}; 0.0.0.0 serves other hosts")
     add("--port", type=between(0, 65535), help=f"default {ServerConfig.port}; 0 picks a free one")
@@ -214,10 +187,12 @@ def _http(parser: argparse.ArgumentParser) -> None:
     add("--disable-uvicorn-access-log", action=BooleanOptionalAction)
 
 
-def _foreign(parser: argparse.ArgumentParser) -> None:
+def _vllm_only(table: FlagTable) -> None:
+    add_argument = table.group("ignored or refused")  # The help omits a section with no entries.
+
     def add(entry: str, **how: Any) -> None:
         name, *others = entry.split("/")
-        parser.add_argument(f"--{name}", *others, dest=name, help=argparse.SUPPRESS, **how)
+        add_argument(f"--{name}", *others, dest=name, help=argparse.SUPPRESS, **how)
 
     for entry in vllm_compat.ALWAYS_ON.split():
         add(entry, action="store_true")

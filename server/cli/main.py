@@ -1,24 +1,40 @@
 """The `nibble` command. Each subcommand imports what it needs when it runs, so --help is quick."""
 
 import argparse
+import logging
 import sys
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
+from nibble.configs.version import nibble_version
+from nibble.engine import log
 from nibble.engine.errors import NibbleError
 from nibble.engine.launcher.bytecode import keep_bytecode
 from nibble.engine.launcher.signals import SignalWatcher
-from nibble.server import version
+
+if TYPE_CHECKING:
+    from nibble.server.cli.flags import ServeArgs
+
+logger = logging.getLogger(__name__)
+
+
+def _parse_serve_args(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> "ServeArgs":
+    from nibble.server.cli.flags import parse
+
+    args = parse(parser, arguments)
+    log.configure()
+    for warning in args.warnings:
+        logger.warning("%s", warning)
+    return args
 
 
 def serve(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     with SignalWatcher(sigterm_status=0) as signals:
-        from nibble.server.cli.flags import parse
-
-        launch = parse(parser, arguments)
+        args = _parse_serve_args(parser, arguments)
         keep_bytecode()
         from nibble.server.cli.serve import run
 
-        return run(launch, signals)
+        return run(args, signals)
 
 
 def explain(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
@@ -43,7 +59,6 @@ def quantize(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     args = parser.parse_args(arguments)
 
     with SignalWatcher():
-        from nibble.engine import log
         from nibble.engine.tools.quantize import quantize_checkpoint
 
         log.configure()
@@ -52,16 +67,12 @@ def quantize(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
 
 
 def tune(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
-    """It takes the flags of `serve`, so that a launch line can be tuned as it is."""
+    """Run `nibble tune`, which takes the flags of `serve` so that it can reuse a launch line."""
     with SignalWatcher():
-        from nibble.server.cli.flags import parse
-
-        launch = parse(parser, arguments)
-        from nibble.engine import log
+        args = _parse_serve_args(parser, arguments)
         from nibble.engine.tools.tune import tune as tune_tiles
 
-        log.configure()
-        tune_tiles(launch.engine)
+        tune_tiles(args.engine)
     return 0
 
 
@@ -88,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="nibble", description="An inference server for quantized mixture-of-experts models."
     )
-    parser.add_argument("-v", "--version", action="version", version=version())
+    parser.add_argument("-v", "--version", action="version", version=nibble_version())
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)

@@ -1,48 +1,41 @@
-"""The life of `nibble serve`: take the port, load the model, serve, and stop."""
+"""Runs `nibble serve`: binds the port, starts the engine, serves, and shuts down."""
 
 import contextlib
 import gc
 import logging
-import os
 import resource
 import ssl
 import sys
 from collections.abc import Iterator
 
-from nibble.engine import log
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
 from nibble.engine.launcher.process import EngineProcess
 from nibble.engine.launcher.signals import SignalWatcher, cleanup_on_signal
-from nibble.server.cli.flags import Launch
+from nibble.server.cli.flags import ServeArgs
 from nibble.server.config import ServerConfig
 from nibble.server.http.address import bind
 
 logger = logging.getLogger(__name__)
 
 
-def run(launch: Launch, signals: SignalWatcher) -> int:
-    log.configure()
-    for warning in launch.warnings:
-        logger.warning(warning)
-    if launch.hf_token:
-        os.environ["HF_TOKEN"] = launch.hf_token
-    if launch.engine.node_rank > 0:
-        with _running_engine(launch.engine) as engine:
+def run(args: ServeArgs, signals: SignalWatcher) -> int:
+    if args.engine.node_rank > 0:
+        with _running_engine(args.engine) as engine:
             engine.wait()
         return 0
 
-    _check_certificates(launch.server)
-    _allow_many_connections()
-    with bind(launch.server) as sock, _running_engine(launch.engine) as engine:
-        # These take a second or two, which the engine spends starting.
+    _check_certificates(args.server)
+    _raise_open_file_limit()
+    with bind(args.server) as sock, _running_engine(args.engine) as engine:
+        # These imports take a second or two, so they overlap the engine's start-up.
         from nibble.engine.frontend.client import Client
         from nibble.server.http.uvicorn_server import Server
 
-        client = Client(launch.engine, engine)
-        server = Server(client, launch.server)
-        gc.freeze()  # or each full collection walks every library, and every stream waits
-        sys.setswitchinterval(0.001)  # a thread busy with a template gives way to the streams
+        client = Client(args.engine, engine)
+        server = Server(client, args.server)
+        gc.freeze()  # Otherwise each full collection walks every library while streams wait.
+        sys.setswitchinterval(0.001)  # A thread that renders a template yields the GIL sooner.
         signals.hand_over(server.handle_exit)  # From here on there are requests to drain.
         server.run([sock])
         if client.failure:
@@ -58,7 +51,7 @@ def _running_engine(config: EngineConfig) -> Iterator[EngineProcess]:
 
 
 def _check_certificates(config: ServerConfig) -> None:
-    """uvicorn would only read them once the model has loaded."""
+    """Load the TLS files now. uvicorn would only do so after the model has loaded."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         if config.ssl_certfile:
@@ -70,7 +63,7 @@ def _check_certificates(config: ServerConfig) -> None:
         raise ConfigError(message) from None
 
 
-def _allow_many_connections() -> None:
+def _raise_open_file_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

@@ -1,4 +1,4 @@
-"""Takes the server's address before the model loads, so that a busy port fails at once."""
+"""Binds the server's socket before the model loads, so that a busy port fails at once."""
 
 import contextlib
 import socket
@@ -9,13 +9,13 @@ from nibble.server.config import ServerConfig
 
 
 def bind(config: ServerConfig) -> socket.socket:
-    """A socket that holds the address but refuses connections until the model is ready."""
+    """Return a bound socket. It refuses connections until the server calls `listen` on it."""
     with address_errors(config):
         family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
         sock = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         try:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            # The kernel drops a client that has stopped reading, which frees all that it held.
+            # Linux then drops a client that has stopped reading, which aborts its request.
             if hasattr(socket, "TCP_USER_TIMEOUT"):
                 with contextlib.suppress(OSError):  # some sandboxes lack it
                     milliseconds = int(config.stall_timeout * 1000)
@@ -29,6 +29,7 @@ def bind(config: ServerConfig) -> socket.socket:
 
 @contextlib.contextmanager
 def address_errors(config: ServerConfig) -> Iterator[None]:
+    """Turn a failure to bind or listen into an error that names the flags to change."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The routes, assembled."""
+"""Builds the FastAPI application from the routes and the middleware."""
 
 from typing import Any
 
@@ -7,17 +7,17 @@ from fastapi.middleware.cors import CORSMiddleware
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
+from nibble.configs.version import nibble_version
 from nibble.engine.frontend.client import Client
-from nibble.server import version
 from nibble.server.config import ServerConfig
-from nibble.server.http.auth import Gate
+from nibble.server.http.middleware import AuthMiddleware, ErrorMiddleware
 from nibble.server.routes import chat, completions, messages, responses, status, tokens
 from nibble.server.routes.request_body import Handler, handle_post
 from nibble.server.routes.schemas import Schema
 from nibble.server.serving.errors import as_api_error
 from nibble.server.serving.service import Service
 
-# Path: the body's schema, and the function that answers it in a worker thread.
+# For each path, the body's schema and the handler, which runs in a worker thread.
 _POSTS: dict[str, tuple[type[Schema], Handler[Any]]] = {
     "/v1/completions": (completions.CompletionRequest, completions.complete),
     "/v1/chat/completions": (chat.ChatRequest, chat.chat),
@@ -34,7 +34,7 @@ class _App(FastAPI):
     model_names: list[str]
 
     def openapi(self) -> dict[str, Any]:
-        """FastAPI does not parse the bodies, so it has to be told their schemas."""
+        """Add the request schemas, which FastAPI lacks because it does not parse the bodies."""
         schemas: Any = [(schema, "validation") for schema, _ in _POSTS.values()]
         _, found = models_json_schema(schemas, ref_template=_SCHEMA_PATH)
         for schema in found["$defs"].values():
@@ -47,7 +47,7 @@ def create_app(client: Client, config: ServerConfig) -> FastAPI:
     service = Service(client, config)
     app = _App(
         title="Nibble",
-        version=version(),
+        version=nibble_version(),
         lifespan=service.running,
         redoc_url=None,
         responses={"4XX": {"description": "An error object"}},  # in place of FastAPI's 422
@@ -57,8 +57,10 @@ def create_app(client: Client, config: ServerConfig) -> FastAPI:
         _add_post(app, service, path, schema, handler)
     status.add_routes(app, service)
     app.add_exception_handler(HTTPException, _no_such_route)
-    app.add_middleware(Gate, api_keys=config.api_key)
-    app.add_middleware(  # outside the gate: a browser's preflight carries no key
+    # Each middleware wraps those added before it.
+    app.add_middleware(AuthMiddleware, api_keys=config.api_key)
+    app.add_middleware(ErrorMiddleware)
+    app.add_middleware(  # A browser's preflight request carries no API key.
         CORSMiddleware,
         allow_origins=config.allowed_origins,
         allow_methods=config.allowed_methods,

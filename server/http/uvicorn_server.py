@@ -1,4 +1,4 @@
-"""The HTTP server: its settings, and how it starts and stops."""
+"""The uvicorn server: its settings, its start-up and its graceful shutdown."""
 
 import asyncio
 import logging
@@ -15,20 +15,20 @@ from nibble.engine.frontend.client import Client
 from nibble.server.config import ServerConfig
 from nibble.server.http.address import address_errors
 from nibble.server.http.app import create_app
-from nibble.server.http.protocol import Connection
+from nibble.server.http.protocol import HttpProtocol
 
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 120  # longer than clients and proxies keep theirs, so that they close first
-_LAST_WORDS_SECONDS = 1.0  # for errors to reach the clients of an engine that has stopped
+_ERROR_FLUSH_SECONDS = 1.0  # for errors to reach the clients of an engine that has stopped
 
 
 def _uvicorn_config(app: Callable[..., Any], config: ServerConfig) -> uvicorn.Config:
     settings = uvicorn.Config(
         app,
         lifespan="on",
-        http=Connection,
+        http=HttpProtocol,
         ws="none",
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -43,18 +43,18 @@ def _uvicorn_config(app: Callable[..., Any], config: ServerConfig) -> uvicorn.Co
     errors, requests = logging.getLogger("uvicorn.error"), logging.getLogger("uvicorn.access")
     errors.handlers = requests.handlers = list(logging.getLogger("nibble").handlers)
     requests.disabled = config.disable_uvicorn_access_log
-    if errors.level == logging.INFO:  # at which it narrates its own start and stop
+    if errors.level == logging.INFO:  # At this level uvicorn logs each stage of its start and stop.
         errors.setLevel(logging.WARNING)
     return settings
 
 
 class Server(uvicorn.Server):
-    """Stops on a signal, once open requests have had their time, and when the engine fails."""
+    """Shuts down when the engine fails, or on a signal after draining the open requests."""
 
     def __init__(self, client: Client, config: ServerConfig) -> None:
         super().__init__(_uvicorn_config(create_app(client, config), config))
         self._client, self._options = client, config
-        self._hurry = False
+        self._skip_drain = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets
@@ -70,21 +70,21 @@ class Server(uvicorn.Server):
         return await super().on_tick(counter) or self._client.failure is not None
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self._hurry |= self.should_exit and sig == signal.SIGINT
+        self._skip_drain |= self.should_exit and sig == signal.SIGINT
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        patience = self._options.shutdown_timeout
+        timeout = self._options.shutdown_timeout
         if self._client.num_unfinished:
-            logger.info("Stopping: open requests have %g s. Ctrl-C ends them now.", patience)
-        deadline = time.monotonic() + patience
+            logger.info("Stopping: open requests have %g s. Ctrl-C ends them now.", timeout)
+        deadline = time.monotonic() + timeout
         closing = asyncio.create_task(super().shutdown(sockets))
-        while not (closing.done() or self._hurry or self._client.failure):
+        while not (closing.done() or self._skip_drain or self._client.failure):
             if time.monotonic() >= deadline:
                 break
             await asyncio.wait([closing], timeout=0.1)
         await asyncio.to_thread(self._client.close)  # requests that are still open get an error
-        await asyncio.wait([closing], timeout=_LAST_WORDS_SECONDS)
+        await asyncio.wait([closing], timeout=_ERROR_FLUSH_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         for task in self.server_state.tasks:

@@ -1,8 +1,8 @@
-"""The routes that tell of the server, and the one that empties its prefix cache."""
+"""The routes for health, models, version and metrics, and for resetting the prefix cache."""
 
 from fastapi import FastAPI, Response
 
-from nibble.server import version
+from nibble.configs.version import nibble_version
 from nibble.server.routes import tokens
 from nibble.server.routes.schemas import Json
 from nibble.server.serving.service import Service
@@ -18,8 +18,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        service.check_health()  # several tools take this route for the health check
-        cards = [_card(service, name) for name in service.names]
+        service.check_health()  # Several tools use this route as their readiness probe.
+        cards = [_model_card(service, name) for name in service.names]
         return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
@@ -27,11 +27,11 @@ def add_routes(app: FastAPI, service: Service) -> None:
         if not name:
             return await models()
         service.check_model(name)
-        return json_response(_card(service, name))
+        return json_response(_model_card(service, name))
 
     @app.get("/version")
     async def get_version() -> Response:
-        return json_response({"version": version()})
+        return json_response({"version": nibble_version()})
 
     @app.head("/metrics", include_in_schema=False)  # aiperf's first probe
     @app.get("/metrics")
@@ -52,7 +52,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
         return json_response({"success": True})
 
 
-def _card(service: Service, name: str) -> Json:
+def _model_card(service: Service, name: str) -> Json:
     return {
         "id": name,
         "object": "model",

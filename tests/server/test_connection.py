@@ -1,7 +1,8 @@
-"""What comes before a request's body."""
+"""Request headers, and connections that stay idle."""
 
 import contextlib
 import socket
+import time
 
 import pytest
 
@@ -21,6 +22,18 @@ def test_an_offer_of_http_2_as_java_makes_it_keeps_the_body(served):
     for _ in range(2):  # on one connection
         response = served.http.post("/v1/completions", json={"prompt": "Hi"}, headers=offer)
         assert response.json()["choices"][0]["text"] == "Hello!"
+
+
+def test_an_upgrade_header_keeps_the_body_wherever_the_reads_are_cut(served):
+    body = b'{"prompt": "Hi",\r\n\r\n"max_tokens": 9}'
+    offer = b"Connection: Upgrade, close\r\nUpgrade: h2c\r\n\r\n"
+    request = LINE + b"content-length: %d\r\n" % len(body) + offer + body
+    for cut in [len(LINE), *range(request.index(b"close"), request.index(body) + 1)]:
+        sock = connect(served)
+        sock.sendall(request[:cut])
+        time.sleep(0.005)
+        sock.sendall(request[cut:])
+        assert "Hello!" in read_all(sock)
 
 
 def test_headers_without_end_are_cut_off(served):

@@ -1,5 +1,6 @@
 import argparse
 import dataclasses
+import os
 import shlex
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from nibble.configs.presets import presets
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
 from nibble.server.cli import flags
+from nibble.server.cli.main import main
 from nibble.server.config import ServerConfig
 
 
@@ -103,6 +105,31 @@ def test_a_flag_that_only_tunes_vllm_gets_one_warning(flag):
     launch = parse(f"{flag} m {flag}")
     (warning,) = launch.warnings
     assert warning.startswith(flag.split()[0]) and launch.engine == EngineConfig("m")
+
+
+def test_a_dotted_key_is_added_to_the_json_of_its_flag_or_of_the_config_file(tmp_path):
+    whole = """--hf-overrides '{"layers": 4, "rope": {"type": "yarn", "factor": 2}}'"""
+    dotted = "--hf-overrides.rope.factor=4 --hf_overrides.rope_theta 1e6"
+    (tmp_path / "own.yaml").write_text("hf-overrides: {layers: 4, rope: {type: yarn}}")
+    expected = {"layers": 4, "rope": {"type": "yarn", "factor": 4}, "rope_theta": 1e6}
+    for line in (
+        f"{whole} {dotted}",
+        f"{dotted} {whole}",
+        f"{dotted} --config {tmp_path}/own.yaml",
+    ):
+        assert parse(f"m {line}").engine.hf_overrides == expected
+
+
+@pytest.mark.parametrize("command", ["explain", "tune"])
+def test_the_tools_apply_the_hub_token_and_give_the_warnings(command, monkeypatch, capsys, caplog):
+    def report_token(config, *_):
+        raise ConfigError(f"the token is {os.environ['HF_TOKEN']}")
+
+    monkeypatch.setenv("HF_TOKEN", "outer")
+    monkeypatch.setattr(f"nibble.engine.tools.{command}.{command}", report_token)
+    assert main([command, "m", "--hf-token", "given", "--swap-space", "4"]) == 1
+    output = capsys.readouterr().err + caplog.text
+    assert "the token is given" in output and "--swap-space is ignored" in output
 
 
 def test_vllms_short_and_dotted_tuning_flags_are_taken_too():

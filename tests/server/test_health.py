@@ -24,8 +24,8 @@ START_AND_WAIT = (
 
 @pytest.fixture
 def check(tmp_path):
-    def status(*flags, program=WAIT, name="/opt/venv/bin/nibble"):
-        command = [sys.executable, "-c", program, name, "serve", "model", *map(str, flags)]
+    def status(*flags, program=WAIT, name="/opt/venv/bin/nibble serve"):
+        command = [sys.executable, "-c", program, *name.split(), "model", *map(str, flags)]
         pipe = subprocess.PIPE
         with subprocess.Popen(command, cwd=tmp_path, stdin=pipe, stdout=pipe) as process:
             process.stdout.readline()
@@ -81,8 +81,14 @@ def test_a_server_whose_engine_failed_is_unhealthy(check, served, monkeypatch, c
     assert "/health answered 5" in capsys.readouterr().out
 
 
-def test_a_container_without_a_server_is_unhealthy(check, capsys):
-    assert check(name="other") == 1
+@pytest.mark.parametrize("name", ["-m nibble.server", "-mnibble.server serve", "/bin/vllm serve"])
+def test_it_finds_the_server_under_each_name_of_its_command(check, served, name):
+    assert check("--port", served.port, name=name) == 0
+
+
+@pytest.mark.parametrize("name", ["other serve", "-m nibble.server bench"])
+def test_a_container_without_a_server_is_unhealthy(check, capsys, name):
+    assert check(name=name) == 1
     assert "is not `nibble serve`" in capsys.readouterr().out
 
 

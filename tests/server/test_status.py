@@ -6,8 +6,8 @@ import pytest
 
 from benchmarks.lib.live_server import HI, MODEL, until
 from benchmarks.lib.tiny import CHAT_TEMPLATE
+from nibble.configs.version import nibble_version
 from nibble.engine.ipc.protocol import EngineOutputs, ResetPrefixCache, SchedulerStats
-from nibble.server import version
 
 
 def test_every_served_name_has_a_card_and_answers(serve):
@@ -20,7 +20,7 @@ def test_every_served_name_has_a_card_and_answers(serve):
     ]
     assert served.openai().models.retrieve("org/one").id == "org/one"
     assert served.complete(model="two").json()["model"] == "org/one"
-    assert served.http.get("/version").json() == {"version": version()}
+    assert served.http.get("/version").json() == {"version": nibble_version()}
 
 
 def test_tokenizing_gives_what_generation_uses_and_detokenizing_undoes_it(served):
