@@ -4,10 +4,10 @@
 
 A time is the median over replays of a CUDA graph, which holds one call for each of several copies
 of the cache or weights; the L2 cache is flushed before each replay. Consecutive calls overlap by
-dependent launch, as they do in a model. Ours includes norm, rotary, the cache write and paging,
-while torch's SDPA is given finished, contiguous keys and values. Where vLLM can be imported, its
-FlashAttention 3 is timed too, on a paged cache that is already written. Neither peer has sinks,
-and neither is timed with an FP8 cache.
+programmatic dependent launch, as they do in a model. Nibble's time includes QK norm, RoPE, the
+cache write and paging, while torch's SDPA is given finished, contiguous keys and values. Where vLLM
+can be imported, its FlashAttention 3 is timed too, on a paged cache that is already written.
+Neither peer has sinks, and neither is timed with an FP8 cache.
 """
 
 import argparse
@@ -118,7 +118,7 @@ class Step:
         rows = torch.arange(count + 1, device=DEVICE)
         positions = torch.arange(length - self.new, length, device=DEVICE)
         slots = table[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-        self.paging = AttentionMetadata(
+        self.metadata = AttentionMetadata(
             query_start_loc=(rows * self.new).int(),
             seq_lens=torch.full_like(rows[1:], length).int(),
             rows=rows[:-1].int(),
@@ -147,16 +147,16 @@ class Step:
         scratch = [WORKSPACE] if module is paged else []
         if self.model.cache.latent:
             return module.attend_latent(
-                self.q, self.k[:, 0], cache, self.paging, self.spec, *scratch
+                self.q, self.k[:, 0], cache, self.metadata, self.spec, *scratch
             )
-        return module.attend(self.q, self.k, self.v, cache, self.paging, self.spec, *scratch)
+        return module.attend(self.q, self.k, self.v, cache, self.metadata, self.spec, *scratch)
 
     def peer_microseconds(self, peer: SDPBackend) -> float | None:
         kv_heads, dim = self.model.cache.num_heads, self.model.cache.head_dim
         q = randn(self.count, self.model.heads, self.new, dim)
 
-        def call(held: Tensor) -> Tensor:
-            return F.scaled_dot_product_attention(q, *held, is_causal=self.new > 1, enable_gqa=True)
+        def call(kv: Tensor) -> Tensor:
+            return F.scaled_dot_product_attention(q, *kv, is_causal=self.new > 1, enable_gqa=True)
 
         inputs = copies(randn(2, self.count, kv_heads, self.length, dim))
         with sdpa_kernel(peer):
@@ -172,15 +172,15 @@ class Step:
             return None
         q = self.q.contiguous()
 
-        def call(held: Tensor) -> Tensor:
+        def call(kv: Tensor) -> Tensor:
             return attend(
                 q,
-                *held,
+                *kv,
                 max_seqlen_q=self.new,
-                cu_seqlens_q=self.paging.query_start_loc,
+                cu_seqlens_q=self.metadata.query_start_loc,
                 max_seqlen_k=self.length,
-                seqused_k=self.paging.seq_lens,
-                block_table=self.paging.page_table,
+                seqused_k=self.metadata.seq_lens,
+                block_table=self.metadata.page_table,
                 causal=True,
                 fa_version=3,
             )

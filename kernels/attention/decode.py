@@ -1,94 +1,104 @@
-"""Everything for sequences with one new token, in one launch."""
+"""The decode kernel: QK norm, RoPE, the cache write and split-KV attention in one launch."""
 
 import triton
 import triton.language as tl
 
 from nibble.kernels.attention.fp8 import (
-    as_cached,
-    as_queries,
+    cast_queries,
+    fake_quantize,
     from_planes,
-    load_units,
+    load_kv_scales,
     to_planes,
-    widen,
+    upcast,
 )
-from nibble.kernels.attention.heads import load_factors, load_heads, prepare
-from nibble.kernels.attention.tile import (
-    absorb,
-    find_pages,
-    first_visible,
-    load_tile,
-    score,
-    start_softmax,
-    store_heads,
-    store_token,
+from nibble.kernels.attention.kv_cache import (
+    load_kv_tile,
+    load_page_ids,
+    store_kv,
+    window_start,
+)
+from nibble.kernels.attention.rope import apply_norm_rope, load_heads, load_rope_factors
+from nibble.kernels.attention.softmax import (
+    online_softmax_init,
+    online_softmax_update,
+    qk_scores,
+    store_output,
 )
 from nibble.kernels.runtime.launch import pdl_wait
 from nibble.kernels.runtime.workspace import is_last_block
 
-FAN = tl.constexpr(8)  # splits that one program merges
+FAN_IN = tl.constexpr(8)  # splits that one program merges
 
 
 @triton.jit
-def _tile_range(lengths: tl.tensor, KEYS: tl.constexpr, G: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The first tile that the new token sees, and how many. Padding has one, with no keys."""
+def _tile_range(
+    lengths: tl.tensor, BLOCK_N: tl.constexpr, G: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The first KV tile that the new token sees, and how many. Padding has one, with no keys."""
     last = tl.maximum(lengths - 1, 0)
-    first = first_visible(last, G) // KEYS
-    return first, last // KEYS + 1 - first
+    first = window_start(last, G) // BLOCK_N
+    return first, last // BLOCK_N + 1 - first
 
 
 @triton.jit
 def _count_splits(
-    tiles: tl.tensor, total: tl.tensor, budget: int, ROUNDS: tl.constexpr
+    tiles: tl.tensor, total: tl.tensor, split_budget: int, MERGE_LEVELS: tl.constexpr
 ) -> tl.tensor:
-    """A sequence's share of `budget` programs, by its share of the tiles."""
-    # A second round of merging takes about as long as three tiles.
-    useful = tl.minimum(tl.maximum(tl.minimum(tiles, FAN), tiles // 3), FAN**ROUNDS)
-    splits = tl.maximum(tl.minimum(tiles * budget // tl.maximum(total, 1), useful), 1)
-    if ROUNDS > 2:  # a third is not worth a few more splits
-        splits = tl.where(splits < 14 * FAN, tl.minimum(splits, FAN * FAN), splits)
+    """A sequence's number of splits: its share of the budget, by its share of all KV tiles."""
+    # A second level of merging takes about as long as three tiles.
+    useful = tl.minimum(tl.maximum(tl.minimum(tiles, FAN_IN), tiles // 3), FAN_IN**MERGE_LEVELS)
+    splits = tl.maximum(tl.minimum(tiles * split_budget // tl.maximum(total, 1), useful), 1)
+    if MERGE_LEVELS > 2:  # A third level is not worth a few more splits.
+        splits = tl.where(splits < 14 * FAN_IN, tl.minimum(splits, FAN_IN * FAN_IN), splits)
     return splits
 
 
 @triton.jit
-def _own_heads(kv_head: tl.tensor, rows: tl.tensor, G: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _query_heads(
+    kv_head: tl.tensor, rows: tl.tensor, G: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The query heads at some rows of a KV head's group, and which of them this rank holds."""
     heads = kv_head * G.group - G.offset + rows
     return heads, (rows < G.group) & (heads >= 0) & (heads < G.heads)
 
 
 @triton.jit
-def _merge(
-    results: tl.tensor,
-    logs: tl.tensor,
+def _merge_partials(
+    partials: tl.tensor,
+    partial_lse: tl.tensor,
     rows: tl.tensor,
     count: tl.tensor,
     stride: tl.tensor,
     G: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The mean of `count` results, each weighted by 2 ** its log, and the log of their weight."""
-    members = tl.arange(0, FAN)[None, :]
-    index, real = rows[:, None] + members * stride, members < count
-    places = results + index[:, :, None] * G.main.block + tl.arange(0, G.main.block)[None, None, :]
-    parts = tl.load(places, real[:, :, None], 0.0, cache_modifier=".cg")
-    log = tl.load(logs + index, real, -float("inf"), cache_modifier=".cg")
-    peak = tl.max(log, 1)
-    shares = tl.exp2(log - peak[:, None])
-    weight = tl.sum(shares, 1)
-    return tl.sum(parts * shares[:, :, None], 1) * (1.0 / weight)[:, None], peak + tl.log2(weight)
+    """Merge `count` partial outputs by their logsumexps, and give the logsumexp of the whole."""
+    members = tl.arange(0, FAN_IN)[None, :]
+    index, valid = rows[:, None] + members * stride, members < count
+    pointers = (
+        partials + index[:, :, None] * G.main.block + tl.arange(0, G.main.block)[None, None, :]
+    )
+    parts = tl.load(pointers, valid[:, :, None], 0.0, cache_modifier=".cg")
+    lse = tl.load(partial_lse + index, valid, -float("inf"), cache_modifier=".cg")
+    row_max = tl.max(lse, 1)
+    probs = tl.exp2(lse - row_max[:, None])
+    row_sum = tl.sum(probs, 1)
+    return tl.sum(parts * probs[:, :, None], 1) * (1.0 / row_sum)[:, None], row_max + tl.log2(
+        row_sum
+    )
 
 
 @triton.jit
-def _keep(
-    results: tl.tensor,
-    logs: tl.tensor,
+def _store_partial(
+    partials: tl.tensor,
+    partial_lse: tl.tensor,
     rows: tl.tensor,
     result: tl.tensor,
-    log: tl.tensor,
-    real: tl.tensor,
+    lse: tl.tensor,
+    valid: tl.tensor,
 ) -> None:
     channels = tl.arange(0, result.shape[1])[None, :]
-    tl.store(results + rows[:, None] * result.shape[1] + channels, result, real[:, None])
-    tl.store(logs + rows, log, real)
+    tl.store(partials + rows[:, None] * result.shape[1] + channels, result, valid[:, None])
+    tl.store(partial_lse + rows, lse, valid)
 
 
 @triton.jit(
@@ -99,7 +109,7 @@ def _keep(
         "page_table",
         "row_stride",
         "positions",
-        "slots",
+        "slot_mapping",
         "num_seqs",
         "decode_rows",
         "budget",
@@ -117,7 +127,7 @@ def attend_decode(
     v_head_stride: int,
     q_norm: tl.tensor,
     k_norm: tl.tensor,
-    table: tl.tensor,
+    cos_sin: tl.tensor,
     sinks: tl.tensor,
     cache: tl.tensor,
     scales: tl.tensor,
@@ -128,162 +138,188 @@ def attend_decode(
     page_table: tl.tensor,
     row_stride: int,
     positions: tl.tensor,
-    slots: tl.tensor,
+    slot_mapping: tl.tensor,
     num_seqs: int,
     decode_rows: int,
-    budget: int,
-    results: tl.tensor,
+    split_budget: int,
+    partials: tl.tensor,
     counters: tl.tensor,
-    SEQS: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    KEPT_ROWS: tl.constexpr,
-    MERGED_ROWS: tl.constexpr,
-    ROUNDS: tl.constexpr,
+    BLOCK_SEQS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PARTIAL_ROWS: tl.constexpr,
+    MERGE_ROWS: tl.constexpr,
+    MERGE_LEVELS: tl.constexpr,
     G: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Norms and turns q and k, caches k and v, and attends, for sequences with one token.
+    """Apply QK norm and RoPE, cache k and v, and attend, for sequences with one new token.
 
-    q [T, heads, width]; k, v [T, kv_heads, width]; for a latent cache `v` is the tail.
+    q [T, heads, width]; k, v [T, kv_heads, width]; for a latent cache `v` is k_pe.
     scales       float32 [2, kv_heads] if the cache is FP8, which is then given as bytes
-    decode_rows  T if the step only decodes, and padding gives zeros. In a mixed step 0: the cache
+    decode_rows  T in a decode-only step, where padding gives zeros. In a mixed step 0: the cache
                  is written already, and other sequences are left alone.
-    results      float32 scratch: [budget, head blocks, KEPT_ROWS, main block], then a log a row.
+    partials     float32 scratch: the splits' outputs [split_budget, head blocks, PARTIAL_ROWS,
+                 main block], followed by each row's logsumexp
 
-    A program takes ROWS query heads of a KV head, and one split of a sequence's keys. Each program
-    works out the same splits from the lengths, so the grid, (sequences + budget) * head blocks,
-    depends on shapes alone. The last of a team of splits to finish merges them in a fixed order,
-    and the last team merges the teams, in up to ROUNDS rounds.
+    A program takes BLOCK_M query heads of a KV head, and one split of a sequence's keys. Every
+    program derives the same splits from the lengths, so the grid, (sequences + split_budget) * head
+    blocks, depends on shapes alone. Splits are merged in a tree of up to MERGE_LEVELS levels: the
+    last of FAN_IN programs to finish merges their outputs, in a fixed order.
 
-    A program loads the last of its tiles before it waits for q, so the kernel just before this one
-    must not write the cache. Asking L2 for more tiles as well was slower.
+    A program loads its last KV tile before the PDL wait, so the kernel just before this one must
+    not write the cache. Prefetching more tiles into L2 as well was slower.
     """
     MAIN: tl.constexpr = G.main
     SECOND: tl.constexpr = G.second
-    PER_GROUP: tl.constexpr = (G.group + ROWS - 1) // ROWS
+    PER_GROUP: tl.constexpr = (G.group + BLOCK_M - 1) // BLOCK_M
     HEAD_BLOCKS: tl.constexpr = G.kv_heads * PER_GROUP
-    head_block, item = tl.program_id(0) % HEAD_BLOCKS, tl.program_id(0) // HEAD_BLOCKS
+    head_block, work_id = tl.program_id(0) % HEAD_BLOCKS, tl.program_id(0) // HEAD_BLOCKS
 
-    seqs = tl.arange(0, SEQS)
+    seqs = tl.arange(0, BLOCK_SEQS)
     lengths = tl.load(seq_lens + seqs, seqs < num_seqs, 0)
     all_rows = tl.load(table_rows + seqs, seqs < num_seqs, 0)
     mixed = (seqs < num_seqs) & (decode_rows == 0)
-    counts = tl.load(query_start_loc + seqs + 1, mixed, 0) - tl.load(
+    query_lens = tl.load(query_start_loc + seqs + 1, mixed, 0) - tl.load(
         query_start_loc + seqs, mixed, 0
     )
-    taken = (counts == 1) | (seqs < decode_rows)
-    _, all_tiles = _tile_range(lengths, KEYS, G)
-    total = tl.sum(tl.where(taken & (lengths > 0), all_tiles, 0))
-    all_splits = tl.where(taken, _count_splits(all_tiles, total, budget, ROUNDS), 0)
-    earlier = tl.cumsum(all_splits) <= item
+    is_decode = (query_lens == 1) | (seqs < decode_rows)
+    _, all_tiles = _tile_range(lengths, BLOCK_N, G)
+    total = tl.sum(tl.where(is_decode & (lengths > 0), all_tiles, 0))
+    all_splits = tl.where(is_decode, _count_splits(all_tiles, total, split_budget, MERGE_LEVELS), 0)
+    earlier = tl.cumsum(all_splits) <= work_id
     seq = tl.sum(earlier.to(tl.int32))
-    if seq == SEQS:
-        if tl.program_id(0) == 0:  # one program is enough to keep the chain of launches in order
+    if seq == BLOCK_SEQS:
+        if tl.program_id(0) == 0:  # One waiting program keeps dependent launches in order.
             pdl_wait(PDL)
         return
 
     length = tl.load(seq_lens + seq, seq < num_seqs, 0)
     table_row = page_table + tl.sum(tl.where(seqs == seq, all_rows, 0)).to(tl.int64) * row_stride
     token = tl.load(query_start_loc + seq, decode_rows == 0, seq).to(tl.int64)
-    position, slot = tl.load(positions + token), tl.load(slots + token)
-    split = item - tl.sum(tl.where(earlier, all_splits, 0))
-    first_result = tl.sum(tl.where(earlier & (all_splits > 1), all_splits, 0))
-    first_tile, tiles = _tile_range(length, KEYS, G)
-    splits = _count_splits(tiles, total, budget, ROUNDS)
+    position, slot = tl.load(positions + token), tl.load(slot_mapping + token)
+    split = work_id - tl.sum(tl.where(earlier, all_splits, 0))
+    first_partial = tl.sum(tl.where(earlier & (all_splits > 1), all_splits, 0))
+    first_tile, tiles = _tile_range(length, BLOCK_N, G)
+    splits = _count_splits(tiles, total, split_budget, MERGE_LEVELS)
     last_tile = first_tile + tiles * (split + 1) // splits - 1
     first_tile += tiles * split // splits
-    low, live = first_visible(length - 1, G), length > 0
-    bounds = low, length - 2  # the cached keys
+    first_key, has_token = window_start(length - 1, G), length > 0
+    bounds = first_key, length - 2  # the cached keys
 
-    kv_head, first_row = head_block // PER_GROUP, head_block % PER_GROUP * ROWS
+    kv_head, first_row = head_block // PER_GROUP, head_block % PER_GROUP * BLOCK_M
     cache += kv_head * G.head_stride
-    key_unit, value_unit = load_units(scales, kv_head, G)
-    scale = G.scale * key_unit
-    any_cached = low <= length - 2
-    last_pages = find_pages(table_row, last_tile, bounds, any_cached, KEYS, G)
-    pages = find_pages(table_row, first_tile, bounds, any_cached, KEYS, G)
-    heads, real = _own_heads(kv_head, first_row + tl.arange(0, ROWS), G)
-    peak, weight, mix = start_softmax(sinks, heads, real & (split == 0), G)
+    k_scale, v_scale = load_kv_scales(scales, kv_head, G)
+    scale = G.scale * k_scale
+    any_cached = first_key <= length - 2
+    last_pages = load_page_ids(table_row, last_tile, bounds, any_cached, BLOCK_N, G)
+    pages = load_page_ids(table_row, first_tile, bounds, any_cached, BLOCK_N, G)
+    heads, valid = _query_heads(kv_head, first_row + tl.arange(0, BLOCK_M), G)
+    row_max, row_sum, acc = online_softmax_init(sinks, heads, valid & (split == 0), G)
     # Every row takes its own copy of the new token, which saves passing it between warps.
-    copies = tl.zeros([ROWS, 1], tl.int32)
-    turns = tl.where(live, position, copies)
-    q_factors = load_factors(table, turns, q_norm, MAIN)
-    k_factors = load_factors(table, turns, k_norm, MAIN)
-    second_factors = load_factors(table, turns, None, SECOND)
-    first, second = load_tile(cache, last_pages, last_tile, bounds, G)
-    # Not a mask of the loads: Triton would wait for the keys before it asks for the values.
+    row_zeros = tl.zeros([BLOCK_M, 1], tl.int32)
+    rope_positions = tl.where(has_token, position, row_zeros)
+    q_factors = load_rope_factors(cos_sin, rope_positions, q_norm, MAIN)
+    k_factors = load_rope_factors(cos_sin, rope_positions, k_norm, MAIN)
+    second_factors = load_rope_factors(cos_sin, rope_positions, None, SECOND)
+    first, second = load_kv_tile(cache, last_pages, last_tile, bounds, G)
+    # With masked loads instead, Triton would wait for the keys before it loads the values.
     first, second = tl.where(any_cached, first, 0), tl.where(any_cached, second, 0)
-    first, second = widen(first, q, G), widen(second, q, G)
+    first, second = upcast(first, q, G), upcast(second, q, G)
 
     pdl_wait(PDL)
-    places = (q + token * q_token_stride + heads.to(tl.int64) * q_head_stride)[:, None]
-    raw_q = load_heads(places, real[:, None] & live, MAIN)
-    raw_k = load_heads(k + token * k_token_stride + kv_head * k_head_stride + copies, live, MAIN)
-    raw_v = load_heads(v + token * v_token_stride + kv_head * v_head_stride + copies, live, SECOND)
-    raw_tails = load_heads(places + MAIN.width, real[:, None] & live & G.latent, SECOND)
-    queries = as_queries(prepare(raw_q, q_factors, q_norm, G.eps, MAIN), G)
-    tails = as_queries(prepare(raw_tails, second_factors, None, G.eps, SECOND), G)
-    # The new token sees itself as later ones will, however the cache rounds it.
-    new_first = as_cached(prepare(raw_k, k_factors, k_norm, G.eps, MAIN), key_unit, G)
-    new_second = as_cached(prepare(raw_v, second_factors, None, G.eps, SECOND), value_unit, G)
+    pointers = (q + token * q_token_stride + heads.to(tl.int64) * q_head_stride)[:, None]
+    raw_q = load_heads(pointers, valid[:, None] & has_token, MAIN)
+    raw_k = load_heads(
+        k + token * k_token_stride + kv_head * k_head_stride + row_zeros, has_token, MAIN
+    )
+    raw_v = load_heads(
+        v + token * v_token_stride + kv_head * v_head_stride + row_zeros, has_token, SECOND
+    )
+    raw_q_pe = load_heads(pointers + MAIN.width, valid[:, None] & has_token & G.latent, SECOND)
+    queries = cast_queries(apply_norm_rope(raw_q, q_factors, q_norm, G.eps, MAIN), G)
+    q_pe = cast_queries(apply_norm_rope(raw_q_pe, second_factors, None, G.eps, SECOND), G)
+    # The new token attends to its own key and value as the cache rounds them.
+    new_first = fake_quantize(apply_norm_rope(raw_k, k_factors, k_norm, G.eps, MAIN), k_scale, G)
+    new_second = fake_quantize(
+        apply_norm_rope(raw_v, second_factors, None, G.eps, SECOND), v_scale, G
+    )
     writes = (slot >= 0) & (decode_rows > 0) & (split == 0) & (first_row == 0)
-    only_one = tl.arange(0, ROWS)[:, None] == 0
-    store_token(cache + copies, slot, new_first, new_second, writes & only_one, G)
+    is_first_row = tl.arange(0, BLOCK_M)[:, None] == 0
+    store_kv(cache + row_zeros, slot, new_first, new_second, writes & is_first_row, G)
 
-    own = tl.sum(queries.to(tl.float32) * new_first.to(tl.float32), 1)
-    if G.tail.width > 0:
-        own += tl.sum(tails.to(tl.float32) * new_second.to(tl.float32), 1)
-    own = tl.where(split == 0, own * scale, -float("inf"))
-    higher = tl.maximum(peak, own)
-    share = tl.exp2(own - higher)
-    peak, weight = higher, weight * tl.exp2(peak - higher) + share
-    mix = to_planes(share[:, None] * (new_first if G.latent else new_second).to(tl.float32), G)
-    queries, tails = to_planes(queries, G), to_planes(tails, G)
+    self_score = tl.sum(queries.to(tl.float32) * new_first.to(tl.float32), 1)
+    if G.pe.width > 0:
+        self_score += tl.sum(q_pe.to(tl.float32) * new_second.to(tl.float32), 1)
+    self_score = tl.where(split == 0, self_score * scale, -float("inf"))
+    new_max = tl.maximum(row_max, self_score)
+    prob = tl.exp2(self_score - new_max)
+    row_max, row_sum = new_max, row_sum * tl.exp2(row_max - new_max) + prob
+    acc = to_planes(prob[:, None] * (new_first if G.latent else new_second).to(tl.float32), G)
+    queries, q_pe = to_planes(queries, G), to_planes(q_pe, G)
 
-    keys = last_tile * KEYS + tl.arange(0, KEYS)[None, :]
-    scores = score(queries, tails, first, second, G)
-    scores = tl.where((keys >= low) & (keys < length - 1), scores, -float("inf"))
-    peak, weight, mix = absorb(peak, weight, mix, scores, first, second, scale, G)
+    keys = last_tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    scores = qk_scores(queries, q_pe, first, second, G)
+    scores = tl.where((keys >= first_key) & (keys < length - 1), scores, -float("inf"))
+    row_max, row_sum, acc = online_softmax_update(
+        row_max, row_sum, acc, scores, first, second, scale, G
+    )
     if first_tile < last_tile:
         for tile in range(first_tile, last_tile):
-            older, other = load_tile(cache, pages, tile, bounds, G)
-            older, other = widen(older, q, G), widen(other, q, G)
-            pages = find_pages(table_row, tile + 1, bounds, True, KEYS, G)
-            scores = score(queries, tails, older, other, G)
+            tile_first, tile_second = load_kv_tile(cache, pages, tile, bounds, G)
+            tile_first, tile_second = upcast(tile_first, q, G), upcast(tile_second, q, G)
+            pages = load_page_ids(table_row, tile + 1, bounds, True, BLOCK_N, G)
+            scores = qk_scores(queries, q_pe, tile_first, tile_second, G)
             if G.window > 0:
-                visible = tile * KEYS + tl.arange(0, KEYS)[None, :] >= low
+                visible = tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :] >= first_key
                 scores = tl.where(visible, scores, -float("inf"))
-            peak, weight, mix = absorb(peak, weight, mix, scores, older, other, scale, G)
-    weight = tl.maximum(weight, 1e-30)  # a split may have no keys
-    mix = from_planes(mix, G) * (value_unit / weight)[:, None]
+            row_max, row_sum, acc = online_softmax_update(
+                row_max, row_sum, acc, scores, tile_first, tile_second, scale, G
+            )
+    row_sum = tl.maximum(row_sum, 1e-30)  # a split may have no keys
+    acc = from_planes(acc, G) * (v_scale / row_sum)[:, None]
 
     if splits == 1:
-        store_heads(out, token, heads, mix, real, G)
+        store_output(out, token, heads, acc, valid, G)
         return
-    STRIDE: tl.constexpr = HEAD_BLOCKS * KEPT_ROWS
-    base = first_result * STRIDE + head_block * KEPT_ROWS
-    logs = results + budget * (STRIDE * MAIN.block) + base
-    results += base * MAIN.block
-    kept = tl.arange(0, ROWS)
-    _keep(results, logs, split * STRIDE + kept, mix, peak + tl.log2(weight), kept < KEPT_ROWS)
-    counters += first_result * HEAD_BLOCKS + head_block
+    STRIDE: tl.constexpr = HEAD_BLOCKS * PARTIAL_ROWS
+    base = first_partial * STRIDE + head_block * PARTIAL_ROWS
+    partial_lse = partials + split_budget * (STRIDE * MAIN.block) + base
+    partials += base * MAIN.block
+    partial_rows = tl.arange(0, BLOCK_M)
+    _store_partial(
+        partials,
+        partial_lse,
+        split * STRIDE + partial_rows,
+        acc,
+        row_max + tl.log2(row_sum),
+        partial_rows < PARTIAL_ROWS,
+    )
+    counters += first_partial * HEAD_BLOCKS + head_block
     stride = STRIDE
     while splits > 1:
-        team, final = split // FAN, splits <= FAN
-        members = tl.minimum(splits - team * FAN, FAN)
-        last = is_last_block(counters + tl.where(final, 0, team + 1) * HEAD_BLOCKS, members)
+        merge_group, final = split // FAN_IN, splits <= FAN_IN
+        members = tl.minimum(splits - merge_group * FAN_IN, FAN_IN)
+        last = is_last_block(counters + tl.where(final, 0, merge_group + 1) * HEAD_BLOCKS, members)
         if last:
-            for start in range(0, KEPT_ROWS, MERGED_ROWS):
-                rows = start + tl.arange(0, MERGED_ROWS)
-                leader = team * FAN * stride + rows
-                merged, log = _merge(results, logs, leader, members, stride, G)
-                merged_heads, merged_real = _own_heads(kv_head, first_row + rows, G)
+            for start in range(0, PARTIAL_ROWS, MERGE_ROWS):
+                rows = start + tl.arange(0, MERGE_ROWS)
+                leader_rows = merge_group * FAN_IN * stride + rows
+                merged, lse = _merge_partials(
+                    partials, partial_lse, leader_rows, members, stride, G
+                )
+                merged_heads, merged_valid = _query_heads(kv_head, first_row + rows, G)
                 if final:
-                    store_heads(out, token, merged_heads, merged, merged_real, G)
+                    store_output(out, token, merged_heads, merged, merged_valid, G)
                 else:
-                    tl.debug_barrier()  # all have read the place that is written next
-                    _keep(results, logs, leader, merged, log, rows < KEPT_ROWS)
-        if ROUNDS > 2:  # slower teams of this round still count
-            counters += (tl.cdiv(splits, FAN) + 1) * HEAD_BLOCKS
-        splits, split, stride = tl.where(last, tl.cdiv(splits, FAN), 0), team, stride * FAN
+                    tl.debug_barrier()  # All threads have read the rows that are written next.
+                    _store_partial(
+                        partials, partial_lse, leader_rows, merged, lse, rows < PARTIAL_ROWS
+                    )
+        if MERGE_LEVELS > 2:  # Slower groups of this level still use their counters.
+            counters += (tl.cdiv(splits, FAN_IN) + 1) * HEAD_BLOCKS
+        splits, split, stride = (
+            tl.where(last, tl.cdiv(splits, FAN_IN), 0),
+            merge_group,
+            stride * FAN_IN,
+        )

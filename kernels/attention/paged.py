@@ -1,19 +1,15 @@
-"""Launches paged attention: one kernel for a step that only decodes, and three for a mixed one."""
+"""Launches paged attention: one kernel for a decode-only step, and three for a mixed one."""
 
 import torch
 from torch import Tensor
 
 from nibble.kernels.attention.decode import attend_decode
-from nibble.kernels.attention.geometry import (
-    SM90_PREFILL,
-    Geometry,
-    decode_tiles,
-    describe,
-    prefill_tiles,
-)
+from nibble.kernels.attention.geometry import Geometry, describe
 from nibble.kernels.attention.prefill import attend_prefill, write_cache
+from nibble.kernels.attention.tiles import SM90_PREFILL, decode_tiles, prefill_tiles
 from nibble.kernels.runtime.launch import (
     KNOWN_GLUON,
+    cdiv,
     launch_kernel,
     next_power_of_2,
     num_sms,
@@ -31,16 +27,21 @@ def attend(
     k: Tensor,
     v: Tensor,
     cache: Tensor,
-    paging: AttentionMetadata,
+    metadata: AttentionMetadata,
     spec: Attention,
     workspace: Workspace,
     *,
     sm90_prefill: bool = True,
 ) -> Tensor:
+    """Apply QK norm and RoPE, write k and v to the cache, and attend: [T, heads * head_dim].
+
+    q [T, heads, head_dim], k and v [T, kv_heads, head_dim] may be views. Without `sm90_prefill`,
+    the Triton prefill kernel serves on Hopper too, and Gluon is not imported.
+    """
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     if out.numel():
         inputs = _strided(q), _strided(k), _strided(v)
-        _launch(*inputs, cache, out, paging, spec, workspace, sm90_prefill)
+        _launch(*inputs, cache, out, metadata, spec, workspace, sm90_prefill)
     return out.flatten(1)
 
 
@@ -48,18 +49,22 @@ def attend_latent(
     q: Tensor,
     latent: Tensor,
     cache: Tensor,
-    paging: AttentionMetadata,
+    metadata: AttentionMetadata,
     spec: Attention,
     workspace: Workspace,
     *,
     sm90_prefill: bool = True,
 ) -> Tensor:
+    """Like `attend`, for MLA with its up-projections absorbed: [T, heads, rank].
+
+    q is [T, heads, rank + rope] and latent [T, rank + rope]. RoPE rotates their last channels.
+    """
     rank = q.shape[2] - (2 * spec.rotary.table.shape[2] if spec.rotary else 0)
     out = q.new_empty((*q.shape[:2], rank))
     if out.numel():
         main = _strided(latent[:, None])
-        tail = _strided(latent[:, None, rank:]) if rank < q.shape[2] else main
-        _launch(_strided(q), main, tail, cache, out, paging, spec, workspace, sm90_prefill)
+        pe = _strided(latent[:, None, rank:]) if rank < q.shape[2] else main
+        _launch(_strided(q), main, pe, cache, out, metadata, spec, workspace, sm90_prefill)
     return out
 
 
@@ -103,46 +108,46 @@ def _launch(
     v: Strided,
     cache: Tensor,
     out: Tensor,
-    paging: AttentionMetadata,
+    metadata: AttentionMetadata,
     spec: Attention,
     workspace: Workspace,
     sm90_prefill: bool,
 ) -> None:
     geometry = describe(out.shape[1], cache, spec)
-    use_sm90 = sm90_prefill and not paging.decode_only and _sm90_prefill_serves(cache, out.dtype)
+    use_sm90 = sm90_prefill and not metadata.decode_only and _sm90_prefill_serves(cache, out.dtype)
     if geometry.fp8:
-        cache = cache.view(torch.uint8)  # Triton has no name for the type on every GPU
-    if not paging.decode_only:
-        prepared = out.new_empty(q[0].shape) if geometry.latent else out
+        cache = cache.view(torch.uint8)  # Triton lacks the FP8 type on some GPUs.
+    if not metadata.decode_only:
+        q_rotated = out.new_empty(q[0].shape) if geometry.latent else out
         if geometry.fp8 and out.dtype == torch.bfloat16:
-            prepared = prepared.view(torch.float16)
-        _write(q, k, v, cache, prepared, out, paging, spec, geometry)
-        _prefill(prepared, cache, out, paging, spec, geometry, workspace, use_sm90)
-    _decode(q, k, v, cache, out, paging, spec, geometry, workspace)
+            q_rotated = q_rotated.view(torch.float16)
+        _write_cache(q, k, v, cache, q_rotated, out, metadata, spec, geometry)
+        _prefill(q_rotated, cache, out, metadata, spec, geometry, workspace, use_sm90)
+    _decode(q, k, v, cache, out, metadata, spec, geometry, workspace)
 
 
-def _table(spec: Attention) -> Tensor | None:
+def _cos_sin(spec: Attention) -> Tensor | None:
     return spec.rotary.table.contiguous() if spec.rotary else None
 
 
-def _sequences(paging: AttentionMetadata) -> tuple[Tensor | int, ...]:
-    pages = paging.page_table
-    return paging.query_start_loc, paging.seq_lens, paging.rows, pages, pages.stride(0)
+def _sequence_arguments(metadata: AttentionMetadata) -> tuple[Tensor | int, ...]:
+    pages = metadata.page_table
+    return metadata.query_start_loc, metadata.seq_lens, metadata.rows, pages, pages.stride(0)
 
 
-def _seqs_block(count: int) -> int:
-    """Programs find their work by scanning all sequences. Usual counts share one variant."""
+def _block_seqs(count: int) -> int:
+    """Programs find their work by scanning all sequences. Usual batch sizes share one variant."""
     return max(512, next_power_of_2(count))
 
 
-def _write(
+def _write_cache(
     q: Strided,
     k: Strided,
     v: Strided,
     cache: Tensor,
-    prepared: Tensor,
+    q_rotated: Tensor,
     out: Tensor,
-    paging: AttentionMetadata,
+    metadata: AttentionMetadata,
     spec: Attention,
     geometry: Geometry,
 ) -> None:
@@ -156,13 +161,13 @@ def _write(
         *v,
         spec.q_norm,
         spec.k_norm,
-        _table(spec),
+        _cos_sin(spec),
         cache,
         spec.cache_scales,
-        prepared,
+        q_rotated,
         out,
-        paging.positions,
-        paging.slot_mapping,
+        metadata.positions,
+        metadata.slot_mapping,
         HEADS=max(1, 512 * warps // geometry.main.block),
         KV_HEADS=kv_heads,
         G=geometry,
@@ -175,7 +180,7 @@ def _prefill(
     q: Tensor,
     cache: Tensor,
     out: Tensor,
-    paging: AttentionMetadata,
+    metadata: AttentionMetadata,
     spec: Attention,
     geometry: Geometry,
     workspace: Workspace,
@@ -185,11 +190,19 @@ def _prefill(
         tiles = SM90_PREFILL[geometry.width]
     else:
         tiles = prefill_tiles(geometry, out.dtype, nvidia_arch(out.device))
-    num_seqs = len(paging.seq_lens)
-    blocks = len(out) * geometry.group // tiles.rows + max(1, min(num_seqs, len(out) // 2))
+    num_seqs = len(metadata.seq_lens)
+    blocks = len(out) * geometry.group // tiles.block_m + max(1, min(num_seqs, len(out) // 2))
     programs = blocks * geometry.kv_heads
-    arguments = q, spec.sinks, cache, spec.cache_scales, out, *_sequences(paging), num_seqs
-    constants = {"SEQS": _seqs_block(num_seqs), "G": geometry, **pdl_options(out.device)}
+    arguments = (
+        q,
+        spec.sinks,
+        cache,
+        spec.cache_scales,
+        out,
+        *_sequence_arguments(metadata),
+        num_seqs,
+    )
+    constants = {"BLOCK_SEQS": _block_seqs(num_seqs), "G": geometry, **pdl_options(out.device)}
     if use_sm90:
         from nibble.kernels.attention.sm90_prefill import attend_prefill_hopper
 
@@ -198,18 +211,18 @@ def _prefill(
             (min(programs, num_sms(out.device)),),
             *arguments,
             workspace.counters,
-            KEYS=tiles.keys,
-            STAGES=tiles.stages,
-            num_warps=tiles.warps,
+            BLOCK_N=tiles.block_n,
+            STAGES=tiles.num_stages,
+            num_warps=tiles.num_warps,
             **constants,
         )
     else:
         launch_kernel(attend_prefill, (programs,), *arguments, **tiles.options, **constants)
 
 
-def _merge_rounds(budget: int) -> int:
-    """Two rounds merge 64 splits. With few KV heads, one long stream needs more to fill a GPU."""
-    return 3 if budget >= 128 else 2
+def _merge_levels(split_budget: int) -> int:
+    """Two levels merge 64 splits. With few KV heads, one long sequence needs more to fill a GPU."""
+    return 3 if split_budget >= 128 else 2
 
 
 def _decode(
@@ -218,44 +231,46 @@ def _decode(
     v: Strided,
     cache: Tensor,
     out: Tensor,
-    paging: AttentionMetadata,
+    metadata: AttentionMetadata,
     spec: Attention,
     geometry: Geometry,
     workspace: Workspace,
 ) -> None:
     tiles = decode_tiles(geometry, out.dtype, nvidia_arch(out.device))
-    num_seqs, block = len(paging.seq_lens), geometry.main.block
-    most_seqs = len(out) if paging.decode_only else min(num_seqs, len(out))
-    head_blocks = geometry.kv_heads * -(-geometry.group // tiles.rows)
-    programs = min(tiles.programs_per_processor * num_sms(out.device), NUM_COUNTERS)
-    budget = max(1, programs // head_blocks)
-    kept_rows = min(tiles.rows, next_power_of_2(geometry.group))
-    results = out.new_empty(budget * head_blocks * kept_rows * (block + 1), dtype=torch.float32)
+    num_seqs, block = len(metadata.seq_lens), geometry.main.block
+    max_seqs = len(out) if metadata.decode_only else min(num_seqs, len(out))
+    head_blocks = geometry.kv_heads * cdiv(geometry.group, tiles.block_m)
+    programs = min(tiles.programs_per_sm * num_sms(out.device), NUM_COUNTERS)
+    split_budget = max(1, programs // head_blocks)
+    partial_rows = min(tiles.block_m, next_power_of_2(geometry.group))
+    partials = out.new_empty(
+        split_budget * head_blocks * partial_rows * (block + 1), dtype=torch.float32
+    )
     launch_kernel(
         attend_decode,
-        ((most_seqs + budget) * head_blocks,),
+        ((max_seqs + split_budget) * head_blocks,),
         *q,
         *k,
         *v,
         spec.q_norm,
         spec.k_norm,
-        _table(spec),
+        _cos_sin(spec),
         spec.sinks,
         cache,
         spec.cache_scales,
         out,
-        *_sequences(paging),
-        paging.positions,
-        paging.slot_mapping,
+        *_sequence_arguments(metadata),
+        metadata.positions,
+        metadata.slot_mapping,
         num_seqs,
-        len(out) if paging.decode_only else 0,
-        budget,
-        results,
+        len(out) if metadata.decode_only else 0,
+        split_budget,
+        partials,
         workspace.counters,
-        SEQS=_seqs_block(max(num_seqs, most_seqs)),
-        KEPT_ROWS=kept_rows,
-        MERGED_ROWS=min(kept_rows, max(1, 256 * tiles.warps // block)),
-        ROUNDS=_merge_rounds(budget),
+        BLOCK_SEQS=_block_seqs(max(num_seqs, max_seqs)),
+        PARTIAL_ROWS=partial_rows,
+        MERGE_ROWS=min(partial_rows, max(1, 256 * tiles.num_warps // block)),
+        MERGE_LEVELS=_merge_levels(split_budget),
         G=geometry,
         **tiles.options,
         **pdl_options(out.device),

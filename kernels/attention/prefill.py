@@ -1,53 +1,60 @@
-"""The cache write of a mixed step, and attention for its sequences of several tokens."""
+"""The kernels of a mixed step: the KV cache write, and attention for sequences in prefill."""
 
 import triton
 import triton.language as tl
 
 from nibble.kernels.attention.fp8 import (
-    as_cached,
-    as_queries,
+    cast_queries,
+    fake_quantize,
     from_planes,
-    load_units,
+    load_kv_scales,
     to_planes,
-    widen,
+    upcast,
 )
-from nibble.kernels.attention.heads import load_factors, load_heads, load_prepared, prepare
-from nibble.kernels.attention.tile import (
-    absorb,
-    find_pages,
-    first_visible,
-    load_tile,
-    score,
-    start_softmax,
-    store_heads,
-    store_token,
+from nibble.kernels.attention.kv_cache import (
+    load_kv_tile,
+    load_page_ids,
+    store_kv,
+    window_start,
+)
+from nibble.kernels.attention.rope import (
+    apply_norm_rope,
+    load_heads,
+    load_rope_factors,
+    load_with_norm_rope,
+)
+from nibble.kernels.attention.softmax import (
+    online_softmax_init,
+    online_softmax_update,
+    qk_scores,
+    store_output,
 )
 from nibble.kernels.runtime.launch import pdl_wait
 
 
 @triton.jit
-def _prepare_queries(
+def _norm_rope_queries(
     source: tl.tensor,
     head_stride: int,
     target: tl.tensor,
-    table: tl.tensor,
+    cos_sin: tl.tensor,
     position: tl.tensor,
     norm: tl.tensor,
     HEADS: tl.constexpr,
     SPAN: tl.constexpr,
     G: tl.constexpr,
 ) -> None:
-    factors = load_factors(table, position + tl.zeros([HEADS, 1], tl.int32), norm, SPAN)
+    factors = load_rope_factors(cos_sin, position + tl.zeros([HEADS, 1], tl.int32), norm, SPAN)
     channels = tl.arange(0, SPAN.block)[None, :]
     for start in range(0, G.heads, HEADS):
         heads = tl.arange(0, HEADS)[:, None] + start
         raw = load_heads(source + heads.to(tl.int64) * head_stride, heads < G.heads, SPAN)
-        real = (heads < G.heads) & (channels < SPAN.width)
-        queries = as_queries(prepare(raw, factors, norm, G.eps, SPAN), G)
-        tl.store(target + heads * G.width + channels, queries, real)
+        valid = (heads < G.heads) & (channels < SPAN.width)
+        queries = cast_queries(apply_norm_rope(raw, factors, norm, G.eps, SPAN), G)
+        tl.store(target + heads * G.width + channels, queries, valid)
 
 
-@triton.jit(do_not_specialize=["positions", "slots"])
+@triton.jit(do_not_specialize=["positions", "slot_mapping"])
 def write_cache(
     q: tl.tensor,
     q_token_stride: int,
@@ -60,43 +67,45 @@ def write_cache(
     v_head_stride: int,
     q_norm: tl.tensor,
     k_norm: tl.tensor,
-    table: tl.tensor,
+    cos_sin: tl.tensor,
     cache: tl.tensor,
     scales: tl.tensor,
-    prepared: tl.tensor,
+    q_rotated: tl.tensor,
     out: tl.tensor,
     positions: tl.tensor,
-    slots: tl.tensor,
+    slot_mapping: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     G: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program a token: norms and turns its queries and keys, and caches keys and values.
+    """Apply QK norm and RoPE to one token's queries and keys, and cache its keys and values.
 
-    The queries go to `prepared` [T, heads, width], HEADS at a time; it may be `out`. For a latent
-    cache `v` is the tail. A padding token has its row of `out` zeroed: nothing else writes it.
+    The queries go to `q_rotated` [T, heads, width], HEADS at a time; it may be `out`. For a latent
+    cache `v` is k_pe. A padding token has its row of `out` zeroed, since nothing else writes it.
     """
     MAIN: tl.constexpr = G.main
     SECOND: tl.constexpr = G.second
     token = tl.program_id(0).to(tl.int64)
     pdl_wait(PDL)
-    slot, position = tl.load(slots + token), tl.load(positions + token)
+    slot, position = tl.load(slot_mapping + token), tl.load(positions + token)
     if slot >= 0:
         heads = tl.arange(0, KV_HEADS)[:, None]
-        real, turns = heads < G.kv_heads, position + tl.zeros_like(heads)
+        valid, rope_positions = heads < G.kv_heads, position + tl.zeros_like(heads)
         keys = k + token * k_token_stride + heads * k_head_stride
         values = v + token * v_token_stride + heads * v_head_stride
-        second = load_prepared(values, real, table, turns, None, G.eps, SECOND)
-        first = load_prepared(keys, real, table, turns, k_norm, G.eps, MAIN)
-        key_unit, value_unit = load_units(scales, tl.minimum(heads, G.kv_heads - 1), G)
-        first, second = as_cached(first, key_unit, G), as_cached(second, value_unit, G)
-        store_token(cache + heads * G.head_stride, slot, first, second, real, G)
-        source, target = q + token * q_token_stride, prepared + token * (G.heads * G.width)
-        _prepare_queries(source, q_head_stride, target, table, position, q_norm, HEADS, MAIN, G)
-        if G.tail.width > 0:
+        second = load_with_norm_rope(values, valid, cos_sin, rope_positions, None, G.eps, SECOND)
+        first = load_with_norm_rope(keys, valid, cos_sin, rope_positions, k_norm, G.eps, MAIN)
+        k_scale, v_scale = load_kv_scales(scales, tl.minimum(heads, G.kv_heads - 1), G)
+        first, second = fake_quantize(first, k_scale, G), fake_quantize(second, v_scale, G)
+        store_kv(cache + heads * G.head_stride, slot, first, second, valid, G)
+        source, target = q + token * q_token_stride, q_rotated + token * (G.heads * G.width)
+        _norm_rope_queries(source, q_head_stride, target, cos_sin, position, q_norm, HEADS, MAIN, G)
+        if G.pe.width > 0:
             source, target = source + MAIN.width, target + MAIN.width
-            _prepare_queries(source, q_head_stride, target, table, position, None, HEADS, SECOND, G)
+            _norm_rope_queries(
+                source, q_head_stride, target, cos_sin, position, None, HEADS, SECOND, G
+            )
     else:
         WIDTH: tl.constexpr = G.heads * G.main.width
         for start in range(0, WIDTH, 1024):
@@ -126,73 +135,82 @@ def attend_prefill(
     page_table: tl.tensor,
     row_stride: int,
     num_seqs: int,
-    SEQS: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_SEQS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     G: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Attends to the cache, for sequences with more than one token.
+    """Causal FlashAttention over the paged cache, for sequences with more than one new token.
 
-    q [T, heads, width], prepared; out [T, heads, main width], which may be q. The cache already
-    holds this step's tokens. If it is FP8, it is given as bytes, with `scales` [2, kv_heads].
+    q [T, heads, width] has its norm and RoPE; out [T, heads, main width] may be q. The cache
+    already holds this step's tokens. An FP8 cache is given as bytes, with `scales` [2, kv_heads].
 
-    For one KV head, a sequence has a row for each token and query head of the group. A program
-    takes ROWS of them, the latest first, since they see the most keys. The grid is an upper bound
-    from shapes alone, and programs past the work leave at once.
+    GQA is packed: for one KV head, a sequence has a row for each token and query head of the group.
+    A program takes BLOCK_M rows. The last blocks start first, since they see the most keys. The
+    grid is an upper bound from shapes alone, and programs without work exit at once.
     """
-    kv_head, item = tl.program_id(0) % G.kv_heads, tl.program_id(0) // G.kv_heads
-    seqs = tl.arange(0, SEQS)
-    counts = tl.load(query_start_loc + seqs + 1, seqs < num_seqs, 0)
-    counts -= tl.load(query_start_loc + seqs, seqs < num_seqs, 0)
-    blocks = tl.where(counts > 1, (counts * G.group + ROWS - 1) // ROWS, 0)
-    item = tl.sum(blocks) - 1 - item
-    if item < 0:
-        if tl.program_id(0) == 0:  # one program is enough to keep the chain of launches in order
+    kv_head, work_id = tl.program_id(0) % G.kv_heads, tl.program_id(0) // G.kv_heads
+    seqs = tl.arange(0, BLOCK_SEQS)
+    query_lens = tl.load(query_start_loc + seqs + 1, seqs < num_seqs, 0)
+    query_lens -= tl.load(query_start_loc + seqs, seqs < num_seqs, 0)
+    blocks = tl.where(query_lens > 1, (query_lens * G.group + BLOCK_M - 1) // BLOCK_M, 0)
+    work_id = tl.sum(blocks) - 1 - work_id
+    if work_id < 0:
+        if tl.program_id(0) == 0:  # One waiting program keeps dependent launches in order.
             pdl_wait(PDL)
         return
-    earlier = tl.cumsum(blocks) <= item
+    earlier = tl.cumsum(blocks) <= work_id
     seq = tl.sum(earlier.to(tl.int32))
-    first_row = (item - tl.sum(tl.where(earlier, blocks, 0))) * ROWS
+    first_row = (work_id - tl.sum(tl.where(earlier, blocks, 0))) * BLOCK_M
 
     start = tl.load(query_start_loc + seq)
-    count = tl.load(query_start_loc + seq + 1) - start
-    cached = tl.load(seq_lens + seq) - count
+    query_len = tl.load(query_start_loc + seq + 1) - start
+    context_len = tl.load(seq_lens + seq) - query_len
     table_row = page_table + tl.load(table_rows + seq).to(tl.int64) * row_stride
-    rows = first_row + tl.arange(0, ROWS)
-    steps = tl.minimum(rows // G.group, count - 1)
+    rows = first_row + tl.arange(0, BLOCK_M)
+    q_offsets = tl.minimum(rows // G.group, query_len - 1)
     heads = kv_head * G.group - G.offset + rows % G.group
-    real = (rows < count * G.group) & (heads >= 0) & (heads < G.heads)
-    tokens = start + steps
-    earliest = cached + first_row // G.group
-    latest = cached + tl.minimum((first_row + ROWS - 1) // G.group, count - 1)
-    low, seen_by_all = first_visible(earliest, G), first_visible(latest, G)
-    bounds = low, latest
-    pages = find_pages(table_row, low // KEYS, bounds, True, KEYS, G)
-    peak, weight, mix = start_softmax(sinks, heads, real, G)
-    key_unit, value_unit = load_units(scales, kv_head, G)
-    scale = G.scale * key_unit
+    valid = (rows < query_len * G.group) & (heads >= 0) & (heads < G.heads)
+    tokens = start + q_offsets
+    first_position = context_len + first_row // G.group
+    last_position = context_len + tl.minimum((first_row + BLOCK_M - 1) // G.group, query_len - 1)
+    first_key, last_window_start = window_start(first_position, G), window_start(last_position, G)
+    bounds = first_key, last_position
+    pages = load_page_ids(table_row, first_key // BLOCK_N, bounds, True, BLOCK_N, G)
+    row_max, row_sum, acc = online_softmax_init(sinks, heads, valid, G)
+    k_scale, v_scale = load_kv_scales(scales, kv_head, G)
+    scale = G.scale * k_scale
 
     pdl_wait(PDL)
-    places = (q + (tokens.to(tl.int64) * G.heads + heads) * G.width)[:, None]
-    channels, rest = tl.arange(0, G.main.block)[None, :], tl.arange(0, G.tail.block)[None, :]
-    queries = tl.load(places + channels, real[:, None] & (channels < G.main.width), 0.0)
-    tails = tl.load(places + G.main.width + rest, real[:, None] & (rest < G.tail.width), 0.0)
-    queries, tails = to_planes(queries, G), to_planes(tails, G)
+    pointers = (q + (tokens.to(tl.int64) * G.heads + heads) * G.width)[:, None]
+    channels, second_channels = (
+        tl.arange(0, G.main.block)[None, :],
+        tl.arange(0, G.pe.block)[None, :],
+    )
+    queries = tl.load(pointers + channels, valid[:, None] & (channels < G.main.width), 0.0)
+    q_pe = tl.load(
+        pointers + G.main.width + second_channels,
+        valid[:, None] & (second_channels < G.pe.width),
+        0.0,
+    )
+    queries, q_pe = to_planes(queries, G), to_planes(q_pe, G)
     cache += kv_head * G.head_stride
-    # One loop with a branch: loops of their own for the edges would each refill the pipeline.
-    # There is always a tile; if ptxas cannot tell, it may serialize the products.
-    for done in range(tl.maximum(latest // KEYS - low // KEYS + 1, 1)):
-        tile = low // KEYS + done
-        first, second = load_tile(cache, pages, tile, bounds, G)
-        first, second = widen(first, q, G), widen(second, q, G)
-        pages = find_pages(table_row, tile + 1, bounds, True, KEYS, G)
-        scores = score(queries, tails, first, second, G)
-        if (tile * KEYS + KEYS - 1 > earliest) | (tile * KEYS < seen_by_all):
-            own = (cached + steps - tile * KEYS)[:, None]
-            visible = tl.arange(0, KEYS)[None, :] <= own
+    # Masking is a branch in one loop. Separate loops for the edges would each refill the pipeline.
+    # There is always a tile; if ptxas cannot tell, it may serialize the WGMMAs.
+    for i in range(tl.maximum(last_position // BLOCK_N - first_key // BLOCK_N + 1, 1)):
+        tile = first_key // BLOCK_N + i
+        first, second = load_kv_tile(cache, pages, tile, bounds, G)
+        first, second = upcast(first, q, G), upcast(second, q, G)
+        pages = load_page_ids(table_row, tile + 1, bounds, True, BLOCK_N, G)
+        scores = qk_scores(queries, q_pe, first, second, G)
+        if (tile * BLOCK_N + BLOCK_N - 1 > first_position) | (tile * BLOCK_N < last_window_start):
+            diagonal = (context_len + q_offsets - tile * BLOCK_N)[:, None]
+            visible = tl.arange(0, BLOCK_N)[None, :] <= diagonal
             if G.window > 0:
-                visible &= tl.arange(0, KEYS)[None, :] > own - G.window
+                visible &= tl.arange(0, BLOCK_N)[None, :] > diagonal - G.window
             scores = tl.where(visible, scores, -float("inf"))
-        peak, weight, mix = absorb(peak, weight, mix, scores, first, second, scale, G)
-    store_heads(out, tokens, heads, from_planes(mix, G) * (value_unit / weight)[:, None], real, G)
+        row_max, row_sum, acc = online_softmax_update(
+            row_max, row_sum, acc, scores, first, second, scale, G
+        )
+    store_output(out, tokens, heads, from_planes(acc, G) * (v_scale / row_sum)[:, None], valid, G)

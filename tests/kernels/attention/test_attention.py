@@ -37,7 +37,7 @@ LAYERS = {
     "gpt-oss": Layer(16, 2, 64, 32, sinks=True, window=40),
     "cut-groups": Layer(5, 3, 24, 6, group=3, offset=2, norm=True, page=4, dtype=torch.float32),
     "interleaved": Layer(2, 2, 80, 20, interleaved=True, sinks=True, page=64, dtype=torch.float16),
-    "unturned": Layer(20, 1, 256, 0, window=3, page=1),
+    "no-rope": Layer(20, 1, 256, 0, window=3, page=1),
     "latent": Layer(16, 1, 576, 32, interleaved=True, latent=True),
     "tiny-latent": Layer(3, 1, 32, 4, latent=True, page=8, dtype=torch.float32),
 }
@@ -97,7 +97,7 @@ def make_step(layer, sequences, padding=0, decode_only=False):
         slots += (table[row, fresh // layer.page] * layer.page + fresh % layer.page).tolist()
         table[row, : first // layer.page] = table[row, -(-(cached + new) // layer.page) :] = 2**30
     counts = [new for _, new in sequences] + [0] * padding
-    paging = AttentionMetadata(
+    metadata = AttentionMetadata(
         query_start_loc=ints(itertools.accumulate(counts, initial=0)),
         seq_lens=ints([sum(sequence) for sequence in sequences] + [0] * padding),
         rows=ints(rows + [0] * padding),
@@ -108,15 +108,19 @@ def make_step(layer, sequences, padding=0, decode_only=False):
     )
     projected = torch.randn(len(slots) + padding, layer.heads + 2 * layer.kv_heads, layer.dim)
     projected[len(slots) :] = torch.nan
-    return projected.to(DEVICE, layer.dtype), cache.to(layer.fp8 or layer.dtype).to(DEVICE), paging
+    return (
+        projected.to(DEVICE, layer.dtype),
+        cache.to(layer.fp8 or layer.dtype).to(DEVICE),
+        metadata,
+    )
 
 
-def run(module, layer, projected, cache, paging, spec, **keywords):
+def run(module, layer, projected, cache, metadata, spec, **keywords):
     q, k, v = projected.clone().split([layer.heads, layer.kv_heads, layer.kv_heads], 1)
     scratch = [WORKSPACE] if module is paged else []
     if layer.latent:
-        return module.attend_latent(q, k[:, 0], cache, paging, spec, *scratch, **keywords)
-    return module.attend(q, k, v, cache, paging, spec, *scratch, **keywords)
+        return module.attend_latent(q, k[:, 0], cache, metadata, spec, *scratch, **keywords)
+    return module.attend(q, k, v, cache, metadata, spec, *scratch, **keywords)
 
 
 def on_host(cache):
@@ -125,16 +129,16 @@ def on_host(cache):
 
 def assert_matches_twin(layer, sequences, **options):
     spec = make_spec(layer, max(map(sum, sequences)))
-    projected, cache, paging = make_step(layer, sequences, **options)
+    projected, cache, metadata = make_step(layer, sequences, **options)
     expected_cache = cache.clone()
-    expected = run(twin, layer, projected, expected_cache, paging, spec)
-    out = run(paged, layer, projected, cache, paging, spec)
+    expected = run(twin, layer, projected, expected_cache, metadata, spec)
+    out = run(paged, layer, projected, cache, metadata, spec)
     assert out.dtype == expected.dtype
     # Now and then a key lies between two FP8 values, and the last bit of its rotation decides.
     limit, cache_limit = LIMITS[layer.dtype], LIMITS[layer.dtype] / 4
     if layer.fp8 and layer.dtype != torch.float32:
         limit, cache_limit = 2 * limit, 2e-3
-    starts = paging.query_start_loc.tolist()[: len(sequences) + 1]
+    starts = metadata.query_start_loc.tolist()[: len(sequences) + 1]
     for start, end in itertools.pairwise(starts):
         assert distance(out[start:end], expected[start:end]) < limit
     assert not out[starts[-1] :].any()
@@ -164,7 +168,7 @@ def test_a_prompt_of_several_tiles_matches_the_twin(name):
 
 
 @pytest.mark.parametrize("name", ["qwen", *slow_to_interpret("cut-groups", "latent"), *FP8_LAYERS])
-def test_long_streams_are_split_and_merged(name, monkeypatch):
+def test_long_sequences_are_split_and_merged(name, monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(paged, "num_sms", lambda device: 20)
     sequences = [(9000, 1), (3, 1), (2047, 1)] if ON_GPU else [(900, 1), (3, 1), (150, 1)]
@@ -172,7 +176,7 @@ def test_long_streams_are_split_and_merged(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", slow_to_interpret("latent" if ON_GPU else "tiny-latent"))
-def test_a_stream_of_over_64_splits_is_merged_in_three_rounds(name, monkeypatch):
+def test_a_sequence_of_over_64_splits_is_merged_in_three_levels(name, monkeypatch):
     monkeypatch.setattr(paged, "num_sms", lambda device: 132)
     length = 30000 if ON_GPU else 16 * 3 * 113
     assert_matches_twin(LAYERS[name], [(length, 1), (3, 1)], decode_only=True)
@@ -194,9 +198,9 @@ def test_a_split_window_counts_its_sink_once(monkeypatch):
 
 def test_a_step_of_padding_alone_gives_zeros_and_leaves_the_cache():
     layer = LAYERS["gpt-oss"]
-    projected, cache, paging = make_step(layer, [(5, 1)], padding=1)
+    projected, cache, metadata = make_step(layer, [(5, 1)], padding=1)
     idle = replace(
-        paging, query_start_loc=ints([0] * 3), seq_lens=ints([0] * 2), slot_mapping=ints([-1] * 2)
+        metadata, query_start_loc=ints([0] * 3), seq_lens=ints([0] * 2), slot_mapping=ints([-1] * 2)
     )
     before = cache.nan_to_num()
     for decode_only in (False, True):
@@ -230,9 +234,9 @@ def by_definition(layer, projected, spec):
         a, b = (2 * pair, 2 * pair + 1) if layer.interleaved else (pair, pair + layer.pairs)
         a, b = (a + rank, b + rank) if layer.latent else (a, b)
         if layer.pairs:
-            turn = torch.complex(*spec.rotary.table[:, :, None].double().unbind(1))
-            turned = torch.complex(x[..., a], x[..., b]) * turn
-            x[..., a], x[..., b] = turned.real, turned.imag
+            rotation = torch.complex(*spec.rotary.table[:, :, None].double().unbind(1))
+            rotated = torch.complex(x[..., a], x[..., b]) * rotation
+            x[..., a], x[..., b] = rotated.real, rotated.imag
         return x
 
     q, k = prepared(q, spec.q_norm), prepared(k, spec.k_norm)
@@ -241,10 +245,10 @@ def by_definition(layer, projected, spec):
     owners = (torch.arange(layer.heads) + spec.head_offset) // spec.group_size
     k, v = k[:, owners], (k[..., :rank] if layer.latent else v)[:, owners]
     age = (torch.arange(count)[:, None] - torch.arange(count)).to(DEVICE)
-    shares = (torch.einsum("qhd,khd->hqk", q, k) * spec.scale).exp()
-    shares *= (age >= 0) & (age < (layer.window or count))
+    probs = (torch.einsum("qhd,khd->hqk", q, k) * spec.scale).exp()
+    probs *= (age >= 0) & (age < (layer.window or count))
     sinks = spec.sinks.exp()[:, None, None] if layer.sinks else 0
-    return torch.einsum("hqk,khd->qhd", shares / (shares.sum(2, keepdim=True) + sinks), v)
+    return torch.einsum("hqk,khd->qhd", probs / (probs.sum(2, keepdim=True) + sinks), v)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -280,28 +284,28 @@ def test_fp8_rounds_to_nearest_even_saturates_and_is_read_back_exactly(module, f
     # With a window of one, a token's result is its own value.
     spec = replace(make_spec(layer, 8), window=1, cache_scales=torch.ones(2, 1, device=DEVICE))
     for sequences in [(0, 8)], [(0, 1)] * 8:
-        projected, cache, paging = make_step(layer, sequences, decode_only=len(sequences) > 1)
+        projected, cache, metadata = make_step(layer, sequences, decode_only=len(sequences) > 1)
         projected[:, -1] = values
-        out = run(module, layer, projected, cache, paging, spec)
+        out = run(module, layer, projected, cache, metadata, spec)
         assert torch.equal(out[:, : layer.dim].float().cpu(), expected)
-        slots = paging.slot_mapping.cpu()
-        held = on_host(cache)[slots // layer.page, 1, 0, slots % layer.page]
-        assert torch.equal(held * (2 if fp8 == FNUZ else 1), expected)
+        slots = metadata.slot_mapping.cpu()
+        stored = on_host(cache)[slots // layer.page, 1, 0, slots % layer.page]
+        assert torch.equal(stored * (2 if fp8 == FNUZ else 1), expected)
 
 
 @pytest.mark.parametrize("decode_only", [False, True])
 def test_pages_past_two_billion_elements_are_reached(decode_only):
     layer = LAYERS["qwen"]
     spec = make_spec(layer, 40)
-    projected, cache, paging = make_step(layer, [(20, 1 if decode_only else 5)], 0, decode_only)
-    expected = run(twin, layer, projected, cache.clone(), paging, spec)
+    projected, cache, metadata = make_step(layer, [(20, 1 if decode_only else 5)], 0, decode_only)
+    expected = run(twin, layer, projected, cache.clone(), metadata, spec)
     first = 2**31 // cache.stride(0) + 1
     huge = cache.new_empty(first + len(cache), *cache.shape[1:])  # a CPU maps only what is touched
     huge[first:] = cache
     moved = replace(
-        paging,
-        page_table=paging.page_table + first,
-        slot_mapping=paging.slot_mapping + first * layer.page,
+        metadata,
+        page_table=metadata.page_table + first,
+        slot_mapping=metadata.slot_mapping + first * layer.page,
     )
     assert distance(run(paged, layer, projected, huge, moved, spec), expected) < LIMITS[layer.dtype]
 
@@ -336,7 +340,7 @@ def test_a_graph_follows_new_lengths_and_repeats_itself_exactly(decode_only):
     ("layer", "reason"),
     [
         (LAYERS["qwen"], None),
-        (LAYERS["unturned"], None),
+        (LAYERS["no-rope"], None),
         (LAYERS["gpt-oss-fp8"], None),
         (LAYERS["gpt-oss"], "faster"),
         (LAYERS["interleaved"], "head size is 80"),

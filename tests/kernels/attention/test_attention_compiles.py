@@ -33,7 +33,7 @@ def empty(*shape, dtype=torch.bfloat16):
 
 def attend(layer, tokens=256, sequences=4, decode_only=False, **keywords):
     sizes = [(sequences + 1,), (sequences,), (sequences,), (sequences, 512), (tokens,), (tokens,)]
-    paging = AttentionMetadata(*(empty(*size, dtype=torch.int32) for size in sizes), decode_only)
+    metadata = AttentionMetadata(*(empty(*size, dtype=torch.int32) for size in sizes), decode_only)
     layer, _, fp8 = layer.partition(" ")
     heads, kv_heads, dim, pairs, options = {
         "qwen": (32, 4, 128, 64, {"q_norm": empty(128), "k_norm": empty(128)}),
@@ -49,10 +49,10 @@ def attend(layer, tokens=256, sequences=4, decode_only=False, **keywords):
     q, k, v = empty(tokens, heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], 1)
     if layer == "latent":
         cache = empty(99, 1, 1, 16, dim, dtype=dtype)
-        paged.attend_latent(q, k[:, 0], cache, paging, spec, WORKSPACE, **keywords)
+        paged.attend_latent(q, k[:, 0], cache, metadata, spec, WORKSPACE, **keywords)
     else:
         cache = empty(99, 2, kv_heads, 16, dim, dtype=dtype)
-        paged.attend(q, k, v, cache, paging, spec, WORKSPACE, **keywords)
+        paged.attend(q, k, v, cache, metadata, spec, WORKSPACE, **keywords)
 
 
 def norm_and_route(tokens):
@@ -74,7 +74,7 @@ def steps_of_many_sizes():
 
 
 def loop_over_tiles(sass):
-    """The shortest run from a label to a jump back to it with a product and a softmax."""
+    """The shortest run from a label to a jump back to it with an MMA and a softmax."""
     jumps = re.finditer(r"BRA.*\((\.L_x_\d+)\)", sass)
     loops = (sass[sass.index(f"{jump[1]}:") : jump.end()] for jump in jumps)
     return min((loop for loop in loops if "MMA." in loop and "MUFU.EX2" in loop), key=len)
@@ -99,12 +99,12 @@ def test_on_hopper_tiles_are_pipelined_and_stay_in_registers():
         assert "LDL" not in loop, kernel
         assert "LDS.U8" not in loop, kernel  # FP8 is not transposed a byte at a time
         if kernel.name == "attend_prefill_hopper":
-            # The softmax lies between the wait for the scores and the wait for the values' product.
+            # The softmax lies between the wait for the scores and the wait for P @ V.
             assert re.search(r"gsb0, 0x1.*MUFU.EX2.*gsb0, 0x0", loop, re.DOTALL), kernel
         else:
             assert "LDGSTS.E.BYPASS.128" in loop, kernel  # asynchronous, sixteen bytes at a time
         if kernel.name != "attend_decode":
-            # A wait after every product would mean that the assembler has serialized them.
+            # A wait after every WGMMA would mean that ptxas has serialized them.
             assert loop.count("HGMMA") > 2 * loop.count("WARPGROUP.DEPBAR"), kernel
 
 
@@ -113,8 +113,8 @@ def test_every_gpu_gets_tensor_core_code_and_tiles_that_fit(gpu):
     kernels = compile_launches(launches, gpu, *LAYERS_BY_TARGET[gpu])
     assert len(kernels) == 6
     assert [kernel for kernel in kernels if not kernel.fits] == []
-    stage, product = ("amdgcn", "v_mfma") if gpu.startswith("gfx") else ("ptx", "mma.")
-    assert all(product in kernel.asm[stage] for kernel in kernels if kernel.name != "write_cache")
+    stage, mma = ("amdgcn", "v_mfma") if gpu.startswith("gfx") else ("ptx", "mma.")
+    assert all(mma in kernel.asm[stage] for kernel in kernels if kernel.name != "write_cache")
 
 
 def test_the_size_of_a_step_brings_no_new_variant():

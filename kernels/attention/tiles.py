@@ -1,0 +1,76 @@
+"""Tile sizes and launch options of the attention kernels, for each GPU and head size."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import torch
+
+from nibble.kernels.attention.geometry import Geometry
+
+
+@dataclass(frozen=True)
+class Tiles:
+    block_m: int  # query rows; a row is one head of one token
+    block_n: int  # keys
+    num_warps: int
+    num_stages: int
+    programs_per_sm: int = 1  # split-KV decoding aims for this many
+    max_registers: int | None = None  # NVIDIA only: lets more programs share an SM
+
+    @property
+    def options(self) -> dict[str, int]:
+        options = {"BLOCK_M": self.block_m, "BLOCK_N": self.block_n}
+        options |= {"num_warps": self.num_warps, "num_stages": self.num_stages}
+        return options | ({"maxnreg": self.max_registers} if self.max_registers else {})
+
+
+# These GPUs have the 227 KiB of shared memory that large tiles need. Small ones fit in 64.
+LARGE_SMEM_ARCHS = (90, 100, 103, 110)
+# Measured on an H100 with the heads of gpt-oss (64 channels), Qwen3-30B (128) and Qwen3.6 (256).
+HOPPER_PREFILL = {64: Tiles(128, 64, 8, 3, 1, 128), 128: Tiles(128, 64, 8, 2, 1, 128)}
+SM90_PREFILL = {64: Tiles(128, 128, 4, 4), 128: Tiles(128, 128, 4, 2), 256: Tiles(128, 32, 4, 2)}
+HOPPER_DECODE = {
+    64: Tiles(8, 64, 4, 3, 2, 128),
+    128: Tiles(8, 64, 4, 2, 2, 128),
+    256: Tiles(8, 64, 8, 3, 1),
+}
+HOPPER_DECODE_FP8 = {
+    64: Tiles(8, 64, 4, 4, 4, 128),
+    128: Tiles(8, 64, 4, 3, 3, 168),
+    256: Tiles(8, 64, 4, 3, 2),
+}
+
+
+@functools.cache
+def prefill_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
+    """Choose the tiles of the Triton prefill kernel. `arch` is 0 on AMD."""
+    block = geometry.main.block
+    if dtype == torch.float32:
+        return Tiles(16, 16, 4, 1)
+    if arch == 90 and geometry.width in HOPPER_PREFILL and not (geometry.latent or geometry.fp8):
+        return HOPPER_PREFILL[block]
+    if arch in LARGE_SMEM_ARCHS and block <= 256:
+        return Tiles(128, 64 if block <= 128 else 32, 8, 3)
+    if arch == 90:
+        return Tiles(64, 32, 8, 3)
+    if arch and geometry.fp8 and block <= 256:  # with fewer rows, warps would repeat each other
+        return Tiles(64, 32, 4, 2)
+    return Tiles(max(16, min(64, 8192 // block)), 32 if block <= 256 else 16, 4, 2)
+
+
+@functools.cache
+def decode_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
+    """Choose the tiles of the decode kernel. `arch` is 0 on AMD."""
+    block = geometry.main.block
+    if dtype == torch.float32:
+        return Tiles(16, 16, 4, 1, 2)
+    block_m = 16 if geometry.group <= 16 else 32  # 64 rows of a latent do not fit the registers
+    measured = HOPPER_DECODE_FP8 if geometry.fp8 else HOPPER_DECODE
+    if arch == 90 and block_m == 16 and block in measured:
+        tiles = measured[block]
+        return tiles if geometry.group <= tiles.block_m else replace(tiles, block_m=block_m)
+    if arch >= 80 and block <= 256:  # about 70 KiB, which every NVIDIA GPU from Ampere on has
+        return Tiles(block_m, min(64, 16384 // geometry.token_elements), 4, 3, 2)
+    if arch in LARGE_SMEM_ARCHS:
+        return Tiles(block_m, 64, 8, 3, 1)
+    return Tiles(16, 32 if block <= 256 else 16, 4, 2, 2)
