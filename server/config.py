@@ -40,6 +40,7 @@ class ServerConfig:
     enable_tokenizer_info_endpoint: bool = False
 
     max_body_bytes: int = 32 * 2**20
+    max_stored_response_bytes: int = 256 * 2**20  # of /v1/responses; 0 stores none
     max_queued_sequences: int = 8192  # beyond those that can run at once
     stall_timeout: float = 300.0  # seconds that a client may neither send its body nor read
     shutdown_timeout: float = 25.0  # under the 30 s that Kubernetes waits before it kills

@@ -124,10 +124,13 @@ class InputProcessor:
         return self.check_ids("prompt", prompt)
 
     def _too_long(self, count: str) -> RequestError:
-        # Agents look for the words "maximum context length" to know when to compact a chat.
+        # Clients recognize an overflow by these words, and then compact the conversation:
+        # LiteLLM by "this model's maximum context length is", LangChain by OpenAI's code, and
+        # Claude Code by "prompt is too long: N tokens > M maximum".
         return RequestError(
             f"This model's maximum context length is {self._context} tokens, one of them for the "
-            f"output, but the prompt has {count}. Shorten it, or set truncate_prompt_tokens.",
+            f"output, so the prompt is too long: {count} tokens > {self._context - 1} maximum "
+            "(context_length_exceeded). Shorten it, or set truncate_prompt_tokens.",
             "prompt",
         )
 

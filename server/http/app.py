@@ -20,8 +20,9 @@ from nibble.server.serving.service import Service
 # For each path, the body's schema and the handler, which runs in a worker thread.
 _POSTS: dict[str, tuple[type[Schema], Handler[Any]]] = {
     "/v1/completions": (completions.CompletionRequest, completions.complete),
-    "/v1/chat/completions": (chat.ChatRequest, chat.chat),
+    "/v1/chat/completions": (chat.ChatCompletionRequest, chat.chat),
     "/v1/responses": (responses.ResponsesRequest, responses.respond),
+    "/v1/responses/input_tokens": (responses.InputTokensRequest, responses.count_input_tokens),
     "/v1/messages": (messages.MessagesRequest, messages.message),
     "/v1/messages/count_tokens": (messages.CountTokensRequest, messages.count_tokens),
     "/tokenize": (tokens.TokenizeRequest, tokens.tokenize),
@@ -55,6 +56,7 @@ def create_app(client: Client, config: ServerConfig) -> FastAPI:
     app.model_names = service.names
     for path, (schema, handler) in _POSTS.items():
         _add_post(app, service, path, schema, handler)
+    responses.add_routes(app, service)
     status.add_routes(app, service)
     app.add_exception_handler(HTTPException, _no_such_route)
     # Each middleware wraps those added before it.

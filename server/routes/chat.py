@@ -1,17 +1,24 @@
 """/v1/chat/completions"""
 
-from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.outputs import Delta
-from nibble.server.parsers import Arguments, Content, Event, Reasoning, ReplyPlan, ToolCall
+from nibble.server.parsers import Content, Event, Reasoning, ToolCall
+from nibble.server.routes.chat_input import ChatInput
 from nibble.server.routes.choices import ChoicesResponse, finite, likeliest_first
+from nibble.server.routes.client_tools import ClientParser
 from nibble.server.routes.conversation import ChatRequest, prepare
 from nibble.server.routes.schemas import Json
 from nibble.server.serving.service import Service
 from nibble.server.serving.sse import to_json
 
 
-def chat(service: Service, request: ChatRequest) -> "ChatCompletion":
-    return ChatCompletion(service, *prepare(service, request), request)
+class ChatCompletionRequest(ChatInput, ChatRequest):
+    def may_need_grammar(self) -> bool:
+        strict = any(function.get("strict") for function in self.functions or ())
+        return super().may_need_grammar() or strict or isinstance(self.function_call, dict)
+
+
+def chat(service: Service, request: ChatCompletionRequest) -> "ChatCompletion":
+    return ChatCompletion(service, request)
 
 
 class ChatCompletion(ChoicesResponse):
@@ -19,13 +26,17 @@ class ChatCompletion(ChoicesResponse):
     full_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(
-        self, service: Service, prompt: Prepared, plan: ReplyPlan, request: ChatRequest
-    ) -> None:
+    def __init__(self, service: Service, request: ChatCompletionRequest) -> None:
+        # A request with only `functions` is answered with `function_call`, which holds one call.
+        self._legacy = bool(request.functions and not request.tools)
+        request.parallel_tool_calls &= not self._legacy
+        self._tools = request.convert_to_functions()
+        prompt, plan = prepare(service, request)
         super().__init__(service, [prompt], request)
-        self._parsers = [plan.parser() for _ in range(request.n)]
+        self._parsers = [ClientParser(plan.parser(), self._tools) for _ in range(request.n)]
+        self._in_custom_call = [False] * request.n
         self._with_reasoning = request.include_reasoning
-        self._echo = _last_words(request.messages[-1]) if request.echo else ""
+        self._echo = _echoed_text(request.messages[-1]) if request.echo else ""
 
     def full_body(self, deltas: list[Delta]) -> Json:
         body = super().full_body(deltas)
@@ -39,28 +50,31 @@ class ChatCompletion(ChoicesResponse):
         events = self._parse(delta)
         content = self._echo + "".join(e.text for e in events if isinstance(e, Content))
         reasoning = "".join(e.text for e in events if isinstance(e, Reasoning)) or None
-        calls = [call for part in _parts(events) for call in part.get("tool_calls", ())]
+        parts = self._deltas(delta.index, events)
+        calls = [call for part in parts for call in part.get("tool_calls", ())]
         message: Json = {
             "role": "assistant",
             "content": None if not content and (calls or reasoning) else content,
             **_reasoning(reasoning),
         }
         if calls:
-            message["tool_calls"] = [_without_index(call) for call in calls]
-        return {"index": delta.index, "message": message} | self._outcome(delta)
+            message["tool_calls"] = [{k: v for k, v in c.items() if k != "index"} for c in calls]
+        return {"index": delta.index, "message": self._as_asked(message)} | self._choice_fields(
+            delta
+        )
 
     def stream_choice(self, delta: Delta, first: bool) -> str:
-        frames = self._opening(delta.index) if first else ""
-        parts = _parts(self._parse(delta))
+        chunks = self._role_chunk(delta.index) if first else ""
+        parts = list(map(self._as_asked, self._deltas(delta.index, self._parse(delta))))
         if not parts and not (delta.finish_reason or delta.logprobs or self.with_ids):
-            return frames
+            return chunks
         *earlier, last = parts or [{"content": ""}]
         for part in earlier:
-            frames += self.sse_chunk(_unfinished(delta.index, part), delta.num_tokens)
-        choice = {"index": delta.index, "delta": last, **self._outcome(delta)}
-        return frames + self.sse_chunk(choice, delta.num_tokens)
+            chunks += self.sse_chunk(_unfinished(delta.index, part), delta.num_tokens)
+        choice = {"index": delta.index, "delta": last, **self._choice_fields(delta)}
+        return chunks + self.sse_chunk(choice, delta.num_tokens)
 
-    def _opening(self, index: int) -> str:
+    def _role_chunk(self, index: int) -> str:
         ids = (
             f',"prompt_token_ids":{to_json(self.prompts[0].prompt_token_ids)}'
             if self.with_ids
@@ -71,66 +85,71 @@ class ChatCompletion(ChoicesResponse):
         )
 
     def _parse(self, delta: Delta) -> list[Event]:
-        parser = self._parsers[delta.index]
-        events = parser.feed(delta.text)
-        if delta.finish_reason:
-            events = events + parser.finish()
+        events = self._parsers[delta.index].feed(delta.text, bool(delta.finish_reason))
         if self._with_reasoning:
             return events
         return [event for event in events if not isinstance(event, Reasoning)]
 
-    def _outcome(self, delta: Delta) -> Json:
+    def _deltas(self, index: int, events: list[Event]) -> list[Json]:
+        """Convert a choice's events to deltas. Clients expect a chunk to hold one kind of thing."""
+        deltas: list[Json] = []
+        call: Json = {}
+        for event in events:
+            if isinstance(event, Content):
+                deltas.append({"content": event.text})
+                continue
+            if isinstance(event, Reasoning):
+                deltas.append(_reasoning(event.text))
+                continue
+            if isinstance(event, ToolCall):
+                self._in_custom_call[index] = self._tools.resolve(event.name).type == "custom"
+            custom = self._in_custom_call[index]
+            kind, field = ("custom", "input") if custom else ("function", "arguments")
+            if call.get("index") != event.index:
+                call = {"index": event.index, kind: {field: ""}}
+                deltas.append({"tool_calls": [call]})
+            if isinstance(event, ToolCall):
+                name = self._tools.resolve(event.name).name
+                call |= {"id": event.id, "type": kind, kind: {"name": name, field: ""}}
+            else:
+                call[kind][field] += event.text
+        return deltas
+
+    def _as_asked(self, message: Json) -> Json:
+        """Give a message or a delta the legacy form, if the request had that."""
+        if self._legacy and "tool_calls" in message:
+            message["function_call"] = message.pop("tool_calls")[0]["function"]
+        return message
+
+    def _choice_fields(self, delta: Delta) -> Json:
         called = delta.finish_reason == "stop" and self._parsers[delta.index].num_calls
-        outcome: Json = {
+        called_reason = "function_call" if self._legacy else "tool_calls"
+        fields: Json = {
             "logprobs": None if delta.logprobs is None else {"content": self._logprobs(delta)},
-            "finish_reason": "tool_calls" if called else delta.finish_reason,
+            "finish_reason": called_reason if called else delta.finish_reason,
         }
         if delta.finish_reason:
-            outcome["stop_reason"] = delta.stop_reason
+            fields["stop_reason"] = delta.stop_reason
         if self.with_ids:
-            outcome["token_ids"] = delta.token_ids
-        return outcome
+            fields["token_ids"] = delta.token_ids
+        return fields
 
     def _logprobs(self, delta: Delta) -> list[Json]:
         count = self.prompts[0].params.logprobs
         return [
-            self._scored(token, finite(position[token].logprob))
-            | {"top_logprobs": [self._scored(*top) for top in likeliest_first(position)[:count]]}
+            self._token_logprob(token, finite(position[token].logprob))
+            | {
+                "top_logprobs": [
+                    self._token_logprob(*top) for top in likeliest_first(position)[:count]
+                ]
+            }
             for token, position in zip(delta.token_ids, delta.logprobs or (), strict=True)
         ]
 
-    def _scored(self, token: int, logprob: float) -> Json:
+    def _token_logprob(self, token: int, logprob: float) -> Json:
         tokenizer = self.service.client.tokenizer
-        spelling = list(tokenizer.token_bytes(token)) if tokenizer else None
-        return {"token": self.token_name(token), "logprob": logprob, "bytes": spelling}
-
-
-def _parts(events: list[Event]) -> list[Json]:
-    """Events as the deltas of chunks. Clients expect a chunk to hold one kind of thing."""
-    parts: list[Json] = []
-    latest_call: Json = {}
-    for event in events:
-        if isinstance(event, Content):
-            parts.append({"content": event.text})
-        elif isinstance(event, Reasoning):
-            parts.append(_reasoning(event.text))
-        elif isinstance(event, Arguments) and latest_call.get("index") == event.index:
-            latest_call["function"]["arguments"] += event.text
-        else:
-            latest_call = _call(event)
-            parts.append({"tool_calls": [latest_call]})
-    return parts
-
-
-def _call(event: ToolCall | Arguments) -> Json:
-    if isinstance(event, Arguments):
-        return {"index": event.index, "function": {"arguments": event.text}}
-    function = {"name": event.name, "arguments": ""}
-    return {"index": event.index, "id": event.id, "type": "function", "function": function}
-
-
-def _without_index(call: Json) -> Json:
-    return {key: value for key, value in call.items() if key != "index"}
+        token_bytes = list(tokenizer.token_bytes(token)) if tokenizer else None
+        return {"token": self.token_name(token), "logprob": logprob, "bytes": token_bytes}
 
 
 def _reasoning(text: str | None) -> Json:
@@ -141,8 +160,8 @@ def _unfinished(index: int, part: Json) -> Json:
     return {"index": index, "delta": part, "logprobs": None, "finish_reason": None}
 
 
-def _last_words(message: Json) -> str:
-    """What `echo` repeats: the last message, if it is the assistant's own."""
+def _echoed_text(message: Json) -> str:
+    """Return what `echo` repeats: the last message, if it is the assistant's own."""
     content = message.get("content") if message.get("role") == "assistant" else None
     if isinstance(content, list):
         texts = (part.get("text") if isinstance(part, dict) else part for part in content)

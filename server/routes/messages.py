@@ -1,44 +1,22 @@
-"""Anthropic's /v1/messages"""
+"""Anthropic's /v1/messages, with its token count and its model cards."""
 
-import json
-from typing import Annotated, Any, Literal
+from datetime import UTC, datetime
+from typing import Literal
 
 from pydantic import Field, SkipValidation
-from pydantic_core import from_json
 from starlette.responses import Response
 
-from nibble.engine.errors import RequestError
 from nibble.server.config import MAX_MESSAGES, MAX_TOOLS
-from nibble.server.routes.blocks import Block, BlocksResponse
+from nibble.server.routes.blocks import Block, BlocksResponse, parse_arguments
+from nibble.server.routes.client_tools import ClientTools
 from nibble.server.routes.conversation import ChatRequest, Conversation, Effort, render
+from nibble.server.routes.messages_input import ContentBlocks, Message, chat_messages
 from nibble.server.routes.request_body import validate
 from nibble.server.routes.schemas import GenerationFields, Json, Schema
 from nibble.server.routes.tokens import encode
 from nibble.server.serving.errors import ApiError
 from nibble.server.serving.service import Service
 from nibble.server.serving.sse import json_response, sse_event
-
-# Claude Code's first system block. It holds a new hash each time, which defeats the prefix cache.
-_BILLING_NOTE = "x-anthropic-billing-header"
-
-
-class Part(Schema):
-    type: str
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: Json = Field(default_factory=dict)
-    tool_use_id: str = ""
-    content: SkipValidation[str | list[Json]] = ""
-
-
-Parts = Annotated[list[Part], Field(max_length=MAX_MESSAGES, fail_fast=True)]
-
-
-class Message(Schema):
-    role: Literal["user", "assistant", "system"]
-    content: str | Parts
 
 
 class Tool(Schema):
@@ -65,7 +43,7 @@ class OutputConfig(Schema):
 
 class CountTokensRequest(GenerationFields):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    system: str | Parts = ""
+    system: str | ContentBlocks = ""
     tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     thinking: Thinking | None = None
@@ -89,7 +67,7 @@ def message(service: Service, request: MessagesRequest) -> "MessagesResponse":
     chat["parallel_tool_calls"] = not request.tool_choice.disable_parallel_tool_use
     if form := request.output_config.format:
         chat["response_format"] = {"type": "json_schema", "json_schema": form}
-    return MessagesResponse(service, validate(ChatRequest, chat))
+    return MessagesResponse(service, validate(ChatRequest, chat), ClientTools())
 
 
 def count_tokens(service: Service, request: CountTokensRequest) -> Response:
@@ -98,9 +76,23 @@ def count_tokens(service: Service, request: CountTokensRequest) -> Response:
     return json_response({"input_tokens": len(encode(service, prompt, False))})
 
 
+def model_card(service: Service, name: str) -> Json:
+    """Return the fields that Anthropic's API gives for a model."""
+    created = datetime.fromtimestamp(service.started_at, UTC)
+    context = service.client.ready.max_model_len
+    return {
+        "type": "model",
+        "display_name": name,
+        "created_at": created.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "lifecycle": "active",
+        "max_input_tokens": context,
+        "max_tokens": context,
+    }
+
+
 def _conversation(request: CountTokensRequest) -> Json:
     turns = [Message(role="system", content=request.system)] if request.system else []
-    messages = [entry for turn in turns + request.messages for entry in _as_chat(turn)]
+    messages = [entry for turn in turns + request.messages for entry in chat_messages(turn)]
     last = messages[-1]
     prefilled = last["role"] == "assistant" and "tool_calls" not in last
     if prefilled and not last["content"]:
@@ -130,35 +122,6 @@ def _as_function(tool: Tool) -> Json:
     return {"type": "function", "function": function | ({"strict": True} if tool.strict else {})}
 
 
-def _as_chat(turn: Message) -> list[Json]:
-    """One turn as chat messages: a message for each tool result, then one for the rest."""
-    if isinstance(turn.content, str):
-        return [{"role": turn.role, "content": turn.content}]
-    results: list[Json] = []
-    texts: list[str] = []
-    rest: Json = {}
-    for part in turn.content:
-        if part.type == "text":
-            if turn.role != "system" or not part.text.startswith(_BILLING_NOTE):
-                texts.append(part.text)
-        elif part.type == "thinking":
-            rest["reasoning"] = rest.get("reasoning", "") + part.thinking
-        elif part.type == "tool_use":
-            function = {"name": part.name, "arguments": json.dumps(part.input, ensure_ascii=False)}
-            call = {"id": part.id, "type": "function", "function": function}
-            rest.setdefault("tool_calls", []).append(call)
-        elif part.type == "tool_result":
-            results.append(
-                {"role": "tool", "tool_call_id": part.tool_use_id, "content": part.content}
-            )
-        elif part.type != "redacted_thinking":
-            problem = f"{part.type[:50]!r} blocks are not supported: Nibble serves text only"
-            raise RequestError(problem, "messages")
-    if results and not texts and not rest:
-        return results
-    return [*results, {"role": turn.role, "content": "\n".join(texts), **rest}]
-
-
 class MessagesResponse(BlocksResponse):
     def body_so_far(self) -> Json:
         return {
@@ -174,20 +137,20 @@ class MessagesResponse(BlocksResponse):
     def stream_start(self) -> str:
         return sse_event("message_start", message=self.body_so_far())
 
-    def opened(self, block: Block) -> str:
+    def block_start(self, block: Block) -> str:
         empty = _content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
         return sse_event("content_block_start", index=block.index, content_block=empty)
 
-    def grown(self, block: Block, text: str) -> str:
+    def block_delta(self, block: Block, text: str) -> str:
         kind, name = _DELTAS[block.kind]
         return sse_event("content_block_delta", index=block.index, delta={"type": kind, name: text})
 
-    def closed(self, block: Block) -> str:
-        frames = ""
+    def block_stop(self, block: Block) -> str:
+        events = ""
         if block.kind == "reasoning":
             delta = {"type": "signature_delta", "signature": block.key}
-            frames = sse_event("content_block_delta", index=block.index, delta=delta)
-        return frames + sse_event("content_block_stop", index=block.index)
+            events = sse_event("content_block_delta", index=block.index, delta=delta)
+        return events + sse_event("content_block_stop", index=block.index)
 
     def stream_end(self) -> str:
         ending = sse_event("message_delta", delta=self._ending(), usage=self._usage())
@@ -202,7 +165,7 @@ class MessagesResponse(BlocksResponse):
             return {"stop_reason": self.finish_reason and "max_tokens", "stop_sequence": None}
         if isinstance(matched, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": matched}
-        called = any(block.kind == "call" for block in self.blocks)
+        called = any(block.tool for block in self.blocks)
         return {"stop_reason": "tool_use" if called else "end_turn", "stop_sequence": None}
 
     def _usage(self) -> Json:
@@ -218,28 +181,19 @@ class MessagesResponse(BlocksResponse):
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
-    "call": ("input_json_delta", "partial_json"),
+    "function": ("input_json_delta", "partial_json"),
 }
 
 
 def _content(block: Block) -> Json:
-    if block.kind == "text":
-        return {"type": "text", "text": block.text}
+    if block.tool:
+        arguments = parse_arguments(block.text)
+        return {
+            "type": "tool_use",
+            "id": block.call_id,
+            "name": block.tool.name,
+            "input": arguments,
+        }
     if block.kind == "reasoning":  # clients want a signature to send back; it is never checked
         return {"type": "thinking", "thinking": block.text, "signature": block.key}
-    return {
-        "type": "tool_use",
-        "id": block.call_id,
-        "name": block.name,
-        "input": _input(block.text),
-    }
-
-
-def _input(arguments: str) -> Any:
-    """As much of a call's arguments as is JSON. A call may have been cut short."""
-    try:
-        value = from_json(arguments, allow_inf_nan=False, allow_partial=True)
-        json.dumps(value, allow_nan=False)  # 1e999 is JSON going in, but not coming out
-    except ValueError:
-        return {}
-    return value if isinstance(value, dict) else {}
+    return {"type": "text", "text": block.text}

@@ -1,33 +1,31 @@
-"""OpenAI's /v1/responses, without stored state: each request brings its whole conversation."""
+"""OpenAI's /v1/responses, with its token count and its stored responses."""
 
-import itertools
 import json
-import time
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, SkipValidation
+from fastapi import FastAPI, Request, Response
+from pydantic import Field
 
 from nibble.engine.errors import RequestError
 from nibble.server.config import MAX_MESSAGES, MAX_TOOLS
-from nibble.server.routes.blocks import Block, BlocksResponse
-from nibble.server.routes.conversation import ChatRequest, Effort, binds_calls
+from nibble.server.routes import responses_input
+from nibble.server.routes.client_tools import ClientTools
+from nibble.server.routes.conversation import ChatRequest, Conversation, Effort, render
 from nibble.server.routes.openapi import ResponsesTool
 from nibble.server.routes.request_body import validate
+from nibble.server.routes.responses_input import Item
+from nibble.server.routes.responses_output import ResponsesResponse
 from nibble.server.routes.schemas import GenerationFields, Json, Schema
+from nibble.server.routes.tokens import encode
 from nibble.server.serving.errors import ApiError
 from nibble.server.serving.service import Service
-from nibble.server.serving.sse import sse_event
+from nibble.server.serving.sse import json_response
 
-
-class Item(Schema):
-    type: str = "message"
-    role: str = "user"
-    content: SkipValidation[str | list[Json] | None] = None
-    summary: SkipValidation[list[Json] | None] = None
-    call_id: str = ""
-    name: str = ""
-    arguments: str = ""
-    output: SkipValidation[str | list[Json]] = ""
+_NOT_STORED = (
+    "was not found. The server keeps only recent responses, in memory, and none that had store "
+    "set to false."
+)
+_RESEND = "Send the whole conversation in input."
 
 
 class Reasoning(Schema):
@@ -38,219 +36,129 @@ class Text(Schema):
     format: Json = Field(default_factory=lambda: {"type": "text"})
 
 
-class ResponsesRequest(GenerationFields):
-    input: str | Annotated[list[Item], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+class InputTokensRequest(Schema):
+    """The fields that decide the prompt."""
+
+    model: str | None = None
+    input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)] = Field(
+        default_factory=list
+    )
     instructions: str | None = None
-    max_output_tokens: int | None = None
+    previous_response_id: str | None = None
     tools: list[ResponsesTool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | Json = "auto"
-    parallel_tool_calls: bool = True
     reasoning: Reasoning = Field(default_factory=Reasoning)
-    text: Text = Field(default_factory=Text)
-    metadata: Annotated[dict[str, str], Field(max_length=1024)] = Field(default_factory=dict)
     chat_template_kwargs: Json = Field(default_factory=dict)
-    previous_response_id: str | None = None
+    # These are refused.
     conversation: Any = None
     prompt: Any = None
     background: bool = False
 
+
+class ResponsesRequest(InputTokensRequest, GenerationFields):
+    max_output_tokens: int | None = None
+    parallel_tool_calls: bool = True
+    text: Text = Field(default_factory=Text)
+    metadata: Annotated[dict[str, str], Field(max_length=1024)] = Field(default_factory=dict)
+    store: bool = True
+
     def may_need_grammar(self) -> bool:
-        return self.text.format.get("type") != "text" or binds_calls(self.tool_choice, self.tools)
+        items = [] if isinstance(self.input, str) else self.input
+        tools = responses_input.client_tools(self.tools, items).offered.values()
+        strict = any(tool["function"].get("strict") for tool in tools)
+        forced = self.tool_choice not in ("auto", "none")
+        return self.text.format.get("type") != "text" or forced or strict
 
 
-def respond(service: Service, request: ResponsesRequest) -> "ResponsesResponse":
-    for name in ("previous_response_id", "conversation", "prompt", "background"):
-        if getattr(request, name):
-            problem = f"{name} is not supported: Nibble stores nothing, so send it all in input"
-            raise RequestError(problem, name)
-    # Tools that OpenAI would run itself are left out, here and in the answer's list of them.
-    request.tools = [tool for tool in request.tools if tool.get("type") == "function"]
-    try:  # the answer repeats these
-        json.dumps([request.tools, request.tool_choice, request.text.format], allow_nan=False)
+def respond(service: Service, request: ResponsesRequest) -> ResponsesResponse:
+    items = _all_items(service, request)
+    tools = responses_input.client_tools(request.tools, items)
+    settings = {
+        "instructions": request.instructions,
+        "max_output_tokens": request.max_output_tokens,
+        "metadata": request.metadata,
+        "parallel_tool_calls": request.parallel_tool_calls,
+        "previous_response_id": request.previous_response_id,
+        "reasoning": dict(request.reasoning),
+        "text": dict(request.text),
+        "tool_choice": request.tool_choice,
+        "tools": list(filter(responses_input.can_show, request.tools)),
+    }
+    try:
+        json.dumps(settings, allow_nan=False)
     except ValueError:
         raise RequestError("tools and text cannot hold NaN or infinity", "tools") from None
     form = request.text.format
-    chat = request.generation_fields() | {
-        "messages": _messages(request),
-        "max_tokens": request.max_output_tokens,
-        "tools": [_as_function(tool) for tool in request.tools] or None,
-        "tool_choice": _as_tool_choice(request.tool_choice),
-        "parallel_tool_calls": request.parallel_tool_calls,
+    chat = request.generation_fields() | _conversation(request, items, tools)
+    chat["max_tokens"] = request.max_output_tokens
+    chat["parallel_tool_calls"] = request.parallel_tool_calls
+    chat["response_format"] = {"type": form.get("type"), "json_schema": form}
+    to_store = [item.as_json() for item in items] if request.store else None
+    if to_store is not None and not service.responses.can_hold(to_store):
+        to_store = None
+    return ResponsesResponse(service, validate(ChatRequest, chat), tools, settings, to_store)
+
+
+def count_input_tokens(service: Service, request: InputTokensRequest) -> Response:
+    service.check_model(request.model)
+    items = _all_items(service, request)
+    tools = responses_input.client_tools(request.tools, items)
+    prompt = render(service, validate(Conversation, _conversation(request, items, tools)))
+    count = len(encode(service, prompt, False))
+    return json_response({"object": "response.input_tokens", "input_tokens": count})
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    @app.get("/v1/responses/{response_id}")
+    async def get_response(response_id: str, request: Request) -> Response:
+        if request.query_params.get("stream") == "true":
+            raise RequestError("a stored response cannot be streamed: drop stream", "stream")
+        if body := service.responses.get("response", response_id):
+            return Response(body, media_type="application/json")
+        raise ApiError(404, f"The response {response_id[:100]!r} {_NOT_STORED}")
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> Response:
+        if service.responses.delete(response_id):
+            return json_response({"id": response_id, "object": "response", "deleted": True})
+        raise ApiError(404, f"The response {response_id[:100]!r} {_NOT_STORED}")
+
+
+def _conversation(request: InputTokensRequest, items: list[Item], tools: ClientTools) -> Json:
+    for name in ("conversation", "prompt", "background"):
+        if getattr(request, name):
+            raise RequestError(f"{name} is not supported: leave it out. {_RESEND}", name)
+    return {
+        "messages": responses_input.chat_messages(request.instructions, items, tools),
+        "tools": list(tools.offered.values()) or None,
+        "tool_choice": responses_input.chat_tool_choice(request.tool_choice, tools),
         "reasoning_effort": request.reasoning.effort,
-        "response_format": {"type": form.get("type"), "json_schema": form},
         "chat_template_kwargs": request.chat_template_kwargs,
     }
-    return ResponsesResponse(service, validate(ChatRequest, chat), request)
 
 
-def _as_function(tool: Json) -> Json:
-    keys = ("name", "description", "parameters", "strict")
-    return {"type": "function", "function": {k: tool[k] for k in keys if tool.get(k) is not None}}
+def _all_items(service: Service, request: InputTokensRequest) -> list[Item]:
+    """Return the previous response's conversation and the input, with references resolved."""
+    items: list[Item] = []
+    loaded = 0  # bytes; a short request may refer to a large item many times
 
+    def load(kind: Literal["conversation", "item"], id_: str, param: str) -> Any:
+        nonlocal loaded
+        if (stored := service.responses.get(kind, id_)) is None:
+            what = "item" if kind == "item" else "previous response"
+            raise RequestError(f"The {what} {id_[:100]!r} {_NOT_STORED} {_RESEND}", param)
+        loaded += len(stored)
+        if loaded > (limit := service.config.max_body_bytes):
+            raise ApiError(413, f"The request's stored items are over the limit of {limit} bytes.")
+        return json.loads(stored)
 
-def _as_tool_choice(choice: str | Json) -> str | Json:
-    if isinstance(choice, str):
-        return choice
-    if not isinstance(allowed := choice.get("tools"), list):
-        return _as_function(choice)
-    tools = [_as_function(tool) for tool in allowed if isinstance(tool, dict)]
-    return {"allowed_tools": {"mode": choice.get("mode"), "tools": tools}}
-
-
-def _messages(request: ResponsesRequest) -> list[Json]:
-    items = [Item(content=request.input)] if isinstance(request.input, str) else request.input
-    messages: list[Json] = []
-    if request.instructions:
-        messages.append({"role": "system", "content": request.instructions})
-    for item in items:
-        if item.type == "function_call_output":
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
-        elif item.type == "function_call":
-            function = {"name": item.name, "arguments": item.arguments}
-            call = {"id": item.call_id, "type": "function", "function": function}
-            _own_turn(messages).setdefault("tool_calls", []).append(call)
-        elif item.type == "reasoning":
-            _own_turn(messages, "reasoning", "content", "tool_calls")["reasoning"] = _thoughts(item)
-        elif item.type != "message":
-            raise RequestError(f"input items of type {item.type[:50]!r} are not supported", "input")
-        elif item.role == "assistant":
-            _own_turn(messages, "content")["content"] = item.content
-        else:
-            messages.append({"role": item.role, "content": item.content})
-    return messages
-
-
-def _own_turn(messages: list[Json], *without: str) -> Json:
-    """The assistant's reasoning, text and calls come as several items, and make one message."""
-    if not messages or messages[-1]["role"] != "assistant" or messages[-1].keys() & without:
-        messages.append({"role": "assistant"})
-    return messages[-1]
-
-
-def _thoughts(item: Item) -> str:
-    parts = item.content or item.summary
-    if not isinstance(parts, list):
-        return ""
-    return "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
-
-
-class ResponsesResponse(BlocksResponse):
-    def __init__(self, service: Service, chat: ChatRequest, request: ResponsesRequest) -> None:
-        super().__init__(service, chat)
-        self._numbers = itertools.count()
-        self._head = {
-            "id": f"resp_{self.key}",
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": self.model,
-            "instructions": request.instructions,
-            "max_output_tokens": request.max_output_tokens,
-            "metadata": request.metadata,
-            "parallel_tool_calls": request.parallel_tool_calls,
-            "reasoning": dict(request.reasoning),
-            "store": False,
-            "temperature": self.prompts[0].params.temperature,
-            "text": dict(request.text),
-            "tool_choice": request.tool_choice,
-            "tools": request.tools,
-            "top_p": self.prompts[0].params.top_p,
-        }
-
-    def body_so_far(self) -> Json:
-        cut = self.finish_reason == "length"
-        return self._head | {
-            "status": self._status(),
-            "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "output": [self._finished_item(block) for block in self.blocks],
-            "usage": self._usage() if self.finish_reason else None,
-        }
-
-    def stream_start(self) -> str:
-        body = self.body_so_far()
-        return self._event("created", response=body) + self._event("in_progress", response=body)
-
-    def opened(self, block: Block) -> str:
-        item = _item(block, "in_progress", with_part=False)
-        frames = self._event("output_item.added", output_index=block.index, item=item)
-        if block.kind != "call":
-            frames += self._about(block, "content_part.added", part=_part(block))
-        return frames
-
-    def grown(self, block: Block, text: str) -> str:
-        extra: Json = {"logprobs": []} if block.kind == "text" else {}
-        return self._about(block, f"{_STREAMS[block.kind]}.delta", delta=text, **extra)
-
-    def closed(self, block: Block) -> str:
-        done = f"{_STREAMS[block.kind]}.done"
-        if block.kind == "call":
-            frames = self._about(block, done, name=block.name, arguments=block.text)
-        else:
-            extra: Json = {"logprobs": []} if block.kind == "text" else {}
-            frames = self._about(block, done, text=block.text, **extra)
-            frames += self._about(block, "content_part.done", part=_part(block))
-        item = self._finished_item(block)
-        return frames + self._event("output_item.done", output_index=block.index, item=item)
-
-    def stream_end(self) -> str:
-        # Even for a response that was cut short: the SDK's stream() raises without this event.
-        return self._event("completed", response=self.body_so_far())
-
-    def stream_error(self, error: ApiError) -> str:
-        cause = {"code": "server_error", "message": str(error)}
-        failed = self.body_so_far() | {"status": "failed", "error": cause}
-        frames = self._event("failed", response=failed)
-        number = next(self._numbers)
-        return frames + sse_event("error", sequence_number=number, **cause, **error.for_openai())
-
-    def _status(self) -> str:
-        return {None: "in_progress", "stop": "completed"}.get(self.finish_reason, "incomplete")
-
-    def _finished_item(self, block: Block) -> Json:
-        cut = self.finish_reason == "length" and block is self.blocks[-1]
-        return _item(block, "incomplete" if cut else "completed", with_part=True)
-
-    def _usage(self) -> Json:
-        prompt, cached, generated = self.counts()
-        # Parsers see text, not tokens, so the reasoning is counted by tokenizing it again.
-        thoughts = "".join(block.text for block in self.blocks if block.kind == "reasoning")
-        reasoning = min(len(self.service.client.encode(thoughts, False)), generated)
-        return {
-            "input_tokens": prompt,
-            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
-            "output_tokens": generated,
-            "output_tokens_details": {"reasoning_tokens": reasoning},
-            "total_tokens": prompt + generated,
-        }
-
-    def _event(self, kind: str, **fields: Any) -> str:
-        return sse_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
-
-    def _about(self, block: Block, kind: str, **fields: Any) -> str:
-        if block.kind != "call":
-            fields["content_index"] = 0
-        return self._event(kind, item_id=_item_id(block), output_index=block.index, **fields)
-
-
-_STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
-_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-
-
-def _item_id(block: Block) -> str:
-    return f"{_ID_PREFIXES[block.kind]}_{block.key}"
-
-
-def _part(block: Block) -> Json:
-    part: Json = {"type": _STREAMS[block.kind], "text": block.text}
-    return part | {"annotations": [], "logprobs": []} if block.kind == "text" else part
-
-
-def _item(block: Block, status: str, with_part: bool) -> Json:
-    item: Json = {"id": _item_id(block), "status": status}
-    if block.kind == "call":
-        call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-        return item | {"type": "function_call", **call}
-    item["content"] = [_part(block)] if with_part else []
-    if block.kind == "text":
-        return item | {"type": "message", "role": "assistant"}
-    return item | {"type": "reasoning", "summary": []}
+    if request.previous_response_id:
+        earlier = load("conversation", request.previous_response_id, "previous_response_id")
+        items += map(Item.model_validate, earlier)
+    for item in [Item(content=request.input)] if isinstance(request.input, str) else request.input:
+        items.append(
+            Item.model_validate(load("item", item.id, "input")) if item.is_reference else item
+        )
+    if not items:
+        raise RequestError("input is required: give text, or a list of at least one item", "input")
+    return items

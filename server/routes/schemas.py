@@ -12,7 +12,7 @@ Json = dict[str, Any]
 
 
 class Schema(BaseModel):
-    """As in vLLM, a field that is unknown or null is ignored."""
+    """The base of request bodies. As in vLLM, a field that is unknown or null is ignored."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -24,7 +24,7 @@ class Schema(BaseModel):
         return value
 
     def may_need_grammar(self) -> bool:
-        """Checking a grammar can take seconds, so such requests queue apart."""
+        """Whether to handle the request in the pool for grammars, which can take seconds."""
         return False
 
 
@@ -72,12 +72,16 @@ class SamplingFields(Schema):
     stop: SkipValidation[str | list[str] | None] = None
     stop_token_ids: SkipValidation[list[int] | None] = None
     logit_bias: SkipValidation[dict[str, float] | None] = None
+    allowed_token_ids: SkipValidation[list[int] | None] = None
 
     def sampling_fields(self) -> Json:
-        return {name: getattr(self, name) for name in SamplingFields.model_fields}
+        fields = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        return fields | {"allowed_token_ids": self.allowed_token_ids or None}  # [] is no limit
 
 
 class GenerationFields(SamplingFields):
+    """The fields that all four generation routes share."""
+
     model: str | None = None
     stream: bool = False
     cache_salt: Annotated[str, Field(max_length=1024)] | None = None
@@ -88,7 +92,7 @@ class GenerationFields(SamplingFields):
 
 
 class CompletionFields(GenerationFields):
-    """What /v1/completions and /v1/chat/completions have in common."""
+    """The fields that /v1/completions and /v1/chat/completions share."""
 
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = None
@@ -105,11 +109,14 @@ class CompletionFields(GenerationFields):
     guided_regex: str | None = None
     guided_choice: SkipValidation[list[str] | None] = None
     guided_grammar: str | None = None
+    # SGLang's names.
+    json_schema: Json | str | None = None
+    regex: str | None = None
+    ebnf: str | None = None
     # These would change the answer, so they are refused rather than ignored.
     best_of: int | None = None
     use_beam_search: bool = False
     bad_words: SkipValidation[list[str] | None] = None
-    allowed_token_ids: SkipValidation[list[int] | None] = None
 
     def check(self) -> None:
         if self.stream_options and not self.stream:
@@ -118,7 +125,7 @@ class CompletionFields(GenerationFields):
             raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
         if self.best_of not in (None, 1, self.n):
             raise RequestError("best_of is not supported: use n, and pick a choice", "best_of")
-        for name in ("use_beam_search", "bad_words", "allowed_token_ids"):
+        for name in ("use_beam_search", "bad_words"):
             if getattr(self, name):
                 raise RequestError(f"{name} is not supported: leave it out", name)
         if (limit := self.output_limit()) is not None and limit < (0 if self.echo else 1):
@@ -127,6 +134,7 @@ class CompletionFields(GenerationFields):
 
     def may_need_grammar(self) -> bool:
         guides = [self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar]
+        guides += [self.json_schema, self.regex, self.ebnf]
         formatted = self.response_format and self.response_format.type != "text"
         return bool(formatted or self.structured_outputs or any(guides))
 
@@ -134,7 +142,7 @@ class CompletionFields(GenerationFields):
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     def constraint(self) -> StructuredOutputsParams | None:
-        """The one constraint that the request puts on the output, in whichever field."""
+        """Return the request's structured output constraint, from whichever field holds it."""
         wanted: Json = {
             "json": self.guided_json,
             "regex": self.guided_regex,
@@ -154,4 +162,7 @@ class CompletionFields(GenerationFields):
             wanted["json"] = form.json_schema.definition
         if self.structured_outputs or any(value is not None for value in wanted.values()):
             return StructuredOutputsParams(**wanted)
-        return None
+        # A client that serves both vLLM and SGLang may send both spellings; vLLM's then holds.
+        sglang: Json = {"json": self.json_schema, "regex": self.regex, "grammar": self.ebnf}
+        wanted = {name: value for name, value in sglang.items() if value not in (None, "")}
+        return StructuredOutputsParams(**wanted) if wanted else None

@@ -1,9 +1,9 @@
 """The routes for health, models, version and metrics, and for resetting the prefix cache."""
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 
 from nibble.configs.version import nibble_version
-from nibble.server.routes import tokens
+from nibble.server.routes import messages, tokens
 from nibble.server.routes.schemas import Json
 from nibble.server.serving.service import Service
 from nibble.server.serving.sse import json_response
@@ -17,17 +17,20 @@ def add_routes(app: FastAPI, service: Service) -> None:
         return Response()
 
     @app.get("/v1/models")
-    async def models() -> Response:
+    async def models(request: Request) -> Response:
         service.check_health()  # Several tools use this route as their readiness probe.
-        cards = [_model_card(service, name) for name in service.names]
-        return json_response({"object": "list", "data": cards})
+        cards = [_model_card(service, name, request) for name in service.names]
+        body: Json = {"object": "list", "data": cards}
+        if _from_anthropic_client(request):
+            body |= {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        return json_response(body)
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
+    async def model(name: str, request: Request) -> Response:
         if not name:
-            return await models()
+            return await models(request)
         service.check_model(name)
-        return json_response(_model_card(service, name))
+        return json_response(_model_card(service, name, request))
 
     @app.get("/version")
     async def get_version() -> Response:
@@ -52,8 +55,13 @@ def add_routes(app: FastAPI, service: Service) -> None:
         return json_response({"success": True})
 
 
-def _model_card(service: Service, name: str) -> Json:
-    return {
+def _from_anthropic_client(request: Request) -> bool:
+    return "anthropic-version" in request.headers
+
+
+def _model_card(service: Service, name: str, request: Request) -> Json:
+    anthropic = messages.model_card(service, name) if _from_anthropic_client(request) else {}
+    return anthropic | {
         "id": name,
         "object": "model",
         "created": service.started_at,

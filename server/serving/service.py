@@ -12,6 +12,7 @@ from nibble.server.parsers import ChatFormat
 from nibble.server.serving.collector import LoopWaker, OutputCollector
 from nibble.server.serving.errors import ApiError
 from nibble.server.serving.metrics import Metrics
+from nibble.server.serving.response_store import ResponseStore
 
 
 class Service:
@@ -22,6 +23,7 @@ class Service:
         self.names = config.served_model_name or [client.config.model]
         self.started_at = int(time.time())
         self.metrics = Metrics(client, self.names[0])
+        self.responses = ResponseStore(config.max_stored_response_bytes)
         self.chat_format: ChatFormat | None = None
         if client.tokenizer and client.template:
             self.chat_format = ChatFormat.detect(

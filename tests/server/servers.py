@@ -29,6 +29,10 @@ AGENT_REPLY = (
 )
 
 
+def hermes_call(name, arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
 def frames(response):
     """The JSON of each frame, read as strictly as the strictest load tester does."""
     assert response.status_code == 200, response.text

@@ -1,9 +1,10 @@
 import json
+import re
 
 import pytest
 
 from benchmarks.lib.live_server import HI, MODEL, WEATHER
-from tests.server.servers import frames
+from tests.server.servers import frames, hermes_call
 
 TOOLS = [{"type": "function", "function": WEATHER}]
 
@@ -105,3 +106,85 @@ def test_the_last_message_can_be_continued_and_echoed(served):
     answer = served.chat(messages, continue_final_message=True, echo=True).json()
     assert prompt_of(served).rstrip().endswith("assistant\nWell:")
     assert answer["choices"][0]["message"]["content"] == "Well: Hello!"
+
+
+PATCH = '*** Begin Patch\n+say "hi" 🙂\\\n*** End Patch\n'
+CUSTOM = {"type": "custom", "custom": {"name": "patch", "description": "Edits files"}}
+
+
+def streamed_deltas(response):
+    return [chunk["choices"][0]["delta"] for chunk in frames(response)]
+
+
+def test_a_custom_tool_is_called_with_text_and_comes_back_in_the_history(served):
+    served.engine.reply = hermes_call("patch", {"input": PATCH}) + hermes_call("weather", {})
+    request = {"model": MODEL, "messages": HI, "tools": [CUSTOM, *TOOLS]}
+    message = served.openai().chat.completions.create(**request).choices[0].message
+    custom, function = message.tool_calls
+    assert (custom.type, custom.custom.name, custom.custom.input) == ("custom", "patch", PATCH)
+    assert (function.type, function.function.arguments) == ("function", "{}")
+    assert "Edits files" in prompt_of(served)
+
+    deltas = streamed_deltas(served.chat(tools=request["tools"], stream=True))
+    pieces = [c["custom"] for d in deltas for c in d.get("tool_calls", ()) if c["index"] == 0]
+    assert "".join(piece["input"] for piece in pieces) == PATCH
+
+    results = [{"role": "tool", "tool_call_id": c.id, "content": "Ok"} for c in message.tool_calls]
+    choice = {"type": "custom", "custom": {"name": "patch"}}
+    served.chat([*HI, message.to_dict(), *results], tools=[CUSTOM], tool_choice=choice)
+    assert "*** Begin Patch" in prompt_of(served)
+    assert "patch" in served.engine.requests[-1].sampling.grammar.source
+
+
+def test_legacy_functions_get_a_legacy_function_call(agent):
+    request = {"model": MODEL, "messages": HI, "functions": [WEATHER]}
+    (choice,) = agent.openai().chat.completions.create(**request).choices
+    call = choice.message.function_call
+    assert (call.name, call.arguments) == ("weather", '{"city": "Oslo"}')
+    assert (choice.finish_reason, choice.message.tool_calls) == ("function_call", None)
+
+    deltas = streamed_deltas(agent.chat(functions=[WEATHER], stream=True))
+    assert (
+        "".join(d.get("function_call", {}).get("arguments", "") for d in deltas) == call.arguments
+    )
+
+    result = {"role": "function", "name": "weather", "content": "Rain"}
+    history = [*HI, choice.message.to_dict(), result]
+    agent.chat(history, functions=[WEATHER], function_call={"name": "weather"})
+    assert all(
+        piece in prompt_of(agent) for piece in ("call=call_1", "result=call_1", "tool\nRain")
+    )
+    assert agent.engine.requests[-1].sampling.grammar
+
+
+def test_an_image_in_a_tools_result_becomes_a_note(agent):
+    message = agent.chat(tools=TOOLS, parallel_tool_calls=False).json()["choices"][0]["message"]
+    parts = [{"type": "text", "text": "Map:"}, {"type": "image_url", "image_url": {"url": "x"}}]
+    result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": parts}
+    assert agent.chat([*HI, message, result], tools=TOOLS).status_code == 200
+    assert "Map:\n[The tool's result had image content here. It was left out" in prompt_of(agent)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [{"regex": "marked"}, {"json_schema": '{"const": "marked"}'}, {"ebnf": 'root ::= "marked"'}],
+)
+def test_sglangs_constraints_become_a_grammar(served, body):
+    assert served.chat(**body).status_code == served.complete(**body).status_code == 200
+    assert all("marked" in request.sampling.grammar.source for request in served.engine.requests)
+
+
+def test_allowed_token_ids_reach_the_engine(served):
+    served.chat(allowed_token_ids=[5, 7])
+    served.chat(allowed_token_ids=[])
+    assert [r.sampling.allowed_token_ids for r in served.engine.requests] == [[5, 7], []]
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_an_overflow_has_the_words_that_clients_compact_a_conversation_for(served, path):
+    messages = [{"role": "user", "content": "x" * 2000}]
+    response = served.post(path, messages=messages, input=messages, max_tokens=1)
+    message = response.json()["error"]["message"]
+    assert response.status_code == 400 and "context_length_exceeded" in message
+    assert "This model's maximum context length is 1024" in message
+    assert re.search(r"prompt is too long: 20\d\d tokens > 1023 maximum", message)

@@ -1,6 +1,6 @@
 import anthropic
 import pytest
-from anthropic.types import Message
+from anthropic.types import Message, ModelInfo
 
 from benchmarks.lib.live_server import HI, MODEL, WEATHER
 from nibble.engine.ipc.protocol import EngineOutputs, SchedulerStats
@@ -110,3 +110,60 @@ def test_claude_codes_billing_note_does_not_make_each_prompt_new(served):
         texts = [f"x-anthropic-billing-header: cch={number};", "Be brief"]
         served.post("/v1/messages", **REQUEST, system=[{"type": "text", "text": t} for t in texts])
         assert prompt_of(served).startswith("<|im_start|>system\nBe brief<|im_end|>")
+
+
+def with_result(content, **fields):
+    used = {"type": "tool_use", "id": "t1", "name": "weather", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "t1", "content": content, **fields}
+    turns = [{"role": "assistant", "content": [used]}, {"role": "user", "content": [result]}]
+    return REQUEST | {"messages": [*HI, *turns], "tools": TOOLS}
+
+
+TEXT = [{"type": "text", "text": "alpha"}]
+PDF = {"type": "document", "source": {"type": "base64", "data": "JVBERi0="}}
+
+
+@pytest.mark.parametrize(
+    ("block", "words"),
+    [
+        ({"type": "tool_reference", "tool_name": "book_room"}, ["book_room"]),
+        (
+            {"type": "search_result", "source": "beta", "title": "gamma", "content": TEXT},
+            ["alpha", "beta", "gamma"],
+        ),
+        (
+            {"type": "document", "source": {"type": "text", "data": "alpha"}, "context": "beta"},
+            ["alpha", "beta"],
+        ),
+        ({"type": "document", "source": {"type": "content", "content": TEXT}}, ["alpha"]),
+    ],
+)
+def test_blocks_of_text_reach_the_model_from_a_result_or_a_turn(served, block, words):
+    for body in (
+        with_result([block]),
+        REQUEST | {"messages": [{"role": "user", "content": [block]}]},
+    ):
+        assert served.post("/v1/messages", **body).status_code == 200
+        assert all(word in prompt_of(served) for word in words)
+
+
+@pytest.mark.parametrize("block", [{"type": "image", "source": {"data": "JVBERi0="}}, PDF])
+def test_media_becomes_a_note_in_a_result_and_is_refused_in_a_turn(served, block):
+    served.post("/v1/messages", **with_result([*TEXT, block]))
+    assert "alpha\n[The tool's result had" in prompt_of(served) and "JVB" not in prompt_of(served)
+    turn = {"messages": [{"role": "user", "content": [block]}]}
+    assert "text only" in served.post("/v1/messages", **REQUEST | turn).json()["error"]["message"]
+
+
+def test_the_model_learns_that_a_result_is_an_error(served):
+    served.post("/v1/messages", **with_result("No such city", is_error=True))
+    assert "tool\nError: No such city" in prompt_of(served)
+
+
+def test_anthropics_client_gets_its_own_model_list(served):
+    models = served.anthropic().models
+    page = models.list()
+    (card,) = (ModelInfo.model_validate(one.to_dict()) for one in page)
+    assert (card.id, card.max_input_tokens, page.has_more) == (MODEL, 1024, False)
+    assert models.retrieve(MODEL).created_at == card.created_at
+    assert "display_name" not in served.http.get("/v1/models").text

@@ -88,7 +88,10 @@ def test_metrics_count_the_work_under_vllms_names(serve):
 def test_the_openapi_document_defines_all_that_it_refers_to(served):
     document = served.http.get("/openapi.json")
     named = set(re.findall(r"#/components/schemas/(\w+)", document.text))
-    assert "ChatRequest" in named and named <= document.json()["components"]["schemas"].keys()
+    assert (
+        "ChatCompletionRequest" in named
+        and named <= document.json()["components"]["schemas"].keys()
+    )
 
 
 def test_the_api_key_guards_all_but_health_and_metrics(serve):
