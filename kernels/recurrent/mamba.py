@@ -18,6 +18,9 @@ from nibble.kernels.specs import Mamba, RecurrentMetadata
 
 # tf32 has the precision of float16 and the range of float32. tf32x3 is nearly as exact as float32.
 NVIDIA_PRECISIONS = {torch.float16: "tf32", torch.float32: "tf32x3"}
+# On these GPUs, Triton 3.6 and 3.7 can compile a race into a pipelined loop that carries a state
+# through tcgen05 MMAs (triton-lang/triton#10590). With two warps, they use mma.sync instead.
+TCGEN05_ARCHS = (100, 103, 110)
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,9 @@ def chunk_tiles(
     chunk = {torch.bfloat16: 64, torch.float16: 32}.get(dtype, 16)
     chunk = max(chunk * 128 // max(geometry.state_block, 128), 16)
     rows = 32 if geometry.head_dim > 16 and geometry.state_block <= 256 else 16
-    return Tiles(rows, 4, chunk, 3 if arch in (90, 100, 103, 110) else 2), None
+    if arch in TCGEN05_ARCHS:
+        return Tiles(rows, 2, min(chunk, 32), 2), None
+    return Tiles(rows, 4, chunk, 3 if arch == 90 else 2), None
 
 
 def scan(

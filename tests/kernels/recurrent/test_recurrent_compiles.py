@@ -71,9 +71,13 @@ def test_on_hopper_kernels_use_pdl_and_the_size_of_a_step_brings_no_new_variant(
 
 
 @pytest.mark.parametrize("gpu", TARGETS)
-def test_every_card_gets_tiles_that_fit(gpu):
+def test_every_card_gets_tiles_that_fit_and_are_safe(gpu):
     kernels = compile_launches(launches, gpu)
     assert kernels and all(kernel.fits for kernel in kernels), kernels
+    # Triton 3.6 and 3.7 can compile a race into a loop that carries a state through tcgen05.
+    scans = [kernel for kernel in kernels if kernel.name.endswith("_scan")]
+    assert len(scans) >= 2
+    assert [kernel for kernel in scans if "tcgen05" in kernel.asm.get("ptx", "")] == []
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
