@@ -10,6 +10,9 @@ if not torch.cuda.is_available():
 # The models here are tiny, and tests run side by side: more threads only wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# With a root handler, Nibble's records go to pytest's log capture and never to the terminal, even
+# those that a server's thread logs between two tests.
+logging.root.addHandler(logging.NullHandler())
 
 settings.register_profile(
     "seeded",

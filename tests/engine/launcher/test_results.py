@@ -10,7 +10,7 @@ import torch
 from benchmarks.lib.tiny import FAMILIES, oracle_logits, tiny_checkpoint
 from nibble.engine import LLM, SamplingParams
 from tests.engine.forward import load, run
-from tests.engine.launcher.launching import ask, free_port, launcher, running
+from tests.engine.launcher.launching import ask, eventually, free_port, launcher, running
 from tests.engine.models.pairings import PAIRINGS, pairing
 from tests.engine.models.test_fixtures import CHUNKS, FIXTURES, fixture
 from tests.support import LOGIT_LIMITS, distance
@@ -34,7 +34,11 @@ def tiny(tmp_path_factory):
 )
 def ranks(request):
     with launcher() as launch:
-        yield launch(request.param, "logits_rank")
+        engine = launch(request.param, "logits_rank")
+        # pytest stops capturing between a fixture and its test. A rank that was spawned then would
+        # inherit the terminal, and print every later log line there.
+        eventually(lambda: len(engine.pids) == request.param)
+        yield engine
 
 
 def check_logits(ranks, folder, ids, by_expert, **options):
