@@ -13,7 +13,9 @@ from nibble.engine.ipc import codec
 from nibble.engine.ipc.protocol import (
     Abort,
     EngineOutputs,
+    GrammarVocabulary,
     Ready,
+    RequestFailure,
     SchedulerStats,
     Submit,
     TokenLogprobs,
@@ -41,7 +43,11 @@ class StubEngine:
 
     def send(self, message):
         message = codec.decode(codec.encode(message))
-        if isinstance(message, Submit):
+        if isinstance(message, GrammarVocabulary):
+            self._vocabulary = message
+        elif isinstance(message, Submit) and (errors := self._bad_grammars(message.requests)):
+            message = EngineOutputs(SchedulerStats(len(self.open)), errors=errors)
+        elif isinstance(message, Submit):
             self.requests += message.requests
         elif isinstance(message, Abort):
             self.aborted += message.ids
@@ -75,6 +81,20 @@ class StubEngine:
             elif isinstance(message, Abort):
                 self.open = {id_: run for id_, run in self.open.items() if id_ not in message.ids}
                 return EngineOutputs(SchedulerStats(len(self.open)))
+
+    def _bad_grammars(self, requests):
+        """The real engine refuses these from the grammar's process."""
+        if not (grammar := requests[0].sampling.grammar):
+            return {}
+        from nibble.engine.grammar import worker
+
+        while grammar:
+            try:
+                worker.compile_grammar(grammar.source, worker.build_tokenizer(self._vocabulary))
+                return {}
+            except worker.ParserError as error:
+                message, grammar = f"{grammar.param} cannot be enforced: {error}", grammar.fallback
+        return {request.id: RequestFailure(message, "invalid_grammar") for request in requests}
 
     def _script(self, request):
         reply = self.reply(request) if callable(self.reply) else self.reply

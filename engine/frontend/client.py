@@ -251,7 +251,7 @@ class Client:
 
         for request_id, failure in outputs.errors.items():
             if choice := choices.get(request_id):
-                self._fail(choice, _as_error(failure))
+                self._fail(choice, _as_error(failure, choice.handle.prepared))
 
     def _fail(self, choice: ChoiceState, error: NibbleError) -> None:
         handle = choice.handle
@@ -273,7 +273,8 @@ class Client:
             logger.exception("The end of a step could not be announced")
 
 
-def _as_error(failure: RequestFailure) -> NibbleError:
+def _as_error(failure: RequestFailure, prepared: Prepared) -> NibbleError:
     if failure.kind == "invalid_grammar":
-        return RequestError(failure.message, "structured_outputs")
+        grammar = prepared.choices[0].grammar
+        return RequestError(failure.message, grammar.param if grammar else None)
     return NibbleError(failure.message)

@@ -1,144 +1,126 @@
-"""Which tokens a grammar allows next, from llguidance, which is imported on first use. No torch."""
+"""Matchers, which say for one sequence which tokens may come next. No torch."""
 
-import threading
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from types import ModuleType
-from typing import Any, TypeVar
+from collections.abc import Callable, Container
+from functools import cached_property
 
 import numpy as np
 
-from nibble.engine.errors import RequestError
-from nibble.engine.ipc.protocol import Grammar, GrammarVocabulary, Request
-
-T = TypeVar("T")
-
-# Otherwise llguidance spells out all the text that must follow, which can take seconds, and
-# needs the tokenizer itself to cut that into tokens.
-_OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+from nibble.engine.errors import NibbleError, RequestError
+from nibble.engine.ipc.protocol import Request
 
 
-class GrammarThreads(ThreadPoolExecutor):
-    """llguidance recurses along a chain of rules or $refs. Some thousands of links overflow an
-    ordinary stack, which ends the process. These stacks take memory only as far as they are used.
+class Matcher(ABC):
+    """Restricts the tokens of one sequence.
+
+    Its methods run in the engine's loop, so they must be quick. An exception fails this request
+    alone; a RequestError is reported as the caller's fault.
     """
 
-    _STACK_BYTES = 1 << 30
-    _stack_size_lock = threading.Lock()  # the size is a setting of the whole process
+    ready = True  # False while the next mask is being computed in another process
+    slow = False  # the next mask is expected to be late, so a step should not wait for it
+    finished = False  # once ready: the output must end with the last token
 
-    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        with self._stack_size_lock:
-            usual = threading.stack_size(self._STACK_BYTES)
-            try:
-                return super().submit(function, *args, **kwargs)
-            finally:
-                threading.stack_size(usual)
+    @abstractmethod
+    def accept(self, token: int) -> None:
+        """Move past a sampled token that is not a stop token."""
 
-
-def library() -> ModuleType:
-    try:
-        import llguidance
-    except ImportError:
-        raise RequestError("a grammar needs llguidance: pip install llguidance") from None
-    return llguidance
-
-
-def check(grammar: Grammar, name: str = "structured_outputs") -> None:
-    """Raise a RequestError that blames the field `name` if the grammar does not compile."""
-    with GrammarThreads(1) as thread:
-        problem = thread.submit(library().LLMatcher.validate_grammar, _source(grammar)).result()
-    if problem:
-        raise RequestError(f"{name} cannot be enforced: {_first_line(problem)}", name)
-
-
-class GrammarCompiler:
-    """Makes each request's matcher, in any of the `GrammarThreads`."""
-
-    def __init__(self) -> None:
-        self.vocabulary: GrammarVocabulary | None = None
-        self._tokenizer: Any = None
-        self._lock = threading.Lock()
-
-    def __call__(self, request: Request) -> "GrammarMatcher":
-        if self.vocabulary is None:
-            raise RequestError("the engine was sent a grammar but no vocabulary")
-        llguidance, grammar = library(), request.sampling.grammar
-        assert grammar is not None
-        with self._lock:
-            if self._tokenizer is None:
-                wrapped = llguidance.TokenizerWrapper(_TokenizerAdapter(self.vocabulary))
-                self._tokenizer = llguidance.LLTokenizer(wrapped)
-        limits = llguidance.LLParserLimits(verbose_errors=False)  # those would quote the output
-        parser = llguidance.LLMatcher(self._tokenizer, _source(grammar), log_level=0, limits=limits)
-        stops = request.sampling.stop_token_ids
-        return GrammarMatcher(parser, self._tokenizer, grammar.after_token_ids, stops)
-
-
-class GrammarMatcher:
-    """One request's place in its grammar. Output is free until it has held the tokens `after`."""
-
-    def __init__(self, parser: Any, tokenizer: Any, after: list[int], stop_ids: list[int]) -> None:
-        self._parser, self._end = parser, tokenizer.eos_token
-        self._after, self._recent = deque(after), deque[int](maxlen=len(after))
-        self._stops = _bitmask(stop_ids, self._end)
-        # A grammar may name a special token that also stops. It may not run into one as text.
-        text_stops = [token for token in stop_ids if not tokenizer.is_special_token(token)]
-        self._text_stops = _bitmask(text_stops, self._end)
-        self._raise_errors()
-
+    @abstractmethod
     def fill_mask(self, mask: np.ndarray) -> None:
         """Overwrite int32 [ceil(vocab_size / 32)]: bit t % 32 of word t // 32 allows token t."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise the error that another process has reported, if there is one."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free what the matcher holds. The sequence has ended."""
+
+
+class GrammarMatcher(Matcher):
+    """One sequence's place in its grammar. The parser itself is in the grammar's process.
+
+    The output is free until it has held the grammar's `after_token_ids`.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        vocab_size: int,
+        special_ids: Container[int],
+        on_token: Callable[["GrammarMatcher"], None],
+        on_close: Callable[["GrammarMatcher"], None],
+    ) -> None:
+        assert request.sampling.grammar
+        self.request, self.grammar = request, request.sampling.grammar
+        self.ready = False
+        self.tokens: list[int] = []  # all that the grammar has seen, for a replay
+        self.num_sent = 0  # of those, to the grammar's present process
+        self.retried = False
+        self._vocab_size, self._special_ids = vocab_size, special_ids
+        self._on_token, self._on_close = on_token, on_close
+        self._after = deque(self.grammar.after_token_ids)
+        self._recent = deque[int](maxlen=len(self._after))
+        self._bits = b""
+        self._error: NibbleError | None = None
+
+    def accept(self, token: int) -> None:
+        if self._recent != self._after:
+            self._recent.append(token)
+            return
+        self.tokens.append(token)
+        self.ready = False
+        self._on_token(self)
+
+    def fill_mask(self, mask: np.ndarray) -> None:
         if self._recent != self._after:
             mask[:] = -1
             return
-        allowed = np.frombuffer(self._parser.compute_bitmask(), np.uint32).copy()
-        self._raise_errors()
-        word, bit = self._end // 32, np.uint32(1 << self._end % 32)
-        may_end = allowed[word] & bit
-        allowed[word] &= ~bit
-        allowed = allowed[: len(mask)].view(np.int32)
-        mask[:] = allowed | self._stops if may_end else allowed & ~self._text_stops
+        allowed = np.frombuffer(self._bits, np.int32)
+        mask[:] = allowed[: len(mask)]
+        end = self._vocab_size
+        if self._bits[end // 8] >> end % 8 & 1:
+            if end % 32:
+                mask[-1] &= (1 << end % 32) - 1
+            words, bits = self._stops
+            mask[words] |= bits
+        elif len(self._text_stops[0]):
+            words, bits = self._text_stops
+            mask[words] &= ~bits
         if not mask.any():
-            raise RequestError("the grammar cannot go on: it needs a stop token, or an unknown one")
+            raise self._refusal("it needs a stop token next, or a token that the model lacks")
 
-    def accept(self, token: int) -> bool:
-        """Move past a token that is not a stop token. True if nothing can follow it."""
-        if self._recent != self._after:
-            self._recent.append(token)
-            return False
-        self._parser.consume_token(token)
-        self._raise_errors()
-        return self._parser.is_stopped()
+    def check(self) -> None:
+        if self._error:
+            raise self._error
 
-    def _raise_errors(self) -> None:
-        if self._parser.is_error():
-            problem = _first_line(self._parser.get_error())
-            raise RequestError(f"the grammar cannot be enforced: {problem}")
+    def close(self) -> None:
+        self._on_close(self)
 
+    def set_mask(self, bits: bytes | None) -> None:
+        self._bits, self.finished, self.ready = bits or b"", bits is None, True
 
-class _TokenizerAdapter:
-    """A vocabulary as llguidance reads one. Requests differ in their stop tokens, so its end of
-    text is one more token, past the model's, which stands for all of them."""
+    def set_error(self, problem: str, internal: bool) -> None:
+        failed = NibbleError(f"the grammar failed: {problem}")
+        self._error, self.ready = failed if internal else self._refusal(problem), True
 
-    def __init__(self, vocabulary: GrammarVocabulary) -> None:
-        self.tokens = [*vocabulary.tokens, b"<end of the grammar>"]
-        self.bos_token_id, self.eos_token_id = None, len(vocabulary.tokens)
-        self.special_token_ids = [*vocabulary.special_ids, self.eos_token_id]
+    def _refusal(self, problem: str) -> RequestError:
+        return RequestError(f"{self.grammar.param} cannot be enforced: {problem}")
 
-    def __call__(self, text: bytes) -> list[int]:
-        return []  # only forced text would be tokenized
+    @cached_property
+    def _stops(self) -> tuple[np.ndarray, np.ndarray]:
+        return _sparse_mask(self.request.sampling.stop_token_ids)
 
-
-def _source(grammar: Grammar) -> str:
-    return library().LLMatcher.grammar_from_lark(grammar.source + _OPTIONS)
+    @cached_property
+    def _text_stops(self) -> tuple[np.ndarray, np.ndarray]:
+        """A grammar may name a special token that also stops. It may not run into one as text."""
+        stop_ids = self.request.sampling.stop_token_ids
+        return _sparse_mask([token for token in stop_ids if token not in self._special_ids])
 
 
-def _first_line(problem: str) -> str:
-    return problem.partition("\n")[0][:300]
-
-
-def _bitmask(tokens: list[int], size: int) -> np.ndarray:
-    bits = np.zeros(-(-size // 32) * 32, bool)
+def _sparse_mask(tokens: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the indices and the values of the mask's words that hold these tokens."""
+    bits = np.zeros((max(tokens, default=0) // 32 + 1) * 32, bool)
     bits[tokens] = True
-    return np.packbits(bits, bitorder="little").view(np.int32)
+    words = np.packbits(bits, bitorder="little").view(np.int32)
+    return words.nonzero()[0], words[words != 0]

@@ -13,6 +13,8 @@ class Grammar:
 
     source: str  # in llguidance's Lark, which also holds JSON schemas, regexes and choices
     after_token_ids: list[int] = field(default_factory=list)  # they end the model's reasoning
+    param: str = "structured_outputs"  # the request's field that an error names
+    fallback: "Grammar | None" = None  # takes this one's place if this one does not compile
 
 
 @message

@@ -1,127 +1,162 @@
-"""Keeps each request that has a grammar in step with its matcher, on the first rank.
+"""Builds each step's token bitmasks from the sequences' matchers, on the first rank.
 
-A mask usually takes a fraction of a millisecond, but some take seconds, so matchers run only in
-threads. A step waits a moment for them. A sequence whose mask is late has its draw withdrawn, and
-sits out until the mask is there.
+A grammar's mask usually takes a fraction of a millisecond, but some take seconds, so other
+processes compute them while the model runs. A step waits a moment for them. A sequence whose mask
+is late is withdrawn from the step, and is not scheduled again until the mask is there.
 """
 
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 
 import numpy as np
 
-from nibble.engine.errors import RequestError
-from nibble.engine.grammar.matcher import GrammarThreads
+from nibble.engine.errors import NibbleError, RequestError
+from nibble.engine.grammar.matcher import Matcher
+from nibble.engine.grammar.pool import GrammarPool
 from nibble.engine.ipc.protocol import Request, RequestFailure
 from nibble.engine.scheduler.scheduler import Plan, Scheduler
-from nibble.engine.scheduler.sequence import Matcher, NextMask, Sequence
+from nibble.engine.scheduler.sequence import Sequence
 from nibble.engine.scheduler.step import Masks, Result
 
 logger = logging.getLogger(__name__)
 
-MatcherFactory = Callable[[Request], Matcher]  # runs in a thread, and may raise RequestError
+MatcherFactory = Callable[[Request], Matcher]
 
 _WAIT_SECONDS = 0.004  # how long a step waits for its masks,
 _SECONDS_PER_MASK = 0.0002  # and this much more for each
-_SLOW_SECONDS = 0.05  # after a mask this slow, a matcher queues only with its like
 
 
 class MaskManager:
-    """A request reaches the scheduler once its grammar is compiled; others do not wait for that."""
+    """Holds a request back from the scheduler until its matcher is ready, and then keeps the two in
+    step. `make_grammar_matcher` takes the place of the pool's."""
 
-    def __init__(self, scheduler: Scheduler, make_matcher: MatcherFactory, vocab_size: int) -> None:
-        self._scheduler, self._make_matcher = scheduler, make_matcher
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        grammars: GrammarPool,
+        vocab_size: int,
+        make_grammar_matcher: MatcherFactory | None = None,
+    ) -> None:
+        self._scheduler, self._grammars = scheduler, grammars
+        self._make_grammar_matcher = make_grammar_matcher or grammars.matcher
         self._mask_words = -(-vocab_size // 32)
-        self._compilers = GrammarThreads(4, "grammar-compile")
-        self._quick = GrammarThreads(4, "grammar-quick")
-        self._slow = GrammarThreads(2, "grammar-slow")
-        self.compiling: dict[int, tuple[Request, Future[tuple[Matcher, NextMask]]]] = {}
+        self.compiling: dict[int, tuple[Request, Matcher]] = {}  # by request id
+        self._scheduled: dict[int, Matcher] = {}  # of the requests that the scheduler has
         self._paused: set[Sequence] = set()
 
     def add(self, request: Request) -> None:
-        self.compiling[request.id] = request, self._compilers.submit(self._compile, request)
+        """Take a new request, with or without a matcher."""
+        try:
+            matcher = self._matcher_for(request)
+        except Exception as error:
+            self._fail(request.id, error)
+            return
+        if matcher is None:
+            self._scheduler.add(request)
+        else:
+            self.compiling[request.id] = request, matcher
 
     def abort(self, request_id: int) -> None:
         if entry := self.compiling.pop(request_id, None):
-            entry[1].cancel()
+            entry[1].close()
 
     def poll(self) -> None:
-        """Pass on the requests whose grammars are ready, and resume those whose masks are."""
-        for request, future in [entry for entry in self.compiling.values() if entry[1].done()]:
+        """Pass on the requests whose grammars are compiled, and resume those whose masks came."""
+        sequences = self._scheduler.sequences
+        for request_id in [id_ for id_ in self._scheduled if id_ not in sequences]:
+            self._scheduled.pop(request_id).close()
+        self._grammars.poll()
+        for request, matcher in [entry for entry in self.compiling.values() if entry[1].ready]:
             del self.compiling[request.id]
-            if error := future.exception():
-                self._fail(request.id, error)
-                continue
-            matcher, first = future.result()
-            self._scheduler.add(request, matcher)
-            if seq := self._scheduler.sequences.get(request.id):
-                seq.mask = Future()
-                seq.mask.set_result(first)
-        for seq in [seq for seq in self._paused if seq.ended or _pending(seq).done()]:
+            self._schedule(request, matcher)
+        for seq in [seq for seq in self._paused if seq.ended or _matcher(seq).ready]:
             self._paused.remove(seq)
             seq.paused = False
-            self._settle(seq)
+            if not seq.ended:
+                self._settle(seq)
 
     def wait(self) -> None:
-        """For a loop with nothing to run: rest a moment, unless a late mask arrives first."""
+        """Wait a moment for a late mask. The loop calls this when it has nothing to run."""
         if self._paused:
-            wait(map(_pending, self._paused), _WAIT_SECONDS, FIRST_COMPLETED)
+            self._grammars.poll(_WAIT_SECONDS)
 
     def masks(self, plan: Plan) -> Masks:
-        """For a step whose predecessor has been through `advance`."""
-        bound = {draw: seq for draw, seq in enumerate(plan.drawing) if seq.mask and not seq.ended}
-        wait(map(_pending, bound.values()), _WAIT_SECONDS + _SECONDS_PER_MASK * len(bound))
-        bits = np.zeros((len(bound), self._mask_words), np.int32)  # an empty mask draws nothing
-        for mask, (draw, seq) in zip(bits, bound.items(), strict=True):
-            if not _pending(seq).done():
-                self._scheduler.withdraw(plan, draw)
+        """Return a step's masks. The step before it has been through `advance`."""
+        masked = {i: seq for i, seq in enumerate(plan.drawing) if seq.matcher and not seq.ended}
+        self._wait_for([_matcher(seq) for seq in masked.values()])
+        bits = np.zeros((len(masked), self._mask_words), np.int32)  # an empty mask samples nothing
+        for mask, (index, seq) in zip(bits, masked.items(), strict=True):
+            if _matcher(seq).ready:
+                self._settle(seq, mask)
+            else:
+                self._scheduler.withdraw(plan, index)
                 self._paused.add(seq)
                 seq.paused = True
-            elif (allowed := self._settle(seq)) is not None:
-                mask[:] = allowed
-        return Masks(list(bound), bits.tobytes())
+        return Masks(list(masked), bits.tobytes())
 
     def advance(self, plan: Plan, result: Result) -> None:
-        """For a step whose result the scheduler has taken."""
-        for draw, (seq, tokens) in enumerate(zip(plan.drawing, result.tokens, strict=True)):
-            if seq.matcher and not seq.ended and draw not in plan.withdrawn:
-                slow = _pending(seq).result().seconds > _SLOW_SECONDS
-                threads = self._slow if slow else self._quick
-                seq.mask = threads.submit(self._next_mask, seq.matcher, tokens)
+        """Give a step's tokens to the matchers. The scheduler has taken the result."""
+        for index, (seq, tokens) in enumerate(zip(plan.drawing, result.tokens, strict=True)):
+            if seq.matcher and not seq.ended and index not in plan.withdrawn:
+                try:
+                    for token in tokens:
+                        seq.matcher.accept(token)
+                except Exception as error:
+                    self._fail(seq.id, error)
+        self._grammars.poll()
 
-    def _compile(self, request: Request) -> tuple[Matcher, NextMask]:
-        matcher = self._make_matcher(request)
-        return matcher, self._next_mask(matcher, [])
+    def _matcher_for(self, request: Request) -> Matcher | None:
+        return self._make_grammar_matcher(request) if request.sampling.grammar else None
 
-    def _next_mask(self, matcher: Matcher, tokens: list[int]) -> NextMask:
-        if any(map(matcher.accept, tokens)):
-            return NextMask(None, 0.0)
-        allowed, started = np.empty(self._mask_words, np.int32), time.thread_time()
-        matcher.fill_mask(allowed)
-        return NextMask(allowed, time.thread_time() - started)
+    def _schedule(self, request: Request, matcher: Matcher) -> None:
+        try:
+            matcher.check()
+        except Exception as error:
+            matcher.close()
+            sampling = request.sampling
+            fallback = sampling.grammar.fallback if sampling.grammar else None
+            if fallback and isinstance(error, RequestError):
+                self.add(replace(request, sampling=replace(sampling, grammar=fallback)))
+            else:
+                self._fail(request.id, error)
+        else:
+            self._scheduled[request.id] = matcher
+            self._scheduler.add(request, matcher)
 
-    def _settle(self, seq: Sequence) -> np.ndarray | None:
-        """The mask that has arrived, or None once the sequence has ended, as it may do here."""
-        if seq.ended:
-            return None
-        if error := _pending(seq).exception():
+    def _settle(self, seq: Sequence, mask: np.ndarray | None = None) -> None:
+        """End the sequence if its matcher has finished or failed, and otherwise fill `mask`."""
+        matcher = _matcher(seq)
+        try:
+            matcher.check()
+            if matcher.finished:
+                self._scheduler.finish(seq, "stop")
+            elif mask is not None:
+                matcher.fill_mask(mask)
+        except Exception as error:
             self._fail(seq.id, error)
-            return None
-        allowed = _pending(seq).result().allowed
-        if allowed is None:
-            self._scheduler.finish(seq, "stop")
-        return allowed
 
-    def _fail(self, request_id: int, error: BaseException) -> None:
-        failure = RequestFailure(str(error), "invalid_grammar")
-        if not isinstance(error, RequestError):  # a panic in the library, say
-            logger.error("A grammar failed", exc_info=error)
+    def _wait_for(self, matchers: list[Matcher]) -> None:
+        awaited = [matcher for matcher in matchers if not matcher.slow]
+        deadline = time.monotonic() + _WAIT_SECONDS + _SECONDS_PER_MASK * len(awaited)
+        self._grammars.poll()
+        for matcher in awaited:
+            while not matcher.ready and (left := deadline - time.monotonic()) > 0:
+                self._grammars.poll(left)
+
+    def _fail(self, request_id: int, error: Exception) -> None:
+        if isinstance(error, RequestError):
+            failure = RequestFailure(str(error), "invalid_grammar")
+        elif isinstance(error, NibbleError):
+            logger.error("A request failed: %s", error)
+            failure = RequestFailure(str(error))
+        else:
+            logger.error("A request's matcher failed", exc_info=error)
             failure = RequestFailure(f"the grammar failed: {error!r}")
         self._scheduler.fail(request_id, failure)
 
 
-def _pending(seq: Sequence) -> Future[NextMask]:
-    assert seq.mask is not None
-    return seq.mask
+def _matcher(seq: Sequence) -> Matcher:
+    assert seq.matcher
+    return seq.matcher

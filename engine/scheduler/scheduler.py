@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from operator import attrgetter, le
 
+from nibble.engine.grammar.matcher import Matcher
 from nibble.engine.ipc.protocol import (
     EngineOutputs,
     Request,
@@ -14,7 +15,7 @@ from nibble.engine.ipc.protocol import (
     TokenLogprobs,
 )
 from nibble.engine.scheduler.kv_cache import PagedCache
-from nibble.engine.scheduler.sequence import Matcher, Sequence
+from nibble.engine.scheduler.sequence import Sequence
 from nibble.engine.scheduler.step import Admission, CacheGroup, Limits, Result, Scoring, Step
 
 NOT_FINITE = (

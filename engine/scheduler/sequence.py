@@ -2,27 +2,9 @@
 
 import hashlib
 from array import array
-from concurrent.futures import Future
-from typing import NamedTuple, Protocol
 
-import numpy as np
-
+from nibble.engine.grammar.matcher import Matcher
 from nibble.engine.ipc.protocol import Request, TokenLogprobs
-
-
-class Matcher(Protocol):
-    """One request's place in its grammar. A RequestError from it ends that request alone."""
-
-    def fill_mask(self, mask: np.ndarray) -> None:
-        """Overwrite int32 [ceil(vocab_size / 32)]: bit t % 32 of word t // 32 allows token t."""
-
-    def accept(self, token: int) -> bool:
-        """Move past a token. True if the output must end with it."""
-
-
-class NextMask(NamedTuple):
-    allowed: np.ndarray | None  # None once the output is complete
-    seconds: float  # of processor time that it took
 
 
 class Sequence:
@@ -51,10 +33,8 @@ class Sequence:
         self.num_scored = 0
         self.scores: list[TokenLogprobs] = []
 
-        # With a grammar: the mask for the token after `tokens`, which it may have to wait for.
         self.matcher = matcher
-        self.mask: Future[NextMask] | None = None
-        self.paused = False
+        self.paused = False  # it waits for its matcher's next mask
 
         # Kept by the cache
         self.pages: list[dict[int, int]] = []  # for each group: index in the sequence to page

@@ -12,7 +12,7 @@ from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
 from nibble.engine.distributed.group import Ranks
 from nibble.engine.errors import KernelFault
-from nibble.engine.grammar.matcher import GrammarCompiler
+from nibble.engine.grammar.pool import GrammarPool
 from nibble.engine.ipc.channel import Channel
 from nibble.engine.ipc.protocol import (
     Abort,
@@ -66,9 +66,8 @@ class Engine:
         # A CPU has finished a step once it is launched: running ahead would only waste work.
         self.overlap = device.type == "cuda"
         self._control = control
-        self._grammars = GrammarCompiler()
-        make_matcher = make_matcher or self._grammars
-        self._masks = MaskManager(self.scheduler, make_matcher, model.vocab_size)
+        self._grammars = GrammarPool(limits.max_running)
+        self._masks = MaskManager(self.scheduler, self._grammars, model.vocab_size, make_matcher)
         self._in_flight: tuple[Plan, Launched] | None = None
         logger.info("The engine started in %.1f s", time.perf_counter() - started)
 
@@ -115,13 +114,13 @@ class Engine:
         match message:
             case Submit(requests):
                 for request in requests:
-                    (self._masks if request.sampling.grammar else self.scheduler).add(request)
+                    self._masks.add(request)
             case Abort(ids):
                 for request_id in ids:
                     self._masks.abort(request_id)
                     self.scheduler.abort(request_id)
             case GrammarVocabulary():
-                self._grammars.vocabulary = message
+                self._grammars.set_vocabulary(message)
             case ResetPrefixCache():
                 self.scheduler.cache.forget_prefixes()
             case _:

@@ -45,18 +45,10 @@ async def handle_post(
 async def _handle(
     service: Service, body: "_BodyReader", schema: type[Body], handler: Handler[Body]
 ) -> Response:
-    def begin() -> Response | Body:
-        request = validate(schema, _parse(body.content))
-        moves = request.may_need_grammar() and not body.counted
-        return request if moves else handler(service, request)
-
-    run_in = asyncio.get_running_loop().run_in_executor
-    result = await run_in(
-        service.large_request_pool if body.counted else service.request_pool, begin
+    pool = service.large_request_pool if body.counted else service.request_pool
+    return await asyncio.get_running_loop().run_in_executor(
+        pool, lambda: handler(service, validate(schema, _parse(body.content)))
     )
-    if isinstance(result, Response):
-        return result
-    return await run_in(service.grammar_request_pool, handler, service, result)
 
 
 class _BodyReader:

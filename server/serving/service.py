@@ -33,11 +33,10 @@ class Service:
                 tool_call_parser=config.tool_call_parser,
                 reasoning_parser=config.reasoning_parser,
             )
-        # Threads for parsing, templates and tokenizing. Large bodies and requests with grammars
-        # have pools of their own, so that they delay only each other.
+        # Threads for parsing, templates and tokenizing. Large bodies have a pool of their own, so
+        # that they delay only each other.
         self.request_pool = ThreadPoolExecutor(16, "nibble-request")
         self.large_request_pool = ThreadPoolExecutor(2, "nibble-large-request")
-        self.grammar_request_pool = ThreadPoolExecutor(8, "nibble-grammar-request")
         self.large_body_bytes = 0
         self._num_sequences = 0
         self._capacity = client.ready.max_num_seqs + config.max_queued_sequences
@@ -50,7 +49,7 @@ class Service:
             yield
         finally:
             self.client.on_step = None
-            for pool in (self.request_pool, self.large_request_pool, self.grammar_request_pool):
+            for pool in (self.request_pool, self.large_request_pool):
                 pool.shutdown(wait=False, cancel_futures=True)
 
     def check_health(self) -> None:

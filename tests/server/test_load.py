@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from benchmarks.lib.live_server import HI, WEATHER, until
+from benchmarks.lib.live_server import HI, until
 from nibble.engine.ipc.protocol import EngineOutputs, SchedulerStats
 from nibble.server.serving.collector import LoopWaker
 from tests.server.servers import frames, read_all
@@ -137,40 +137,6 @@ def test_large_prompts_hold_up_only_each_other_and_share_a_budget(serve, monkeyp
             go_on.set()
         assert {future.result().status_code for future in large} == {400, 429}
     assert served.complete("x" * 290_000).status_code == 400  # the budget is back
-
-
-_FUNCTION = {"type": "function", "function": WEATHER}
-_ANTHROPIC_TOOLS = [{"name": "weather", "input_schema": WEATHER["parameters"]}]
-
-
-@pytest.mark.parametrize(
-    ("path", "body"),
-    [
-        ("/v1/completions", {"guided_regex": "a"}),
-        ("/v1/chat/completions", {"response_format": {"type": "json_object"}}),
-        ("/v1/chat/completions", {"tools": [_FUNCTION], "tool_choice": "required"}),
-        ("/v1/responses", {"text": {"format": {"type": "json_object"}}}),
-        ("/v1/responses", {"tools": [{"type": "function", "strict": True, **WEATHER}]}),
-        ("/v1/messages", {"tools": _ANTHROPIC_TOOLS, "tool_choice": {"type": "any"}}),
-    ],
-)
-def test_grammars_that_are_slow_to_check_hold_up_no_other_request(served, monkeypatch, path, body):
-    go_on, threads = threading.Event(), []
-
-    def slow_check(*args):
-        threads.append(threading.current_thread().name)
-        go_on.wait()
-
-    monkeypatch.setattr("nibble.engine.grammar.compile.check", slow_check)
-    with ThreadPoolExecutor(20) as pool:
-        try:
-            slow = [pool.submit(served.post, path, **ROUTES[path] | body) for _ in range(20)]
-            until(lambda: len(threads) >= 8)
-            assert all("grammar" in name for name in threads)
-            assert served.chat(tools=[_FUNCTION]).status_code == 200
-        finally:
-            go_on.set()
-        assert {future.result().status_code for future in slow} == {200}
 
 
 def test_a_full_queue_gets_429_until_there_is_room(serve):

@@ -2,15 +2,15 @@
 
 import random
 import threading
-from concurrent.futures import Future
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.lib.tiny import tiny_checkpoint
+from nibble.engine.errors import RequestError
+from nibble.engine.grammar.matcher import Matcher
 from nibble.engine.ipc.protocol import Abort, Grammar, Request, Sampling
-from nibble.engine.scheduler import grammar_masks
 from tests.engine.worker.test_loop import Counting, assert_idle, counting, prompt, run, start
 from tests.support import ON_GPU
 
@@ -21,16 +21,15 @@ def model(tmp_path_factory):
 
 
 class Stuck(Counting):
-    """Takes until `going` is set to allow token 38."""
+    """Has no mask for token 38 until `going` is set."""
 
     def __init__(self, request, going):
         super().__init__(request)
         self.going = going
 
-    def fill_mask(self, mask):
-        if self.next == 38:
-            self.going.wait()
-        super().fill_mask(mask)
+    @property
+    def ready(self):
+        return self.next != 38 or self.going.is_set()
 
 
 @pytest.mark.parametrize("ahead", [False, True])
@@ -50,7 +49,7 @@ def test_a_slow_mask_holds_up_only_its_own_request(model, ahead):
     assert_idle(engine)
 
 
-class Alternating:
+class Alternating(Matcher):
     """Allows even tokens after an odd one, and odd ones after an even one."""
 
     def __init__(self, request):
@@ -61,42 +60,34 @@ class Alternating:
 
     def accept(self, token):
         self.bits = 0x55555555 if token % 2 else 0xAAAAAAAA
-        return False
 
 
-class DelayedMasks:
-    """In place of the threads: a job is done only once a random number of steps have begun."""
+class LateAlternating(Alternating):
+    """Each mask is ready only once it has been asked for a random number of times."""
 
-    def __init__(self, engine, most):
-        self.jobs, self.rng, self.most = [], random.Random(0), most
-        self.schedule, engine.scheduler.schedule = engine.scheduler.schedule, self.tick
-        engine._masks._quick = engine._masks._slow = self
+    slow = True  # so that no step waits for it
 
-    def submit(self, function, *args):
-        self.jobs.append([self.rng.randint(0, self.most), Future(), function(*args)])
-        self.deliver()
-        return self.jobs[-1][1]
+    def __init__(self, request):
+        super().__init__(request)
+        self.rng, self.delay = random.Random(request.id), 0
 
-    def deliver(self):
-        for steps, future, result in self.jobs:
-            if steps <= 0 and not future.done():
-                future.set_result(result)
+    @property
+    def ready(self):
+        self.delay -= 1
+        return self.delay < 0
 
-    def tick(self):
-        self.jobs = [[steps - 1, *rest] for steps, *rest in self.jobs if steps > 0]
-        self.deliver()
-        return self.schedule()
+    def accept(self, token):
+        super().accept(token)
+        self.delay = self.rng.randint(0, 3)
 
 
 @pytest.mark.skipif(ON_GPU, reason="in 16 bits, the batch changes the logits by a little")
 @pytest.mark.parametrize("ahead", [False, True])
-def test_late_masks_change_no_token_even_with_penalties_and_preemption(model, ahead, monkeypatch):
-    monkeypatch.setattr(grammar_masks, "_WAIT_SECONDS", 0)
+def test_late_masks_change_no_token_even_with_penalties_and_preemption(model, ahead):
     how = Sampling(40, temperature=1.5, frequency_penalty=2, grammar=Grammar(""))
     requests = [Request(i, prompt(14 + i, i), replace(how, seed=i)) for i in range(4)]
     on_time = start(model, Alternating, ahead=False)
-    late = start(model, Alternating, ahead=ahead, num_gpu_blocks_override=7, max_model_len=None)
-    DelayedMasks(on_time, 0), DelayedMasks(late, 3)
+    late = start(model, LateAlternating, ahead=ahead, num_gpu_blocks_override=7, max_model_len=None)
     expected, seen = run(on_time, requests), run(late, requests)
     assert [token % 2 for token in expected[0].tokens] == [0, 1] * 20
     assert [seen[i].tokens for i in range(4)] == [expected[i].tokens for i in range(4)]
@@ -104,13 +95,25 @@ def test_late_masks_change_no_token_even_with_penalties_and_preemption(model, ah
     assert_idle(late)
 
 
-@pytest.mark.parametrize("method", ["__init__", "accept"])
-def test_a_panic_in_a_matcher_fails_its_request_alone(model, method):
-    def panic(*args):
-        raise BaseException("panic")  # as Rust's are
+@pytest.mark.parametrize("method", ["__init__", "check", "accept", "fill_mask"])
+def test_a_bug_in_a_matcher_fails_its_request_alone(model, method):
+    def bug(*args):
+        raise KeyError
 
-    engine = start(model, type("Panicking", (Counting,), {method: panic}))
+    engine = start(model, type("Buggy", (Counting,), {method: bug}))
     seen = run(engine, [counting(0, "30"), Request(1, prompt(9), Sampling(9))])
     assert "grammar failed" in seen[0].error and seen[0].error_kind == "internal"
     assert seen[1].end == "length"
     assert_idle(engine)
+
+
+def test_a_grammar_that_does_not_compile_gives_way_to_its_fallback(model):
+    class Refusing(Counting):
+        def check(self):
+            if self.next == 0:
+                raise RequestError("too complex")
+
+    engine = start(model, Refusing)
+    grammars = [Grammar("0", fallback=Grammar("39")), Grammar("0", fallback=Grammar("0"))]
+    seen = run(engine, [Request(i, [1], Sampling(9, grammar=g)) for i, g in enumerate(grammars)])
+    assert (seen[0].tokens, seen[1].error) == ([39, 40], "too complex")

@@ -15,6 +15,7 @@ from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
 from nibble.engine.distributed.group import Ranks
 from nibble.engine.errors import RequestError
+from nibble.engine.grammar.matcher import Matcher
 from nibble.engine.ipc import codec
 from nibble.engine.ipc.channel import Channel
 from nibble.engine.ipc.protocol import Abort, Grammar, Request, ResetPrefixCache, Sampling, Submit
@@ -248,7 +249,7 @@ def test_logits_that_are_not_finite_fail_their_request_alone(model, monkeypatch)
     assert_idle(engine)
 
 
-class Counting:
+class Counting(Matcher):
     """Allows only the token after the last one, from `source` up to 40; 13 is a fault."""
 
     def __init__(self, request):
@@ -264,7 +265,7 @@ class Counting:
 
     def accept(self, token):
         self.next = token + 1
-        return token == 40
+        self.finished = token == 40
 
 
 def counting(request_id, source):
@@ -282,14 +283,14 @@ def test_a_mask_follows_the_token_just_before_it_and_binds_no_one_else(model):
 
 
 def test_a_grammar_that_compiles_slowly_stalls_no_one(model):
-    compiled = threading.Event()
-    engine = start(model, lambda request: compiled.wait() and Counting(request))
-    try:
-        requests = [counting(0, "39"), counting(1, "39"), Request(2, prompt(9), Sampling(5))]
-        assert run(engine, requests, until=[2])[2].end == "length"
-        engine.handle(Abort([1]))
-    finally:
-        compiled.set()
+    class Compiling(Counting):
+        ready = False
+
+    engine = start(model, Compiling)
+    requests = [counting(0, "39"), counting(1, "39"), Request(2, prompt(9), Sampling(5))]
+    assert run(engine, requests, until=[2])[2].end == "length"
+    engine.handle(Abort([1]))
+    Compiling.ready = True
     seen = run(engine, [], until=[0])
     assert (seen[0].tokens, seen[1].tokens) == ([39, 40], [])
 

@@ -8,11 +8,10 @@ import torch
 
 from nibble.engine import LLM, SamplingParams
 from nibble.engine.ipc.protocol import Abort, Grammar, Request, Sampling
-from nibble.engine.scheduler import grammar_masks
 from nibble.engine.worker.startup import memory, warmup
 from nibble.engine.worker.startup import start as startup
 from nibble.kernels.specs import StateSpec
-from tests.engine.scheduler.test_grammar_masks import Alternating, DelayedMasks
+from tests.engine.scheduler.test_grammar_masks import Alternating, LateAlternating
 from tests.engine.worker.test_loop import (
     assert_greedy,
     assert_idle,
@@ -99,12 +98,10 @@ def test_preemption_and_aborts_give_what_one_pass_gives(model, caching):
 @pytest.mark.skipif(ON_GPU, reason="in 16 bits, the batch changes the logits by a little")
 @pytest.mark.parametrize("slots", [3, 16])
 def test_a_withdrawn_draw_does_not_advance_the_state_twice(model, slots, monkeypatch):
-    monkeypatch.setattr(grammar_masks, "_WAIT_SECONDS", 0)
     monkeypatch.setattr(memory, "affordable_slots", lambda *_: slots)
     how = Sampling(10, temperature=1.5, grammar=Grammar(""))
     requests = [Request(i, prompt(12 + i, i), replace(how, seed=i)) for i in range(3)]
-    punctual, late = start(model, Alternating, ahead=False), start(model, Alternating)
-    DelayedMasks(punctual, 0), DelayedMasks(late, 3)
+    punctual, late = start(model, Alternating, ahead=False), start(model, LateAlternating)
     expected, seen = run(punctual, requests), run(late, requests)
     assert [seen[i].tokens for i in range(3)] == [expected[i].tokens for i in range(3)]
     assert bool(late.scheduler.stats.num_preemptions) == (slots == 3)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from nibble.engine import StructuredOutputsParams
-from nibble.engine.errors import RequestError
 from tests.server.parsers.replies import (
     ADDED,
     ADDED_IDS,
@@ -23,6 +22,7 @@ from tests.server.parsers.replies import (
 )
 
 llguidance = pytest.importorskip("llguidance")
+worker = pytest.importorskip("nibble.engine.grammar.worker")
 
 EOS = 256
 SPELLING = [*(bytes([byte]) for byte in range(256)), b"<eos>", *map(str.encode, ADDED)]
@@ -50,7 +50,7 @@ TOKENIZER = llguidance.LLTokenizer(
 
 
 def matcher_of(plan):
-    return llguidance.LLMatcher(TOKENIZER, plan.grammar.source, log_level=0)
+    return worker.compile_grammar(plan.grammar.source, TOKENIZER)
 
 
 def accepts(plan, text, added=ADDED_IDS):
@@ -164,8 +164,8 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(nam
         return chat_format(name).plan_reply("", [{"function": function}], "required")
 
     unique = {"type": "array", "uniqueItems": True}
-    assert plan(unique, strict=False).grammar
-    with pytest.raises(RequestError, match="uniqueItems"):
-        plan(unique, strict=True)
-    with pytest.raises(RequestError, match="nonsense"):
-        plan({"type": "nonsense"}, strict=False)
+    assert matcher_of(plan(unique, strict=False))
+    with pytest.raises(worker.ParserError, match="uniqueItems"):
+        matcher_of(plan(unique, strict=True))
+    with pytest.raises(worker.ParserError, match="nonsense"):
+        matcher_of(plan({"type": "nonsense"}, strict=False))
