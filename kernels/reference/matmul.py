@@ -12,16 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nibble.kernels.reference.rounding import round_inputs
-from nibble.kernels.specs import Activation, FeedForward
+from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import Format, QuantWeight
 
 # Without 16-bit matrix instructions, torch's CPU matmul is slow for all but a few tokens, and
 # converting the weight to float32 first is quicker.
 UPCAST_FROM_TOKENS = 6
-
-
-def activate(gate: Tensor | None, up: Tensor, activation: Activation) -> Tensor:
-    return activation.apply(gate, up)
 
 
 class Matrices:

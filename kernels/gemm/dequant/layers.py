@@ -16,7 +16,6 @@ from nibble.kernels.gemm.dequant.launchers import multiply
 from nibble.kernels.gemm.dequant.layout import STRIP, can_join, pack
 from nibble.kernels.gemm.dequant.tiles import AnyTile, GemvTile, PersistentTile
 from nibble.kernels.moe.permute import Routes, sort_routes, sum_routes
-from nibble.kernels.reference.matmul import activate
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
@@ -189,7 +188,7 @@ class Inner:
         if len(self.products) == 1:
             return self.products[0](x, routes)
         gate, up = (product(x, routes).float() for product in self.products)
-        return activate(gate, up, self.activation).to(x.dtype)
+        return self.activation.apply(gate, up).to(x.dtype)
 
 
 class MLP:

@@ -13,7 +13,6 @@ from nibble.kernels.gemm.native.launchers import are_few, multiply, multiply_few
 from nibble.kernels.gemm.native.layout import Packed, Rounded, pack, round_alike
 from nibble.kernels.gemm.native.rounding import round_rows
 from nibble.kernels.moe.permute import Routes, sort_routes, sum_routes
-from nibble.kernels.reference.matmul import activate
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import QuantWeight
@@ -156,7 +155,7 @@ class MLP:
     def _inner(self, x: Tensor, routes: Routes | None) -> Tensor | Rounded:
         if len(self.inner) == 2:
             gate, up = (product(x, torch.float32, routes)[0] for product in self.inner)
-            return activate(gate, up, self.activation).to(self.dtype)
+            return self.activation.apply(gate, up).to(self.dtype)
         first, then = self.inner[0], self.down.weight
         return Rounded(*first(x, self.dtype, routes, activation=self.activation, then=then))
 
