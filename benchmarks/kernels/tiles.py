@@ -13,10 +13,10 @@ import torch
 
 from benchmarks.kernels import moe_cases
 from nibble.configs import tiles as tuned
+from nibble.kernels.gemm.dequant.heuristics import arch_name
 from nibble.kernels.gemm.dequant.layers import Experts, Product
 from nibble.kernels.gemm.dequant.tiles import to_text
 from nibble.kernels.gemm.dequant.tuning import BUCKETS, Job, tuner
-from nibble.kernels.runtime.launch import nvidia_arch
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.weight import Format, QuantWeight
 
@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=[""], help="problems with one of these words")
     parser.add_argument("--min-tokens", type=int, default=1)
     args = parser.parse_args()
-    out = args.out or tuned.SHIPPED / f"sm_{nvidia_arch(torch.device('cuda'))}.json"
+    out = args.out or tuned.shipped_path(arch_name(torch.device("cuda")))
     trials = []
     with tuner() as tuning:
         todo = [job for job in jobs() if any(word in job.key for word in args.only)]
@@ -66,7 +66,7 @@ def main() -> None:
             timings = list(tuning.tune(job))
             cells = (f"{t.tokens}: {t.tuned:.1f} ({t.untuned / t.tuned:.2f})" for t in timings)
             print(job.key, "", *cells, flush=True)
-            tuned.add(out, torch.cuda.get_device_name(), tuning.table)
+            tuned.add(out, torch.cuda.get_device_name(), tuned.TileFile(tuning.results.tiles))
             for timing in timings:
                 turns = [{to_text(tile): us for tile, us in turn.items()} for turn in timing.trials]
                 trials.append({"problem": job.key, "tokens": timing.tokens, "us": turns})

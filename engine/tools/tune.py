@@ -37,7 +37,7 @@ def tune(config: EngineConfig) -> None:
                 gain = timing.untuned / timing.tuned
                 print(f"{timing.tokens:7} tokens {timing.tuned:9.1f} us, {gain:.2f}x untuned")
             with signals_deferred():
-                tuned.add(tuned.cache_path(gpu), gpu, tuning.table)
+                tuned.add(tuned.cache_path(gpu), gpu, tuning.results)
     print(f"Saved in {tuned.cache_path(gpu)}")
 
 

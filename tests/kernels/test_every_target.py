@@ -49,8 +49,8 @@ def dense(kind, dtype, token_counts):
 
 
 def launches(target):
-    shipped = tiles.read(tiles.SHIPPED / f"{target}.json")
-    with mock.patch.object(heuristics, "_table", lambda device: shipped):
+    shipped = tiles.TunedTiles(target)
+    with mock.patch.object(heuristics, "tuned_tiles", lambda device: shipped):
         experts("nvfp4", [1, 64, 4096])
         experts("plain", [4096])  # the most shared memory
         dense("nvfp4", torch.bfloat16, [32, 64])

@@ -40,7 +40,7 @@ def candidates(problem: Problem, tokens: int) -> list[AnyTile]:
                 PersistentTile(sm90_persistent_gemm.LOW, split_k=parts) for parts in (2, 4, 8)
             )
         if problem.busiest(tokens) > 48:
-            tiles += (PersistentTile(sm90_persistent_gemm.TALL, band=band) for band in (4, 16))
+            tiles += (PersistentTile(sm90_persistent_gemm.TALL, group_m=band) for band in (4, 16))
     return [tile for tile in tiles if problem.allows(tile)]
 
 
@@ -53,7 +53,7 @@ def _token_tiles(problem: Problem) -> Iterator[GemvTile]:
     for (strips, lanes, block_k, warps, stages), late in product(shapes, (False, True)):
         split_k = max(1, lanes // problem.picks)
         if strips * split_k * problem.picks <= 4 * warps:
-            tile = GemvTile(16 * strips, block_k // scale, split_k, warps, stages, late=late)
+            tile = GemvTile(16 * strips, block_k // scale, split_k, warps, stages, late_pdl=late)
             yield tile
             if (
                 known_early
@@ -73,11 +73,11 @@ def _tiles(problem: Problem, tokens: int) -> Iterator[GroupedTile]:
             continue
         for block_n, block_k, warps, stages, registers in shapes:
             tile = GroupedTile(
-                block_m, block_n, block_k, warps, stages, extra_m, registers=registers
+                block_m, block_n, block_k, warps, stages, extra_m, max_registers=registers
             )
             # Real routing is skewed, so a tall tile always has a short one for the quiet experts.
             short_m = 0 if dense or height < 64 else block_m // 4
-            tile = replace(tile, short_m=short_m, band=8 if height >= 128 else 1)
+            tile = replace(tile, tail_m=short_m, group_m=8 if height >= 128 else 1)
             tile = replace(
                 tile, prefetch=dense and tokens <= 256 and problem.form.format != "plain"
             )
@@ -91,10 +91,12 @@ def _tiles(problem: Problem, tokens: int) -> Iterator[GroupedTile]:
                     yield replace(tile, split_k=split_k)
             if k <= SHORT_K and block_n * height <= 8192 * warps // 4:
                 blocks = -(-problem.rows // block_n)
-                yield from (replace(tile, repeat=r, stages=3) for r in (4, 8) if blocks % r == 0)
+                yield from (
+                    replace(tile, n_tiles=r, num_stages=3) for r in (4, 8) if blocks % r == 0
+                )
     if k <= SHORT_K // 2 and busiest > 64:
         # With little to multiply, writing the output takes as long: more, smaller programs overlap.
         for repeat in (4, 8):
-            yield GroupedTile(64, 128, 64, 4, 3, short_m=16, repeat=repeat)
-            yield GroupedTile(64, 128, 64, 4, 3, 32, repeat=repeat)
-            yield GroupedTile(128, 64, 64, 4, 3, short_m=32, repeat=repeat)
+            yield GroupedTile(64, 128, 64, 4, 3, tail_m=16, n_tiles=repeat)
+            yield GroupedTile(64, 128, 64, 4, 3, 32, n_tiles=repeat)
+            yield GroupedTile(128, 64, 64, 4, 3, tail_m=32, n_tiles=repeat)

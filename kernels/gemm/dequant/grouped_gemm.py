@@ -40,17 +40,17 @@ def grouped_gemm(
     OUT            [routes, N]; rows of routes that no expert here has are left as they are
     """
     HEIGHT: tl.constexpr = T.block_m + T.extra_m
-    SPANS: tl.constexpr = (F.strips * 16 + T.block_n * T.repeat - 1) // (T.block_n * T.repeat)
+    SPANS: tl.constexpr = (F.strips * 16 + T.block_n * T.n_tiles - 1) // (T.block_n * T.n_tiles)
     # A band of token tiles meets each block of rows together, so that L2 serves all but one.
-    band = tl.program_id(0) // (T.band * SPANS)
-    height = tl.minimum(tl.num_programs(0) // SPANS - band * T.band, T.band)
-    within = tl.program_id(0) % (T.band * SPANS)
-    tile, span = band * T.band + within % height, within // height
+    band = tl.program_id(0) // (T.group_m * SPANS)
+    height = tl.minimum(tl.num_programs(0) // SPANS - band * T.group_m, T.group_m)
+    within = tl.program_id(0) % (T.group_m * SPANS)
+    tile, span = band * T.group_m + within % height, within // height
 
     if ORDER is None:
         expert, first, count = 0, tile * HEIGHT, num_tokens
         if PDL and T.prefetch and tile == 0 and tl.program_id(1) == 0:
-            strips = span * (T.block_n * T.repeat // 16) + tl.arange(0, 32)
+            strips = span * (T.block_n * T.n_tiles // 16) + tl.arange(0, 32)
             mask = (tl.arange(0, 32) < T.block_n // 16) & (strips < F.strips)
             prefetch_strips(W, strips.to(tl.int64), mask, F)
         pdl_wait(PDL)
@@ -63,7 +63,7 @@ def grouped_gemm(
             pdl_wait(PDL)
 
     at = (X, W, OUT, x_stride, expert, first, count, span)
-    if T.short_m > 0 and count - first <= T.short_m:
+    if T.tail_m > 0 and count - first <= T.tail_m:
         if first < count:
             _tile(
                 at,
@@ -96,7 +96,7 @@ def _tile(
 ) -> None:
     """BM + EXTRA routes. Two products share each decoded tile, as a height is a power of two."""
     X, W, OUT, x_stride, expert, first, count, span = at
-    BM: tl.constexpr = T.short_m if SHORT else T.block_m
+    BM: tl.constexpr = T.tail_m if SHORT else T.block_m
     EXTRA: tl.constexpr = 0 if SHORT else T.extra_m
     BK: tl.constexpr = T.block_k
     S: tl.constexpr = T.block_n // 16
@@ -106,8 +106,8 @@ def _tile(
     if EXTRA > 0:
         more, more_live = _routes(ORDER, first + BM, count, EXTRA)
         more_x = X + (more // ROUTES_PER_ROW).to(tl.int64) * x_stride
-    for turn in tl.range(T.repeat, flatten=T.repeat > 1):
-        block = span * T.repeat + turn
+    for turn in tl.range(T.n_tiles, flatten=T.n_tiles > 1):
+        block = span * T.n_tiles + turn
         strips = tl.minimum(tl.arange(0, S) + block * S, F.strips - 1).to(tl.int64)
         strips += expert * F.strips
         sums = tl.zeros((S * 16, BM), tl.float32)

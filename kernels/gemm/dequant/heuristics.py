@@ -49,7 +49,8 @@ class Problem:
         """Its name in a table of tuned tiles."""
         form = self.form
         words = [f"{form.format}/{min(form.group_size, form.k)}", f"{form.n}x{form.k}"]
-        words += [flag for flag in ("gated", "zeros", "scattered") if getattr(form, flag)]
+        flags = {"gated": form.gated, "zeros": form.zeros, "act-order": form.scattered}
+        words += [flag for flag, is_set in flags.items() if is_set]
         if self.num_experts > 1:
             words.append(f"{'down' if self.down else 'up'} {self.top_k} of {self.num_experts}")
         return " ".join(words)
@@ -79,16 +80,28 @@ def bucket(num_tokens: int) -> int:
 
 @functools.cache
 def choose_tile(problem: Problem, tokens: int, device: torch.device, dtype: torch.dtype) -> AnyTile:
-    """`tokens` is a `bucket`."""
-    text = _table(device).get(problem.key, {}).get(str(tokens)) if dtype.itemsize == 2 else None
-    if text is not None:
-        try:
-            tile = from_text(text)
-            if problem.allows(tile):
-                return tile
-        except (ValueError, LookupError, TypeError, AttributeError):
-            logger.warning("Ignoring the tuned tile %r. Run `nibble tune` to replace it", text)
+    """The tile for a `bucket` of tokens: a tuned one if it may be used, else the heuristic one."""
+    if dtype.itemsize == 2:  # Tiles are tuned for 16-bit activations.
+        usable = functools.partial(_is_usable, problem)
+        if text := tuned_tiles(device).find(problem.key, tokens, usable):
+            return from_text(text)
     return rule_of_thumb(problem, tokens, device, dtype)
+
+
+def shipped_tile(
+    problem: Problem, tokens: int, device: torch.device, dtype: torch.dtype
+) -> AnyTile | None:
+    """The tile that Nibble ships for this bucket of tokens, if there is one that may be used."""
+    text = tuned_tiles(device).shipped(problem.key, tokens) if dtype.itemsize == 2 else None
+    return from_text(text) if text and _is_usable(problem, text) else None
+
+
+def _is_usable(problem: Problem, text: str) -> bool:
+    try:
+        return problem.allows(from_text(text))
+    except (ValueError, LookupError, TypeError):
+        logger.warning("Ignoring the tuned tile %r. Run `nibble tune` to replace it", text)
+        return False
 
 
 def rule_of_thumb(
@@ -97,7 +110,7 @@ def rule_of_thumb(
     """The Hopper rules follow the timings of benchmarks/kernels/tiles.py on an H100."""
     form, busiest = problem.form, problem.busiest(tokens)
     if form.scattered or dtype.itemsize > 2:
-        return GroupedTile(16 if busiest <= 16 else 32, 64, 64, stages=2)
+        return GroupedTile(16 if busiest <= 16 else 32, 64, 64, num_stages=2)
     few = tokens == 1 or (tokens <= 8 and problem.routes_per_expert(tokens) <= 0.5)
     few = few and problem.picks <= 16 and GemvTile.kernel not in problem.disabled
     if nvidia_arch(device) != 90:
@@ -107,7 +120,7 @@ def rule_of_thumb(
             return GemvTile(16, 64, max(1, 4 // problem.picks), warps, stages)
         height = next((height for height in (16, 32, 64) if busiest <= height), 128)
         block_n, warps = 64 if height < 64 else 128, 4 if height < 128 else 8
-        return GroupedTile(height, block_n, 64, warps, min(stages, 3), band=8)
+        return GroupedTile(height, block_n, 64, warps, min(stages, 3), group_m=8)
     suits = _suits_turns(problem, tokens, num_sms(device))
     if suits and PersistentTile.kernel not in problem.disabled:
         height = (
@@ -149,9 +162,9 @@ def _token_tile(problem: Problem, tokens: int, processors: int) -> GemvTile:
     programs = tokens * (1 if problem.down else problem.top_k) * form.strips
     block_k = 128 if form.format != "plain" else 64
     if programs <= 2 * processors and form.k * picks >= 4096 and Format(form.format).bits == 4:
-        return GemvTile(16, 256, max(1, 8 // picks), 8, late=True)  # few programs: long strides
+        return GemvTile(16, 256, max(1, 8 // picks), 8, late_pdl=True)  # few programs: long strides
     strips = 2 if programs > 9 * processors and picks <= 4 and not problem.down else 1
-    return GemvTile(16 * strips, block_k, max(1, 4 // picks), 4 if picks <= 8 else 8, late=True)
+    return GemvTile(16 * strips, block_k, max(1, 4 // picks), 4 if picks <= 8 else 8, late_pdl=True)
 
 
 def _tile(problem: Problem, tokens: int, processors: int) -> GroupedTile:
@@ -171,12 +184,12 @@ def _tile(problem: Problem, tokens: int, processors: int) -> GroupedTile:
     wide = height > 64 or (blocks >= 8 * processors and form.format != "plain")
     tile = GroupedTile(block_m, 128 if wide else 64, 128, 4, 3 if wide else 4, extra_m)
     if height > 16 and wide:
-        tile = replace(tile, block_k=64, stages=4)
+        tile = replace(tile, block_k=64, num_stages=4)
     if height >= 64:
-        tile = replace(tile, short_m=0 if dense else block_m // 4, band=8 if height >= 128 else 1)
+        tile = replace(tile, tail_m=0 if dense else block_m // 4, group_m=8 if height >= 128 else 1)
     if form.k <= 512 and blocks >= 32 * processors and height <= 96:
         spans = -(-problem.rows // tile.block_n)
-        return replace(tile, stages=3, short_m=0, repeat=math.gcd(spans, 8))
+        return replace(tile, num_stages=3, tail_m=0, n_tiles=math.gcd(spans, 8))
     # Four-bit weights need more programs than 16-bit ones to keep as many bytes in flight.
     most = processors * (1 if form.format == "plain" else 4 if height == 16 else 2.5)
     splits = (n for n in (8, 4, 2) if blocks * n <= most and form.k >= 512 * n)
@@ -188,7 +201,16 @@ def _tile(problem: Problem, tokens: int, processors: int) -> GroupedTile:
 
 
 @functools.cache
-def _table(device: torch.device) -> tuned.Table:
+def tuned_tiles(device: torch.device) -> tuned.TunedTiles:
+    """The shipped and the user's tiles for a device, read once."""
     if device.type != "cuda":
-        return {}
-    return tuned.load(f"sm_{nvidia_arch(device)}", torch.cuda.get_device_name(device))
+        return tuned.TunedTiles(device.type)
+    user_path = tuned.cache_path(torch.cuda.get_device_name(device))
+    return tuned.TunedTiles(arch_name(device), user_path)
+
+
+def arch_name(device: torch.device) -> str:
+    """The name of a GPU's architecture, such as sm_90 or gfx942."""
+    if arch := nvidia_arch(device):
+        return f"sm_{arch}"
+    return str(torch.cuda.get_device_properties(device).gcnArchName).split(":")[0]

@@ -36,9 +36,9 @@ def multiply(
         return sm90_persistent_gemm.launch(x, [weight], routes, tile, workspace, activation, down)
 
     per_row, arch = 1 if down else top_k, nvidia_arch(device)
-    options = {"num_warps": tile.warps, "num_stages": tile.stages, **pdl_options(device)}
-    if tile.registers and arch:
-        options["maxnreg"] = tile.registers
+    options = {"num_warps": tile.num_warps, "num_stages": tile.num_stages, **pdl_options(device)}
+    if tile.max_registers and arch:
+        options["maxnreg"] = tile.max_registers
     if isinstance(tile, GemvTile):
         picks, shares = (top_k, routes.weights) if routes and down else (1, None)
         out = x.new_empty(num_routes // picks, form.n)
@@ -58,7 +58,7 @@ def multiply(
     # Each expert with a route may leave one tile almost empty, and has a token at most once.
     tiles = (num_routes + min(experts, num_routes) * (height - 1)) // height
     tiles = min(tiles, experts * -(-num_tokens // height))
-    programs = tiles * -(-form.strips * STRIP // (tile.block_n * tile.repeat))
+    programs = tiles * -(-form.strips * STRIP // (tile.block_n * tile.n_tiles))
     parts = arrivals = None
     if tile.split_k > 1:
         if programs > NUM_COUNTERS:

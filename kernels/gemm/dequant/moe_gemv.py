@@ -49,7 +49,7 @@ def moe_gemv(
     # The experts are known early unless the kernel just before chose them.
     EARLY: tl.constexpr = IDS is None or ROUTE_WEIGHTS is not None
     if not EARLY:
-        pdl_wait(PDL, not T.late)
+        pdl_wait(PDL, not T.late_pdl)
         if INDEX is not None:  # noqa: SIM102
             if tl.load(INDEX + tl.load(IDS + row)) < 0:
                 return
@@ -66,7 +66,7 @@ def moe_gemv(
     if EARLY:
         if PDL and T.prefetch:
             prefetch_strips(W, strips, used & (lanes % T.split_k == 0), F)
-        pdl_wait(PDL, not T.late)
+        pdl_wait(PDL, not T.late_pdl)
 
     x = X + ((row * PICKS + columns // T.split_k) // ROUTES_PER_ROW).to(tl.int64) * x_stride
     sums = tl.zeros((LANES * STRIPS * 16, COLUMNS), tl.float32)
@@ -76,7 +76,7 @@ def moe_gemv(
         k = ((step * T.split_k + columns % T.split_k) * BK)[None, :] + tl.arange(0, BK)[:, None]
         sums = accumulate(weights, x, k, live, sums, F, RAGGED or COLUMNS > 32)
         wait_for_wgmma(F, ARCH)
-    pdl_launch_dependents(PDL and T.late)
+    pdl_launch_dependents(PDL and T.late_pdl)
 
     sums = tl.reshape(sums, (LANES * STRIPS, 16, COLUMNS))
     y = tl.sum(tl.where(lanes[:, None, None] == columns[None, None, :], sums, 0.0), 2) * outer

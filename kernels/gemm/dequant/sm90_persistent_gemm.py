@@ -163,7 +163,7 @@ def launch(
         height = _dense_height(num_tokens, height, build.unit, form.n, processors)
     stage_bytes = build.tokens_at + 2 * BLOCK_K * height
     fitting = (nvrtc.MAX_SHARED_BYTES - _RING_AT) // stage_bytes
-    stages = max(2, min(tile.stages, MAX_STAGES, fitting))
+    stages = max(2, min(tile.num_stages, MAX_STAGES, fitting))
 
     num_routes, products = num_tokens * top_k, []
     tensors = [x]  # all stay alive until the launch, so that none shares another's memory
@@ -171,7 +171,7 @@ def launch(
         steps = weight.form.k // BLOCK_K
         parts = next(n for n in range(min(most_parts, steps), 0, -1) if steps % n == 0)
         tensors.append(x.new_empty(parts * num_routes, weight.form.n))
-        products.append(_product(tensors[-2], tensors[-1], weight, build, tile.band, parts))
+        products.append(_product(tensors[-2], tensors[-1], weight, build, tile.group_m, parts))
     lists: list[Tensor | None] = [None] * 4
     if routes is not None and routes.order is not None:
         lists[:2] = routes.order, routes.counts

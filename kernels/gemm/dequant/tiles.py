@@ -1,4 +1,8 @@
-"""How a product is cut into programs. choice.py picks one of these, and tuning.py measures them."""
+"""Tile configurations: one class for each GEMM kernel, and their form in a table of tuned tiles.
+
+M counts tokens, N the weight's rows and K its columns. heuristics.py picks a tile, and tuning.py
+times them.
+"""
 
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
@@ -6,69 +10,70 @@ from typing import Any, ClassVar
 
 @dataclass(frozen=True)
 class GemvTile:
-    """For `moe_gemv`."""
+    """The configuration of `moe_gemv`."""
 
     kernel: ClassVar[str] = "moe_gemv"
-    block_n: int = 16  # rows of the weight for each program
-    block_k: int = 128  # columns for each lane and step
+    block_n: int = 16
+    block_k: int = 128  # for each lane and iteration
     split_k: int = 4  # lanes for each route
-    warps: int = 4
-    stages: int = 3
-    prefetch: bool = False  # ask L2 for the weights while the kernel before still runs
-    late: bool = False  # keep the next kernel's programs off the processors until the loop ends
-    registers: int = 0  # a cap for each thread, so that more programs fit a processor
+    num_warps: int = 4
+    num_stages: int = 3
+    prefetch: bool = False  # Prefetch the weights into L2 before the PDL wait.
+    late_pdl: bool = False  # Let the next kernel start only after the main loop.
+    max_registers: int = 0  # a cap for each thread, which raises occupancy; 0 for none
 
 
 @dataclass(frozen=True)
 class GroupedTile:
-    """For `grouped_gemm`. A split of K goes with neither `extra_m` nor `repeat`."""
+    """The configuration of `grouped_gemm`. Split-K excludes `extra_m` and `n_tiles`."""
 
     kernel: ClassVar[str] = "grouped_gemm"
-    block_m: int = 16  # tokens
-    block_n: int = 64  # rows of the weight
+    block_m: int = 16
+    block_n: int = 64
     block_k: int = 128
-    warps: int = 4
-    stages: int = 4
-    extra_m: int = 0  # more tokens, for heights such as 64 + 16
-    short_m: int = 0  # an expert's last tile has this height if that is enough
-    repeat: int = 1  # blocks of rows that one program takes in one pipeline, for short K
-    band: int = 1  # token tiles that run side by side
+    num_warps: int = 4
+    num_stages: int = 4
+    extra_m: int = 0  # the tokens of a second MMA, for tiles of M such as 64 + 16
+    tail_m: int = 0  # a smaller M for an expert's last tile, where that is enough
+    n_tiles: int = 1  # tiles of N that one program computes in one pipeline, for a short K
+    group_m: int = 1  # tiles of M that run side by side and share weights in L2
     split_k: int = 1
     prefetch: bool = False
-    registers: int = 0
+    max_registers: int = 0
 
 
 @dataclass(frozen=True)
 class PersistentTile:
-    """For `sm90_persistent_gemm`, which takes 256 rows by 64 columns of the weight at a time."""
+    """The configuration of `sm90_persistent_gemm`, whose tiles are 256 of N by 64 of K."""
 
     kernel: ClassVar[str] = "sm90_persistent_gemm"
-    block_m: int = 160  # the most tokens; each product is only as wide as its own
-    stages: int = 10  # or as many as fit. Sixteen were up to 3% slower on an H100
-    band: int = 16
-    split_k: int = 1  # the most parts of `down`, when it shares a launch with `up`
+    block_m: int = 160  # an upper bound: each work tile's MMA is only as wide as its tokens need
+    num_stages: int = 10  # or as many as fit. Sixteen were up to 3% slower on an H100.
+    group_m: int = 16
+    split_k: int = 1  # an upper bound, for the down projection of a fused launch
 
 
 AnyTile = GroupedTile | GemvTile | PersistentTile
-_KERNELS: dict[str, type[AnyTile]] = {
-    "by_token": GemvTile,
-    "by_tile": GroupedTile,
-    "by_turns": PersistentTile,
+_CLASSES: dict[str, type[AnyTile]] = {
+    GemvTile.kernel: GemvTile,
+    GroupedTile.kernel: GroupedTile,
+    PersistentTile.kernel: PersistentTile,
 }
 
 
 def to_text(tile: AnyTile) -> str:
-    """As a table of tuned tiles holds it. Options that are off are left out."""
-    values = {field.name: int(getattr(tile, field.name)) for field in fields(tile)}
-    off = {field.name for field in fields(tile) if values[field.name] == field.default in (0, 1)}
-    kernel = next(name for name, kind in _KERNELS.items() if isinstance(tile, kind))
-    return " ".join([kernel, *(f"{k}={value}" for k, value in values.items() if k not in off)])
+    """Write a tile as a table holds it, without the options that are off (a default of 0 or 1)."""
+    words = [tile.kernel]
+    for field in fields(tile):
+        value = int(getattr(tile, field.name))
+        if value != field.default or value > 1:
+            words.append(f"{field.name}={value}")
+    return " ".join(words)
 
 
 def from_text(text: str) -> AnyTile:
+    """The inverse of `to_text`. It raises ValueError, LookupError or TypeError for other text."""
     kernel, *settings = text.split()
     values: dict[str, Any] = {name: int(value) for name, value in (s.split("=") for s in settings)}
-    flags = {name: bool(values[name]) for name in values.keys() & {"prefetch", "late"}}
-    if kernel == "by_turns":
-        values.pop("short_m", None)  # older caches have it; the kernel now fits every tile
-    return _KERNELS[kernel](**values | flags)
+    flags = {name: bool(values[name]) for name in values.keys() & {"prefetch", "late_pdl"}}
+    return _CLASSES[kernel](**values | flags)

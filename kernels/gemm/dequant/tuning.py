@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from nibble.configs.tiles import Table
+from nibble.configs.tiles import TileFile
 from nibble.kernels.gemm.dequant.candidates import candidates
-from nibble.kernels.gemm.dequant.heuristics import MAX_BUCKET, rule_of_thumb
+from nibble.kernels.gemm.dequant.heuristics import MAX_BUCKET, rule_of_thumb, shipped_tile
 from nibble.kernels.gemm.dequant.launchers import multiply
 from nibble.kernels.gemm.dequant.layers import Experts, Product
 from nibble.kernels.gemm.dequant.tiles import AnyTile, PersistentTile, to_text
@@ -65,7 +65,7 @@ class Timing:
 
 class Tuner:
     def __init__(self, pool: ProcessPoolExecutor) -> None:
-        self.table: Table = {}
+        self.results = TileFile()
         self._pool = pool
         self._compiled: dict[tuple[object, ...], Future[bool]] = {}
 
@@ -84,7 +84,8 @@ class Tuner:
         for tokens in job.buckets:
             measure = _measurer(job, copies, tokens)
             options = [_tiles(job, product, tokens) for product in job.layer.products]
-            untuned = measure([tiles[0] for tiles in options])
+            default = tuple(tiles[0] for tiles in options)
+            untuned = measure(default)
             pairs = self._pairs(job, options)
             if pairs:  # these gain only together, so they race as one against the best of the rest
                 options = [[t for t in ts if not isinstance(t, PersistentTile)] for ts in options]
@@ -93,15 +94,22 @@ class Tuner:
             if all(options):
                 found, trials = self._one_at_a_time(job, options, measure, used)
                 entrants.append(found)
+            if default not in entrants:  # It wins unless something beats it.
+                entrants.append(default)
             times = _race(entrants, measure)
             if pairs:
-                trials.append({tiles[0]: us for tiles, us in times.items() if tiles[0] in pairs})
+                trials.append({tile: times[tile, tile] for tile in pairs if (tile, tile) in times})
             best = min(times, key=times.__getitem__)
             used += best
             for product, tile in zip(job.layer.products, best, strict=True):
-                entries = self.table.setdefault(product.problem(job.top_k).key, {})
-                entries[str(tokens)] = to_text(tile)
+                self._record(job, product, tokens, tile)
             yield Timing(tokens, untuned, times[best], trials)
+
+    def _record(self, job: Job, product: Product, tokens: int, tile: AnyTile) -> None:
+        problem = product.problem(job.top_k)
+        self.results.tiles.setdefault(problem.key, {})[str(tokens)] = to_text(tile)
+        if shipped := shipped_tile(problem, tokens, product.device, job.dtype):
+            self.results.timed_against.setdefault(problem.key, {})[str(tokens)] = to_text(shipped)
 
     def _pairs(self, job: Job, options: list[list[AnyTile]]) -> list[AnyTile]:
         """The tiles with which the experts' products would share a launch."""
@@ -157,9 +165,11 @@ def tuner() -> Iterator[Tuner]:
 
 
 def _tiles(job: Job, product: Product, tokens: int) -> list[AnyTile]:
-    problem, device = product.problem(job.top_k), product.weight.codes.device
-    first = rule_of_thumb(problem, tokens, device, job.dtype)
-    return list(dict.fromkeys([first, *candidates(problem, tokens)]))
+    """The tiles to time. The first is the one that would serve without the user's tuning."""
+    problem = product.problem(job.top_k)
+    arguments = problem, tokens, product.device, job.dtype
+    tiles = shipped_tile(*arguments), rule_of_thumb(*arguments), *candidates(problem, tokens)
+    return list(dict.fromkeys(tile for tile in tiles if tile))
 
 
 def _compile(product: Product, tile: AnyTile, dtype: torch.dtype, top_k: int, partly: bool) -> bool:

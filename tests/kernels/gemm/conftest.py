@@ -12,8 +12,8 @@ def as_on_an_h100(monkeypatch):
         monkeypatch.setattr(module, "num_sms", lambda device: 132)
     monkeypatch.setattr(sm90_persistent_gemm.nvrtc, "version", lambda: (13, 0))
     monkeypatch.setattr(sm90_persistent_gemm.nvrtc, "tensor_map", lambda *_: bytes(128))
-    shipped = tuned.read(tuned.SHIPPED / "sm_90.json")
-    monkeypatch.setattr(heuristics, "_table", lambda device: shipped)
+    shipped = tuned.TunedTiles("sm_90")
+    monkeypatch.setattr(heuristics, "tuned_tiles", lambda device: shipped)
     heuristics.choose_tile.cache_clear()
     yield
     heuristics.choose_tile.cache_clear()

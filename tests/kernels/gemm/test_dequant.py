@@ -156,8 +156,8 @@ def test_an_mlp_matches_its_twin(kind, tokens):
 @pytest.mark.parametrize(
     "tile",
     [
-        GroupedTile(32, 64, 64, extra_m=16, short_m=16, repeat=2, band=3),
-        GroupedTile(32, 64, 64, short_m=16, split_k=2),
+        GroupedTile(32, 64, 64, extra_m=16, tail_m=16, n_tiles=2, group_m=3),
+        GroupedTile(32, 64, 64, tail_m=16, split_k=2),
         GemvTile(block_n=32, block_k=64, split_k=2),
     ],
 )
@@ -214,7 +214,7 @@ def test_tall_tiles_are_right_over_many_turns(kind):
     spec = feed_forward(kind, 5, hidden=1088, width=832, activation="clamped_swiglu", biases=True)
     experts = layers.Experts(spec, range(5), 5, DTYPE, WORKSPACE)
     for product in experts.products:
-        product.forced_tile = GroupedTile(128, 128, 64, extra_m=16, short_m=32, band=8)
+        product.forced_tile = GroupedTile(128, 128, 64, extra_m=16, tail_m=32, group_m=8)
     x, routes = randn(3001, 1088), random_routes(3001, 5, 3)
     expected = twins.Experts(spec, range(5), torch.float32)(x.float(), *routes)
     got = experts(x, *routes)

@@ -15,14 +15,14 @@ from tests.kernels.weights import random_weight
 from tests.support import WORKSPACE
 
 CASES = [
-    ("nvfp4", "by_token"),
-    ("int4", "by_tile"),
-    ("int8-asymmetric", "by_tile block_m=32 split_k=2"),
-    ("mxfp4", "by_tile block_m=128 block_n=128 block_k=64 extra_m=16 short_m=32"),
-    ("fp8-tensor", "by_tile"),
-    ("nvfp4", "by_turns block_m=160"),
-    ("int4-asymmetric", "by_turns block_m=96"),
-    ("int4", "by_turns block_m=96"),
+    ("nvfp4", "moe_gemv"),
+    ("int4", "grouped_gemm"),
+    ("int8-asymmetric", "grouped_gemm block_m=32 split_k=2"),
+    ("mxfp4", "grouped_gemm block_m=128 block_n=128 block_k=64 extra_m=16 tail_m=32"),
+    ("fp8-tensor", "grouped_gemm"),
+    ("nvfp4", "sm90_persistent_gemm block_m=160"),
+    ("int4-asymmetric", "sm90_persistent_gemm block_m=96"),
+    ("int4", "sm90_persistent_gemm block_m=96"),
 ]
 INSTRUCTION = re.compile(r"\*/\s+(?:@!?U?P\d\s+)?(\S+) ([^;]*);")
 

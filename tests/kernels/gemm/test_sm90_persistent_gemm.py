@@ -73,7 +73,7 @@ def test_experts_are_right_under_skewed_routing_and_a_rerun_gives_the_same_bits(
     odds = torch.arange(90, 0, -1, device=DEVICE) ** -1.5
     for tokens, options in [
         (3, {}),
-        (700, {"block_m": height // 2 + 32, "stages": 2, "band": 2}),
+        (700, {"block_m": height // 2 + 32, "num_stages": 2, "group_m": 2}),
         (3001, {}),
     ]:
         x = torch.randn(tokens, hidden, device=DEVICE).to(BF16)

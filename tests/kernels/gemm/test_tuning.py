@@ -1,5 +1,3 @@
-import json
-import logging
 from concurrent.futures import Future
 
 import pytest
@@ -41,17 +39,14 @@ def test_every_candidate_survives_being_written_down():
     assert all(from_text(to_text(tile)) == tile for tile in tiles)
 
 
-def test_the_shipped_tiles_are_readable():
-    tables = [tuned.read(path) for path in tuned.SHIPPED.glob("*.json")]
-    tiles = [(int(n), from_text(t)) for tb in tables for row in tb.values() for n, t in row.items()]
-    assert tiles
-    assert all(tokens in tuning.BUCKETS for tokens, _ in tiles)
-
-
 def test_the_tuner_keeps_the_fastest_tile_of_each_product_and_never_a_wrong_one(monkeypatch):
     gate, up, down = (random_weight("nvfp4", 3, 32, 32) for _ in range(3))
     layer = Experts(FeedForward(gate, up, down), range(3), 3, DTYPE, WORKSPACE)
-    good, better, wrong = GroupedTile(stages=2), GroupedTile(stages=3), GroupedTile(stages=5)
+    good, better, wrong = (
+        GroupedTile(num_stages=2),
+        GroupedTile(num_stages=3),
+        GroupedTile(num_stages=5),
+    )
     costs = [{good: 1, better: 2, wrong: 0}, {good: 2, better: 1, wrong: 0}]
     call = Product.__call__
 
@@ -64,7 +59,7 @@ def test_the_tuner_keeps_the_fastest_tile_of_each_product_and_never_a_wrong_one(
     monkeypatch.setattr(tuning, "time_graph", time_graph)
     tuner = tuning.Tuner(NoPool())
     (timing,) = tuner.tune(tuning.Job(layer, DTYPE, 2, [16]))
-    assert list(tuner.table.values()) == [{"16": to_text(good)}, {"16": to_text(better)}]
+    assert list(tuner.results.tiles.values()) == [{"16": to_text(good)}, {"16": to_text(better)}]
     assert (timing.untuned, timing.tuned) == (10, 2)
 
 
@@ -79,7 +74,7 @@ def test_a_pair_races_the_best_separate_launches(pair_us, paired, monkeypatch):
     monkeypatch.setattr(tuning, "_measurer", lambda *job: lambda tiles: costs.get(tuple(tiles), 9))
     tuner = tuning.Tuner(NoPool())
     (timing,) = tuner.tune(tuning.Job(layer, DTYPE, 2, [16]))
-    assert list(tuner.table.values()) == [{"16": to_text(offered[1])}] * 2
+    assert list(tuner.results.tiles.values()) == [{"16": to_text(offered[1])}] * 2
     assert timing.tuned == min(pair_us, 2)
     assert timing.trials[-1] == {turns: pair_us}
 
@@ -113,42 +108,21 @@ def test_experts_that_cannot_pair_do_not_count_on_a_cut_of_k(as_on_an_h100):
     assert all(isinstance(tile, GemvTile) for tile in mixed[1])
 
 
-def test_a_users_tiles_lie_over_the_shipped_ones_and_add_up(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+@pytest.mark.parametrize("shipped_us", [1, 3])
+def test_the_tuner_times_the_shipped_tile_and_records_that(shipped_us, tmp_path, monkeypatch):
+    product, shipped, other = small_product(), GroupedTile(num_stages=7), GroupedTile(num_stages=2)
+    job, costs = tuning.Job(product, DTYPE, buckets=[16]), {shipped: shipped_us, other: 2}
     monkeypatch.setattr(tuned, "SHIPPED", tmp_path)
-    tuned.add(tmp_path / "sm_90.json", "H100", {"a": {"1": "shipped", "2": "shipped"}})
-    tuned.add(tuned.cache_path("My GPU/1"), "My GPU/1", {"a": {"2": "mine"}})
-    tuned.add(tuned.cache_path("My GPU/1"), "My GPU/1", {"b": {"1": "mine"}})
-    assert tuned.load("sm_90", "My GPU/1") == {
-        "a": {"1": "shipped", "2": "mine"},
-        "b": {"1": "mine"},
-    }
-
-
-@pytest.mark.parametrize("text", ["", "[]", '{"version": 1}', '{"version": 2, "tiles": {}}'])
-def test_a_damaged_or_newer_cache_costs_one_warning(text, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("nibble"), "propagate", True)
-    (tmp_path / "gpu.json").write_text(text)
-    assert tuned.read(tmp_path / "gpu.json") == {}
-    assert "nibble tune" in caplog.text
-
-
-def test_a_version_1_cache_chooses_the_tile(tmp_path, monkeypatch):
-    text = "by_tile block_m=32 block_n=64 block_k=64 warps=4 stages=2 split_k=2 prefetch=1"
-    tiles = {"nvfp4/16 32x64": {"16": text, "32": "by_nothing"}}
-    (tmp_path / "gpu.json").write_text(json.dumps({"version": 1, "gpu": "", "tiles": tiles}))
-    monkeypatch.setattr(heuristics, "_table", lambda device: tuned.read(tmp_path / "gpu.json"))
-    problem, choose = small_product().problem(1), heuristics.choose_tile.__wrapped__
-    assert choose(problem, 16, DEVICE, DTYPE) == GroupedTile(
-        32, 64, 64, 4, 2, split_k=2, prefetch=True
-    )
-    assert choose(problem, 32, DEVICE, DTYPE) == heuristics.rule_of_thumb(
-        problem, 32, DEVICE, DTYPE
-    )
-
-
-def test_a_version_1_tile_with_a_short_height_still_opens():
-    assert from_text("by_turns block_m=128 stages=6 short_m=64 band=4") == PersistentTile(128, 6, 4)
+    table = {job.key: {"16": to_text(shipped)}}
+    tuned.add(tuned.shipped_path("sm_90"), "H100", tuned.TileFile(table))
+    monkeypatch.setattr(heuristics, "tuned_tiles", lambda device: tuned.TunedTiles("sm_90"))
+    monkeypatch.setattr(tuning, "candidates", lambda *problem: [other])
+    monkeypatch.setattr(tuning, "_measurer", lambda *job: lambda tiles: costs.get(tiles[0], 9))
+    tuner = tuning.Tuner(NoPool())
+    (timing,) = tuner.tune(job)
+    assert (timing.untuned, timing.tuned) == (shipped_us, min(shipped_us, 2))
+    best = to_text(min(costs, key=costs.get))
+    assert tuner.results == tuned.TileFile({job.key: {"16": best}}, timed_against=table)
 
 
 @pytest.mark.gpu
@@ -157,7 +131,7 @@ def test_tuning_runs_for_real():
     with tuning.tuner() as tuner:
         (timing,) = tuner.tune(job)
     assert 0 < timing.tuned < float("inf")
-    assert from_text(tuner.table[job.key]["16"]) in timing.trials[0]
+    assert from_text(tuner.results.tiles[job.key]["16"]) in tuning._tiles(job, job.layer, 16)
 
 
 @pytest.mark.gpu
@@ -171,4 +145,4 @@ def test_tuning_experts_times_their_pairs_too():
     for timing in (few, many):
         assert len(timing.trials[-1]) > 1
         assert all(0 < us < float("inf") for us in timing.trials[-1].values())
-    assert len({row["8192"] for row in tuner.table.values()}) == 1
+    assert len({row["8192"] for row in tuner.results.tiles.values()}) == 1
