@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -46,17 +45,23 @@ def test_every_image_serves_on_all_interfaces_with_a_health_check(target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_cache_is_in_the_volume(target):
     stage = STAGES[target]
-    names = ["XDG_CACHE_HOME", "HF_HOME", "TRITON_CACHE_DIR"]
-    if target == "gfx950":
-        names += ["AITER_JIT_DIR", "FLYDSL_RUNTIME_CACHE_DIR"]
-    for name in names:
+    for name in ("XDG_CACHE_HOME", "HF_HOME", "TRITON_CACHE_DIR"):
         assert f"{stage.env[name]}/".startswith(f"{stage.settings['VOLUME']}/"), name
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_triton_finds_a_compiler_and_pythons_headers(target):
     (step,) = STAGES[target].steps("apt-get install")
-    assert {"gcc", "libc6-dev", "python3-dev"} <= set(step.command.split())
+    headers = [] if target == "gfx950" else ["python3-dev"]  # its base has a Python of its own
+    assert {"gcc", "libc6-dev", *headers} <= set(step.command.split())
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_image_holds_bytecode_and_answers_to_vllm(target):
+    stage = STAGES[target]
+    assert all("--compile" in step.command for step in stage.steps("pip install"))
+    assert bool(stage.steps("compileall")) == (target in ROCM)  # for the base's own packages
+    assert stage.steps("/usr/local/bin/vllm")
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -81,21 +86,37 @@ def test_nvidias_runtime_is_asked_for_the_driver(target):
 @pytest.mark.parametrize("target", ROCM)
 def test_rocm_images_pin_the_bases_own_torch_which_is_new_enough(target):
     stage = STAGES[target]
-    release = re.fullmatch(r"rocm/pytorch:.*_release_(\d+)\.(\d+)\.\d+", stage.image)
+    release = re.match(r"rocm/.*_pytorch_(?:release_)?(\d+)\.(\d+)\.\d+", stage.image)
     assert (int(release[1]), int(release[2])) >= (2, 11)
     first_use = stage.steps("/opt/constraints.txt")[0]
     assert "pip list" in first_use.command
     assert "> /opt/constraints.txt" in first_use.command
+    assert stage.env["HSA_NO_SCRATCH_RECLAIM"] == "1"
 
 
-def test_gfx950_builds_a_pinned_aiter_with_the_switch_on_then_and_at_run_time():
+def test_gfx950_takes_aiter_from_its_base_and_hides_none_of_its_kernels():
     stage = STAGES["gfx950"]
-    (build,) = stage.steps("ROCm/aiter")
-    assert re.search(r"aiter\.git@[0-9a-f]{40}\b", build.command)
-    assert "AITER_USE_SYSTEM_TRITON=1" in build.command
-    assert build.env["GPU_ARCHS"] == "gfx950"
-    assert build.env[SWITCH] == stage.env[SWITCH] == "1"
-    assert f"v{PROFILES['images']['gfx950']['aiter']}," in (ROOT / "Dockerfile").read_text()
+    assert not any("aiter" in step.command.lower() for step in stage.steps("pip install"))
+    assert not {"AITER_JIT_DIR", "FLYDSL_RUNTIME_CACHE_DIR"} & stage.env.keys()
+    assert stage.env[SWITCH] == "1"
+
+
+@pytest.mark.parametrize(
+    ("triton", "aiter", "accepted"),
+    [
+        ("3.8.0+git4cff872c.rocm10.0.0", PROFILES["images"]["gfx950"]["aiter"], True),
+        ("3.7.1", PROFILES["images"]["gfx950"]["aiter"], False),
+        ("3.8.0", "0.1.13", False),
+    ],
+)
+def test_gfx950_refuses_a_base_with_other_versions(tmp_path, triton, aiter, accepted):
+    """The step runs against a stand-in for pip, which lists these versions."""
+    pins = ["torch==2.12.0+rocm10.0.0", f"triton=={triton}", f"amd-aiter=={aiter}"]
+    (step,) = STAGES["gfx950"].steps("pip list")
+    script = f"pip() {{ printf '%s\\n' torchvision==0.27 {' '.join(pins)}; }}; {step.command}"
+    result = subprocess.run(["sh", "-c", script.replace("/opt/", "")], cwd=tmp_path)
+    assert (result.returncode == 0) == accepted
+    assert (tmp_path / "constraints.txt").read_text().split() == pins
 
 
 @pytest.mark.parametrize("target", [target for target in TARGETS if target != "gfx950"])
@@ -133,8 +154,6 @@ def test_pypi_has_a_wheel_of_everything_for_the_images_platform(target, tmp_path
     pins = (ROOT / "constraints.txt").read_text()
     if target in ROCM:
         wanted = [name for name in wanted if not name.startswith(("torch", "triton"))]
-        (build,) = stage.steps("ROCm/aiter")
-        wanted += shlex.split(re.search(r"constraints.txt ([^&]*)", build.command)[1])
     else:
         wanted += pins.splitlines()
     (tmp_path / "wanted.txt").write_text("\n".join(wanted))
@@ -142,8 +161,9 @@ def test_pypi_has_a_wheel_of_everything_for_the_images_platform(target, tmp_path
     machine = "aarch64" if stage.steps("aarch64") else "x86_64"
     command = [sys.executable, "-m", "uv", "pip", "compile", "wanted.txt", "--no-annotate"]
     command += ["--override", "override.txt", "--only-binary", ":all:"]
-    # Both bases are Ubuntu 24.04.
-    command += ["--python-version", "3.12", "--python-platform", f"{machine}-manylinux_2_39"]
+    # Every base is Ubuntu 24.04, whose own Python is 3.12.
+    python = match[1] if (match := re.search(r"_py(3\.\d+)_", stage.image)) else "3.12"
+    command += ["--python-version", python, "--python-platform", f"{machine}-manylinux_2_39"]
     env = os.environ | {"UV_CACHE_DIR": str(tmp_path.parent / "uv")}
     result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

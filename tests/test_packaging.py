@@ -55,11 +55,6 @@ def run(*command, **options):
     return result.stdout
 
 
-def test_every_folder_of_code_is_a_listed_package():
-    found = {".".join(["nibble", *path.parent.parts]) for path in sources() if path.suffix == ".py"}
-    assert found == set(PROJECT["tool"]["setuptools"]["packages"])
-
-
 def test_the_dependencies_are_what_the_code_imports():
     found = {name for path in sources() if path.suffix == ".py" for name in imported(path)}
     found = {BROUGHT_BY.get(name, name) for name in found - sys.stdlib_module_names - {"nibble"}}
@@ -118,6 +113,7 @@ def test_the_wheel_holds_every_source_and_data_file_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert held == {f"nibble/{path}" for path in sources()}
+    assert list(PROJECT["project"]["scripts"]) == ["nibble"]  # only the images also have `vllm`
 
 
 @pytest.mark.slow

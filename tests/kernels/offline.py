@@ -9,8 +9,8 @@
 `compile_launches` works in a subprocess, since the tests' own process runs the interpreter. A
 script without TRITON_INTERPRET can use `with compiling("sm_90") as kernels:` in place.
 
-For a card that needs a newer Triton than the installed one, `compile_launches` takes that of the
-card's image. Reading `sass` takes about as long as compiling, so prefer `asm` where it will do.
+For a card whose image has its own version of Triton (gfx950, sm_121), `compile_launches` installs
+and uses that version. Reading `sass` takes about as long as compiling, so prefer `asm`.
 """
 
 import atexit
@@ -149,7 +149,8 @@ def _tools():
 
 def compile_launches(function, gpu, *args):
     """The kernels that a module-level `function(*args)` launches, in order, compiled for `gpu`."""
-    compiler = _compiler(_other_triton(gpu) or os.environ.get("PYTHONPATH", ""))
+    folders = _other_triton(gpu), os.environ.get("PYTHONPATH")
+    compiler = _compiler(os.pathsep.join(filter(None, folders)))
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder, "exchange")
         path = os.path.abspath(inspect.getfile(function))
@@ -168,11 +169,12 @@ def compile_launches(function, gpu, *args):
 
 
 def _other_triton(gpu):
-    """The folder of the Triton that the card's image has, if the installed one is too old."""
-    if Version(triton.__version__) >= Version(gpus.architecture(gpu).since_triton):
-        return None
+    """The folder of the Triton in the card's image, or None if the installed one stands for it."""
     card = next(card for card in gpus.CARDS if gpus.card(card).arch.name == gpu)
     version = gpus.image(card).triton
+    new_enough = Version(triton.__version__) >= Version(gpus.architecture(gpu).since_triton)
+    if new_enough and version in (triton.__version__, gpus.image("h100").triton):
+        return None
     folder = ROOT / "build" / f"triton-{version}"
     folder.parent.mkdir(exist_ok=True)
     if not folder.exists():
