@@ -26,8 +26,9 @@ class EngineError(NibbleError, RuntimeError):
 
 
 class KernelFault(EngineError):
-    """A kernel failed its self-check. The ranks' supervisor restarts them without it."""
+    """Kernels failed their self-check. The ranks' supervisor restarts the ranks without them."""
 
-    def __init__(self, kernel: str, message: str) -> None:
+    def __init__(self, kernel: str, message: str, failures: dict[str, str] | None = None) -> None:
         super().__init__(message)
         self.kernel = kernel
+        self.failures = failures or {kernel: message}  # What went wrong with each of them.

@@ -1,6 +1,6 @@
 """What ranks and their supervisors tell each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nibble.engine.ipc.codec import message
 
@@ -37,7 +37,8 @@ class Fault:
     reason: str
     # Set for an unforeseen exception, which may be a mere echo of another rank's death.
     traceback: str | None = None
-    kernel: str | None = None  # the one to blame; the ranks can start again without it
+    # The kernels to blame, each with what went wrong. The ranks can start again without them.
+    failed_kernels: dict[str, str] = field(default_factory=dict)
 
 
 @message

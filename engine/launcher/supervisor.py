@@ -118,20 +118,20 @@ class Supervisor:
                 return
 
     def _act_on(self, fault: Fault) -> None:
-        kernel, first_host = fault.kernel, self._config.node_rank == 0
-        if kernel and first_host and kernel not in self._failed_kernels:
-            if kernel == self._config.moe_backend:
-                self.failure = f"--moe-backend {kernel} failed its self-check: {fault.reason}"
-            else:
-                self._restart(self._failed_kernels | {kernel: fault.reason})
+        are_new = fault.failed_kernels.keys() - self._failed_kernels.keys()
+        if are_new and self._config.node_rank == 0:
+            self._restart(self._failed_kernels | fault.failed_kernels)
             return
         if fault.traceback:
             logger.error("%s", fault.traceback.rstrip())
         self.failure = fault.reason
 
     def _restart(self, failed_kernels: dict[str, str]) -> None:
-        kernel, reason = list(failed_kernels.items())[-1]
-        logger.warning("Restarting without %s, which failed its self-check: %s", kernel, reason)
+        for kernel, reason in failed_kernels.items():
+            if kernel not in self._failed_kernels:
+                logger.warning(
+                    "Restarting without %s, as its self-check failed: %s", kernel, reason
+                )
         self._failed_kernels, self._restarting = failed_kernels, True
 
     def _sleep(self) -> None:
@@ -164,7 +164,8 @@ class Supervisor:
     def _death(self, child: Child) -> Fault:
         death, suspect = child.describe_death(), self._suspects.get(child.rank)
         if suspect and suspect.kernel and not child.was_killed():
-            return Fault(f"{death} {suspect.advice}", kernel=suspect.kernel)
+            reason = f"{death} {suspect.advice}"
+            return Fault(reason, failed_kernels={suspect.kernel: reason})
         return Fault(death)
 
     def _hear_host(self, node: int, host: Channel) -> None:

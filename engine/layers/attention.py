@@ -7,6 +7,8 @@ from nibble.engine.distributed.sharding import HeadShard, split_heads, to_slice
 from nibble.engine.layers.architecture import AttentionConfig
 from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder, Projection
+from nibble.kernels.dispatch.probes.attention import AttentionProbe
+from nibble.kernels.dispatch.probes.elementwise import OutputGateProbe
 from nibble.kernels.specs import Attention, CacheSpec
 
 
@@ -36,6 +38,9 @@ class GroupedQueryAttention:
         self.qkv = build.merged_linear(parts, build.hidden_size)
         self.out = build.row_parallel_linear(f"{name}.o_proj", heads * dim, q_rows, config.out_bias)
         self.spec = _attention_spec(build, name, config, shard)
+        self.backend.declare(AttentionProbe(self.spec, len(shard.queries), self.cache_spec))
+        if self.gated:
+            self.backend.declare(OutputGateProbe(num_gates * dim))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         if not self.cache_spec.num_heads:

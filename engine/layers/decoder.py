@@ -24,6 +24,8 @@ from nibble.engine.layers.feed_forward import MLP, MoE
 from nibble.engine.layers.latent_attention import LatentAttention
 from nibble.engine.layers.recurrent import GatedDeltaNet, Mamba2Mixer
 from nibble.engine.layers.vocabulary import VocabParallelEmbedding
+from nibble.kernels.dispatch.probes.elementwise import RmsNormProbe
+from nibble.kernels.dispatch.probes.sampling import SamplingProbe
 from nibble.kernels.specs import CacheSpec, StateSpec
 
 
@@ -78,6 +80,8 @@ class Model:
         layers, names = range(len(architecture.layers)), architecture.names
         norms = [f"model.layers.{index}.{norm}" for index in layers for norm in names.norms]
         self.norms = [build.norm(name, self.hidden_size) for name in [*norms, names.final_norm]]
+        self.backend.declare(RmsNormProbe(self.norms[0]))
+        self.backend.declare(SamplingProbe(self.vocab_size))
         self.weight_bytes = build.nbytes
 
     @property

@@ -12,6 +12,8 @@ from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder, Projection
 from nibble.engine.layers.shared_expert import fuse_shared_expert
 from nibble.kernels.dispatch.backend import Dense
+from nibble.kernels.dispatch.probes.elementwise import SharedExpertSumProbe
+from nibble.kernels.dispatch.probes.router import RouterProbe
 from nibble.kernels.specs import CacheSpec, FeedForward, Router
 
 
@@ -47,6 +49,11 @@ class MoE:
         router = self.router
         sizes = router.num_experts + router.num_shared, router.top_k + router.num_shared
         self.stacks = [build.track(self.backend.experts(s, held, *sizes)) for held, s in stacks]
+        if self.stacks:
+            self.backend.declare(RouterProbe(router))
+        if self.shared:
+            gated = self.shared_gate is not None
+            self.backend.declare(SharedExpertSumProbe(build.hidden_size, gated))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         out = self._routed(x) if self.stacks else torch.zeros_like(x)

@@ -7,6 +7,7 @@ from nibble.engine.distributed.sharding import split_heads, to_slice
 from nibble.engine.layers.architecture import LatentAttentionConfig
 from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder, Projection
+from nibble.kernels.dispatch.probes.attention import AttentionProbe
 from nibble.kernels.specs import Attention, CacheSpec
 
 # DeepSeek's own code and transformers both use this for the two inner norms, whatever the config.
@@ -38,6 +39,7 @@ class LatentAttention:
         self.spec = Attention(
             config.scale, config.num_heads, rotary=build.rotary, cache_scales=scales
         )
+        self.backend.declare(AttentionProbe(self.spec, len(heads), self.cache_spec))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         if not self.cache_spec.num_heads:

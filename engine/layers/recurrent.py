@@ -13,6 +13,7 @@ from nibble.engine.distributed.sharding import HeadShard, split_heads, to_slice
 from nibble.engine.layers.architecture import DeltaNetConfig, MambaConfig
 from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder, Projection, take_rows
+from nibble.kernels.dispatch.probes import recurrent as probes
 from nibble.kernels.specs import Convolution, DeltaRule, GatedNorm, Mamba, StateSpec
 
 
@@ -85,6 +86,9 @@ class Mamba2Mixer(_RecurrentBlock):
             start=self.values.start,
         )
         self.out = build.row_parallel_linear(f"{name}.out_proj", width, self.values, config.bias)
+        self.backend.declare(probes.ConvolutionProbe(self.conv, self.cache_spec))
+        self.backend.declare(probes.MambaProbe(self.spec, self.cache_spec))
+        self.backend.declare(probes.GatedNormProbe(self.norm, self.norm_spans_ranks))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         backend, spec, metadata = self.backend, self.cache_spec, batch.recurrent
@@ -135,6 +139,9 @@ class GatedDeltaNet(_RecurrentBlock):
             weight, build.norm_eps, config.value_dim, len(heads), gate_first=False
         )
         self.out = build.row_parallel_linear(f"{name}.out_proj", width, self.values, bias=False)
+        self.backend.declare(probes.ConvolutionProbe(self.conv, self.cache_spec))
+        self.backend.declare(probes.DeltaRuleProbe(self.spec, self.cache_spec))
+        self.backend.declare(probes.GatedNormProbe(self.norm))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         backend, spec, metadata = self.backend, self.cache_spec, batch.recurrent

@@ -9,25 +9,27 @@ from importlib import metadata
 
 import torch
 
-from nibble.engine.tools.check_cases import Sizes, Trial, matrix_trials, other_trials
+from nibble.engine.tools.check_cases import CheckCase, Sizes, gemm_cases, operation_cases
 from nibble.engine.worker.startup.load_model import choose_dtype
 from nibble.kernels.dispatch.backend import Backend
 from nibble.kernels.dispatch.machine import AITER_SWITCHES, describe_error
-from nibble.kernels.dispatch.selection import Layer, objections
+from nibble.kernels.dispatch.problem import Layer
+from nibble.kernels.dispatch.registry import AITER, DEQUANT, NATIVE, Kernel
+from nibble.kernels.dispatch.selection import all_objections
 from nibble.kernels.runtime.precompile import compiling_only
 from nibble.kernels.runtime.timing import time_graph
 from nibble.kernels.weight import Format, Scheme
 
 _NVFP4, _MXFP4 = Scheme(Format.NVFP4, 4), Scheme(Format.MXFP4, 4)
 # The least proven come last: after a fault on the device, nothing more runs.
-_SCHEMES = {"dequant": [*map(Scheme, Format)], "native": [_NVFP4, _MXFP4], "aiter": [_MXFP4]}
+_SCHEMES = {DEQUANT: [*map(Scheme, Format)], NATIVE: [_NVFP4, _MXFP4], AITER: [_MXFP4]}
 _CPU_SIZES = Sizes(hidden=512, width=256, num_experts=8, top_k=2, context=64)
 
 
 def check(
     say: Callable[[str], None], backend: Backend | None = None, sizes: Sizes | None = None
 ) -> bool:
-    """Whether every kernel that can run here agrees with its reference."""
+    """Print the report, and return whether every kernel that can run here is right."""
     if backend is None:
         device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
         backend = Backend(device, choose_dtype("auto", {}, device))
@@ -39,16 +41,16 @@ def check(
     passed = []
     skipped: dict[str, None] = {}
     if backend.triton:
-        passed.append(_report("triton", other_trials(backend, sizes), backend, say))
+        passed.append(_report(operation_cases(backend, sizes), backend, say))
     else:
-        trials = _matrices(backend, "reference", _SCHEMES["dequant"], sizes)
-        passed.append(_report("reference", trials, backend, say))
+        passed.append(_report(_gemms(backend, _SCHEMES[DEQUANT], sizes), backend, say))
     for kernel, schemes in _SCHEMES.items():
-        against = {scheme: _against(backend, kernel, scheme, sizes) for scheme in schemes}
+        against = {scheme: _objections(backend, kernel, scheme, sizes) for scheme in schemes}
         if able := [scheme for scheme in schemes if not against[scheme]]:
-            forced = Backend(backend.device, backend.dtype, kernel, True, machine=backend.machine)
-            passed.append(_report(kernel, _matrices(forced, kernel, able, sizes), forced, say))
-        skipped |= {f"- {kernel}: {why}": None for why in against.values() if why}
+            device, machine = backend.device, backend.machine
+            forced = Backend(device, backend.dtype, kernel.name, True, machine=machine)
+            passed.append(_report(_gemms(forced, able, sizes), forced, say))
+        skipped |= {f"- {kernel.name}: {why}": None for why in against.values() if why}
     if skipped:
         say("\n".join(["\nNot run:", *skipped]))
     say("\nAll that ran agree with the reference." if all(passed) else "\nSome kernels FAILED.")
@@ -75,51 +77,49 @@ def _versions(backend: Backend, sizes: Sizes) -> Iterator[str]:
     )
 
 
-def _against(backend: Backend, kernel: str, scheme: Scheme, sizes: Sizes) -> str:
+def _objections(backend: Backend, kernel: Kernel, scheme: Scheme, sizes: Sizes) -> str:
     layer = Layer((scheme,), True, sizes.hidden, sizes.width, "silu", dtype=backend.dtype)
-    return "; ".join(map(str, objections(kernel, layer, backend.machine, backend.options)))
+    return "; ".join(map(str, all_objections(kernel, layer, backend.machine, backend.options)))
 
 
-def _matrices(
-    backend: Backend, kernel: str, schemes: list[Scheme], sizes: Sizes
-) -> Iterator[Trial]:
+def _gemms(backend: Backend, schemes: list[Scheme], sizes: Sizes) -> Iterator[CheckCase]:
     for scheme in schemes:
-        yield from matrix_trials(backend, scheme, sizes, kernel)
+        yield from gemm_cases(backend, scheme, sizes)
 
 
-def _report(
-    kernel: str, trials: Iterable[Trial], backend: Backend, say: Callable[[str], None]
-) -> bool:
+def _report(cases: Iterable[CheckCase], backend: Backend, say: Callable[[str], None]) -> bool:
+    """Print a row of the table for each case, and return whether all of them passed."""
     try:
-        trials = list(trials)
+        cases = list(cases)
     except Exception as error:
-        say(f"| {kernel} | preparing weights | | | | {_failed(error)} |")
+        say(f"| {backend.options.wanted} | preparing weights | | | | {_failed(error)} |")
         return False
-    if backend.device.type == "cuda" and kernel != "aiter":
+    if backend.device.type == "cuda":
         with compiling_only():
-            for trial in trials:
-                with suppress(Exception):  # it is raised again, and reported, below
-                    trial.calls[0]()
+            for case in cases:
+                with suppress(Exception):  # It is raised again, and reported, below.
+                    case.calls[0]()
     passed = True
-    for trial in trials:
-        distance = micros = ""
+    for case in cases:
+        distance, micros, limit = "", "", case.kernels[0].tolerance
         try:
-            found = trial.error()
+            found = case.error()
             distance = f"{found:.1e}"
-            micros = f"{_microseconds(trial, backend.device):.1f}"
-            result = "ok" if found <= trial.limit else f"FAILED: the limit is {trial.limit}"
+            micros = f"{_microseconds(case, backend.device):.1f}"
+            result = "ok" if found <= limit else f"FAILED: the limit is {limit}"
         except Exception as error:
             result = _failed(error)
-        say(f"| {kernel} | {trial.name} | {trial.num_tokens} | {distance} | {micros} | {result} |")
+        kernels = ", ".join(kernel.name for kernel in case.kernels)
+        say(f"| {kernels} | {case.name} | {case.num_tokens} | {distance} | {micros} | {result} |")
         passed &= result == "ok"
     return passed
 
 
-def _microseconds(trial: Trial, device: torch.device) -> float:
+def _microseconds(case: CheckCase, device: torch.device) -> float:
     if device.type == "cuda":
-        return time_graph(trial.calls)
+        return time_graph(case.calls)
     started = time.perf_counter()
-    trial.calls[0]()
+    case.calls[0]()
     return (time.perf_counter() - started) * 1e6
 
 

@@ -23,18 +23,22 @@ from nibble.engine.layers.decoder import Model
 from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.registry import FAMILIES, describe
 from nibble.engine.scheduler.step import Limits
-from nibble.engine.worker.startup import memory as sizing
+from nibble.engine.worker.startup import memory
 from nibble.engine.worker.startup.load_model import build_model, choose_dtype, refusals
-from nibble.kernels.dispatch.backend import Backend, layer_class, outline
+from nibble.kernels.dispatch.backend import Backend, shape_key
 from nibble.kernels.dispatch.machine import Machine
-from nibble.kernels.dispatch.selection import Choice, Layer
+from nibble.kernels.dispatch.problem import Layer, weights_of
+from nibble.kernels.dispatch.registry import REFERENCE
+from nibble.kernels.dispatch.selection import Choice
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import Format, QuantWeight, Scheme
 
 
 @dataclass(frozen=True)
-class Rank:
+class RankMemory:
+    """How one rank's memory would be spent."""
+
     weight_bytes: int
     kv_cache_bytes: int  # the room that is left, after an estimate of what a step needs
     kv_cache_tokens: int
@@ -43,17 +47,18 @@ class Rank:
 
 @dataclass(frozen=True)
 class Explanation:
-    """For a family that is not served, only the experts' kernels are known."""
+    """The plan for a model. For a family that is not served, it has only the experts' kernels."""
 
     model_type: str
     machine: Machine
     moe: list[Choice]  # the commonest first
     linear: list[Choice] = field(default_factory=list)
-    ranks: list[Rank] = field(default_factory=list)
+    ranks: list[RankMemory] = field(default_factory=list)
     max_model_len: int | None = None  # as asked for, or the model's
     fits: bool | None = None
     max_num_seqs: int | None = None
     num_states: int = 0
+    operations: list[Choice] = field(default_factory=list)  # Those that lost a kernel.
 
     @property
     def served(self) -> bool:
@@ -61,13 +66,13 @@ class Explanation:
 
 
 def explain(config: EngineConfig, machine: Machine | None = None) -> Explanation:
-    """By default, for this machine."""
+    """Plan the model's kernels and memory for a machine, by default this one."""
     where: dict[str, Any] = {"revision": config.revision, "download_dir": config.download_dir}
     folder = hub.locate(config.model, weights=False, **where)
     hf_config = read_config(folder, config.hf_overrides)
     model_type = str(hf_config.get("model_type"))
     with refusals():
-        backend = _Planner(config, hf_config, machine)
+        backend = _PlanningBackend(config, hf_config, machine)
         weights = MetaWeights(config, folder, hf_config, backend.dtype)
         served = model_type in FAMILIES
         models = _build_ranks(config, hf_config, weights, backend) if served else []
@@ -89,16 +94,19 @@ def explain(config: EngineConfig, machine: Machine | None = None) -> Explanation
         all(rank.kv_cache_tokens >= needed for rank in ranks),
         limits.max_running,
         limits.num_slots,
+        backend.degraded_operations(),
     )
 
 
 @dataclass(frozen=True)
-class _Held:
+class _SizedLayer:
+    """Stands in for a GEMM layer, of which only the bytes are known."""
+
     nbytes: int
 
 
-class _Planner(Backend):
-    """Its layers cannot be called. They only know their size."""
+class _PlanningBackend(Backend):
+    """A backend that selects kernels and counts bytes. The layers that it builds cannot run."""
 
     def __init__(
         self, config: EngineConfig, hf_config: Mapping[str, Any], machine: Machine | None
@@ -109,12 +117,12 @@ class _Planner(Backend):
         if self.on_gpu and config.dtype == "auto" and dtype == torch.float32:
             dtype = torch.bfloat16
         device = torch.device("cuda" if present and not machine else "cpu")
-        rounding = config.emulate_activations
         super().__init__(
             device,
             dtype,
             config.moe_backend,
-            emulate_activations=rounding,
+            disable_kernels=config.disable_kernels,
+            emulate_activations=config.emulate_activations,
             fp8_cache=config.kv_cache_dtype == "fp8",
             machine=machine,
         )
@@ -127,59 +135,58 @@ class _Planner(Backend):
         self, weights: Sequence[QuantWeight], biases: Sequence[Tensor | None] | None = None
     ) -> Any:
         layer, biases = Layer.linear(weights, self.dtype), biases or [None] * len(weights)
-        return self._hold(layer, weights, "Linear", (weights, biases))
+        return self._size(layer, weights, "Linear", (weights, biases))
 
     def mlp(self, spec: FeedForward) -> Any:
         self.widest = max(self.widest, spec.up.n)
         layer = Layer.feed_forward(spec, False, self.dtype)
-        return self._hold(layer, _weights(spec), "MLP", (spec,))
+        return self._size(layer, weights_of(spec), "MLP", (spec,))
 
     def experts(
-        self, spec: FeedForward, held: Sequence[int], num_experts: int, top_k: int = 1
+        self, spec: FeedForward, local_experts: Sequence[int], num_experts: int, top_k: int = 1
     ) -> Any:
         self.widest = max(self.widest, top_k * (spec.up.n + spec.up.k))
         layer = Layer.feed_forward(spec, True, self.dtype)
-        return self._hold(layer, _weights(spec), "Experts", (spec, held, num_experts))
+        return self._size(layer, weights_of(spec), "Experts", (spec, local_experts, num_experts))
 
     def count(self, layer: Layer, times: int = 1) -> Choice:
         self.counts[layer] += times
-        return self._choose(layer)
+        return self.choose(layer)
 
     def commonest(self, routed: bool) -> list[Choice]:
-        """Shares of one scheme that differ only in width get one entry."""
-        choices = {layer: self._choose(layer) for layer in self.counts if layer.routed == routed}
+        """List the choices, the commonest first. Shards that differ only in width get one entry."""
+        choices = {layer: self.choose(layer) for layer in self.counts if layer.routed == routed}
         by_text = {str(choice): choice for choice in choices.values()}
         counts: Counter[str] = Counter()
         for layer, choice in choices.items():
             counts[str(choice)] += self.counts[layer]
         return [by_text[text] for text, _ in counts.most_common()]
 
-    def _hold(
+    def _size(
         self,
         layer: Layer,
         weights: Sequence[QuantWeight],
         kind: str,
         arguments: tuple[Any, ...],
-    ) -> _Held:
+    ) -> _SizedLayer:
         choice = self.count(layer, len(weights[0].codes) if layer.routed else 1)
         if not self.on_gpu:  # the CPU expands weights as it loads them
             values = sum(math.prod(weight.codes.shape[:-1]) * weight.k for weight in weights)
-            return _Held(values * self.dtype.itemsize)
-        if choice.kernel == "reference":
-            return _Held(sum(weight.nbytes for weight in weights))
-        if (shape := outline(arguments)) not in self._sizes:
-            self._sizes[shape] = layer_class(choice.kernel, kind)(
+            return _SizedLayer(values * self.dtype.itemsize)
+        if choice.kernel is REFERENCE:
+            return _SizedLayer(sum(weight.nbytes for weight in weights))
+        if (shape := shape_key(arguments)) not in self._sizes:
+            self._sizes[shape] = getattr(choice.kernel.layers, kind)(
                 *arguments, self.dtype, Workspace(META)
             ).nbytes
-        return _Held(self._sizes[shape])
-
-
-def _weights(spec: FeedForward) -> list[QuantWeight]:
-    return [weight for weight in (spec.gate, spec.up, spec.down) if weight is not None]
+        return _SizedLayer(self._sizes[shape])
 
 
 def _build_ranks(
-    config: EngineConfig, hf_config: Mapping[str, Any], weights: MetaWeights, backend: _Planner
+    config: EngineConfig,
+    hf_config: Mapping[str, Any],
+    weights: MetaWeights,
+    backend: _PlanningBackend,
 ) -> list[Model]:
     architecture, size = describe(hf_config, config.max_model_len), config.tensor_parallel_size
     builders = (
@@ -190,43 +197,49 @@ def _build_ranks(
 
 
 def _plan_ranks(
-    config: EngineConfig, models: list[Model], backend: _Planner
-) -> tuple[Limits, list[Rank]]:
-    limits = sizing.choose_limits(config, models[0].max_positions, backend.on_gpu)
-    rooms = [_room(config, limits, model, models, backend) for model in models]
-    pages = [sizing.page_bytes(m.cache_specs, backend.dtype, limits.page_size) for m in models]
-    slots = [sizing.slot_bytes(model.cache_specs) or 0 for model in models]
+    config: EngineConfig, models: list[Model], backend: _PlanningBackend
+) -> tuple[Limits, list[RankMemory]]:
+    limits = memory.choose_limits(config, models[0].max_positions, backend.on_gpu)
+    rooms = [_cache_budget(config, limits, model, models, backend) for model in models]
+    pages = [memory.page_bytes(m.cache_specs, backend.dtype, limits.page_size) for m in models]
+    slots = [memory.slot_bytes(model.cache_specs) or 0 for model in models]
     if any(slots):
-        count = min(map(partial(sizing.affordable_slots, config, limits), pages, slots, rooms))
-        limits = sizing.with_slots(config, limits, count)
+        count = min(map(partial(memory.affordable_slots, config, limits), pages, slots, rooms))
+        limits = memory.with_slots(config, limits, count)
     ranks = []
     for model, sizes, slot, room in zip(models, pages, slots, rooms, strict=True):
         states = limits.num_slots * slot
-        tokens = sizing.affordable_pages(config, limits, sizes, room - states) * limits.page_size
-        ranks.append(Rank(model.weight_bytes, max(room - states, 0), tokens, states))
+        tokens = memory.affordable_pages(config, limits, sizes, room - states) * limits.page_size
+        ranks.append(RankMemory(model.weight_bytes, max(room - states, 0), tokens, states))
     return limits, ranks
 
 
-def _room(
-    config: EngineConfig, limits: Limits, model: Model, models: list[Model], backend: _Planner
+def _cache_budget(
+    config: EngineConfig,
+    limits: Limits,
+    model: Model,
+    models: list[Model],
+    backend: _PlanningBackend,
 ) -> int:
-    """The bytes that one rank has for its cache."""
+    """Estimate the bytes that are left on one rank for its cache."""
     gpu, itemsize = backend.machine.gpu, backend.dtype.itemsize
     if backend.on_gpu:
         # A few hidden states and the widest layer's results; then logits, and copies to sample.
         step = limits.max_num_batched_tokens * (6 * model.hidden_size + backend.widest) * itemsize
         step += limits.max_num_seqs * model.vocab_size * (itemsize + 8)
-        step += sizing.graph_bytes(config, limits, step)
-        memory = sizing.Memory(gpu.memory_bytes, gpu.memory_bytes - model.weight_bytes, gpu.unified)
-        room = memory.room(config.gpu_memory_utilization, model.weight_bytes, step)
-        spare = memory.room(1.0, model.weight_bytes, step)
+        step += memory.graph_bytes(config, limits, step)
+        device = memory.Memory(gpu.memory_bytes, gpu.memory_bytes - model.weight_bytes, gpu.unified)
+        room = device.room(config.gpu_memory_utilization, model.weight_bytes, step)
+        spare = device.room(1.0, model.weight_bytes, step)
     else:
         spare = (gpu.memory_bytes - sum(each.weight_bytes for each in models)) // len(models)
-        room = min(sizing.CPU_CACHE_BYTES // len(models), spare // 2)
+        room = min(memory.CPU_CACHE_BYTES // len(models), spare // 2)
     return min(config.kv_cache_memory_bytes, spare) if config.kv_cache_memory_bytes else room
 
 
-def _guess_experts(hf_config: Mapping[str, Any], weights: MetaWeights, backend: _Planner) -> None:
+def _guess_experts(
+    hf_config: Mapping[str, Any], weights: MetaWeights, backend: _PlanningBackend
+) -> None:
     """Looks for experts in every layer, under the names that families give them."""
     keys = HFConfig(hf_config)
     count_key = keys.resolve_alias("n_routed_experts", "num_experts", "num_local_experts")

@@ -13,6 +13,7 @@ from nibble.engine.errors import ConfigError
 from nibble.engine.launcher.signals import signals_deferred
 from nibble.engine.layers.decoder import Model
 from nibble.engine.worker.startup.load_model import load_model
+from nibble.kernels.dispatch.probes.gemm import GemmProbe
 from nibble.kernels.gemm.dequant import layers
 from nibble.kernels.gemm.dequant.tuning import BUCKETS, Job, tuner
 
@@ -44,12 +45,13 @@ def tune(config: EngineConfig) -> None:
 def model_jobs(model: Model) -> Iterator[Job]:
     """The self-check holds one layer of each distinct shape."""
     dtype = model.backend.dtype
-    for case in model.backend.self_check.cases.values():
-        if isinstance(case.layer, layers.Experts):
-            _, ids, _ = case.probe.inputs
-            yield Job(case.layer, dtype, top_k=ids.shape[1])
-        elif isinstance(case.layer, layers.Linear | layers.MLP):
-            for product in case.layer.products:
+    for probe in model.backend.self_check.probes.values():
+        if not isinstance(probe, GemmProbe):
+            continue
+        if isinstance(probe.layer, layers.Experts):
+            yield Job(probe.layer, dtype, top_k=probe.top_k)
+        elif isinstance(probe.layer, layers.Linear | layers.MLP):
+            for product in probe.layer.products:
                 plain = product.weight.form.format == "plain" and product.activation is None
                 most = layers.PLAIN_TRITON_TOKENS if plain else BUCKETS[-1]
                 if product.weight.form.n == model.vocab_size:  # one row for each sequence

@@ -51,7 +51,9 @@ class Engine:
             model = load_model(config, ranks, device, failed=failed_kernels, checking=True)
             self.runner = start_runner(config, model, ranks, control)
         except KernelFailure as failure:
-            raise KernelFault(failure.kernel, str(failure)) from failure
+            raise KernelFault(
+                ", ".join(failure.failures), str(failure), failure.failures
+            ) from failure
         limits, num_pages = self.runner.limits, self.runner.num_pages
         self.scheduler = Scheduler(limits, num_pages, config.enable_prefix_caching)
         self.ready = Ready(

@@ -121,8 +121,10 @@ def _place() -> str:
 def _fault(error: BaseException, control: Control, doing: str) -> Fault:
     who, text = f"rank {control.rank}", _printable(str(error).strip())
     if isinstance(error, NibbleError):
-        kernel = error.kernel if isinstance(error, KernelFault) else None
-        return Fault(f"{who}: {text}" if control.size > 1 else text, kernel=kernel)
+        prefix = f"{who}: " if control.size > 1 else ""
+        failures = error.failures if isinstance(error, KernelFault) else {}
+        kernels = {kernel: prefix + _printable(problem) for kernel, problem in failures.items()}
+        return Fault(prefix + text, failed_kernels=kernels)
     summary = ": ".join([type(error).__name__, *text.splitlines()[:1]])
     # Each allocator has its own words, and most raise a plain RuntimeError.
     signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "_alloc_failed")

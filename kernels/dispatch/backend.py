@@ -1,8 +1,7 @@
-"""The one door to the kernels: layers get every operation from a `Backend`."""
+"""The one door to the kernels: a model's layers get every operation from a `Backend`."""
 
-import importlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -10,41 +9,34 @@ import torch
 from torch import Tensor
 
 from nibble.configs.gpus import Gpu, architecture
-from nibble.kernels.attention import paged
-from nibble.kernels.dispatch.machine import Machine, aiter_switches, detect
-from nibble.kernels.dispatch.probe import Probe, probe_experts, probe_linear, probe_mlp
-from nibble.kernels.dispatch.selection import Choice, Layer, Options, check_wanted, choose_kernel
-from nibble.kernels.dispatch.self_check import Case, SelfCheck
-from nibble.kernels.elementwise import gates, norm
-from nibble.kernels.moe import router as routing
-from nibble.kernels.recurrent import conv, delta, gated_norm, mamba
-from nibble.kernels.reference import attention as reference_attention
-from nibble.kernels.reference import conv as reference_conv
-from nibble.kernels.reference import delta as reference_delta
-from nibble.kernels.reference import gated_norm as reference_gated_norm
-from nibble.kernels.reference import gates as reference_gates
-from nibble.kernels.reference import mamba as reference_mamba
-from nibble.kernels.reference import matmul as reference_matmul
-from nibble.kernels.reference import norm as reference_norm
-from nibble.kernels.reference import routing as reference_routing
-from nibble.kernels.reference import sampling as reference_sampling
-from nibble.kernels.runtime.workspace import Workspace
-from nibble.kernels.sampling import sample
-from nibble.kernels.specs import (
-    Attention,
-    AttentionMetadata,
-    Convolution,
-    DeltaRule,
-    FeedForward,
-    GatedNorm,
-    Mamba,
-    RecurrentMetadata,
-    Router,
+from nibble.kernels.dispatch import registry
+from nibble.kernels.dispatch.machine import Machine, detect
+from nibble.kernels.dispatch.operations import Operations
+from nibble.kernels.dispatch.probes import gemm
+from nibble.kernels.dispatch.probes.operation import BoundProbe, OperationProbe
+from nibble.kernels.dispatch.problem import Layer
+from nibble.kernels.dispatch.registry import REFERENCE, Kernel
+from nibble.kernels.dispatch.selection import (
+    Choice,
+    check_wanted,
+    choose_gemm,
+    choose_operation,
+    read_options,
 )
+from nibble.kernels.dispatch.self_check import SelfCheck
+from nibble.kernels.reference import matmul as reference_matmul
+from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import QuantWeight
 
 CPU = torch.device("cpu")
-_MODULES = {"aiter": "aiter", "native": "native.layers", "dequant": "dequant.layers"}
+# The torch twins of these read lengths or ids on the host, which a CUDA graph cannot do.
+_TWINS_SYNCHRONIZE = (
+    registry.ATTENTION,
+    registry.CONVOLUTION,
+    registry.MAMBA,
+    registry.DELTA_RULE,
+    registry.SAMPLING,
+)
 
 
 class Dense(Protocol):
@@ -58,17 +50,18 @@ class Experts(Protocol):
     nbytes: int
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """The weighted sum [T, hidden] over those of a token's experts that are held here.
+        """The weighted sum [T, hidden] over those of a token's experts that are on this rank.
 
         x [T, hidden]; ids int32 [T, top_k], distinct in a row; weights float32 [T, top_k].
         """
 
 
-class Backend:
-    """Triton kernels on a GPU and their torch twins on the CPU, unless `triton` says otherwise.
+class Backend(Operations):
+    """Selects the kernels for one rank's model, and builds its GEMM layers on them.
 
-    Matrix kernels are chosen for `machine`, which by default is the one that `device` is in, and
-    never among the `failed`. With `checking`, layers are entered in `self_check` as they are built.
+    By default they are GPU kernels on a GPU and their torch twins on the CPU; `triton` overrules
+    that. Selection is for `machine`, by default the one that `device` is in, and passes over the
+    `failed`. With `checking`, each distinct layer leaves a probe in `self_check`.
     """
 
     def __init__(
@@ -78,27 +71,37 @@ class Backend:
         moe_backend: str = "auto",
         triton: bool | None = None,
         *,
+        disable_kernels: str = "",
         emulate_activations: bool = False,
         fp8_cache: bool = False,
         failed: Mapping[str, str] | None = None,
         machine: Machine | None = None,
         checking: bool = False,
     ) -> None:
-        self.device, self.dtype = device, dtype
         self.triton = device.type == "cuda" if triton is None else triton
-        self.options = Options(moe_backend, emulate_activations, aiter_switches(), failed or {})
-        self.machine = machine or self._detect()
+        self.options = read_options(moe_backend, disable_kernels, emulate_activations, failed)
+        self.machine = machine or self._detect(device)
+        self._operations = {
+            first: choose_operation(first, self.machine, self.options)
+            for first in registry.OPERATIONS
+        }
+        chosen = (k for c in self._operations.values() for k in (c.kernel, *c.fast_paths))
+        super().__init__(device, dtype, chosen if self.triton else ())
         fnuz = self.machine.gpu.arch.name == "gfx942"
-        fp8 = torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
-        self.cache_dtype = fp8 if fp8_cache else None  # for `CacheSpec.dtype`
-        self.checking, self.self_check = checking, SelfCheck(self.machine)
-        self.workspace = Workspace(device)
-        self._choices: dict[Layer, Choice] = {}
+        self.fp8_dtype = torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
+        self.cache_dtype = self.fp8_dtype if fp8_cache else None  # For `CacheSpec.dtype`.
+        self.checking, self.self_check = checking, SelfCheck(self.machine, device)
+        self._gemms: dict[Layer, Choice] = {}
+        self._declared: set[Kernel] = set()
 
     @property
     def capturable(self) -> bool:
         """Whether the layers built so far never wait for the device, as a CUDA graph requires."""
-        waits = any(choice.kernel == "reference" for choice in self._choices.values())
+        twins = self._declared - self.enabled
+        waits = any(kernel in twins for kernel in _TWINS_SYNCHRONIZE) or any(
+            choice.kernel is REFERENCE and (layer.routed or choice.rounds)
+            for layer, choice in self._gemms.items()
+        )
         return self.device.type == "cuda" and self.triton and not waits
 
     def check_wanted(self) -> None:
@@ -106,209 +109,95 @@ class Backend:
         check_wanted(self.machine, self.options)
 
     def choices(self) -> list[str]:
-        """For the log: the kernel that each scheme runs on and why, one line for each."""
-        return sorted(set(map(str, self._choices.values())))
+        """The log's lines: each GEMM scheme's kernel, and other operations that lost theirs."""
+        return [*sorted(set(map(str, self._gemms.values()))), *map(str, self.degraded_operations())]
+
+    def degraded_operations(self) -> list[Choice]:
+        """The model's operations, other than GEMMs, for which a GPU's kernel was passed over."""
+        if self.machine.gpu.arch.name == "cpu":
+            return []
+        used = (choice for first, choice in self._operations.items() if first in self._declared)
+        return [choice for choice in used if choice.reasons]
+
+    def declare(self, probe: OperationProbe) -> None:
+        """Note that a layer will call an operation, so that the self-check covers its shape."""
+        self._declared.add(probe.kernel)
+        if self.checking and probe.kernel in self.enabled:
+            self.self_check.probes.setdefault(shape_key(probe), BoundProbe(probe, self))
 
     def linear(
         self, weights: Sequence[QuantWeight], biases: Sequence[Tensor | None] | None = None
     ) -> Dense:
-        """The outputs of several weights on one input, side by side. They may differ in format."""
-        choice = self._choose(Layer.linear(weights, self.dtype))
+        """Build a layer with several weights' outputs side by side. They may differ in format."""
+        choice = self.choose(Layer.linear(weights, self.dtype))
         arguments = weights, biases or [None] * len(weights), self.dtype
-        if choice.kernel == "reference":
+        if choice.kernel is REFERENCE:
             return reference_matmul.Linear(*arguments, round_activations=choice.rounds)
-        probe = partial(probe_linear, *arguments, choice.rounds)
-        return self._build(choice, "Linear", arguments, probe)
+        example = partial(gemm.linear_example, *arguments, choice.rounds)
+        return self._build(choice, "Linear", arguments, example)
 
     def mlp(self, spec: FeedForward) -> Dense:
-        choice = self._choose(Layer.feed_forward(spec, False, self.dtype))
-        if choice.kernel == "reference":
+        """Build a dense feed-forward layer."""
+        choice = self.choose(Layer.feed_forward(spec, False, self.dtype))
+        if choice.kernel is REFERENCE:
             return reference_matmul.MLP(spec, self.dtype, round_activations=choice.rounds)
-        probe = partial(probe_mlp, spec, self.dtype, choice.rounds)
-        return self._build(choice, "MLP", (spec, self.dtype), probe)
+        example = partial(gemm.mlp_example, spec, self.dtype, choice.rounds)
+        return self._build(choice, "MLP", (spec, self.dtype), example)
 
     def experts(
-        self, spec: FeedForward, held: Sequence[int], num_experts: int, top_k: int = 1
+        self, spec: FeedForward, local_experts: Sequence[int], num_experts: int, top_k: int = 1
     ) -> Experts:
-        """`held` names the expert of each of the stacked weights, out of `num_experts`.
+        """Build the routed experts. `local_experts` has the id of each of the stacked weights.
 
         `top_k` is for the self-check, which routes as the model will.
         """
-        choice = self._choose(Layer.feed_forward(spec, True, self.dtype))
-        if choice.kernel == "reference":
-            return reference_matmul.Experts(spec, held, self.dtype, round_activations=choice.rounds)
-        probe = partial(probe_experts, spec, held, num_experts, top_k, self.dtype, choice.rounds)
-        return self._build(choice, "Experts", (spec, held, num_experts, self.dtype), probe)
+        choice, dtype = self.choose(Layer.feed_forward(spec, True, self.dtype)), self.dtype
+        if choice.kernel is REFERENCE:
+            return reference_matmul.Experts(spec, local_experts, dtype, choice.rounds)
+        experts = spec, local_experts, num_experts
+        example = partial(gemm.experts_example, *experts, top_k, dtype, choice.rounds)
+        return self._build(choice, "Experts", (*experts, dtype), example)
+
+    def choose(self, layer: Layer) -> Choice:
+        """Select a layer's GEMM kernel, and remember the choice for the log."""
+        if layer not in self._gemms:
+            self._gemms[layer] = choose_gemm(layer, self.machine, self.options)
+        return self._gemms[layer]
 
     def _build(
-        self, choice: Choice, kind: str, arguments: tuple[Any, ...], probe: Callable[[], Probe]
+        self,
+        choice: Choice,
+        class_name: str,
+        arguments: tuple[Any, ...],
+        make_example: Callable[[], gemm.Example],
     ) -> Any:
-        """The kernel's layer. The first of each shape becomes a case of the self-check."""
-        shape, cases = (choice.kernel, outline(arguments)), self.self_check.cases
-        answer = probe() if self.checking and shape not in cases else None
-        with self.self_check.blaming(choice):
-            layer = layer_class(choice.kernel, kind)(*arguments, self.workspace)
-        if answer:
-            cases[shape] = Case(choice, layer, answer)
+        """Build a layer on its kernel. The first of each shape becomes a probe."""
+        key, probes = (choice.kernel, shape_key(arguments)), self.self_check.probes
+        example = make_example() if self.checking and key not in probes else None
+        with self.self_check.blaming(choice.kernel, choice.layer, gemm.describe(choice)):
+            build = getattr(choice.kernel.layers, class_name)
+            layer = build(*arguments, self.workspace, disabled=choice.disabled)
+        if example:
+            probes[key] = gemm.GemmProbe(choice, layer, example)
         return layer
 
-    def _choose(self, layer: Layer) -> Choice:
-        if layer not in self._choices:
-            self._choices[layer] = choose_kernel(layer, self.machine, self.options)
-        return self._choices[layer]
-
-    def _detect(self) -> Machine:
-        machine = detect(self.device if self.triton else CPU, self.options.allows_aiter)
-        if self.triton and self.device.type != "cuda":
+    def _detect(self, device: torch.device) -> Machine:
+        machine = detect(device if self.triton else CPU, self.options.allows_aiter)
+        if self.triton and device.type != "cuda":
             return replace(machine, gpu=Gpu("Triton's interpreter", architecture("interpreter")))
         return machine
 
-    def rms_norm(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        eps: float,
-        residual: Tensor | None = None,
-        scale: float = 1.0,
-    ) -> Tensor:
-        """The norm of x [T, width]; or, in place, `residual += x * scale` and the norm of that."""
-        return (norm.rms_norm if self.triton else reference_norm.rms_norm)(
-            x, weight, eps, residual, scale
-        )
 
-    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
-        """x * sigmoid(gate), both [T, width]. The gate's rows may be strided."""
-        return (gates if self.triton else reference_gates).sigmoid_gate(x, gate)
-
-    def add_shared(
-        self, routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor | None
-    ) -> Tensor:
-        """routed + sigmoid(x @ gate_weight) * shared, all [T, hidden]; with no weight, the sum."""
-        return (gates if self.triton else reference_gates).add_shared(
-            routed, shared, x, gate_weight
-        )
-
-    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
-        """Each token's experts, int32 [T, top_k], and their weights, float32 [T, top_k]."""
-        if self.triton:
-            return routing.route(x, router, self.workspace)
-        return reference_routing.route(x, router)
-
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        cache: Tensor,
-        paging: AttentionMetadata,
-        spec: Attention,
-    ) -> Tensor:
-        """Norm and turn q and k, write k and v to the cache, and attend: [T, heads * head_dim].
-
-        q [T, heads, head_dim], k and v [T, kv_heads, head_dim] may be views of one projection's
-        output, and may be overwritten. Padding tokens give finite rows.
-        """
-        if self.triton:
-            return paged.attend(q, k, v, cache, paging, spec, self.workspace)
-        return reference_attention.attend(q, k, v, cache, paging, spec)
-
-    def attend_latent(
-        self, q: Tensor, latent: Tensor, cache: Tensor, paging: AttentionMetadata, spec: Attention
-    ) -> Tensor:
-        """MLA with its up-projections absorbed: [T, heads, rank].
-
-        q [T, heads, rank + rope] and latent [T, rank + rope] have their last channels turned. The
-        latent is cached, and serves every head whole as the key and up to `rank` as the value.
-        """
-        if self.triton:
-            return paged.attend_latent(q, latent, cache, paging, spec, self.workspace)
-        return reference_attention.attend_latent(q, latent, cache, paging, spec)
-
-    def sample(
-        self,
-        logits: Tensor,
-        rows: Tensor,
-        lengths: Tensor,
-        masks: Tensor | None,
-        settings: Tensor,
-        token_state: Tensor,
-    ) -> Tensor:
-        """Sample a token, int32 [S], from each row of logits. See `kernels/sampling/sample.py`."""
-        kernel = sample if self.triton else reference_sampling
-        return kernel.sample(logits, rows, lengths, masks, settings, token_state)
-
-    def convolve(
-        self, x: Tensor, tail: Tensor, recurrence: RecurrentMetadata, spec: Convolution
-    ) -> Tensor:
-        """The causal convolution and SiLU of x [T, channels], whose rows may be strided.
-
-        `tail` [slots, taps - 1, channels] keeps each sequence's last inputs, the oldest first.
-        """
-        return (conv if self.triton else reference_conv).convolve(x, tail, recurrence, spec)
-
-    def mamba(
-        self,
-        x: Tensor,
-        b: Tensor,
-        c: Tensor,
-        dt: Tensor,
-        state: Tensor,
-        recurrence: RecurrentMetadata,
-        spec: Mamba,
-    ) -> Tensor:
-        """Mamba-2's scan: [T, heads * head_dim], in float32 where x is float16.
-
-        x [T, heads, head_dim], b and c [T, groups, state_dim] and dt [T, heads] may be views;
-        `state` is [slots, heads, head_dim, state_dim].
-        """
-        return (mamba if self.triton else reference_mamba).scan(
-            x, b, c, dt, state, recurrence, spec
-        )
-
-    def gated_norm(
-        self, x: Tensor, z: Tensor, spec: GatedNorm, squares: Tensor | None = None
-    ) -> Tensor:
-        """The norm of x [T, width], gated by z [T, width], in z's dtype. Rows may be strided.
-
-        Where a group spans ranks, `squares` is the sum over the ranks of `gated_squares`.
-        """
-        return (gated_norm if self.triton else reference_gated_norm).gated_norm(x, z, spec, squares)
-
-    def gated_squares(self, x: Tensor, z: Tensor, spec: GatedNorm) -> Tensor:
-        """This rank's part of each group's sum of squares: float32 [T, num_groups]."""
-        return (gated_norm if self.triton else reference_gated_norm).gated_squares(x, z, spec)
-
-    def delta_rule(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        a: Tensor,
-        b: Tensor,
-        state: Tensor,
-        recurrence: RecurrentMetadata,
-        spec: DeltaRule,
-    ) -> Tensor:
-        """The gated delta rule, [T, heads * value_dim]; `state` is updated in place.
-
-        q, k [T, key_heads, key_dim], v [T, heads, value_dim] and a, b [T, heads] may be views of
-        wider rows. state is float32 [slots, heads, value_dim, key_dim].
-        """
-        rule = delta.delta_rule if self.triton else reference_delta.delta_rule
-        return rule(q, k, v, a, b, state, recurrence, spec)
-
-
-def layer_class(kernel: str, kind: str) -> Any:
-    """A kernel's Linear, MLP or Experts. On the meta device they only count their bytes."""
-    return getattr(importlib.import_module(f"nibble.kernels.gemm.{_MODULES[kernel]}"), kind)
-
-
-def outline(value: Any) -> Hashable:
-    """What sets a layer's arguments apart, but for the numbers in them."""
+def shape_key(value: Any) -> Hashable:
+    """Reduce a layer's arguments to what decides its kernels: all but its tensors' values."""
     if isinstance(value, QuantWeight):
         return value.kind, value.codes.shape
-    if isinstance(value, FeedForward):
-        return outline(list(vars(value).values()))
-    if isinstance(value, Sequence):
-        return tuple(outline(item) for item in value)
-    return type(value).__name__ if isinstance(value, Tensor | int) else value
+    if isinstance(value, Tensor):
+        return value.dtype, value.shape
+    if is_dataclass(value):
+        parts = tuple(shape_key(getattr(value, field.name)) for field in fields(value))
+        return type(value).__name__, parts
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        is_ids = all(isinstance(item, int) for item in value)  # Such as the local experts.
+        return len(value) if is_ids else tuple(map(shape_key, value))
+    return value

@@ -20,34 +20,35 @@ AITER_SWITCHES = ("VLLM_ROCM_USE_AITER", "VLLM_ROCM_USE_AITER_MOE")
 
 @dataclass(frozen=True)
 class Machine:
-    gpu: Gpu
-    triton: str  # the libraries' versions
-    aiter: str | None = None  # None: importing it raised an ImportError
-    aiter_error: str | None = None  # it is there, and importing it raised this
-    nvrtc: str | None = None  # on Hopper alone, where it builds dequant's fast path
+    """A card, and the versions of the libraries that its kernels are built on."""
 
-    def library(self, kernel: str) -> str:
-        """What a kernel is built on, for a report."""
-        if kernel == "aiter":
-            return f"AITER {self.aiter}"
-        if kernel == "reference":
-            return f"torch {torch.__version__}"
-        return f"Triton {self.triton}" + (f", NVRTC {self.nvrtc}" if self.nvrtc else "")
+    gpu: Gpu
+    triton: str
+    aiter: str | None = None  # It is None if importing AITER raised an ImportError.
+    aiter_error: str | None = None  # AITER is installed, and importing it raised this.
+    nvrtc: str | None = None  # It is looked for on Hopper alone, where it builds a GEMM.
+
+    def library(self, name: str) -> str:
+        """A `Kernel.library` with its version, for a report."""
+        versions = {"AITER": self.aiter, "NVRTC": self.nvrtc, "Triton": self.triton}
+        return f"{name} {versions.get(name, torch.__version__)}"
 
 
 def profile(card: str) -> Machine:
-    """One of `gpus.CARDS`, as our image for it runs."""
+    """Describe one of `gpus.CARDS`, with the libraries of our image for it."""
     image = gpus.image(card)
     gpu = detect_gpu(torch.device("cpu")) if card == "cpu" else gpus.card(card)
-    return Machine(gpu, image.triton, image.aiter)
+    return Machine(
+        gpu, image.triton, image.aiter, nvrtc="of torch" if gpu.arch.name == "sm_90" else None
+    )
 
 
 def detect(device: torch.device, import_aiter: bool = True) -> Machine:
-    """Importing AITER may build and load its code, so that is left out where it will not run."""
+    """Describe this machine. Importing AITER may compile its code, so a caller can decline that."""
     machine = Machine(detect_gpu(device), triton.__version__)
     if machine.gpu.arch.name == "sm_90":
         version = ".".join(map(str, nvrtc.version() or ()))
-        return replace(machine, nvrtc=version or "missing, which slows large batches")
+        return replace(machine, nvrtc=version or None)
     if machine.gpu.arch.name != AITER_ARCH:
         return machine
     if not import_aiter:
@@ -79,7 +80,7 @@ def aiter_switches() -> tuple[str, ...]:
 
 
 def describe_error(error: BaseException) -> str:
-    """One line. Triton's errors quote the source first and end with the cause."""
+    """Shorten an error to one line. It keeps the end, where Triton's errors have their cause."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip(" ^")]
     text = " ".join(lines)
     if len(text) > 300:

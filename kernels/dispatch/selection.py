@@ -1,218 +1,146 @@
-"""Which kernel runs a layer, and why each faster one does not.
+"""Which kernel runs a layer or an operation, and why each faster one does not.
 
-`choose_kernel` is a pure function. The log, the errors and `nibble explain` print its answer.
+Selection is a pure function. The log, the errors and `nibble explain` all print its answer.
 """
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass
 
-import torch
+from nibble.kernels.dispatch.machine import Machine, aiter_switches
+from nibble.kernels.dispatch.objections import NEEDS_GPU
+from nibble.kernels.dispatch.problem import Layer, Options, Reason, failure_key
+from nibble.kernels.dispatch.registry import GEMMS, KERNELS, OPERATIONS, REFERENCE, Kernel
+from nibble.kernels.weight import Format, Scheme
 
-from nibble.configs.gpus import Vendor
-from nibble.kernels.dispatch.machine import AITER_ARCH, AITER_SWITCHES, Machine
-from nibble.kernels.specs import FeedForward
-from nibble.kernels.weight import Format, QuantWeight, Scheme
-
-KERNELS = ("aiter", "native", "dequant", "reference")  # in order of preference
-ALIASES = {"emulation": "reference"}
+MOE_BACKENDS = [kernel.name for kernel in GEMMS]
+_ALIASES = {"emulation": "reference", "grouped_gemm": "dequant"}
 
 
 class KernelError(ValueError):
-    """The kernel that the user asked for cannot run."""
-
-
-@dataclass(frozen=True)
-class Layer:
-    """What the choice depends on, of a linear layer, an MLP or one rank's experts."""
-
-    schemes: tuple[Scheme, ...]  # the distinct ones of its projections
-    routed: bool = False
-    hidden: int = 0
-    width: int = 0
-    activation: str | None = None
-    biased: bool = False
-    dtype: torch.dtype = torch.bfloat16
-
-    @classmethod
-    def linear(cls, weights: Sequence[QuantWeight], dtype: torch.dtype) -> "Layer":
-        return cls(_schemes(weights), False, weights[0].k, sum(w.n for w in weights), dtype=dtype)
-
-    @classmethod
-    def feed_forward(cls, spec: FeedForward, routed: bool, dtype: torch.dtype) -> "Layer":
-        schemes = _schemes((spec.gate, spec.up, spec.down))
-        biased = any(bias is not None for bias in (spec.gate_bias, spec.up_bias, spec.down_bias))
-        return cls(schemes, routed, spec.up.k, spec.up.n, spec.activation.name, biased, dtype)
-
-    @property
-    def scheme(self) -> str:
-        return " + ".join(map(str, self.schemes))
-
-    @property
-    def rounds(self) -> bool:
-        """Whether its checkpoint was made for rounded activations."""
-        return any(scheme.activation_bits < 16 for scheme in self.schemes)
-
-
-@dataclass(frozen=True)
-class Options:
-    """The user's choices, and what the self-check has found."""
-
-    wanted: str = "auto"  # --moe-backend
-    emulate_activations: bool = False
-    aiter_off: tuple[str, ...] = ()  # the settings that say so
-    failed: Mapping[str, str] = field(default_factory=dict)  # by kernel: what went wrong
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "wanted", ALIASES.get(self.wanted, self.wanted))
-        if self.wanted not in ("auto", *KERNELS):
-            names = ", ".join(KERNELS)
-            raise KernelError(f"--moe-backend {self.wanted} is not one of auto, {names}")
-
-    @property
-    def allows_aiter(self) -> bool:
-        wanted = self.wanted in ("auto", "aiter")
-        return wanted and not self.aiter_off and "aiter" not in self.failed
-
-
-@dataclass(frozen=True)
-class Reason:
-    cause: Literal["hardware", "checkpoint", "shape", "missing", "user", "self-check"]
-    detail: str
-
-    def __str__(self) -> str:
-        return f"{self.detail} [{self.cause}]"
+    """The user's choice of kernels is misspelt, or cannot run."""
 
 
 @dataclass(frozen=True)
 class Choice:
-    layer: Layer
-    kernel: str
-    rounds: bool  # whether activations are rounded as the checkpoint describes
-    passed_over: dict[str, list[Reason]]
+    """The kernel for a GEMM layer, or for one other operation of the whole model."""
+
+    subject: str  # What the choice is for, as the log words it.
+    layer: Layer | None
+    kernel: Kernel
+    passed_over: dict[str, list[Reason]]  # The faster kernels, by name.
+    fast_paths: tuple[Kernel, ...]  # Those of `kernel` that may run.
+    fast_paths_passed_over: dict[str, list[Reason]]
+    rounds: bool = False  # Whether activations are rounded as the checkpoint describes.
+
+    @property
+    def disabled(self) -> frozenset[str]:
+        """The names of the kernel's fast paths that must not run."""
+        return frozenset(k.name for k in self.kernel.fast_paths if k not in self.fast_paths)
+
+    @property
+    def reasons(self) -> dict[str, list[Reason]]:
+        """Every kernel and fast path that was passed over, with all the objections to it."""
+        return self.passed_over | self.fast_paths_passed_over
 
     @property
     def headline(self) -> str:
-        part = "Experts" if self.layer.routed else "Linear layers"
-        note = ", without rounding activations" * (self.layer.rounds and not self.rounds)
-        return f"{part}: {self.layer.scheme} runs on {self.kernel}{note}"
+        unrounded = self.layer and self.layer.rounds and not self.rounds
+        note = ", without rounding activations" if unrounded else ""
+        return f"{self.subject} runs on {self.kernel.name}{note}"
 
     def __str__(self) -> str:
+        if self.reasons and all(NEEDS_GPU in reasons for reasons in self.reasons.values()):
+            return f"{self.headline}, because the other kernels need a GPU [hardware]"
         kernels_by_reasons: dict[str, list[str]] = {}
-        for kernel, reasons in self.passed_over.items():
+        for kernel, reasons in self.reasons.items():
             kernels_by_reasons.setdefault(_join(reasons), []).append(kernel)
         notes = (f"Not {' or '.join(names)}: {why}" for why, names in kernels_by_reasons.items())
         return ". ".join([self.headline, *notes])
 
 
-def choose_kernel(layer: Layer, machine: Machine, options: Options) -> Choice:
-    """The first kernel with no objection.
+def read_options(
+    moe_backend: str = "auto",
+    disable_kernels: str = "",
+    emulate_activations: bool = False,
+    failed: Mapping[str, str] | None = None,
+) -> Options:
+    """Check the user's flags, and combine them with the environment's switches."""
+    wanted = _ALIASES.get(moe_backend, moe_backend)
+    if wanted not in ("auto", *MOE_BACKENDS):
+        raise KernelError(f"--moe-backend {wanted} is not one of auto, {', '.join(MOE_BACKENDS)}")
+    names = disable_kernels.replace(",", " ").replace("-", "_").split()
+    disabled = frozenset(_ALIASES.get(name, name) for name in names)
+    allowed = [name for name in KERNELS if name != REFERENCE.name]
+    if unknown := sorted(disabled.difference(allowed)):
+        raise KernelError(f"--disable-kernels {unknown[0]!r} is not one of {', '.join(allowed)}")
+    return Options(wanted, emulate_activations, aiter_switches(), failed or {}, disabled)
 
-    The user's choice binds the experts. Other layers take no kernel before it in the order, and
-    may take a later one: few checkpoints have them in the experts' scheme.
+
+def choose_gemm(layer: Layer, machine: Machine, options: Options) -> Choice:
+    """Pick the first GEMM kernel with no objection.
+
+    --moe-backend binds the experts. Other layers take no kernel before it in the order, and may
+    take a later one, since few checkpoints have them in the experts' scheme.
     """
-    passed_over: dict[str, list[Reason]] = {}
-    for kernel in _candidates(layer, machine, options):
-        reasons = list(objections(kernel, layer, machine, options))
-        if not reasons:
-            rounds = options.emulate_activations if kernel == "reference" else kernel != "dequant"
-            return Choice(layer, kernel, rounds and layer.rounds, passed_over)
-        if kernel == options.wanted and layer.routed:
-            raise _refusal(kernel, f"cannot run {layer.scheme} experts", reasons)
-        passed_over[kernel] = reasons
-    raise AssertionError("nothing objects to the reference")
+    subject = f"{'Experts' if layer.routed else 'Linear layers'}: {layer.scheme}"
+    choice = _choose(subject, GEMMS[0], layer, machine, options)
+    if layer.routed and (reasons := choice.passed_over.get(options.wanted)):
+        raise _refusal(options.wanted, f"cannot run {layer.scheme} experts", reasons)
+    return choice
+
+
+def choose_operation(first: Kernel, machine: Machine, options: Options) -> Choice:
+    """Pick the kernel for one of `OPERATIONS`: its first choice, or else a fallback."""
+    return _choose(OPERATIONS[first], first, None, machine, options)
 
 
 def check_wanted(machine: Machine, options: Options) -> None:
-    """Raise if the user's choice can run no checkpoint at all."""
+    """Raise KernelError if the user's --moe-backend can run no checkpoint at all."""
     if options.wanted != "auto":
-        rounds = options.wanted != "dequant"
-        easiest = Layer((Scheme(Format.MXFP4, 4 if rounds else 16),), True, 1024, 1024, "silu")
-        if reasons := list(objections(options.wanted, easiest, machine, options)):
-            raise _refusal(options.wanted, "cannot run", reasons)
+        kernel = KERNELS[options.wanted]
+        scheme = Scheme(Format.MXFP4, 4 if kernel.rounds_activations else 16)
+        easiest = Layer((scheme,), True, 1024, 1024, "silu")
+        if reasons := list(all_objections(kernel, easiest, machine, options)):
+            raise _refusal(kernel.name, "cannot run", reasons)
 
 
-def _candidates(layer: Layer, machine: Machine, options: Options) -> Sequence[str]:
-    """AITER is AMD's library for experts. To others it is no news that it does not run."""
-    nvidia = machine.gpu.arch.vendor is Vendor.NVIDIA
-    return KERNELS if layer.routed and (options.wanted == "aiter" or not nvidia) else KERNELS[1:]
-
-
-def objections(kernel: str, layer: Layer, machine: Machine, options: Options) -> Iterator[Reason]:
-    """Every reason against one kernel. What a card lacks is never blamed on a library too."""
-    if kernel == "reference":
-        return
-    if kernel == "aiter":
-        yield from _against_aiter(layer, machine, options)
-    elif kernel == "native":
-        yield from _against_native(layer, machine)
-    else:
-        yield from _against_dequant(layer, machine, options)
-    if options.wanted in KERNELS[KERNELS.index(kernel) + 1 :]:
+def all_objections(
+    kernel: Kernel, layer: Layer | None, machine: Machine, options: Options
+) -> Iterator[Reason]:
+    """Yield a kernel's own objections, then the user's and the self-check's."""
+    yield from kernel.objections(layer, machine, options)
+    if layer and options.wanted in (later.name for later in kernel.chain()[1:]):
         yield Reason("user", f"--moe-backend is {options.wanted}")
-    if kernel in options.failed:
-        yield Reason("self-check", options.failed[kernel])
+    if kernel.name in options.disabled:
+        yield Reason("user", "--disable-kernels names it")
+    if failure := options.failed.get(failure_key(kernel.name, layer)):
+        yield Reason("self-check", failure)
 
 
-def _against_aiter(layer: Layer, machine: Machine, options: Options) -> Iterator[Reason]:
-    if machine.gpu.arch.name != AITER_ARCH:
-        yield _lacks(machine, f"is not a {AITER_ARCH} card, such as an MI350X")
-    elif machine.aiter is None and machine.aiter_error:
-        yield Reason("missing", f"importing AITER raised {machine.aiter_error}")
-    elif machine.aiter is None:
-        yield Reason("missing", f"AITER is not installed; the {AITER_ARCH} image has it")
-    elif machine.aiter_error:
-        advice = f"{machine.library('aiter')}; {AITER_SWITCHES[0]}=0 avoids it"
-        yield Reason("self-check", f"importing AITER raised {machine.aiter_error} ({advice})")
-    yield from _against_checkpoint(layer, (Format.MXFP4,))
-    if layer.activation != "silu" or layer.biased:
-        yield Reason("shape", "it takes only gated SiLU experts without biases")
-    if layer.dtype == torch.float32:
-        yield Reason("user", "--dtype is float32")
-    for setting in options.aiter_off:
-        yield Reason("user", f"{setting} is set")
+def _choose(
+    subject: str, first: Kernel, layer: Layer | None, machine: Machine, options: Options
+) -> Choice:
+    def judge(kernels: Sequence[Kernel]) -> Iterator[tuple[Kernel, list[Reason]]]:
+        for kernel in kernels:
+            if kernel.applies(layer, machine, options):
+                yield kernel, list(all_objections(kernel, layer, machine, options))
 
-
-def _against_native(layer: Layer, machine: Machine) -> Iterator[Reason]:
-    arch = machine.gpu.arch
-    lacking = {s.format for s in layer.schemes if s.format.is_fp4} - set(arch.block_scaled)
-    if not arch.block_scaled:
-        known = "has no FP4 tensor cores" if arch.known else "is not known to have FP4 tensor cores"
-        yield _lacks(machine, known)
-    elif lacking:
-        yield _lacks(machine, f"has FP4 tensor cores for {' and '.join(arch.block_scaled)} only")
-    elif _numbers(machine.triton) < _numbers(arch.since_triton):
-        yield Reason(
-            "missing",
-            f"Triton {machine.triton} cannot use the FP4 tensor cores of {arch.name}, "
-            f"and Triton {arch.since_triton} can",
-        )
-    yield from _against_checkpoint(layer, (Format.NVFP4, Format.MXFP4))
-
-
-def _against_dequant(layer: Layer, machine: Machine, options: Options) -> Iterator[Reason]:
-    if machine.gpu.arch.name == "cpu":
-        yield Reason("hardware", "it needs a GPU")
-    if options.emulate_activations and layer.rounds:
-        yield Reason("user", "--emulate-activations is set, and it does not round activations")
-
-
-def _against_checkpoint(layer: Layer, formats: Sequence[Format]) -> Iterator[Reason]:
-    present = list(dict.fromkeys(scheme.format for scheme in layer.schemes))
-    if others := [format for format in present if format not in formats]:
-        found = " and ".join("unquantized" if f is Format.PLAIN else f for f in others)
-        yield Reason("checkpoint", f"the weights are {found}, not {' or '.join(formats)}")
-    elif len(present) > 1:
-        yield Reason("checkpoint", "the projections differ in format")
-    elif (bits := max(scheme.activation_bits for scheme in layer.schemes)) != 4:
-        kind = "weight-only" if bits == 16 else f"made for {bits}-bit activations"
-        yield Reason("checkpoint", f"the checkpoint is {kind}, and this needs 4-bit activations")
-
-
-def _lacks(machine: Machine, what: str) -> Reason:
-    gpu = machine.gpu
-    return Reason("hardware", "it needs a GPU" if gpu.arch.name == "cpu" else f"{gpu} {what}")
+    passed_over = {}
+    for kernel, reasons in judge(first.chain()):
+        if not reasons:  # Nothing objects to the reference, which ends every chain.
+            break
+        passed_over[kernel.name] = reasons
+    fast_paths = dict(judge(kernel.fast_paths))
+    rounds = options.emulate_activations if kernel is REFERENCE else kernel.rounds_activations
+    return Choice(
+        subject,
+        layer,
+        kernel,
+        passed_over,
+        tuple(path for path, reasons in fast_paths.items() if not reasons),
+        {path.name: reasons for path, reasons in fast_paths.items() if reasons},
+        rounds and layer is not None and layer.rounds,
+    )
 
 
 def _refusal(kernel: str, what: str, reasons: Sequence[Reason]) -> KernelError:
@@ -221,12 +149,3 @@ def _refusal(kernel: str, what: str, reasons: Sequence[Reason]) -> KernelError:
 
 def _join(reasons: Sequence[Reason]) -> str:
     return "; ".join(map(str, reasons))
-
-
-def _schemes(weights: Sequence[QuantWeight | None]) -> tuple[Scheme, ...]:
-    return tuple(dict.fromkeys(weight.scheme for weight in weights if weight is not None))
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    """3.7.1+rocm7.2 as (3, 7, 1)."""
-    return (*map(int, re.findall(r"\d+", version.split("+")[0])), 0, 0, 0)[:3]

@@ -1,105 +1,107 @@
-"""Each distinct kernel and shape is compared with the reference before it serves.
+"""The start-up self-check: each kernel is compared with the reference before it serves.
 
-The reference answers while a layer loads, when its weights are still as they were read. The
-kernels run later, once all have been compiled side by side.
+While the model loads, each distinct layer leaves a probe here. Once all kernels have been compiled
+in parallel, every probe's cases are run.
 """
 
 import logging
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from nibble.kernels.dispatch.machine import Machine, describe_error
-from nibble.kernels.dispatch.probe import Probe
-from nibble.kernels.dispatch.selection import Choice
+from nibble.kernels.dispatch.probes.case import Case, Probe, StepLimits
+from nibble.kernels.dispatch.problem import Layer, failure_key
+from nibble.kernels.dispatch.registry import Kernel
 
 logger = logging.getLogger(__name__)
 
-LIMIT = 0.03  # a relative L2 distance; correct bfloat16 stays below 0.01
-# Small differences tip a few 4-bit activations to the next value: about 0.03 at real sizes.
-# AITER rounds by a rule of its own, or for few tokens not at all: about 0.21.
-ROUNDING_LIMITS = {"native": 0.12, "aiter": 0.3}
-MAX_OUTPUTS = 1 << 26  # in one batch. An output head never gets all of a step's tokens
-_WAYS_ROUND = {
-    "aiter": "VLLM_ROCM_USE_AITER=0",
-    "native": "--moe-backend dequant",
-    "dequant": "--moe-backend reference",
-}
-
 
 class KernelFailure(RuntimeError):
-    """A kernel did not compile, launch or agree. It may have ruined the device's context."""
+    """Kernels did not compile, launch or agree. One may have ruined the device's context."""
 
-    def __init__(self, kernel: str, message: str) -> None:
-        super().__init__(message)
-        self.kernel = kernel
-
-
-@dataclass(frozen=True)
-class Case:
-    choice: Choice
-    layer: Callable[..., Tensor]
-    probe: Probe
-
-    @property
-    def limit(self) -> float:
-        return ROUNDING_LIMITS.get(self.choice.kernel, LIMIT)
-
-    def sizes(self, max_tokens: int) -> list[int]:
-        """Tiles change with each power of two, so these meet every variant that serves."""
-        sizes = sorted({*(1 << i for i in range(max_tokens.bit_length())), max_tokens})
-        return [n for n in sizes if n == 1 or n * self.probe.expected.shape[1] <= MAX_OUTPUTS]
+    def __init__(self, failures: Mapping[str, str]) -> None:
+        super().__init__("; ".join(f"{key}: {problem}" for key, problem in failures.items()))
+        self.failures = dict(failures)  # What went wrong, by `failure_key`.
 
 
 class SelfCheck:
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
-        self.cases: dict[Hashable, Case] = {}
+    def __init__(self, machine: Machine, device: torch.device) -> None:
+        self.machine, self.device = machine, device
+        self.probes: dict[Hashable, Probe] = {}  # One for each distinct shape of layer.
 
-    @property
-    def kernels(self) -> list[str]:
-        return sorted({case.choice.kernel for case in self.cases.values()})
+    def compile(self, limits: StepLimits) -> None:
+        """Launch every case and look at no result. Call this in a dry run."""
+        for probe in self.probes.values():
+            for case in probe.cases(limits):
+                with self.blaming(case.kernels[0], case.layer, case.description):
+                    case.launch()
 
-    def launch(self, max_tokens: int) -> None:
-        """Call every layer and look at no result, for a pass that only compiles."""
-        for case in self.cases.values():
-            with self.blaming(case.choice):
-                for size in case.sizes(max_tokens):
-                    case.layer(*case.probe.batch(size))
+    def verify(
+        self, limits: StepLimits, announce: Callable[[str, str], None] = lambda *_: None
+    ) -> dict[Kernel, float]:
+        """Return each kernel's largest error, or raise KernelFailure with all that failed.
 
-    def verify(self, kernel: str, max_tokens: int) -> float:
-        """The largest error of the kernel's layers, or else KernelFailure."""
-        cases = [case for case in self.cases.values() if case.choice.kernel == kernel]
-        return max(self._verify(case, size) for case in cases for size in case.sizes(max_tokens))
+        `announce` is told the failure key and the advice for each suspect before it runs, in case
+        the process does not survive it.
+        """
+        errors: dict[Kernel, float] = {}
+        failures: dict[str, str] = {}
+        cases = [case for probe in self.probes.values() for case in probe.cases(limits)]
+        # A case that launches several kernels blames the first, so each is tried alone before that.
+        for case in sorted(cases, key=lambda case: len(case.kernels)):
+            keys = [failure_key(kernel.name, case.layer) for kernel in case.kernels]
+            if not failures.keys().isdisjoint(keys):
+                continue
+            announce(keys[0], self.advice(case.kernels[0]))
+            try:
+                error = self._verify(case)
+            except KernelFailure as failure:
+                failures |= failure.failures
+                if not self._device_works():
+                    break
+            else:
+                errors |= {kernel: max(error, errors.get(kernel, 0.0)) for kernel in case.kernels}
+        if failures:
+            raise KernelFailure(failures)
+        return errors
 
-    def advice(self, kernel: str) -> str:
-        return f"({self.machine.library(kernel)}; {_WAYS_ROUND[kernel]} avoids it)"
+    def advice(self, kernel: Kernel) -> str:
+        """The library's version, and the flag that saves the user a wasted start."""
+        switch = kernel.off_switch or f"--disable-kernels {kernel.name}"
+        return f"({self.machine.library(kernel.library)}; {switch} avoids it)"
 
     @contextmanager
-    def blaming(self, choice: Choice) -> Iterator[None]:
-        """Whatever goes wrong within is the kernel's failure, except a want of memory."""
+    def blaming(self, kernel: Kernel, layer: Layer | None, description: str) -> Iterator[None]:
+        """Turn any error within into the kernel's failure, except for running out of memory."""
         try:
             yield
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:
-            logger.debug("%s raised", choice.kernel, exc_info=True)
-            raise self._failure(choice, f"it raised {describe_error(error)}") from error
+            logger.debug("%s raised", kernel.name, exc_info=True)
+            problem = f"it raised {describe_error(error)}"
+            raise self._failure(kernel, layer, description, problem) from error
 
-    def _verify(self, case: Case, size: int) -> float:
-        with self.blaming(case.choice):
-            error = case.probe.error(case.layer, size)
-        if not error <= case.limit:
-            batch = f"in a batch of {size}"
-            found = f"its error against the reference is {error:.2g} {batch}, over {case.limit}"
-            raise self._failure(case.choice, found)
+    def _verify(self, case: Case) -> float:
+        suspect = case.kernels[0]
+        with self.blaming(suspect, case.layer, case.description):
+            error = case.error()
+        if not error <= suspect.tolerance:  # NaN fails too.
+            problem = f"its error against the reference is {error:.2g}, over {suspect.tolerance}"
+            raise self._failure(suspect, case.layer, case.description, problem)
         return error
 
-    def _failure(self, choice: Choice, problem: str) -> KernelFailure:
-        layer = choice.layer
-        part = "experts" if layer.routed else "a linear layer"
-        where = f"on {part} of {layer.scheme}, {layer.width} x {layer.hidden}"
-        return KernelFailure(choice.kernel, f"{where}, {problem} {self.advice(choice.kernel)}")
+    def _failure(
+        self, kernel: Kernel, layer: Layer | None, description: str, problem: str
+    ) -> KernelFailure:
+        message = f"on {description}, {problem} {self.advice(kernel)}"
+        return KernelFailure({failure_key(kernel.name, layer): message})
+
+    def _device_works(self) -> bool:
+        """After an illegal access every later launch fails, and would be blamed wrongly."""
+        try:
+            return torch.ones(1, device=self.device).item() == 1
+        except RuntimeError:
+            return False

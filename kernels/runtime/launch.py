@@ -16,7 +16,8 @@ import triton
 import triton.language as tl
 
 # Gluon's interface still changes between releases. With any other, the Triton kernels serve.
-KNOWN_GLUON = triton.__version__.startswith(("3.6.", "3.7."))
+GLUON_VERSIONS = "3.6.", "3.7."
+KNOWN_GLUON = triton.__version__.startswith(GLUON_VERSIONS)
 
 Grid = tuple[int, ...]
 # It is given a launch's kernel, grid, positional arguments and keyword arguments.

@@ -13,6 +13,7 @@ from nibble.server.cli import flags
 
 if TYPE_CHECKING:
     from nibble.engine.tools.explain import Explanation
+    from nibble.kernels.dispatch.problem import Reason
     from nibble.kernels.dispatch.selection import Choice
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -40,12 +41,18 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
 
 
 def as_json(answer: "Explanation") -> dict[str, Any]:
+    def reasons(by_kernel: "dict[str, list[Reason]]") -> dict[str, Any]:
+        return {kernel: [*map(dataclasses.asdict, found)] for kernel, found in by_kernel.items()}
+
     def entry(choice: "Choice") -> dict[str, Any]:
-        passed_over = {
-            kernel: [dataclasses.asdict(reason) for reason in reasons]
-            for kernel, reasons in choice.passed_over.items()
+        assert choice.layer
+        return {
+            "scheme": choice.layer.scheme,
+            "kernel": choice.kernel.name,
+            "passed_over": reasons(choice.passed_over),
+            "fast_paths": [kernel.name for kernel in choice.fast_paths],
+            "fast_paths_passed_over": reasons(choice.fast_paths_passed_over),
         }
-        return {"scheme": choice.layer.scheme, "kernel": choice.kernel, "passed_over": passed_over}
 
     gpu = answer.machine.gpu
     return {
@@ -68,9 +75,11 @@ def as_text(answer: "Explanation") -> Iterator[str]:
     memory = f"{gpu.memory_bytes / GIB:.1f} GiB{', shared with the host' * gpu.unified}"
     libraries = f"Triton {machine.triton}{', AITER' * bool(machine.aiter)}"
     yield f"{answer.model_type!r} on {gpu}: {memory}; {libraries}"
-    for choice in answer.moe + answer.linear:
+    for choice in answer.moe + answer.linear + answer.operations:
         yield f"\n{choice.headline}"
-        for kernel, reasons in choice.passed_over.items():
+        if choice.fast_paths:
+            yield f"  fast paths: {', '.join(kernel.name for kernel in choice.fast_paths)}"
+        for kernel, reasons in choice.reasons.items():
             yield from (f"  not {kernel}: {reason}" for reason in reasons)
     if not answer.served:
         yield "\nThis family is not served yet, so its memory is not known."

@@ -1,4 +1,4 @@
-"""The self-check's place in start-up. A failure restarts every rank without that kernel."""
+"""The self-check's place in start-up. A failure restarts every rank without the failed kernels."""
 
 import logging
 import time
@@ -7,24 +7,27 @@ import torch
 
 from nibble.engine.distributed.control import Control
 from nibble.kernels.dispatch.backend import Backend
+from nibble.kernels.dispatch.probes.case import StepLimits
 
 logger = logging.getLogger(__name__)
 
 
-def check_kernels(backend: Backend, max_tokens: int, control: Control) -> None:
-    """There is no collective in here, so a rank that fails leaves no other stuck on the device."""
+def check_kernels(backend: Backend, limits: StepLimits, control: Control) -> None:
+    """Compare every kernel that will serve with its reference, or raise KernelFailure.
+
+    No collective runs here, so a rank that fails leaves no other rank waiting on the device.
+    """
     if backend.device.type == "cuda":
-        torch.cuda.synchronize(backend.device)  # an earlier fault is not a kernel's to answer for
-    check = backend.self_check
-    for kernel in check.kernels:
-        started = time.perf_counter()
-        control.suspect(kernel, check.advice(kernel))
-        error = check.verify(kernel, max_tokens)
-        control.suspect(None)
+        torch.cuda.synchronize(backend.device)  # An earlier fault must not be blamed on a kernel.
+    started = time.perf_counter()
+    errors = backend.self_check.verify(limits, announce=control.suspect)
+    control.suspect(None)
+    if errors:
+        libraries = sorted({backend.machine.library(kernel.library) for kernel in errors})
         logger.info(
-            "Checked %s (%s) against the reference in %.1f s: the largest error is %.1e",
-            kernel,
-            backend.machine.library(kernel),
+            "Checked %s against the reference in %.1f s, with %s: the largest error is %.1e",
+            ", ".join(sorted(kernel.name for kernel in errors)),
             time.perf_counter() - started,
-            error,
+            " and ".join(libraries),
+            max(errors.values()),
         )

@@ -46,6 +46,7 @@ def load_model(
     dtype = choose_dtype(config.dtype, hf_config, device)
     with refusals():
         backend_options["emulate_activations"] = config.emulate_activations
+        backend_options["disable_kernels"] = config.disable_kernels
         backend_options["fp8_cache"] = config.kv_cache_dtype == "fp8"
         backend = Backend(device, dtype, config.moe_backend, triton, **backend_options)
         if not any(folder.glob("*.safetensors")):  # otherwise the experts give the fuller answer

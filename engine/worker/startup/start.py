@@ -19,6 +19,7 @@ from nibble.engine.worker.runner.cuda_graphs import side_stream
 from nibble.engine.worker.runner.model_runner import Runner
 from nibble.engine.worker.startup import memory, warmup
 from nibble.engine.worker.startup.check_kernels import check_kernels
+from nibble.kernels.dispatch.probes.case import StepLimits
 from nibble.kernels.runtime.precompile import compiling_only
 
 logger = logging.getLogger(__name__)
@@ -35,10 +36,11 @@ def start_runner(config: EngineConfig, model: Model, ranks: Ranks, control: Cont
     sweep = Shapes(limits, padded=True).large() if capturable else []
 
     largest = max(shape.num_tokens for shape in Shapes(limits, padded=True).small() + sweep)
+    checked = StepLimits(largest, limits.page_size, limits.max_model_len)
     if all_triton:
         with _timed("Compiled the kernels"):
-            _compile(_probe(model.with_distinct_blocks(), limits), sweep, largest)
-    check_kernels(backend, largest, control)
+            _compile(_probe(model.with_distinct_blocks(), limits), sweep, checked)
+    check_kernels(backend, checked, control)
     runner = _allocate(config, model, limits, control)
     if on_gpu:
         graphs = capturable and not config.enforce_eager
@@ -86,10 +88,10 @@ def _probe(model: Model, limits: Limits) -> Runner:
     return Runner(model, replace(limits, num_slots=2), dict.fromkeys(groups, 1), padded=True)
 
 
-def _compile(runner: Runner, large: list[Shape], max_tokens: int) -> None:
+def _compile(runner: Runner, large: list[Shape], checked: StepLimits) -> None:
     backend = runner.model.backend
     with compiling_only():
-        backend.self_check.launch(max_tokens)
+        backend.self_check.compile(checked)
         warmup.run_shapes(runner, runner.shapes.small() + large, runner.shapes.draw_buckets)
 
 

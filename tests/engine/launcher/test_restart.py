@@ -15,11 +15,13 @@ def checking(action, rank, argument=None):
 def test_wrong_results_on_one_rank_send_every_rank_to_the_next_kernel(launch, tmp_path, capfd):
     engine = launch(2, "bad_kernel_rank", str(tiny_checkpoint(tmp_path)))
     assert engine.wait_ready().device == "cpu"
-    lines = [line for line in capfd.readouterr().err.splitlines() if "Experts: " in line]
+    log = capfd.readouterr().err.splitlines()
+    assert all("runs on dequant" in line for line in log if "Linear layers: " in line)
+    lines = [line for line in log if "Experts: " in line]
     assert len(lines) == 2 and all(" INFO " in line for line in lines)
     assert "runs on dequant" in lines[0] and "runs on reference" in lines[1]
     assert "Not dequant: rank 1: on experts of plain" in lines[1]
-    assert "(Triton 3.7.1; --moe-backend reference avoids it) [self-check]" in lines[1]
+    assert "(Triton 3.7.1; --disable-kernels dequant avoids it) [self-check]" in lines[1]
 
 
 @pytest.mark.parametrize(
@@ -40,9 +42,10 @@ def test_all_hosts_restart_together(launch):
     assert hosts[1].wait_ready() == hosts[2].wait_ready()
 
 
-def test_a_forced_kernel_fails_the_start(launch):
-    engine = launch(2, script=checking("disagree", 1), moe_backend="native")
-    with pytest.raises(EngineError, match="native failed its self-check: rank 1: garbage"):
+@pytest.mark.slow
+def test_a_forced_kernel_fails_the_start(launch, tmp_path):
+    engine = launch(2, "bad_kernel_rank", str(tiny_checkpoint(tmp_path)), moe_backend="dequant")
+    with pytest.raises(EngineError, match=r"dequant cannot run .* rank 1: .* \[self-check\]"):
         engine.wait_ready()
 
 
@@ -52,5 +55,5 @@ def test_a_kernel_is_not_blamed_for_a_kill_or_for_a_later_death(launch):
         checking("echo", 0, 1) | {"loading": ["exit", 0, 3]},
     ]:
         with pytest.raises(EngineError, match="died") as error:
-            launch(1, script=script, moe_backend="native").wait_ready()
+            launch(1, script=script).wait_ready()
         assert "self-check" not in str(error.value)

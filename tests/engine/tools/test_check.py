@@ -5,9 +5,9 @@ import torch
 
 from nibble.engine.tools import check as checking
 from nibble.engine.tools.check import check
-from nibble.engine.tools.check_cases import Sizes, other_trials
+from nibble.engine.tools.check_cases import Sizes, operation_cases
 from nibble.kernels.dispatch.backend import Backend
-from nibble.kernels.dispatch.self_check import LIMIT
+from nibble.kernels.dispatch.registry import DEQUANT
 from nibble.kernels.reference import matmul
 from nibble.kernels.weight import Format
 from tests.support import ON_GPU
@@ -51,16 +51,16 @@ def test_a_wrong_kernel_gets_its_own_rows_and_fails_the_check(monkeypatch, spoil
 
 @pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="needs Triton's interpreter")
-def test_the_kernels_that_have_only_a_twin_are_tried_and_agree():
+def test_the_kernels_other_than_gemms_are_tried_and_agree():
     backend = Backend(torch.device("cpu"), torch.float16, triton=True)
-    trials = list(other_trials(backend, replace(SMALL, num_heads=2, vocab_size=256)))
-    assert {"Mamba-2", "delta rule", "attention, FP8 cache"} < {trial.name for trial in trials}
-    errors = {(trial.name, trial.num_tokens): trial.error() for trial in trials}
-    assert {case: error for case, error in errors.items() if not error < LIMIT} == {}
+    cases = list(operation_cases(backend, replace(SMALL, num_heads=2, vocab_size=256)))
+    assert {"Mamba-2", "delta rule", "attention, FP8 cache"} < {case.name for case in cases}
+    errors = {(case.name, case.num_tokens): case.error() for case in cases}
+    assert {case: error for case, error in errors.items() if not error < DEQUANT.tolerance} == {}
 
 
 @pytest.mark.gpu
 def test_every_kernel_of_this_gpu_agrees_and_is_timed(monkeypatch):
-    monkeypatch.setitem(checking._SCHEMES, "dequant", checking._SCHEMES["dequant"][:1])
+    monkeypatch.setitem(checking._SCHEMES, DEQUANT, checking._SCHEMES[DEQUANT][:1])
     passed, text = report()
-    assert passed and "| dequant | experts nvfp4 w4a16 | 1024 |" in text, text
+    assert passed and "| experts nvfp4 w4a16 | 1024 |" in text, text

@@ -4,19 +4,21 @@ import pytest
 import torch
 
 from nibble.engine.checkpoint.dummy import random_weight as dummy_weight
-from nibble.kernels.dispatch import probe
 from nibble.kernels.dispatch.backend import Backend
-from nibble.kernels.dispatch.self_check import LIMIT, KernelFailure
+from nibble.kernels.dispatch.probes import gemm as probe
+from nibble.kernels.dispatch.probes.case import StepLimits
+from nibble.kernels.dispatch.registry import DEQUANT
+from nibble.kernels.dispatch.self_check import KernelFailure
 from nibble.kernels.gemm.dequant import layers, layout
 from nibble.kernels.specs import FeedForward
 from tests.kernels.weights import random_weight
 from tests.support import DEVICE, HALF_DTYPES, ON_GPU
 
-DTYPE = HALF_DTYPES[0]
+DTYPE, LIMIT = HALF_DTYPES[0], DEQUANT.tolerance
 
 
-def checking(dtype=DTYPE):
-    return Backend(DEVICE, dtype, "dequant", triton=True, checking=True)
+def checking(dtype=DTYPE, failed=None):
+    return Backend(DEVICE, dtype, triton=True, checking=True, failed=failed)
 
 
 def feed_forward(kind, *experts, dtype=DTYPE):
@@ -25,7 +27,7 @@ def feed_forward(kind, *experts, dtype=DTYPE):
 
 
 def verify(backend, max_tokens=1):
-    return backend.self_check.verify("dequant", max_tokens)
+    return max(backend.self_check.verify(StepLimits(max_tokens)).values())
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
@@ -33,7 +35,7 @@ def test_correct_kernels_pass_with_room_to_spare(dtype):
     backend = checking(dtype)
     backend.experts(feed_forward("nvfp4", 3, dtype=dtype), [2, 3, 4], 6, top_k=2)
     backend.mlp(feed_forward("int4-asymmetric", dtype=dtype))
-    assert len(backend.self_check.cases) == 2
+    assert len(backend.self_check.probes) == 2
     assert verify(backend, 64 if ON_GPU else 1) < LIMIT / 3
 
 
@@ -47,10 +49,12 @@ def test_one_wrongly_shuffled_scale_tensor_is_caught(monkeypatch, wrong_call):
     )
     backend = checking()
     backend.experts(feed_forward("nvfp4", 2), [0, 1], 2, top_k=1)
-    report = r"experts of nvfp4 w4a16, 32 x 64, its error .* \(Triton 3.*--moe-backend reference"
+    report = (
+        r"experts of nvfp4 w4a16, 32 x 64, .* its error .* \(Triton 3.*--disable-kernels moe_gemv"
+    )
     with pytest.raises(KernelFailure, match=report) as failure:
         verify(backend)
-    assert failure.value.kernel == "dequant"
+    assert list(failure.value.failures) == ["moe_gemv for nvfp4 w4a16 experts"]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +96,7 @@ def test_each_distinct_shape_is_one_case():
     backend.linear([random_weight("nvfp4", 16, 32)], [torch.ones(16, device=DEVICE)])
     for held in ([0, 1], [2, 3]):
         backend.experts(feed_forward("mxfp4", 2), held, 4, top_k=2)
-    assert len(backend.self_check.cases) == 5
+    assert len(backend.self_check.probes) == 5
 
 
 @pytest.mark.parametrize("scale", [0.0, 1e-9, torch.nan])
@@ -105,9 +109,9 @@ def test_dead_or_damaged_weights_are_no_alarm_about_the_kernel(scale):
 def test_a_tall_weight_is_expanded_a_part_at_a_time(monkeypatch):
     weights = [dummy_weight("int4", (n, 128), DEVICE, zero_points=True) for n in (40, 8)]
     arguments = weights, [torch.randn(40, device=DEVICE), None], torch.float32, False
-    whole = probe.probe_linear(*arguments)
+    whole = probe.linear_example(*arguments)
     monkeypatch.setattr(probe, "ROWS_AT_ONCE", 16)
-    torch.testing.assert_close(probe.probe_linear(*arguments).expected, whole.expected)
+    torch.testing.assert_close(probe.linear_example(*arguments).expected, whole.expected)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +119,7 @@ def test_a_tall_weight_is_expanded_a_part_at_a_time(monkeypatch):
 )
 def test_a_probes_routes_are_valid_and_reach_the_experts_that_are_held(held, num_experts, top_k):
     spec = feed_forward("mxfp4", len(held))
-    trial = probe.probe_experts(spec, list(held), num_experts, top_k, DTYPE, False)
+    trial = probe.experts_example(spec, list(held), num_experts, top_k, DTYPE, False)
     rows = trial.inputs[1].tolist()
     assert all(len(set(row) & set(range(num_experts))) == top_k for row in rows)
     assert any(held[-1] in row for row in rows) and trial.expected.any()

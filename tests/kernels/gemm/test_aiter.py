@@ -9,6 +9,8 @@ import torch
 
 from nibble.kernels.dispatch.backend import Backend
 from nibble.kernels.dispatch.machine import AITER_SWITCHES, profile
+from nibble.kernels.dispatch.probes.case import StepLimits
+from nibble.kernels.dispatch.registry import AITER
 from nibble.kernels.dispatch.self_check import KernelFailure
 from nibble.kernels.gemm import aiter
 from nibble.kernels.gemm.quantize import quantize
@@ -36,8 +38,9 @@ def self_check(monkeypatch, **replaced):
         monkeypatch.delenv(switch, raising=False)
     backend = Backend(DEVICE, DTYPE, triton=True, machine=profile("mi350x"), checking=True)
     backend.experts(feed_forward(3, 256, 256), range(3), 3, 2)
-    assert backend.self_check.kernels == ["aiter"]
-    return backend.self_check.verify("aiter", 8)
+    errors = backend.self_check.verify(StepLimits(8))
+    assert list(errors) == [AITER]
+    return errors[AITER]
 
 
 @pytest.mark.parametrize(("hidden", "width"), [(256, 512), (288, 96)])

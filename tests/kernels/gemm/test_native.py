@@ -7,6 +7,7 @@ import torch
 
 from nibble.kernels.dispatch.backend import Backend
 from nibble.kernels.dispatch.machine import profile
+from nibble.kernels.dispatch.probes.case import StepLimits
 from nibble.kernels.dispatch.self_check import KernelFailure
 from nibble.kernels.gemm.native import launchers, layers
 from nibble.kernels.gemm.native.layout import Rounded, Row
@@ -277,11 +278,11 @@ def test_the_weights_are_held_once_and_can_be_counted_without_memory(kind):
 def test_the_self_check_passes_it_until_one_scale_tensor_is_wrongly_shuffled():
     backend = Backend(DEVICE, DTYPE, machine=profile("b200"), checking=True)
     experts = backend.experts(feed_forward("nvfp4", 1, hidden=64, width=64), [0], 1)
-    assert backend.self_check.verify("native", 1) < TWO_PRODUCTS
+    assert max(backend.self_check.verify(StepLimits(1)).values()) < TWO_PRODUCTS
     scales = experts.mlp.down.weight.scales.view(torch.uint8)
     scales.copy_(scales.roll(1, -1))
-    with pytest.raises(KernelFailure, match="--moe-backend dequant avoids it"):
-        backend.self_check.verify("native", 1)
+    with pytest.raises(KernelFailure, match="--disable-kernels native_small_m avoids it"):
+        backend.self_check.verify(StepLimits(1))
 
 
 @pytest.mark.gpu

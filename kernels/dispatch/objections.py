@@ -1,0 +1,99 @@
+"""Each kernel's reasons for not running: what the card, the checkpoint or a library lacks.
+
+What a card lacks is never blamed on a library too.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from nibble.kernels.dispatch.machine import AITER_ARCH, AITER_SWITCHES, Machine
+from nibble.kernels.dispatch.problem import Layer, Options, Reason
+from nibble.kernels.runtime.launch import GLUON_VERSIONS
+from nibble.kernels.weight import Format
+
+NEEDS_GPU = Reason("hardware", "it needs a GPU")
+
+
+def against_aiter(layer: Layer, machine: Machine, options: Options) -> Iterator[Reason]:
+    if machine.gpu.arch.name != AITER_ARCH:
+        yield _card_lacks(machine, f"is not a {AITER_ARCH} card, such as an MI350X")
+    elif machine.aiter is None and machine.aiter_error:
+        yield Reason("missing", f"importing AITER raised {machine.aiter_error}")
+    elif machine.aiter is None:
+        yield Reason("missing", f"AITER is not installed; the {AITER_ARCH} image has it")
+    elif machine.aiter_error:
+        advice = f"{machine.library('AITER')}; {AITER_SWITCHES[0]}=0 avoids it"
+        yield Reason("self-check", f"importing AITER raised {machine.aiter_error} ({advice})")
+    yield from _against_checkpoint(layer, (Format.MXFP4,))
+    if layer.activation != "silu" or layer.biased:
+        yield Reason("shape", "it takes only gated SiLU experts without biases")
+    if layer.dtype == torch.float32:
+        yield Reason("user", "--dtype is float32")
+    for setting in options.aiter_off:
+        yield Reason("user", f"{setting} is set")
+
+
+def against_native(layer: Layer, machine: Machine, options: Options) -> Iterator[Reason]:
+    arch = machine.gpu.arch
+    lacking = {s.format for s in layer.schemes if s.format.is_fp4} - set(arch.block_scaled)
+    if not arch.block_scaled:
+        known = "has no FP4 tensor cores" if arch.known else "is not known to have FP4 tensor cores"
+        yield _card_lacks(machine, known)
+    elif lacking:
+        formats = " and ".join(arch.block_scaled)
+        yield _card_lacks(machine, f"has FP4 tensor cores for {formats} only")
+    elif _version_tuple(machine.triton) < _version_tuple(arch.since_triton):
+        yield Reason(
+            "missing",
+            f"Triton {machine.triton} cannot use the FP4 tensor cores of {arch.name}, "
+            f"and Triton {arch.since_triton} can",
+        )
+    yield from _against_checkpoint(layer, (Format.NVFP4, Format.MXFP4))
+
+
+def against_dequant(layer: Layer, machine: Machine, options: Options) -> Iterator[Reason]:
+    yield from against_triton(layer, machine, options)
+    if options.emulate_activations and layer.rounds:
+        yield Reason("user", "--emulate-activations is set, and it does not round activations")
+
+
+def against_sm90_gemm(layer: Layer, machine: Machine, options: Options) -> Iterator[Reason]:
+    if machine.nvrtc is None:
+        yield Reason("missing", "there is no NVRTC to compile it; torch's CUDA builds bring one")
+    yield from layer.against_sm90_gemm
+
+
+def against_gluon(layer: Layer | None, machine: Machine, options: Options) -> Iterator[Reason]:
+    if not machine.triton.startswith(GLUON_VERSIONS):
+        known = " or ".join(version.rstrip(".") for version in GLUON_VERSIONS)
+        yield Reason("missing", f"it is written for Triton {known}, not {machine.triton}")
+
+
+def against_triton(layer: Layer | None, machine: Machine, options: Options) -> Iterator[Reason]:
+    """The one objection to a portable Triton kernel."""
+    if machine.gpu.arch.name == "cpu":
+        yield NEEDS_GPU
+
+
+def _against_checkpoint(layer: Layer, formats: Sequence[Format]) -> Iterator[Reason]:
+    present = list(dict.fromkeys(scheme.format for scheme in layer.schemes))
+    if others := [format for format in present if format not in formats]:
+        found = " and ".join("unquantized" if f is Format.PLAIN else f for f in others)
+        yield Reason("checkpoint", f"the weights are {found}, not {' or '.join(formats)}")
+    elif len(present) > 1:
+        yield Reason("checkpoint", "the projections differ in format")
+    elif (bits := max(scheme.activation_bits for scheme in layer.schemes)) != 4:
+        kind = "weight-only" if bits == 16 else f"made for {bits}-bit activations"
+        yield Reason("checkpoint", f"the checkpoint is {kind}, and this needs 4-bit activations")
+
+
+def _card_lacks(machine: Machine, what: str) -> Reason:
+    gpu = machine.gpu
+    return NEEDS_GPU if gpu.arch.name == "cpu" else Reason("hardware", f"{gpu} {what}")
+
+
+def _version_tuple(version: str) -> tuple[int, ...]:
+    """Turn 3.7.1+rocm7.2 into (3, 7, 1)."""
+    return (*map(int, re.findall(r"\d+", version.split("+")[0])), 0, 0, 0)[:3]

@@ -1,0 +1,186 @@
+"""The operations other than GEMMs, each on its Triton kernel or on that kernel's torch twin."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from nibble.kernels.attention import paged
+from nibble.kernels.dispatch import registry
+from nibble.kernels.elementwise import gates, norm
+from nibble.kernels.moe import router as routing
+from nibble.kernels.recurrent import conv, delta, gated_norm, mamba
+from nibble.kernels.reference import attention as reference_attention
+from nibble.kernels.reference import conv as reference_conv
+from nibble.kernels.reference import delta as reference_delta
+from nibble.kernels.reference import gated_norm as reference_gated_norm
+from nibble.kernels.reference import gates as reference_gates
+from nibble.kernels.reference import mamba as reference_mamba
+from nibble.kernels.reference import norm as reference_norm
+from nibble.kernels.reference import routing as reference_routing
+from nibble.kernels.reference import sampling as reference_sampling
+from nibble.kernels.runtime.workspace import Workspace
+from nibble.kernels.sampling import sample
+from nibble.kernels.specs import (
+    Attention,
+    AttentionMetadata,
+    Convolution,
+    DeltaRule,
+    GatedNorm,
+    Mamba,
+    RecurrentMetadata,
+    Router,
+)
+
+
+class Operations:
+    """Runs each operation on its kernel if that is among the `enabled`, and else on its twin."""
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, enabled: Iterable[registry.Kernel] = ()
+    ) -> None:
+        self.device, self.dtype, self.enabled = device, dtype, frozenset(enabled)
+        self.workspace = Workspace(device)
+
+    def rms_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        eps: float,
+        residual: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> Tensor:
+        """The norm of x [T, width]; or, in place, `residual += x * scale` and the norm of that."""
+        kernel = norm.rms_norm if registry.RMS_NORM in self.enabled else reference_norm.rms_norm
+        return kernel(x, weight, eps, residual, scale)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """x * sigmoid(gate), both [T, width]. The gate's rows may be strided."""
+        kernel = gates if registry.GATES in self.enabled else reference_gates
+        return kernel.sigmoid_gate(x, gate)
+
+    def add_shared(
+        self, routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor | None
+    ) -> Tensor:
+        """routed + sigmoid(x @ gate_weight) * shared, all [T, hidden]; with no weight, the sum."""
+        kernel = gates if registry.GATES in self.enabled else reference_gates
+        return kernel.add_shared(routed, shared, x, gate_weight)
+
+    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        """Each token's experts, int32 [T, top_k], and their weights, float32 [T, top_k]."""
+        if registry.ROUTER in self.enabled:
+            return routing.route(x, router, self.workspace)
+        return reference_routing.route(x, router)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: Tensor,
+        paging: AttentionMetadata,
+        spec: Attention,
+    ) -> Tensor:
+        """Apply QK norm and RoPE, cache k and v, and attend: [T, heads * head_dim].
+
+        q [T, heads, head_dim], k and v [T, kv_heads, head_dim] may be views of one projection's
+        output, and may be overwritten. Padding tokens give finite rows.
+        """
+        if registry.ATTENTION in self.enabled:
+            sm90_prefill = registry.SM90_PREFILL_ATTENTION in self.enabled
+            return paged.attend(
+                q, k, v, cache, paging, spec, self.workspace, sm90_prefill=sm90_prefill
+            )
+        return reference_attention.attend(q, k, v, cache, paging, spec)
+
+    def attend_latent(
+        self, q: Tensor, latent: Tensor, cache: Tensor, paging: AttentionMetadata, spec: Attention
+    ) -> Tensor:
+        """MLA with its up-projections absorbed: [T, heads, rank].
+
+        q [T, heads, rank + rope] and latent [T, rank + rope] get RoPE on their last channels. The
+        latent is cached, and serves every head whole as the key and up to `rank` as the value.
+        """
+        if registry.ATTENTION in self.enabled:
+            sm90_prefill = registry.SM90_PREFILL_ATTENTION in self.enabled
+            return paged.attend_latent(
+                q, latent, cache, paging, spec, self.workspace, sm90_prefill=sm90_prefill
+            )
+        return reference_attention.attend_latent(q, latent, cache, paging, spec)
+
+    def sample(
+        self,
+        logits: Tensor,
+        rows: Tensor,
+        lengths: Tensor,
+        masks: Tensor | None,
+        settings: Tensor,
+        token_state: Tensor,
+    ) -> Tensor:
+        """Sample a token, int32 [S], from each row of logits. See `kernels/sampling/sample.py`."""
+        kernel = sample if registry.SAMPLING in self.enabled else reference_sampling
+        return kernel.sample(logits, rows, lengths, masks, settings, token_state)
+
+    def convolve(
+        self, x: Tensor, tail: Tensor, recurrence: RecurrentMetadata, spec: Convolution
+    ) -> Tensor:
+        """The causal convolution and SiLU of x [T, channels], whose rows may be strided.
+
+        `tail` [slots, taps - 1, channels] keeps each sequence's last inputs, the oldest first.
+        """
+        kernel = conv if registry.CONVOLUTION in self.enabled else reference_conv
+        return kernel.convolve(x, tail, recurrence, spec)
+
+    def mamba(
+        self,
+        x: Tensor,
+        b: Tensor,
+        c: Tensor,
+        dt: Tensor,
+        state: Tensor,
+        recurrence: RecurrentMetadata,
+        spec: Mamba,
+    ) -> Tensor:
+        """Mamba-2's scan: [T, heads * head_dim], in float32 where x is float16.
+
+        x [T, heads, head_dim], b and c [T, groups, state_dim] and dt [T, heads] may be views;
+        `state` is [slots, heads, head_dim, state_dim].
+        """
+        kernel = mamba if registry.MAMBA in self.enabled else reference_mamba
+        return kernel.scan(x, b, c, dt, state, recurrence, spec)
+
+    def gated_norm(
+        self, x: Tensor, z: Tensor, spec: GatedNorm, squares: Tensor | None = None
+    ) -> Tensor:
+        """The norm of x [T, width], gated by z [T, width], in z's dtype. Rows may be strided.
+
+        Where a group spans ranks, `squares` is the sum over the ranks of `gated_squares`.
+        """
+        kernel = gated_norm if registry.GATED_NORM in self.enabled else reference_gated_norm
+        return kernel.gated_norm(x, z, spec, squares)
+
+    def gated_squares(self, x: Tensor, z: Tensor, spec: GatedNorm) -> Tensor:
+        """This rank's part of each group's sum of squares: float32 [T, num_groups]."""
+        kernel = gated_norm if registry.GATED_NORM in self.enabled else reference_gated_norm
+        return kernel.gated_squares(x, z, spec)
+
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        a: Tensor,
+        b: Tensor,
+        state: Tensor,
+        recurrence: RecurrentMetadata,
+        spec: DeltaRule,
+    ) -> Tensor:
+        """The gated delta rule, [T, heads * value_dim]; `state` is updated in place.
+
+        q, k [T, key_heads, key_dim], v [T, heads, value_dim] and a, b [T, heads] may be views of
+        wider rows. state is float32 [slots, heads, value_dim, key_dim].
+        """
+        rule = (
+            delta.delta_rule if registry.DELTA_RULE in self.enabled else reference_delta.delta_rule
+        )
+        return rule(q, k, v, a, b, state, recurrence, spec)

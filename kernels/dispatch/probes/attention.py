@@ -1,0 +1,87 @@
+"""The probe of paged attention, with its QK norm, RoPE and cache write."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from nibble.kernels.attention.paged import sm90_prefill_unsupported
+from nibble.kernels.dispatch.operations import Operations
+from nibble.kernels.dispatch.probes.operation import Call, OperationProbe, Random, Step
+from nibble.kernels.dispatch.registry import ATTENTION, SM90_PREFILL_ATTENTION, Kernel
+from nibble.kernels.runtime.launch import cdiv
+from nibble.kernels.specs import Attention, AttentionMetadata, CacheSpec
+
+
+@dataclass(frozen=True)
+class AttentionProbe(OperationProbe):
+    kernel = ATTENTION
+
+    attention: Attention
+    num_heads: int
+    cache: CacheSpec
+
+    def __str__(self) -> str:
+        kind = f"{'latent ' * self.cache.latent}attention of {self.num_heads} heads"
+        window = f", a window of {self.attention.window}" if self.attention.window else ""
+        return f"{kind} of {self.cache.head_dim}{window}{', an FP8 cache' * bool(self.cache.dtype)}"
+
+    def kernels(self, ops: Operations, step: Step) -> tuple[Kernel, ...]:
+        suits = not step.decode_only and not sm90_prefill_unsupported(self.cache, ops.dtype)
+        if suits and SM90_PREFILL_ATTENTION in ops.enabled:
+            return SM90_PREFILL_ATTENTION, ATTENTION
+        return (ATTENTION,)
+
+    def prepare(self, ops: Operations, step: Step, page_size: int) -> Call:
+        random, layer = Random(ops), self.attention
+        spec = replace(
+            layer,
+            q_norm=random.like_optional(layer.q_norm, 1, 0.2),
+            k_norm=random.like_optional(layer.k_norm, 1, 0.2),
+            sinks=random.like_optional(layer.sinks, 2),
+            cache_scales=None
+            if layer.cache_scales is None
+            else torch.full_like(layer.cache_scales, 0.5),
+        )
+        metadata, num_pages = _metadata(random, step, page_size)
+        heads, dim = [self.num_heads, *[self.cache.num_heads] * 2], self.cache.head_dim
+        qkv = random.normal(step.num_tokens, sum(heads), dim)
+        qkv[:, : self.num_heads] /= layer.scale * dim**0.5  # The logits get a spread of about 1.
+        pages = random.normal(*self.cache.shape(num_pages, page_size))
+        cache = pages.to(self.cache.dtype or ops.dtype)
+
+        def launch(on: Operations, qkv: Tensor = qkv, cache: Tensor = cache) -> Tensor:
+            q, k, v = qkv.split(heads, dim=1)
+            if self.cache.latent:
+                return on.attend_latent(q, k[:, 0], cache, metadata, spec)
+            return on.attend(q, k, v, cache, metadata, spec)
+
+        def results(on: Operations) -> list[Tensor]:
+            written = cache.clone()
+            out = launch(on, qkv.clone(), written)
+            return [out[: step.num_real_tokens], written.float().transpose(1, 3).flatten(0, 1)]
+
+        return Call(launch, results)
+
+
+def _metadata(random: Random, step: Step, page_size: int) -> tuple[AttentionMetadata, int]:
+    """Describe a step whose pages lie in reverse order, and say how many pages it needs."""
+    counts = [cdiv(length, page_size) for length in step.seq_lens]
+    free, width = list(range(sum(counts))), 16 * cdiv(max(counts), 16)
+    table = [[free.pop() if i < count else 0 for i in range(width)] for count in counts]
+    positions, slots = [], []
+    for pages, new, length in zip(table, step.query_lens, step.seq_lens, strict=True):
+        for position in range(length - new, length):
+            positions.append(position)
+            slots.append(pages[position // page_size] * page_size + position % page_size)
+    zeros = [0] * step.padding
+    metadata = AttentionMetadata(
+        query_start_loc=random.ints(step.query_start_loc),
+        seq_lens=random.ints([*step.seq_lens, *zeros]),
+        rows=random.ints([*range(len(table)), *zeros]),
+        page_table=random.ints(table),
+        positions=random.ints(positions + zeros),
+        slot_mapping=random.ints(slots + [-1] * step.padding),
+        decode_only=step.decode_only,
+    )
+    return metadata, sum(counts)

@@ -1,0 +1,139 @@
+"""Every kernel that selection can pick, with its objections, its tolerance and its fallback.
+
+    aiter -> native -> dequant -> reference        linear layers, MLPs and experts
+    paged_attention -> reference                   and likewise for each other operation
+
+A kernel's fast paths serve some batch sizes or some cards, on the same weights in memory. Their
+fallback is the kernel that they belong to.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from nibble.configs.gpus import Vendor
+from nibble.kernels.dispatch import objections
+from nibble.kernels.dispatch.machine import AITER_SWITCHES, Machine
+from nibble.kernels.dispatch.problem import Layer, Options, Reason
+from nibble.kernels.gemm import aiter
+from nibble.kernels.gemm.dequant import layers as dequant_layers
+from nibble.kernels.gemm.native import layers as native_layers
+from nibble.kernels.weight import Format
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One implementation of an operation. For all but GEMMs, its functions get no layer."""
+
+    name: str  # As the log and --disable-kernels spell it.
+    fallback: "Kernel | None" = None  # The next one to try. Only the reference has none.
+    fast_paths: tuple["Kernel", ...] = ()
+    objections: Callable[[Any, Machine, Options], Iterable[Reason]] = lambda *_: ()
+    # Whether it is a candidate at all. If not, nobody needs to be told why it does not run.
+    applies: Callable[[Any, Machine, Options], bool] = lambda *_: True
+    library: str = "Triton"
+    off_switch: str | None = None  # The usual way to turn it off, if not --disable-kernels.
+    # The self-check's limit, as a relative L2 distance. Correct bfloat16 stays below 0.01.
+    tolerance: float = 0.03
+    # For a GEMM: the module with its `Linear`, `MLP` and `Experts`.
+    layers: ModuleType | None = None
+    rounds_activations: bool = False
+
+    def chain(self) -> list["Kernel"]:
+        """This kernel and its fallbacks, in order."""
+        return [self, *self.fallback.chain()] if self.fallback else [self]
+
+
+def _is_hopper(layer: Layer | None, machine: Machine, options: Options) -> bool:
+    return machine.gpu.arch.name == "sm_90"
+
+
+def _is_quantized(layer: Layer) -> bool:
+    return any(scheme.format is not Format.PLAIN for scheme in layer.schemes)
+
+
+def _has_plain(layer: Layer) -> bool:
+    return any(scheme.format is Format.PLAIN for scheme in layer.schemes)
+
+
+def _aiter_applies(layer: Layer, machine: Machine, options: Options) -> bool:
+    """AITER is AMD's library for experts. On NVIDIA cards it is mentioned only if asked for."""
+    nvidia = machine.gpu.arch.vendor is Vendor.NVIDIA
+    return layer.routed and (options.wanted == "aiter" or not nvidia)
+
+
+REFERENCE = Kernel("reference", library="torch")
+
+SM90_PERSISTENT_GEMM = Kernel(
+    "sm90_persistent_gemm",
+    objections=objections.against_sm90_gemm,
+    applies=lambda layer, *rest: _is_hopper(layer, *rest) and _is_quantized(layer),
+    library="NVRTC",
+)
+MOE_GEMV = Kernel("moe_gemv")
+DENSE_GEMV = Kernel("dense_gemv", applies=lambda layer, *_: not layer.routed and _has_plain(layer))
+DEQUANT = Kernel(
+    "dequant",
+    REFERENCE,
+    (SM90_PERSISTENT_GEMM, MOE_GEMV, DENSE_GEMV),
+    objections.against_dequant,
+    layers=dequant_layers,
+)
+# Small differences tip a few 4-bit activations to the next value: about 0.03 at real sizes.
+NATIVE = Kernel(
+    "native",
+    DEQUANT,
+    (Kernel("native_small_m", tolerance=0.12),),
+    objections.against_native,
+    tolerance=0.12,
+    layers=native_layers,
+    rounds_activations=True,
+)
+# AITER rounds activations by a rule of its own, or for few tokens not at all: about 0.21.
+AITER = Kernel(
+    "aiter",
+    NATIVE,
+    objections=objections.against_aiter,
+    applies=_aiter_applies,
+    library="AITER",
+    off_switch=f"{AITER_SWITCHES[0]}=0",
+    tolerance=0.3,
+    layers=aiter,
+    rounds_activations=True,
+)
+GEMMS = AITER.chain()  # The values of --moe-backend, in order of preference.
+
+
+def _portable(name: str, *fast_paths: Kernel) -> Kernel:
+    return Kernel(name, REFERENCE, fast_paths, objections.against_triton)
+
+
+SM90_PREFILL_ATTENTION = Kernel(
+    "sm90_prefill_attention", objections=objections.against_gluon, applies=_is_hopper
+)
+ATTENTION = _portable("paged_attention", SM90_PREFILL_ATTENTION)
+CONVOLUTION = _portable("causal_conv1d")
+MAMBA = _portable("mamba")
+DELTA_RULE = _portable("delta_rule")
+GATED_NORM = _portable("gated_norm")
+ROUTER = _portable("router")
+RMS_NORM = _portable("rms_norm")
+GATES = _portable("gates")
+SAMPLING = _portable("sampling")
+# The first choice for each operation other than a GEMM, with the operation's name in the log.
+OPERATIONS = {
+    ATTENTION: "Attention",
+    CONVOLUTION: "The causal convolution",
+    MAMBA: "Mamba-2",
+    DELTA_RULE: "The delta rule",
+    GATED_NORM: "The gated norm",
+    ROUTER: "Routing",
+    RMS_NORM: "The RMS norm",
+    GATES: "Gating",
+    SAMPLING: "Sampling",
+}
+
+KERNELS = {
+    kernel.name: kernel for first in (*GEMMS, *OPERATIONS) for kernel in (first, *first.fast_paths)
+}

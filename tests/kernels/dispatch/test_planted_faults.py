@@ -1,0 +1,235 @@
+"""A fault planted in each kernel is caught, is blamed on it, and costs only that kernel."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from benchmarks.lib.tiny import tiny_checkpoint
+from nibble.engine.config import EngineConfig
+from nibble.engine.distributed.group import Ranks
+from nibble.engine.worker.startup.load_model import load_model
+from nibble.kernels.attention import paged
+from nibble.kernels.dispatch import operations
+from nibble.kernels.dispatch.backend import Backend
+from nibble.kernels.dispatch.machine import profile
+from nibble.kernels.dispatch.probes import elementwise, recurrent
+from nibble.kernels.dispatch.probes.attention import AttentionProbe
+from nibble.kernels.dispatch.probes.case import StepLimits
+from nibble.kernels.dispatch.probes.router import RouterProbe
+from nibble.kernels.dispatch.probes.sampling import SamplingProbe
+from nibble.kernels.dispatch.registry import KERNELS, OPERATIONS
+from nibble.kernels.dispatch.self_check import KernelFailure
+from nibble.kernels.gemm.dequant import layers
+from nibble.kernels.reference import matmul
+from nibble.kernels.specs import (
+    Attention,
+    CacheSpec,
+    Convolution,
+    DeltaRule,
+    FeedForward,
+    GatedNorm,
+    Mamba,
+    Router,
+    StateSpec,
+)
+from tests.kernels.weights import random_weight
+from tests.support import DEVICE, HALF_DTYPES, ON_GPU
+
+DTYPE = HALF_DTYPES[0]
+LIMITS = StepLimits(1024, max_context=4096) if ON_GPU else StepLimits(10, max_context=20)
+
+
+def ones(*shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype, device=DEVICE)
+
+
+def wrong_output(function):
+    return lambda *args, **kwargs: function(*args, **kwargs).roll(1, -1)
+
+
+def wrong_experts(function):
+    def route(*args):
+        ids, weights = function(*args)
+        return ids + 1, weights
+
+    return route
+
+
+def nothing_kept(position):
+    """The output is right, and the cache or state among the arguments is not written."""
+
+    def plant(function):
+        return lambda *args, **kwargs: function(
+            *args[:position], args[position].clone(), *args[position + 1 :], **kwargs
+        )
+
+    return plant
+
+
+def no_window(function):
+    def attend(q, k, v, cache, metadata, spec, *rest, **kwargs):
+        spec = dataclasses.replace(spec, window=None)
+        return function(q, k, v, cache, metadata, spec, *rest, **kwargs)
+
+    return attend
+
+
+def raises(function):
+    return lambda *args, **kwargs: 1 / 0
+
+
+STATE = StateSpec(32, 4, 2, 16, 16)
+PROBES = {
+    "paged_attention": AttentionProbe(
+        Attention(0.125, 2, window=8), 2, CacheSpec(1, 128, window=8)
+    ),
+    "causal_conv1d": recurrent.ConvolutionProbe(Convolution(ones(4, 32, dtype=DTYPE)), STATE),
+    "mamba": recurrent.MambaProbe(Mamba(ones(2), ones(2), ones(2), 2), STATE),
+    "delta_rule": recurrent.DeltaRuleProbe(DeltaRule(ones(2), ones(2), 2), STATE),
+    "gated_norm": recurrent.GatedNormProbe(GatedNorm(ones(32), 1e-5, 32, 1, gate_first=True)),
+    "router": RouterProbe(Router(ones(4, 32, dtype=DTYPE), 2)),
+    "rms_norm": elementwise.RmsNormProbe(ones(32)),
+    "gates": elementwise.OutputGateProbe(32),
+    "sampling": SamplingProbe(300),
+}
+FAULTS = [
+    ("paged_attention", "paged", "attend", wrong_output),
+    ("paged_attention", "paged", "attend", nothing_kept(3)),
+    ("paged_attention", "paged", "attend", no_window),
+    ("paged_attention", "paged", "attend", raises),
+    ("causal_conv1d", "conv", "convolve", nothing_kept(1)),
+    ("mamba", "mamba", "scan", wrong_output),
+    ("mamba", "mamba", "scan", nothing_kept(4)),
+    ("delta_rule", "delta", "delta_rule", nothing_kept(5)),
+    ("gated_norm", "gated_norm", "gated_norm", wrong_output),
+    ("router", "routing", "route", wrong_experts),
+    ("rms_norm", "norm", "rms_norm", wrong_output),
+    ("gates", "gates", "sigmoid_gate", wrong_output),
+    ("sampling", "sample", "sample", wrong_output),
+    ("sampling", "sample", "sample", nothing_kept(5)),
+]
+
+
+def backend_with(*names, **options):
+    backend = Backend(DEVICE, DTYPE, triton=True, checking=True, **options)
+    for name in names:
+        backend.declare(PROBES[name])
+    return backend
+
+
+def failures_of(backend, limits=LIMITS):
+    with pytest.raises(KernelFailure) as raised:
+        backend.self_check.verify(limits)
+    return raised.value.failures
+
+
+def test_each_operation_passes_with_room_to_spare_and_has_a_fault_planted_below():
+    errors = backend_with(*PROBES).self_check.verify(LIMITS)
+    assert set(errors) >= set(OPERATIONS) == {KERNELS[fault[0]] for fault in FAULTS}
+    assert {k.name: error for k, error in errors.items() if not error < k.tolerance / 3} == {}
+
+
+@pytest.mark.parametrize(("kernel", "module", "function", "plant"), FAULTS)
+def test_a_faulty_operation_falls_back_to_its_twin(monkeypatch, kernel, module, function, plant):
+    module = getattr(operations, module)
+    monkeypatch.setattr(module, function, plant(getattr(module, function)))
+    failures = failures_of(backend_with(kernel))
+    assert list(failures) == [kernel] and f"--disable-kernels {kernel} avoids" in failures[kernel]
+
+    again = backend_with(kernel, failed=failures)
+    assert set(OPERATIONS) - again.enabled == {KERNELS[kernel]}
+    assert "runs on reference" in again.choices()[-1] and "[self-check]" in again.choices()[-1]
+    spec, twin = PROBES[kernel], operations.Operations(DEVICE, DTYPE)
+    call = spec.prepare(again, spec.steps(LIMITS)[-1], LIMITS.page_size)
+    torch.testing.assert_close(call.results(again), call.results(twin))
+
+
+def test_a_fault_in_the_gluon_prefill_falls_back_to_the_triton_kernel(monkeypatch):
+    right = paged.attend
+
+    def attend(q, k, v, cache, metadata, *rest, sm90_prefill):
+        out = right(q, k, v, cache, metadata, *rest, sm90_prefill=sm90_prefill)
+        return out * 1.1 if sm90_prefill and not metadata.decode_only else out
+
+    monkeypatch.setattr(paged, "attend", attend)
+    failures = failures_of(backend_with("paged_attention", machine=profile("h100")))
+    assert list(failures) == ["sm90_prefill_attention"]
+    again = backend_with("paged_attention", machine=profile("h100"), failed=failures)
+    assert list(again.self_check.verify(LIMITS)) == [KERNELS["paged_attention"]]
+    assert again.capturable == ON_GPU
+
+
+def test_all_faults_are_found_in_one_start(monkeypatch):
+    monkeypatch.setattr(operations.norm, "rms_norm", raises(None))
+    monkeypatch.setattr(operations.gates, "sigmoid_gate", lambda x, gate: x)
+    assert set(failures_of(backend_with("rms_norm", "router", "gates"))) == {"rms_norm", "gates"}
+
+
+def test_a_fault_that_ruins_the_device_is_not_blamed_on_later_kernels(monkeypatch):
+    backend = backend_with("rms_norm", "gates")
+    monkeypatch.setattr(operations.norm, "rms_norm", raises(None))
+    monkeypatch.setattr(operations.gates, "sigmoid_gate", raises(None))
+    monkeypatch.setattr(backend.self_check, "_device_works", lambda: False)
+    assert list(failures_of(backend)) == ["rms_norm"]
+
+
+@pytest.mark.parametrize(
+    ("launched", "blamed", "fallback"),
+    [
+        ("moe_gemv", "moe_gemv", "dequant"),
+        ("grouped_gemm", "dequant", "reference"),
+        pytest.param(
+            "sm90_persistent_gemm", "sm90_persistent_gemm", "dequant", marks=pytest.mark.gpu
+        ),
+    ],
+)
+def test_a_faulty_gemm_falls_back_one_step_for_the_layers_that_it_concerns(
+    monkeypatch, launched, blamed, fallback
+):
+    hopper = launched == "sm90_persistent_gemm"
+    if hopper and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    count, hidden, tokens = (64, 1024, 64) if hopper else (2, 64, 4)
+    spec = FeedForward(*(random_weight("nvfp4", count, hidden, hidden) for _ in range(3)))
+    weight, right = random_weight("nvfp4", 16, 64), layers.Experts.__call__
+    if not ON_GPU:  # The interpreter would take most of a minute over the real kernels.
+        twin = matmul.Experts(spec, range(count), DTYPE)
+        right = lambda _, *inputs: twin(*inputs)  # noqa: E731
+        linear = matmul.Linear([weight], [None], DTYPE)
+        monkeypatch.setattr(layers.Linear, "__call__", lambda _, x: linear(x))
+
+    def experts(self, x, ids, weights):
+        return right(self, x, ids, weights) * (launched not in self.kernels_for(*ids.shape))
+
+    def build(**options):
+        backend = backend_with(**options)
+        backend.experts(spec, range(count), count, 2)
+        backend.linear([weight])
+        return backend
+
+    monkeypatch.setattr(layers.Experts, "__call__", experts)
+    failures = failures_of(build(), StepLimits(tokens))
+    assert list(failures) == [f"{blamed} for nvfp4 w4a16 experts"]
+    again = build(failed=failures)
+    again.self_check.verify(StepLimits(tokens))
+    for_experts, for_linear = again.choices()
+    assert f"runs on {fallback}." in for_experts and f"Not {blamed}: on experts" in for_experts
+    assert "runs on dequant." in for_linear and "[self-check]" not in for_linear
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("qwen2_moe", "paged_attention router gates"),
+        ("deepseek_v3", "paged_attention router"),
+        ("nemotron_h", "paged_attention router causal_conv1d mamba gated_norm"),
+        ("qwen3_next", "paged_attention router gates causal_conv1d delta_rule gated_norm"),
+    ],
+)
+def test_a_model_declares_every_operation_that_it_calls(tmp_path, family, expected):
+    config = EngineConfig(str(tiny_checkpoint(tmp_path, family)), dtype="float16")
+    model = load_model(config, Ranks(), DEVICE, triton=True, checking=True)
+    probes = model.backend.self_check.probes.values()
+    declared = {bound.probe.kernel.name for bound in probes if hasattr(bound, "probe")}
+    assert declared == {*expected.split(), "rms_norm", "sampling"}
