@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import RequestError
+from nibble.engine.frontend.text.stop_strings import StopStrings
 from nibble.engine.frontend.text.tokenizer import Tokenizer
 from nibble.engine.grammar.compile import structured_grammar
 from nibble.engine.ipc.protocol import Grammar, Ready, Sampling
@@ -29,6 +30,7 @@ class Prepared:
     skipped_ids: frozenset[int]  # special tokens that are left out of the text
     cache_salt: str | None
     priority: int
+    stop_strings: StopStrings | None  # each choice takes a copy
 
 
 class InputProcessor:
@@ -70,6 +72,7 @@ class InputProcessor:
         if self._tokenizer and params.skip_special_tokens:
             special = self._tokenizer.special_ids
             skipped = special.difference(keep_token_ids) if keep_token_ids else special
+        include_stop = params.include_stop_str_in_output
         return Prepared(
             prompt=prompt if isinstance(prompt, str) else None,
             prompt_token_ids=token_ids,
@@ -79,6 +82,7 @@ class InputProcessor:
             skipped_ids=skipped,
             cache_salt=None if cache_salt is None else unicode("cache_salt", cache_salt),
             priority=integer("priority", priority, -(2**63)),
+            stop_strings=StopStrings(params.stop, include_stop) if params.stop else None,
         )
 
     def need_tokenizer(self, name: str = "prompt") -> Tokenizer:

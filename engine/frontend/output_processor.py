@@ -1,11 +1,11 @@
 """Turns the engine's tokens into a request's text, logprobs and finish reason."""
 
+import copy
 import time
 from collections.abc import Callable, Sequence
 
 from nibble.engine.errors import NibbleError
 from nibble.engine.frontend.input_processor import Prepared
-from nibble.engine.frontend.text.stop_strings import StopStrings
 from nibble.engine.frontend.text.tokenizer import Tokenizer
 from nibble.engine.ipc.protocol import TokenLogprobs
 from nibble.engine.outputs import Delta, Logprob, Logprobs
@@ -54,9 +54,7 @@ class ChoiceState:
             self._detokenizer = self._tokenizer.detokenizer(
                 prepared.prompt_token_ids, prepared.skipped_ids
             )
-        self._stops = None
-        if params.stop:
-            self._stops = StopStrings(params.stop, params.include_stop_str_in_output)
+        self._stops = copy.copy(prepared.stop_strings)
 
     def set_prompt_logprobs(self, entries: Sequence[TokenLogprobs]) -> None:
         tokens = self.handle.prepared.prompt_token_ids[1:]

@@ -1,13 +1,12 @@
-"""Parses tool calls. Text is held until a call's name is complete, since it may be content."""
+"""Parses tool calls. A marker starts a call only if what follows it fits, and is else content."""
 
 import contextlib
 import json
 
 from nibble.server.parsers.events import EventBuffer
-from nibble.server.parsers.formats import ArgumentTags
-from nibble.server.parsers.scanner import Reading, Scanner, Sink
+from nibble.server.parsers.scanner import Reading, Scanner, discard
 from nibble.server.parsers.spec import ReplySpec
-from nibble.server.parsers.tools import Tool, to_json
+from nibble.server.parsers.tagged import TaggedArguments
 
 _ARGUMENTS = ("arguments", "parameters")
 
@@ -16,17 +15,18 @@ class CallReader:
     def __init__(self, spec: ReplySpec, scanner: Scanner, events: EventBuffer) -> None:
         self._spec, self._format = spec, spec.tool_format
         self._text, self._events = scanner, events
-        ends = (self._format.end_call, self._format.close.removeprefix("]"), self._format.marker)
-        self._stops = tuple(end.split()[0] for end in ends if end.strip() not in ("", "}"))
+        self._stops = tuple(filter(None, (*self._format.call_ends, self._format.marker)))
 
-    def section(self, announced: bool = True) -> Reading[None]:
-        """Read a run of calls. Without a marker (`announced`), they must name offered tools."""
+    def section(self, announced: bool) -> Reading[bool]:
+        """Read a run of calls, and return whether there was one. They must name offered tools,
+        unless the format's marker has announced them, outside a sentence."""
         text, found = self._text, False
+        announced = announced and not self._events.prose.mid_sentence
         yield from text.space()
         in_objects = self._format.in_objects or bool((yield from text.peek("[{", "{")))
         if in_objects:
             yield from text.take("[")
-        while (yield from self._object(announced) if in_objects else self._named()):
+        while (yield from self._object(announced) if in_objects else self._named(announced)):
             found = True
             text.take_recorded()
             if in_objects:
@@ -36,10 +36,11 @@ class CallReader:
         rest = text.take_recorded()
         if not found or rest.strip(", \t\r\n"):
             self._events.content(rest)
-            return
+            return found
         yield from text.expect("]" if in_objects else "")
         yield from text.expect(self._format.close.removeprefix("]"))
         text.take_recorded()
+        return True
 
     def _arguments(self) -> Reading[None]:
         """Read JSON arguments: an object, a string that holds one, or nothing."""
@@ -49,39 +50,69 @@ class CallReader:
         elif (value := (yield from self._value())) or (yield from self._text.peek(*self._stops)):
             self._events.arguments(_as_arguments(value))
 
-    def _object(self, announced: bool) -> Reading[bool]:
-        """Read a call written as {"name": ..., "arguments": ...}, with its keys in any order."""
-        text, name, early, sent, strays = self._text, None, "", False, ""
+    def _arguments_follow(self, name: str) -> Reading[bool]:
+        """Whether JSON arguments come next. For an offered tool, they may be broken."""
+        text, offered = self._text, name in self._spec.tools
+        yield from text.space()
+        opened = yield from text.take("{")
+        yield from text.space()
+        starts = ('"', "}") if opened else ('"', "[", "null", "}", *self._stops)
+        if (yield from text.cut_off(*starts)):
+            return offered
+        if (yield from text.peek(*starts)):
+            return True
+        return bool(opened) and offered and not (yield from text.peek("...", "\u2026"))
+
+    def _object_follows(self, announced: bool) -> Reading[bool]:
+        """Whether a JSON object with a tool's name, and arguments if any, comes next."""
+        text, name = self._text, None
         if not (yield from text.expect("{")):
             return False
         while (key := _string((yield from self._value()))) and (yield from text.expect(":")):
-            if key in _ARGUMENTS and name and not sent:
+            if key in _ARGUMENTS and name:
+                return (yield from self._arguments_follow(name))
+            value = yield from self._value()
+            if key == "name" and not name:
+                name = _string(value)
+                if not name or not (announced or name in self._spec.tools):
+                    return False
+            if not (yield from text.expect(",")):
+                break
+        if name and (yield from text.peek("}", *self._stops)):
+            return True
+        return name in self._spec.tools and (yield from text.cut_off())
+
+    def _object(self, announced: bool) -> Reading[bool]:
+        """Read a call written as {"name": ..., "arguments": ...}, with its keys in any order."""
+        text, named, early, sent, strays = self._text, False, "", False, ""
+        yield from text.space()
+        if not (yield from text.ahead(self._object_follows(announced))):
+            return False
+        yield from text.take("{")
+        while (key := _string((yield from self._value()))) and (yield from text.expect(":")):
+            if key in _ARGUMENTS and named and not sent:
                 sent = True
                 yield from self._arguments()
             else:
                 value = yield from self._value()
-                if key == "name" and not name:
-                    name = _string(value)
-                    if not name or not (announced or name in self._spec.tools):
-                        return False
-                    self._events.call(name)
+                if key == "name" and not named:
+                    named = True
+                    self._events.call(_string(value) or "")
                 elif key in _ARGUMENTS and not (early or sent):
                     early = value
                 elif key not in ("id", "type"):
                     strays += f'"{key}": {value}'
             more = yield from text.expect(",")
-            if name:
-                text.take_recorded()
+            text.take_recorded()
             if not more:
                 break
-        if not name:
-            return False
-        self._events.content(strays + text.take_recorded())
+        strays += text.take_recorded()
         if ((yield from text.expect("}")) or early) and not sent:
             self._events.arguments(_as_arguments(early))
+        self._events.content(strays)
         return True
 
-    def _named(self) -> Reading[bool]:
+    def _named(self, announced: bool) -> Reading[bool]:
         """Read a call written as a name between delimiters, followed by its arguments."""
         text, form = self._text, self._format
         if not (yield from text.expect(form.call)):
@@ -91,63 +122,41 @@ class CallReader:
         if form.id_style == "counted":
             name = name.removeprefix("functions.")
             name = name.rpartition(":")[0] or name
+        if not name or not (announced or name in self._spec.tools):
+            return False
         if (yield from text.take("[CALL_ID]")):  # some of Mistral's make up an id
             yield from text.word()
-        named = yield from text.expect(form.after_name)
+        delimited = yield from text.expect(form.after_name)
         yield from text.space()
-        if form.tags and not form.after_name.strip():
-            named = bool((yield from text.peek(form.tags.key, form.close, "{")))
-        in_json = yield from text.peek("{")
-        if not name or not (named or in_json):
+        in_json = bool((yield from text.peek("{")))
+        if not (delimited or in_json):
+            return False
+        tagged = form.tags and not in_json
+        fits = self._tags_follow(name, announced) if tagged else self._arguments_follow(name)
+        if not (yield from text.ahead(fits)):
             return False
         self._events.call(name)
         text.take_recorded()
-        if form.tags and not in_json:
-            yield from self._tagged(form.tags, self._spec.tools.get(name) or Tool(name, {}, False))
+        if form.tags and tagged:
+            yield from TaggedArguments(self._spec, form.tags, text, name).read(
+                self._events.arguments
+            )
         else:
             yield from self._arguments()
         yield from text.expect(form.end_call)
         return True
 
-    def _tagged(self, tags: ArgumentTags, tool: Tool) -> Reading[None]:
-        """Convert tagged arguments to JSON, which is left unclosed if the call was cut off."""
-        text, write, separator = self._text, self._events.arguments, ""
-        write("{")
-        while (yield from text.expect(tags.key)):
-            key: list[str] = []
-            first, *rest = tags.value.split()
-            found = yield from text.until((first,), key.append)
-            write(f"{separator}{json.dumps(''.join(key), ensure_ascii=False)}: ")
-            separator = ", "
-            yield from text.expect(" ".join(rest))
-            if tags.value.endswith("\n"):
-                yield from text.take("\n")
-            if not found or not (yield from self._tag_value(tags, tool.types("".join(key)))):
-                return
-        if (yield from text.peek(*self._stops)):
-            write("}")
-
-    def _tag_value(self, tags: ArgumentTags, types: set[str]) -> Reading[bool]:
-        write = self._events.arguments
-        if types == {"string"}:  # these can be whole files, so they stream
-            write('"')
-            ended = yield from self._until_end(tags, lambda text: write(_escaped(text)))
-            write('"' if ended else "")
-        else:
-            parts: list[str] = []
-            ended = yield from self._until_end(tags, parts.append)
-            write(to_json("".join(parts), types))
-        return ended
-
-    def _until_end(self, tags: ArgumentTags, sink: Sink) -> Reading[bool]:
-        ends = (tags.end.rstrip(), tags.end.strip())
-        forgotten: tuple[str, ...] = ()
-        if not self._spec.constrained:  # models do forget the closing tag
-            forgotten = ("\n" + tags.key, "\n" + self._format.end_call + self._format.close)
-        marker = yield from self._text.until((*ends, *forgotten), sink)
-        if marker in forgotten:
-            self._text.unread(marker)
-        return bool(marker)
+    def _tags_follow(self, name: str, announced: bool) -> Reading[bool]:
+        """Whether an argument or the call's end comes next. In a sentence, it must be closed."""
+        text, form = self._text, self._format
+        assert form.tags
+        if (yield from text.cut_off(form.tags.key, *form.call_ends)):
+            return announced and name in self._spec.tools
+        if not (yield from text.peek(form.tags.key, *form.call_ends)):
+            return False
+        if self._spec.constrained or not self._events.prose.mid_sentence:
+            return True
+        return bool((yield from text.until(form.call_ends, discard)))
 
     def _value(self) -> Reading[str]:
         yield from self._text.space()
@@ -156,10 +165,6 @@ class CallReader:
         parts: list[str] = []
         yield from self._text.json(parts.append, self._stops)
         return self._text.record("".join(parts))
-
-
-def _escaped(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
 def _string(value: str) -> str | None:

@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from nibble.engine.errors import ConfigError, RequestError
+from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.frontend.text.tokenizer import Tokenizer
 from nibble.engine.ipc.protocol import Grammar
 from nibble.engine.params import StructuredOutputsParams
@@ -19,9 +20,12 @@ from nibble.server.parsers.formats import (
     ToolCallFormat,
 )
 from nibble.server.parsers.grammar import reply_grammar
-from nibble.server.parsers.parser import HARMONY_MARKERS, Parser
+from nibble.server.parsers.harmony import HARMONY_MARKERS
+from nibble.server.parsers.parser import Parser
 from nibble.server.parsers.spec import ReplySpec
-from nibble.server.parsers.tools import Json, offered_tools
+from nibble.server.parsers.stop_strings import AnswerStopStrings
+from nibble.server.parsers.tools import offered_tools
+from nibble.server.parsers.value_types import Json
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +42,14 @@ class ReplyPlan:
 
     def parser(self) -> Parser:
         return Parser(self.spec)
+
+    def apply(self, prepared: Prepared) -> Prepared:
+        """Make a prepared request's stop strings spare the reasoning."""
+        params = prepared.params
+        if self.spec.reasoning_format is None or not params.stop:
+            return prepared
+        stops = AnswerStopStrings(self.spec, params.stop, params.include_stop_str_in_output)
+        return replace(prepared, stop_strings=stops)
 
 
 class ChatFormat:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from nibble.server.parsers.markdown import Prose
+
 
 @dataclass(frozen=True)
 class Content:
@@ -37,6 +39,8 @@ class EventBuffer:
 
     def __init__(self, call_id: Callable[[str, int], str], calls: bool, one_call: bool) -> None:
         self.num_calls = 0
+        self.prose = Prose()
+        self.reasoning_is_open = False  # it was never closed, so only a call can end it
         self._call_id = call_id
         self._one_call = one_call
         self._dropping = False  # a call beyond the one allowed
@@ -49,18 +53,27 @@ class EventBuffer:
         return events
 
     def content(self, text: str) -> None:
+        if self.reasoning_is_open:
+            self.reasoning(text)
+            return
+        self.prose.add(text)
         if text := self._content.feed(text):
             self._events.append(Content(text))
 
     def reasoning(self, text: str) -> None:
+        self.prose.add(text)
         if text := self._reasoning.feed(text):
             self._events.append(Reasoning(text))
 
     def end_reasoning(self) -> None:
         self._content.start = "\n"
+        if not self.reasoning_is_open:
+            self.prose.reset()
 
     def call(self, name: str) -> None:
         self._content.start = " \t\r\n"
+        self.reasoning_is_open = False
+        self.prose.reset()
         self._dropping = self._one_call and self.num_calls > 0
         if not self._dropping:
             self._events.append(ToolCall(self.num_calls, self._call_id(name, self.num_calls), name))

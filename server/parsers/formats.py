@@ -4,6 +4,7 @@ Delimiters are spelt as the chat templates write them. A grammar forces them exa
 parser takes them with any whitespace.
 """
 
+import re
 from dataclasses import dataclass, replace
 
 
@@ -11,7 +12,7 @@ from dataclasses import dataclass, replace
 class ReasoningFormat:
     """The delimiters of reasoning. A reply is: open REASONING close answer CONTENT end_answer"""
 
-    names: tuple[str, ...]  # vLLM's, for --reasoning-parser
+    names: tuple[str, ...]  # for --reasoning-parser: vLLM's, then SGLang's
     template_hints: tuple[str, ...]  # a chat template that holds all of these uses this format
     open: str
     close: str
@@ -21,6 +22,12 @@ class ReasoningFormat:
     @property
     def delimiters(self) -> list[str]:
         return [self.open, self.close, self.answer, self.end_answer]
+
+    @property
+    def markers(self) -> list[str]:
+        """The delimiters around the reasoning, or their tags where they consist of several."""
+        ends = (self.open.strip(), self.close)
+        return [marker for end in ends for marker in re.findall(r"<[^<>]+>", end) or [end]]
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,7 @@ class ToolCallFormat:
     A CALL is: call NAME after_name ARGUMENTS end_call
     """
 
-    names: tuple[str, ...]  # vLLM's, for --tool-call-parser
+    names: tuple[str, ...]  # for --tool-call-parser: vLLM's, then SGLang's
     template_hints: tuple[str, ...]
     open: str
     close: str = ""
@@ -60,6 +67,12 @@ class ToolCallFormat:
     def marker(self) -> str:
         """The text that starts a run of calls, without the bracket of a JSON list."""
         return self.open.removesuffix("[").strip()
+
+    @property
+    def call_ends(self) -> tuple[str, ...]:
+        """The markers that end a call and then the run of calls, without JSON's brackets."""
+        ends = (self.end_call.removeprefix("}"), self.close.removeprefix("]"))
+        return tuple(end.split()[0] for end in ends if end.strip())
 
     @property
     def in_objects(self) -> bool:
@@ -84,14 +97,15 @@ def _deepseek(words: str) -> str:
 
 
 HARMONY_REASONING = ReasoningFormat(
-    names=("openai_gptoss", "gpt_oss"),
+    names=("openai_gptoss", "gpt_oss", "gpt-oss"),
     template_hints=("<|channel|>", "<|message|>"),
     open="<|channel|>analysis<|message|>",
     close="<|end|><|start|>assistant",
     answer="<|channel|>final<|message|>",
 )
 _THINK_NAMES = "qwen3 deepseek_r1 deepseek_v3 kimi_k2 glm45 minimax_m2 minimax_m2_append_think"
-_THINK_NAMES += " nemotron_v3 nano_v3 super_v3"
+_THINK_NAMES += " nemotron_v3 nano_v3 super_v3 step3 step3p5 deepseek-r1 deepseek-v3"
+_THINK_NAMES += " qwen3-thinking minimax minimax-append-think nemotron_3 mimo interns1"
 THINK = ReasoningFormat(tuple(_THINK_NAMES.split()), ("</think>",), "<think>", "</think>")
 
 # In both lists the first match wins.
@@ -117,7 +131,7 @@ REASONING_FORMATS = (
 )
 
 HARMONY = ToolCallFormat(
-    names=("openai",),
+    names=("openai", "gpt-oss"),
     template_hints=HARMONY_REASONING.template_hints,
     open="",
     call="<|channel|>commentary to=functions.",
@@ -130,7 +144,7 @@ HARMONY = ToolCallFormat(
 PLAIN = ToolCallFormat((), (), open="[", close="]")
 
 _DEEPSEEK_V31 = ToolCallFormat(
-    names=("deepseek_v31",),
+    names=("deepseek_v31", "deepseekv31"),
     template_hints=(_deepseek("tool sep"),),
     open=_deepseek("tool calls begin"),
     close=_deepseek("tool calls end"),
@@ -157,7 +171,7 @@ TOOL_CALL_FORMATS = (
     ),
     replace(
         _DEEPSEEK_V31,
-        names=("deepseek_v3",),
+        names=("deepseek_v3", "deepseekv3"),
         template_hints=(_deepseek("tool sep"), "```json"),
         call=_deepseek("tool call begin") + "function" + _deepseek("tool sep"),
         after_name="\n```json\n",
@@ -167,7 +181,7 @@ TOOL_CALL_FORMATS = (
     ),
     _DEEPSEEK_V31,
     ToolCallFormat(
-        names=("minimax_m2",),
+        names=("minimax_m2", "minimax-m2"),
         template_hints=("<minimax:tool_call>",),
         open="<minimax:tool_call>\n",
         close="</minimax:tool_call>",
@@ -190,7 +204,7 @@ TOOL_CALL_FORMATS = (
         tags=ArgumentTags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
     ),
     ToolCallFormat(
-        names=("glm45",),
+        names=("glm45", "glm"),
         template_hints=("<arg_key>",),
         open="<tool_call>",
         close="</tool_call>",
@@ -202,7 +216,7 @@ TOOL_CALL_FORMATS = (
         model_types=("glm4_moe",),
     ),
     ToolCallFormat(
-        names=("qwen3_coder", "qwen3_xml"),
+        names=("qwen3_coder", "qwen3_xml", "step3p5"),
         template_hints=("<function=", "<parameter="),
         open="<tool_call>\n",
         close="</tool_call>",
@@ -235,7 +249,7 @@ TOOL_CALL_FORMATS = (
         model_types=("granitemoe",),
     ),
     ToolCallFormat(
-        names=("hermes", "granite4"),
+        names=("hermes", "granite4", "qwen", "qwen25"),
         template_hints=("<tool_call>",),
         open="<tool_call>\n",
         close="\n</tool_call>",
@@ -243,7 +257,7 @@ TOOL_CALL_FORMATS = (
         model_types=("qwen3", "qwen3_moe", "qwen3_next", "qwen2_moe"),
     ),
     ToolCallFormat(
-        names=("llama3_json",),
+        names=("llama3_json", "llama3"),
         template_hints=("<|start_header_id|>", '"parameters"'),
         open="<|python_tag|>",
         after_name='", "parameters": ',

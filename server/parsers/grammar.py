@@ -1,15 +1,19 @@
 """Writes the Lark grammar of a constrained reply. Tool calls keep the model's own format."""
 
+import contextlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from nibble.engine.errors import RequestError
 from nibble.engine.grammar.compile import checked, json_rule, literal, structured_rule
 from nibble.engine.ipc.protocol import Grammar
 from nibble.server.parsers.formats import HARMONY_REASONING, ArgumentTags
+from nibble.server.parsers.loose_schemas import LOOSENINGS
 from nibble.server.parsers.spec import ReplySpec
-from nibble.server.parsers.tools import Json, Tool
+from nibble.server.parsers.tools import Tool
+from nibble.server.parsers.value_types import Json, argument_types
 
 _TERMINALS = "TEXT: /(?s:.*)/\nGAP: /\\n{1,2}/\nNUMBER: /[0-9]{1,6}/\n"
 _ANNOTATIONS = {"description", "title", "default", "examples", "$schema", "$comment"}
@@ -27,7 +31,19 @@ _PLAIN_OBJECT = {
 def reply_grammar(spec: ReplySpec, marker_ids: Mapping[str, int]) -> Grammar:
     """Build the grammar. `marker_ids` holds the delimiters that are added tokens, since a
     grammar can name those only by id."""
-    return _Writer(spec, marker_ids).grammar()
+    loose = [tool for tool in spec.tools.values() if not tool.strict]
+
+    def build(loosen: Callable[[Json], Json]) -> Grammar:
+        tools = {tool.name: replace(tool, schema=loosen(tool.schema)) for tool in loose}
+        return _Writer(replace(spec, tools=spec.tools | tools), marker_ids).grammar()
+
+    # Each grammar is the fallback of the next, which the engine takes if that does not compile.
+    grammar = build(LOOSENINGS[0])
+    for loosen in LOOSENINGS[1:] if loose else ():
+        with contextlib.suppress(RequestError, RecursionError):
+            if (closer := build(loosen)).source != grammar.source:
+                grammar = replace(closer, fallback=grammar)
+    return grammar
 
 
 class _Writer:
@@ -113,14 +129,15 @@ class _Writer:
         return " ".join(rules)
 
     def _tag_value(self, tags: ArgumentTags, tool: Tool, key: str) -> str | None:
-        schema, types = tool.schema["properties"][key], tool.types(key)
+        schema, types = tool.schema["properties"][key], argument_types(tool.schema, key, {}).names
+        is_text = types and types <= {"string", "null"} and _is_any_text(schema)
         if types and "string" not in types:
             shared = {name: tool.schema[name] for name in _DEFINITIONS if name in tool.schema}
             return f"{self._json(shared | schema, tool)} {self._exact(tags.end)}"
         if types == {"string"} and isinstance(choices := schema.get("enum"), list):
             if choices and all(isinstance(choice, str) for choice in choices):
                 return self._rule(" | ".join(self._exact(choice + tags.end) for choice in choices))
-        elif types and types <= {"string", "null"} and _is_any_text(schema):
+        elif is_text or not (types or tool.strict):
             closing = tags.end.strip()
             return f"{self._until(closing)} {self._exact(tags.end.partition(closing)[2])}"
         return None

@@ -1,30 +1,33 @@
 """Splits a reply into reasoning, content and tool calls as it streams."""
 
-import re
 import secrets
 
 from nibble.server.parsers.calls import CallReader
 from nibble.server.parsers.events import Event, EventBuffer
 from nibble.server.parsers.formats import HARMONY, ReasoningFormat
-from nibble.server.parsers.scanner import Reading, Scanner, Sink
+from nibble.server.parsers.harmony import HarmonyReader
+from nibble.server.parsers.scanner import Reading, Scanner
 from nibble.server.parsers.spec import ReplySpec
-
-# gpt-oss writes messages as: <|start|>assistant<|channel|>CHANNEL to=TOOL<|message|>BODY<|end|>
-_HEADER = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
-_ENDS = ("<|end|>", "<|call|>", "<|return|>")
-HARMONY_MARKERS = _HEADER + _ENDS
-_HEADER_WORDS = re.compile(r"<\|\w+\|>|to=[^\s<]*|\b(assistant|analysis|commentary|final|json)\b")
 
 
 class Parser:
-    """Parses one choice. It never raises, and its result does not depend on the chunking."""
+    """Parses one choice. It never raises, and its result does not depend on the chunking.
+
+    in_reasoning  whether the latest text is known to be reasoning
+    answer_start  the offset in the text of what follows the reasoning, once that is known
+    """
 
     def __init__(self, spec: ReplySpec) -> None:
+        self.in_reasoning = False
+        self.answer_start: int | None = None
         self._spec = spec
         self._text = Scanner()
         self._events = EventBuffer(self._call_id, calls=bool(spec.tools), one_call=spec.one_call)
         self._calls = CallReader(spec, self._text, self._events)
-        self._reading = self._messages() if spec.tool_format is HARMONY else self._reply_parts()
+        if spec.tool_format is HARMONY:
+            self._reading = HarmonyReader(spec, self._text, self._events, self._enter).read()
+        else:
+            self._reading = self._read()
 
     @property
     def num_calls(self) -> int:
@@ -42,41 +45,70 @@ class Parser:
             self._events.finish()
         return self._events.take()
 
-    def _reply_parts(self) -> Reading[None]:
-        reasoning_format, end_answer = self._spec.reasoning_format, ""
-        if reasoning_format and (yield from self._reasoning(reasoning_format)):
-            self._events.end_reasoning()
-            if reasoning_format.answer and (yield from self._opens(reasoning_format.answer)):
-                end_answer = reasoning_format.end_answer
-        markers = yield from self._leading_calls()
-        while marker := (yield from self._text.until((*markers, end_answer), self._events.content)):
-            if marker == end_answer:
-                continue
-            if marker in (self._spec.tool_format.marker, *self._spec.tool_format.aliases):
-                self._text.record(marker)
-            else:
-                self._text.unread(marker)
-            yield from self._calls.section()
+    def _enter(self, part: str | None) -> None:
+        """Note that the next text is "reasoning" or the "answer". None means not yet known."""
+        self.in_reasoning = part == "reasoning"
+        if part == "answer" and self.answer_start is None:
+            self.answer_start = self._text.position
 
-    def _reasoning(self, reasoning_format: ReasoningFormat) -> Reading[bool]:
+    def _read(self) -> Reading[None]:
+        text, form, end_answer = self._text, self._spec.reasoning_format, ""
+        if form and (yield from self._reasoning(form)):
+            self._enter(None)
+            self._events.end_reasoning()
+            if form.answer and (yield from self._opens(form.answer)):
+                end_answer = form.end_answer
+            while (yield from text.take("\n")):
+                text.take_recorded()
+        if not self._events.reasoning_is_open:
+            self._enter("answer")
+        markers = yield from self._leading_calls()
+        while marker := (yield from text.until((*markers, end_answer), self._events.content)):
+            if marker != end_answer:
+                yield from self._at_call_marker(marker)
+            elif not (yield from text.ahead(self._ends_answer(markers))):
+                self._events.content(marker)
+
+    def _at_call_marker(self, marker: str) -> Reading[None]:
+        text, form, events = self._text, self._spec.tool_format, self._events
+        if not self._spec.constrained and (closer := (yield from events.prose.quotation(text))):
+            events.content(marker)
+            events.content((yield from text.until((closer,), events.content)))
+            return
+        announced = marker in (form.marker, *form.aliases)
+        if announced:
+            text.record(marker)
+        else:
+            text.unread(marker)
+        yield from self._calls.section(announced)
+
+    def _ends_answer(self, call_markers: tuple[str, ...]) -> Reading[bool]:
+        yield from self._text.space()
+        return (yield from self._text.cut_off()) or bool(
+            (yield from self._text.peek(*call_markers))
+        )
+
+    def _reasoning(self, form: ReasoningFormat) -> Reading[bool]:
         """Read the reasoning. Returns whether there was any, in the output or in the prompt."""
-        text, spec = self._text, self._spec
+        text, spec, events = self._text, self._spec, self._events
         if spec.reasoning_state == "after":
             return True
-        if (
-            not (yield from self._opens(reasoning_format.open.strip()))
-            and spec.reasoning_state == "before"
-        ):
+        if not (yield from self._opens(form.open.strip())) and spec.reasoning_state == "before":
             return False
+        self._enter("reasoning")
         call = spec.tool_format.marker if spec.tools and not spec.constrained else ""
-        found = yield from text.until((reasoning_format.close, call), self._events.reasoning)
-        if found and found == call:
-            # The call is only a draft if the reasoning is closed later. Otherwise it is real.
-            held = [call]
-            if (yield from text.until((reasoning_format.close,), held.append)):
-                self._events.reasoning("".join(held))
-            else:
-                text.unread("".join(held))
+        while found := (yield from text.until((form.close, call), events.reasoning)):
+            if found == call:
+                # The call is only a draft if the reasoning is closed later. Otherwise it is real.
+                held = [call]
+                if not (yield from text.until((form.close,), held.append)):
+                    text.unread("".join(held))
+                    events.reasoning_is_open = True
+                    break
+                events.reasoning("".join(held))
+            if spec.constrained or not events.prose.in_code_span or not (yield from text.peek("`")):
+                break
+            events.reasoning(form.close)  # it was only quoted
         return True
 
     def _leading_calls(self) -> Reading[tuple[str, ...]]:
@@ -99,34 +131,6 @@ class Parser:
         if not found:
             self._text.unread(read)
         return bool(found)
-
-    def _messages(self) -> Reading[None]:
-        """Read gpt-oss's harmony format, in which each message's header gives its channel."""
-        text, events = self._text, self._events
-        marker = yield from text.take(" to=", "to=")
-        while True:
-            sink: Sink = events.content
-            if marker and marker not in _ENDS:
-                parts = [marker]
-                if marker != "<|message|>":
-                    marker = yield from text.until(("<|message|>", *_ENDS), parts.append)
-                header = "".join(parts)
-                stray = _HEADER_WORDS.sub("", header).strip()
-                if marker == "<|message|>":
-                    events.reasoning(stray)
-                    sink = self._open_message(header)
-                else:  # no header after all
-                    events.content(stray)
-            if not (marker := (yield from text.until(HARMONY_MARKERS, sink))):
-                return
-
-    def _open_message(self, header: str) -> Sink:
-        if not (to := re.search(r"to=(functions\.)?([^\s<]+)", header)):
-            return self._events.reasoning if "analysis" in header else self._events.content
-        if self._spec.tools and (to[1] or to[2] in self._spec.tools):
-            self._events.call(to[2])
-            return self._events.arguments
-        return self._events.reasoning  # meant for a built-in tool, and there is none here
 
     def _call_id(self, name: str, index: int) -> str:
         """Make a call's id, in the form that the model expects to see in later prompts."""

@@ -23,13 +23,36 @@ class Scanner:
         self.ended = False
         self._text = ""
         self._at = 0
+        self._num_added = 0
         self._recorded: list[str] = []
+        self._num_lookaheads = 0
+
+    @property
+    def position(self) -> int:
+        """How many characters have been read."""
+        return self._num_added - (len(self._text) - self._at)
 
     def add(self, text: str) -> None:
-        self._text, self._at = self._text[self._at :] + text, 0
+        if not self._num_lookaheads:
+            self._text, self._at = self._text[self._at :], 0
+        self._text += text
+        self._num_added += len(text)
 
     def unread(self, text: str) -> None:
-        self._text, self._at = text + self._text[self._at :], 0
+        """Put back the text that was read last."""
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
+
+    def ahead(self, reading: Reading[T]) -> Reading[T]:
+        """Run a reading as a lookahead: return its result, and consume nothing."""
+        at, recorded, self._recorded = self._at, self._recorded, []
+        self._num_lookaheads += 1
+        result = yield from reading
+        self._num_lookaheads -= 1
+        self._at, self._recorded = at, recorded
+        return result
 
     def take_recorded(self) -> str:
         """Return the text that was read, but passed to no sink, since the last call."""
@@ -66,6 +89,12 @@ class Scanner:
             yield
         return match[0] if (match := whole.match(self._text, self._at)) else ""
 
+    def cut_off(self, *markers: str) -> Reading[bool]:
+        """Whether the text ends here, or in the middle of one of the markers."""
+        yield from self.peek(*markers)
+        at_end = self._at == len(self._text) or _patterns(markers)[1].match(self._text, self._at)
+        return self.ended and bool(at_end)
+
     def take(self, *markers: str) -> Reading[str]:
         """Read past the marker that comes next, and return it; or ""."""
         marker = yield from self.peek(*markers)
@@ -81,11 +110,11 @@ class Scanner:
         return True
 
     def space(self) -> Reading[str]:
-        return self._run(_SPACE)
+        return self.run(_SPACE)
 
     def word(self) -> Reading[str]:
         """Read a name or a number, stopping at any character that can start a marker."""
-        return self._run(_WORD)
+        return self.run(_WORD)
 
     def json(self, sink: Sink, stops: tuple[str, ...] = ()) -> Reading[None]:
         """Pass one JSON string, object or array to `sink`. A broken one ends before a stop."""
@@ -102,7 +131,8 @@ class Scanner:
             if depth <= 0 and not quoted:
                 return
 
-    def _run(self, pattern: re.Pattern[str]) -> Reading[str]:
+    def run(self, pattern: re.Pattern[str]) -> Reading[str]:
+        """Read the longest run of characters. `pattern` is a character class and a star."""
         run = ""
         while True:
             match = pattern.match(self._text, self._at)
@@ -111,6 +141,10 @@ class Scanner:
             if self.ended or self._at < len(self._text):
                 return self.record(run)
             yield
+
+
+def discard(text: str) -> None:
+    """A sink that keeps nothing."""
 
 
 @functools.cache

@@ -12,9 +12,7 @@ from nibble.server.serving.sse import to_json
 
 
 class ChatCompletionRequest(ChatInput, ChatRequest):
-    def may_need_grammar(self) -> bool:
-        strict = any(function.get("strict") for function in self.functions or ())
-        return super().may_need_grammar() or strict or isinstance(self.function_call, dict)
+    """The body of /v1/chat/completions."""
 
 
 def chat(service: Service, request: ChatCompletionRequest) -> "ChatCompletion":

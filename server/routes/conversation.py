@@ -1,6 +1,6 @@
 """Turns an OpenAI chat request into an engine request. The other chat APIs convert to it first."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -38,16 +38,6 @@ class ChatRequest(Conversation, CompletionFields):
     include_reasoning: bool = True
     logprobs: bool = False
     top_logprobs: int = 0
-
-    def may_need_grammar(self) -> bool:
-        functions = [tool.get("function") for tool in self.tools or ()]
-        return super().may_need_grammar() or binds_calls(self.tool_choice, functions)
-
-
-def binds_calls(tool_choice: str | Json | None, functions: list[Any]) -> bool:
-    """Return whether tool calls need a grammar: they are forced, or a function is strict."""
-    strict = (isinstance(function, dict) and function.get("strict") for function in functions)
-    return tool_choice not in (None, "auto", "none") or any(strict)
 
 
 def render(service: Service, chat: Conversation) -> str:
@@ -103,4 +93,4 @@ def prepare(service: Service, request: ChatRequest) -> tuple[Prepared, ReplyPlan
         priority=request.priority,
     )
     check_size(prepared)
-    return prepared, plan
+    return plan.apply(prepared), plan

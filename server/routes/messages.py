@@ -55,10 +55,6 @@ class MessagesRequest(CountTokensRequest):
     max_tokens: int
     stop_sequences: SkipValidation[list[str] | None] = None
 
-    def may_need_grammar(self) -> bool:
-        forced = self.tool_choice.type in ("any", "tool")
-        return bool(forced or self.output_config.format or any(t.strict for t in self.tools))
-
 
 def message(service: Service, request: MessagesRequest) -> "MessagesResponse":
     chat = request.generation_fields() | _conversation(request)

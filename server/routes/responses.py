@@ -62,13 +62,6 @@ class ResponsesRequest(InputTokensRequest, GenerationFields):
     metadata: Annotated[dict[str, str], Field(max_length=1024)] = Field(default_factory=dict)
     store: bool = True
 
-    def may_need_grammar(self) -> bool:
-        items = [] if isinstance(self.input, str) else self.input
-        tools = responses_input.client_tools(self.tools, items).offered.values()
-        strict = any(tool["function"].get("strict") for tool in tools)
-        forced = self.tool_choice not in ("auto", "none")
-        return self.text.format.get("type") != "text" or forced or strict
-
 
 def respond(service: Service, request: ResponsesRequest) -> ResponsesResponse:
     items = _all_items(service, request)

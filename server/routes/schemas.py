@@ -23,10 +23,6 @@ class Schema(BaseModel):
             return {key: item for key, item in value.items() if item is not None}
         return value
 
-    def may_need_grammar(self) -> bool:
-        """Whether to handle the request in the pool for grammars, which can take seconds."""
-        return False
-
 
 class StreamOptions(Schema):
     include_usage: bool = False
@@ -131,12 +127,6 @@ class CompletionFields(GenerationFields):
         if (limit := self.output_limit()) is not None and limit < (0 if self.echo else 1):
             message = f"max_tokens must be at least 1, or 0 with echo, not {str(limit)[:40]}"
             raise RequestError(message, "max_tokens")
-
-    def may_need_grammar(self) -> bool:
-        guides = [self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar]
-        guides += [self.json_schema, self.regex, self.ebnf]
-        formatted = self.response_format and self.response_format.type != "text"
-        return bool(formatted or self.structured_outputs or any(guides))
 
     def output_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens

@@ -188,3 +188,14 @@ def test_an_overflow_has_the_words_that_clients_compact_a_conversation_for(serve
     assert response.status_code == 400 and "context_length_exceeded" in message
     assert "This model's maximum context length is 1024" in message
     assert re.search(r"prompt is too long: 20\d\d tokens > 1023 maximum", message)
+
+
+def test_stop_strings_spare_the_reasoning(served):
+    served.engine.reply = "<think>Problem: add.</think>\n\nIt is 12.Problem: next"
+    choice, other = served.chat(stop=["Problem:"], n=2).json()["choices"]
+    assert choice["message"] == other["message"]
+    assert (choice["message"]["reasoning"], choice["message"]["content"]) == (
+        "Problem: add.",
+        "It is 12.",
+    )
+    assert choice["stop_reason"] == "Problem:"

@@ -2,14 +2,21 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 
 
 class StopStrings:
-    """Passes text on, holding back only a suffix that may grow into a stop string."""
+    """Passes text on, holding back only a suffix that may grow into a stop string.
+
+    copy.copy() of a new instance gives one for another choice, and shares the tables.
+    """
 
     def __init__(self, stops: Sequence[str], include: bool) -> None:
         self.matched: str | None = None
         self._stops = sorted(stops)
+        ordered = sorted(stops, key=lambda stop: (stop[-1], -len(stop)))
+        self._by_last_character = {k: tuple(group) for k, group in groupby(ordered, itemgetter(-1))}
         self._initials = {stop[0] for stop in stops}
         self._include = include  # the stop string itself in the text
         self._held = ""
@@ -34,8 +41,11 @@ class StopStrings:
 
     def _first_match(self, text: str, seen: int) -> tuple[int, int] | None:
         """Return (end, start) of the stop string that ends first, whatever the token boundaries."""
-        starts = ((text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stops)
-        return min(((at + len(stop), at) for at, stop in starts if at >= 0), default=None)
+        for end in range(seen + 1, len(text) + 1):
+            stops = self._by_last_character.get(text[end - 1], ())
+            if text.endswith(stops, 0, end):
+                return end, end - next(len(stop) for stop in stops if text.endswith(stop, 0, end))
+        return None
 
     def _safe_length(self, text: str) -> int:
         for at, character in enumerate(text):

@@ -14,12 +14,32 @@ def test_a_template_that_writes_a_format_selects_it(name):
     assert found.tool_format is chat_format(name).tool_format
 
 
-def test_without_a_sign_in_the_template_the_type_and_vocabulary_decide():
+def test_without_a_hint_in_the_template_the_type_and_vocabulary_decide():
     tokenizer = SimpleNamespace(added_ids=ADDED_IDS)
     found = ChatFormat.detect(tokenizer, "", "glm4_moe")
-    assert (found.tool_format.names, found.reasoning_format.close) == (("glm45",), "</think>")
+    assert (found.tool_format.names[0], found.reasoning_format.close) == ("glm45", "</think>")
     found = ChatFormat.detect(None, None, "glm4_moe")
     assert (found.tool_format.names, found.reasoning_format) == ((), None)
+
+
+@pytest.mark.parametrize(
+    ("sglang", "vllm"),
+    [
+        (("gpt-oss", "gpt-oss"), ("openai", "openai_gptoss")),
+        (("qwen25", "qwen3-thinking"), ("hermes", "qwen3")),
+        (("qwen", "deepseek-r1"), ("hermes", "deepseek_r1")),
+        (("deepseekv3", "deepseek-v3"), ("deepseek_v3", "deepseek_v3")),
+        (("deepseekv31", "deepseek-v3"), ("deepseek_v31", "deepseek_v3")),
+        (("minimax-m2", "minimax-append-think"), ("minimax_m2", "minimax_m2")),
+        (("qwen3_coder", "nemotron_3"), ("qwen3_coder", "nemotron_v3")),
+        (("glm", "glm45"), ("glm45", "glm45")),
+        (("llama3", None), ("llama3_json", None)),
+    ],
+)
+def test_sglangs_parser_names_pick_what_vllms_do(sglang, vllm):
+    assert vars(ChatFormat.detect(None, "", "", *sglang)) == vars(
+        ChatFormat.detect(None, "", "", *vllm)
+    )
 
 
 def test_an_unknown_parser_is_refused_with_the_known_names():

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import random
 from types import SimpleNamespace
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 from nibble.engine import StructuredOutputsParams
+from nibble.engine.grammar.compile import MAX_GRAMMAR_CHARACTERS
 from tests.server.parsers.replies import (
     ADDED,
     ADDED_IDS,
@@ -50,7 +52,12 @@ TOKENIZER = llguidance.LLTokenizer(
 
 
 def matcher_of(plan):
-    return worker.compile_grammar(plan.grammar.source, TOKENIZER)
+    grammar = plan.grammar
+    while grammar.fallback:
+        with contextlib.suppress(worker.ParserError):
+            return worker.compile_grammar(grammar.source, TOKENIZER)
+        grammar = grammar.fallback
+    return worker.compile_grammar(grammar.source, TOKENIZER)
 
 
 def accepts(plan, text, added=ADDED_IDS):
@@ -158,14 +165,32 @@ def test_with_tools_and_a_schema_the_reply_is_calls_or_the_document():
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder"])
-def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(name):
-    def plan(schema, strict):
-        function = {"name": "f", "parameters": {"properties": {"x": schema}}, "strict": strict}
-        return chat_format(name).plan_reply("", [{"function": function}], "required")
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"type": "string", "pattern": "^(?!-).+$"},
+        {"type": "nonsense"},
+        {"$ref": "#/$defs/absent"},
+        {"type": "string", "minLength": 5, "maxLength": 2},
+        {"type": "string", "required": True, "enum": []},
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_a_schema_that_cannot_be_enforced(name, odd):
+    def plan(strict):
+        schema = {"properties": {"city": odd, "days": {"type": "integer"}}, "required": ["city"]}
+        function = {"name": "weather", "parameters": schema, "strict": strict}
+        return chat_format(name).plan_reply("", [{"function": function}, TOOLS[1]], "required")
 
-    unique = {"type": "array", "uniqueItems": True}
-    assert matcher_of(plan(unique, strict=False))
-    with pytest.raises(worker.ParserError, match="uniqueItems"):
-        matcher_of(plan(unique, strict=True))
-    with pytest.raises(worker.ParserError, match="nonsense"):
-        matcher_of(plan({"type": "nonsense"}, strict=False))
+    with pytest.raises(worker.ParserError):
+        matcher_of(plan(strict=True))
+    loose, reply = plan(strict=False), REPLIES[name]
+    assert accepts(loose, reply) and parse(loose, reply)[2] == CALLS
+    assert not accepts(loose, reply.replace("2", "x"))  # the rest of the schema still holds
+
+
+def test_a_loose_tool_too_large_for_a_grammar_takes_any_object():
+    schema = {"properties": {"city": {"type": "string", "enum": ["a" * MAX_GRAMMAR_CHARACTERS]}}}
+    plan = chat_format("hermes").plan_reply(
+        "", [{"function": {"name": "weather", "parameters": schema}}], NAMED
+    )
+    assert accepts(plan, f"<tool_call>\n{FIRST}\n</tool_call>")

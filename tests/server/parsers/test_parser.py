@@ -39,7 +39,9 @@ def test_reasoning_content_and_parallel_calls_come_apart(name):
 def damaged(draw, reply):
     """The reply's own pieces, with some dropped, moved or added; and the same text cut up."""
     pieces = re.findall(r"<[^<>]*>|\[[A-Z_]+\]|\w+|.", f"<think>a</think>b{reply}", re.DOTALL)
-    extra = st.sampled_from([*pieces, "\\", "\\ud800", "<", " ", "\n", "null", "]", "["])
+    extra = st.sampled_from(
+        [*pieces, "\\", "\\ud800", "<", " ", "\n", "null", "]", "[", "`", "\n```\n"]
+    )
     for _ in range(draw(st.integers(0, 6))):
         at = draw(st.integers(0, len(pieces)))
         pieces[at : at + draw(st.integers(0, 5))] = draw(st.lists(extra, max_size=3))
@@ -99,6 +101,8 @@ def test_text_and_arguments_stream_before_their_end(name):
         ("What is <think>?<|user|>", "A tag.", "", "A tag."),
         ("", "\n<think>a</think>b<think>c", "a", "b<think>c"),
         ("", "\n <thin", "", "\n <thin"),
+        ("<think>", "a `</think>` tag, `b`</think>`c`", "a `</think>` tag, `b`", "`c`"),
+        ("<think>", "A <tool_call> tag, and", "A <tool_call> tag, and", ""),
     ],
 )
 def test_the_prompt_says_where_the_reasoning_starts(prompt, text, reasoning, content):
@@ -146,6 +150,23 @@ def test_the_usual_departures_from_a_format_are_read(name, text):
         ("granite", '[{"name": "Ada", "arguments": 3}]'),
         ("granite", " [1] A footnote"),
         (None, f"[{FIRST}]"),
+        ("qwen3_coder", "Each call opens with a `<function=NAME>` line, and values follow."),
+        ("qwen3_coder", "<function=weather> is how it starts"),
+        ("qwen3_coder", "It starts with <function=weather>"),
+        ("qwen3_coder", "Write <tool_call><function=weather> and then the values."),
+        ("qwen3_coder", "Write <function=weather><parameter=city> and then the city."),
+        ("qwen3_coder", "Like <function=NAME><parameter=KEY>1</parameter></function>, say."),
+        ("qwen3_coder", "I will not run `<tool_call>\n<function=now>\n</function>\n</tool_call>`."),
+        ("minimax_m2", 'A tag like <invoke name="weather"> opens it.'),
+        ("glm47", "Put it in <tool_call>name</tool_call> tags."),
+        ("hermes", '<tool_call>{"name": "weather", "arguments": ARGS}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "weather", "arguments": {...}}</tool_call>'),
+        ("hermes", 'It starts <tool_call>{"name": "weather" and so on.'),
+        ("hermes", f"For example:\n```xml\n<tool_call>\n{FIRST}\n</tool_call>\n```\nSee?"),
+        ("mistral", "Between [TOOL_CALLS]weather[ARGS] and the end comes JSON."),
+        ("kimi_k2", "<|tool_call_begin|>weather<|tool_call_argument_begin|> comes first."),
+        ("openai", "A message ends with <|end|>, and <|channel|>final comes before <|call|> too."),
+        ("openai", "Use `<|end|><|start|>assistant` or `<|channel|>final<|message|>` there."),
     ],
 )
 def test_what_is_no_call_stays_content_as_written(name, text):
@@ -153,26 +174,17 @@ def test_what_is_no_call_stays_content_as_written(name, text):
 
 
 @pytest.mark.parametrize(
-    ("schema", "written", "value"),
-    [
-        ({"type": "string"}, "007", "007"),
-        ({"type": "string"}, "\n  a\n", "\n  a\n"),
-        ({"type": "boolean"}, "True", True),
-        ({"type": "number"}, "NaN", "NaN"),
-        ({"type": "array"}, "['a', None]", ["a", None]),
-        ({"type": ["string", "null"]}, "12", "12"),
-        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
-        ({"$ref": "#/$defs/code"}, "1", "1"),
-        ({"$ref": "#/properties/x"}, '{"a": 1}', {"a": 1}),
-        ({}, "plain words", "plain words"),
-    ],
+    "before",
+    ["Run `ls`.", "A lone ` here. ", "```sh\nls\n```\n", "Code:\n```\n", "Use <tool_call> so:\n"],
 )
-def test_a_bare_value_takes_the_type_of_its_schema(schema, written, value):
-    parameters = {"properties": {"x": schema}, "$defs": {"code": {"enum": ["1", "2"]}}}
-    tools = [{"function": {"name": "f", "parameters": parameters}}]
-    text = f"<tool_call>\n<function=f>\n<parameter=x>\n{written}\n</parameter>\n</function>"
-    ((_, arguments),) = read("qwen3_coder", text, tools=tools)[2]
-    assert json.loads(arguments) == {"x": value}
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "glm47"])
+def test_a_call_after_code_or_a_mention_is_still_a_call(name, before):
+    assert read(name, before + REPLIES[name]) == ("", before.rstrip(), CALLS)
+
+
+@pytest.mark.parametrize("name", REPLIES)
+def test_a_call_to_a_tool_that_was_not_offered_is_passed_on(name):
+    assert read(name, "Well.\n" + REPLIES[name], tools=TOOLS[1:])[2][0][0] == "weather"
 
 
 def test_harmony_channels_come_apart():
@@ -185,12 +197,24 @@ def test_harmony_channels_come_apart():
     final = HARMONY_THOUGHT + "<|channel|>final<|message|>Yes."
     assert read("openai", final, tools=None) == ("Hm.", "Yes.", [])
     assert read("openai", HARMONY_THOUGHT + "<|channel|>final") == ("Hm.", "", [])
+    code = "<|channel|>analysis to=functions.now code<|message|>{}"
+    assert read("openai", HARMONY_THOUGHT + code) == ("Hm.", "", CALLS[1:])
+    arguments = json.dumps({"city": HARMONY_THOUGHT + HARMONY_CALL})
+    assert read("openai", HARMONY_CALL.replace(ARGS, arguments)) == (
+        "",
+        "",
+        [("weather", arguments)],
+    )
     assert read("openai", "no header") == ("", "no header", [])
 
 
 def test_granites_answer_loses_its_tags():
     form = chat_format("granite").detect(None, "<think></think> <response></response>", "")
-    assert parse(form.plan_reply(""), *"<think>a</think><response>b</response>") == ("a", "b", [])
+    assert parse(form.plan_reply(""), *"<think>a</think><response>b</response>c</response>") == (
+        "a",
+        "b</response>c",
+        [],
+    )
 
 
 def test_call_ids_have_the_form_that_the_model_expects_back():

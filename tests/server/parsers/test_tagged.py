@@ -1,0 +1,127 @@
+"""Arguments that are written between tags: where a value ends, and which type it has."""
+
+import json
+
+import pytest
+
+from tests.server.parsers.replies import chat_format, parse
+
+TEXT, INTEGER, NULL = ({"type": name} for name in ("string", "integer", "null"))
+SAVE = {"properties": {"path": TEXT, "text": TEXT}}
+# Format: a call around its arguments, and one argument.
+SPELLINGS = {
+    "qwen3_coder": (
+        "<tool_call>\n<function=f>\n{}</function>\n</tool_call>",
+        "<parameter={}>\n{}\n</parameter>\n",
+    ),
+    "minimax_m2": (
+        '<minimax:tool_call>\n<invoke name="f">\n{}</invoke>\n</minimax:tool_call>',
+        '<parameter name="{}">{}</parameter>\n',
+    ),
+    "glm45": ("<tool_call>f\n{}</tool_call>", "<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n"),
+}
+
+
+def argument(name, key, value):
+    return SPELLINGS[name][1].format(key, value)
+
+
+def call(name, **arguments):
+    return SPELLINGS[name][0].format("".join(argument(name, *one) for one in arguments.items()))
+
+
+def read(name, text, schema):
+    """(content, the arguments of each call), which must not depend on the chunking."""
+    plan = chat_format(name).plan_reply("", [{"function": {"name": "f", "parameters": schema}}])
+    _, content, calls = whole = parse(plan, text)
+    assert parse(plan, *text) == whole
+    return content, [json.loads(arguments) for _, arguments in calls]
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_files_text_may_hold_the_formats_own_tags(name):
+    example = call(name, path="a", text="b")
+    closing = argument(name, "", "\0").partition("\0")[2]
+    for text in [
+        '<report>\n  <parameter name="year">2031</parameter>\n</report>',
+        "<parameters>\n<parameter>1</parameter>\n</parameters>",
+        "<function>\n</function>\n<invoke>\n</invoke>\nend",
+        f"It ends with {closing} and goes on.",
+        f"It ends with {closing}",
+        f"<list>\n{argument(name, 'x', 1)}{argument(name, 'y', 2)}</list>",
+        f"It starts with {argument(name, 'x', '~').partition('~')[0]} and goes on.",
+        f"It ends with {example.partition('b')[2]} and goes on.",
+        f"For example:\n{example}",
+        f"Twice:\n{example}\n{example}\nThat is all.",
+    ]:
+        for arguments in ({"path": "p", "text": text}, {"text": text, "path": "p"}):
+            reply = call(name, **arguments)
+            assert read(name, reply, SAVE) == ("", [arguments])
+            assert read(name, f"{reply}\n{reply}\nDone.", SAVE) == ("Done.", [arguments] * 2)
+
+
+@pytest.mark.parametrize("tag", ["</parameter/>", "</parameter1>", "</parameter >", "</parameter"])
+def test_a_misspelt_closing_tag_ends_a_value(tag):
+    reply = call("qwen3_coder", path="a", text="b").replace("</parameter>", tag)
+    assert read("qwen3_coder", reply, SAVE) == ("", [{"path": "a", "text": "b"}])
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_an_argument_that_the_tool_lacks_is_passed_on(name):
+    assert read(name, call(name, text="a", mode="w"), SAVE) == ("", [{"text": "a", "mode": "w"}])
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        (TEXT, "007", "007"),
+        (TEXT, "\n  a\n", "\n  a\n"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "BOOLEAN"}, "FALSE", False),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "number"}, "3.10", 3.1),
+        ({"type": "array"}, "['a', None]", ["a", None]),
+        ({"type": "str"}, "12", "12"),
+        ({"type": ["string", "null"]}, "12", "12"),
+        ({"type": ["string", "number"]}, "3.10", "3.10"),
+        ({"type": ["string", "number"]}, "3", 3),
+        ({"type": "string", "nullable": True}, "null", None),
+        ({"anyOf": [TEXT, NULL]}, "None", None),
+        ({"anyOf": [{"enum": ["None", "Low"]}, NULL]}, "None", "None"),
+        ({"allOf": [{"$ref": "#/$defs/code"}, {"description": "A code"}]}, "3", "3"),
+        ({"type": ["string", "integer"], "enum": ["1", 2]}, "1", "1"),
+        ({"pattern": "^[0-9]+$"}, "12", "12"),
+        ({"$ref": "#/$defs/code"}, "1", "1"),
+        ({"$ref": "#/properties/x"}, '{"a": 1}', {"a": 1}),
+        ({}, "plain words", "plain words"),
+        ({}, "3.10", "3.10"),
+        ({}, "3.5", 3.5),
+    ],
+)
+def test_a_bare_value_takes_the_type_of_its_schema(schema, written, value):
+    parameters = {"properties": {"x": schema}, "$defs": {"code": {"enum": ["1", "2"]}}}
+    (found,) = read("qwen3_coder", call("qwen3_coder", x=written), parameters)[1]
+    assert repr(found) == repr({"x": value})
+
+
+def branch(by, code):
+    return {"properties": {"by": {"const": by}, "code": code}}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"oneOf": [branch("postcode", TEXT), {"properties": {"name": TEXT}}]},
+        {"anyOf": [branch("id", INTEGER), {"$ref": "#/$defs/it"}]},
+        {"allOf": [{"required": ["by"]}, {"$ref": "#/$defs/it"}]},
+        {"$ref": "#/$defs/it"},
+        {"if": {"required": ["by"]}, "then": branch("postcode", TEXT)},
+        {"additionalProperties": TEXT},
+        {"patternProperties": {"^c": TEXT}},
+        {"properties": {"code": TEXT}, "anyOf": [{"$ref": "#"}, {"$ref": "#"}]},
+    ],
+)
+def test_an_arguments_type_is_found_anywhere_in_the_schema(schema):
+    schema = schema | {"$defs": {"it": branch("postcode", TEXT)}}
+    arguments = {"by": "postcode", "code": "40210"}
+    assert read("minimax_m2", call("minimax_m2", **arguments), schema)[1] == [arguments]
