@@ -11,7 +11,7 @@ CARDS: tuple[str, ...] = tuple(_DATA["cards"])
 
 
 class Vendor(StrEnum):
-    """Never told from torch's device type, which is `cuda` for AMD too."""
+    """A GPU's maker. torch's device type cannot tell it, since that is `cuda` for AMD too."""
 
     NVIDIA = "nvidia"
     AMD = "amd"
@@ -20,12 +20,12 @@ class Vendor(StrEnum):
 
 @dataclass(frozen=True)
 class GpuArch:
-    """The defaults are for one that is not in the table: portable kernels only."""
+    """A GPU architecture. One that is not in the table gets these defaults: portable kernels."""
 
     name: str  # sm_90, gfx950; or cpu, or interpreter for Triton's
-    shared_kib: int = 64  # what one program may use
-    block_scaled: Sequence[str] = ()  # the formats that its tensor cores multiply as they are
-    since_triton: str = "0"  # the first version known to emit that instruction
+    shared_kib: int = 64  # the shared memory that one thread block may use
+    block_scaled: Sequence[str] = ()  # the formats of its block-scaled MMA instructions
+    since_triton: str = "0"  # the first version of Triton known to emit those instructions
 
     @property
     def vendor(self) -> Vendor:
@@ -43,7 +43,7 @@ class Gpu:
     name: str
     arch: GpuArch
     memory_bytes: int = 0
-    unified: bool = False  # it shares that memory with the host
+    unified: bool = False  # that memory is shared with the host
 
     def __str__(self) -> str:
         return self.name if self.arch.vendor is Vendor.NONE else f"{self.name} ({self.arch.name})"
@@ -62,12 +62,12 @@ def architecture(name: str) -> GpuArch:
 
 
 def card(name: str) -> Gpu:
-    """`name` is one of CARDS."""
+    """The profile of one of `CARDS`."""
     entry = _DATA["cards"][name]
     memory_bytes = int(entry["gib"] * 2**30)
     return Gpu(entry["name"], architecture(entry["arch"]), memory_bytes, "unified" in entry)
 
 
 def image(name: str) -> Image:
-    """Our image for one of CARDS."""
+    """The versions in the image for one of `CARDS`."""
     return Image(**_DATA["images"][_DATA["cards"][name]["image"]])

@@ -1,4 +1,4 @@
-"""One stream of a real model on the CPU, beside transformers' `generate`.
+"""Times one stream of a real model on the CPU, beside transformers' `generate`.
 
 python -m benchmarks.engine.cpu [MODEL] [--quantization nvfp4] [--json FILE]
 """

@@ -1,4 +1,4 @@
-"""What an FP8 KV cache costs: perplexity on a text, with the model's own cache and with FP8.
+"""Measures what an FP8 KV cache costs in perplexity, against the model's own dtype.
 
     python -m benchmarks.engine.perplexity [TEXT_FILE] [--model MODEL] [--json FILE]
 

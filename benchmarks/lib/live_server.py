@@ -32,7 +32,7 @@ WEATHER = {
 
 
 def until(condition: Callable[[], Any], seconds: float = 60) -> Any:
-    """Wait for something that another thread or process brings about, and return it."""
+    """Poll a condition until it is true, and return its value."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
@@ -41,6 +41,8 @@ def until(condition: Callable[[], Any], seconds: float = 60) -> Any:
 
 
 class Served:
+    """Clients for a server on a loopback port."""
+
     def __init__(self, port: int) -> None:
         self.port, self.url = port, f"http://127.0.0.1:{port}"
         # Building the default TLS context takes longer than most tests do.
@@ -78,7 +80,7 @@ class Served:
         return value
 
     def send(self, path: str, **body: Any) -> socket.socket:
-        """A socket on which a request has been sent, and nothing read."""
+        """Send a request on a raw socket, and return that with the response unread."""
         content = json.dumps(body).encode()
         return self.send_bytes(path, len(content), content)
 
@@ -94,7 +96,7 @@ class Served:
 
 @contextlib.contextmanager
 def command(log: Path, *arguments: Any) -> Iterator[subprocess.Popen[bytes]]:
-    """`nibble serve` as a process that writes to the file `log`."""
+    """Run `nibble serve` as a process that writes to the file `log`."""
     with log.open("w") as output:
         argv = [sys.executable, "-m", "nibble.server", *map(str, arguments)]
         process = subprocess.Popen(argv, stdout=output, stderr=output)
@@ -110,7 +112,10 @@ def command(log: Path, *arguments: Any) -> Iterator[subprocess.Popen[bytes]]:
 
 @contextlib.contextmanager
 def real_server(log: Path, model: str | Path, *flags: Any) -> Iterator[Served]:
-    """Also has .process, and .ranks as psutil's processes."""
+    """Start a server and wait until it listens.
+
+    The result also has `process`, and `ranks`, which are psutil's processes.
+    """
     with command(log, model, "--port", 0, "--served-model-name", MODEL, *flags) as process:
 
         def address() -> re.Match[str] | None:

@@ -16,8 +16,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SHARDS = 16
 POOL_BYTES = 64 << 20
-# As with --load-format dummy, the token outweighs what the layers add to it, so streams stay
-# distinct and routing spread. The rest is the root mean square of a code times its scale.
+# As with --load-format dummy, the embedding outweighs what the layers add to it, so sequences stay
+# distinct and routing uniform. The divisor is the root mean square of a value times its scale.
 GAIN = 0.15 / (2.93 * 188)
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 TEMPLATE = (
@@ -27,11 +27,11 @@ TEMPLATE = (
 ITEM_BYTES = {"F32": 4, "BF16": 2, "F8_E4M3": 1, "U8": 1}
 
 
-class Stored(NamedTuple):
+class RandomTensor(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
-    pool: np.ndarray  # bytes, of which the tensor is runs from random places
+    pool: np.ndarray  # the tensor's bytes are copied from random places in this
 
     @property
     def nbytes(self) -> int:
@@ -47,18 +47,18 @@ def write_checkpoint(folder: Path, config: dict[str, Any]) -> None:
     with ThreadPoolExecutor(SHARDS) as pool:
         list(pool.map(_write_shard, [folder / n for n in names], shards.values(), range(SHARDS)))
     plain = [f"model.layers.{i}.mlp.gate" for i in range(config["num_hidden_layers"])]
-    recipe = {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": [*plain, "lm_head"]}
+    quantization = {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": [*plain, "lm_head"]}
     files = {tensor.name: name for name, shard in shards.items() for tensor in shard}
     for name, content in {
         "config.json": config | {"dtype": "bfloat16"},
-        "hf_quant_config.json": {"producer": {"name": "modelopt"}, "quantization": recipe},
+        "hf_quant_config.json": {"producer": {"name": "modelopt"}, "quantization": quantization},
         "model.safetensors.index.json": {"weight_map": files},
     }.items():
         (folder / name).write_text(json.dumps(content, indent=2))
 
 
 def write_tokenizer(folder: Path, size: int) -> None:
-    """Byte-level, with a merge for each token, as Qwen's."""
+    """Write a byte-level BPE tokenizer of this size, with a merge for each token, like Qwen's."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     words = (w for n in range(1, 5) for w in itertools.product(string.ascii_lowercase, repeat=n))
     count = size - len(alphabet) - len(SPECIAL_TOKENS)
@@ -74,7 +74,7 @@ def write_tokenizer(folder: Path, size: int) -> None:
 
 
 def cached_share(paths: list[Path]) -> float:
-    """How much of the files the page cache holds."""
+    """The share of the files' pages that are in the page cache."""
     held = []
     for path in paths:
         data = np.memmap(path, mode="r")
@@ -86,7 +86,7 @@ def cached_share(paths: list[Path]) -> float:
     return float(np.concatenate(held).mean())
 
 
-def _tensors(config: dict[str, Any]) -> Iterator[Stored]:
+def _tensors(config: dict[str, Any]) -> Iterator[RandomTensor]:
     hidden, width, dim = config["hidden_size"], config["moe_intermediate_size"], config["head_dim"]
     queries, keys = dim * config["num_attention_heads"], dim * config["num_key_value_heads"]
     rng = np.random.default_rng(0)
@@ -95,39 +95,41 @@ def _tensors(config: dict[str, Any]) -> Iterator[Stored]:
     normal = rng.standard_normal(POOL_BYTES // 4, np.float32)
     unit, small, ones = map(_bfloat16, (normal, normal * hidden**-0.5, np.ones(hidden)))
 
-    def scalar(name: str, value: float) -> Stored:
-        return Stored(name, "F32", (), np.array([value], np.float32).view(np.uint8))
+    def scalar(name: str, value: float) -> RandomTensor:
+        return RandomTensor(name, "F32", (), np.array([value], np.float32).view(np.uint8))
 
-    def linear(name: str, n: int, k: int) -> Iterator[Stored]:
-        yield Stored(f"{name}.weight", "U8", (n, k // 2), codes)
-        yield Stored(f"{name}.weight_scale", "F8_E4M3", (n, k // 16), scales)
+    def linear(name: str, n: int, k: int) -> Iterator[RandomTensor]:
+        yield RandomTensor(f"{name}.weight", "U8", (n, k // 2), codes)
+        yield RandomTensor(f"{name}.weight_scale", "F8_E4M3", (n, k // 16), scales)
         yield scalar(f"{name}.weight_scale_2", GAIN * k**-0.5)
         yield scalar(f"{name}.input_scale", 16 / (6 * 448))
 
-    yield Stored("model.embed_tokens.weight", "BF16", (config["vocab_size"], hidden), unit)
+    yield RandomTensor("model.embed_tokens.weight", "BF16", (config["vocab_size"], hidden), unit)
     for layer in (f"model.layers.{i}" for i in range(config["num_hidden_layers"])):
         for name in ("input_layernorm", "post_attention_layernorm"):
-            yield Stored(f"{layer}.{name}.weight", "BF16", (hidden,), ones)
+            yield RandomTensor(f"{layer}.{name}.weight", "BF16", (hidden,), ones)
         for name in "qk":
-            yield Stored(f"{layer}.self_attn.{name}_norm.weight", "BF16", (dim,), ones)
+            yield RandomTensor(f"{layer}.self_attn.{name}_norm.weight", "BF16", (dim,), ones)
         for name, n in ("q", queries), ("k", keys), ("v", keys):
             yield from linear(f"{layer}.self_attn.{name}_proj", n, hidden)
         yield from linear(f"{layer}.self_attn.o_proj", hidden, queries)
-        yield Stored(f"{layer}.mlp.gate.weight", "BF16", (config["num_experts"], hidden), small)
+        yield RandomTensor(
+            f"{layer}.mlp.gate.weight", "BF16", (config["num_experts"], hidden), small
+        )
         for expert in (f"{layer}.mlp.experts.{i}" for i in range(config["num_experts"])):
             yield from linear(f"{expert}.gate_proj", width, hidden)
             yield from linear(f"{expert}.up_proj", width, hidden)
             yield from linear(f"{expert}.down_proj", hidden, width)
-    yield Stored("model.norm.weight", "BF16", (hidden,), ones)
-    yield Stored("lm_head.weight", "BF16", (config["vocab_size"], hidden), small)
+    yield RandomTensor("model.norm.weight", "BF16", (hidden,), ones)
+    yield RandomTensor("lm_head.weight", "BF16", (config["vocab_size"], hidden), small)
 
 
 def _bfloat16(values: np.ndarray) -> np.ndarray:
     return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
 
 
-def _write_shard(path: Path, tensors: list[Stored], seed: int) -> None:
-    """In the safetensors library's order. It would want all of a file in memory first."""
+def _write_shard(path: Path, tensors: list[RandomTensor], seed: int) -> None:
+    """Write a file as the safetensors library would, without holding all of it in memory."""
     tensors = sorted(
         tensors, key=lambda tensor: (list(ITEM_BYTES).index(tensor.dtype), tensor.name)
     )

@@ -131,7 +131,7 @@ def oracle(folder: Path) -> torch.nn.Module:
 
 
 def oracle_logits(folder: Path, ids: Any) -> torch.Tensor:
-    """float32 [T, vocab] for a sequence of T ids, or [B, T, vocab] for B of them."""
+    """transformers' float32 logits: [T, vocab] for T ids, or [B, T, vocab] for B sequences."""
     ids = torch.as_tensor(ids).long().cpu()
     with torch.no_grad():
         logits = oracle(folder)(ids.view(-1, ids.shape[-1]), use_cache=False).logits
@@ -160,7 +160,7 @@ def write_tokenizer(folder: Path) -> None:
 
 
 def _randomize(model: torch.nn.Module, generator: torch.Generator) -> None:
-    """Every tensor matters to the logits, and those have a spread of about 3."""
+    """Randomize every tensor to affect the logits, whose standard deviation is about 3."""
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
         if "norm" in name:

@@ -66,7 +66,7 @@ def expect(what: str, found: float, wanted: float) -> None:
 
 
 def _bench(target: Target, program: list[str], requests: int, options: str) -> dict[str, Any]:
-    """The same line serves `vllm bench serve` and `nibble bench`."""
+    """Run `vllm bench serve` or `nibble bench`, which take the same command line."""
     line = (
         f"--base-url {target.url} --tokenizer {MODEL} "
         f"--dataset-name random --random-input-len {PROMPT} --random-output-len {OUTPUT} "
@@ -100,7 +100,7 @@ def guidellm(target: Target, path: str) -> None:
 
 
 def aiperf(target: Target, path: str) -> None:
-    # Offline it takes only a whole snapshot of the hub's. With a folder it has no call to make.
+    # Offline, aiperf needs a complete hub snapshot. Given a folder, it does not call the hub.
     tokenizer = hub.locate(MODEL, revision=None, download_dir=None, weights=False)
     for kind in ("completions", "chat"):
         line = (  # without --no-gpu-telemetry it also polls local ports 9400 and 9401
@@ -134,7 +134,7 @@ _TASKS = {
 
 
 def lm_eval(target: Target, path: str) -> None:
-    """Local tasks, so that nothing is downloaded. The model knows all their answers."""
+    """Run local tasks, so that nothing is downloaded. The model knows all their answers."""
     tasks = Path(tempfile.mkdtemp(prefix="tasks-", dir=target.folder))
     rows = [
         {"number": number, "country": country, "capital": capital}
@@ -156,7 +156,7 @@ def lm_eval(target: Target, path: str) -> None:
 
 
 def compare(target: Target, path: str, rounds: int) -> None:
-    """The two take turns, so that both meet the same machine."""
+    """Compare the two load generators. They alternate, so that both meet the same conditions."""
     programs = [[path, "bench", "serve"], [sys.executable, "-m", "nibble.server", "bench"]]
     seeds = itertools.count(1)  # new prompts each time, so that none is cached
     runs = [
@@ -176,7 +176,7 @@ def compare(target: Target, path: str, rounds: int) -> None:
 
 
 def check_log(log: Path) -> None:
-    """Some tools retry, and then count a request that failed as a success."""
+    """Fail on any failed request in the server's log, since some tools retry in silence."""
     answers = re.findall(r'"(\w+ \S+) HTTP/1.1" (\d+)', log.read_text())
     print(f"The server answered {len(answers)} requests")
     failed = {f"{status} for {request}" for request, status in answers if status != "200"}

@@ -44,8 +44,11 @@ def prepare(model: Path | None, scratch: Path) -> Path:
 
 @contextlib.contextmanager
 def server(folder: Path, cache: str) -> Iterator[tuple[str, Row]]:
-    """Its address, the seconds from the command to a chat's first token, and the share of the
-    weights that the page cache held before."""
+    """Start a server, and provide its address and its start-up figures.
+
+    Those are the seconds from the command to a chat's first token, and the share of the weights
+    that the page cache held before.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     weights = sorted(folder.glob("*.safetensors"))
@@ -95,7 +98,7 @@ class Load:
             return json.loads(Path(out.name).read_text())["runs"][0]
 
     def decode(self, streams: int) -> Row:
-        """As in engine.py: the time for all new tokens less the time for a quarter of them."""
+        """Decode throughput as in throughput.py: from a run's time less that of a shorter one."""
 
         def best(output: int) -> Row:
             sizes = "--num-prompts", streams, "--input-len", PROMPT, "--output-len", output
@@ -111,7 +114,7 @@ class Load:
         }
 
     def arrivals(self) -> Row:
-        """Poisson arrivals, with prompts from 400 to 7,800 tokens."""
+        """Latencies under Poisson arrivals, with prompts from 400 to 7,800 tokens."""
         sizes = "--input-len", 4096, "--output-len", 256, "--random-range-ratio", 0.9
         run = self.run("--request-rate", 5, "--num-prompts", 50, *sizes)
         return {key: run[key] for key in run if key.startswith(("median_", "p99_"))}

@@ -1,1 +1,1 @@
-"""From the files of a checkpoint to `QuantWeight`s."""
+"""Finds a checkpoint's files and reads its tensors into `QuantWeight`s."""

@@ -1,4 +1,4 @@
-"""A model's config.json, in one spelling whichever version of transformers saved it."""
+"""Reads config.json into one form, whichever version of transformers saved it."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from nibble.engine.errors import CheckpointError
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A file that holds one JSON object."""
+    """Read a file that holds one JSON object."""
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -24,24 +24,25 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The text model's keys at the top, with `dtype` (or None) and `rope_parameters`.
+    """Read config.json with the text model's keys at the top level, and apply `overrides`.
 
-    `rope_parameters` has `rope_type` and `rope_theta` only if the file gives them, since defaults
-    differ by family. `overrides` may use either spelling.
+    The result always has `dtype` (perhaps None) and `rope_parameters`. The latter has `rope_type`
+    and `rope_theta` only if the file gives them, since defaults differ by family. `overrides` may
+    use the keys of transformers 4 or 5.
     """
     path = Path(folder) / "config.json"
     if not path.exists():
         raise CheckpointError(
             f"{folder} has no config.json; give the folder of a model in Hugging Face's layout"
         )
-    config = _lift_text_model(read_json(path))
-    overrides = _lift_text_model(overrides or {})
+    config = _flatten_text_config(read_json(path))
+    overrides = _flatten_text_config(overrides or {})
     dtype = _dtype(overrides) or _dtype(config)
     rope = _rope(config, path) | _rope(overrides, "--hf-overrides")
     if overrides.get("rope_scaling", True) is None and "rope_parameters" not in overrides:
         rope["rope_type"] = "default"
     if type(count := overrides.get("num_hidden_layers")) is int:
-        # These overrule the number of layers, so a shorter model needs them cut.
+        # These lists overrule num_hidden_layers, so they must be shortened with it.
         lists = "layers_block_type", "hybrid_override_pattern"
         config |= {k: config[k][:count] for k in lists if isinstance(config.get(k), list | str)}
     config |= overrides
@@ -50,12 +51,12 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dic
     return config | {"dtype": dtype, "rope_parameters": rope}
 
 
-def _lift_text_model(config: Mapping[str, Any]) -> dict[str, Any]:
+def _flatten_text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     outer = dict(config)
     text = outer.pop("text_config", None)
     if not isinstance(text, dict):
         return outer
-    if outer.get("tie_word_embeddings"):  # the head is the wrapper's
+    if outer.get("tie_word_embeddings"):  # lm_head belongs to the multimodal wrapper
         text = text | {"tie_word_embeddings": True}
     return outer | {k: v for k, v in text.items() if v is not None or k not in outer}
 
@@ -73,6 +74,6 @@ def _rope(config: Mapping[str, Any], origin: Path | str) -> dict[str, Any]:
             raise CheckpointError(f"{origin}: {key} must be an object, not {given!r}")
         rope |= {name: value for name, value in given.items() if value is not None}
         if "type" in rope:
-            old_spelling = rope.pop("type")
-            rope["rope_type"] = given.get("rope_type") or old_spelling
+            legacy_type = rope.pop("type")
+            rope["rope_type"] = given.get("rope_type") or legacy_type
     return {name: value for name, value in rope.items() if value is not None}

@@ -1,4 +1,4 @@
-"""Random weights from a config alone, made packed and on the device (`--load-format dummy`)."""
+"""Random weights for `--load-format dummy`, generated already packed and on the device."""
 
 import math
 import zlib
@@ -17,18 +17,18 @@ from nibble.kernels.gemm.quantize import GROUP_SIZES, group_size_for
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import Format, QuantWeight
 
-# Embeddings have a spread of 1, and a matrix shrinks its input by this much. The token then
-# outweighs what all layers add to it, so streams stay distinct and routing stays uniform.
+# Embeddings have a standard deviation of 1, and a matrix scales its input by this. The embedding
+# then outweighs what all layers add to it, so sequences stay distinct and routing stays uniform.
 GAIN = 0.15
 # The root mean square of the values that random bytes stand for.
-_CODE_SPREAD = {
+_CODE_RMS = {
     Format.NVFP4: 2.93,
     Format.MXFP4: 2.93,
     Format.INT4: 4.64,
     Format.INT8: 73.9,
     Format.FP8: 0.58,
 }
-# The mean and spread of a recurrent head's constants. Heads then remember 5 to 500 tokens or so.
+# The mean and standard deviation of a recurrent head's constants, for a memory of 5 to 500 tokens.
 _HEAD_CONSTANTS = {"A_log": (1.0, 0.7), "dt_bias": (-5.0, 1.0), "D": (1.0, 0.1)}
 
 
@@ -45,10 +45,10 @@ def random_weight(
     std: float | None = None,
     seed: int = 0,
 ) -> QuantWeight:
-    """A matrix [N, K] or a stack [E, N, K] with values of about `std`, by default K ** -0.5.
+    """Make a random matrix [N, K] or stack [E, N, K] with a standard deviation of about `std`.
 
-    `dtype` is that of plain weights and of integers' scales. `group_size` is for integers and FP8,
-    and is 128 by default; with 0, FP8 has one scale a matrix.
+    `std` is K ** -0.5 by default. `dtype` is that of plain weights and of integers' scales.
+    `group_size` is for integers and FP8, and is 128 by default; 0 gives FP8 a per-tensor scale.
     """
     format, (*outer, n, k) = Format(format), shape
     std = max(k, 1) ** -0.5 if std is None else std
@@ -56,7 +56,7 @@ def random_weight(
     if format is Format.PLAIN:
         return QuantWeight(format, random.normal(shape, std, dtype))
     codes = random.bytes((*outer, n, k * format.bits // 8))
-    scale = std / _CODE_SPREAD[format]
+    scale = std / _CODE_RMS[format]
     size = GROUP_SIZES[format] if format.is_fp4 else 128 if group_size is None else group_size
     groups = (*outer, n, -(-k // size) if size else 0)
     weight = QuantWeight(format, codes, group_size=size, activation_bits=activation_bits)
@@ -112,7 +112,7 @@ class _Random:
 
 
 class DummyWeights:
-    """See `source.Weights`. Ranks that ask for the same part of a weight get the same values."""
+    """Implements `Weights`. Ranks that ask for the same shard of a weight get the same values."""
 
     def __init__(
         self,
@@ -158,7 +158,7 @@ class DummyWeights:
 
     def experts(
         self,
-        container: str,
+        prefix: str,
         names: ProjectionNames,
         num_experts: int,
         hidden: int,
@@ -170,7 +170,7 @@ class DummyWeights:
             return []
 
         def weight(name: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
-            module = f"{container}.{local_experts[0]}.{name}"
+            module = f"{prefix}.{local_experts[0]}.{name}"
             scheme = self.quant_config.declared(module)
             if self.target:
                 try:
@@ -182,15 +182,15 @@ class DummyWeights:
         def bias(name: str, of: QuantWeight | None) -> Tensor | None:
             if of is None or not self.expert_biases:
                 return None
-            random = _Random(self.device, self._seed(container, name, local_experts))
+            random = _Random(self.device, self._seed(prefix, name, local_experts))
             return random.normal((len(local_experts), of.n), 0.001, self.dtype)
 
         whole = slice(None)
         gate = weight(names[0], width, hidden, channels, whole) if names[0] else None
         up = weight(names[1], width, hidden, channels, whole)
         down = weight(names[2], hidden, width, whole, channels)
-        scheme = FeedForward(gate, up, down, gate_bias=bias("gate", gate), up_bias=bias("up", up))
-        return [(list(local_experts), replace(scheme, down_bias=bias("down", down)))]
+        spec = FeedForward(gate, up, down, gate_bias=bias("gate", gate), up_bias=bias("up", up))
+        return [(list(local_experts), replace(spec, down_bias=bias("down", down)))]
 
     def shard_alignment(self, name: str) -> int:
         return math.lcm(*(SHARD_ALIGNMENTS.get(scheme.format, 1) for scheme in self._schemes(name)))
@@ -238,7 +238,7 @@ class DummyWeights:
         size = scheme.group_size
         if size < 0 or (size == 0 and scheme.format is not Format.FP8):
             size = k
-        # A cut within a group gives the group size that the same cut of real weights would.
+        # A shard that starts within a group gets the group size that it would with real weights.
         lead = columns.start % size if 0 < size < k else 0
         shape = *outer, rows.stop - rows.start, lead + columns.stop - columns.start
         weight = random_weight(

@@ -1,4 +1,4 @@
-"""Finds each expert's projections among the ways in which checkpoints arrange them."""
+"""Finds the experts' gate, up and down projections, whether they are separate or fused."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,21 +7,21 @@ from nibble.engine.checkpoint.safetensors import DTYPES, Checkpoint, Entry, Modu
 
 ProjectionNames = tuple[str | None, str, str]  # gate, up, down
 
-# What follows a fused parameter's name, and what a linear layer would call the same tensor.
+# Maps the suffix of a fused parameter's name to a linear layer's name for the same tensor.
 _FUSED_SUFFIXES = {"": "weight", "scale_inv": "weight_scale_inv", "scale": "weight_scale"}
 
 
 @dataclass(frozen=True)
 class Projection:
-    """Gate, up or down of every expert."""
+    """The gate, up or down projection, as one module for each expert."""
 
     modules: list[Module]
-    half: Literal[0, 1] | None = None  # gate and up share the modules: which of the two this is
-    interleaved: bool = False  # the halves alternate by rows
+    half: Literal[0, 1] | None = None  # where gate and up are fused, 0 is gate and 1 is up
+    interleaved: bool = False  # the rows of gate and up alternate
     transposed: bool = False  # stored as [K, N]
 
     def stored_rows(self, rows: slice, n: int) -> tuple[slice, slice]:
-        """The stored rows to read for some of this projection's `n`, and which of those to keep."""
+        """Map some of this projection's `n` rows to the stored rows to read, and those to keep."""
         if self.half is None:
             return rows, slice(None)
         if self.interleaved:
@@ -30,28 +30,28 @@ class Projection:
 
 
 def find_experts(
-    checkpoint: Checkpoint, container: str, names: ProjectionNames, count: int, model_type: str
+    checkpoint: Checkpoint, prefix: str, names: ProjectionNames, count: int, model_type: str
 ) -> tuple[Projection | None, Projection, Projection]:
-    """A module that is absent comes back without tensors."""
+    """The gate (if any), up and down projections. An absent module has no tensors."""
     gpt_oss = model_type == "gpt_oss"
 
     def separate(name: str) -> list[Module]:
-        return [checkpoint.module(f"{container}.{expert}.{name}") for expert in range(count)]
+        return [checkpoint.module(f"{prefix}.{expert}.{name}") for expert in range(count)]
 
     def fused(module: Module, half: Literal[0, 1] | None = None) -> Projection:
         transposed = gpt_oss and "weight" in module.tensors
         return Projection(_split(module, count), half, gpt_oss, transposed)
 
-    gate_up, down = fused_modules(checkpoint, container)
+    gate_up, down = fused_modules(checkpoint, prefix)
     if gate_up.tensors or down.tensors:
         if names[0] is None:
             return None, fused(gate_up), fused(down)
         return fused(gate_up, 0), fused(gate_up, 1), fused(down)
-    if checkpoint.module(f"{container}.0.gate_up_proj").tensors:
+    if checkpoint.module(f"{prefix}.0.gate_up_proj").tensors:
         both = separate("gate_up_proj")
         gate, up = Projection(both, 0, gpt_oss), Projection(both, 1, gpt_oss)
         return gate, up, Projection(separate("down_proj"))
-    if checkpoint.module(f"{container}.0.down_proj").tensors:
+    if checkpoint.module(f"{prefix}.0.down_proj").tensors:
         # Exporters that split fused experts use these names, whatever the family.
         names = names[0] and "gate_proj", "up_proj", "down_proj"
     gate_name, up_name, down_name = names
@@ -62,9 +62,9 @@ def find_experts(
     )
 
 
-def fused_modules(checkpoint: Checkpoint, container: str) -> tuple[Module, Module]:
-    """Gate with up, and down, where one tensor holds all experts. Otherwise they are empty."""
-    block = container.removesuffix(".experts")
+def fused_modules(checkpoint: Checkpoint, prefix: str) -> tuple[Module, Module]:
+    """The gate_up and down modules, if one tensor holds all experts. Otherwise they are empty."""
+    block = prefix.removesuffix(".experts")
     granite = (
         checkpoint.module(f"{block}.input_linear"),
         checkpoint.module(f"{block}.output_linear"),
@@ -73,18 +73,20 @@ def fused_modules(checkpoint: Checkpoint, container: str) -> tuple[Module, Modul
         return granite
 
     def parameter(name: str) -> Module:
-        tensors = dict(checkpoint.module(f"{container}.{name}").tensors)
-        for key, entry in checkpoint.module(container).tensors.items():
+        tensors = dict(checkpoint.module(f"{prefix}.{name}").tensors)
+        for key, entry in checkpoint.module(prefix).tensors.items():
             if key.startswith(name):
                 suffix = key.removeprefix(name).removeprefix("_")
                 tensors[_FUSED_SUFFIXES.get(suffix, suffix)] = entry
-        return Module(f"{container}.{name}", tensors)
+        return Module(f"{prefix}.{name}", tensors)
 
     ungated = parameter("up_proj")
     return ungated if ungated.tensors else parameter("gate_up_proj"), parameter("down_proj")
 
 
 def _split(module: Module, count: int) -> list[Module]:
+    """Split a fused module into one module for each expert."""
+
     def part(entry: Entry, expert: int) -> Entry:
         if entry.shape in ((), (1,)) or entry.dtype not in DTYPES:
             return entry

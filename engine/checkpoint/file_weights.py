@@ -1,4 +1,4 @@
-"""The weights in a checkpoint's files."""
+"""`FileWeights`, which reads a rank's shards from a checkpoint's files."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ from nibble.engine.checkpoint.experts import (
 )
 from nibble.engine.checkpoint.module_group import ModuleGroup, aligned_columns, not_finite
 from nibble.engine.checkpoint.quant_config import QuantConfig
-from nibble.engine.checkpoint.readers import INPUT_SCALES, format_family
+from nibble.engine.checkpoint.readers import INPUT_SCALES, declared_schemes, detect_format
 from nibble.engine.checkpoint.safetensors import ALL, FLOATS, Checkpoint, Entry, Module, read
 from nibble.kernels.gemm.quantize import GROUP_SIZES, group_size_for, quantize
 from nibble.kernels.specs import FeedForward
@@ -29,6 +29,7 @@ from nibble.kernels.weight import Format, QuantWeight
 
 logger = logging.getLogger(__name__)
 
+# Columns may be sharded at these multiples: an FP4 block, or the two int4 values of a byte.
 SHARD_ALIGNMENTS = {Format.NVFP4: 16, Format.MXFP4: 32, Format.INT4: 2}
 # Plain experts are converted or quantized in batches of about this many values.
 _BATCH_VALUES = 1 << 25
@@ -37,14 +38,14 @@ _MATRIX_TENSORS = {
     *("weight_scale", "weight_scale_2", "weight_scale_inv", "weight_global_scale"),
     *("qweight", "qzeros", "g_idx", "blocks", "scales"),
 }
-# For rounding activations and the KV cache, or computed from the config.
+# These may go unused: scales for activations and the KV cache, and RoPE's precomputed tables.
 _OPTIONAL = re.compile(
     r"\.((input|output|[qkv]|kv|prob)_(global_scale|scale|zero_point)|rotary_emb\.\w+)$"
 )
 
 
 class FileWeights:
-    """See `source.Weights`. `target` is the format that plain experts are quantized to."""
+    """Implements `Weights`. `target` is the format that plain experts are quantized to."""
 
     def __init__(
         self,
@@ -56,14 +57,10 @@ class FileWeights:
         device: torch.device,
     ) -> None:
         self.checkpoint = Checkpoint(folder)
-        self.quant_config, self.target, self.dtype, self.device = (
-            quant_config,
-            target,
-            dtype,
-            device,
-        )
+        self.quant_config, self.target = quant_config, target
+        self.dtype, self.device = dtype, device
         self.model_type = str(hf_config.get("model_type"))
-        self.used: set[str] = set()  # by the names in the files
+        self.used: set[str] = set()  # tensor names, as the files have them
         self.has_experts = False
         self._known_formats: dict[str, set[tuple[Format, int]]] = {}
 
@@ -74,7 +71,7 @@ class FileWeights:
         self, name: str, shape: tuple[int, ...], rows: slice = ALL, dtype: torch.dtype | None = None
     ) -> Tensor:
         module = self.checkpoint.module(name.removesuffix(".weight"))
-        if len(shape) == 2 and format_family(module) is not Format.PLAIN:  # a quantized router
+        if len(shape) == 2 and detect_format(module) is not Format.PLAIN:  # a quantized router
             return self.linear(module.name, *shape, rows, ALL).dequantize(dtype or self.dtype)
         entry = self.checkpoint.entry(name)
         entry.expect(FLOATS, tuple(shape))
@@ -92,14 +89,13 @@ class FileWeights:
         found = self.checkpoint.module(module)
         self._use([found], _MATRIX_TENSORS)
         source = self._module_group([found], n, k)
-        weight = readers.read_weight(source, clamp_slice(rows, n), clamp_slice(columns, k)).expert(
-            0
-        )
+        rows, columns = clamp_slice(rows, n), clamp_slice(columns, k)
+        weight = readers.read_weight(source, rows, columns).expert(0)
         return weight.map(lambda t: t.to(self.dtype)) if weight.format is Format.PLAIN else weight
 
     def experts(
         self,
-        container: str,
+        prefix: str,
         names: ProjectionNames,
         num_experts: int,
         hidden: int,
@@ -108,25 +104,27 @@ class FileWeights:
         channels: slice,
     ) -> list[tuple[list[int], FeedForward]]:
         self.has_experts = True
-        gate, up, down = find_experts(
-            self.checkpoint, container, names, num_experts, self.model_type
-        )
+        gate, up, down = find_experts(self.checkpoint, prefix, names, num_experts, self.model_type)
         projections = [projection for projection in (gate, up, down) if projection]
         for projection in projections:
             self._use(projection.modules, {*_MATRIX_TENSORS, "bias"})
-        alike: dict[tuple[Any, ...], list[int]] = {}
+        by_signature: dict[tuple[Any, ...], list[int]] = {}
         for expert in local_experts:
-            kind = tuple(self._kind(projection.modules[expert]) for projection in projections)
-            alike.setdefault(kind, []).append(expert)
+            signature = tuple(
+                self._signature(projection.modules[expert]) for projection in projections
+            )
+            by_signature.setdefault(signature, []).append(expert)
         channels, whole = clamp_slice(channels, width), slice(0, hidden)
         stacks = []
-        for ids in alike.values():
-            gates = self._project(gate, ids, width, hidden, channels, whole) if gate else None
-            ups = self._project(up, ids, width, hidden, channels, whole)
-            downs = self._project(down, ids, hidden, width, whole, channels)
-            scheme = FeedForward(None, ups[0], downs[0], up_bias=ups[1], down_bias=downs[1])
+        for ids in by_signature.values():
+            gates = (
+                self._read_projection(gate, ids, width, hidden, channels, whole) if gate else None
+            )
+            ups = self._read_projection(up, ids, width, hidden, channels, whole)
+            downs = self._read_projection(down, ids, hidden, width, whole, channels)
+            spec = FeedForward(None, ups[0], downs[0], up_bias=ups[1], down_bias=downs[1])
             stacks.append(
-                (ids, replace(scheme, gate=gates[0], gate_bias=gates[1]) if gates else scheme)
+                (ids, replace(spec, gate=gates[0], gate_bias=gates[1]) if gates else spec)
             )
         return stacks
 
@@ -169,32 +167,32 @@ class FileWeights:
     def _module_group(self, modules: Sequence[Module], n: int, k: int) -> ModuleGroup:
         return ModuleGroup(modules, n, k, self.checkpoint, self.quant_config, self.device)
 
-    def _kind(self, module: Module) -> tuple[Any, ...]:
-        """Modules of one kind can be read as one stack."""
+    def _signature(self, module: Module) -> tuple[Any, ...]:
+        """A key that is equal for modules that can be read as one `ModuleGroup`."""
         tensors = module.tensors.items()
         layout = frozenset((n, e.dtype, e.shape) for n, e in tensors if n not in INPUT_SCALES)
-        return layout, *self.quant_config.candidates(module.name, *_relatives(module))[:1]
+        return layout, *declared_schemes(module, self.quant_config)[:1]
 
     def _formats(self, name: str) -> set[tuple[Format, int]]:
-        """The formats and group sizes in a module or container, as they will be served."""
+        """The formats and group sizes of a module and all under it, as they will be served."""
         if name in self._known_formats:
             return self._known_formats[name]
         fused = [module for module in fused_modules(self.checkpoint, name) if module.tensors]
         are_experts = name.endswith(".experts") or any("_linear" in m.name for m in fused)
         found = set()
         for module in fused + self.checkpoint.modules_under(name):
-            family = format_family(module)
-            if family is Format.PLAIN and self.target and are_experts:
+            format = detect_format(module)
+            if format is Format.PLAIN and self.target and are_experts:
                 found.add((self.target, GROUP_SIZES[self.target]))
             else:
-                schemes = self.quant_config.candidates(module.name, *_relatives(module))
-                found.add((family, schemes[0].group_size if schemes else 0))
+                schemes = declared_schemes(module, self.quant_config)
+                found.add((format, schemes[0].group_size if schemes else 0))
         return self._known_formats.setdefault(name, found)
 
-    def _project(
+    def _read_projection(
         self, projection: Projection, ids: list[int], n: int, k: int, rows: slice, columns: slice
     ) -> tuple[QuantWeight, Tensor | None]:
-        """One projection of some experts of one kind, and its bias."""
+        """Read one projection, and its bias, of experts that have the same signature."""
         modules = [projection.modules[expert] for expert in ids]
         source = self._module_group(modules, n if projection.half is None else 2 * n, k)
         if "weight" in source.tensors and source.tensors["weight"].dtype in FLOATS:
@@ -212,7 +210,7 @@ class FileWeights:
     def _plain_experts(
         self, source: ModuleGroup, projection: Projection, n: int, rows: slice, columns: slice
     ) -> QuantWeight:
-        """In batches, so that no second copy of the stack is ever held."""
+        """Convert or quantize plain experts in batches, so that no second copy is ever held."""
         count, size = len(source.modules), max(1, _BATCH_VALUES // (source.n * source.k))
         out = None
         for first in range(0, count, size):
@@ -234,7 +232,7 @@ class FileWeights:
 def read_plain(
     source: ModuleGroup, projection: Projection, n: int, rows: slice, columns: slice
 ) -> Tensor:
-    """[E, rows, columns] of an unquantized projection of `n` outputs, in its stored dtype."""
+    """Read [E, rows, columns] of an unquantized projection of `n` outputs, in its stored dtype."""
     stored, keep = projection.stored_rows(rows, n)
     if projection.transposed:
         readers.check_plain(source, (source.k, source.n))
@@ -259,23 +257,24 @@ def checked_group_size(source: ModuleGroup, format: Format) -> int:
 def quantized_experts(
     source: ModuleGroup, projection: Projection, n: int, rows: slice, columns: slice, format: Format
 ) -> QuantWeight:
-    """A part of what quantizing each whole matrix gives, so that all TP sizes serve one model."""
+    """Quantize a shard to what quantizing the whole matrix gives, whatever the TP size."""
     size = checked_group_size(source, format)
     whole = slice(0, source.k)
-    wide = aligned_columns(columns, size, source.k) if size < source.k else whole
+    aligned = aligned_columns(columns, size, source.k) if size < source.k else whole
     amax: Tensor | None
     if format is Format.NVFP4:  # its global scale needs the largest value of the whole matrix
         matrices = read_plain(source, projection, n, slice(0, n), whole)
         amax = checked_amax(source, matrices)
-        matrices = matrices[:, rows, wide]
+        matrices = matrices[:, rows, aligned]
     else:
-        matrices = read_plain(source, projection, n, rows, wide)
+        matrices = read_plain(source, projection, n, rows, aligned)
         amax = checked_amax(source, matrices) if matrices.numel() else None
     weight = quantize(matrices, format, size, amax)
-    return weight.columns(columns.start - wide.start, columns.stop - wide.start)
+    return weight.columns(columns.start - aligned.start, columns.stop - aligned.start)
 
 
 def checked_amax(source: ModuleGroup, matrices: Tensor) -> Tensor:
+    """The largest absolute value of each matrix. It raises if one is not finite."""
     amax = torch.maximum(matrices.amax((1, 2)), -matrices.amin((1, 2)))
     return source.checked("weight", amax, not_finite, "a NaN or infinity")
 
@@ -286,11 +285,5 @@ def clamp_slice(span: slice, size: int) -> slice:
 
 
 def _is_zero_bias(entry: Entry) -> bool:
-    """AutoGPTQ gave one to every module that had no bias."""
+    """Whether this is a bias of zeros, which AutoGPTQ gave to every module that had none."""
     return entry.name.endswith(".bias") and entry.dtype in FLOATS and not read([entry]).any()
-
-
-def _relatives(module: Module) -> tuple[Format, ...]:
-    """The formats that a config may declare for tensors like these."""
-    family = format_family(module)
-    return (Format.INT4, Format.INT8) if family in (Format.INT4, Format.INT8) else (family,)

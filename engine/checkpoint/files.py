@@ -1,4 +1,4 @@
-"""Which files of a folder hold the text model's weights, and what its tensors are called."""
+"""Finds the files that hold the text model's weights, and normalizes tensor names."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ from nibble.engine.errors import CheckpointError
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-# Other copies of the weights, and files that are not the model at all.
+# These files hold other copies of the weights, or are not the model at all.
 IGNORED_FILES = ("consolidated*", "adapter*", "expected*", "optimizer*")
 
 # Some versions of transformers save Qwen3.5 with the wrapper's name three times over.
@@ -17,26 +17,27 @@ _BACKBONE = re.compile(r"^backbone\.")
 _BARE = re.compile(r"(layers|embed_tokens|norm)\.")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _OTHER_MODEL = re.compile(r"(model\.)?(mtp|vision_\w+|visual|mm_projector|multi_modal_projector)\.")
+# The config keys that may give the number of multi-token prediction (MTP) layers.
 MTP_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
 _SHARD = re.compile(r"(.+)-\d+-of-(\d+)\.safetensors")
 
 
 def text_name(name: str) -> str:
-    """A tensor's name as it would be in a checkpoint of the text model alone."""
-    if name.startswith("model.layers."):  # nearly all of some 100,000 names
+    """The name that a tensor would have in a checkpoint of the text model alone."""
+    if name.startswith("model.layers."):  # the fast path, for nearly all of some 100,000 names
         return name
     name = f"model.{name}" if _BARE.match(name) else _WRAPPER.sub("", name, count=1)
     return _BACKBONE.sub("model.", name)
 
 
 def aliases(name: str) -> tuple[str, ...]:
-    """What a checkpoint may call a module of the text model."""
+    """The names that a checkpoint may give a module of the text model."""
     stems = (name.replace("model.", stem, 1) for stem in ("model.language_model.", "backbone."))
     return name, f"language_model.{name}", *stems
 
 
 def mtp_layers(folder: Path) -> range:
-    """The multi-token-prediction layers that config.json declares, numbered after the others."""
+    """The indices of the MTP layers that config.json declares. They follow the other layers."""
     config = read_config(folder) if (folder / "config.json").exists() else {}
     first = config.get("num_hidden_layers")
     count = next((config[key] for key in MTP_LAYER_KEYS if config.get(key) is not None), 0)
@@ -46,14 +47,14 @@ def mtp_layers(folder: Path) -> range:
 
 
 def is_text(name: str, mtp_indices: range) -> bool:
-    """False for vision and multi-token prediction, which Nibble does not run."""
+    """Whether a tensor belongs to the text model, and not to a vision tower or an MTP layer."""
     name = text_name(name)
     layer = _LAYER.match(name)
     return int(layer[1]) not in mtp_indices if layer else not _OTHER_MODEL.match(name)
 
 
 def read_index(folder: Path) -> dict[str, str]:
-    """The file of each of the text model's tensors; empty if there is no index."""
+    """Map each of the text model's tensors to its file. Without an index, the map is empty."""
     if not (folder / INDEX_FILE).exists():
         return {}
     files = read_json(folder / INDEX_FILE).get("weight_map")
@@ -64,7 +65,7 @@ def read_index(folder: Path) -> dict[str, str]:
 
 
 def weight_files(folder: Path, index: dict[str, str]) -> list[Path]:
-    """Every one of them exists."""
+    """The safetensors files to read. It raises if any is missing."""
     listed = [folder / name for name in sorted(set(index.values()))]
     absent = [path.name for path in listed if not path.exists()]
     # Tools that merge shards into one file often leave the old index beside it.
@@ -79,6 +80,7 @@ def weight_files(folder: Path, index: dict[str, str]) -> list[Path]:
 
 
 def _unlisted_files(folder: Path) -> list[Path]:
+    """The weight files of a folder that has no index."""
     found = [
         p for p in sorted(folder.glob("[!.]*.safetensors")) if not any(map(p.match, IGNORED_FILES))
     ]

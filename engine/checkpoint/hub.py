@@ -1,4 +1,4 @@
-"""From a model's name to a folder on this machine."""
+"""Resolves a model's name to a local folder, downloading it from a hub if need be."""
 
 import glob
 import os
@@ -8,14 +8,14 @@ from pathlib import Path
 from nibble.engine.checkpoint.files import IGNORED_FILES, SINGLE_FILE, read_index
 from nibble.engine.errors import CheckpointError
 
-# Configs, the index, the tokenizer and its code, chat templates.
+# These match the configs, the index, the tokenizer and its code, and chat templates.
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
 
 
 def locate(
     name: str, *, revision: str | None = None, download_dir: str | None = None, weights: bool
 ) -> Path:
-    """A folder as it is, or a hub repository's small files and, if asked, its weights."""
+    """The model's folder. For a hub repository, download its small files and perhaps `weights`."""
     path = Path(name).expanduser()
     if name and path.is_dir():
         return path
@@ -64,6 +64,7 @@ def _from_hugging_face(
 
 
 def _explain(error: Exception, name: str, revision: str | None) -> str:
+    """Word a failed download as its cause and its fix."""
     from huggingface_hub import constants, errors
 
     if isinstance(error, errors.GatedRepoError):

@@ -17,13 +17,14 @@ from nibble.engine.checkpoint.quant_config import QuantScheme
 from nibble.engine.checkpoint.safetensors import ALL, FLOATS
 from nibble.kernels.weight import Format, QuantWeight, split_nibbles
 
-_AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of its eight outputs is
+_AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of a word's 8 outputs
 
 
 def integer_scheme(source: ModuleGroup) -> QuantScheme:
-    """Of the specs in the config, the one that the shapes fit.
+    """The declared integer scheme that best fits the tensors' shapes.
 
-    Shapes alone would do for a sound file, but would make a misshapen scale a new group size.
+    The shapes alone would do for an intact file, but a scale of the wrong shape would then pass for
+    another group size.
     """
     codes = source.entry("qweight", "weight_packed", "weight")
     schemes = source.quant_config.candidates(source.modules[0].name, Format.INT4, Format.INT8)
@@ -31,20 +32,20 @@ def integer_scheme(source: ModuleGroup) -> QuantScheme:
         raise codes.error(f"is {codes.dtype}, but no quantization config declares integer weights")
     scales = source.entry("scales" if "qweight" in source.tensors else "weight_scale")
 
-    def misfits(scheme: QuantScheme) -> int:
+    def num_mismatches(scheme: QuantScheme) -> int:
         words = source.n * num_blocks(source.k, 32 // scheme.format.bits)
         groups = math.prod(scale_shapes(source, scheme)[0])
         wrong_bits = codes.dtype == "I32" and math.prod(codes.shape) != words
         return wrong_bits + (math.prod(scales.shape) != groups)
 
-    scheme = min(schemes, key=misfits)
+    scheme = min(schemes, key=num_mismatches)
     return replace(scheme, format=Format.INT8) if codes.dtype == "I8" else scheme
 
 
 def _groups(
     source: ModuleGroup, scheme: QuantScheme, name: str, columns: slice
 ) -> tuple[slice, Tensor | None]:
-    """The groups that some columns use, and each column's group if they are scattered."""
+    """The quantization groups that some columns use and, with act-order, each column's group."""
     size = row_group_size(source, scheme)
     in_order = block_range(columns, size) if size < source.k else ALL, None
     if name not in source.tensors and not scheme.act_order:
@@ -65,19 +66,19 @@ def _groups(
 
 
 def _bytes(words: Tensor) -> Tensor:
-    """int32 [..., W] as uint8 [..., 4 W]. Fields in order are already in our layout."""
+    """View int32 [..., W] as uint8 [..., 4 W]. Values packed in order need no repacking."""
     shape = *words.shape[:-1], 4 * words.shape[-1]
     if not words.numel():
         return words.new_empty(shape, dtype=torch.uint8)
     return words.flatten().view(torch.uint8).view(shape)
 
 
-def _fields(words: Tensor, bits: int) -> Tensor:
+def _unpack(words: Tensor, bits: int) -> Tensor:
     return split_nibbles(_bytes(words)) if bits == 4 else _bytes(words)
 
 
 def _within(rows: slice, unit: int) -> slice:
-    """Where some rows are within the units that cover them."""
+    """The position of some rows within the packed words that cover them."""
     return slice(rows.start % unit, rows.start % unit + rows.stop - rows.start)
 
 
@@ -121,7 +122,7 @@ def read_compressed(
         else:
             source.entry(name).expect(["I32"], (num_blocks(n, per_word), count))
             words = source.read(name, block_range(rows, per_word), groups).mT
-            zeros = _fields(words, bits)[..., _within(rows, per_word)].mT
+            zeros = _unpack(words, bits)[..., _within(rows, per_word)].mT
     return _integers(
         source, scheme, codes, source.scales("weight_scale", rows, groups), zeros, index
     )
@@ -138,11 +139,11 @@ def read_gptq(source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: sl
     codes = codes[..., : (columns.stop - columns.start) * bits // 8]
     words = source.read("qzeros", groups, block_range(rows, per_word))
     if source.quant_config.zeros_minus_one:
-        # To the whole word, as they were subtracted: a zero point of 0 borrowed from its neighbour.
+        # Add to the whole word: GPTQ subtracted from it, so a 0 borrowed from its neighbour.
         words += 0x11111111 if bits == 4 else 0x01010101
-    zeros = _fields(words, bits)[..., _within(rows, per_word)].mT
+    zeros = _unpack(words, bits)[..., _within(rows, per_word)].mT
     if not scheme.zero_points and (zeros == zeros[:1, :1, :1]).all():
-        # Symmetric, whichever constant was written: some v2 files are labelled v1.
+        # Any constant zero point means symmetric, since some v2 files are labelled v1.
         zeros.fill_(2 ** (bits - 1))
     return _integers(source, scheme, codes, source.scales("scales", groups, rows).mT, zeros, index)
 
@@ -155,12 +156,12 @@ def read_awq(source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: sli
     groups, _ = _groups(source, scheme, "", columns)
     outputs = torch.arange(rows.start, rows.stop) - rows.start // 8 * 8
     field_of_row = outputs // 8 * 8 + torch.tensor(_AWQ_FIELDS)[outputs % 8]
-    zeros = _fields(source.read("qzeros", groups, block_range(rows, 8)), 4).mT[:, field_of_row]
+    zeros = _unpack(source.read("qzeros", groups, block_range(rows, 8)), 4).mT[:, field_of_row]
     words = source.read_to_device("qweight", columns, block_range(rows, 8))
     shape = len(words), len(outputs), words.shape[1] // 2
     codes = torch.empty(shape, dtype=torch.uint8, device=source.device)
     field_of_row = field_of_row.to(source.device)
     for matrix, packed in zip(codes, words, strict=True):
-        fields = _fields(packed, 4)  # an expert at a time, as this doubles the size
+        fields = _unpack(packed, 4)  # an expert at a time, as this doubles the size
         matrix.copy_((fields[0::2] | fields[1::2] << 4).T[field_of_row])
     return _integers(source, scheme, codes, source.scales("scales", groups, rows).mT, zeros, None)

@@ -1,4 +1,4 @@
-"""Weights that have shapes and no values, for planning. At most the files' headers are read."""
+"""Weights on the meta device, for `nibble explain`. At most the files' headers are read."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,9 +12,9 @@ from torch import Tensor
 from nibble.engine.checkpoint.dummy import DummyWeights, random_weight
 from nibble.engine.checkpoint.experts import ProjectionNames, find_experts
 from nibble.engine.checkpoint.file_weights import clamp_slice
-from nibble.engine.checkpoint.quant_config import MXFP4, NVFP4, QuantScheme
+from nibble.engine.checkpoint.quant_config import QuantScheme
 from nibble.engine.checkpoint.quant_methods import read_quant_config
-from nibble.engine.checkpoint.readers import INPUT_SCALES, format_family
+from nibble.engine.checkpoint.readers import INPUT_SCALES, detect_format, possible_schemes
 from nibble.engine.checkpoint.safetensors import Checkpoint, Module
 from nibble.engine.checkpoint.weights import format_on_load
 from nibble.engine.config import EngineConfig
@@ -24,18 +24,12 @@ from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import Format, QuantWeight
 
 META = torch.device("meta")
-ExpertSchemes = tuple[
-    QuantScheme | None, ...
-]  # of gate, if there is one, up and down; None is unquantized
-_UNDECLARED = {
-    Format.NVFP4: NVFP4,
-    Format.MXFP4: MXFP4,
-    Format.FP8: QuantScheme(Format.FP8, 128, 128),
-}
+# The schemes of gate (if there is one), up and down. None means unquantized.
+ExpertSchemes = tuple[QuantScheme | None, ...]
 
 
 class MetaWeights(DummyWeights):
-    """See `source.Weights`. As in loading, tensors overrule the config, if they are at hand."""
+    """Implements `Weights`. As in loading, the tensors overrule the config if they are there."""
 
     def __init__(
         self, config: EngineConfig, folder: Path, hf_config: Mapping[str, Any], dtype: torch.dtype
@@ -44,7 +38,7 @@ class MetaWeights(DummyWeights):
         target = format_on_load(config.quantization, quant_config)
         super().__init__(quant_config, hf_config, target, dtype, META, 0)
         self.model_type = str(hf_config.get("model_type"))
-        self._made: dict[tuple[Any, ...], QuantWeight] = {}
+        self._cache: dict[tuple[Any, ...], QuantWeight] = {}
         try:
             self.checkpoint: Checkpoint | None = Checkpoint(folder)
         except CheckpointError:  # not downloaded, or only in part
@@ -72,7 +66,7 @@ class MetaWeights(DummyWeights):
 
     def experts(
         self,
-        container: str,
+        prefix: str,
         names: ProjectionNames,
         num_experts: int,
         hidden: int,
@@ -81,51 +75,47 @@ class MetaWeights(DummyWeights):
         channels: slice,
     ) -> list[tuple[list[int], FeedForward]]:
         whole, stacks = slice(None), []
-        for schemes, ids in self.expert_schemes(
-            container, names, num_experts, local_experts
-        ).items():
+        for schemes, ids in self.expert_schemes(prefix, names, num_experts, local_experts).items():
             *inner, down = schemes
             outer = (len(ids),)
-            cuts = [(scheme, width, hidden, channels, whole) for scheme in inner]
+            shards = [(scheme, width, hidden, channels, whole) for scheme in inner]
             weights = [
-                self._weight(container, scheme or self._on_load(k), outer, n, k, rows, columns)
-                for scheme, n, k, rows, columns in [*cuts, (down, hidden, width, whole, channels)]
+                self._weight(prefix, scheme or self._on_load(k), outer, n, k, rows, columns)
+                for scheme, n, k, rows, columns in [*shards, (down, hidden, width, whole, channels)]
             ]
-            scheme = FeedForward(weights[0] if names[0] else None, weights[-2], weights[-1])
+            spec = FeedForward(weights[0] if names[0] else None, weights[-2], weights[-1])
             if self.expert_biases:
                 gate, up, out = (torch.empty(*outer, w.n, device=META) for w in weights)
-                scheme = replace(scheme, gate_bias=gate, up_bias=up, down_bias=out)
-            stacks.append((ids, scheme))
+                spec = replace(spec, gate_bias=gate, up_bias=up, down_bias=out)
+            stacks.append((ids, spec))
         return stacks
 
     def expert_schemes(
-        self, container: str, names: ProjectionNames, num_experts: int, local_experts: range
+        self, prefix: str, names: ProjectionNames, num_experts: int, local_experts: range
     ) -> dict[ExpertSchemes, list[int]]:
-        """The held experts by kind. Without the files, the first stands for all."""
+        """Group the local experts by their schemes. Without the files, the first stands for all."""
         found = self.checkpoint and find_experts(
-            self.checkpoint, container, names, num_experts, self.model_type
+            self.checkpoint, prefix, names, num_experts, self.model_type
         )
         if not found or not found[2].modules[0].tensors:
-            modules = (f"{container}.{local_experts[0]}.{name}" for name in names if name)
+            modules = (f"{prefix}.{local_experts[0]}.{name}" for name in names if name)
             return {tuple(map(self.quant_config.declared, modules)): list(local_experts)}
         projections = [projection.modules for projection in found if projection]
         calibrated = [next(filter(_has_input_scale, ms), ms[0]) for ms in projections]
-        kinds = defaultdict(list)
+        by_schemes = defaultdict(list)
         for expert in local_experts:
             pairs = zip(projections, calibrated, strict=True)
-            kinds[tuple(self._stored_scheme([ms[expert], other]) for ms, other in pairs)].append(
-                expert
-            )
-        return kinds
+            schemes = tuple(self._stored_scheme([ms[expert], other]) for ms, other in pairs)
+            by_schemes[schemes].append(expert)
+        return by_schemes
 
     def _stored_scheme(self, modules: list[Module]) -> QuantScheme | None:
-        """That of the first. It may borrow its input scale from the others."""
-        family = format_family(modules[0])
-        if family is Format.PLAIN:
+        """The first module's scheme. That module may borrow its input scale from the others."""
+        format = detect_format(modules[0])
+        if format is Format.PLAIN:
             return None
-        formats = (Format.INT4, Format.INT8) if family in (Format.INT4, Format.INT8) else (family,)
-        schemes = self.quant_config.candidates(modules[0].name, *formats)
-        scheme = schemes[0] if schemes else _UNDECLARED.get(family, QuantScheme(family, 128))
+        schemes = possible_schemes(modules[0], self.quant_config)
+        scheme = schemes[0] if schemes else QuantScheme(format, 128)
         weight_only = scheme.static_input and not any(map(_has_input_scale, modules))
         return replace(scheme, activation_bits=16) if weight_only else scheme
 
@@ -147,12 +137,12 @@ class MetaWeights(DummyWeights):
     ) -> QuantWeight:
         rows, columns = clamp_slice(rows, n), clamp_slice(columns, k)
         key = scheme, outer, rows.stop - rows.start, k, columns.start, columns.stop
-        if key not in self._made:
+        if key not in self._cache:
             whole = self._whole(
                 scheme or QuantScheme(Format.PLAIN), (*outer, rows.stop - rows.start, k)
             )
-            self._made[key] = whole.columns(columns.start, columns.stop)
-        return self._made[key]
+            self._cache[key] = whole.columns(columns.start, columns.stop)
+        return self._cache[key]
 
     def _whole(self, scheme: QuantScheme, shape: tuple[int, ...]) -> QuantWeight:
         one_scale = scheme.format is Format.FP8 and scheme.group_size == 0
@@ -167,7 +157,7 @@ class MetaWeights(DummyWeights):
         )
         if not scheme.act_order:
             return weight
-        # Layouts compare these, so they need values.
+        # The kernels' layouts compare group indices, so those cannot be meta tensors.
         index = torch.zeros((), dtype=torch.int32).expand(*shape[:-2], shape[-1])
         return replace(weight, group_index=index)
 

@@ -1,4 +1,4 @@
-"""What every reader works on: matrices that are stored alike, and the spans that cover a slice."""
+"""`ModuleGroup`, the input of every reader, and helpers that align slices to blocks."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,12 +11,16 @@ from nibble.engine.checkpoint.quant_config import PER_CHANNEL, QuantConfig, Quan
 from nibble.engine.checkpoint.safetensors import ALL, FLOATS, Checkpoint, Entry, Module, read
 from nibble.engine.errors import CheckpointError
 
+# The shapes in which a scalar may be stored.
 SCALAR = ((), (1,), (1, 1))
 
 
 @dataclass(frozen=True)
 class ModuleGroup:
-    """Matrices [n, k] whose tensors agree in dtype and shape. Checks look at the first alone."""
+    """Linear modules [n, k] that are read together, such as one projection of many experts.
+
+    Their tensors agree in dtype and shape, so checks of those look at the first module alone.
+    """
 
     modules: Sequence[Module]
     n: int
@@ -30,16 +34,17 @@ class ModuleGroup:
         return self.modules[0].tensors
 
     def entry(self, *names: str) -> Entry:
-        """The tensor that has one of these names."""
+        """The first module's tensor that has one of these names."""
         return self.tensors[self.key(*names)]
 
     def key(self, *names: str) -> str:
+        """The first of these names that the modules have."""
         if found := [name for name in names if name in self.tensors]:
             return found[0]
         raise self.missing(names[0])
 
     def missing(self, name: str) -> CheckpointError:
-        """Spells it as its neighbours are spelled: `up_proj.scales`, or `gate_up_proj_scales`."""
+        """The error for an absent tensor, named as in `up_proj.scales` or `gate_up_proj_scales`."""
         stems = (
             e.name.removesuffix(key) for key, e in self.tensors.items() if e.name.endswith(key)
         )
@@ -47,16 +52,17 @@ class ModuleGroup:
         return self.checkpoint.missing((stem + name).removesuffix("_weight"))
 
     def read(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        """Read a slice of one tensor of every module into host memory, stacked."""
         return read([module.tensors[name] for module in self.modules], rows, columns)
 
     def read_to_device(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
-        """As `read`, for large tensors: straight to the device."""
+        """Like `read`, but straight to the device. It is for large tensors."""
         return read([module.tensors[name] for module in self.modules], rows, columns, self.device)
 
     def checked(
         self, name: str, values: Tensor, faulty: Callable[[Tensor], bool], what: str
     ) -> Tensor:
-        """One test of the whole stack; the culprit is looked for only if that fails."""
+        """Return the stacked `values`, or raise with the first module whose part is `faulty`."""
         if values.numel() and faulty(values):
             culprit = next(m for m, part in zip(self.modules, values, strict=True) if faulty(part))
             raise culprit.tensors[name].error(f"holds {what}; the checkpoint is damaged")
@@ -75,22 +81,23 @@ def not_finite(values: Tensor) -> bool:
 
 
 def aligned_columns(columns: slice, group_size: int, k: int) -> slice:
-    """The whole words and groups around some columns."""
-    unit = math.lcm(8, group_size) if 0 < group_size < k else 8
-    return slice(columns.start // unit * unit, min(k, -(-columns.stop // unit) * unit))
+    """Widen a slice of columns to whole packed words and whole quantization groups."""
+    block = math.lcm(8, group_size) if 0 < group_size < k else 8
+    return slice(columns.start // block * block, min(k, -(-columns.stop // block) * block))
 
 
-def num_blocks(size: int, unit: int) -> int:
-    """How many units cover `size`."""
-    return -(-size // unit) if unit > 0 else 1
+def num_blocks(size: int, block: int) -> int:
+    """The number of blocks that cover `size`. A block size of 0 or less means one block."""
+    return -(-size // block) if block > 0 else 1
 
 
-def block_range(span: slice, unit: int) -> slice:
-    """The units that cover a span."""
-    return slice(span.start // unit, num_blocks(span.stop, unit)) if unit > 0 else ALL
+def block_range(span: slice, block: int) -> slice:
+    """The indices of the blocks that cover a slice."""
+    return slice(span.start // block, num_blocks(span.stop, block)) if block > 0 else ALL
 
 
 def scale_shapes(source: ModuleGroup, scheme: QuantScheme) -> tuple[tuple[int, ...], ...]:
+    """The shapes that a scheme's scales may have."""
     if scheme.group_size == 0:
         return SCALAR
     shape = num_blocks(source.n, scheme.block_rows), num_blocks(source.k, scheme.group_size)

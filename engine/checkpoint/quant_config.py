@@ -1,4 +1,4 @@
-"""What a checkpoint's config files say about its quantization, in one form for all exporters."""
+"""`QuantConfig`: what a checkpoint's config says of its quantization, for any exporter."""
 
 import fnmatch
 import re
@@ -9,30 +9,33 @@ from functools import cached_property
 from nibble.engine.checkpoint.files import aliases
 from nibble.kernels.weight import Format
 
-PER_CHANNEL = -1
+PER_CHANNEL = -1  # the group size that means one scale for each output channel
 
 
 @dataclass(frozen=True)
 class QuantScheme:
-    """How a config describes one module."""
+    """How the config says that one module is quantized."""
 
     format: Format
-    group_size: int = 0  # inputs that share a scale, or WHOLE_ROW; 0: one scale for the matrix
-    block_rows: int = 1  # outputs that share a scale
+    group_size: int = 0  # the inputs that share a scale, or PER_CHANNEL, or 0 for per tensor
+    block_rows: int = 1  # the outputs that share a scale
     zero_points: bool = False
     act_order: bool = False
     activation_bits: int = 16
-    static_input: bool = False  # activations are rounded with a stored scale
+    static_input: bool = False  # activations are quantized with a stored scale
 
 
 NVFP4, MXFP4 = QuantScheme(Format.NVFP4, 16), QuantScheme(Format.MXFP4, 32)
 
 
 class ModulePatterns:
-    """A set of modules: whole names, globs and `re:` patterns. Each covers what it contains."""
+    """A set of modules, given by exact names, globs and `re:` patterns.
+
+    A module is in the set if it or one of its parents matches.
+    """
 
     def __init__(self, patterns: Iterable[str] | None = None) -> None:
-        self.whole: set[str] = set()
+        self.exact: set[str] = set()
         self.patterns: list[re.Pattern[str]] = []
         for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
             if pattern.startswith("re:"):
@@ -40,12 +43,12 @@ class ModulePatterns:
             elif "*" in pattern or "?" in pattern:
                 self.patterns.append(re.compile(fnmatch.translate(pattern)))
             else:
-                self.whole.add(pattern)
+                self.exact.add(pattern)
 
     def __contains__(self, module: str) -> bool:
         for name in aliases(module):
             while name:
-                if name in self.whole or any(pattern.match(name) for pattern in self.patterns):
+                if name in self.exact or any(pattern.match(name) for pattern in self.patterns):
                     return True
                 name = name.rpartition(".")[0]
         return False
@@ -53,25 +56,31 @@ class ModulePatterns:
 
 @dataclass(frozen=True)
 class QuantConfig:
+    """A parsed `quantization_config`."""
+
     method: str  # empty for an unquantized checkpoint
     default: QuantScheme | None = None
     rules: list[tuple[ModulePatterns, QuantScheme]] = field(
         default_factory=list
-    )  # the first that matches holds
+    )  # the first match wins
     excluded: ModulePatterns = field(default_factory=ModulePatterns)
-    zeros_minus_one: bool = False  # GPTQ v1
+    zeros_minus_one: bool = False  # zero points are stored less one, as in GPTQ v1
 
     @cached_property
     def schemes(self) -> list[QuantScheme]:
+        """Every distinct scheme that the config declares."""
         schemes = [self.default, *(scheme for _, scheme in self.rules)]
         return [scheme for scheme in dict.fromkeys(schemes) if scheme]
 
     def declared(self, module: str) -> QuantScheme | None:
-        """By the config alone. Its lists are often wrong, so tensors overrule it."""
+        """The module's scheme by the config alone, or None if it is unquantized.
+
+        Exclusion lists are often wrong, so this is for when there are no tensors to look at.
+        """
         return None if module in self.excluded else self._rule(module)
 
     def candidates(self, module: str, *formats: Format) -> list[QuantScheme]:
-        """For a module whose tensors show one of `formats`: the specs to try, likeliest first."""
+        """The declared schemes of these formats, with the module's own first."""
         schemes = [scheme for scheme in self.schemes if scheme.format in formats]
         if len(schemes) > 1:
             own = self._rule(module)

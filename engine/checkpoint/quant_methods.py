@@ -1,4 +1,4 @@
-"""Each exporter's quantization config, parsed into a `Recipe`."""
+"""Parses the quantization config of each `quant_method` into a `QuantConfig`."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -19,19 +19,21 @@ from nibble.engine.checkpoint.quant_config import (
 from nibble.engine.errors import CheckpointError
 from nibble.kernels.weight import Format
 
-# Of what `nibble quantize` writes. Raise it when an older Nibble would misread the files.
+# The version of `nibble quantize`'s output. Raise it when an older Nibble would misread that.
 EXPORT_VERSION = 1
 
+# The config files that some exporters write beside config.json.
 _OWN_FILES = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
 
 Json = Mapping[str, Any]
 
 
 class _Unsupported(Exception):
-    """The feature that a config asks for."""
+    """A config asks for a feature that Nibble lacks. The message names the feature."""
 
 
 def read_quant_config(folder: Path, hf_config: Json) -> QuantConfig:
+    """Parse config.json's `quantization_config`, or the exporter's own config file."""
     inline = hf_config.get("quantization_config") or hf_config.get("compression_config") or {}
     if not isinstance(inline, dict):
         raise CheckpointError(f"{folder / 'config.json'}: quantization_config must be an object")
@@ -53,7 +55,7 @@ def read_quant_config(folder: Path, hf_config: Json) -> QuantConfig:
 
 
 def declares_fp8_cache(folder: Path, hf_config: Json) -> bool:
-    """Whether the checkpoint was calibrated for one. This only informs, so it never raises."""
+    """Whether the checkpoint was calibrated for an FP8 KV cache. It never raises."""
     configs = [hf_config.get("quantization_config") or hf_config.get("compression_config")]
     with suppress(CheckpointError):
         configs.append(read_json(folder / "hf_quant_config.json"))
@@ -64,7 +66,10 @@ def declares_fp8_cache(folder: Path, hf_config: Json) -> bool:
 
 
 def _is_fp8(scheme: Any) -> bool:
-    """ModelOpt gives a name, compressed-tensors a type and its bits, and Quark a nest of rules."""
+    """Whether a KV-cache scheme is FP8.
+
+    ModelOpt gives a name, compressed-tensors a type and its bits, and Quark nested rules.
+    """
     if isinstance(scheme, dict) and "num_bits" in scheme:
         return (scheme.get("type"), scheme["num_bits"]) == ("float", 8)
     return "fp8" in str(scheme).lower()
@@ -87,7 +92,7 @@ def _parse(path: Path, config: Json) -> QuantConfig:
 
 
 def _named_method(config: Json) -> str:
-    """Publishers write `awq_marlin` or `gptq_marlin` to pick vLLM's kernel for the usual layout."""
+    """The normalized `quant_method`, without the `_marlin` that only picks vLLM's kernel."""
     method = str(config.get("quant_method") or config.get("quant_library") or "")
     return method.lower().replace("_", "-").removesuffix("-marlin")
 
@@ -123,22 +128,22 @@ def _modelopt(config: Json) -> QuantConfig:
         "FP8_PER_CHANNEL_PER_TOKEN": replace(fp8, group_size=PER_CHANNEL),
     }
 
-    def scheme(about: Json) -> QuantScheme:
-        algorithm = str(about["quant_algo"]).upper()
+    def parse_scheme(settings: Json) -> QuantScheme:
+        algorithm = str(settings["quant_algo"]).upper()
         if algorithm not in algorithms:
-            raise _Unsupported(f"ModelOpt's quant_algo {about['quant_algo']!r}")
-        if "NVFP4" in algorithm and (about.get("group_size") or 16) != 16:
-            raise _Unsupported(f"NVFP4 with group_size {about['group_size']}")
+            raise _Unsupported(f"ModelOpt's quant_algo {settings['quant_algo']!r}")
+        if "NVFP4" in algorithm and (settings.get("group_size") or 16) != 16:
+            raise _Unsupported(f"NVFP4 with group_size {settings['group_size']}")
         return algorithms[algorithm]
 
     excluded = ModulePatterns(config.get("exclude_modules", config.get("ignore", ["lm_head"])))
     if config["quant_algo"] is None:  # only the KV cache was calibrated
         return QuantConfig("modelopt")
     if config["quant_algo"] != "MIXED_PRECISION":
-        return QuantConfig("modelopt", scheme(config), excluded=excluded)
+        return QuantConfig("modelopt", parse_scheme(config), excluded=excluded)
     modules: dict[QuantScheme, list[str]] = {}
-    for module, about in config["quantized_layers"].items():
-        modules.setdefault(scheme(about), []).append(module)
+    for module, settings in config["quantized_layers"].items():
+        modules.setdefault(parse_scheme(settings), []).append(module)
     return QuantConfig(
         "modelopt", None, [(ModulePatterns(m), s) for s, m in modules.items()], excluded
     )
@@ -195,18 +200,18 @@ def _compressed_tensors_weights(weights: Json) -> QuantScheme:
 
 
 def _quark(config: Json) -> QuantConfig:
-    def scheme(about: Json) -> QuantScheme:
-        weight, inputs = about["weight"], about.get("input_tensors")
+    def parse_scheme(settings: Json) -> QuantScheme:
+        weight, inputs = settings["weight"], settings.get("input_tensors")
         if not isinstance(weight, dict):
             raise _Unsupported("Quark's quantization in several stages")
-        dtype, scheme = weight["dtype"], weight.get("qscheme")
+        dtype, qscheme = weight["dtype"], weight.get("qscheme")
         if (dtype, weight.get("group_size"), weight.get("scale_format")) == ("fp4", 32, "e8m0"):
             found = MXFP4
-        elif dtype == "fp8_e4m3" and scheme in ("per_tensor", "per_channel"):
-            found = QuantScheme(Format.FP8, 0 if scheme == "per_tensor" else PER_CHANNEL)
+        elif dtype == "fp8_e4m3" and qscheme in ("per_tensor", "per_channel"):
+            found = QuantScheme(Format.FP8, 0 if qscheme == "per_tensor" else PER_CHANNEL)
         else:
             raise _Unsupported(
-                f"Quark's {dtype!r} ({scheme}, group_size {weight.get('group_size')})"
+                f"Quark's {dtype!r} ({qscheme}, group_size {weight.get('group_size')})"
             )
         if not inputs:
             return found
@@ -219,10 +224,12 @@ def _quark(config: Json) -> QuantConfig:
             raise _Unsupported("Quark's online rotation")
     layers = (config.get("layer_quant_config") or {}).items()
     rules = [
-        (ModulePatterns([name]), scheme(about)) for name, about in layers if about.get("weight")
+        (ModulePatterns([name]), parse_scheme(settings))
+        for name, settings in layers
+        if settings.get("weight")
     ]
     overall = config["global_quant_config"]
-    default = scheme(overall) if overall.get("weight") else None
+    default = parse_scheme(overall) if overall.get("weight") else None
     return QuantConfig("quark", default, rules, ModulePatterns(config.get("exclude")))
 
 
@@ -232,13 +239,13 @@ def _gpt_oss(config: Json) -> QuantConfig:
 
 
 def _gptq(config: Json) -> QuantConfig:
-    def scheme(about: Json) -> QuantScheme:
-        size = _group_size(about.get("group_size", PER_CHANNEL))
+    def parse_scheme(settings: Json) -> QuantScheme:
+        size = _group_size(settings.get("group_size", PER_CHANNEL))
         return QuantScheme(
-            _integer(about["bits"]),
+            _integer(settings["bits"]),
             size,
-            zero_points=not about.get("sym", True),
-            act_order=bool(about.get("desc_act")) and size != PER_CHANNEL,
+            zero_points=not settings.get("sym", True),
+            act_order=bool(settings.get("desc_act")) and size != PER_CHANNEL,
         )
 
     layout = str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
@@ -254,11 +261,15 @@ def _gptq(config: Json) -> QuantConfig:
             rules.append(
                 (
                     ModulePatterns([f"re:{pattern.removeprefix('+:')}"]),
-                    scheme({**config, **changes}),
+                    parse_scheme({**config, **changes}),
                 )
             )
     return QuantConfig(
-        "gptq", scheme(config), rules, ModulePatterns(skipped), zeros_minus_one=layout == "gptq"
+        "gptq",
+        parse_scheme(config),
+        rules,
+        ModulePatterns(skipped),
+        zeros_minus_one=layout == "gptq",
     )
 
 

@@ -1,4 +1,4 @@
-"""One reader for each way of storing a matrix. The tensors' names and dtypes choose among them."""
+"""Reads quantized matrices. The names and dtypes of a module's tensors choose the reader."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,17 +16,34 @@ from nibble.engine.checkpoint.module_group import (
     row_group_size,
     scale_shapes,
 )
-from nibble.engine.checkpoint.quant_config import MXFP4, NVFP4, PER_CHANNEL, QuantScheme
+from nibble.engine.checkpoint.quant_config import (
+    MXFP4,
+    NVFP4,
+    PER_CHANNEL,
+    QuantConfig,
+    QuantScheme,
+)
 from nibble.engine.checkpoint.safetensors import FLOATS, Module
 from nibble.kernels.weight import Format, QuantWeight
 
 INPUT_SCALES = ("input_scale", "input_global_scale")
-# Tensors that change what a weight means in ways that no reader here applies.
+# These tensors change what a weight means in ways that no reader here applies.
 _UNKNOWN_SCHEMES = ("pre_quant_scale", "svdquant_lora_a", "bitmask", "meta", "SCB", "weight_bias")
+# The schemes to assume for a format that the config does not declare. That happens to layers that
+# a second quantization left as it found them.
+_UNDECLARED = {
+    Format.NVFP4: [NVFP4],
+    Format.MXFP4: [MXFP4],
+    Format.FP8: [
+        QuantScheme(Format.FP8, 128, 128),
+        QuantScheme(Format.FP8, PER_CHANNEL),
+        QuantScheme(Format.FP8),
+    ],
+}
 
 
-def format_family(module: Module) -> Format:
-    """By names and dtypes alone, so every packed integer counts as INT4."""
+def detect_format(module: Module) -> Format:
+    """A module's format by its tensors' names and dtypes. Every packed integer counts as INT4."""
     tensors = module.tensors
     codes = tensors.get("weight_packed") or tensors.get("qweight") or tensors.get("weight")
     if "blocks" in tensors or codes is None:
@@ -39,50 +56,62 @@ def format_family(module: Module) -> Format:
     return Format.NVFP4 if has_global or (scales and scales.dtype == "F8_E4M3") else Format.MXFP4
 
 
+def declared_schemes(module: Module, quant_config: QuantConfig) -> list[QuantScheme]:
+    """The config's schemes that could describe a module's tensors, the likeliest first."""
+    format, integers = detect_format(module), (Format.INT4, Format.INT8)
+    return quant_config.candidates(module.name, *(integers if format in integers else [format]))
+
+
+def possible_schemes(module: Module, quant_config: QuantConfig) -> list[QuantScheme]:
+    """The `declared_schemes` or, if there are none, the usual ones for the module's format."""
+    return declared_schemes(module, quant_config) or _UNDECLARED.get(detect_format(module), [])
+
+
 def read_weight(source: ModuleGroup, rows: slice, columns: slice) -> QuantWeight:
-    """[E, rows, columns] on the stack's device. Plain weights keep their stored dtype."""
+    """Read the slice [E, rows, columns] to the device. Plain weights keep their stored dtype."""
     for name in _UNKNOWN_SCHEMES:
         if name in source.tensors:
             raise source.tensors[name].error("belongs to a quantization scheme that Nibble lacks")
-    reader, scheme = _identify(source)
-    wide = aligned_columns(columns, scheme.group_size, source.k)
-    weight = reader(source, scheme, rows, wide)
+    reader, scheme = _choose_reader(source)
+    aligned = aligned_columns(columns, scheme.group_size, source.k)
+    weight = reader(source, scheme, rows, aligned)
     if scheme.static_input:
         weight = replace(weight, input_scale=_input_scales(source))
     if weight.input_scale is not None or not scheme.static_input:
         weight = replace(weight, activation_bits=scheme.activation_bits)
-    weight = weight.to(source.device).columns(columns.start - wide.start, columns.stop - wide.start)
+    weight = weight.to(source.device).columns(
+        columns.start - aligned.start, columns.stop - aligned.start
+    )
     return weight.map(Tensor.contiguous)
 
 
 Reader = Callable[[ModuleGroup, QuantScheme, slice, slice], QuantWeight]
 
 
-def _identify(source: ModuleGroup) -> tuple[Reader, QuantScheme]:
-    tensors, name = source.tensors, source.modules[0].name
+def _choose_reader(source: ModuleGroup) -> tuple[Reader, QuantScheme]:
+    tensors = source.tensors
     if not {"weight", "qweight", "weight_packed", "blocks"} & tensors.keys():
-        raise source.missing(_absent_codes(source))
+        raise source.missing(_expected_codes_name(source))
     if "qweight" in tensors:
-        return (read_awq if source.quant_config.method == "awq" else read_gptq), integer_scheme(
-            source
-        )
-    family = format_family(source.modules[0])
-    if "weight_g_idx" in tensors and (family.is_fp4 or family is Format.FP8):
+        reader = read_awq if source.quant_config.method == "awq" else read_gptq
+        return reader, integer_scheme(source)
+    format = detect_format(source.modules[0])
+    if "weight_g_idx" in tensors and (format.is_fp4 or format is Format.FP8):
         raise tensors["weight_g_idx"].error(
-            f"orders {family} by activation, which is not supported"
+            f"orders {format} by activation, which is not supported"
         )
-    if family.is_fp4:
-        reader, undeclared = (_nvfp4, NVFP4) if family is Format.NVFP4 else (_mxfp4, MXFP4)
-        return reader, next(iter(source.quant_config.candidates(name, family)), undeclared)
-    if family is Format.FP8:
+    if format.is_fp4:
+        scheme = possible_schemes(source.modules[0], source.quant_config)[0]
+        return (_nvfp4 if format is Format.NVFP4 else _mxfp4), scheme
+    if format is Format.FP8:
         return _fp8, _fp8_scheme(source)
-    if "weight_packed" in tensors or family is Format.INT8:
+    if "weight_packed" in tensors or format is Format.INT8:
         return read_compressed, integer_scheme(source)
     return _plain, QuantScheme(Format.PLAIN)
 
 
-def _absent_codes(source: ModuleGroup) -> str:
-    """What the codes that go with a module's remaining tensors would be called."""
+def _expected_codes_name(source: ModuleGroup) -> str:
+    """The name that the missing quantized weight would have, judging by the other tensors."""
     if "scales" in source.tensors:
         return "blocks" if source.quant_config.method == "mxfp4" else "qweight"
     fp4 = "weight_scale" in source.tensors and any(
@@ -154,13 +183,7 @@ def _exponents(source: ModuleGroup, name: str, rows: slice, columns: slice) -> T
 
 def _fp8_scheme(source: ModuleGroup) -> QuantScheme:
     shape = source.entry(*_fp8_scale_names(source)).shape
-    schemes = source.quant_config.candidates(source.modules[0].name, Format.FP8)
-    if not schemes:  # layers that a second quantization left as it found them
-        schemes = [
-            QuantScheme(Format.FP8, 128, 128),
-            QuantScheme(Format.FP8, PER_CHANNEL),
-            QuantScheme(Format.FP8),
-        ]
+    schemes = possible_schemes(source.modules[0], source.quant_config)
     return next((scheme for scheme in schemes if shape in scale_shapes(source, scheme)), schemes[0])
 
 
@@ -171,10 +194,8 @@ def _fp8_scale_names(source: ModuleGroup) -> tuple[str, ...]:
 
 def _fp8(source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: slice) -> QuantWeight:
     source.entry("weight").expect(["F8_E4M3"], (source.n, source.k))
-    codes, name = (
-        source.read_to_device("weight", rows, columns),
-        source.key(*_fp8_scale_names(source)),
-    )
+    codes = source.read_to_device("weight", rows, columns)
+    name = source.key(*_fp8_scale_names(source))
     if scheme.group_size == 0:
         return QuantWeight(Format.FP8, codes, global_scale=source.scalars(name))
     source.entry(name).expect([*FLOATS, "F8_E8M0", "U8"], *scale_shapes(source, scheme))
@@ -189,7 +210,10 @@ def _fp8(source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: slice) 
 
 
 def _input_scales(source: ModuleGroup) -> Tensor | None:
-    """Experts that calibration never reached have none, or 0, and take the largest of the rest."""
+    """Read each module's static activation scale.
+
+    Experts that calibration never reached have none, or 0, and take the largest of the others.
+    """
     reciprocal = "weight_global_scale" in source.tensors
     name = "input_global_scale" if reciprocal else "input_scale"
     having = [i for i, module in enumerate(source.modules) if name in module.tensors]

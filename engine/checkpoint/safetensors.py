@@ -1,4 +1,4 @@
-"""The tensors in a folder's safetensors files: where each lies, and slices of many at once.
+"""Indexes a checkpoint's safetensors files, and reads slices of many tensors at once.
 
 The safetensors library would map whole files and return one tensor a call. Reading from the
 offsets instead fills a stack of experts in place and keeps the files out of the process's memory.
@@ -50,12 +50,12 @@ ALL = slice(None)
 HOST = torch.device("cpu")
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_RUN_BYTES = 2 << 20  # the most that a thread reads at once, and the least worth a thread
-_STAGED_BYTES = 64 << 20
+_CHUNK_BYTES = 2 << 20  # the most that a thread reads at once, and the least that gets a thread
+_STAGING_BYTES = 64 << 20
 
 
 class Entry(NamedTuple):
-    """One tensor in a file. `name` is the file's own, for messages."""
+    """One tensor's entry in a safetensors header. `name` is as in the file, for messages."""
 
     name: str
     path: Path
@@ -76,6 +76,7 @@ class Entry(NamedTuple):
         return CheckpointError(f"{self.name} in {self.path} {problem}")
 
     def expect(self, dtypes: Sequence[str], *shapes: tuple[int, ...]) -> None:
+        """Raise unless the tensor has one of these dtypes and one of these shapes."""
         if self.dtype not in dtypes:
             raise self.error(f"has dtype {self.dtype}, but must be {' or '.join(dtypes)}")
         if self.shape not in shapes:
@@ -85,14 +86,14 @@ class Entry(NamedTuple):
 
 
 class Module(NamedTuple):
-    """The tensors of one linear layer, by the last part of their names."""
+    """A module's name and its tensors, keyed by the last part of their names."""
 
     name: str
     tensors: dict[str, Entry]
 
 
 class Checkpoint:
-    """The text model's tensors, under the names that the text model alone would give them."""
+    """An index of the text model's tensors in a folder, keyed by `text_name`."""
 
     def __init__(self, folder: Path) -> None:
         self.index = read_index(folder)
@@ -118,12 +119,13 @@ class Checkpoint:
         return Module(name, self._modules.get(name, {}))
 
     def modules_under(self, name: str) -> list[Module]:
-        """The module itself, if it has tensors, and all that it contains."""
+        """The module itself, if it has tensors, and all the modules that it contains."""
         first, last = (bisect_left(self._sorted, name + mark) for mark in "./")
         names = [name] if name in self._modules else []
         return [self.module(inner) for inner in names + self._sorted[first:last]]
 
     def missing(self, name: str) -> CheckpointError:
+        """The error for an absent tensor. It names the file that should hold the tensor."""
         own = text_name(name)
         listed = [file for key, file in self.index.items() if text_name(key) == own]
         name = next((key for key in self.index if text_name(key) == own), name)
@@ -141,59 +143,63 @@ class Checkpoint:
             raise entry.error(f"is also in {other.path.name}; remove the file that does not belong")
 
 
-_Run = tuple[Entry, int, int]  # the offset and the number of some consecutive rows of an entry
+_Chunk = tuple[Entry, int, int]  # consecutive rows of an entry: their file offset and their number
 
 
 def read(
     entries: Sequence[Entry], rows: slice = ALL, columns: slice = ALL, device: torch.device = HOST
 ) -> Tensor:
-    """`tensor[rows, columns]` of entries of one dtype and shape, stacked."""
+    """Read `tensor[rows, columns]` of each entry, stacked. All have one dtype and shape."""
     shape, dtype = entries[0].shape, DTYPES[entries[0].dtype]
     height, width = (*shape, 1, 1)[:2]
-    down, across = range(height)[rows], range(width)[columns]
+    row_range, column_range = range(height)[rows], range(width)[columns]
     cell_bytes = math.prod(shape[2:]) * dtype.itemsize
-    cut = (len(down), len(across))[: len(shape)] + shape[2:]
-    out = torch.empty(len(entries), *cut, dtype=dtype, device=device)
+    sliced = (len(row_range), len(column_range))[: len(shape)] + shape[2:]
+    out = torch.empty(len(entries), *sliced, dtype=dtype, device=device)
     if not out.numel():
         return out
-    lines = out.view(-1).view(torch.uint8).view(len(entries) * len(down), -1)
-    step = max(1, _RUN_BYTES // lines.shape[1])
+    out_rows = out.view(-1).view(torch.uint8).view(len(entries) * len(row_range), -1)
+    step = max(1, _CHUNK_BYTES // out_rows.shape[1])
     spans = [
-        ((top * width + across.start) * cell_bytes, min(step, down.stop - top))
-        for top in down[::step]
+        ((top * width + column_range.start) * cell_bytes, min(step, row_range.stop - top))
+        for top in row_range[::step]
     ]
-    runs = [(entry, entry.offset + skip, count) for entry in entries for skip, count in spans]
-    (_fill if out.is_cpu else _fill_staged)(runs, width * cell_bytes, lines)
+    chunks = [(entry, entry.offset + skip, count) for entry in entries for skip, count in spans]
+    (_fill if out.is_cpu else _fill_staged)(chunks, width * cell_bytes, out_rows)
     return out
 
 
-def _fill_staged(runs: Sequence[_Run], stride: int, lines: Tensor) -> None:
-    """A piece travels while the next is read. torch reuses its pinned memory, which spares the
-    page faults of a new buffer and the driver's own copy."""
-    count, done = max(1, _STAGED_BYTES // (runs[0][2] * lines.shape[1])), 0
-    for first in range(0, len(runs), count):
-        piece = runs[first : first + count]
-        shape = sum(height for *_, height in piece), lines.shape[1]
-        staged = torch.empty(shape, dtype=torch.uint8, pin_memory=lines.is_cuda)
+def _fill_staged(chunks: Sequence[_Chunk], stride: int, out_rows: Tensor) -> None:
+    """Fill a device tensor through pinned buffers, copying one while the next is read.
+
+    torch reuses its pinned memory, which spares the page faults of a new buffer and the driver's
+    own copy.
+    """
+    count, done = max(1, _STAGING_BYTES // (chunks[0][2] * out_rows.shape[1])), 0
+    for first in range(0, len(chunks), count):
+        piece = chunks[first : first + count]
+        shape = sum(height for *_, height in piece), out_rows.shape[1]
+        staged = torch.empty(shape, dtype=torch.uint8, pin_memory=out_rows.is_cuda)
         _fill(piece, stride, staged)
-        lines[done : done + len(staged)].copy_(staged, non_blocking=True)
+        out_rows[done : done + len(staged)].copy_(staged, non_blocking=True)
         done += len(staged)
 
 
-def _fill(runs: Sequence[_Run], stride: int, lines: Tensor) -> None:
-    target, width = lines.numpy().reshape(-1).data, lines.shape[1]
-    jobs = list(zip(runs, accumulate(height * width for _, _, height in runs), strict=True))
+def _fill(chunks: Sequence[_Chunk], stride: int, out_rows: Tensor) -> None:
+    """Fill a host tensor from rows that lie `stride` bytes apart, on several threads if it pays."""
+    target, width = out_rows.numpy().reshape(-1).data, out_rows.shape[1]
+    jobs = list(zip(chunks, accumulate(height * width for _, _, height in chunks), strict=True))
     copy = _copy if width == stride else partial(_copy_strided, width, stride)
     with ExitStack() as stack:
-        paths = {entry.path for entry, _, _ in runs}
+        paths = {entry.path for entry, _, _ in chunks}
         files = {path: stack.enter_context(path.open("rb", 0)).fileno() for path in paths}
 
-        def fill(share: list[tuple[_Run, int]]) -> None:
+        def fill(share: list[tuple[_Chunk, int]]) -> None:
             for (entry, offset, height), end in share:
                 if not copy(files[entry.path], offset, target[end - height * width : end]):
                     raise entry.error("is cut short: the file changed while it was read")
 
-        threads = min(torch.get_num_threads(), 8, len(runs), lines.nbytes // _RUN_BYTES)
+        threads = min(torch.get_num_threads(), 8, len(chunks), out_rows.nbytes // _CHUNK_BYTES)
         if threads > 1:
             pool = stack.enter_context(ThreadPoolExecutor(threads))
             list(pool.map(fill, [jobs[i::threads] for i in range(threads)]))
@@ -202,14 +208,14 @@ def _fill(runs: Sequence[_Run], stride: int, lines: Tensor) -> None:
 
 
 def _copy(file: int, offset: int, target: memoryview) -> bool:
-    """False if the file ends first."""
+    """Fill `target` from a file offset. Return False if the file ends first."""
     while 0 < (count := os.preadv(file, [target], offset)) < len(target):
         target, offset = target[count:], offset + count
     return count > 0
 
 
 def _copy_strided(width: int, stride: int, file: int, offset: int, target: memoryview) -> bool:
-    """As `_copy`, from rows of `width` bytes that lie `stride` apart."""
+    """Like `_copy`, but from rows of `width` bytes that lie `stride` bytes apart."""
     height = len(target) // width
     lead = offset % mmap.ALLOCATIONGRANULARITY
     length = lead + (height - 1) * stride + width
@@ -240,12 +246,12 @@ def _read_header(path: Path) -> Iterator[Entry]:
     try:
         header = json.loads(text)
         header.pop("__metadata__", None)
-        needed = start + max((about["data_offsets"][1] for about in header.values()), default=0)
+        needed = start + max((info["data_offsets"][1] for info in header.values()), default=0)
         if size < needed:
             raise CheckpointError(f"{path} is truncated: {size:,} of {needed:,} bytes. {again}")
-        for name, about in header.items():
-            first, last = about["data_offsets"]
-            entry = Entry(name, path, about["dtype"], tuple(about["shape"]), start + first)
+        for name, info in header.items():
+            first, last = info["data_offsets"]
+            entry = Entry(name, path, info["dtype"], tuple(info["shape"]), start + first)
             if first < 0 or (entry.dtype in DTYPES and entry.nbytes != last - first):
                 raise entry.error(f"has a size that does not fit its shape. {again}")
             yield entry

@@ -1,4 +1,4 @@
-"""Where a model's weights come from: a checkpoint's files, or a random generator."""
+"""The `Weights` interface, through which layers read their shard of the model."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,7 +18,7 @@ from nibble.kernels.gemm.quantize import GROUP_SIZES
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import Format, QuantWeight
 
-# vLLM's names for --quantization, and the exporters that each accepts.
+# vLLM's names for --quantization, and the `quant_method`s that each accepts.
 _METHODS = {
     "modelopt": ("modelopt",),
     "modelopt_fp4": ("modelopt",),
@@ -38,10 +38,14 @@ _METHODS = {
 
 
 class Weights(Protocol):
-    """Names are the text model's own, such as `model.layers.0.mlp`. Results are on the device."""
+    """A model's weights, from a checkpoint's files or from a random generator.
+
+    Names are those of the text model alone, such as `model.layers.0.mlp`. Results are on the device
+    unless a method says otherwise.
+    """
 
     def has(self, name: str) -> bool:
-        """Whether the files hold this tensor or module. Random weights have no files: False."""
+        """Whether the files hold this tensor or module. It is always False for dummy weights."""
 
     def tensor(
         self,
@@ -50,17 +54,17 @@ class Weights(Protocol):
         rows: slice = slice(None),
         dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """Some rows of a tensor of `shape`, unquantized, in the model's dtype by default."""
+        """Read some rows of a tensor of `shape`, unquantized, by default in the model's dtype."""
 
     def optional(self, name: str) -> Tensor | None:
-        """A small tensor of any shape, if the files hold it: flat, float32, and on the host."""
+        """Read a small tensor of any shape, if it exists, as flat float32 on the host."""
 
     def linear(self, module: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
-        """A part of the matrix [n, k]. Columns are cut at multiples of `cut_unit`."""
+        """Read a shard of the matrix [n, k]. Columns are cut at multiples of `shard_alignment`."""
 
     def experts(
         self,
-        container: str,
+        prefix: str,
         names: ProjectionNames,
         num_experts: int,
         hidden: int,
@@ -68,22 +72,24 @@ class Weights(Protocol):
         local_experts: range,
         channels: slice,
     ) -> list[tuple[list[int], FeedForward]]:
-        """Some channels of the held experts, as stacks of one kind with their ids.
+        """Read the `channels` of the intermediate size that this rank has of its local experts.
 
-        The caller sets the activation, and drops `down_bias` where another rank adds it.
+        `prefix` names the module that holds the experts. Experts that are quantized alike are
+        stacked, and each stack comes with its experts' ids. The caller sets the activation, and
+        drops `down_bias` where another rank adds it.
         """
 
     def shard_alignment(self, name: str) -> int:
-        """The columns of a module, or of all in a container, may be cut at multiples of this."""
+        """The multiple at which the columns of a module, or of all under it, may be sharded."""
 
     def group_size(self, name: str) -> int:
-        """A multiple of `cut_unit` at which a cut repeats no group's scale."""
+        """A multiple of `shard_alignment` at which sharding splits no quantization group."""
 
     def skip(self, prefix: str) -> None:
-        """Marks a tensor, or all of a module's, as knowingly unused."""
+        """Mark a tensor, or all those of a module, as unused on purpose."""
 
     def finish(self) -> None:
-        """Logs the tensors that nothing asked for."""
+        """Warn of the tensors that nothing has read or skipped."""
 
 
 def open_weights(
@@ -93,10 +99,7 @@ def open_weights(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Weights:
-    if config.load_format not in ("auto", "safetensors", "dummy"):
-        raise ConfigError(
-            f"--load-format {config.load_format!r} is unknown; use auto, safetensors or dummy"
-        )
+    """Open the checkpoint in `folder`, or dummy weights if --load-format asks for them."""
     quant_config = read_quant_config(folder, hf_config)
     target = format_on_load(config.quantization, quant_config)
     if config.load_format == "dummy":
@@ -105,7 +108,10 @@ def open_weights(
 
 
 def format_on_load(option: str | None, quant_config: QuantConfig) -> Format | None:
-    """What --quantization makes of plain experts. For a quantized checkpoint it is only checked."""
+    """The format to which --quantization rounds unquantized experts, if any.
+
+    For a checkpoint that is already quantized, the option is only checked against it.
+    """
     if option is None:
         return None
     name = option.lower().replace("compressed_tensors", "compressed-tensors")

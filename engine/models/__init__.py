@@ -1,1 +1,1 @@
-"""One short file per model family."""
+"""One short file for each model family, which turns its config.json into an `Architecture`."""

@@ -1,8 +1,9 @@
-"""The parts of config.json that families read alike."""
+"""Readers for the parts of config.json that several families share."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from nibble.engine.checkpoint.files import MTP_LAYER_KEYS
 from nibble.engine.layers.architecture import (
     Architecture,
     AttentionConfig,
@@ -27,8 +28,8 @@ DEFAULTS = {
 def read_architecture(
     config: HFConfig, layers: Iterable[LayerConfig], rope_dim: int, max_model_len: int | None
 ) -> Architecture:
+    """Complete an `Architecture` from its layers and the keys that most families have."""
     config.get_choice("hidden_act", ("silu", "swish"), "silu")
-    drafts = config.resolve_alias("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
     return Architecture(
         vocab_size=config.get_int("vocab_size"),
         hidden_size=config.get_int("hidden_size"),
@@ -36,7 +37,7 @@ def read_architecture(
         rope=read_rope(config, rope_dim, max_model_len),
         layers=tuple(layers),
         tied=config.get_bool("tie_word_embeddings"),
-        num_draft_layers=config.get_int(drafts, 0, minimum=0),
+        num_draft_layers=config.get_int(config.resolve_alias(*MTP_LAYER_KEYS), 0, minimum=0),
     )
 
 
@@ -45,7 +46,10 @@ def layer_indices(config: HFConfig) -> range:
 
 
 def read_layer_types(config: HFConfig, kind: str, otherwise: Callable[[int], bool]) -> list[bool]:
-    """Whether each layer is of `kind` rather than full attention, by `layer_types` if it is set."""
+    """Whether each layer is of type `kind` rather than full attention.
+
+    `layer_types` decides if the config has it, and `otherwise(index)` if not.
+    """
     indices, types = layer_indices(config), config.get_list("layer_types", str)
     if types and (len(types) < len(indices) or not set(types) <= {"full_attention", kind}):
         config.reject("layer_types", f"full_attention or {kind} for each of {len(indices)} layers")
@@ -53,6 +57,7 @@ def read_layer_types(config: HFConfig, kind: str, otherwise: Callable[[int], boo
 
 
 def read_grouped_heads(config: HFConfig, heads_key: str, groups_key: str) -> tuple[int, int]:
+    """Read a number of heads and the number of groups, or KV heads, that must divide it."""
     heads = config.get_int(heads_key)
     groups = config.get_int(groups_key, heads)
     if heads % groups:
@@ -67,41 +72,40 @@ def read_attention(config: HFConfig) -> AttentionConfig:
     return AttentionConfig(heads, kv_heads, dim, dim**-0.5, qkv_bias=bias, out_bias=bias)
 
 
-def with_windows(
-    config: HFConfig, attention: AttentionConfig, slides: Callable[[int], bool]
+def with_sliding_windows(
+    config: HFConfig, attention: AttentionConfig, is_sliding: Callable[[int], bool]
 ) -> list[AttentionConfig]:
-    """Each layer's attention. `layer_types` says which have a window; without it, `slides` does."""
-    sliding = read_layer_types(config, "sliding_attention", slides)
+    """Each layer's attention, with a window where `layer_types` or else `is_sliding` gives one."""
+    sliding = read_layer_types(config, "sliding_attention", is_sliding)
     window = (config.get_int("sliding_window", 0, minimum=0) or None) if any(sliding) else None
-    return [replace(attention, window=window) if slid else attention for slid in sliding]
+    return [
+        replace(attention, window=window) if has_window else attention for has_window in sliding
+    ]
 
 
 def read_router(config: HFConfig, *aliases: str) -> RouterConfig:
-    """`spellings` are the keys that may hold the number of experts."""
-    count, top_k = (
-        config.get_int(config.resolve_alias(*aliases)),
-        config.get_int("num_experts_per_tok"),
-    )
+    """Read a softmax top-k router. `aliases` are the keys that may hold the number of experts."""
+    count = config.get_int(config.resolve_alias(*aliases))
+    top_k = config.get_int("num_experts_per_tok")
     if top_k > count:
         config.reject("num_experts_per_tok", f"at most the number of experts ({count})")
     return RouterConfig(count, top_k)
 
 
 def read_grouped_feed_forwards(config: HFConfig) -> list[MLPConfig | MoEConfig]:
-    """DeepSeek-V3's plan, which others share: a few dense layers, then grouped sigmoid routing."""
+    """Each layer's MLP or MoE as in DeepSeek-V3: a few dense layers first, then MoE layers."""
     width = config.get_int("moe_intermediate_size")
     shared_width = width * config.get_int("n_shared_experts", 0, minimum=0)
     shared = MLPConfig(shared_width, "shared_experts") if shared_width else None
     moe = MoEConfig(read_grouped_router(config), width, shared=shared)
     mlp = MLPConfig(config.get_int("intermediate_size"))
-    first, every = (
-        config.get_int("first_k_dense_replace", 0, minimum=0),
-        config.get_int("moe_layer_freq", 1),
-    )
+    first = config.get_int("first_k_dense_replace", 0, minimum=0)
+    every = config.get_int("moe_layer_freq", 1)
     return [moe if i >= first and i % every == 0 else mlp for i in layer_indices(config)]
 
 
 def read_grouped_router(config: HFConfig) -> RouterConfig:
+    """Read DeepSeek-V3's router: sigmoid scores, a correction bias and grouped top-k."""
     config.get_choice("scoring_func", ["sigmoid"], "sigmoid")
     config.get_choice("topk_method", ["noaux_tc"], "noaux_tc")
     router = read_router(config, "num_local_experts", "n_routed_experts")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from nibble.engine.layers.architecture import Architecture, LatentAttentionConfig
 from nibble.engine.models.common import read_architecture, read_grouped_feed_forwards
 from nibble.engine.models.hf_config import HFConfig
-from nibble.engine.models.rope import softmax_gain
+from nibble.engine.models.rope import softmax_scale_factor
 
 DEFAULTS = {
     "vocab_size": 129_280,
@@ -44,7 +44,7 @@ def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
         nope_dim=nope_dim,
         rope_dim=rope_dim,
         value_dim=config.get_int("v_head_dim"),
-        scale=(nope_dim + rope_dim) ** -0.5 * softmax_gain(config),
+        scale=(nope_dim + rope_dim) ** -0.5 * softmax_scale_factor(config),
         bias=config.get_bool("attention_bias"),
     )
     layers = [(attention, each) for each in read_grouped_feed_forwards(config)]

@@ -3,7 +3,12 @@
 from dataclasses import replace
 
 from nibble.engine.layers.architecture import Architecture, MoEConfig
-from nibble.engine.models.common import read_architecture, read_attention, read_router, with_windows
+from nibble.engine.models.common import (
+    read_architecture,
+    read_attention,
+    read_router,
+    with_sliding_windows,
+)
 from nibble.engine.models.hf_config import HFConfig
 from nibble.kernels.specs import Activation
 
@@ -45,5 +50,5 @@ def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
         config.get_int("intermediate_size"),
         activation=Activation("clamped_swiglu", config.get_positive("swiglu_limit", 7.0)),
     )
-    layers = [(each, moe) for each in with_windows(config, attention, lambda i: i % 2 == 0)]
+    layers = [(each, moe) for each in with_sliding_windows(config, attention, lambda i: i % 2 == 0)]
     return read_architecture(config, layers, attention.head_dim, max_model_len)

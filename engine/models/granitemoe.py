@@ -1,4 +1,4 @@
-"""Granite's mixtures of experts, which scale the embedding, residuals, scores and logits."""
+"""Granite MoE, which scales the embedding, residuals, attention scores and logits."""
 
 from dataclasses import replace
 

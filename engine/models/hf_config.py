@@ -1,4 +1,4 @@
-"""Checked access to config.json."""
+"""Validated access to the keys of a Hugging Face config.json."""
 
 import json
 import math
@@ -9,7 +9,11 @@ from nibble.engine.errors import CheckpointError
 
 
 class HFConfig:
-    """A key that is absent takes its default; one that is null, where that is allowed, is off."""
+    """A config.json, or a section of one. A getter raises an error that names the bad key.
+
+    A key that is absent takes the family's default (`with_defaults`). A key that is null takes the
+    getter's default instead, which is how a config turns a feature off.
+    """
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
         self.values, self.prefix = values, prefix
@@ -21,7 +25,7 @@ class HFConfig:
         return self.values.get(key) is not None
 
     def resolve_alias(self, *keys: str) -> str:
-        """The first of these that is set. List the one that has a default last."""
+        """The first of these keys that is set, or else the last. List one with a default last."""
         return next((key for key in keys if self.has(key)), keys[-1])
 
     def get_int(self, key: str, default: int | None = None, minimum: int = 1) -> int:
@@ -67,6 +71,7 @@ class HFConfig:
         return HFConfig(value, f"{self.prefix}{key}.")
 
     def reject(self, key: str, wanted: str) -> NoReturn:
+        """Raise an error that gives the key's value and what it must be."""
         found = json.dumps(self.values[key], default=str)[:200] if key in self.values else "missing"
         raise CheckpointError(f"config.json: {self.prefix}{key} is {found}, but must be {wanted}")
 

@@ -1,7 +1,12 @@
 """Mixtral."""
 
 from nibble.engine.layers.architecture import Architecture, MoEConfig
-from nibble.engine.models.common import read_architecture, read_attention, read_router, with_windows
+from nibble.engine.models.common import (
+    read_architecture,
+    read_attention,
+    read_router,
+    with_sliding_windows,
+)
 from nibble.engine.models.hf_config import HFConfig
 
 DEFAULTS = {
@@ -18,7 +23,7 @@ DEFAULTS = {
 
 def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
     attention, moe = read_attention(config), read_moe(config)
-    layers = [(each, moe) for each in with_windows(config, attention, lambda _: True)]
+    layers = [(each, moe) for each in with_sliding_windows(config, attention, lambda _: True)]
     return read_architecture(config, layers, attention.head_dim, max_model_len)
 
 

@@ -68,7 +68,7 @@ def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
 
 
 def _read_pattern(config: HFConfig) -> str:
-    """A letter for each layer. As in transformers, this overrules `num_hidden_layers`."""
+    """The letter of each layer's type. As in transformers, it overrules `num_hidden_layers`."""
     key = config.resolve_alias("layers_block_type", "layer_types", "hybrid_override_pattern")
     if key == "hybrid_override_pattern":
         pattern = config.values[key]
@@ -95,25 +95,25 @@ def _read_mamba(config: HFConfig) -> MambaConfig:
         conv_kernel_size=config.get_int(config.resolve_alias("mamba_d_conv", "conv_kernel")),
         conv_bias=config.get_bool(config.resolve_alias("mamba_conv_bias", "use_conv_bias")),
         bias=config.get_bool("use_bias"),
-        dt_limits=_read_step_limits(config),
+        dt_limits=_read_dt_limits(config),
     )
 
 
-def _read_step_limits(config: HFConfig) -> tuple[float, float]:
+def _read_dt_limits(config: HFConfig) -> tuple[float, float]:
     key = config.resolve_alias("mamba_dt_limit", "time_step_limit")
     given = config.values.get(key) or [0, math.inf]
     # JSON has no infinity. transformers writes `Infinity` or an object, and other tools null.
-    endless = ({"__float__": "Infinity"}, None)
+    infinities = ({"__float__": "Infinity"}, None)
     match given:
-        case [int() | float() as low, high] if high in endless and low >= 0:
+        case [int() | float() as low, high] if high in infinities and low >= 0:
             return float(low), math.inf
         case [int() | float() as low, int() | float() as high] if 0 <= low <= high:
             return float(low), float(high)
-    config.reject(key, "the least and the greatest step, such as [0.0, Infinity]")
+    config.reject(key, "the lower and upper limits of dt, such as [0.0, Infinity]")
 
 
 def _read_attention(config: HFConfig) -> AttentionConfig:
-    """It has no biases, whatever `attention_bias` says."""
+    """Read an attention layer, which has no biases whatever `attention_bias` says."""
     return replace(read_attention(config), module="mixer", qkv_bias=False, out_bias=False)
 
 

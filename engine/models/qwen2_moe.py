@@ -1,4 +1,4 @@
-"""Qwen1.5-MoE and Qwen2-MoE: a shared expert behind a gate of its own."""
+"""Qwen1.5-MoE and Qwen2-MoE: the shared expert's output has a sigmoid gate."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from nibble.engine.models.common import (
     read_architecture,
     read_attention,
     read_router,
-    with_windows,
+    with_sliding_windows,
 )
 from nibble.engine.models.hf_config import HFConfig
 
@@ -38,7 +38,9 @@ def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
         config.get_bool("use_sliding_window"),
         config.get_int("max_window_layers", 0, minimum=0),
     )
-    attentions = with_windows(config, attention, lambda i: sliding and i % 2 == 0 and i < last)
+    attentions = with_sliding_windows(
+        config, attention, lambda i: sliding and i % 2 == 0 and i < last
+    )
     layers = zip(attentions, read_feed_forwards(config, read_shared_expert(config)), strict=True)
     return read_architecture(config, layers, attention.head_dim, max_model_len)
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nibble.engine.layers.architecture import Architecture, MLPConfig
-from nibble.engine.models.common import read_architecture, read_attention, with_windows
+from nibble.engine.models.common import read_architecture, read_attention, with_sliding_windows
 from nibble.engine.models.hf_config import HFConfig
 
 DEFAULTS = {
@@ -24,6 +24,6 @@ def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
         config.get_int("max_window_layers", 0, minimum=0),
     )
     mlp = MLPConfig(config.get_int("intermediate_size"))
-    attentions = with_windows(config, attention, lambda i: sliding and i >= first)
+    attentions = with_sliding_windows(config, attention, lambda i: sliding and i >= first)
     layers = [(each, mlp) for each in attentions]
     return read_architecture(config, layers, attention.head_dim, max_model_len)

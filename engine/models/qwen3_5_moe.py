@@ -1,6 +1,6 @@
-"""The text model of Qwen3.5 and Qwen3.6: Qwen3-Next, with the delta net's projections apart.
+"""The text model of Qwen3.5 and Qwen3.6: Qwen3-Next with unfused delta-net projections.
 
-Its rotary embedding has three axes for images. On text they are equal, so it is the usual one.
+It uses M-RoPE, whose three axes are equal on text, so ordinary RoPE gives the same result.
 """
 
 from nibble.engine.layers.architecture import Architecture

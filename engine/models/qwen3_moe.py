@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nibble.engine.layers.architecture import Architecture
-from nibble.engine.models.common import read_architecture, read_attention, with_windows
+from nibble.engine.models.common import read_architecture, read_attention, with_sliding_windows
 from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.qwen2_moe import read_feed_forwards
 
@@ -23,6 +23,8 @@ DEFAULTS = {
 
 def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
     attention = replace(read_attention(config), qk_norm="per_head")
-    attentions = with_windows(config, attention, lambda _: config.get_bool("use_sliding_window"))
+    attentions = with_sliding_windows(
+        config, attention, lambda _: config.get_bool("use_sliding_window")
+    )
     layers = zip(attentions, read_feed_forwards(config), strict=True)
     return read_architecture(config, layers, attention.head_dim, max_model_len)

@@ -43,7 +43,7 @@ FAMILIES = {
 
 
 def describe(hf_config: Mapping[str, Any], max_model_len: int | None = None) -> Architecture:
-    """The model that a config.json stands for. All that can be checked without weights is."""
+    """Turn a config.json into an `Architecture`, checking all that needs no weights."""
     config = HFConfig(hf_config)
     family = FAMILIES[config.get_choice("model_type", list(FAMILIES))]
     return family.describe(config.with_defaults(common.DEFAULTS | family.DEFAULTS), max_model_len)

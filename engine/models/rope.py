@@ -1,4 +1,4 @@
-"""Rotary frequencies under each kind of scaling, and the context that each allows."""
+"""Computes RoPE's frequencies for each `rope_type`, and the longest context that it allows."""
 
 import math
 
@@ -6,13 +6,13 @@ from nibble.engine.errors import ConfigError
 from nibble.engine.layers.architecture import Rope
 from nibble.engine.models.hf_config import HFConfig
 
-KINDS = ("default", "linear", "dynamic", "yarn", "llama3")
+ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
 
 
 def read_rope(config: HFConfig, head_dim: int, max_model_len: int | None) -> Rope:
-    """`context` is the one that the user asked for, if any."""
+    """Read RoPE's settings. `max_model_len` is the context that the user asked for, if any."""
     rope, trained = _parameters(config), config.get_int("max_position_embeddings")
-    kind, theta = rope.get_choice("rope_type", KINDS), rope.get_positive("rope_theta")
+    rope_type, theta = rope.get_choice("rope_type", ROPE_TYPES), rope.get_positive("rope_theta")
     if theta <= 1:
         rope.reject("rope_theta", "a number above 1")
     dim = _rotary_dim(config, rope, head_dim)
@@ -22,25 +22,27 @@ def read_rope(config: HFConfig, head_dim: int, max_model_len: int | None) -> Rop
             f"--max-model-len {max_model_len} is more than the {limit} positions that this model "
             "has. Lower it, or give the model a rope scaling with --hf-overrides."
         )
-    if kind == "dynamic":
-        # Cached keys cannot be turned again, so the base is fixed by the context that is served.
+    if rope_type == "dynamic":
+        # Cached keys cannot be rotated again, so the base is fixed by the context that is served.
         max_model_len, factor = max_model_len or trained, rope.get_positive("factor")
         stretch = factor * max(max_model_len, trained) / trained - factor + 1
         theta *= stretch ** (dim / max(dim - 2, 1))
-    plain = [theta ** (-channel / dim) for channel in range(0, dim, 2)]
-    factor = 1.0 if kind in ("default", "dynamic") else rope.get_positive("factor")
-    # Each pair is slowed by `factor`, left as it is, or given a blend of the two.
-    slowed, magnitude = [1.0] * len(plain), 1.0
-    if kind == "yarn":
-        slowed, magnitude = _yarn_blend(rope, dim), _yarn_magnitude(rope)
-    elif kind == "llama3":
-        slowed = _llama3_blend(rope, plain)
-    blended = (f * (1 - part + part / factor) for f, part in zip(plain, slowed, strict=True))
-    return Rope(tuple(blended), max_model_len or limit, magnitude)
+    inv_freqs = [theta ** (-channel / dim) for channel in range(0, dim, 2)]
+    factor = 1.0 if rope_type in ("default", "dynamic") else rope.get_positive("factor")
+    # A frequency is divided by `factor` where its interpolation is 1, and kept where it is 0.
+    interpolation, attention_factor = [1.0] * len(inv_freqs), 1.0
+    if rope_type == "yarn":
+        interpolation, attention_factor = _yarn_ramp(rope, dim), _yarn_attention_factor(rope)
+    elif rope_type == "llama3":
+        interpolation = _llama3_ramp(rope, inv_freqs)
+    scaled = (
+        f * (1 - ramp + ramp / factor) for f, ramp in zip(inv_freqs, interpolation, strict=True)
+    )
+    return Rope(tuple(scaled), max_model_len or limit, attention_factor)
 
 
 def without_rope(config: HFConfig, max_model_len: int | None) -> Rope:
-    """For attention that turns nothing."""
+    """A `Rope` with no frequencies, which only carries the context length."""
     limit = config.get_int("max_position_embeddings")
     if max_model_len and max_model_len > limit:
         raise ConfigError(
@@ -50,16 +52,16 @@ def without_rope(config: HFConfig, max_model_len: int | None) -> Rope:
     return Rope((), max_model_len or limit)
 
 
-def softmax_gain(config: HFConfig) -> float:
-    """What latent attention's scale gains under YaRN, so that it reaches unturned channels too."""
+def softmax_scale_factor(config: HFConfig) -> float:
+    """YaRN's factor on latent attention's softmax scale, which also covers unrotated channels."""
     rope = _parameters(config)
-    if rope.get_choice("rope_type", KINDS) == "default":
+    if rope.get_choice("rope_type", ROPE_TYPES) == "default":
         return 1.0
-    return _yarn_gain(rope.get_positive("factor"), rope.get_float("mscale_all_dim", 0)) ** 2
+    return _yarn_mscale(rope.get_positive("factor"), rope.get_float("mscale_all_dim", 0)) ** 2
 
 
 def _parameters(config: HFConfig) -> HFConfig:
-    """`rope_parameters`, filled in from the keys beside it."""
+    """The `rope_parameters` section, with defaults from the top-level keys."""
     rope, trained = config.section("rope_parameters"), config.get_int("max_position_embeddings")
     name = "original_max_position_embeddings"
     original = rope.get_int(name, config.get_int(name, trained))
@@ -79,50 +81,49 @@ def _rotary_dim(config: HFConfig, rope: HFConfig, head_dim: int) -> int:
         name = "rotary_dim" if config.has("rotary_dim") else "head_dim"
         dim = config.get_int("rotary_dim", head_dim)
     if dim % 2 or not 0 < dim <= head_dim:
-        source.reject(name, f"such that an even number of a head's {head_dim} channels is turned")
+        source.reject(name, f"such that an even number of a head's {head_dim} channels is rotated")
     return dim
 
 
 def _longest_context(rope: HFConfig, trained: int) -> int:
-    kind = rope.get_choice("rope_type", KINDS)
-    if kind in ("default", "llama3"):
+    rope_type = rope.get_choice("rope_type", ROPE_TYPES)
+    if rope_type in ("default", "llama3"):
         return trained
-    base = rope.get_int("original_max_position_embeddings") if kind == "yarn" else trained
+    base = rope.get_int("original_max_position_embeddings") if rope_type == "yarn" else trained
     return max(trained, int(base * rope.get_positive("factor")))
 
 
-def _yarn_blend(rope: HFConfig, dim: int) -> list[float]:
-    original, theta = (
-        rope.get_int("original_max_position_embeddings"),
-        rope.get_positive("rope_theta"),
-    )
+def _yarn_ramp(rope: HFConfig, dim: int) -> list[float]:
+    """YaRN's interpolation for each pair of channels, from 0 (fastest pairs) to 1 (slowest)."""
+    original = rope.get_int("original_max_position_embeddings")
+    theta = rope.get_positive("rope_theta")
 
-    def pair_that_turns(times: float) -> float:
-        return dim / 2 * math.log(original / (2 * math.pi * times), theta)
+    def correction_dim(num_rotations: float) -> float:
+        return dim / 2 * math.log(original / (2 * math.pi * num_rotations), theta)
 
-    first = pair_that_turns(rope.get_float("beta_fast", 0) or 32)
-    last = pair_that_turns(rope.get_float("beta_slow", 0) or 1)
+    first = correction_dim(rope.get_float("beta_fast", 0) or 32)
+    last = correction_dim(rope.get_float("beta_slow", 0) or 1)
     if rope.get_bool("truncate") or not rope.has("truncate"):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, dim - 1)
     return [_ramp(pair, first, last) for pair in range(dim // 2)]
 
 
-def _yarn_magnitude(rope: HFConfig) -> float:
+def _yarn_attention_factor(rope: HFConfig) -> float:
     factor = rope.get_positive("factor")
-    turned, whole = rope.get_float("mscale", 0), rope.get_float("mscale_all_dim", 0)
-    if turned and whole:
-        magnitude = _yarn_gain(factor, turned) / _yarn_gain(factor, whole)
+    mscale, mscale_all_dim = rope.get_float("mscale", 0), rope.get_float("mscale_all_dim", 0)
+    if mscale and mscale_all_dim:
+        attention_factor = _yarn_mscale(factor, mscale) / _yarn_mscale(factor, mscale_all_dim)
     else:
-        magnitude = _yarn_gain(factor, 1.0)
-    return rope.get_positive("attention_factor", magnitude)
+        attention_factor = _yarn_mscale(factor, 1.0)
+    return rope.get_positive("attention_factor", attention_factor)
 
 
-def _yarn_gain(factor: float, weight: float) -> float:
-    return 1 + 0.1 * weight * math.log(max(factor, 1))
+def _yarn_mscale(factor: float, mscale: float) -> float:
+    return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
 
-def _llama3_blend(rope: HFConfig, frequencies: list[float]) -> list[float]:
+def _llama3_ramp(rope: HFConfig, frequencies: list[float]) -> list[float]:
     original = rope.get_int("original_max_position_embeddings")
     low, high = rope.get_positive("low_freq_factor"), rope.get_positive("high_freq_factor")
     return [1 - _ramp(original * f / (2 * math.pi), low, high) for f in frequencies]

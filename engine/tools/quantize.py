@@ -1,4 +1,4 @@
-"""`nibble quantize`: a copy of a model with its experts quantized, as compressed-tensors."""
+"""`nibble quantize`: writes a compressed-tensors copy of a model with quantized experts."""
 
 import json
 import logging
@@ -48,7 +48,7 @@ _STAGING = ".nibble-partial-"
 
 @dataclass(frozen=True)
 class _Matrix:
-    """One plain projection of one MLP, and the module that it is written as."""
+    """One unquantized projection of one MLP, and the module name that it is written under."""
 
     name: str
     source: ModuleGroup
@@ -63,7 +63,7 @@ def quantize_checkpoint(
     revision: str | None = None,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    """Quantizes the routed experts or, in a model without any, the MLPs."""
+    """Quantize the routed experts or, in a model without any, the MLPs."""
     if format not in GROUP_SIZES:
         raise ConfigError(f"--format {format!r} is unknown; use one of {', '.join(GROUP_SIZES)}")
     target, out = Format(format), Path(out).expanduser()
@@ -99,7 +99,7 @@ def quantize_checkpoint(
 
 
 def _find_mlps(checkpoint: Checkpoint, hf_config: Mapping[str, Any]) -> list[list[_Matrix]]:
-    """The matrices of each. Fused experts become one module each, as the library expects."""
+    """The matrices of each MLP. Fused experts are split, as compressed-tensors expects."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     hidden = hf_config.get("moe_latent_size") or hf_config.get("hidden_size")
     gate = None if hf_config.get("model_type") == "nemotron_h" else "gate_proj"
@@ -108,16 +108,16 @@ def _find_mlps(checkpoint: Checkpoint, hf_config: Mapping[str, Any]) -> list[lis
         raise CheckpointError("config.json must give a positive hidden_size")
 
     def mlp(parent: str, names: ProjectionNames, found: Sequence[Any], index: int) -> list[_Matrix]:
-        def source(projection: Projection, n: int, k: int) -> ModuleGroup:
+        def module_group(projection: Projection, n: int, k: int) -> ModuleGroup:
             rows = n if projection.half is None else 2 * n
             return ModuleGroup(
                 [projection.modules[index]], rows, k, checkpoint, QuantConfig(""), device
             )
 
-        width = math.prod(source(found[2], 0, 0).entry("weight").shape) // hidden
+        width = math.prod(module_group(found[2], 0, 0).entry("weight").shape) // hidden
         shapes = (width, hidden), (width, hidden), (hidden, width)
         return [
-            _Matrix(f"{parent}.{name}", source(projection, n, k), projection, n)
+            _Matrix(f"{parent}.{name}", module_group(projection, n, k), projection, n)
             for name, projection, (n, k) in zip(names, found, shapes, strict=True)
             if name
         ]
@@ -125,16 +125,14 @@ def _find_mlps(checkpoint: Checkpoint, hf_config: Mapping[str, Any]) -> list[lis
     counts: dict[str, int] = {}
     for name, entry in checkpoint.entries.items():
         if (match := _EXPERT.match(name)) and entry.shape:
-            container, count = (
-                f"{match[1]}.experts",
-                int(match[2]) + 1 if match[2] else entry.shape[0],
-            )
-            counts[container] = max(counts.get(container, 0), count)
+            prefix = f"{match[1]}.experts"
+            count = int(match[2]) + 1 if match[2] else entry.shape[0]
+            counts[prefix] = max(counts.get(prefix, 0), count)
     mlps = []
-    for container, count in counts.items():
-        names = ("w1", "w3", "w2") if checkpoint.module(f"{container}.0.w2").tensors else usual
-        found = find_experts(checkpoint, container, names, count, str(hf_config.get("model_type")))
-        mlps += [mlp(f"{container}.{e}", names, found, e) for e in range(count)]
+    for prefix, count in counts.items():
+        names = ("w1", "w3", "w2") if checkpoint.module(f"{prefix}.0.w2").tensors else usual
+        found = find_experts(checkpoint, prefix, names, count, str(hf_config.get("model_type")))
+        mlps += [mlp(f"{prefix}.{e}", names, found, e) for e in range(count)]
     for name in () if counts else checkpoint.entries:
         if match := _DENSE.fullmatch(name):
             dense = [Projection([checkpoint.module(f"{match[1]}.{last}")]) for last in usual]
@@ -145,7 +143,7 @@ def _find_mlps(checkpoint: Checkpoint, hf_config: Mapping[str, Any]) -> list[lis
 def _tensors(
     checkpoint: Checkpoint, kept: Sequence[str], mlps: Sequence[list[_Matrix]], format: Format
 ) -> Iterator[dict[str, Tensor]]:
-    """The output, in pieces that are not to be parted between shards."""
+    """Yield the output's tensors, in sets that must stay together in one file."""
     for name in kept:
         if (entry := checkpoint.entries[name]).dtype not in DTYPES:
             raise entry.error(f"has dtype {entry.dtype}, which Nibble does not read")
@@ -168,6 +166,7 @@ def _tensors(
 
 
 def _pack(weight: QuantWeight) -> dict[str, Tensor]:
+    """A quantized matrix as the tensors that compressed-tensors stores."""
     assert weight.scales is not None
     tensors = {"weight_packed": weight.codes, "weight_scale": weight.scales}
     if weight.global_scale is not None:
@@ -179,7 +178,7 @@ def _pack(weight: QuantWeight) -> dict[str, Tensor]:
 
 
 def _describe(format: Format, sizes: Mapping[str, int], plain: list[str]) -> dict[str, Any]:
-    """The quantization_config, given each quantized module's group size."""
+    """Build the quantization_config, given each quantized module's group size."""
     layout = f"{format}-pack-quantized" if format.is_fp4 else "pack-quantized"
     weights = {
         "num_bits": format.bits,
@@ -213,7 +212,7 @@ def _describe(format: Format, sizes: Mapping[str, int], plain: list[str]) -> dic
 
 
 def _write_shards(folder: Path, pieces: Iterator[dict[str, Tensor]], limit: int) -> int:
-    """Returns the bytes of all tensors."""
+    """Write the safetensors files and their index, and return the bytes of all tensors."""
     shards: list[list[str]] = []
     pending: dict[str, Tensor] = {}
     total = saved = 0
@@ -255,7 +254,7 @@ def _copy_small_files(source: Path, target: Path) -> None:
 
 @contextmanager
 def _staged(out: Path) -> Iterator[Path]:
-    """A hidden folder whose files appear as `out` only once all are written."""
+    """Provide a hidden folder whose files appear as `out` only once all are written."""
     # A folder that exists may be a mount point, which cannot be replaced or moved into.
     in_place = out.exists()
     staging = (out if in_place else out.parent) / f"{_STAGING}{secrets.token_hex(4)}"

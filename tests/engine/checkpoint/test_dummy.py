@@ -8,7 +8,7 @@ import torch
 from nibble.engine.checkpoint.dummy import random_weight
 from nibble.kernels.weight import Format
 from tests.engine.checkpoint import writers
-from tests.engine.checkpoint.writers import DIALECTS, EXPERTS, NAMES, open_folder, save
+from tests.engine.checkpoint.writers import EXPERTS, EXPORTS, NAMES, open_folder, save
 from tests.engine.forward import load, run
 from tests.support import DEVICE
 
@@ -24,17 +24,17 @@ def experts(weights, channels=ALL):
 
 
 @pytest.mark.parametrize("format", Format)
-def test_a_random_weight_has_the_spread_asked_for(format):
+def test_a_random_weight_has_the_standard_deviation_asked_for(format):
     weight = random_weight(format, (2, 64, 512), DEVICE, std=0.02)
     assert (weight.format, weight.n, weight.k) == (format, 64, 512)
     assert 0.014 < weight.dequantize().std() < 0.029
     assert abs(weight.dequantize().mean()) < 0.001
 
 
-@pytest.mark.parametrize("name", DIALECTS)
+@pytest.mark.parametrize("name", EXPORTS)
 def test_random_experts_are_laid_out_as_the_exporters_are(tmp_path, name):
-    tensors, _ = writers.expert_tensors(DIALECTS[name].write, 2, 96, 160)
-    save(tmp_path, tensors, DIALECTS[name].config)
+    tensors, _ = writers.expert_tensors(EXPORTS[name].write, 2, 96, 160)
+    save(tmp_path, tensors, EXPORTS[name].config)
     real, dummy = (
         open_folder(tmp_path, dtype=torch.float16, load_format=f) for f in ("auto", "dummy")
     )
@@ -64,12 +64,12 @@ def test_random_experts_are_laid_out_as_the_exporters_are(tmp_path, name):
             "fp8 plain plain nvfp4",
         ),
         (
-            DIALECTS["ct-int4"].config | {"ignore": ["lm_head", "re:.*shared_experts.*"]},
+            EXPORTS["ct-int4"].config | {"ignore": ["lm_head", "re:.*shared_experts.*"]},
             None,
             "int4 plain plain int4",
         ),
         (
-            DIALECTS["quark-mxfp4"].config | {"exclude": ["*self_attn*", "lm_head"]},
+            EXPORTS["quark-mxfp4"].config | {"exclude": ["*self_attn*", "lm_head"]},
             None,
             "plain mxfp4 plain mxfp4",
         ),
@@ -80,16 +80,16 @@ def test_random_experts_are_laid_out_as_the_exporters_are(tmp_path, name):
             "int8 plain plain int4",
         ),
         (
-            DIALECTS["awq"].config | {"modules_to_not_convert": ["q_proj"]},
+            EXPORTS["awq"].config | {"modules_to_not_convert": ["q_proj"]},
             None,
             "plain int4 plain int4",
         ),
         (
-            DIALECTS["awq"].config | {"modules_to_not_convert": ["gate"]},
+            EXPORTS["awq"].config | {"modules_to_not_convert": ["gate"]},
             None,
             "int4 int4 plain int4",
         ),
-        (DIALECTS["block-fp8"].config, None, "fp8 fp8 plain fp8"),
+        (EXPORTS["block-fp8"].config, None, "fp8 fp8 plain fp8"),
     ],
 )
 def test_the_config_decides_what_is_quantized(tmp_path, config, option, formats):

@@ -10,8 +10,8 @@ from nibble.engine.checkpoint.safetensors import Checkpoint
 from nibble.engine.errors import CheckpointError, ConfigError
 from tests.engine.checkpoint import writers
 from tests.engine.checkpoint.writers import (
-    DIALECTS,
     EXPERTS,
+    EXPORTS,
     NAMES,
     expert_tensors,
     named,
@@ -22,7 +22,7 @@ from tests.engine.checkpoint.writers import (
 ALL = slice(None)
 VICTIM = f"{EXPERTS}.1.down_proj"
 NORM = {"model.norm.weight": torch.ones(64)}
-INT4 = DIALECTS["ct-int4"].config
+INT4 = EXPORTS["ct-int4"].config
 
 
 def load(folder, **options):
@@ -45,16 +45,16 @@ def damages(name, tensor):
         yield tensor + 1
 
 
-@pytest.mark.parametrize("name", sorted(DIALECTS.keys() - {"modelopt-w4a16"}))
+@pytest.mark.parametrize("name", sorted(EXPORTS.keys() - {"modelopt-w4a16"}))
 def test_every_damaged_tensor_is_named_with_its_file(tmp_path, name):
-    dialect = DIALECTS[name]
-    tensors, _ = expert_tensors(dialect.write, 2, 160, 256)
+    export = EXPORTS[name]
+    tensors, _ = expert_tensors(export.write, 2, 160, 256)
     victims = [key for key in tensors if key.startswith(VICTIM) and "weight_shape" not in key]
     for victim in victims:
         for spoiled in damages(victim.rpartition(".")[2], tensors[victim]):
             changed = {k: t for k, t in (tensors | {victim: spoiled}).items() if t is not None}
             with pytest.raises(CheckpointError, match=r"model\.safetensors") as caught:
-                load(save(tmp_path, changed, dialect.config))
+                load(save(tmp_path, changed, export.config))
             assert str(caught.value).startswith(f"{victim} ")
 
 
@@ -100,13 +100,13 @@ def test_weights_that_cannot_be_quantized_are_named(tmp_path):
         (writers.gptq_config(4, 0), "group size of 0"),
         (writers.gptq_config(4, "many"), "cannot read the quantization config"),
         ({"quant_method": "gptq"}, "'bits' is missing"),
-        (DIALECTS["awq"].config | {"version": "GEMV"}, "gemv"),
+        (EXPORTS["awq"].config | {"version": "GEMV"}, "gemv"),
         (writers.compressed_config("int", 2, "channel"), "2-bit"),
         (INT4 | {"format": "marlin-24"}, "marlin-24"),
         (INT4 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         (INT4 | {"transform_config": {"config_groups": {"R4": {}}}}, "transform_config"),
         (INT4 | {"nibble_format_version": 99}, "upgrade Nibble"),
-        (DIALECTS["quark-mxfp4"].config | {"algo_config": [{"r4": True}]}, "rotation"),
+        (EXPORTS["quark-mxfp4"].config | {"algo_config": [{"r4": True}]}, "rotation"),
         ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp6"}}}, "fp6"),
     ],
 )
@@ -173,7 +173,7 @@ def test_other_files_are_not_taken_for_weights(tmp_path):
     ],
 )
 def test_the_quantization_option_is_checked_against_the_files(tmp_path, name, accepted, refused):
-    save(tmp_path, NORM, DIALECTS[name].config)
+    save(tmp_path, NORM, EXPORTS[name].config)
     for option in accepted:
         assert open_folder(tmp_path, quantization=option).has("model.norm")
     for option in refused:

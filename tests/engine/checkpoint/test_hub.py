@@ -144,7 +144,7 @@ def test_a_bad_config_is_named(tmp_path, text, cause):
 
 
 @pytest.mark.parametrize("prefix", ["", "language_model."])
-def test_shards_of_draft_layers_alone_are_not_downloaded(hub, prefix):
+def test_shards_of_mtp_layers_alone_are_not_downloaded(hub, prefix):
     layers = {2: "draft.safetensors", 1: "last.safetensors", 20: "unknown.safetensors"}
     files = {f"{prefix}model.layers.{index}.a.weight": file for index, file in layers.items()}
     text = {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}

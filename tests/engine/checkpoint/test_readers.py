@@ -8,13 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nibble.engine.checkpoint import file_weights as stored
-from nibble.engine.checkpoint import safetensors
+from nibble.engine.checkpoint import file_weights, safetensors
 from nibble.kernels.gemm.quantize import GROUP_SIZES, quantize
 from tests.engine.checkpoint import writers
 from tests.engine.checkpoint.writers import (
-    DIALECTS,
     EXPERTS,
+    EXPORTS,
     NAMES,
     expert_tensors,
     named,
@@ -56,12 +55,12 @@ def check_any_share(weights, exact, biases=None):
     check()
 
 
-@pytest.mark.parametrize("name", DIALECTS)
+@pytest.mark.parametrize("name", EXPORTS)
 def test_any_slice_of_a_matrix_has_its_exact_values(tmp_path, name):
-    dialect, (n, k) = DIALECTS[name], (136, 160)
-    tensors, exact = dialect.write(n, k)
-    weights = open_folder(save(tmp_path, named("lm_head", tensors), dialect.config))
-    assert str(weights.linear("lm_head", n, k, ALL, ALL).scheme) == dialect.scheme
+    export, (n, k) = EXPORTS[name], (136, 160)
+    tensors, exact = export.write(n, k)
+    weights = open_folder(save(tmp_path, named("lm_head", tensors), export.config))
+    assert str(weights.linear("lm_head", n, k, ALL, ALL).scheme) == export.scheme
     assert torch.equal(weights.tensor("lm_head.weight", (n, k), slice(3, 9)).cpu(), exact[3:9])
 
     @settings(max_examples=40)
@@ -74,10 +73,10 @@ def test_any_slice_of_a_matrix_has_its_exact_values(tmp_path, name):
     check()
 
 
-@pytest.mark.parametrize("name", DIALECTS)
-def test_any_share_of_the_experts_has_its_exact_values(tmp_path, name, caplog):
-    tensors, exact = expert_tensors(DIALECTS[name].write, COUNT, HIDDEN, WIDTH)
-    weights = open_folder(save(tmp_path, tensors, DIALECTS[name].config))
+@pytest.mark.parametrize("name", EXPORTS)
+def test_any_shard_of_the_experts_has_its_exact_values(tmp_path, name, caplog):
+    tensors, exact = expert_tensors(EXPORTS[name].write, COUNT, HIDDEN, WIDTH)
+    weights = open_folder(save(tmp_path, tensors, EXPORTS[name].config))
     assert len(experts(weights, range(2))) == 1
     weights.finish()
     assert not caplog.records  # neither another rank's experts nor input scales are unused
@@ -85,7 +84,7 @@ def test_any_share_of_the_experts_has_its_exact_values(tmp_path, name, caplog):
 
 
 def test_reading_on_several_threads_fills_every_expert(tmp_path, monkeypatch):
-    monkeypatch.setattr(safetensors, "_RUN_BYTES", 1)
+    monkeypatch.setattr(safetensors, "_CHUNK_BYTES", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     tensors, exact = expert_tensors(writers.nvfp4, COUNT, HIDDEN, WIDTH)
     check_any_share(open_folder(save(tmp_path, tensors)), exact)
@@ -112,7 +111,7 @@ def fuse(layout, exact):
 @pytest.mark.parametrize("format", [None, *GROUP_SIZES])
 @pytest.mark.parametrize("layout", ["separate", "granitemoe", "qwen3_moe", "gpt_oss"])
 def test_plain_experts_give_one_model_at_any_split(tmp_path, monkeypatch, layout, format):
-    monkeypatch.setattr(stored, "_BATCH_VALUES", 2 * HIDDEN * WIDTH)
+    monkeypatch.setattr(file_weights, "_BATCH_VALUES", 2 * HIDDEN * WIDTH)
     tensors, exact = expert_tensors(writers.plain, COUNT, HIDDEN, WIDTH)
     exact, biases = [matrix.bfloat16() for matrix in exact], None
     if layout != "separate":
@@ -138,14 +137,14 @@ def test_gpt_oss_blocks_alternate_gate_and_up(tmp_path):
 
 
 def test_the_tensors_decide_what_is_quantized(tmp_path):
-    dialect = DIALECTS["modelopt-nvfp4"]
-    tensors, exact = expert_tensors(dialect.write, COUNT, HIDDEN, WIDTH)
-    for expert, write in [(1, writers.plain), (2, DIALECTS["block-fp8"].write)]:
+    export = EXPORTS["modelopt-nvfp4"]
+    tensors, exact = expert_tensors(export.write, COUNT, HIDDEN, WIDTH)
+    for expert, write in [(1, writers.plain), (2, EXPORTS["block-fp8"].write)]:
         module = f"{EXPERTS}.{expert}.up_proj"
         tensors = {name: tensor for name, tensor in tensors.items() if module not in name}
         stored, exact[1][expert] = write(WIDTH, HIDDEN)
         tensors |= named(module, stored)
-    weights = open_folder(save(tmp_path, tensors, dialect.config | {"ignore": ["*down_proj"]}))
+    weights = open_folder(save(tmp_path, tensors, export.config | {"ignore": ["*down_proj"]}))
     assert [spec.up.format for _, spec in experts(weights)] == ["nvfp4", "plain", "fp8"]
     check_any_share(weights, exact)
 
@@ -164,18 +163,18 @@ def test_modules_may_differ_in_bits_and_group_size(tmp_path):
 @pytest.mark.parametrize("v2", [False, True])
 def test_symmetric_gptq_keeps_no_zero_points_or_group_index(tmp_path, v2):
     tensors, exact = writers.gptq(16, 64, 4, 32, symmetric=True, v2=v2)
-    save(tmp_path, named("lm_head", tensors), DIALECTS["gptq-int4-symmetric"].config)
+    save(tmp_path, named("lm_head", tensors), EXPORTS["gptq-int4-symmetric"].config)
     weight = open_folder(tmp_path).linear("lm_head", 16, 64, ALL, ALL)
     assert weight.zeros is None and weight.group_index is None
     assert torch.equal(values(weight), exact)
 
 
 def test_experts_that_calibration_missed_take_the_largest_input_scale(tmp_path):
-    dialect = DIALECTS["ct-nvfp4"]
-    tensors, _ = expert_tensors(dialect.write, COUNT, HIDDEN, WIDTH)
+    export = EXPORTS["ct-nvfp4"]
+    tensors, _ = expert_tensors(export.write, COUNT, HIDDEN, WIDTH)
     del tensors[f"{EXPERTS}.0.up_proj.input_global_scale"]
     tensors[f"{EXPERTS}.1.up_proj.input_global_scale"] = torch.tensor([2.0])
-    [(_, spec)] = experts(open_folder(save(tmp_path, tensors, dialect.config)))
+    [(_, spec)] = experts(open_folder(save(tmp_path, tensors, export.config)))
     assert spec.up.input_scale.tolist() == [0.5, 0.5, 0.25]
 
 
@@ -188,18 +187,18 @@ def test_experts_that_calibration_missed_take_the_largest_input_scale(tmp_path):
     ],
 )
 def test_an_exporters_own_config_file_is_enough(tmp_path, name, file, content):
-    tensors, exact = DIALECTS[name].write(16, 64)
+    tensors, exact = EXPORTS[name].write(16, 64)
     save(tmp_path, named("lm_head", tensors), file="quantized-4bit.safetensors")
     (tmp_path / file).write_text(json.dumps(content), encoding="utf-8-sig")
     weight = open_folder(tmp_path).linear("lm_head", 16, 64, ALL, ALL)
-    assert str(weight.scheme) == DIALECTS[name].scheme
+    assert str(weight.scheme) == EXPORTS[name].scheme
     assert torch.equal(values(weight), exact)
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq-int4"])
 def test_a_method_may_be_named_after_vllms_kernel(tmp_path, name):
-    tensors, exact = DIALECTS[name].write(16, 64)
-    config = dict(DIALECTS[name].config)
+    tensors, exact = EXPORTS[name].write(16, 64)
+    config = dict(EXPORTS[name].config)
     config["quant_method"] += "_marlin"
     weights = open_folder(save(tmp_path, named("lm_head", tensors), config))
     assert torch.equal(values(weights.linear("lm_head", 16, 64, ALL, ALL)), exact)

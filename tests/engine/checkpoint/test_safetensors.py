@@ -8,14 +8,14 @@ from tests.support import DEVICE
 ALL = slice(None)
 
 
-@pytest.mark.parametrize("run_bytes", [1, 200, 1 << 20])  # a row, some rows, a whole tensor
+@pytest.mark.parametrize("chunk_bytes", [1, 200, 1 << 20])  # a row, some rows, a whole tensor
 @pytest.mark.parametrize("staged_bytes", [1, 2000])
 @pytest.mark.parametrize("cut", [(ALL, ALL), (slice(3, 20), ALL), (slice(1, 22), slice(2, 5))])
 def test_any_slice_arrives_whole_however_it_is_split_among_threads_and_buffers(
-    tmp_path, monkeypatch, run_bytes, staged_bytes, cut
+    tmp_path, monkeypatch, chunk_bytes, staged_bytes, cut
 ):
-    monkeypatch.setattr(safetensors, "_RUN_BYTES", run_bytes)
-    monkeypatch.setattr(safetensors, "_STAGED_BYTES", staged_bytes)
+    monkeypatch.setattr(safetensors, "_CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(safetensors, "_STAGING_BYTES", staged_bytes)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     values = torch.randn(5, 23, 7)
     tensors = [(f"t{i}", value.clone()) for i, value in enumerate(values)]

@@ -121,71 +121,71 @@ def gptq_config(bits, group, **more):
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Export:
     write: object  # (n, k) to a module's tensors and their values
     config: dict | None
     scheme: str
 
 
 _QUARK = {"dtype": "fp4", "group_size": 32, "scale_format": "e8m0", "is_dynamic": True}
-DIALECTS = {
-    "plain": Dialect(plain, None, "plain w16a16"),
-    "modelopt-nvfp4": Dialect(
+EXPORTS = {
+    "plain": Export(plain, None, "plain w16a16"),
+    "modelopt-nvfp4": Export(
         nvfp4, {"quant_library": "modelopt", "quant_algo": "NVFP4"}, "nvfp4 w4a4"
     ),
-    "modelopt-w4a16": Dialect(
+    "modelopt-w4a16": Export(
         nvfp4, {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}, "nvfp4 w4a16"
     ),
-    "modelopt-fp8": Dialect(fp8, {"quant_method": "modelopt", "quant_algo": "FP8"}, "fp8 w8a16"),
-    "ct-nvfp4": Dialect(
+    "modelopt-fp8": Export(fp8, {"quant_method": "modelopt", "quant_algo": "FP8"}, "fp8 w8a16"),
+    "ct-nvfp4": Export(
         partial(nvfp4, compressed=True),
         compressed_config(
             "float", 4, "tensor_group", {"num_bits": 4, "dynamic": "local"}, group_size=16
         ),
         "nvfp4 w4a4",
     ),
-    "ct-mxfp4": Dialect(
+    "ct-mxfp4": Export(
         partial(mxfp4, name="weight_packed"),
         compressed_config("float", 4, "group", group_size=32),
         "mxfp4 w4a16",
     ),
-    "ct-int4": Dialect(
+    "ct-int4": Export(
         partial(compressed_integers, bits=4, group=32),
         compressed_config("int", 4, "group", group_size=32),
         "int4 w4a16",
     ),
-    "ct-int4-asymmetric-act-order": Dialect(
+    "ct-int4-asymmetric-act-order": Export(
         partial(compressed_integers, bits=4, group=32, symmetric=False, scattered=True),
         compressed_config("int", 4, "group", group_size=32, symmetric=False, actorder="group"),
         "int4 w4a16",
     ),
-    "ct-int8-asymmetric-channel": Dialect(
+    "ct-int8-asymmetric-channel": Export(
         partial(compressed_integers, bits=8, group=-1, symmetric=False),
         compressed_config("int", 8, "channel", symmetric=False),
         "int8 w8a16",
     ),
-    "ct-w8a8": Dialect(
+    "ct-w8a8": Export(
         unpacked_int8,
         compressed_config("int", 8, "channel", {"num_bits": 8, "dynamic": True}, symmetric=False),
         "int8 w8a8",
     ),
-    "ct-fp8-tensor": Dialect(fp8, compressed_config("float", 8, "tensor"), "fp8 w8a16"),
-    "ct-fp8-channel": Dialect(
+    "ct-fp8-tensor": Export(fp8, compressed_config("float", 8, "tensor"), "fp8 w8a16"),
+    "ct-fp8-channel": Export(
         lambda n, k: fp8(n, k, (1, k)),
         compressed_config("float", 8, "channel", {"num_bits": 8, "dynamic": True}),
         "fp8 w8a8",
     ),
-    "ct-fp8-block": Dialect(
+    "ct-fp8-block": Export(
         partial(fp8, block=(16, 64)),
         compressed_config("float", 8, "block", block_structure=[16, 64]),
         "fp8 w8a16",
     ),
-    "block-fp8": Dialect(
+    "block-fp8": Export(
         partial(fp8, block=(128, 128), name="weight_scale_inv"),
         {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
         "fp8 w8a8",
     ),
-    "quark-mxfp4": Dialect(
+    "quark-mxfp4": Export(
         mxfp4,
         {
             "quant_method": "quark",
@@ -193,22 +193,22 @@ DIALECTS = {
         },
         "mxfp4 w4a4",
     ),
-    "gptq-int4": Dialect(partial(gptq, bits=4, group=32), gptq_config(4, 32), "int4 w4a16"),
-    "gptq-int4-symmetric": Dialect(
+    "gptq-int4": Export(partial(gptq, bits=4, group=32), gptq_config(4, 32), "int4 w4a16"),
+    "gptq-int4-symmetric": Export(
         partial(gptq, bits=4, group=32, symmetric=True), gptq_config(4, 32, sym=True), "int4 w4a16"
     ),
-    "gptq-int4-one-group": Dialect(
+    "gptq-int4-one-group": Export(
         partial(gptq, bits=4, group=-1), gptq_config(4, -1, desc_act=True), "int4 w4a16"
     ),
-    "gptq-int8-short-group": Dialect(
+    "gptq-int8-short-group": Export(
         partial(gptq, bits=8, group=64), gptq_config(8, 64), "int8 w8a16"
     ),
-    "gptq-v2-act-order": Dialect(
+    "gptq-v2-act-order": Export(
         partial(gptq, bits=4, group=32, scattered=True, v2=True),
         gptq_config(4, 32, desc_act=True, checkpoint_format="gptq_v2"),
         "int4 w4a16",
     ),
-    "awq": Dialect(
+    "awq": Export(
         partial(awq, group=32), {"quant_method": "awq", "bits": 4, "group_size": 32}, "int4 w4a16"
     ),
 }

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from benchmarks.lib.tiny import tiny_checkpoint
-from tests.engine.checkpoint.writers import DIALECTS, named
+from tests.engine.checkpoint.writers import EXPORTS, named
 
 # Wider than a block of 128, and with a number of blocks that 2 and 4 ranks cannot share.
 _SIZES = {"hidden_size": 160, "intermediate_size": 384, "moe_intermediate_size": 384}
@@ -35,7 +35,7 @@ PAIRINGS = [
 @functools.cache
 def pairing(root, name):
     """The quantized folder, and a plain one with exactly its values."""
-    family, dialect = name.split()
+    family, export = name.split()
     plain = tiny_checkpoint(root / f"{name} plain", family, **_SIZES | _HYBRID.get(family, {}))
     packed = shutil.copytree(plain, root / name)
     exact, stored = load_file(plain / "model.safetensors"), {}
@@ -43,9 +43,9 @@ def pairing(root, name):
         torch.manual_seed(0)
         for key, tensor in exact.items():
             module = key.removesuffix(".weight")
-            if _is_quantized(module, tensor, dialect):
-                tensors, exact[key] = _matrix(dialect, *tensor.shape)
-                if dialect.startswith("gptq") and f"{module}.bias" not in exact:
+            if _is_quantized(module, tensor, export):
+                tensors, exact[key] = _matrix(export, *tensor.shape)
+                if export.startswith("gptq") and f"{module}.bias" not in exact:
                     tensors["bias"] = torch.zeros(len(tensor)).half()  # as AutoGPTQ wrote
                 stored |= named(module, tensors)
             else:
@@ -54,22 +54,22 @@ def pairing(root, name):
         own = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
         save_file(own, folder / "model.safetensors", {"format": "pt"})
     config = json.loads((packed / "config.json").read_text())
-    config["quantization_config"] = DIALECTS[dialect].config
+    config["quantization_config"] = EXPORTS[export].config
     (packed / "config.json").write_text(json.dumps(config))
     return packed, plain
 
 
-def _is_quantized(module, tensor, dialect):
+def _is_quantized(module, tensor, export):
     """GPTQ's tools round the routers too."""
     router = module.endswith("gate")
-    if module.endswith("shared_expert_gate") and "gptq" in dialect:  # one row fills no word
+    if module.endswith("shared_expert_gate") and "gptq" in export:  # one row fills no word
         return False
-    return tensor.dim() == 2 and ".layers." in module and (not router or "gptq" in dialect)
+    return tensor.dim() == 2 and ".layers." in module and (not router or "gptq" in export)
 
 
-def _matrix(dialect, n, k):
+def _matrix(export, n, k):
     """Scaled by a power of two to the size of a trained one."""
-    tensors, exact = DIALECTS[dialect].write(n, k)
+    tensors, exact = EXPORTS[export].write(n, k)
     factor = 2 ** -(exact.square().mean() * k).sqrt().log2().round().item()
     names = ("weight_scale_2", "weight_scale_inv", "weight_scale", "scales")
     scale = next(name for name in names if name in tensors)

@@ -86,7 +86,7 @@ def test_overriding_the_number_of_layers_shortens_nemotron(tmp_path, key):
     assert len(whole.layers) == 3 and short.layers == whole.layers[:2]
 
 
-def test_mamba_s_step_is_kept_within_the_config_s_limits(tmp_path):
+def test_mamba_s_dt_is_kept_within_the_config_s_limits(tmp_path):
     folder = tiny_checkpoint(tmp_path, "nemotron_h", time_step_limit=[0.3, 0.9])
     if oracle(folder).model.layers[0].mixer.time_step_limit[0] != 0.3:
         pytest.skip("this version of transformers ignores time_step_limit")
