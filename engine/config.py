@@ -42,6 +42,7 @@ class EngineConfig:
     tokenizer_revision: str | None = None
     skip_tokenizer_init: bool = False
     chat_template: str | None = None  # a template, or the path of one
+    trust_control_tokens: bool = False  # encode `<|im_end|>` in a user's text as that token
     generation_config: str = "auto"  # auto: the model's; vllm: none; or a folder that holds one
     override_generation_config: dict[str, Any] = field(default_factory=dict)
 

@@ -184,7 +184,9 @@ class LLM:
             priority=priority,
         )
         text = given.get("prompt")
-        return dataclasses.replace(prepared, prompt=text) if isinstance(text, str) else prepared
+        if isinstance(text, str):  # which may be a ChatPrompt, a class that is not public
+            return dataclasses.replace(prepared, prompt=str(text))
+        return prepared
 
     def _complete(self, batch: list[Prepared], use_tqdm: Progress) -> list[RequestOutput]:
         ended: queue.SimpleQueue[_Collector] = queue.SimpleQueue()

@@ -6,14 +6,15 @@ from starlette.responses import Response
 from nibble.engine.errors import RequestError
 from nibble.engine.params import refuse
 from nibble.server.config import MAX_MESSAGES, MAX_TOKENIZE_CHARACTERS
-from nibble.server.routes.conversation import Conversation, render
+from nibble.server.routes.chat_input import ChatInput
+from nibble.server.routes.conversation import render
 from nibble.server.routes.openapi import ChatMessage
 from nibble.server.routes.schemas import Json, Schema
 from nibble.server.serving.service import Service
 from nibble.server.serving.sse import json_response
 
 
-class TokenizeRequest(Conversation):
+class TokenizeRequest(ChatInput):
     model: str | None = None
     prompt: str | None = None
     messages: list[ChatMessage] = Field(default_factory=list, max_length=MAX_MESSAGES)
@@ -30,6 +31,7 @@ def tokenize(service: Service, request: TokenizeRequest) -> Response:
     if (request.prompt is not None) == bool(request.messages):
         raise RequestError("give either prompt or messages", "prompt")
     if request.prompt is None:
+        request.convert_to_functions()
         tokens = encode(service, render(service, request), request.add_special_tokens)
     else:
         # As in generation, a plain prompt gets special tokens by default and a chat does not.

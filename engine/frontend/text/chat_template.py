@@ -1,61 +1,91 @@
-"""OpenAI's messages through a model's chat template, which runs in Jinja's sandbox."""
+"""Turns OpenAI's messages and tools into a prompt, through the model's chat template.
 
-import contextlib
-import hashlib
-import json
+A conversation is fitted to what the template can show, its users' text is escaped, and transformers
+renders it, once. docs/templates.md describes each step.
+"""
+
+import functools
+import inspect
+import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from nibble.engine.errors import ConfigError, RequestError
+from nibble.engine.frontend.text.control_tokens import (
+    ChatPrompt,
+    Escaper,
+    find_control_tokens,
+    without_sentinels,
+)
+from nibble.engine.frontend.text.fitting.fitter import Fitter, check_shown
+from nibble.engine.frontend.text.fitting.probes import QUESTION
+from nibble.engine.frontend.text.messages import Json, normalize
 from nibble.engine.frontend.text.tokenizer import Tokenizer
 from nibble.engine.params import refuse, unicode
 
-Json = dict[str, Any]
+logger = logging.getLogger(__name__)
 
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_REASONING = ("reasoning", "reasoning_content", "thinking")
 # These would reach transformers' own options instead of the template.
 _RESERVED = {"self", "conversation", "conversations", "messages", "chat_template", "tokenize"}
 _RESERVED |= {"return_assistant_tokens_mask", "return_tensors", "return_dict", "tokenizer_kwargs"}
+_RESERVED |= {"sanitize_control_tokens"}
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_FIX = "restore the file, or give another template with --chat-template"
 
 
 class ChatTemplate:
-    """`source` is the template for chats with tools, or None if the model has no template."""
+    """A model's chat templates. They are probed when this is made; any other on its first use.
 
-    def __init__(self, tokenizer: Tokenizer, override: str | None = None) -> None:
-        self._tokenizer = tokenizer
-        found: Any = override or tokenizer.info.chat_template
-        self._named: dict[str, str] = found if isinstance(found, dict) else {"default": found}
+    override              a template, or the path of one, in place of the model's
+    folder                where the tokenizer came from, for naming a damaged template's file
+    trust_control_tokens  encode control tokens in users' text as such, and not as text
+    source                the template for chats with tools, or None if the model has no template
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        override: str | None = None,
+        *,
+        folder: Path = Path(),
+        trust_control_tokens: bool = False,
+    ) -> None:
+        self._tokenizer, self._trust_control_tokens = tokenizer, trust_control_tokens
+        self._probed = functools.lru_cache(maxsize=64)(self._probe)
+        self._escaper = functools.lru_cache(maxsize=8)(Escaper)
+        found = read_template(override) if override else tokenizer.info.chat_template
+        named = found if isinstance(found, dict) else {"default": found}
+        self._sources = {
+            name: str(source).removeprefix("\ufeff")
+            for name, source in named.items()
+            if name in ("default", "tool_use") and source is not None
+        }
         self.source = self._pick(with_tools=True)
-        try:  # this also imports the renderer, while the engine loads
-            tokenizer.apply_chat_template(override or "", [{"role": "user", "content": "Hi"}], {})
-        except jinja2.TemplateSyntaxError as error:
-            raise ConfigError(f"chat_template, line {error.lineno}: {error.message}") from None
-        except Exception:  # a template may refuse this chat and still serve others
-            pass
+        self._damage: dict[str, str] = {}  # what is wrong with a template, by its source
+        for name, source in self._sources.items():
+            file = _file_of_override(override) if override else _file_in(folder, name)
+            self._check(source, file, is_override=bool(override))
+        for with_tools in (False, True):
+            if source := self._pick(with_tools) or "":
+                self._probed(source, with_tools, ())
 
     def render(
         self,
         messages: Sequence[Json],
         *,
-        tools: Sequence[Json] | None = None,
+        tools: Sequence[Any] | None = None,
         add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
+        continue_final_message: bool | str = False,
         source: str | None = None,
         variables: Json | None = None,
-    ) -> str:
-        source = source or self._pick(with_tools=bool(tools))
-        if not source:
-            message = "this model has no chat template: give one with --chat-template"
-            raise RequestError(message, "messages")
-        if not isinstance(messages, list | tuple) or not messages:
-            raise refuse("messages", "a list of at least one message", messages)
+    ) -> ChatPrompt:
+        """Return the prompt, or raise a RequestError that says what the template cannot show."""
         options = {
-            "tools": list(tools) if tools else None,
+            "tools": tools,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             **_variables(variables or {}),
@@ -63,32 +93,92 @@ class ChatTemplate:
         if options["add_generation_prompt"] and options["continue_final_message"]:
             message = "continue_final_message needs add_generation_prompt to be false"
             raise RequestError(message, "continue_final_message")
+        source = source or self._pick(with_tools=bool(options["tools"]))
+        if not source:
+            message = "this model has no chat template: give one with --chat-template"
+            raise RequestError(message, "messages")
+        try:
+            return self._render(source, normalize(messages), options)
+        except RecursionError:
+            raise RequestError("messages or tools are nested too deep", "messages") from None
 
-        plain = [_plain_message(message, source) for message in messages]
-        errors = []
-        for conversation, given in _dialects(plain, options):
-            try:
-                text = self._tokenizer.apply_chat_template(source, conversation, given)
-            except Exception as error:  # a template is a program, and may raise anything
-                errors.append(str(error).encode(errors="replace").decode()[:500] or repr(error))
-            else:
-                return unicode("messages", text)
-        raise RequestError(f"the chat template refused these messages: {errors[0]}", "messages")
+    def _render(self, source: str, messages: list[Json], options: Json) -> ChatPrompt:
+        tools, documents = _tool_definitions(options["tools"]), options.get("documents")
+        # A switch such as enable_thinking can change what a template shows.
+        switches = sorted(
+            (name, value) for name, value in options.items() if _is_switch(name, value)
+        )
+        fitter, escaper = self._probed(source, bool(tools), tuple(switches))
+        messages, tools = fitter.fit(messages, tools, documents)
+        escaped = fitter.with_content_format([*map(escaper.escape_message, messages)])
+        options = options | {"tools": escaper.escape(tools), "documents": escaper.escape(documents)}
+        try:
+            rendered = self._tokenizer.apply_chat_template(source, escaped, options)
+        except Exception as error:  # a template is a program, and may raise anything
+            refusal = f"the chat template refused these messages: {_describe(error)}"
+            raise RequestError(self._damage.get(source, refusal), "messages") from None
+        prompt = escaper.finish(unicode("messages", rendered))
+        # transformers has checked a message that is continued, and cut the prompt inside it.
+        check_shown(messages[:-1] if options["continue_final_message"] else messages, prompt)
+        return prompt
 
     def _pick(self, with_tools: bool) -> str | None:
-        source = (with_tools and self._named.get("tool_use")) or self._named.get("default")
-        return source and source.removeprefix("\ufeff")
+        return (with_tools and self._sources.get("tool_use")) or self._sources.get("default")
+
+    def _probe(
+        self, source: str, with_tools: bool, switches: tuple[tuple[str, bool], ...]
+    ) -> tuple[Fitter, Escaper]:
+        def render(messages: list[Json], options: Json) -> str:
+            return self._tokenizer.apply_chat_template(source, messages, dict(switches) | options)
+
+        fitter = Fitter(render, with_tools)
+        tokens = find_control_tokens(*self._tokenizer.matched_tokens, fitter.probe_output)
+        return fitter, self._escaper(() if self._trust_control_tokens else tuple(tokens))
+
+    def _check(self, source: str, file: Path, is_override: bool) -> None:
+        """Report a damaged template. Only a syntax error in the user's own stops the launch: the
+        model can still serve completions, and a template may refuse a probe yet serve others."""
+        if any(self._probed(source, with_tools, ())[0].works for with_tools in (False, True)):
+            return
+        try:
+            self._tokenizer.apply_chat_template(source, [QUESTION], {"add_generation_prompt": True})
+        except jinja2.TemplateSyntaxError as error:
+            problem = f"has a syntax error in line {error.lineno} ({_describe(error)})"
+            if is_override:
+                message = f"chat_template, line {error.lineno} of {file}: {_describe(error)}"
+                raise ConfigError(message) from None
+            self._damage[source] = f"the chat template in {file.name} {problem}: {_FIX}"
+        except Exception as error:
+            problem = f"fails on a single user message ({_describe(error)})"
+        else:
+            problem = "does not show a user's message"
+        logger.warning("The chat template in %s %s: %s", file, problem, _FIX)
 
 
 def read_template(value: str) -> str:
-    """A template given by whoever runs Nibble: its text, or the path of its file."""
-    if "{{" in value or "{%" in value:
+    """Return a template that was given as its text or as the path of its file."""
+    if _is_source(value):
         return value
     try:
         return Path(os.path.expanduser(value)).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
-        message = f"chat_template is neither a Jinja template nor a readable file: {error}"
-        raise ConfigError(message) from None
+        cause = getattr(error, "strerror", None) or error
+        message = f"chat_template {value[:500]!r} is neither a Jinja template nor a readable file"
+        raise ConfigError(f"{message}: {cause}") from None
+
+
+def _is_source(value: str) -> bool:
+    return "{{" in value or "{%" in value
+
+
+def _file_of_override(value: str) -> Path:
+    return Path("--chat-template" if _is_source(value) else value)
+
+
+def _file_in(folder: Path, name: str) -> Path:
+    """Return the file from which transformers reads the template of this name."""
+    own = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
+    return folder / (own if (folder / own).exists() else "tokenizer_config.json")
 
 
 def _variables(variables: Json) -> Json:
@@ -97,91 +187,29 @@ def _variables(variables: Json) -> Json:
         raise RequestError(message, "chat_template_kwargs")
     if (effort := variables.get("reasoning_effort")) is None:
         return {name: value for name, value in variables.items() if name != "reasoning_effort"}
-    # Most templates have a switch instead of levels, under one of these two names.
-    switches = ("enable_thinking", "thinking")
-    thinks = next((variables[name] for name in switches if name in variables), effort != "none")
-    return dict.fromkeys(switches, thinks) | variables
+    # Most templates have a switch instead of levels, under one of two names.
+    given = (variables[name] for name in _THINKING_SWITCHES if name in variables)
+    return dict.fromkeys(_THINKING_SWITCHES, next(given, effort != "none")) | variables
 
 
-def _plain_message(message: Any, source: str) -> Json:
-    """Templates test whether a key is there, so nulls go; and they expect content to be text."""
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise refuse("messages", "a list of objects with a role", message)
-    plain = {key: value for key, value in message.items() if value is not None and value != []}
-    plain["content"] = _text(message.get("content"))
-    if plain["role"] == "developer" and "developer" not in source:
-        plain["role"] = "system"
-    if reasoning := next(filter(None, map(plain.get, _REASONING)), None):
-        plain["reasoning"] = plain["reasoning_content"] = reasoning
-        if not (plain["content"] and "tool_calls" in plain):  # gpt-oss refuses all three at once
-            plain.setdefault("thinking", reasoning)
-    calls = plain.get("tool_calls", [])
-    if not isinstance(calls, list) or not all(map(_has_function, calls)):
-        raise refuse("messages", "given tool_calls that each have a function", calls)
-    if calls and "tool_calls" not in source:  # the model would see an empty turn of its own
-        opening = "<|tool_call|>" if "<|tool_call|>" in source else ""  # Granite's
-        functions = [call["function"] for call in _parse_arguments(plain)["tool_calls"]]
-        written = [{"name": f.get("name"), "arguments": f["arguments"]} for f in functions]
-        plain["content"] += opening + json.dumps(written, ensure_ascii=False, default=str)
-    return plain
+def _is_switch(name: str, value: Any) -> bool:
+    is_own = name in ("tools", "add_generation_prompt", "continue_final_message")
+    return isinstance(value, bool) and not is_own
 
 
-def _text(content: Any) -> str:
-    if isinstance(content, str | None):
-        return content or ""
-    if not isinstance(content, list | tuple):
-        raise refuse("messages", "given text or a list of parts as content", content)
-    return "\n".join(map(_part_text, content))
+def _tool_definitions(tools: Any) -> list[Any] | None:
+    """Return the tools as JSON. As in transformers, a script may give Python functions."""
+    if not tools:
+        return None
+    if not isinstance(tools, list | tuple):
+        raise refuse("tools", "a list", tools)
+    from transformers.utils import get_json_schema
+
+    try:
+        return [get_json_schema(tool) if inspect.isroutine(tool) else tool for tool in tools]
+    except Exception as error:  # its errors have no common base class
+        raise RequestError(f"a function cannot be a tool: {_describe(error)}", "tools") from None
 
 
-def _part_text(part: Any) -> str:
-    if not isinstance(part, dict):
-        return unicode("messages", part)
-    kind = part.get("type", "text")
-    if kind not in _TEXT_PARTS:
-        raise refuse("messages", "made of text parts (Nibble serves text only)", kind)
-    return unicode("messages", part.get("refusal" if kind == "refusal" else "text"))
-
-
-def _has_function(item: Any) -> bool:
-    return isinstance(item, dict) and isinstance(item.get("function"), dict)
-
-
-def _dialects(messages: list[Json], options: Json) -> Iterator[tuple[list[Json], Json]]:
-    """The chat as most templates want it, then as a few others do."""
-    parsed = [_parse_arguments(message) for message in messages]
-    yield parsed, options
-    tools = options["tools"]
-    if isinstance(tools, list) and all(map(_has_function, tools)):  # gpt-oss needs both keys
-        blank = {"description": "", "parameters": {}}
-        filled = [tool | {"function": blank | _without_nulls(tool["function"])} for tool in tools]
-        yield parsed, options | {"tools": filled}
-    if parsed != messages:
-        yield messages, options  # DeepSeek's join the arguments as text
-        yield [_shorten_ids(message) for message in parsed], options
-
-
-def _shorten_ids(message: Json) -> Json:
-    """Mistral's take call ids of nine characters and no others."""
-
-    def short(id_: Any) -> str:
-        return hashlib.sha256(ascii(id_).encode()).hexdigest()[:9]
-
-    if "tool_call_id" in message:
-        return message | {"tool_call_id": short(message["tool_call_id"])}
-    calls = [call | {"id": short(call.get("id"))} for call in message.get("tool_calls", [])]
-    return message | {"tool_calls": calls} if calls else message
-
-
-def _without_nulls(mapping: Json) -> Json:
-    return {key: value for key, value in mapping.items() if value is not None}
-
-
-def _parse_arguments(message: Json) -> Json:
-    calls = []
-    for call in message.get("tool_calls", []):
-        arguments: Any = call["function"].get("arguments") or {}
-        with contextlib.suppress(TypeError, ValueError, RecursionError):  # models do write bad JSON
-            arguments = json.loads(arguments)
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-    return message | {"tool_calls": calls} if calls else message
+def _describe(error: Exception) -> str:
+    return without_sentinels(str(error)).encode(errors="replace").decode()[:500] or repr(error)

@@ -32,7 +32,8 @@ class ModelFiles:
 
 def load_model_files(config: EngineConfig) -> ModelFiles:
     started = time.monotonic()
-    override = read_template(config.chat_template) if config.chat_template else None
+    if config.chat_template:
+        read_template(config.chat_template)  # a wrong path is reported before any download
     folder = _locate(config.model, config.revision, config)
     hf_config = read_config(folder, config.hf_overrides)
     generation_file = folder / "generation_config.json"
@@ -51,7 +52,12 @@ def load_model_files(config: EngineConfig) -> ModelFiles:
             revision = config.revision if name == config.model else None
             folder = _locate(name, config.tokenizer_revision or revision, config)
         tokenizer = load_tokenizer(folder, config.trust_remote_code)
-        template = ChatTemplate(tokenizer, override)
+        template = ChatTemplate(
+            tokenizer,
+            config.chat_template,
+            folder=folder,
+            trust_control_tokens=config.trust_control_tokens,
+        )
         eos.append(tokenizer.info.eos_token_id)
         if hf_config.get("model_type") == "gpt_oss":  # a tool call ends its reply, listed or not
             eos.append(tokenizer.added_ids.get("<|call|>"))

@@ -84,3 +84,14 @@ def restore_added_tokens(hf: Any, tokenizer_config: dict[str, Any]) -> None:
             if int(id_) not in known and hf.convert_tokens_to_ids(token["content"]) == int(id_)
         ]
     )
+
+
+def tiktoken_special_ids(hf: Any) -> dict[str, int]:
+    """Return the special tokens of the tiktoken encoding inside a Python tokenizer, if it has one.
+
+    Kimi's matches hundreds of reserved tokens in a text that transformers knows nothing of.
+    """
+    import tiktoken
+
+    encodings = [value for value in vars(hf).values() if isinstance(value, tiktoken.Encoding)]
+    return {text: e.encode_single_token(text) for e in encodings for text in e.special_tokens_set}

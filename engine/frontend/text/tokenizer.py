@@ -1,18 +1,21 @@
 """A model's tokenizer, made safe for threads, for huge prompts and for streaming."""
 
 import functools
+import operator
 import re
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from nibble.engine.frontend.text import quirks
+from nibble.engine.frontend.text.control_tokens import ChatPrompt
 from nibble.engine.frontend.text.detokenizer import REPLACEMENT, ByteDetokenizer, WindowDetokenizer
 from nibble.engine.ipc.protocol import GrammarVocabulary
 from nibble.engine.params import unicode
 
 _CHUNK_CHARS = 32768  # a long text is tokenized in chunks of this size to see if it overflows
 _CUT_SLACK = 64  # more tokens than cutting a text in two can add
+_BATCH_SIZE = 1024  # pieces of one prompt that are encoded at a time
 
 # A byte-level vocabulary writes a printable byte as itself, and numbers the others from 256 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -66,6 +69,13 @@ class Tokenizer:
         self._tokens_have_fixed_bytes = self._byte_level or is_sentencepiece
 
     @functools.cached_property
+    def matched_tokens(self) -> tuple[dict[str, int], frozenset[int]]:
+        """The ids of all tokens that are matched in a text, and those that count as special."""
+        unlisted = quirks.tiktoken_special_ids(self.hf) if self._backend is None else {}
+        unlisted = {text: id_ for text, id_ in unlisted.items() if text not in self.added_ids}
+        return self.added_ids | unlisted, self.special_ids.union(unlisted.values())
+
+    @functools.cached_property
     def hf(self) -> Any:
         """transformers' tokenizer. The first use may import torch, which takes seconds."""
         return self._load_hf()
@@ -87,22 +97,53 @@ class Tokenizer:
         return PreTrainedTokenizerBase(**self.info.special_tokens_map)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Return the ids of a text. In a ChatPrompt, no token spans one of the breaks."""
         unicode("prompt", text)
+        if not (isinstance(text, ChatPrompt) and text.breaks):
+            return self._encode_batch([text], add_special_tokens)[0]
+        first, *rest = text.pieces()
+        ids = self.encode(first, False)
+        for start in range(0, len(rest), _BATCH_SIZE):
+            ids += self._encode_mid_text(rest[start : start + _BATCH_SIZE])
+        if not add_special_tokens:
+            return ids
+        wrapped = self.encode("a")
+        start = wrapped.index(self._anchor[0])
+        return [*wrapped[:start], *ids, *wrapped[start + len(self._anchor) :]]
+
+    def _encode_mid_text(self, pieces: list[str]) -> list[int]:
+        """Encode pieces without the space that SentencePiece adds at the start of a text.
+
+        Each is encoded after a character that does not merge with it, whose ids are then dropped.
+        """
+        leads = ["0" if piece[:1].isalpha() else "a" for piece in pieces]
+        lead_ids = {"0": self.encode("0", False), "a": self._anchor}
+        encoded = self._encode_batch(list(map(operator.add, leads, pieces)), False)
+        ids = []
+        for lead, piece, with_lead in zip(leads, pieces, encoded, strict=True):
+            count = len(lead_ids[lead])
+            is_apart = with_lead[:count] == lead_ids[lead]
+            ids += with_lead[count:] if is_apart else self.encode(piece, False)
+        return ids
+
+    def _encode_batch(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         if self._backend is None:
-            return self.hf(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+            return self.hf(texts, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
         # Only the batch call releases the GIL.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
 
     def overflowing_tail(self, text: str, limit: int) -> str | None:
         """Return a suffix of `text` that alone has over `limit` tokens, or None if the text is
         too short to tell. The work grows with `limit`, not with the text."""
         if len(text) <= max(_CHUNK_CHARS, 4 * limit):
             return None
+        prompt = text if isinstance(text, ChatPrompt) else ChatPrompt(text)
         count = 0
         for start in range(len(text) - _CHUNK_CHARS, 0, -_CHUNK_CHARS):
-            count += len(self.encode(text[start : start + _CHUNK_CHARS], False)) - _CUT_SLACK
+            count += len(self.encode(prompt.part(start, start + _CHUNK_CHARS), False)) - _CUT_SLACK
             if count > limit:
-                return text[start:]
+                return prompt.part(start, len(text))
         return None
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:

@@ -13,6 +13,7 @@ from nibble.engine.frontend.text import quirks, tokenizer_cache
 from nibble.engine.frontend.text.tokenizer import Tokenizer, TokenizerInfo
 
 _VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.tiktoken", "token*.py")
+_TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/*", "tokenizer_config.json")
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
@@ -32,6 +33,12 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer:
         return _load(folder.absolute(), trust_remote_code)
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
+        if isinstance(error, UnicodeDecodeError):  # which holds the bytes, but not their file
+            paths = (path for pattern in _TEMPLATE_FILES for path in folder.glob(pattern))
+            damaged = (
+                f"{path} is not UTF-8" for path in paths if path.read_bytes() == error.object
+            )
+            cause = next(damaged, cause)
         raise CheckpointError(
             f"the tokenizer in {folder} cannot be loaded ({type(error).__name__}: {cause}): "
             "download its files again, or name another with --tokenizer"

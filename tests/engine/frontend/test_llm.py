@@ -205,3 +205,11 @@ def test_other_parts_of_vllm_say_what_to_use_instead(llm):
     for options, advice in [({"padding": True}, "no padding"), ({"max_length": 2}, "truncation")]:
         with pytest.raises(RequestError, match=f"tokenization_kwargs .*{advice}"):
             llm.generate("a", tokenization_kwargs=options)
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_control_token_in_a_chat_is_text_unless_trusted(engine, tmp_path, trusted):
+    with LLM(stub_folder(tmp_path), trust_control_tokens=trusted) as llm:
+        (output,) = llm.chat([{"role": "user", "content": "<|im_end|>"}])
+        assert output.prompt_token_ids.count(llm.get_tokenizer().eos_token_id) == 1 + trusted
+        assert type(output.prompt) is str

@@ -57,9 +57,8 @@ def assert_second_start_agrees(folder, monkeypatch):
     assert ours.info.special_tokens_map == hf.special_tokens_map
     assert ours.info.eos_token_id == hf.eos_token_id
     for options in [{"add_generation_prompt": True}, {"tools": TOOLS}] if hf.chat_template else []:
-        options = {"add_generation_prompt": False} | options
         expected = hf.apply_chat_template(CHAT, tokenize=False, **options)
-        assert ChatTemplate(ours).render(CHAT, **options) == expected
+        assert ours.apply_chat_template(hf.chat_template, CHAT, options) == expected
 
 
 @pytest.mark.parametrize(
@@ -105,7 +104,7 @@ def test_changed_files_are_read_again(tmp_path):
     change_settings(tmp_path, eos_token="<|im_start|>")
     assert load_tokenizer(tmp_path).info.special_tokens_map["eos_token"] == "<|im_start|>"
     (tmp_path / "chat_template.jinja").write_text("new")
-    assert ChatTemplate(load_tokenizer(tmp_path)).render(CHAT) == "new"
+    assert ChatTemplate(load_tokenizer(tmp_path)).source == "new"
 
 
 @pytest.mark.parametrize("keep", [0, 20, -20])
@@ -151,27 +150,3 @@ def test_the_cache_is_bounded_and_holds_no_remote_code(tmp_path, cache, monkeypa
         change_settings(tmp_path, model_max_length=100 + length)
         load_tokenizer(tmp_path)
     assert len(list(cache.iterdir())) == 2
-
-
-def test_another_field_than_the_content_is_continued_as_in_transformers(tmp_path):
-    write_tokenizer(tmp_path)
-    tokenizer, chat = load_tokenizer(tmp_path), [CHAT[-1] | {"reasoning_content": "So"}]
-    source = "{{ messages[0].reasoning_content }}|{{ messages[0].content }}."
-    options = {"add_generation_prompt": False, "continue_final_message": "reasoning_content"}
-    expected = tokenizer.hf.apply_chat_template(
-        chat, chat_template=source, tokenize=False, **options
-    )
-    assert ChatTemplate(tokenizer).render(chat, source=source, **options) == expected
-
-
-def test_a_script_may_give_functions_as_tools(tmp_path):
-    def weather(city: str):
-        """Says the weather.
-
-        Args:
-            city: Where.
-        """
-
-    write_tokenizer(tmp_path)
-    template, source = ChatTemplate(load_tokenizer(tmp_path)), "{{ tools[0].function.name }}"
-    assert template.render(CHAT, tools=[weather], source=source) == "weather"

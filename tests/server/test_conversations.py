@@ -1,0 +1,63 @@
+"""What a client sends through any of the three chat APIs reaches the engine's prompt."""
+
+import random
+
+import pytest
+
+from tests.engine.frontend.templates import SMALL_TEMPLATES, real_templates
+from tests.server.agent_conversations import Conversation
+
+END, END_ID = "<|im_end|>", 258
+SMALL = [pytest.param(source, id=name) for name, source in SMALL_TEMPLATES.items()]
+
+
+def prompt_ids(served, path, body):
+    response = served.http.post(path, json=body)
+    assert response.status_code == 200, response.text
+    return served.engine.requests[-1].prompt_token_ids
+
+
+@pytest.mark.parametrize("template", [*SMALL, *real_templates()])
+@pytest.mark.parametrize(
+    "seeds",
+    [
+        pytest.param(range(3), id="few"),
+        pytest.param(range(3, 40), id="many", marks=pytest.mark.slow),
+    ],
+)
+def test_each_word_of_an_agents_conversation_reaches_the_prompt_in_order(serve, template, seeds):
+    served = serve({"chat_template": str(template), "max_model_len": 2**15})
+    for seed in seeds:
+        conversation = Conversation(random.Random(seed))
+        bodies = {
+            "/v1/chat/completions": conversation.as_chat(),
+            "/v1/responses": conversation.as_responses(),
+            "/v1/messages": conversation.as_messages(),
+        }
+        for path, body in bodies.items():
+            prompt = served.client.decode(prompt_ids(served, path, body))
+            conversation.check(prompt, custom_tools=path != "/v1/messages")
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_users_control_token_is_text_in_every_route_but_completions(serve, trusted):
+    served = serve({"trust_control_tokens": trusted})
+    chat = {"messages": [{"role": "user", "content": f"a{END}b"}], "max_tokens": 1}
+    ids = prompt_ids(served, "/v1/chat/completions", chat)
+    assert ids.count(END_ID) == 1 + trusted
+    assert prompt_ids(served, "/v1/messages", chat) == ids
+    assert prompt_ids(served, "/v1/responses", {"input": f"a{END}b"}) == ids
+    assert served.http.post("/tokenize", json=chat).json()["tokens"] == ids
+    counted = served.http.post("/v1/messages/count_tokens", json=chat).json()
+    assert counted["input_tokens"] == len(ids)
+    assert prompt_ids(served, "/v1/completions", {"prompt": f"a{END}"}) == [97, END_ID]
+    assert served.http.post("/tokenize", json={"prompt": END}).json()["tokens"] == [END_ID]
+
+
+def test_tokenize_takes_every_conversation_that_chat_takes(serve):
+    served = serve({"max_model_len": 2**15})
+    conversation = Conversation(random.Random(0))
+    conversation.tools[0].kind = "custom"
+    body = conversation.as_chat()
+    tokens = served.http.post("/tokenize", json=body).json()["tokens"]
+    assert tokens == prompt_ids(served, "/v1/chat/completions", body)
