@@ -116,7 +116,8 @@ def build_model(build: Builder, architecture: Architecture, show_progress: bool)
     count = len(architecture.layers)
     for draft in range(count, count + architecture.num_draft_layers):
         build.weights.skip(f"model.layers.{draft}.")
-    with tqdm(architecture.layers, "Loading", unit="layer", disable=not show_progress) as shapes:
+    hidden = None if show_progress else True  # With None, tqdm draws only on a terminal.
+    with tqdm(architecture.layers, "Loading", unit="layer", disable=hidden) as shapes:
         layers = (_load_layer(build, index, shape) for index, shape in enumerate(shapes))
         return Model(build, architecture, chain.from_iterable(layers))
 
