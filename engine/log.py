@@ -42,8 +42,19 @@ def configure(rank: int = 0, level: int | None = None) -> None:
     if not logger.handlers:
         origin = f"[rank {rank}] " if rank else ""
         handler = _Handler()
-        handler.setFormatter(_Formatter(f"%(asctime)s %(levelname)s {origin}%(message)s", "%X"))
+        layout = f"%(asctime)s %(levelname)s {origin}%(message)s"
+        handler.setFormatter(_Formatter(layout, "%Y-%m-%d %H:%M:%S"))
         logger.addHandler(handler)
+
+
+def hide_progress_bars_if_redirected() -> None:
+    """Turn off the hubs' download bars, here and in child processes, unless on a terminal.
+
+    The libraries read these variables when they are imported. A user's own setting stays.
+    """
+    if not os.isatty(2):
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("TQDM_DISABLE", "1")
 
 
 def _level_from_environment() -> int:

@@ -38,6 +38,8 @@ class ServerConfig:
     return_tokens_as_token_ids: bool = False
     enable_force_include_usage: bool = False
     enable_tokenizer_info_endpoint: bool = False
+    disable_fastapi_docs: bool = False
+    sse_keep_alive_interval: float = 0.0  # seconds; 0 sends no comments
 
     max_body_bytes: int = 32 * 2**20
     max_stored_response_bytes: int = 256 * 2**20  # of /v1/responses; 0 stores none
@@ -45,5 +47,14 @@ class ServerConfig:
     stall_timeout: float = 300.0  # seconds that a client may neither send its body nor read
     shutdown_timeout: float = 25.0  # under the 30 s that Kubernetes waits before it kills
 
+    log_level: str | None = None  # None leaves it to NIBBLE_LOGGING_LEVEL
     uvicorn_log_level: str = "info"
     disable_uvicorn_access_log: bool = False
+    disable_access_log_for_endpoints: list[str] = field(default_factory=list)
+    enable_log_requests: bool = False
+    enable_log_outputs: bool = False
+    enable_log_deltas: bool = True
+    max_log_len: int | None = None  # characters or token ids of a prompt or an output
+    disable_log_stats: bool = False
+    log_stats_interval: float = 10.0
+    otlp_traces_endpoint: str | None = None

@@ -18,21 +18,20 @@ ALWAYS_ON = """
     no-enable-lora
 """
 IGNORED_SWITCHES = """
-    async-scheduling enable-chunked-prefill disable-custom-all-reduce disable-log-stats
-    enable-log-requests enable-log-outputs disable-cascade-attn disable-fastapi-docs
+    async-scheduling enable-chunked-prefill disable-custom-all-reduce disable-cascade-attn
     disable-frontend-multiprocessing disable-async-output-proc disable-hybrid-kv-cache-manager
     enable-flashinfer-autotune enable-eplb enable-dbo enable-sleep-mode enable-server-load-tracking
-    enable-mfu-metrics use-tqdm-on-load use-v2-block-manager
-    language-model-only skip-mm-profiling disable-mm-preprocessor-cache calculate-kv-scales
-    enable-reasoning log-error-stack ray-workers-use-nsight aggregate-engine-logging
-    enable-metrics enable-torch-compile disable-log-requests enable-log-deltas enable-offline-docs
-    enable-per-request-metrics kv-cache-metrics cudagraph-metrics enable-layerwise-nvtx-tracing
-    enable-logging-iteration-details jit-monitor-verbose numa-bind enable-cumem-allocator
-    enable-ep-weight-filter enable-batch-sharded-sampling enable-shm-tensor-arena monokernel
-    disable-nccl-for-dp-synchronization enable-extensible-kv-cache kv-sharing-fast-prefill
-    scheduler-reserve-full-isl long-prefill-token-threshold-adaptive disable-chunked-mm-input
-    shuffle-safetensors-files allow-deprecated-quantization fail-on-environ-validation
-    enable-mamba-cache-stochastic-rounding enable-mamba-shared-prefix-checkpoint use-replayssm
+    enable-mfu-metrics use-tqdm-on-load use-v2-block-manager language-model-only skip-mm-profiling
+    disable-mm-preprocessor-cache calculate-kv-scales enable-reasoning log-error-stack
+    ray-workers-use-nsight aggregate-engine-logging enable-metrics enable-torch-compile
+    enable-offline-docs enable-per-request-metrics kv-cache-metrics cudagraph-metrics
+    enable-layerwise-nvtx-tracing enable-logging-iteration-details jit-monitor-verbose numa-bind
+    enable-cumem-allocator enable-ep-weight-filter enable-batch-sharded-sampling
+    enable-shm-tensor-arena monokernel disable-nccl-for-dp-synchronization
+    enable-extensible-kv-cache kv-sharing-fast-prefill scheduler-reserve-full-isl
+    long-prefill-token-threshold-adaptive disable-chunked-mm-input shuffle-safetensors-files
+    allow-deprecated-quantization fail-on-environ-validation enable-mamba-cache-stochastic-rounding
+    enable-mamba-shared-prefix-checkpoint use-replayssm
 """
 IGNORED_VALUES = """
     attention-backend attention-config/-ac compilation-config/-cc optimization-level/-O
@@ -42,19 +41,18 @@ IGNORED_VALUES = """
     preemption-mode max-num-partial-prefills max-long-partial-prefills long-prefill-token-threshold
     max-seq-len-to-capture max-cudagraph-capture-size cuda-graph-max-bs prefix-caching-hash-algo
     guided-decoding-backend structured-outputs-config tokenizer-pool-size api-server-count/-asc
-    stream-interval max-log-len disable-access-log-for-endpoints chat-template-content-format
-    limit-mm-per-prompt mm-processor-kwargs mm-processor-cache-gb mm-processor-cache-type
-    mm-encoder-tp-mode allowed-local-media-path media-io-kwargs model-loader-extra-config
-    safetensors-load-strategy eplb-config expert-placement-strategy otlp-traces-endpoint
-    kv-events-config profiler-config max-loras max-lora-rank max-cpu-loras code-revision
-    decode-context-parallel-size/-dcp mamba-ssm-cache-dtype mamba-cache-mode
-    h11-max-incomplete-event-size h11-max-header-count speculative-config/-sc spec-method
-    spec-model spec-tokens additional-config log-level logging-config sse-keep-alive-interval
-    show-hidden-metrics-for-version kv-cache-metrics-sample custom-histogram-buckets
-    jit-monitor-mode watchdog-config renderer-num-workers pt-load-map-location
-    safetensors-prefetch-num-threads safetensors-prefetch-block-size cpu-distributed-timeout-seconds
-    data-parallel-backend dcp-comm-backend dcp-kv-cache-interleave-size cp-kv-cache-interleave-size
-    ubatch-size dbo-schedule dbo-decode-token-threshold dbo-prefill-token-threshold offload-backend
+    stream-interval chat-template-content-format limit-mm-per-prompt mm-processor-kwargs
+    mm-processor-cache-gb mm-processor-cache-type mm-encoder-tp-mode allowed-local-media-path
+    media-io-kwargs model-loader-extra-config safetensors-load-strategy eplb-config
+    expert-placement-strategy kv-events-config profiler-config max-loras max-lora-rank max-cpu-loras
+    code-revision decode-context-parallel-size/-dcp mamba-ssm-cache-dtype mamba-cache-mode
+    h11-max-incomplete-event-size h11-max-header-count speculative-config/-sc spec-method spec-model
+    spec-tokens additional-config logging-config show-hidden-metrics-for-version
+    kv-cache-metrics-sample custom-histogram-buckets jit-monitor-mode watchdog-config
+    renderer-num-workers pt-load-map-location safetensors-prefetch-num-threads
+    safetensors-prefetch-block-size cpu-distributed-timeout-seconds data-parallel-backend
+    dcp-comm-backend dcp-kv-cache-interleave-size cp-kv-cache-interleave-size ubatch-size
+    dbo-schedule dbo-decode-token-threshold dbo-prefill-token-threshold offload-backend
     offload-group-size offload-num-in-group offload-prefetch-step max-num-scheduled-tokens
     max-num-active-seqs watermark prefill-schedule-interval async-scheduling-depth ir-op-priority
     cache-aware-admission-window cache-aware-admission-threshold prefix-cache-retention-interval
@@ -66,6 +64,13 @@ IGNORED_LISTS = """
     cudagraph-capture-sizes cuda-graph-sizes ignore-patterns numa-bind-nodes numa-bind-cpus
     cpu-offload-params offload-params collect-detailed-traces allowed-media-domains
 """
+# The server has these. `LLM` ignores them as keywords.
+SERVER_ONLY = """
+    disable-log-stats enable-log-requests enable-log-outputs disable-fastapi-docs
+    disable-log-requests enable-log-deltas max-log-len disable-access-log-for-endpoints
+    otlp-traces-endpoint log-level sse-keep-alive-interval
+"""
+_IGNORED = f"{IGNORED_SWITCHES} {IGNORED_VALUES} {IGNORED_LISTS} {SERVER_ONLY}".split()
 
 _NO_LORA = "Nibble has no LoRA adapters. Merge the adapter into the model."
 _GENERATES = "Nibble only generates text."
@@ -111,8 +116,8 @@ _VLLM_MOE_WORDS = ("triton", "gemm", "cutlass", "flashinfer", "marlin", "humming
 
 def is_vllm_only(name: str) -> bool:
     """Tell whether the tables list a flag, whose `name` lacks the two leading dashes."""
-    entries = f"{ALWAYS_ON} {IGNORED_SWITCHES} {IGNORED_VALUES} {IGNORED_LISTS}".split()
-    return any(name == entry.partition("/")[0] for entry in [*entries, *REFUSED, *PARALLEL])
+    entries = [*ALWAYS_ON.split(), *_IGNORED, *REFUSED, *PARALLEL]
+    return any(name == entry.partition("/")[0] for entry in entries)
 
 
 def build_engine_config(given: dict[str, Any]) -> EngineConfig:
@@ -138,8 +143,7 @@ def check_vllm_args(given: dict[str, Any]) -> list[str]:
             raise ConfigError(f"--{name}{value} is not supported. {reason}")
     _refuse_other_parallelism(given)
 
-    entries = f"{IGNORED_SWITCHES} {IGNORED_VALUES} {IGNORED_LISTS}".split()
-    ignored = [name for entry in entries if (name := entry.partition("/")[0]) in given]
+    ignored = [name for entry in _IGNORED if (name := entry.partition("/")[0]) in given]
     warnings = [
         "--speculative-config is ignored: Nibble does not speculate. Answers are the same."
         if name == "speculative-config"

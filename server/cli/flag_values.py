@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import math
 import re
 from collections.abc import Callable
@@ -31,7 +32,11 @@ def size_or_auto(text: str) -> int | None:
 
 def between(low: float, high: float = math.inf, kind: type = int) -> Callable[[str], Any]:
     def number(text: str) -> Any:
-        value = kind(text)
+        try:
+            value = kind(text)
+        except ValueError:
+            wanted = "a whole number" if kind is int else "a number"
+            raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}") from None
         if not low <= value <= high:
             bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
             raise argparse.ArgumentTypeError(f"must be {bounds}, not {text}")
@@ -53,6 +58,17 @@ def json_object(text: str) -> dict[str, Any]:
 def strings(text: str) -> list[str]:
     """Parse a JSON list of strings, or one string."""
     return [str(item) for item in json.loads(text)] if text.startswith("[") else [text]
+
+
+def comma_separated(text: str) -> list[str]:
+    """Parse `a,b`, or the JSON list that a config file's list becomes."""
+    return [item.strip() for part in strings(text) for item in part.split(",") if item.strip()]
+
+
+def log_level(text: str) -> str:
+    if not logging.getLevelNamesMapping().get(text.upper()):
+        raise argparse.ArgumentTypeError("use DEBUG, INFO, WARNING or ERROR")
+    return text.upper()
 
 
 def read_config_file(name: str) -> dict[str, Any]:

@@ -10,13 +10,16 @@ from argparse import BooleanOptionalAction
 from collections.abc import Sequence
 from typing import Any
 
-from nibble.engine.config import EngineConfig
+from nibble.engine.config import EngineConfig, flag
 from nibble.engine.errors import ConfigError
 from nibble.engine.frontend import vllm_compat
+from nibble.server.cli.api_keys import resolve_api_keys
 from nibble.server.cli.flag_table import FlagTable
 from nibble.server.cli.flag_values import (
     between,
+    comma_separated,
     json_object,
+    log_level,
     read_config_file,
     size,
     size_or_auto,
@@ -40,13 +43,14 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ServeArg
     parser.usage = "%(prog)s MODEL [options]"
     parser.epilog = "vLLM's tuning flags are accepted too, and ignored with a warning."
     table = FlagTable(parser)
-    for add_arguments in (_model, _capacity, _parallel, _chat, _http, _vllm_only):
+    for add_arguments in (_model, _capacity, _parallel, _chat, _http, _logging, _vllm_only):
         add_arguments(table)
 
     given = table.read(arguments, {})
+    key_flag, file_options = given.get("api_key"), {}
     if "config" in given:
-        from_file = table.read(table.as_arguments(read_config_file(given["config"])), {})
-        given = table.read(arguments, from_file)
+        file_options = read_config_file(given["config"])
+        given = table.read(arguments, table.read(table.as_arguments(file_options), {}))
     if not given.get("model"):
         parser.error(f"name a model: {parser.prog} MODEL")
 
@@ -54,10 +58,8 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ServeArg
     given.setdefault("served_model_name", [given["model"]])
     if "host" not in given and os.environ.get("NIBBLE_HOST"):  # The images set it.
         given["host"] = os.environ["NIBBLE_HOST"]
-    if "api_key" not in given and os.environ.get("VLLM_API_KEY"):
-        given["api_key"] = [os.environ["VLLM_API_KEY"]]
-    if "" in given.get("api_key", ()):  # most often a variable that was never set
-        raise ConfigError("--api-key is empty. Give a key, or leave the flag out.")
+    given["api_key"], key_warnings = resolve_api_keys(key_flag, given.get("config"), file_options)
+    warnings += key_warnings + _resolve_logging(given)
     if given.get("ssl_keyfile") and not given.get("ssl_certfile"):
         raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
     if "tool_call_parser" in given or "reasoning_parser" in given:
@@ -65,6 +67,29 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ServeArg
     names = [field.name for field in dataclasses.fields(ServerConfig)]
     server = ServerConfig(**{name: given[name] for name in names if name in given})
     return ServeArgs(vllm_compat.build_engine_config(given), server, warnings)
+
+
+def _resolve_logging(given: dict[str, Any]) -> list[str]:
+    """Convert the values of the logging options. A bad one costs a warning, not the launch."""
+    warnings = []
+    if "disable_log_requests" in given:  # vLLM's former flag
+        given.setdefault("enable_log_requests", not given["disable_log_requests"])
+    if given.get("enable_log_outputs") and not given.get("enable_log_requests"):
+        warnings.append("--enable-log-outputs is ignored: it needs --enable-log-requests.")
+    if interval := os.environ.get("VLLM_LOG_STATS_INTERVAL"):
+        given.setdefault("log_stats_interval", interval)
+    for name, convert in [
+        ("log_level", log_level),
+        ("max_log_len", between(0)),
+        ("log_stats_interval", between(0.01, 1e6, float)),
+        ("sse_keep_alive_interval", between(0, 1e6, float)),
+    ]:
+        try:
+            if name in given:
+                given[name] = convert(given[name])
+        except (argparse.ArgumentTypeError, ValueError) as error:
+            warnings.append(f"{flag(name)} {given.pop(name)} is ignored: {error}.")
+    return warnings
 
 
 def _check_parser_names(given: dict[str, Any]) -> None:
@@ -178,14 +203,40 @@ def _http(table: FlagTable) -> None:
     add("--enable-force-include-usage", action=BooleanOptionalAction, help="in every stream")
     add("--enable-tokenizer-info-endpoint", action=BooleanOptionalAction, help="/tokenizer_info")
     add("--root-path", metavar="PATH", help="the prefix that a proxy strips")
-    for flag in ("--allowed-origins", "--allowed-methods", "--allowed-headers"):
-        add(flag, type=strings, metavar="JSON", help='CORS; default ["*"]')
+    for name in ("--allowed-origins", "--allowed-methods", "--allowed-headers"):
+        add(name, type=strings, metavar="JSON", help='CORS; default ["*"]')
     add("--allow-credentials", action=BooleanOptionalAction)
-    for flag in ("--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs"):
-        add(flag, metavar="FILE")
+    for name in ("--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs"):
+        add(name, metavar="FILE")
     add("--ssl-cert-reqs", type=int, choices=[0, 1, 2])
+    add("--disable-fastapi-docs", action=BooleanOptionalAction, help="/docs and /openapi.json")
+    add("--sse-keep-alive-interval", metavar="SECONDS", help="send comments on an idle stream")
+
+
+def _logging(table: FlagTable) -> None:
+    add = table.group("logs and traces")
+    add("--log-level", metavar="LEVEL", help="DEBUG, INFO (the default), WARNING or ERROR")
     add("--uvicorn-log-level", choices=["critical", "error", "warning", "info", "debug", "trace"])
-    add("--disable-uvicorn-access-log", action=BooleanOptionalAction)
+    add("--disable-uvicorn-access-log", action=BooleanOptionalAction, help="no line per request")
+    add(
+        "--disable-access-log-for-endpoints",
+        type=comma_separated,
+        metavar="PATHS",
+        help="such as /health,/metrics",
+    )
+    add(
+        "--enable-log-requests",
+        "--log-requests",
+        action=BooleanOptionalAction,
+        help="log sampling parameters, and prompts at DEBUG",
+    )
+    add("--disable-log-requests", action=BooleanOptionalAction, help=argparse.SUPPRESS)
+    add("--enable-log-outputs", action=BooleanOptionalAction, help="log the generated text too")
+    add("--enable-log-deltas", action=BooleanOptionalAction, help="and each piece of a stream")
+    add("--max-log-len", metavar="N", help="characters of a prompt or an output to log")
+    add("--disable-log-stats", action=BooleanOptionalAction, help="no periodic line")
+    add("--log-stats-interval", metavar="SECONDS", help="default $VLLM_LOG_STATS_INTERVAL or 10")
+    add("--otlp-traces-endpoint", metavar="URL", help="send OpenTelemetry spans there")
 
 
 def _vllm_only(table: FlagTable) -> None:

@@ -22,7 +22,7 @@ def _parse_serve_args(parser: argparse.ArgumentParser, arguments: Sequence[str])
     from nibble.server.cli.flags import parse
 
     args = parse(parser, arguments)
-    log.configure()
+    log.configure(level=logging.getLevelNamesMapping().get(args.server.log_level or ""))
     for warning in args.warnings:
         logger.warning("%s", warning)
     return args
@@ -105,6 +105,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.add_parser(name, help=summary)
     name = parser.parse_args(argv[:1]).command
     command, summary = COMMANDS[name]
+    log.hide_progress_bars_if_redirected()
     try:
         return command(argparse.ArgumentParser(f"nibble {name}", description=summary), argv[1:])
     except NibbleError as error:

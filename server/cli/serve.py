@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import logging
 import resource
 import ssl
 import sys
@@ -13,13 +12,13 @@ from nibble.engine.errors import ConfigError
 from nibble.engine.launcher.process import EngineProcess
 from nibble.engine.launcher.signals import SignalWatcher, cleanup_on_signal
 from nibble.server.cli.flags import ServeArgs
+from nibble.server.cli.startup_log import log_options, log_resolved
 from nibble.server.config import ServerConfig
-from nibble.server.http.address import bind
-
-logger = logging.getLogger(__name__)
+from nibble.server.http.address import bind, warn_if_exposed
 
 
 def run(args: ServeArgs, signals: SignalWatcher) -> int:
+    log_options(args)
     if args.engine.node_rank > 0:
         with _running_engine(args.engine) as engine:
             engine.wait()
@@ -28,11 +27,13 @@ def run(args: ServeArgs, signals: SignalWatcher) -> int:
     _check_certificates(args.server)
     _raise_open_file_limit()
     with bind(args.server) as sock, _running_engine(args.engine) as engine:
+        warn_if_exposed(args.server, sock.getsockname()[0])
         # These imports take a second or two, so they overlap the engine's start-up.
         from nibble.engine.frontend.client import Client
         from nibble.server.http.uvicorn_server import Server
 
         client = Client(args.engine, engine)
+        log_resolved(client)
         server = Server(client, args.server)
         gc.freeze()  # Otherwise each full collection walks every library while streams wait.
         sys.setswitchinterval(0.001)  # A thread that renders a template yields the GIL sooner.

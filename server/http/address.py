@@ -1,11 +1,16 @@
 """Binds the server's socket before the model loads, so that a busy port fails at once."""
 
 import contextlib
+import ipaddress
+import logging
 import socket
+import ssl
 from collections.abc import Iterator
 
 from nibble.engine.errors import ConfigError
 from nibble.server.config import ServerConfig
+
+logger = logging.getLogger(__name__)
 
 
 def bind(config: ServerConfig) -> socket.socket:
@@ -25,6 +30,17 @@ def bind(config: ServerConfig) -> socket.socket:
             sock.close()
             raise
     return sock
+
+
+def warn_if_exposed(config: ServerConfig, bound_address: str) -> None:
+    """Warn if other machines can reach the server, and it asks them for no key or certificate."""
+    needs_certificate = config.ssl_certfile and config.ssl_cert_reqs == ssl.CERT_REQUIRED
+    if not (config.api_key or needs_certificate or ipaddress.ip_address(bound_address).is_loopback):
+        logger.warning(
+            "The server listens on %s with no API key, so anyone who can reach it can use it. "
+            "Set --api-key or VLLM_API_KEY, or use --host 127.0.0.1.",
+            bound_address,
+        )
 
 
 @contextlib.contextmanager

@@ -1,21 +1,33 @@
 """Builds the FastAPI application from the routes and the middleware."""
 
-from typing import Any
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
 
 from nibble.configs.version import nibble_version
 from nibble.engine.frontend.client import Client
 from nibble.server.config import ServerConfig
+from nibble.server.http.access_log import AccessLogMiddleware
 from nibble.server.http.middleware import AuthMiddleware, ErrorMiddleware
 from nibble.server.routes import chat, completions, messages, responses, status, tokens
 from nibble.server.routes.request_body import Handler, handle_post
 from nibble.server.routes.schemas import Schema
 from nibble.server.serving.errors import as_api_error
 from nibble.server.serving.service import Service
+from nibble.server.serving.stats_log import StatsLogger
+
+if TYPE_CHECKING:
+    from nibble.server.http.tracing import Tracing
+
+logger = logging.getLogger(__name__)
 
 # For each path, the body's schema and the handler, which runs in a worker thread.
 _POSTS: dict[str, tuple[type[Schema], Handler[Any]]] = {
@@ -46,10 +58,24 @@ class _App(FastAPI):
 
 def create_app(client: Client, config: ServerConfig) -> FastAPI:
     service = Service(client, config)
+    tracing = _start_tracing(config.otlp_traces_endpoint, service.names[0])
+
+    @contextlib.asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        with contextlib.ExitStack() as stack:
+            if tracing:
+                stack.callback(tracing.close)
+            if not config.disable_log_stats:
+                periodic = StatsLogger(client, service.metrics).run(config.log_stats_interval)
+                stack.callback(asyncio.create_task(periodic).cancel)
+            async with service.running(app):
+                yield
+
     app = _App(
         title="Nibble",
         version=nibble_version(),
-        lifespan=service.running,
+        lifespan=lifespan,
+        openapi_url=None if config.disable_fastapi_docs else "/openapi.json",  # /docs needs it.
         redoc_url=None,
         responses={"4XX": {"description": "An error object"}},  # in place of FastAPI's 422
     )
@@ -69,7 +95,29 @@ def create_app(client: Client, config: ServerConfig) -> FastAPI:
         allow_headers=config.allowed_headers,
         allow_credentials=config.allow_credentials,
     )
+    app.add_middleware(
+        AccessLogMiddleware,
+        config=config,
+        metrics=service.metrics,
+        paths={route.path for route in app.routes if isinstance(route, Route)},
+        trace=tracing.record if tracing else None,
+    )
     return app
+
+
+def _start_tracing(endpoint: str | None, model_name: str) -> "Tracing | None":
+    if not endpoint:
+        return None
+    try:
+        from nibble.server.http.tracing import Tracing
+
+        return Tracing(endpoint, model_name)
+    except ImportError:
+        reason = "OpenTelemetry is not installed. Run pip install 'nibble-serve[otel]'"
+    except ValueError as error:
+        reason = str(error)
+    logger.warning("--otlp-traces-endpoint is ignored: %s.", reason)
+    return None
 
 
 def _add_post(

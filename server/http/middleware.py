@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import re
 from collections.abc import Sequence
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -10,7 +9,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from nibble.server.serving.errors import ApiError, as_api_error
 
 _UNAUTHENTICATED_PATHS = ("/health", "/metrics")
-_REQUEST_ID = re.compile(rb"[\x20-\x7e]{1,256}")
 
 
 def route_path(scope: Scope) -> str:
@@ -40,7 +38,7 @@ class AuthMiddleware:
 
 
 class ErrorMiddleware:
-    """Answers an exception with an error object, and returns the X-Request-Id header."""
+    """Answers an exception with an error object, unless the response has already started."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -48,13 +46,10 @@ class ErrorMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        request_id = _REQUEST_ID.fullmatch(dict(scope["headers"]).get(b"x-request-id", b""))
         started = False
 
         async def tracked_send(message: Message) -> None:
             nonlocal started
-            if not started and request_id:
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id[0])]
             started = True
             await send(message)
 

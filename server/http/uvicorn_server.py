@@ -34,15 +34,16 @@ def _uvicorn_config(app: Callable[..., Any], config: ServerConfig) -> uvicorn.Co
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         root_path=config.root_path.rstrip("/"),
         log_config=None,
+        access_log=False,
         log_level=config.uvicorn_log_level,
         ssl_keyfile=config.ssl_keyfile,
         ssl_certfile=config.ssl_certfile,
         ssl_ca_certs=config.ssl_ca_certs,
         ssl_cert_reqs=config.ssl_cert_reqs,
     )
-    errors, requests = logging.getLogger("uvicorn.error"), logging.getLogger("uvicorn.access")
-    errors.handlers = requests.handlers = list(logging.getLogger("nibble").handlers)
-    requests.disabled = config.disable_uvicorn_access_log
+    logging.getLogger("uvicorn.access").disabled = True  # AccessLogMiddleware writes that log.
+    errors = logging.getLogger("uvicorn.error")
+    errors.handlers = list(logging.getLogger("nibble").handlers)
     if errors.level == logging.INFO:  # At this level uvicorn logs each stage of its start and stop.
         errors.setLevel(logging.WARNING)
     return settings

@@ -36,10 +36,12 @@ class Block:
 
 
 class BlocksResponse(GenerationResponse):
+    id_prefix: str
+
     def __init__(self, service: Service, chat: ChatRequest, tools: ClientTools) -> None:
         prompt, plan = prepare(service, chat)
         super().__init__(service, [prompt], chat.stream)
-        self.key = uuid.uuid4().hex
+        self.response_id = f"{self.id_prefix}_{uuid.uuid4().hex}"
         self.model = service.names[0]
         self.blocks: list[Block] = []
         self.latest: Delta | None = None

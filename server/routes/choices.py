@@ -35,8 +35,9 @@ class ChoicesResponse(GenerationResponse):
         self._with_usage = options.include_usage or config.enable_force_include_usage
         self._running_usage = self._with_usage and options.continuous_usage_stats
         self._generated: dict[int, int] = {}
+        self.response_id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": self.response_id,
             "object": self.chunk_object if request.stream else self.full_object,
             "created": int(time.time()),
             "model": service.names[0],

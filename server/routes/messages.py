@@ -119,9 +119,11 @@ def _as_function(tool: Tool) -> Json:
 
 
 class MessagesResponse(BlocksResponse):
+    id_prefix = "msg"
+
     def body_so_far(self) -> Json:
         return {
-            "id": f"msg_{self.key}",
+            "id": self.response_id,
             "type": "message",
             "role": "assistant",
             "model": self.model,

@@ -26,6 +26,8 @@ class ResponsesResponse(BlocksResponse):
     """`settings` are the request's fields that the body repeats. `items_to_store` is the whole
     input, which is stored with the finished response; None stores nothing."""
 
+    id_prefix = "resp"
+
     def __init__(
         self,
         service: Service,
@@ -38,7 +40,7 @@ class ResponsesResponse(BlocksResponse):
         self._items_to_store = items_to_store
         self._numbers = itertools.count()
         self._head = {
-            "id": f"resp_{self.key}",
+            "id": self.response_id,
             "object": "response",
             "created_at": int(time.time()),
             "model": self.model,

@@ -14,6 +14,7 @@ from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.frontend.output_processor import RequestHandle
 from nibble.engine.outputs import Delta
 from nibble.server.serving.metrics import Metrics
+from nibble.server.serving.request_log import GenerationStats
 
 _PAUSE_SHARE = 0.5  # of the time that a round of sends took
 _MIN_PAUSE_SECONDS = 0.001  # the event loop's timers count milliseconds
@@ -62,7 +63,7 @@ class _Progress:
     num_tokens: int = 0
     first_at: float = 0.0
     last_at: float = 0.0
-    ended: bool = False
+    finish_reason: str | None = None
 
 
 class OutputCollector:
@@ -109,6 +110,24 @@ class OutputCollector:
             handle.on_delta = _discard  # breaks a cycle that would hold the prompts in memory
         if self.handles:
             self._metrics.finished["error" if self._error else "abort"] += self._num_unfinished
+
+    def stats(self) -> GenerationStats:
+        """Summarize a submitted request. Unfinished choices count as aborted, or as failed."""
+        unfinished = "error" if self._error else "abort"
+        reasons = {choice.finish_reason or unfinished for choice in self._progress}
+        begun = [choice for choice in self._progress if choice.first_at]
+        return GenerationStats(
+            params=self.prompts[0].params,
+            num_sequences=self.size,
+            prompt_tokens=sum(len(prompt.prompt_token_ids) for prompt in self.prompts),
+            cached_tokens=sum(handle.num_cached_tokens for handle in self.handles),
+            completion_tokens=sum(choice.num_tokens for choice in begun),
+            finish_reasons=sorted(reasons),
+            submitted_at=self.handles[0].submitted_at,
+            scheduled_at=min((h.started_at for h in self.handles if h.started_at), default=None),
+            first_token_at=min((choice.first_at for choice in begun), default=None),
+            last_token_at=max((choice.last_at for choice in begun), default=None),
+        )
 
     async def take(self) -> list[Delta]:
         """Wait for output, and return the deltas that have arrived since the last call."""
@@ -167,14 +186,15 @@ class OutputCollector:
             metrics.first_token.observe(now - self._arrived_at)
             if delta.index % self.n == 0:
                 metrics.prompt_tokens += len(self.prompts[prompt_index].prompt_token_ids)
+                metrics.prompt_tokens_cached += self.handles[prompt_index].num_cached_tokens
                 self._unscored.discard(prompt_index)
         progress.last_at, progress.num_tokens = now, delta.num_tokens
         if delta.finish_reason:
             metrics.finished[delta.finish_reason] += 1
             self._record_finished(self.handles[prompt_index], progress)
-            progress.ended = True
+            progress.finish_reason = delta.finish_reason
             choices = self._progress[prompt_index * self.n : (prompt_index + 1) * self.n]
-            if all(choice.ended for choice in choices):
+            if all(choice.finish_reason for choice in choices):
                 metrics.longest.observe(max(choice.num_tokens for choice in choices))
 
     def _record_finished(self, handle: RequestHandle, progress: _Progress) -> None:

@@ -14,19 +14,16 @@ from nibble.engine.outputs import Delta
 from nibble.server.config import MAX_PROMPT_TOKENS
 from nibble.server.serving.collector import OutputCollector
 from nibble.server.serving.errors import ApiError, as_api_error
+from nibble.server.serving.request_log import RequestLogger, RequestRecord
 from nibble.server.serving.service import Service
 from nibble.server.serving.sse import json_response
-
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the chunks back
-]
+from nibble.server.serving.sse_stream import SseStream
 
 
 class GenerationResponse(Response, ABC):
     """Runs prepared prompts when it is sent. A subclass formats the output for its API."""
 
+    response_id: str  # the `id` in the body, which a subclass sets
     collector: OutputCollector  # while it is being sent
 
     def __init__(self, service: Service, prompts: Sequence[Prepared], streamed: bool) -> None:
@@ -54,6 +51,10 @@ class GenerationResponse(Response, ABC):
         self.collector = OutputCollector(
             self.prompts, self.streamed, self.service.metrics, self.service.waker
         )
+        self._record = record = RequestRecord.of(scope)
+        record.response_id = self.response_id
+        self._logger = RequestLogger(self.service.config, record.id, self.streamed)
+        self._logger.log_inputs(self.prompts)
         with self.service.serving(self.collector, self.arrived_at):
             sending = asyncio.create_task(
                 self._stream(send) if self.streamed else self._send_full(scope, receive, send)
@@ -64,20 +65,28 @@ class GenerationResponse(Response, ABC):
             finally:
                 disconnected.cancel()
                 sending.cancel()
+                record.generation = self.collector.stats()
             if sending.done():
                 sending.result()
 
+    async def _take(self) -> list[Delta]:
+        deltas = await self.collector.take()
+        self._logger.log_outputs(deltas)
+        return deltas
+
     async def _send_full(self, scope: Scope, receive: Receive, send: Send) -> None:
-        deltas = sorted(await self.collector.take(), key=lambda delta: delta.index)
+        deltas = sorted(await self._take(), key=lambda delta: delta.index)
         response = await asyncio.to_thread(lambda: json_response(self.full_body(deltas)))
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        # The status waits for the first token, so that a request the engine refuses gets its own.
-        deltas = await self.collector.take()
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        stream = SseStream(send, self.service.config.sse_keep_alive_interval)
         scored = self.prompts[0].params.logprobs is not None  # such events can be very large
         try:
+            # The status waits for the first token or keep-alive comment, so that a request that
+            # the engine refuses gets its own.
+            deltas = await stream.wait_for(self._take)
+            await stream.start()
             while not self.collector.done:
                 text = (
                     await asyncio.to_thread(self._encode_sse, deltas)
@@ -85,14 +94,17 @@ class GenerationResponse(Response, ABC):
                     else self._encode_sse(deltas)
                 )
                 if text:
-                    await send({"type": "http.response.body", "body": text, "more_body": True})
-                deltas = await self.collector.take()
+                    await stream.write(text)
+                deltas = await stream.wait_for(self._take)
             text = await asyncio.to_thread(
                 lambda: self._encode_sse(deltas) + self.stream_end().encode()
             )
         except Exception as error:
+            if not stream.started:
+                raise
+            self._record.failed = True
             text = self.stream_error(as_api_error(error)).encode()
-        await send({"type": "http.response.body", "body": text})
+        await stream.write(text, more_body=False)
 
     def _encode_sse(self, deltas: list[Delta]) -> bytes:
         return "".join(map(self.stream_delta, deltas)).encode()

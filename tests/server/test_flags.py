@@ -14,6 +14,8 @@ from nibble.server.cli import flags
 from nibble.server.cli.main import main
 from nibble.server.config import ServerConfig
 
+OPEN = "The server accepts requests without a key."
+
 
 def parse(line):
     return flags.parse(argparse.ArgumentParser(), shlex.split(line))
@@ -23,6 +25,7 @@ def parse(line):
 def no_defaults_from_outside(monkeypatch):
     monkeypatch.delenv("NIBBLE_HOST", raising=False)
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    monkeypatch.delenv("VLLM_LOG_STATS_INTERVAL", raising=False)
 
 
 def test_a_model_alone_gets_the_defaults_and_loopback():
@@ -88,7 +91,6 @@ def test_vllms_and_sglangs_flags_keep_their_meaning(line, options):
     [
         "--async-scheduling",
         "--no-enable-chunked-prefill",
-        "--disable-log-requests",
         "--swap-space 16",
         "--numa-bind",
         "--enable-mamba-cache-stochastic-rounding",
@@ -148,7 +150,6 @@ def test_vllms_short_and_dotted_tuning_flags_are_taken_too():
         ("m --lora-modules a=b c=d", "LoRA"),
         ("m --load-format gguf", "--load-format"),
         ("m --tool-call-parser nonsense", "hermes"),
-        ("m --api-key ''", "empty"),
         ("--config nowhere.yaml", "gpt-oss-20b"),
     ],
 )
@@ -223,6 +224,58 @@ def test_the_api_key_may_come_from_vllms_variable(monkeypatch):
         ["a", "b"],
     ]
     assert "outer" not in repr(parse("m"))
+
+
+@pytest.mark.parametrize("value", ["", '""', "' '", "[]", "null", "['']"])
+def test_an_empty_api_key_in_a_config_file_gets_a_warning_that_names_the_file(tmp_path, value):
+    (tmp_path / "own.yaml").write_text(f"api_key: {value}")
+    args = parse(f"m --config {tmp_path}/own.yaml")
+    assert args.server.api_key == []
+    assert args.warnings == [f"api-key in {tmp_path}/own.yaml is empty. {OPEN}"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "variable", "keys", "warning"),
+    [
+        ("", "", [], f"VLLM_API_KEY is empty. {OPEN}"),
+        ("--api-key ''", None, [], f"--api-key is empty. {OPEN}"),
+        ("--api-key=", "outer", ["outer"], "--api-key is empty. The server uses VLLM_API_KEY."),
+        ("--api-key '' a", "", ["a"], "--api-key has an empty key, which is ignored."),
+    ],
+)
+def test_an_empty_api_key_is_no_key_and_gets_a_warning(monkeypatch, flag, variable, keys, warning):
+    if variable is not None:
+        monkeypatch.setenv("VLLM_API_KEY", variable)
+    args = parse(f"m {flag}")
+    assert (args.server.api_key, args.warnings) == (keys, [warning])
+
+
+def test_the_logging_flags_have_vllms_forms(monkeypatch):
+    monkeypatch.setenv("VLLM_LOG_STATS_INTERVAL", "2.5")
+    args = parse(
+        "m --disable-access-log-for-endpoints '/health, /metrics' --no-disable-log-requests "
+        "--max-log-len 0 --log-level debug --sse-keep-alive-interval 15 --disable-log-deltas"
+    )
+    assert args.warnings == []
+    assert args.server == ServerConfig(
+        served_model_name=["m"],
+        disable_access_log_for_endpoints=["/health", "/metrics"],
+        enable_log_requests=True,
+        enable_log_deltas=False,
+        max_log_len=0,
+        log_level="DEBUG",
+        log_stats_interval=2.5,
+        sse_keep_alive_interval=15,
+    )
+
+
+@pytest.mark.parametrize(
+    "flag", ["--max-log-len None", "--log-level loud", "--sse-keep-alive-interval -1"]
+)
+def test_a_bad_value_of_a_logging_flag_does_not_stop_the_launch(flag):
+    args = parse(f"m {flag}")
+    (warning,) = args.warnings
+    assert warning.startswith(f"{flag} is ignored: ") and args.server == parse("m").server
 
 
 def test_the_default_host_may_come_from_a_variable(monkeypatch):

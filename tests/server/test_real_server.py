@@ -1,6 +1,7 @@
 """The command itself, on a tiny model with random weights."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -75,6 +76,14 @@ def test_cached_tokens_are_reported_until_the_cache_is_reset(real, log):
     real.post("/reset_prefix_cache")
     assert cached() == 0
     assert "POST /v1/completions" in log.read_text() and "my secret" not in log.read_text()
+
+
+def test_the_log_opens_with_the_configuration_and_dates_every_line(real, log):
+    lines = log.read_text().splitlines()
+    assert "Engine options" in lines[0] and "kv_cache_memory_bytes=16777216" in lines[0]
+    assert "api_key=['***']" in lines[1]
+    assert any("Resolved options: device='cpu', max_model_len=" in line for line in lines)
+    assert [line for line in lines if not re.match(r"\d{4}-\d\d-\d\d [\d:]{8} |    ", line)] == []
 
 
 def test_the_openai_sdk_gets_structured_output_and_forced_calls_from_random_weights(real):
