@@ -1,4 +1,4 @@
-"""How the ranks agree on the host: a socket from the first rank to each of the others."""
+"""The control plane: host-side messages over a socket between rank 0 and each other rank."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +10,11 @@ from nibble.engine.ipc.rank_messages import Suspect
 
 
 class Control:
-    """The default is one rank. `peers` leads to ranks 1, 2... on rank 0, and else to rank 0."""
+    """One rank's end of the control plane. The default is a single rank.
+
+    On rank 0, `peers` are the channels to ranks 1, 2 and so on. On the others, it holds only the
+    channel to rank 0. No call here has a timeout, so a slow peer is simply waited for.
+    """
 
     def __init__(
         self,
@@ -24,21 +28,21 @@ class Control:
         self._peers = peers
         self._supervisor = supervisor
         self._depth = 0
-        self._marks = 0
+        self._transitions = 0
 
     def broadcast(self, message: Any) -> None:
-        """On rank 0: send to all the others, without waiting for them."""
+        """Send a message from rank 0 to all other ranks, without waiting for them."""
         if self._peers:
             data = codec.encode(message)
             for peer in self._peers:
                 peer.send_encoded(data)
 
     def receive(self) -> Any:
-        """On the others: sleep until the next broadcast. Raises EOFError once rank 0 has gone."""
+        """Wait for rank 0's next broadcast. Raises EOFError once rank 0 has exited."""
         return self._peers[0].receive()
 
-    def exchange(self, value: Any) -> list[Any]:
-        """Every rank's value, in order. It waits for the slowest rank, however long that takes."""
+    def all_gather(self, value: Any) -> list[Any]:
+        """Return every rank's value, in rank order."""
         if self.rank:
             self._peers[0].send(value)
             return self.receive()
@@ -46,26 +50,29 @@ class Control:
         self.broadcast(values)
         return values
 
-    def minimum(self, n: int) -> int:
-        return min(self.exchange(n))
+    def all_min(self, n: int) -> int:
+        return min(self.all_gather(n))
+
+    def barrier(self) -> None:
+        self.all_gather(None)
 
     @contextmanager
-    def busy(self) -> Iterator[None]:
-        """Marks work that counts as a hang if it outlasts `distributed_timeout_seconds`."""
-        self._marks += 1
+    def watched(self) -> Iterator[None]:
+        """Mark a section that the watchdog reports as a hang if it outlasts the timeout."""
+        self._transitions += 1
         self._depth += 1
         try:
             yield
         finally:
             self._depth -= 1
-            self._marks += 1
+            self._transitions += 1
 
     def suspect(self, kernel: str | None, advice: str = "") -> None:
-        """Blame this kernel, or none, if the rank dies: on ROCm a bad address aborts a process."""
+        """Name the kernel to blame, or none, if this rank dies. On ROCm a bad address aborts."""
         if self._supervisor:
             self._supervisor.send(Suspect(kernel, advice))
 
     @property
-    def task(self) -> int | None:
-        """A number that stays the same for as long as one piece of marked work lasts."""
-        return self._marks if self._depth else None
+    def section(self) -> int | None:
+        """An id that is constant within one watched section, or None outside any."""
+        return self._transitions if self._depth else None

@@ -1,4 +1,4 @@
-"""How many cores this process may really use."""
+"""Counts the CPU cores that this process may use."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Within its affinity and its containers' quotas, which `os.cpu_count` ignores."""
+    """Count the cores within the CPU affinity and the cgroup quotas, unlike `os.cpu_count`."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, math.floor(min([cores or 1, *_quotas(root)])))
 

@@ -1,4 +1,4 @@
-"""Gives a rank its device, its share of the cores and its process group."""
+"""Gives a rank its device, its share of the CPU cores and its process groups."""
 
 import dataclasses
 import logging
@@ -19,25 +19,25 @@ from nibble.engine.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-# The supervisor catches hangs. To torch, a neighbour's long load would look like one.
+# The supervisor's watchdog catches hangs. torch's timeout would mistake a peer's long load for one.
 _NO_TIMEOUT = timedelta(days=7)
 _NCCL_DEFAULTS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # its abort would hide the rank that failed first
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # polls the store, and floods the log when rank 0 ends
-    "NCCL_RUNTIME_CONNECT": "0",  # take buffers now: before the cache is sized, not in a capture
+    "NCCL_RUNTIME_CONNECT": "0",  # allocate buffers before the cache is sized, not in a capture
     "NCCL_RAS_ENABLE": "0",  # listens on a fixed port
 }
 
 
 def set_up_rank(
-    config: EngineConfig, control: Control, address: str, first_address: str
+    config: EngineConfig, control: Control, address: str, master_address: str
 ) -> tuple[EngineConfig, Ranks, torch.device]:
-    """The config comes back with what the rank's situation forces."""
+    """Set up this rank. The returned config has `enforce_eager` set if gloo requires it."""
     num_gpus = torch.cuda.device_count() if _wants_gpu(config) else 0
     device = choose_device(config, control.rank, num_gpus)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    hostnames, kinds = zip(*control.exchange([socket.gethostname(), device.type]), strict=True)
+    hostnames, kinds = zip(*control.all_gather([socket.gethostname(), device.type]), strict=True)
     if len(set(kinds)) > 1:
         raise ConfigError(
             f"rank {kinds.index('cuda')} has a GPU and rank {kinds.index('cpu')} has none; "
@@ -50,8 +50,8 @@ def set_up_rank(
         return config, Ranks(), device
 
     backend: CommBackend = "nccl" if num_gpus and config.distributed_backend != "gloo" else "gloo"
-    with control.busy():
-        world = connect(control, backend, device, address, first_address)
+    with control.watched():
+        world = connect(control, backend, device, address, master_address)
         ranks = split_world(world, Mesh.of(config), device)
     logger.info("%d ranks on %s, joined by %s", control.size, device.type, backend)
     if num_gpus and backend == "gloo":
@@ -87,9 +87,10 @@ def choose_device(config: EngineConfig, rank: int, num_gpus: int) -> torch.devic
 
 
 def connect(
-    control: Control, backend: CommBackend, device: torch.device, address: str, first_address: str
+    control: Control, backend: CommBackend, device: torch.device, address: str, master_address: str
 ) -> Group:
-    # Left alone, both libraries listen on an outside interface, even for one host.
+    """Initialize torch.distributed, and return the group of all ranks."""
+    # By default, both libraries listen on an external interface, even with one host.
     if interface := _interface_of(address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
@@ -97,7 +98,7 @@ def connect(
         os.environ.setdefault(name, value)
     dist.init_process_group(
         backend,
-        store=_open_store(control, first_address),
+        store=_open_store(control, master_address),
         rank=control.rank,
         world_size=control.size,
         timeout=_NO_TIMEOUT,
@@ -129,16 +130,16 @@ def _warmed_up(group: Group, device: torch.device) -> Group:
     return group
 
 
-def _open_store(control: Control, first_address: str) -> dist.Store:
+def _open_store(control: Control, master_address: str) -> dist.Store:
     if control.rank:
-        return dist.TCPStore(first_address, control.receive(), timeout=_NO_TIMEOUT)
+        return dist.TCPStore(master_address, control.receive(), timeout=_NO_TIMEOUT)
     # The store's own socket would listen on every interface.
-    family = socket.AF_INET6 if ":" in first_address else socket.AF_INET
-    listener = socket.create_server((first_address, 0), family=family)
+    family = socket.AF_INET6 if ":" in master_address else socket.AF_INET
+    listener = socket.create_server((master_address, 0), family=family)
     port = listener.getsockname()[1]
     control.broadcast(port)
     return dist.TCPStore(
-        first_address,
+        master_address,
         port,
         is_master=True,
         timeout=_NO_TIMEOUT,

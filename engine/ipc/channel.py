@@ -1,4 +1,4 @@
-"""Messages over a stream socket. Sending never blocks, so two ends cannot wait for each other."""
+"""Length-prefixed messages over a stream socket. Sending never blocks, so it cannot deadlock."""
 
 import contextlib
 import select
@@ -17,7 +17,7 @@ _FLUSH_SECONDS = 1.0
 
 
 class Channel:
-    """Any number of threads may send, and one may receive."""
+    """One end of a connection. Any number of threads may send, and one may receive."""
 
     def __init__(self, sock: socket.socket, max_message_bytes: int | None = None) -> None:
         sock.setblocking(True)
@@ -38,13 +38,13 @@ class Channel:
 
     @classmethod
     def inherit(cls, descriptor: int) -> "Channel":
-        """The end that a parent process passed down. Our own children do not get it."""
+        """Wrap a socket inherited from the parent process, and keep it from our own children."""
         sock = socket.socket(fileno=descriptor)
         sock.set_inheritable(False)
         return cls(sock)
 
     def send(self, message: Any) -> None:
-        """What the peer has no room for yet is kept. If it has gone, `receive` says so."""
+        """Send a message, queueing what the socket cannot take. `receive` reports a closed peer."""
         self.send_encoded(codec.encode(message))
 
     def send_encoded(self, data: bytes) -> None:
@@ -65,7 +65,7 @@ class Channel:
             self._backlog.append(frame)
 
     def poll(self, timeout: float | None = 0.0) -> bool:
-        """Whether `receive` would return or raise at once. Half a message does not count."""
+        """Whether `receive` would return or raise at once. A partial message does not count."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while not self._ended and self._message_end() is None:
             left = None if deadline is None else 1000 * max(0.0, deadline - time.monotonic())
@@ -75,7 +75,7 @@ class Channel:
         return True
 
     def receive(self) -> Any:
-        """The next message. Raises EOFError once either end has closed and none is left."""
+        """Wait for the next message. Raises EOFError once the channel is closed and drained."""
         while (end := self._message_end()) is None:
             if self._ended:
                 raise EOFError("the channel is closed")
@@ -85,7 +85,7 @@ class Channel:
         return codec.decode(data)
 
     def close(self) -> None:
-        """Give the backlog a moment to leave, then wake whoever waits at either end."""
+        """Flush the backlog for up to a second, then close, which wakes readers at both ends."""
         if writer := self._writer:
             writer.join(_FLUSH_SECONDS)
         self._ended = True

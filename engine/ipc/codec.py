@@ -1,4 +1,4 @@
-"""Dataclasses as msgpack. Only registered classes are ever built from bytes; nothing is pickled."""
+"""Serializes dataclasses as msgpack. Only registered classes are decoded; nothing is pickled."""
 
 import dataclasses
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ _CLASSES: dict[str, type] = {}
 
 
 def message(cls: T) -> T:
-    """Let a dataclass travel. Its tuples arrive as lists."""
+    """Register a dataclass so that it can be sent. Its tuples arrive as lists."""
     if _CLASSES.setdefault(cls.__name__, cls) is not cls:
         raise TypeError(f"two messages are named {cls.__name__}")
     return cls

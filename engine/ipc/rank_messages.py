@@ -1,4 +1,4 @@
-"""What ranks and their supervisors tell each other."""
+"""The messages between ranks and their supervisor, and between the hosts' supervisors."""
 
 from dataclasses import dataclass, field
 
@@ -16,26 +16,28 @@ class Launch:
     log_level: int
     client_descriptor: int | None  # only on rank 0
     peer_descriptors: list[int]
-    address: str  # this host's, as the others reach it
-    first_address: str  # that of rank 0's host
-    failed_kernels: dict[str, str]  # in earlier starts, and how
+    address: str  # this host's IP address, as the other hosts reach it
+    master_address: str  # host 0's
+    failed_kernels: dict[str, str]  # those that failed in earlier starts, with the reasons
 
 
 @message
 @dataclass(frozen=True)
-class Pulse:
-    """A rank is alive."""
+class Heartbeat:
+    """A rank's periodic sign of life, which also says what it is doing."""
 
     rank: int
-    task: int | None = None  # see Control.task
-    place: str = ""  # the function that it is in
+    section: int | None = None  # see `Control.section`
+    location: str = ""  # the function that its main thread is in
 
 
 @message
 @dataclass(frozen=True)
 class Fault:
+    """A rank has failed. `reason` is the message for the user."""
+
     reason: str
-    # Set for an unforeseen exception, which may be a mere echo of another rank's death.
+    # Set for an unexpected exception, which may only be a symptom of another rank's death.
     traceback: str | None = None
     # The kernels to blame, each with what went wrong. The ranks can start again without them.
     failed_kernels: dict[str, str] = field(default_factory=dict)
@@ -53,7 +55,7 @@ class Suspect:
 @message
 @dataclass(frozen=True)
 class Hello:
-    """Opens each connection to the first host: one for a host, then one for each of its ranks."""
+    """The first message on a connection to host 0: one for a host, then one for each rank."""
 
     node_rank: int
     rank: int | None
@@ -69,7 +71,7 @@ class Start:
 @message
 @dataclass(frozen=True)
 class Stop:
-    """The first host's last word to the others."""
+    """The sender is shutting down, after a failure or, with None, on request."""
 
     failure: str | None
 
@@ -77,6 +79,6 @@ class Stop:
 @message
 @dataclass(frozen=True)
 class Restart:
-    """Instead of Stop: all hosts join again, and start new ranks that do without these kernels."""
+    """Sent instead of Stop: all hosts join again, and start new ranks without these kernels."""
 
     failed_kernels: dict[str, str]

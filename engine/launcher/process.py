@@ -1,4 +1,4 @@
-"""The engine as its client sees it: processes to start, talk to and close. No torch is imported."""
+"""The client's handle on the engine's processes: start them, exchange messages, close them."""
 
 import weakref
 from typing import Any
@@ -23,21 +23,21 @@ class EngineProcess:
 
     @property
     def pids(self) -> list[int]:
-        """Of this host's ranks that have been started, in order."""
+        """The process ids of this host's ranks that have been started, in rank order."""
         return [child.process.pid for child in self._supervisor.children]
 
     def wait_ready(self) -> Ready:
-        self._supervisor.settled.wait()
+        self._supervisor.ready_or_ended.wait()
         if self._supervisor.ready is None:
             raise EngineError(self._supervisor.failure or "the engine was closed while it started")
         return self._supervisor.ready
 
     def send(self, message: Any) -> None:
-        """Never blocks, and any thread may call it. If the engine has ended, `receive` says so."""
+        """Send to rank 0, from any thread, without blocking. `receive` reports an ended engine."""
         self._supervisor.channel.send(message)
 
     def receive(self) -> EngineOutputs:
-        """Raises EngineError if the engine has failed, and EOFError after `close`."""
+        """Wait for outputs. Raises EngineError if the engine failed, and EOFError after `close`."""
         try:
             return self._supervisor.channel.receive()
         except EOFError:
@@ -46,7 +46,7 @@ class EngineProcess:
         raise EOFError("the engine is closed")
 
     def wait(self) -> None:
-        """Until the engine ends and no rank is left. Raises EngineError if it has failed."""
+        """Wait until the engine has ended and no rank is left. Raises EngineError if it failed."""
         self._supervisor.ended.wait()
         if self._supervisor.failure:
             raise EngineError(self._supervisor.failure)

@@ -1,4 +1,4 @@
-"""Lays the sockets between ranks and between hosts, before any rank starts."""
+"""The rendezvous: connects every host and its ranks to host 0, before any rank starts."""
 
 import contextlib
 import dataclasses
@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _MAX_MESSAGE_BYTES = 1 << 20
-# Hosts may differ in these: they describe the host, or only the first host's client reads them.
-_OWN_OPTIONS = {
+# Hosts may differ in these: they describe the host, or only host 0's client reads them.
+_PER_HOST_OPTIONS = {
     "node_rank",
     "master_addr",
     "master_port",
@@ -39,43 +39,47 @@ _OWN_OPTIONS = {
 
 
 @dataclass
-class Wiring:
+class Connections:
     hosts: dict[int, Channel] = field(default_factory=dict)  # by node rank
-    remote_ranks: dict[int, Channel] = field(default_factory=dict)  # between each and rank 0
+    remote_ranks: dict[int, Channel] = field(default_factory=dict)  # by rank: its link with rank 0
     address: str = "127.0.0.1"
-    first_address: str = "127.0.0.1"
+    master_address: str = "127.0.0.1"
 
 
-def join_hosts(config: EngineConfig, wiring: Wiring, cancelled: threading.Event) -> None:
-    """Fill `wiring`. The caller closes what it holds, also after an error."""
+def join_hosts(config: EngineConfig, connections: Connections, cancelled: threading.Event) -> None:
+    """Join the other hosts and fill `connections`, which the channel closes, even after an error."""
     if config.nnodes > 1:
-        (_dial if config.node_rank else _gather)(config, wiring, cancelled)
+        (_join_master if config.node_rank else _accept_hosts)(config, connections, cancelled)
 
 
-def _gather(config: EngineConfig, wiring: Wiring, cancelled: threading.Event) -> None:
+def _accept_hosts(
+    config: EngineConfig, connections: Connections, cancelled: threading.Event
+) -> None:
     deadline = time.monotonic() + config.distributed_timeout_seconds
-    callers: list[Channel] = []
+    pending: list[Channel] = []
     with _listen(config) as listener:
         logger.info("Waiting for %d more host(s) at %s", config.nnodes - 1, _endpoint(config))
         try:
-            while (missing := _missing_hosts(config, wiring)) and not cancelled.is_set():
+            while (missing := _missing_hosts(config, connections)) and not cancelled.is_set():
                 if time.monotonic() > deadline:
                     raise EngineError(
                         f"no host with --node-rank {', '.join(map(str, missing))} joined "
                         f"{_endpoint(config)} {_within(config)}"
                     )
                 with contextlib.suppress(TimeoutError, ConnectionError):
-                    callers.append(_channel(listener.accept()[0]))
-                _forget_departed(config, wiring)
-                for caller in [caller for caller in callers if caller.poll()]:
-                    callers.remove(caller)
-                    _admit(caller, config, wiring)
+                    pending.append(_channel(listener.accept()[0]))
+                _drop_departed(config, connections)
+                for channel in [channel for channel in pending if channel.poll()]:
+                    pending.remove(channel)
+                    _register(channel, config, connections)
         finally:
-            for caller in callers:
-                caller.close()
+            for channel in pending:
+                channel.close()
     if not missing:
-        wiring.address = wiring.first_address = wiring.hosts[1].socket.getsockname()[0]
-        for host in wiring.hosts.values():
+        connections.address = connections.master_address = connections.hosts[
+            1
+        ].socket.getsockname()[0]
+        for host in connections.hosts.values():
             host.send(Start())
 
 
@@ -94,52 +98,58 @@ def _listen(config: EngineConfig) -> socket.socket:
     return listener
 
 
-def _missing_hosts(config: EngineConfig, wiring: Wiring) -> list[int]:
+def _missing_hosts(config: EngineConfig, connections: Connections) -> list[int]:
     return [
         node
         for node in range(1, config.nnodes)
-        if node not in wiring.hosts or set(config.ranks_of(node)) - set(wiring.remote_ranks)
+        if node not in connections.hosts
+        or set(config.ranks_of(node)) - set(connections.remote_ranks)
     ]
 
 
-def _forget_departed(config: EngineConfig, wiring: Wiring) -> None:
-    """A host may be restarted while others are awaited. Until the start it sends nothing."""
-    for node in [node for node, host in wiring.hosts.items() if host.poll()]:
-        wiring.hosts.pop(node).close()
-        for rank in wiring.remote_ranks.keys() & config.ranks_of(node):
-            wiring.remote_ranks.pop(rank).close()
+def _drop_departed(config: EngineConfig, connections: Connections) -> None:
+    """Drop hosts that have left, so that they can rejoin.
+
+    A host sends nothing between `Hello` and `Start`, so a readable socket is a closed one.
+    """
+    for node in [node for node, host in connections.hosts.items() if host.poll()]:
+        connections.hosts.pop(node).close()
+        for rank in connections.remote_ranks.keys() & config.ranks_of(node):
+            connections.remote_ranks.pop(rank).close()
 
 
-def _admit(caller: Channel, config: EngineConfig, wiring: Wiring) -> None:
+def _register(channel: Channel, config: EngineConfig, connections: Connections) -> None:
     try:
-        hello = caller.receive()
+        hello = channel.receive()
         node, rank, options = int(hello.node_rank), hello.rank, dict(json.loads(hello.options_json))
     except Exception:  # a port probe, or a client that has mistaken the port
-        caller.close()
+        channel.close()
         return
     problem = _differences(_shared_options(config), options, node)
-    if rank is None and node in wiring.hosts:
+    if rank is None and node in connections.hosts:
         problem = problem or f"two hosts have --node-rank {node}; give each its own"
     if problem:
-        caller.send(Stop(problem))
-        caller.close()
+        channel.send(Stop(problem))
+        channel.close()
         raise ConfigError(problem)
     if rank is None:
-        wiring.hosts[node] = caller
+        connections.hosts[node] = channel
         logger.info("Host %d has joined", node)
-    elif node in wiring.hosts:
-        wiring.remote_ranks[rank] = caller
+    elif node in connections.hosts:
+        connections.remote_ranks[rank] = channel
     else:
-        caller.close()  # its host has left already
+        channel.close()  # its host has left already
 
 
-def _dial(config: EngineConfig, wiring: Wiring, cancelled: threading.Event) -> None:
+def _join_master(
+    config: EngineConfig, connections: Connections, cancelled: threading.Event
+) -> None:
     deadline = time.monotonic() + config.distributed_timeout_seconds
     logger.info("Joining the first host at %s", _endpoint(config))
     options = json.dumps(_shared_options(config))
-    while 0 not in wiring.hosts:
+    while 0 not in connections.hosts:
         try:
-            wiring.hosts[0] = _call(config, Hello(config.node_rank, None, options))
+            connections.hosts[0] = _connect(config, Hello(config.node_rank, None, options))
         except (OSError, UnicodeError) as error:
             if time.monotonic() > deadline:
                 raise EngineError(
@@ -148,24 +158,26 @@ def _dial(config: EngineConfig, wiring: Wiring, cancelled: threading.Event) -> N
                 ) from None
             if cancelled.wait(_POLL_SECONDS):
                 return
-    first = wiring.hosts[0]
-    with contextlib.suppress(OSError):  # it has turned us down, and its answer says why
-        wiring.address = first.socket.getsockname()[0]
-        wiring.first_address = first.socket.getpeername()[0]
+    master = connections.hosts[0]
+    with contextlib.suppress(OSError):  # host 0 has rejected us, and its answer says why
+        connections.address = master.socket.getsockname()[0]
+        connections.master_address = master.socket.getpeername()[0]
         for rank in config.ranks_of(config.node_rank):
-            wiring.remote_ranks[rank] = _call(config, Hello(config.node_rank, rank, options))
-    _await_start(first, config, cancelled)
+            connections.remote_ranks[rank] = _connect(
+                config, Hello(config.node_rank, rank, options)
+            )
+    _await_start(master, config, cancelled)
 
 
-def _await_start(first: Channel, config: EngineConfig, cancelled: threading.Event) -> None:
+def _await_start(master: Channel, config: EngineConfig, cancelled: threading.Event) -> None:
     deadline = time.monotonic() + config.distributed_timeout_seconds
-    while not first.poll(_POLL_SECONDS):
+    while not master.poll(_POLL_SECONDS):
         if cancelled.is_set():
             return
         if time.monotonic() > deadline:
             raise EngineError(f"not every host joined {_endpoint(config)} {_within(config)}")
     try:
-        answer = first.receive()
+        answer = master.receive()
     except Exception:
         raise EngineError(
             f"{_endpoint(config)} hung up: the first host has stopped, or that is not its "
@@ -175,7 +187,7 @@ def _await_start(first: Channel, config: EngineConfig, cancelled: threading.Even
         raise EngineError(answer.failure or "the first host stopped before every host had joined")
 
 
-def _call(config: EngineConfig, hello: Hello) -> Channel:
+def _connect(config: EngineConfig, hello: Hello) -> Channel:
     channel = _channel(socket.create_connection((config.master_addr, config.master_port), 3.0))
     channel.send(hello)
     return channel
@@ -190,7 +202,7 @@ def _shared_options(config: EngineConfig) -> dict[str, object]:
     options = dataclasses.asdict(config)
     if os.path.isdir(os.path.expanduser(config.model)):
         options["model"] = "a folder"  # paths may differ; the ranks compare the contents
-    shared = {flag(name): value for name, value in options.items() if name not in _OWN_OPTIONS}
+    shared = {flag(name): value for name, value in options.items() if name not in _PER_HOST_OPTIONS}
     shared["Nibble's version"] = nibble_version()
     return json.loads(json.dumps(shared))
 

@@ -19,26 +19,26 @@ import psutil
 from nibble.engine.config import EngineConfig
 from nibble.engine.ipc.channel import Channel
 from nibble.engine.ipc.rank_messages import Launch
-from nibble.engine.launcher.rendezvous import Wiring
+from nibble.engine.launcher.rendezvous import Connections
 
 _EXIT_SECONDS = 1.0
 _KILL_SECONDS = 4.0  # a GPU's driver takes a while to free a large model
 
 
 @dataclass(frozen=True)
-class Child:
+class RankProcess:
     rank: int
     process: subprocess.Popen[bytes]
-    lifeline: Channel  # the rank exits when it closes
+    channel: Channel  # the supervisor channel; the rank exits when it closes
 
-    def is_frozen(self) -> bool:
+    def is_stopped(self) -> bool:
         with contextlib.suppress(psutil.Error):
             status = psutil.Process(self.process.pid).status()
             return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         return False
 
     def was_killed(self) -> bool:
-        """From outside, as for want of memory."""
+        """Whether the process was killed from outside, as by the OOM killer."""
         return self.process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
 
     def describe_death(self) -> str:
@@ -57,14 +57,14 @@ class Child:
 def start_ranks(
     config: EngineConfig,
     module: str,
-    wiring: Wiring,
+    connections: Connections,
     client: socket.socket,
     failed_kernels: dict[str, str],
-) -> Iterator[Child]:
-    """Call this from a thread that outlives the ranks: the kernel kills them when it ends."""
+) -> Iterator[RankProcess]:
+    """Start this host's ranks. Linux kills them when the calling thread ends, so it must last."""
     ranks = config.ranks_of(config.node_rank)
     # We keep no copy of a rank's sockets, so that its death closes them.
-    peers = {rank: [channel.socket] for rank, channel in wiring.remote_ranks.items()}
+    peers = {rank: [channel.socket] for rank, channel in connections.remote_ranks.items()}
     if 0 in ranks:
         pairs = {rank: socket.socketpair() for rank in ranks[1:]}
         near = [pair[0] for pair in pairs.values()] + [peers[rank][0] for rank in sorted(peers)]
@@ -78,8 +78,8 @@ def start_ranks(
                 log_level=logging.getLogger("nibble").level,
                 client_descriptor=None if rank else client.fileno(),
                 peer_descriptors=[sock.fileno() for sock in peers[rank]],
-                address=wiring.address,
-                first_address=wiring.first_address,
+                address=connections.address,
+                master_address=connections.master_address,
                 failed_kernels=failed_kernels,
             )
             yield _start(module, launch)
@@ -89,7 +89,7 @@ def start_ranks(
                 sock.close()
 
 
-def _start(module: str, launch: Launch) -> Child:
+def _start(module: str, launch: Launch) -> RankProcess:
     ours, theirs = socket.socketpair()
     descriptors = [theirs.fileno(), *launch.peer_descriptors]
     if launch.client_descriptor is not None:
@@ -104,13 +104,13 @@ def _start(module: str, launch: Launch) -> Child:
             stdout=2,  # libraries print banners, and standard output is the user's
             start_new_session=True,  # Ctrl-C reaches only the parent, which stops ranks in order
         )
-    lifeline = Channel(ours)
-    lifeline.send(launch)
-    return Child(launch.rank, process, lifeline)
+    channel = Channel(ours)
+    channel.send(launch)
+    return RankProcess(launch.rank, process, channel)
 
 
 def import_path() -> list[str]:
-    """Ours, without the folders where the user's own files could shadow a library."""
+    """Return `sys.path` without the folders where the user's own files could shadow a library."""
     users = {os.path.realpath(os.curdir)}
     if script := getattr(sys.modules.get("__main__"), "__file__", None):
         users.add(os.path.dirname(os.path.realpath(script)))
@@ -122,18 +122,18 @@ def import_path() -> list[str]:
     return [path for path in paths if os.path.realpath(path) not in users]
 
 
-def end_ranks(children: Sequence[Child]) -> None:
+def end_ranks(children: Sequence[RankProcess]) -> None:
     for child in children:
-        child.lifeline.close()
+        child.channel.close()
     _wait(children, _EXIT_SECONDS)
     for child in children:
-        # The whole group, for a rank may have compilers running.
+        # Kill the whole process group, since a rank may have compilers running.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(child.process.pid, signal.SIGKILL)
     _wait(children, _KILL_SECONDS)
 
 
-def _wait(children: Sequence[Child], seconds: float) -> None:
+def _wait(children: Sequence[RankProcess], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     for child in children:
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -1,53 +1,57 @@
-"""Tells from the ranks' pulses whether one hangs, and which."""
+"""Detects from the ranks' heartbeats that the engine hangs, and says where."""
 
 from dataclasses import dataclass
 
-from nibble.engine.ipc.rank_messages import Pulse
+from nibble.engine.ipc.rank_messages import Heartbeat
 
-PULSE_SECONDS = 0.5
-_MISSED_PULSES_SECONDS = 4 * PULSE_SECONDS
+HEARTBEAT_SECONDS = 0.5
+_UNRESPONSIVE_SECONDS = 4 * HEARTBEAT_SECONDS  # also the shortest timeout that takes effect
 
 
 @dataclass
-class _State:
-    pulse: Pulse
+class _RankState:
+    heartbeat: Heartbeat  # the latest
     silent_seconds: float = 0.0
-    task_seconds: float = 0.0
+    section_seconds: float = 0.0
 
 
-class Watch:
+class Watchdog:
+    """Reports a rank that sends no heartbeat, or stays in one watched section, for `timeout`."""
+
     def __init__(self, ranks: range, timeout: float) -> None:
         self._timeout = timeout
-        self._states = {rank: _State(Pulse(rank)) for rank in ranks}
+        self._states = {rank: _RankState(Heartbeat(rank)) for rank in ranks}
 
-    def hear(self, pulse: Pulse) -> None:
-        state = self._states[pulse.rank]
-        if pulse.task != state.pulse.task:
-            state.task_seconds = 0.0
-        state.pulse, state.silent_seconds = pulse, 0.0
+    def record(self, heartbeat: Heartbeat) -> None:
+        state = self._states[heartbeat.rank]
+        if heartbeat.section != state.heartbeat.section:
+            state.section_seconds = 0.0
+        state.heartbeat, state.silent_seconds = heartbeat, 0.0
 
     def advance(self, seconds: float) -> str | None:
-        """Let time pass, and describe the hang if there now is one."""
-        # After a longer gap it is we who were paused, perhaps together with the ranks.
-        seconds = min(seconds, 2 * PULSE_SECONDS)
+        """Advance the clock, and return the error message if the engine now counts as hung."""
+        # A longer gap means that this process was paused, perhaps together with the ranks.
+        seconds = min(seconds, 2 * HEARTBEAT_SECONDS)
         for state in self._states.values():
             state.silent_seconds += seconds
-            if state.pulse.task is not None:
-                state.task_seconds += seconds
+            if state.heartbeat.section is not None:
+                state.section_seconds += seconds
         quietest = max(self._states.values(), key=lambda state: state.silent_seconds)
-        longest = max(state.task_seconds for state in self._states.values())
-        if max(longest, quietest.silent_seconds) <= max(self._timeout, _MISSED_PULSES_SECONDS):
+        longest = max(state.section_seconds for state in self._states.values())
+        if max(longest, quietest.silent_seconds) <= max(self._timeout, _UNRESPONSIVE_SECONDS):
             return None
         limit = f"{self._timeout:g} s (--distributed-timeout-seconds)"
-        # The ranks that wait for a frozen one are stuck too, but their pulses go on.
-        if quietest.silent_seconds >= _MISSED_PULSES_SECONDS:
-            return f"rank {quietest.pulse.rank} hangs: it has not answered within {limit}"
-        return f"the engine hangs: a step has not ended within {limit}; {self._places()}"
+        # The ranks that wait for a frozen one are stuck too, but their heartbeats continue.
+        if quietest.silent_seconds >= _UNRESPONSIVE_SECONDS:
+            return f"rank {quietest.heartbeat.rank} hangs: it has not answered within {limit}"
+        return f"the engine hangs: a step has not ended within {limit}; {self._locations()}"
 
-    def _places(self) -> str:
+    def _locations(self) -> str:
+        """List where the ranks are. The rarest location, the likely culprit, comes first."""
         ranks_at: dict[str, list[str]] = {}
         for rank, state in self._states.items():
-            place = "idle" if state.pulse.task is None else f"in {state.pulse.place}"
-            ranks_at.setdefault(place, []).append(f"rank {rank}")
-        odd_first = sorted(ranks_at.items(), key=lambda item: len(item[1]))
-        return "; ".join(f"{', '.join(ranks)}: {place}" for place, ranks in odd_first)
+            heartbeat = state.heartbeat
+            location = "idle" if heartbeat.section is None else f"in {heartbeat.location}"
+            ranks_at.setdefault(location, []).append(f"rank {rank}")
+        rarest_first = sorted(ranks_at.items(), key=lambda item: len(item[1]))
+        return "; ".join(f"{', '.join(ranks)}: {location}" for location, ranks in rarest_first)

@@ -89,7 +89,7 @@ class Engine:
                 except EOFError:
                     return
                 timeout = 0
-            with self._control.busy():
+            with self._control.watched():
                 report = self.step()
             if report:
                 channel.send(report)
@@ -101,12 +101,12 @@ class Engine:
         while True:
             try:
                 step = self._control.receive()
-                with self._control.busy():
+                with self._control.watched():
                     self.runner.forward(step)
                 masks = self._control.receive() if step.masked else None
             except EOFError:
                 return
-            with self._control.busy():
+            with self._control.watched():
                 launched = self.runner.sample(step, masks)
                 if previous:
                     previous.wait()

@@ -27,7 +27,7 @@ def fetch_model(config: EngineConfig, control: Control) -> EngineConfig:
     if control.rank == first:
         folder = _download(config, weights)
         found = [bytes(folder), _fingerprint(folder, weights) if config.nnodes > 1 else None]
-    by_rank = control.exchange(found)
+    by_rank = control.all_gather(found)
     for node in range(1, config.nnodes):
         path, fingerprint = by_rank[config.ranks_of(node)[0]]
         if fingerprint != by_rank[0][1]:

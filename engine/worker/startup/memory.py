@@ -80,7 +80,7 @@ def gpu_budget(device: torch.device, utilization: float, step_bytes: int, contro
     """The bytes left for this rank's cache. No rank may allocate until all have asked."""
     properties = torch.cuda.get_device_properties(device)
     card = str(properties.uuid)
-    sharers = control.exchange(card).count(card)
+    sharers = control.all_gather(card).count(card)
     free, total = torch.cuda.mem_get_info(device)
     if properties.is_integrated:
         # The driver counts the file cache as taken, though the kernel gives it up on demand.
@@ -146,12 +146,12 @@ def plan_states(
     config: EngineConfig, limits: Limits, sizes: PageBytes, slot: int, budget: int, control: Control
 ) -> Limits:
     """The limits, with as many slots as every rank can afford."""
-    if not control.minimum(int(slot <= budget)):
+    if not control.all_min(int(slot <= budget)):
         raise ConfigError(
-            f"One sequence's recurrent state needs {max(control.exchange(slot)) / GIB:.3g} GiB, "
+            f"One sequence's recurrent state needs {max(control.all_gather(slot)) / GIB:.3g} GiB, "
             f"which is more than is left for the cache. To make room, {_more_bytes(config)}."
         )
-    count = control.minimum(affordable_slots(config, limits, sizes, slot, budget))
+    count = control.all_min(affordable_slots(config, limits, sizes, slot, budget))
     limits = with_slots(config, limits, count)
     expected = limits.max_num_seqs if config.max_num_seqs else limits.max_num_seqs // 8
     if limits.max_running < expected and control.rank == 0:
@@ -171,7 +171,7 @@ def plan_cache(
     """The limits, with a context that fits, and each group's number of pages."""
     split, cost = partial(_split, config, limits, sizes), partial(_cost, config, limits, sizes)
     affordable = affordable_pages(config, limits, sizes, budget)
-    count = control.minimum(config.num_gpu_blocks_override or affordable)
+    count = control.all_min(config.num_gpu_blocks_override or affordable)
 
     length = limits.max_model_len
     if all(limits.peak_pages(length, group.window) <= n for group, n in split(count).items()):

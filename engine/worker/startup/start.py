@@ -30,7 +30,7 @@ def start_runner(config: EngineConfig, model: Model, ranks: Ranks, control: Cont
     backend = model.backend
     on_gpu = backend.device.type == "cuda"
     limits = memory.choose_limits(config, model.max_positions, on_gpu, model.cache_specs)
-    all_triton = bool(control.minimum(int(backend.capturable)))
+    all_triton = bool(control.all_min(int(backend.capturable)))
     capturable = all_triton and ranks.capturable
     # With gloo or the reference kernels, a sweep of the large shapes would take minutes.
     sweep = Shapes(limits, padded=True).large() if capturable else []

@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from nibble.engine.errors import EngineError
-from nibble.engine.ipc.rank_messages import Pulse
-from nibble.engine.launcher.watchdog import PULSE_SECONDS, Watch
+from nibble.engine.ipc.rank_messages import Heartbeat
+from nibble.engine.launcher.watchdog import HEARTBEAT_SECONDS, Watchdog
 from tests.engine.launcher.launching import ask, running
 
 FAULTS = {
@@ -93,21 +93,21 @@ def test_hangs_are_caught_but_long_loads_and_idle_ranks_are_not(launch):
 
 
 def test_ranks_that_make_progress_never_hang():
-    watch = Watch(range(2), timeout=3)
-    for task in range(100):
-        watch.hear(Pulse(0, task))
-        watch.hear(Pulse(1, task // 5))
-        assert watch.advance(PULSE_SECONDS) is None
+    watchdog = Watchdog(range(2), timeout=3)
+    for section in range(100):
+        watchdog.record(Heartbeat(0, section))
+        watchdog.record(Heartbeat(1, section // 5))
+        assert watchdog.advance(HEARTBEAT_SECONDS) is None
 
 
 def test_a_pause_of_the_whole_container_is_not_a_hang():
-    assert Watch(range(2), timeout=3).advance(3600) is None
+    assert Watchdog(range(2), timeout=3).advance(3600) is None
 
 
 def test_the_odd_rank_out_is_named_first():
-    watch, hang = Watch(range(3), timeout=3), None
+    watchdog, hang = Watchdog(range(3), timeout=3), None
     while not hang:
-        for rank, place in enumerate(["sum", "sum", "matmul"]):
-            watch.hear(Pulse(rank, 1, place))
-        hang = watch.advance(PULSE_SECONDS)
+        for rank, location in enumerate(["sum", "sum", "matmul"]):
+            watchdog.record(Heartbeat(rank, 1, location))
+        hang = watchdog.advance(HEARTBEAT_SECONDS)
     assert hang.endswith("; rank 2: in matmul; rank 0, rank 1: in sum")

@@ -83,7 +83,7 @@ def test_no_room_at_all_is_an_error():
 
 
 def test_a_rank_without_heads_takes_the_page_count_of_the_others():
-    control = SimpleNamespace(rank=1, minimum=lambda n: min(n, 700))
+    control = SimpleNamespace(rank=1, all_min=lambda n: min(n, 700))
     assert plan(GIB, [CacheSpec(0, 64)], control)[1] == {"full": 700}
 
 
@@ -140,7 +140,7 @@ def test_no_room_for_one_state_is_an_error():
 
 
 def test_a_rank_without_recurrent_heads_takes_the_slot_count_of_the_others():
-    control = SimpleNamespace(rank=1, minimum=lambda n: min(n, 700))
+    control = SimpleNamespace(rank=1, all_min=lambda n: min(n, 700))
     assert plan_hybrid(20, [FULL, StateSpec(0, 4, 0, 64, 128)], control)[0].num_slots == 700
 
 
@@ -157,7 +157,7 @@ def test_a_gpu_budget_keeps_to_its_share_and_to_what_is_free(monkeypatch, free, 
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * GIB, 80 * GIB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 10 * GIB)
-    control = SimpleNamespace(exchange=lambda _: list(cards))
+    control = SimpleNamespace(all_gather=lambda _: list(cards))
     assert memory.gpu_budget(torch.device("cuda"), 0.9, 2 * GIB, control) == expected * GIB
 
 

@@ -12,7 +12,7 @@ class LogitsEngine:
 
         self.control = control
         _, self.ranks, self.device = set_up_rank(
-            config, control, launch.address, launch.first_address
+            config, control, launch.address, launch.master_address
         )
 
     def serve(self, channel):
@@ -32,7 +32,7 @@ class LogitsEngine:
         from tests.engine.forward import load, run
 
         model = load(folder, device=self.device, ranks=self.ranks, **options)
-        return self.control.exchange(run(model, torch.tensor(ids), chunks).numpy().tobytes())
+        return self.control.all_gather(run(model, torch.tensor(ids), chunks).numpy().tobytes())
 
 
 if __name__ == "__main__":

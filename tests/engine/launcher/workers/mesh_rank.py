@@ -14,7 +14,7 @@ class MeshEngine:
         from nibble.engine.distributed.mesh import Mesh
 
         cpu, own = torch.device("cpu"), torch.tensor([[control.rank]])
-        world = connect(control, "gloo", cpu, launch.address, launch.first_address)
+        world = connect(control, "gloo", cpu, launch.address, launch.master_address)
         members = []
         for sizes in config.hf_overrides["meshes"]:
             ranks = split_world(world, Mesh(*sizes), cpu)
@@ -22,7 +22,7 @@ class MeshEngine:
             members.append(
                 [group.all_gather(own, [1] * group.size)[0].tolist() for group in groups]
             )
-        self.members = control.exchange(members)
+        self.members = control.all_gather(members)
 
     def serve(self, channel):
         channel.send(self.members)

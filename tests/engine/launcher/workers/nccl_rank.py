@@ -16,7 +16,7 @@ class NcclEngine:
 
         device = torch.device("cuda", 0)
         torch.cuda.set_device(device)
-        group = connect(control, "nccl", device, launch.address, launch.first_address)
+        group = connect(control, "nccl", device, launch.address, launch.master_address)
         group = dataclasses.replace(group, size=2)  # or it would skip the collective
         self.x, self.graph = torch.zeros(1, 2, device=device), torch.cuda.CUDAGraph()
         group.all_reduce(self.x + 1)

@@ -20,7 +20,7 @@ class StubEngine:
             from nibble.engine.distributed.init import set_up_rank
 
             _, ranks, self.device = set_up_rank(
-                config, control, launch.address, launch.first_address
+                config, control, launch.address, launch.master_address
             )
             self.group = ranks.attention
         self.failed_kernels = lambda: launch.failed_kernels
@@ -45,11 +45,11 @@ class StubEngine:
             self.step(self.control.receive())
 
     def step(self, order):
-        with self.control.busy():
+        with self.control.watched():
             result = self.act(*order)
             if self.group:
                 self.collectives()
-            return self.control.exchange(result)
+            return self.control.all_gather(result)
 
     def act(self, action, rank=None, argument=None):
         if rank in (None, self.control.rank):
@@ -92,12 +92,12 @@ class StubEngine:
         import torch
 
         rank, size = self.group.rank, self.group.size
-        widths = list(range(size))  # the first rank's share is empty
+        widths = list(range(size))  # the first rank's shard is empty
         results = []
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
             x = torch.full((3, 2), 1.0 if rank else 256.0, dtype=dtype, device=self.device)
-            total = self.group.sum(x.T)
-            joined = self.group.gather(x.new_full((2, rank), rank), widths)
+            total = self.group.all_reduce(x.T)
+            joined = self.group.all_gather(x.new_full((2, rank), rank), widths)
             assert total.dtype == joined.dtype == dtype
             assert total.device == joined.device == self.device
             results.append([total.tolist(), joined.tolist()])
