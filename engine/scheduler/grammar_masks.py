@@ -2,7 +2,7 @@
 
 A grammar's mask usually takes a fraction of a millisecond, but some take seconds, so other
 processes compute them while the model runs. A step waits a moment for them. A sequence whose mask
-is late is withdrawn from the step, and is not scheduled again until the mask is there.
+is late has its sample cancelled, and is not scheduled again until the mask is there.
 """
 
 import logging
@@ -84,22 +84,24 @@ class MaskManager:
 
     def masks(self, plan: Plan) -> Masks:
         """Return a step's masks. The step before it has been through `advance`."""
-        masked = {i: seq for i, seq in enumerate(plan.drawing) if seq.matcher and not seq.ended}
+        masked = {
+            i: seq for i, seq in enumerate(plan.sampling_seqs) if seq.matcher and not seq.ended
+        }
         self._wait_for([_matcher(seq) for seq in masked.values()])
         bits = np.zeros((len(masked), self._mask_words), np.int32)  # an empty mask samples nothing
         for mask, (index, seq) in zip(bits, masked.items(), strict=True):
             if _matcher(seq).ready:
                 self._settle(seq, mask)
             else:
-                self._scheduler.withdraw(plan, index)
+                self._scheduler.cancel_sample(plan, index)
                 self._paused.add(seq)
                 seq.paused = True
         return Masks(list(masked), bits.tobytes())
 
     def advance(self, plan: Plan, result: Result) -> None:
         """Give a step's tokens to the matchers. The scheduler has taken the result."""
-        for index, (seq, tokens) in enumerate(zip(plan.drawing, result.tokens, strict=True)):
-            if seq.matcher and not seq.ended and index not in plan.withdrawn:
+        for index, (seq, tokens) in enumerate(zip(plan.sampling_seqs, result.tokens, strict=True)):
+            if seq.matcher and not seq.ended and index not in plan.cancelled_samples:
                 try:
                     for token in tokens:
                         seq.matcher.accept(token)

@@ -1,28 +1,28 @@
-"""Which sequence holds which page of the KV cache, and which pages may be found again.
+"""The KV cache manager: it allocates pages to sequences, and finds cached prefixes.
 
-The device runs steps in order and every scheduled step is run. So a page may be handed on, or be
-offered to other sequences, as soon as the step that last reads or writes it is scheduled.
+The device runs steps in order, and every scheduled step is run. So a page may be freed, or entered
+in the prefix cache, as soon as the step that last reads or writes it has been scheduled.
 """
 
 from collections.abc import Mapping
 
-from nibble.engine.scheduler.page_pool import Pool
+from nibble.engine.scheduler.page_pool import PagePool
 from nibble.engine.scheduler.sequence import Sequence
-from nibble.engine.scheduler.state_cache import States
+from nibble.engine.scheduler.state_cache import StateCache
 from nibble.engine.scheduler.step import CacheGroup, Limits, Step
 
 
-class PagedCache:
-    """Gives sequences their pages in every group, and notes the changes in a step.
+class KVCacheManager:
+    """Allocates each sequence's pages in every cache group, and puts the table writes in the step.
 
-    If the model has recurrent layers, a sequence comes and goes in `states` too.
+    If the model has recurrent layers, it also admits and releases sequences in `states`.
     """
 
     def __init__(
         self, limits: Limits, num_pages: Mapping[CacheGroup, int], prefix_caching: bool
     ) -> None:
-        self.pools = [Pool(size, group.window) for group, size in num_pages.items()]
-        self.states = States(limits, prefix_caching) if limits.num_slots else None
+        self.pools = [PagePool(size, group.window) for group, size in num_pages.items()]
+        self.states = StateCache(limits, prefix_caching) if limits.num_state_slots else None
         self.all_pools = [*self.pools, self.states.pool] if self.states else self.pools
         self._limits, self._prefix_caching = limits, prefix_caching
 
@@ -31,118 +31,122 @@ class PagedCache:
         return max(1 - pool.num_free / pool.size for pool in self.all_pools)
 
     def could_hold(self, length: int) -> bool:
+        """Whether a sequence of this length would fit if it had the cache to itself."""
         return all(self._limits.peak_pages(length, pool.window) <= pool.size for pool in self.pools)
 
     def admit(self, seq: Sequence, row: int, step: Step) -> bool:
         """Start `seq` on its longest cached prefix, if there is room for all its known tokens."""
-        num_hits, num_seen = self._count_hits(seq, seq.max_cached // self._limits.page_size)
+        num_hits, num_kv_hits = self._find_longest_hit(
+            seq, seq.max_cached // self._limits.page_size
+        )
         num_cached = num_hits * self._limits.page_size
         fits = not self.states or self.states.pool.num_free > 0
         for pool in self.pools:
             first = self._first_page(pool, num_cached)
-            held = {index: pool.by_key[seq.keys[index]] for index in range(first, num_hits)}
+            held = {index: pool.by_hash[seq.page_hashes[index]] for index in range(first, num_hits)}
             seq.pages.append(held)
             for page in held.values():
-                pool.share(page)
-            most = self._limits.peak_pages(seq.num_known, pool.window)
+                pool.retain(page)
+            peak = self._limits.peak_pages(seq.num_known, pool.window)
             fits &= (
-                min(most, self._limits.pages(seq.num_known) - first) - len(held) <= pool.num_free
+                min(peak, self._limits.pages(seq.num_known) - first) - len(held) <= pool.num_free
             )
         if not fits:
             self.release(seq)
             return False
         seq.row, seq.num_computed = row, num_cached
-        seq.num_pages = seq.num_published = num_hits
+        seq.num_pages = seq.num_cached_pages = num_hits
         for group, held in enumerate(seq.pages):
-            self._note(step, group, row, held)
+            self._add_table_writes(step, group, row, held)
         if self.states:
-            self.states.admit(seq, num_seen * self._limits.page_size)
+            self.states.admit(seq, num_kv_hits * self._limits.page_size)
         return True
 
     def extend(self, seq: Sequence, length: int, step: Step) -> bool:
-        """Make room for the tokens up to `length` in this step; False if the pages have run out."""
+        """Allocate pages for the tokens up to `length`. Return False if too few are free."""
         assert seq.row is not None
         have, need = seq.num_pages, self._limits.pages(length)
-        self._publish(seq, seq.num_computed)
-        self._slide(seq)
+        self._cache_full_pages(seq, seq.num_computed)
+        self._free_behind_window(seq)
         if any(pool.num_free < need - have for pool in self.pools):
             return False
         for group, (pool, held) in enumerate(zip(self.pools, seq.pages, strict=True)):
-            added = {index: pool.take() for index in range(have, need)}
+            added = {index: pool.allocate() for index in range(have, need)}
             held.update(added)
-            self._note(step, group, seq.row, added)
+            self._add_table_writes(step, group, seq.row, added)
         seq.num_pages = need
-        self._publish(seq, length)
+        self._cache_full_pages(seq, length)
         # A longer chunk leaves pages behind the window, which the next step should free.
-        seq.settled_len = need * self._limits.page_size if length == seq.num_computed + 1 else 0
+        seq.allocated_len = need * self._limits.page_size if length == seq.num_computed + 1 else 0
         return True
 
-    def release(self, seq: Sequence, spoiled: bool = False) -> None:
-        """Give up all pages. Those of a `spoiled` sequence may hold NaN, and are not kept."""
-        self._publish(seq, seq.num_computed)
+    def release(self, seq: Sequence, corrupt: bool = False) -> None:
+        """Free a sequence's pages. Those of a `corrupt` one may hold NaN, and are not cached."""
+        self._cache_full_pages(seq, seq.num_computed)
         if self.states:
-            self.states.release(seq, spoiled)
+            self.states.release(seq, corrupt)
         for pool, held in zip(self.pools, seq.pages, strict=True):
             for page in reversed(held.values()):  # so that a prefix is evicted from its end
-                if spoiled:
-                    pool.forget(page)
+                if corrupt:
+                    pool.evict(page)
                 pool.release(page)
         seq.pages = []
-        seq.num_computed = seq.num_pages = seq.num_published = seq.settled_len = 0
+        seq.num_computed = seq.num_pages = seq.num_cached_pages = seq.allocated_len = 0
 
-    def forget_prefixes(self) -> None:
+    def reset_prefix_cache(self) -> None:
         for pool in self.all_pools:
-            pool.forget_all()
+            pool.evict_all()
 
-    def _note(self, step: Step, group: int, row: int, pages: dict[int, int]) -> None:
+    def _add_table_writes(self, step: Step, group: int, row: int, pages: dict[int, int]) -> None:
         start = (group * self._limits.max_num_seqs + row) * self._limits.table_width
-        step.table_cells += [start + index for index in pages]
+        step.table_indices += [start + index for index in pages]
         step.table_pages += pages.values()
 
-    def _first_page(self, pool: Pool, position: int) -> int:
-        """The first page that the token at `position` reads."""
+    def _first_page(self, pool: PagePool, position: int) -> int:
+        """Return the index of the first page that the token at `position` attends to."""
         if pool.window is None:
             return 0
         return max(0, position + 1 - pool.window) // self._limits.page_size
 
-    def _slide(self, seq: Sequence) -> None:
+    def _free_behind_window(self, seq: Sequence) -> None:
         for pool, held in zip(self.pools, seq.pages, strict=True):
             first = seq.num_pages - len(held)
             for index in range(first, self._first_page(pool, seq.num_computed)):
                 pool.release(held.pop(index))
 
-    def _publish(self, seq: Sequence, length: int) -> None:
-        """Offer the pages that are whole at `length`, as far as the host knows their tokens."""
+    def _cache_full_pages(self, seq: Sequence, length: int) -> None:
+        """Cache the pages that are full at `length`, as far as the host knows their tokens."""
         end = min(length, len(seq.tokens)) // self._limits.page_size
-        if not self._prefix_caching or end <= seq.num_published:
+        if not self._prefix_caching or end <= seq.num_cached_pages:
             return
-        seq.extend_keys(end, self._limits.page_size)
+        seq.extend_hashes(end, self._limits.page_size)
         for pool, held in zip(self.pools, seq.pages, strict=True):
-            for index in range(seq.num_published, end):
+            for index in range(seq.num_cached_pages, end):
                 if index in held:
-                    pool.publish(held[index], seq.keys[index])
-        seq.num_published = end
+                    pool.cache(held[index], seq.page_hashes[index])
+        seq.num_cached_pages = end
 
-    def _count_hits(self, seq: Sequence, most: int) -> tuple[int, int]:
-        """The longest prefix, in pages, after which every layer has all that a token reads.
+    def _find_longest_hit(self, seq: Sequence, max_pages: int) -> tuple[int, int]:
+        """Return the length in pages of the longest prefix hit, and of the longest KV-only hit.
 
-        Also the longest that lacks nothing but a recurrent state.
+        A hit needs every page that the next token attends to, in every group, and with recurrent
+        layers a state checkpoint. A KV-only hit may lack the checkpoint.
         """
         if not self._prefix_caching:
             return 0, 0
-        seq.extend_keys(most, self._limits.page_size)
+        seq.extend_hashes(max_pages, self._limits.page_size)
         runs = [0] * len(self.pools)  # for each group, where its run of cached pages begins
-        best = seen = 0
-        for end, key in enumerate(seq.keys[:most], 1):
+        best = kv_only = 0
+        for end, page_hash in enumerate(seq.page_hashes[:max_pages], 1):
             usable = True
             for group, pool in enumerate(self.pools):
-                if key not in pool.by_key:
+                if page_hash not in pool.by_hash:
                     if pool.window is None:
-                        return best, seen
+                        return best, kv_only
                     runs[group] = end
                 usable &= runs[group] <= self._first_page(pool, end * self._limits.page_size)
             if usable:
-                seen = end
-                if not self.states or key in self.states.pool.by_key:
+                kv_only = end
+                if not self.states or page_hash in self.states.pool.by_hash:
                     best = end
-        return best, seen
+        return best, kv_only

@@ -1,64 +1,70 @@
-"""Counts the users of cache memory, and finds again what they have left in it."""
+"""A pool of reference-counted pages, with lookup by hash and LRU eviction."""
 
 from collections import OrderedDict
 
 
-class Pool:
-    """One layer group's pages, or the slots for recurrent states, which are pages here too.
+class PagePool:
+    """The pages of one cache group. The state slots of recurrent layers use this class too.
 
-    A page with a key outlives its users, until the room is needed.
+    A page that has a hash stays cached after its last reference is gone, and counts as free.
+    It is evicted only when no uncached page is left.
     """
 
     def __init__(self, size: int, window: int | None = None) -> None:
         self.size, self.window = size, window
-        self.by_key: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
-        self._users: dict[int, int] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()  # with a key; the longest unused first
-        self._blank: list[int] = []
+        self.by_hash: dict[bytes, int] = {}
+        self._hashes: dict[int, bytes] = {}
+        self._ref_counts: dict[int, int] = {}
+        self._evictable: OrderedDict[int, None] = (
+            OrderedDict()
+        )  # free but cached; least recently used first
+        self._uncached: list[int] = []  # free and not cached
         self._num_touched = 0  # the pages from here on have never been used
 
     @property
     def num_free(self) -> int:
-        return self.size - len(self._users)
+        return self.size - len(self._ref_counts)
 
-    def take(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
+    def allocate(self) -> int:
+        """Return a free page, with one reference. The caller has checked `num_free`."""
+        if self._uncached:
+            page = self._uncached.pop()
         elif self._num_touched < self.size:
             page = self._num_touched
             self._num_touched += 1
         else:
-            page, _ = self._idle.popitem(last=False)
-            del self.by_key[self._keys.pop(page)]
-        self._users[page] = 1
+            page, _ = self._evictable.popitem(last=False)
+            del self.by_hash[self._hashes.pop(page)]
+        self._ref_counts[page] = 1
         return page
 
-    def share(self, page: int) -> None:
-        self._idle.pop(page, None)
-        self._users[page] = self._users.get(page, 0) + 1
+    def retain(self, page: int) -> None:
+        self._evictable.pop(page, None)
+        self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
 
     def release(self, page: int) -> None:
-        if others := self._users.pop(page) - 1:
-            self._users[page] = others
-        elif page in self._keys:
-            self._idle[page] = None
+        if remaining := self._ref_counts.pop(page) - 1:
+            self._ref_counts[page] = remaining
+        elif page in self._hashes:
+            self._evictable[page] = None
         else:
-            self._blank.append(page)
+            self._uncached.append(page)
 
-    def publish(self, page: int, key: bytes) -> None:
-        if key not in self.by_key:
-            self.by_key[key], self._keys[page] = page, key
+    def cache(self, page: int, page_hash: bytes) -> None:
+        """Enter a page in the prefix cache, unless another page has this hash already."""
+        if page_hash not in self.by_hash:
+            self.by_hash[page_hash], self._hashes[page] = page, page_hash
 
-    def forget(self, page: int) -> None:
-        if page in self._keys:
-            del self.by_key[self._keys.pop(page)]
-        if page in self._idle:
-            del self._idle[page]
-            self._blank.append(page)
+    def evict(self, page: int) -> None:
+        """Remove a page from the prefix cache. Its references stay valid."""
+        if page in self._hashes:
+            del self.by_hash[self._hashes.pop(page)]
+        if page in self._evictable:
+            del self._evictable[page]
+            self._uncached.append(page)
 
-    def forget_all(self) -> None:
-        self._blank += self._idle
-        self._idle.clear()
-        self._keys.clear()
-        self.by_key.clear()
+    def evict_all(self) -> None:
+        self._uncached += self._evictable
+        self._evictable.clear()
+        self._hashes.clear()
+        self.by_hash.clear()

@@ -1,4 +1,4 @@
-"""A request's progress."""
+"""The scheduler's record of one request."""
 
 import hashlib
 from array import array
@@ -8,7 +8,7 @@ from nibble.engine.ipc.protocol import Request, TokenLogprobs
 
 
 class Sequence:
-    """A request has tokens known and tokens computed, and each step narrows the gap.
+    """One request's progress: each step brings `num_computed` closer to `num_known`.
 
     Both counts move when a step is scheduled, so `num_known` is one more than `len(tokens)` while
     the newest token is still on the device.
@@ -24,39 +24,43 @@ class Sequence:
 
         self.num_known = self.prompt_len
         self.num_computed = 0
-        self.draw = 0  # its place among the draws of the last step in which it drew
-        self.row: int | None = None  # None while it waits
+        self.last_sample = 0  # its position among the samples of the last step that sampled for it
+        self.row: int | None = None  # of the page tables and the sampler's state; None if waiting
         self.started = self.ended = False
 
-        # Prompt logprobs: the positions that have been scheduled for scoring, and the results.
-        self.num_to_score = 0 if self.sampling.prompt_logprobs is None else self.prompt_len - 1
-        self.num_scored = 0
-        self.scores: list[TokenLogprobs] = []
+        # Prompt logprobs: how many are wanted, how many have been scheduled, and the results.
+        wanted = self.sampling.prompt_logprobs is not None
+        self.num_prompt_logprobs = self.prompt_len - 1 if wanted else 0
+        self.num_scheduled_prompt_logprobs = 0
+        self.prompt_logprobs: list[TokenLogprobs] = []
 
         self.matcher = matcher
         self.paused = False  # it waits for its matcher's next mask
 
-        # Kept by the cache
-        self.pages: list[dict[int, int]] = []  # for each group: index in the sequence to page
-        self.num_pages = 0  # those that a window has left behind included
-        self.keys: list[bytes] = []  # of its whole pages, as far as they have been needed
-        self.num_published = 0  # pages offered to the prefix cache
-        self.settled_len = 0  # up to this length its pages need no attention
+        # Maintained by the KV cache manager.
+        self.pages: list[dict[int, int]] = []  # for each cache group: page index to page number
+        self.num_pages = 0  # including those that a sliding window has freed
+        self.page_hashes: list[bytes] = []  # of its full pages, computed on demand
+        self.num_cached_pages = 0  # the pages that have been entered in the prefix cache
+        self.allocated_len = 0  # up to this length, no page has to be allocated or freed
 
-        # Kept by the cache, if the model has recurrent layers
-        self.source = self.target = -1  # the slots that its last chunk read and wrote
-        self.chunk_start = 0  # the length that the source stands for
-        self.stops: list[int] = []  # the lengths ahead at which it is to save a state, in order
-        self.last_kept = 0  # the length of its newest saved state that is meant to stay
+        # Maintained by the state cache, if the model has recurrent layers.
+        self.read_state_slot = self.write_state_slot = -1  # those of its last chunk
+        self.chunk_start = 0  # the length before its last chunk
+        self.checkpoint_lengths: list[int] = []  # where it is yet to save a checkpoint, ascending
+        self.last_checkpoint_len = 0  # of its newest checkpoint that is not a rolling one
 
     @property
     def max_cached(self) -> int:
-        """The last token is always computed, for its logits; so is each yet to be scored."""
-        return self.num_scored if self.num_scored < self.num_to_score else self.num_known - 1
+        """The longest usable prefix hit. Tokens whose logits are still needed must be computed."""
+        if self.num_scheduled_prompt_logprobs < self.num_prompt_logprobs:
+            return self.num_scheduled_prompt_logprobs
+        return self.num_known - 1
 
-    def extend_keys(self, count: int, page_size: int) -> None:
-        """A key is a SHA-256 chain over the salt and every token so far: none can be forged."""
-        for index in range(len(self.keys), count):
-            parent = self.keys[-1] if index else hashlib.sha256(ascii(self.salt).encode()).digest()
+    def extend_hashes(self, count: int, page_size: int) -> None:
+        """Hash the first `count` pages, as an unforgeable SHA-256 chain over salt and tokens."""
+        hashes = self.page_hashes
+        for index in range(len(hashes), count):
+            parent = hashes[-1] if index else hashlib.sha256(ascii(self.salt).encode()).digest()
             tokens = array("i", self.tokens[index * page_size : (index + 1) * page_size])
-            self.keys.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+            hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())

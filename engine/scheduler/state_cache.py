@@ -1,144 +1,162 @@
-"""Which slot holds which sequence's recurrent state, and which states may be found again.
+"""The state cache: it allocates state slots for recurrent layers, and caches state checkpoints.
 
-A state cannot be cut back as pages can, so a prefix is cached only where a state was saved. Saving
-copies nothing: a sequence leaves its slot behind under the key of the page that it has just filled,
-and its next chunk reads that slot and writes another. So states lie where chunks end:
+A recurrent state cannot be truncated as a list of pages can, so a prefix hit needs a *checkpoint*:
+the state at exactly that length, cached under the hash of the page that ends there. Saving one
+copies nothing. The sequence leaves its state slot in the cache, and its next chunk reads that slot
+and writes a new one. So checkpoints lie where chunks end:
 
-- at a stop shortly before the end of the prompt, and at one where it parts from an older prompt;
-- now and then on the way through a long prompt;
-- at the last whole page so far, a state that each next one replaces, while there is room.
+- at planned lengths, where the scheduler ends a chunk: shortly before the end of the prompt, and
+  where the prompt diverges from a cached one;
+- at growing intervals through a long prompt;
+- at the last full page so far, while there is room. Each such *rolling* checkpoint replaces the
+  sequence's previous one.
 """
 
-from nibble.engine.scheduler.page_pool import Pool
+from nibble.engine.scheduler.page_pool import PagePool
 from nibble.engine.scheduler.sequence import Sequence
 from nibble.engine.scheduler.step import Limits, Step
 
-# A chat template may write the start of a reply otherwise once the reply is history.
+# In the next turn, a chat template may render the last tokens before the reply differently.
 TEMPLATE_TAIL_TOKENS = 8
-MIN_FORK_TOKENS = 32  # a stop costs its sequence a step, so a shorter shared prefix gets none
-MIN_SPACING_TOKENS = 256  # between the states that stay from the way through a prompt
+MIN_FORK_TOKENS = 32  # a planned checkpoint costs a step, so a shorter shared prefix gets none
+MIN_SPACING_TOKENS = 256  # between the checkpoints that a long prompt leaves behind
 
 
-class States:
-    """A sequence holds its last chunk's source until its next, so no step writes what it reads."""
+class StateCache:
+    """Chooses the state slot that each chunk reads and the one that it writes.
+
+    The two are the same, unless the slot that is read holds a checkpoint or is kept for `rewind`.
+    A sequence keeps its reference to the slot that it read until its next chunk is scheduled, so
+    that no other sequence is given that slot to write in the same step.
+    """
 
     def __init__(self, limits: Limits, prefix_caching: bool) -> None:
-        self.pool = Pool(limits.num_slots)
+        self.pool = PagePool(limits.num_state_slots)
         self._page_size, self._prefix_caching = limits.page_size, prefix_caching
-        self._coming: dict[bytes, int] = {}  # the key of each stop ahead, and its place among keys
-        self._trailing: dict[Sequence, bytes] = {}  # saved states that the next will replace
+        self._planned: dict[bytes, int] = {}  # each planned checkpoint's hash and page index
+        self._rolling: dict[Sequence, bytes] = {}  # each sequence's rolling checkpoint
 
-    def is_coming(self, seq: Sequence) -> bool:
-        """Whether a running sequence is about to save a state from which `seq` could start."""
-        if not self._coming:
+    def is_checkpoint_planned(self, seq: Sequence) -> bool:
+        """Whether a running sequence is about to save a checkpoint from which `seq` could start."""
+        if not self._planned:
             return False
-        most = seq.max_cached // self._page_size
-        seq.extend_keys(most, self._page_size)
-        return any(index < most and seq.keys[index] == key for key, index in self._coming.items())
+        max_pages = seq.max_cached // self._page_size
+        seq.extend_hashes(max_pages, self._page_size)
+        return any(
+            index < max_pages and seq.page_hashes[index] == page_hash
+            for page_hash, index in self._planned.items()
+        )
 
-    def admit(self, seq: Sequence, num_seen: int) -> None:
-        """With a slot free. Other prompts have begun with the same `num_seen` tokens."""
-        start = seq.chunk_start = seq.last_kept = seq.num_computed
+    def admit(self, seq: Sequence, shared_len: int) -> None:
+        """Give the sequence a state slot. The caller has checked that one is free.
+
+        `shared_len` is the length of the prefix that it shares with a prompt in the KV cache.
+        """
+        start = seq.chunk_start = seq.last_checkpoint_len = seq.num_computed
         if start:
-            seq.source = self.pool.by_key[self._key(seq, start)]
-            self.pool.share(seq.source)
+            seq.read_state_slot = self.pool.by_hash[self._hash_at(seq, start)]
+            self.pool.retain(seq.read_state_slot)
         if self.pool.num_free:
-            seq.target = self.pool.take()
-        else:  # the free slot was the saved state's own, which is now used up
-            self.pool.forget(seq.source)
-            seq.target = seq.source
+            seq.write_state_slot = self.pool.allocate()
+        else:  # the only free slot was the checkpoint's own, so the sequence overwrites it
+            self.pool.evict(seq.read_state_slot)
+            seq.write_state_slot = seq.read_state_slot
         if self._prefix_caching:
-            self._plan_stops(seq, num_seen)
+            self._plan_checkpoints(seq, shared_len)
 
-    def trim(self, seq: Sequence, count: int) -> int:
-        """A chunk of at most `count` tokens, which if possible ends where a state can be saved."""
+    def align_chunk(self, seq: Sequence, count: int) -> int:
+        """Shorten a chunk of `count` tokens, if possible, to end on a page boundary."""
         excess = (seq.num_computed + count) % self._page_size
         return count - excess if self._prefix_caching and excess < count else count
 
     def advance(self, seq: Sequence, step: Step) -> None:
-        """Name the slots for the sequence's next chunk."""
+        """Choose the state slots of the sequence's next chunk, and append them to the step."""
         length = seq.num_computed
-        if length != seq.chunk_start:  # or else it is new or rewound, and has both already
-            self._drop_source(seq)
-            seq.source, seq.chunk_start = seq.target, length
-            # A second slot is a luxury, so the last free one is left for a sequence that waits.
+        # A sequence that was just admitted or rewound has its slots for this chunk already.
+        if length != seq.chunk_start:
+            self._release_read_slot(seq)
+            seq.read_state_slot, seq.chunk_start = seq.write_state_slot, length
+            # A second slot is optional, so the last free one is left for a waiting sequence.
             if length % self._page_size == 0 or seq.matcher:
-                roomy = self.pool.num_free > 1
-                if roomy and (self._save(seq) or seq.matcher):
-                    seq.target = self.pool.take()
-                self._pass_stops(seq, length)
-        step.sources.append(seq.source)
-        step.targets.append(seq.target)
+                has_spare = self.pool.num_free > 1
+                if has_spare and (self._save(seq) or seq.matcher):
+                    seq.write_state_slot = self.pool.allocate()
+                self._drop_planned(seq, length)
+        step.read_state_slots.append(seq.read_state_slot)
+        step.write_state_slots.append(seq.write_state_slot)
 
     def rewind(self, seq: Sequence) -> bool:
-        """Take back the last chunk, if the state before it is still there.
+        """Undo the last chunk. Return False if that chunk overwrote the state before it.
 
-        Where slots allow, it is for a sequence with a grammar, whose draws may be withdrawn.
+        A sequence with a grammar may have a sample cancelled, so `advance` gives each of its chunks
+        a new slot to write, as long as slots are free.
         """
-        if seq.source == seq.target:
+        if seq.read_state_slot == seq.write_state_slot:
             return False
         seq.num_computed = seq.chunk_start
         return True
 
-    def release(self, seq: Sequence, spoiled: bool) -> None:
-        if seq.target < 0:
+    def release(self, seq: Sequence, corrupt: bool) -> None:
+        if seq.write_state_slot < 0:
             return
-        # One step runs ahead, so the state may have taken in a token that is unknown or a stop.
+        # With a step in flight, the state may already include an unknown token or a stop token.
         if seq.chunk_start < seq.num_computed < len(seq.tokens):
-            self._save(seq, leaving=True)
-        self._trailing.pop(seq, None)
-        self._pass_stops(seq, seq.max_len)
-        self._drop_source(seq)
-        self.pool.release(seq.target)
-        seq.source = seq.target = -1
-        if spoiled:
-            for key in seq.keys:
-                self._discard(key)
+            self._save(seq, releasing=True)
+        self._rolling.pop(seq, None)
+        self._drop_planned(seq, seq.max_len)
+        self._release_read_slot(seq)
+        self.pool.release(seq.write_state_slot)
+        seq.read_state_slot = seq.write_state_slot = -1
+        if corrupt:
+            for page_hash in seq.page_hashes:
+                self._discard(page_hash)
 
-    def _plan_stops(self, seq: Sequence, num_seen: int) -> None:
+    def _plan_checkpoints(self, seq: Sequence, shared_len: int) -> None:
         size, start = self._page_size, seq.num_computed
         last = min(max(seq.prompt_len - TEMPLATE_TAIL_TOKENS, size), seq.prompt_len - 1)
         last -= last % size
-        fork = [num_seen] if start + MIN_FORK_TOKENS <= num_seen < last else []
+        fork = [shared_len] if start + MIN_FORK_TOKENS <= shared_len < last else []
         for length in [*fork, last]:
-            if length > start and (key := self._key(seq, length)) not in self._coming:
-                self._coming[key] = length // size - 1
-                seq.stops.append(length)
+            if length > start and (page_hash := self._hash_at(seq, length)) not in self._planned:
+                self._planned[page_hash] = length // size - 1
+                seq.checkpoint_lengths.append(length)
 
-    def _pass_stops(self, seq: Sequence, length: int) -> None:
-        while seq.stops and seq.stops[0] <= length:
-            del self._coming[self._key(seq, seq.stops.pop(0))]
+    def _drop_planned(self, seq: Sequence, length: int) -> None:
+        while seq.checkpoint_lengths and seq.checkpoint_lengths[0] <= length:
+            del self._planned[self._hash_at(seq, seq.checkpoint_lengths.pop(0))]
 
-    def _save(self, seq: Sequence, leaving: bool = False) -> bool:
-        """Offer the sequence's state, if it lies at the end of a page and is not there already."""
+    def _save(self, seq: Sequence, releasing: bool = False) -> bool:
+        """Cache the state as a checkpoint if it lies on a page boundary. Return True if saved."""
         length = seq.num_computed
         if not self._prefix_caching or length % self._page_size:
             return False
-        if (key := self._key(seq, length)) in self.pool.by_key:
+        if (page_hash := self._hash_at(seq, length)) in self.pool.by_hash:
             return False
-        # Gaps that grow with the length keep a long prompt from flushing all other states.
-        spaced = length - seq.last_kept >= max(length // 4, MIN_SPACING_TOKENS)
-        stays = leaving or length in seq.stops or (spaced and length < seq.prompt_len)
-        # Many streams would otherwise evict every state, each other's too, within a page of steps.
-        crowded = 2 * len(self._trailing) >= self.pool.num_free
-        if crowded and not stays and seq not in self._trailing:
+        # Gaps that grow with the length keep a long prompt from evicting all other checkpoints.
+        spaced = length - seq.last_checkpoint_len >= max(length // 4, MIN_SPACING_TOKENS)
+        permanent = (
+            releasing or length in seq.checkpoint_lengths or (spaced and length < seq.prompt_len)
+        )
+        # Without a limit, many decoding sequences would evict every checkpoint within a page.
+        crowded = 2 * len(self._rolling) >= self.pool.num_free
+        if crowded and not permanent and seq not in self._rolling:
             return False
-        self._discard(self._trailing.pop(seq, None))
-        self.pool.publish(seq.target, key)
-        if stays:
-            seq.last_kept = length
+        self._discard(self._rolling.pop(seq, None))
+        self.pool.cache(seq.write_state_slot, page_hash)
+        if permanent:
+            seq.last_checkpoint_len = length
         else:
-            self._trailing[seq] = key
+            self._rolling[seq] = page_hash
         return True
 
-    def _discard(self, key: bytes | None) -> None:
-        if key in self.pool.by_key:
-            self.pool.forget(self.pool.by_key[key])
+    def _discard(self, page_hash: bytes | None) -> None:
+        if page_hash in self.pool.by_hash:
+            self.pool.evict(self.pool.by_hash[page_hash])
 
-    def _drop_source(self, seq: Sequence) -> None:
-        if seq.source not in (-1, seq.target):
-            self.pool.release(seq.source)
+    def _release_read_slot(self, seq: Sequence) -> None:
+        if seq.read_state_slot not in (-1, seq.write_state_slot):
+            self.pool.release(seq.read_state_slot)
 
-    def _key(self, seq: Sequence, length: int) -> bytes:
-        seq.extend_keys(length // self._page_size, self._page_size)
-        return seq.keys[length // self._page_size - 1]
+    def _hash_at(self, seq: Sequence, length: int) -> bytes:
+        seq.extend_hashes(length // self._page_size, self._page_size)
+        return seq.page_hashes[length // self._page_size - 1]

@@ -1,4 +1,4 @@
-"""What the scheduler asks of every rank's runner, and what comes back. Nothing here needs torch."""
+"""The description of a step that the scheduler sends to every model runner, and its result."""
 
 from dataclasses import dataclass, field
 
@@ -21,25 +21,27 @@ class CacheGroup:
 
 @dataclass(frozen=True)
 class Limits:
-    """The sizes that the scheduler and the runners agree on."""
+    """The sizes that the scheduler and the model runners agree on."""
 
     max_model_len: int
-    max_num_seqs: int  # also the number of rows of device state
+    max_num_seqs: int  # also the number of rows of the page tables and the sampler's state
     max_num_batched_tokens: int  # at least max_num_seqs
     page_size: int
-    max_tokens_beside_streams: int | None = None  # a lower budget while any sequence is decoding
-    num_slots: int = 0  # for recurrent states, if the model has any
-    num_spare_slots: int = 0  # of those, kept for saved states however many sequences wait
+    max_tokens_while_decoding: int | None = None  # a lower token budget while any sequence decodes
+    num_state_slots: int = 0  # for recurrent states, if the model has any
+    num_reserved_state_slots: int = 0  # of those, the ones that only checkpoints may use
 
     @property
     def max_running(self) -> int:
-        return min(self.max_num_seqs, self.num_slots - self.num_spare_slots or self.max_num_seqs)
+        if not self.num_state_slots:
+            return self.max_num_seqs
+        return min(self.max_num_seqs, self.num_state_slots - self.num_reserved_state_slots)
 
     def pages(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
 
     def peak_pages(self, num_tokens: int, window: int | None) -> int:
-        """The most pages of a group that a sequence holds on its way to `num_tokens`."""
+        """Return the most pages of a group that a sequence holds while growing to `num_tokens`."""
         if window is None:
             return self.pages(num_tokens)
         return min(self.pages(num_tokens), self.pages(window - 1 + self.max_num_batched_tokens) + 1)
@@ -53,7 +55,7 @@ class Limits:
 @message
 @dataclass(frozen=True)
 class Admission:
-    """A sequence takes a row, for the first time or after a preemption."""
+    """A sequence that starts running in a row, for the first time or after a preemption."""
 
     row: int
     sampling: Sampling
@@ -63,12 +65,12 @@ class Admission:
 
 @message
 @dataclass(frozen=True)
-class Scoring:
-    """Prompt logprobs: the step's tokens from `first` on are followed by `targets`."""
+class PromptLogprobsSpan:
+    """Asks for the logprobs of `targets`: the tokens that follow the step's, from `first` on."""
 
     first: int
     targets: list[int]
-    top: int
+    top: int  # the number of top logprobs for each
 
 
 @message
@@ -78,36 +80,38 @@ class Step:
 
     admissions: list[Admission] = field(default_factory=list)
     # Writes to the page tables, which are seen as one flat array [group, row, table_width].
-    table_cells: list[int] = field(default_factory=list)
+    table_indices: list[int] = field(default_factory=list)
     table_pages: list[int] = field(default_factory=list)
     # For each sequence: its row, its number of tokens in this step, and its length with them.
     rows: list[int] = field(default_factory=list)
-    counts: list[int] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)
-    # With recurrent layers, the slots of its state before the step (-1: zeros) and after it.
-    sources: list[int] = field(default_factory=list)
-    targets: list[int] = field(default_factory=list)
-    # ~i stands for draw i of the step before, which the host has not seen yet.
+    query_lens: list[int] = field(default_factory=list)
+    seq_lens: list[int] = field(default_factory=list)
+    # With recurrent layers: where its state is before the step (-1 for zeros) and after it.
+    read_state_slots: list[int] = field(default_factory=list)
+    write_state_slots: list[int] = field(default_factory=list)
+    # The input token ids. ~i is a placeholder for sample i of the previous step, whose token the
+    # host has not seen yet.
     tokens: list[int] = field(default_factory=list)
-    draws: list[int] = field(default_factory=list)  # the sequences that draw a token, by index
-    logprobs: int | None = None  # the most alternatives that any draw asks for
-    scorings: list[Scoring] = field(default_factory=list)
-    masked: bool = False  # `Masks` follow, before the draws
+    # Sample i is the next token of the sequence at index sample_indices[i] in the lists above.
+    sample_indices: list[int] = field(default_factory=list)
+    logprobs: int | None = None  # the most top logprobs that any sample asks for
+    prompt_logprobs: list[PromptLogprobsSpan] = field(default_factory=list)
+    has_masks: bool = False  # a `Masks` message follows, between the forward pass and sampling
 
 
 @message
 @dataclass(frozen=True)
 class Masks:
-    """The tokens that grammars allow. Draws that are not named are free."""
+    """The grammar bitmasks of some of a step's samples. The others are unconstrained."""
 
-    draws: list[int]
-    bits: bytes  # int32 [len(draws), ceil(vocab_size / 32)]
+    samples: list[int]
+    bits: bytes  # int32 [len(samples), ceil(vocab_size / 32)]
 
 
 @dataclass(frozen=True)
 class Result:
-    """What a step brought: one entry for each of its draws, or for each of its scorings."""
+    """A step's output: an entry for each sample, and in `prompt_logprobs` for each span."""
 
     tokens: list[list[int]]  # -1 where the logits were not finite
     logprobs: list[list[TokenLogprobs]] = field(default_factory=list)
-    scores: list[list[TokenLogprobs]] = field(default_factory=list)
+    prompt_logprobs: list[list[TokenLogprobs]] = field(default_factory=list)

@@ -93,7 +93,7 @@ def explain(config: EngineConfig, machine: Machine | None = None) -> Explanation
         models[0].max_positions,
         all(rank.kv_cache_tokens >= needed for rank in ranks),
         limits.max_running,
-        limits.num_slots,
+        limits.num_state_slots,
         backend.degraded_operations(),
     )
 
@@ -202,13 +202,13 @@ def _plan_ranks(
     limits = memory.choose_limits(config, models[0].max_positions, backend.on_gpu)
     rooms = [_cache_budget(config, limits, model, models, backend) for model in models]
     pages = [memory.page_bytes(m.cache_specs, backend.dtype, limits.page_size) for m in models]
-    slots = [memory.slot_bytes(model.cache_specs) or 0 for model in models]
+    slots = [memory.state_slot_bytes(model.cache_specs) or 0 for model in models]
     if any(slots):
-        count = min(map(partial(memory.affordable_slots, config, limits), pages, slots, rooms))
-        limits = memory.with_slots(config, limits, count)
+        counts = map(partial(memory.affordable_state_slots, config, limits), pages, slots, rooms)
+        limits = memory.with_state_slots(config, limits, min(counts))
     ranks = []
     for model, sizes, slot, room in zip(models, pages, slots, rooms, strict=True):
-        states = limits.num_slots * slot
+        states = limits.num_state_slots * slot
         tokens = memory.affordable_pages(config, limits, sizes, room - states) * limits.page_size
         ranks.append(RankMemory(model.weight_bytes, max(room - states, 0), tokens, states))
     return limits, ranks
@@ -228,9 +228,10 @@ def _cache_budget(
         step = limits.max_num_batched_tokens * (6 * model.hidden_size + backend.widest) * itemsize
         step += limits.max_num_seqs * model.vocab_size * (itemsize + 8)
         step += memory.graph_bytes(config, limits, step)
-        device = memory.Memory(gpu.memory_bytes, gpu.memory_bytes - model.weight_bytes, gpu.unified)
-        room = device.room(config.gpu_memory_utilization, model.weight_bytes, step)
-        spare = device.room(1.0, model.weight_bytes, step)
+        free = gpu.memory_bytes - model.weight_bytes
+        device = memory.GpuMemory(gpu.memory_bytes, free, gpu.unified)
+        room = device.cache_budget(config.gpu_memory_utilization, model.weight_bytes, step)
+        spare = device.cache_budget(1.0, model.weight_bytes, step)
     else:
         spare = (gpu.memory_bytes - sum(each.weight_bytes for each in models)) // len(models)
         room = min(memory.CPU_CACHE_BYTES // len(models), spare // 2)

@@ -24,7 +24,7 @@ from nibble.engine.ipc.protocol import (
 )
 from nibble.engine.scheduler.grammar_masks import MaskManager, MatcherFactory
 from nibble.engine.scheduler.scheduler import Plan, Scheduler
-from nibble.engine.worker.runner.model_runner import Launched
+from nibble.engine.worker.runner.model_runner import PendingResult
 from nibble.engine.worker.startup.load_model import load_model
 from nibble.engine.worker.startup.start import start_runner
 from nibble.kernels.dispatch.self_check import KernelFailure
@@ -35,7 +35,7 @@ _GRAMMAR_POLL_SECONDS = 0.002
 
 
 class Engine:
-    """One rank. The first `serve`s a client and schedules; the others `follow` its steps."""
+    """One rank's engine. Rank 0 schedules and serves the client; the others follow its steps."""
 
     def __init__(
         self,
@@ -65,12 +65,12 @@ class Engine:
             device=device.type,
             weight_bytes=model.weight_bytes,
         )
-        # A CPU has finished a step once it is launched: running ahead would only waste work.
+        # On a CPU a step has finished when its launch returns, so overlap would only waste work.
         self.overlap = device.type == "cuda"
         self._control = control
         self._grammars = GrammarPool(limits.max_running)
         self._masks = MaskManager(self.scheduler, self._grammars, model.vocab_size, make_matcher)
-        self._in_flight: tuple[Plan, Launched] | None = None
+        self._in_flight: tuple[Plan, PendingResult] | None = None
         logger.info("The engine started in %.1f s", time.perf_counter() - started)
 
     @property
@@ -78,7 +78,7 @@ class Engine:
         return bool(self.scheduler.sequences or self._in_flight)
 
     def serve(self, channel: Channel) -> None:
-        """Until the channel closes."""
+        """Run rank 0's loop until the client's channel closes."""
         gc.freeze()  # or each full collection walks all of torch, and stalls a step
         while True:
             idle_seconds = _GRAMMAR_POLL_SECONDS if self._masks.compiling else None
@@ -90,12 +90,12 @@ class Engine:
                     return
                 timeout = 0
             with self._control.watched():
-                report = self.step()
-            if report:
-                channel.send(report)
+                outputs = self.step()
+            if outputs:
+                channel.send(outputs)
 
     def follow(self) -> None:
-        """Until the first rank has gone. Every rank draws the same tokens, so none are sent."""
+        """Run rank 0's steps until it exits. All ranks sample alike, so no tokens are sent."""
         gc.freeze()
         previous = None
         while True:
@@ -103,7 +103,7 @@ class Engine:
                 step = self._control.receive()
                 with self._control.watched():
                     self.runner.forward(step)
-                masks = self._control.receive() if step.masked else None
+                masks = self._control.receive() if step.has_masks else None
             except EOFError:
                 return
             with self._control.watched():
@@ -124,7 +124,7 @@ class Engine:
             case GrammarVocabulary():
                 self._grammars.set_vocabulary(message)
             case ResetPrefixCache():
-                self.scheduler.cache.forget_prefixes()
+                self.scheduler.cache.reset_prefix_cache()
             case _:
                 raise TypeError(f"the engine does not take {type(message).__name__} messages")
 
@@ -138,13 +138,15 @@ class Engine:
         self._in_flight = launched
         if not self.overlap:
             self._collect()
-        return self.scheduler.take_report()
+        return self.scheduler.take_outputs()
 
-    def _launch(self, plan: Plan) -> tuple[Plan, Launched]:
+    def _launch(self, plan: Plan) -> tuple[Plan, PendingResult]:
         self._control.broadcast(plan.step)
         self.runner.forward(plan.step)
         masks = None
-        if plan.step.masked:  # masks follow from the last step's tokens; the model runs meanwhile
+        if (
+            plan.step.has_masks
+        ):  # masks follow from the last step's tokens; the model runs meanwhile
             self._collect()
             masks = self._masks.masks(plan)
             self._control.broadcast(masks)
@@ -155,5 +157,5 @@ class Engine:
             (plan, launched), self._in_flight = self._in_flight, None
             result = launched.read()
             self.scheduler.update(plan, result)
-            if plan.step.masked:
+            if plan.step.has_masks:
                 self._masks.advance(plan, result)

@@ -1,4 +1,4 @@
-"""CUDA graphs that share one pool of memory."""
+"""Captures and replays CUDA graphs, which share one memory pool."""
 
 import gc
 from collections.abc import Callable, Hashable, Iterator
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 
-class Graphs:
-    """Calls that take all their inputs from fixed addresses, by key.
+class CudaGraphs:
+    """The captured graphs, by key. A captured call must read all its inputs from fixed addresses.
 
-    The pool is shared, so a call's result holds only until the next one is replayed.
+    The memory pool is shared, so a graph's output is valid only until the next replay of any.
     """
 
     def __init__(self) -> None:
@@ -21,7 +21,7 @@ class Graphs:
         return len(self._graphs)
 
     def run(self, key: Hashable, call: Callable[[], Tensor]) -> Tensor:
-        """Replay `call` if it was captured under `key`, and otherwise make it."""
+        """Replay `call` if it was captured under `key`, and otherwise run it eagerly."""
         if key not in self._graphs:
             return call()
         graph, result = self._graphs[key]
@@ -29,12 +29,15 @@ class Graphs:
         return result
 
     def capture(self, calls: dict[Hashable, Callable[[], Tensor]]) -> None:
-        """Within `side_stream`, where each call has been made once. The largest should be first."""
+        """Capture each call. The largest should come first, so that the others reuse its memory.
+
+        The caller is inside `side_stream`, and has warmed up the calls' kernels there.
+        """
         pool = torch.cuda.graph_pool_handle()
         for key, call in calls.items():
             # Not torch.cuda.graph(), which empties the allocator's cache for every graph.
             graph = torch.cuda.CUDAGraph()
-            # NCCL's watchdog thread makes calls that would spoil a capture in the global mode.
+            # NCCL's watchdog thread makes calls that would invalidate a capture in the global mode.
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 result = call()
@@ -45,7 +48,10 @@ class Graphs:
 
 @contextmanager
 def side_stream(device: torch.device) -> Iterator[None]:
-    """A stream that can be captured. Garbage waits, since freeing a graph spoils a capture."""
+    """Run the block on a new stream, as the default stream cannot be captured.
+
+    The garbage collector is paused, since destroying a graph would invalidate a capture.
+    """
     torch.cuda.synchronize(device)
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Runs steps on one rank's device. Nothing here waits for the device but `Launched.wait`."""
+"""The model runner: it runs steps on one rank's device. Only `PendingResult.wait` ever blocks."""
 
 import copy
 import math
@@ -13,30 +13,30 @@ from torch import Tensor
 
 from nibble.engine.ipc.protocol import TokenLogprobs
 from nibble.engine.layers.decoder import Model
-from nibble.engine.scheduler.step import CacheGroup, Limits, Masks, Result, Scoring, Step
+from nibble.engine.scheduler.step import CacheGroup, Limits, Masks, PromptLogprobsSpan, Result, Step
 from nibble.engine.worker.runner import logprobs
-from nibble.engine.worker.runner.buckets import Shape, Shapes
-from nibble.engine.worker.runner.cuda_graphs import Graphs
-from nibble.engine.worker.runner.input_buffers import Inputs
+from nibble.engine.worker.runner.buckets import Bucket, Buckets
+from nibble.engine.worker.runner.cuda_graphs import CudaGraphs
+from nibble.engine.worker.runner.input_buffers import InputBuffers
 from nibble.engine.worker.runner.sampler import Sampler
 from nibble.kernels.specs import CacheSpec, StateSpec
 
-SCORED_AT_ONCE = 128  # a prompt's logits are made in pieces: whole, they would take gigabytes
+PROMPT_LOGPROBS_ROWS = 128  # rows of logits at a time: a whole prompt's would take gigabytes
 
 Gathered = list[Tensor]  # what `logprobs.gather` gives
 
 
 @dataclass(frozen=True)
-class Launched:
-    """A step's results, on their way to the host."""
+class PendingResult:
+    """A launched step's results, whose copies to the host may still be in flight."""
 
     tokens: Tensor | None
     logprobs: Gathered | None
-    scores: list[list[Gathered]]
+    prompt_logprobs: list[list[Gathered]]
     done: torch.cuda.Event | None
 
     def wait(self) -> None:
-        """The one place where the host waits for the device."""
+        """Wait until the step has finished. The host waits for the device nowhere else."""
         if self.done is not None:
             self.done.synchronize()
 
@@ -45,112 +45,123 @@ class Launched:
         return Result(
             [] if self.tokens is None else self.tokens[:, None].tolist(),
             [] if self.logprobs is None else [[one] for one in _unpack(self.logprobs)],
-            [[one for piece in pieces for one in _unpack(piece)] for pieces in self.scores],
+            [
+                [one for piece in pieces for one in _unpack(piece)]
+                for pieces in self.prompt_logprobs
+            ],
         )
 
 
-class Runner:
-    """A step is `forward`, then `sample`. They are separate graphs, so masks can come between."""
+class ModelRunner:
+    """Owns the caches, the input buffers, the sampler and the CUDA graphs of one rank.
+
+    A step is `forward` and then `sample`. They are separate graphs, so that grammar masks can be
+    computed while the forward pass runs.
+    """
 
     def __init__(
         self, model: Model, limits: Limits, num_pages: Mapping[CacheGroup, int], padded: bool
     ) -> None:
         self.model, self.device = model, model.backend.device
         self.limits, self.num_pages = limits, num_pages
-        self.shapes, self.graphs = Shapes(limits, padded), Graphs()
+        self.buckets, self.graphs = Buckets(limits, padded), CudaGraphs()
         dtype = model.backend.dtype
         self.caches = {
             name: _zeros(*_layout(spec, limits, num_pages, dtype), self.device)
             for name, spec in model.cache_specs.items()
         }
-        self._inputs = Inputs(limits, list(num_pages), self.device)
+        self._inputs = InputBuffers(limits, list(num_pages), self.device)
         self._sampler = Sampler(limits.max_num_seqs, model.vocab_size, model.backend)
-        # The hidden state of each draw, from `forward` to `sample`
+        # Each sample's final hidden state, which `forward` writes and `sample` reads.
         self._hidden = _zeros((limits.max_num_seqs, model.hidden_size), dtype, self.device)
-        self._scores: list[list[Gathered]] = []
+        self._prompt_logprobs: list[list[Gathered]] = []
 
-    def forward(self, step: Step, shape: Shape | None = None) -> None:
-        """Launch the model. `shape` pads the step further than it needs."""
-        shape = shape or self.shapes.of(step)
-        self._inputs.upload(step, shape)
-        hidden = self.graphs.run(shape, partial(self._forward, shape))
-        self._scores = [list(self._score(hidden, scoring)) for scoring in step.scorings]
+    def forward(self, step: Step, bucket: Bucket | None = None) -> None:
+        """Launch the forward pass. Warm-up passes a `bucket` to pad the step further."""
+        bucket = bucket or self.buckets.of(step)
+        self._inputs.upload(step, bucket)
+        hidden = self.graphs.run(bucket, partial(self._forward, bucket))
+        self._prompt_logprobs = [
+            list(self._prompt_logprobs_of(hidden, span)) for span in step.prompt_logprobs
+        ]
         if step.admissions:  # only now, so that the device is busy meanwhile
             self._sampler.admit(
                 [(new.row, new.sampling, new.prompt_ids, new.output_ids) for new in step.admissions]
             )
 
-    def sample(self, step: Step, masks: Masks | None = None, size: int | None = None) -> Launched:
-        """Launch the draws of the step that `forward` had last. `size` pads them further."""
+    def sample(
+        self, step: Step, masks: Masks | None = None, size: int | None = None
+    ) -> PendingResult:
+        """Launch the LM head and the sampler after `forward`. `size` pads the samples further."""
         tokens = gathered = done = None
-        if count := len(step.draws):
-            size = size or self.shapes.num_draws(count)
-            allowed = self._spread(masks, size) if masks and masks.draws else None
+        if count := len(step.sample_indices):
+            size = size or self.buckets.sample_size(count)
+            allowed = self._expand_masks(masks, size) if masks and masks.samples else None
             if allowed is None and step.logprobs is None:
-                drawn = self.graphs.run(size, partial(self._sample, size))
+                sampled_tokens = self.graphs.run(size, partial(self._sample, size))
             else:
                 logits = self.model.logits(self._hidden[:size])
-                drawn = self._draw(logits, allowed)
+                sampled_tokens = self._run_sampler(logits, allowed)
                 if step.logprobs is not None:
-                    token_ids = self._inputs.view("drawn", size)
+                    token_ids = self._inputs.view("sampled_tokens", size)
                     gathered = self._gather(logits, token_ids, step.logprobs, count)
-            tokens = drawn[:count].to("cpu", non_blocking=True)
+            tokens = sampled_tokens[:count].to("cpu", non_blocking=True)
         if self.device.type == "cuda":
             done = torch.cuda.Event()
             done.record()
-        return Launched(tokens, gathered, self._scores, done)
+        return PendingResult(tokens, gathered, self._prompt_logprobs, done)
 
     def capture(self) -> None:
         calls: dict[Hashable, Callable[[], Tensor]] = {}
-        for shape in sorted(self.shapes.small(), reverse=True):
-            calls[shape] = partial(self._forward, shape)
-        for size in reversed(self.shapes.draw_buckets):
+        for bucket in sorted(self.buckets.small(), reverse=True):
+            calls[bucket] = partial(self._forward, bucket)
+        for size in reversed(self.buckets.sample_sizes):
             calls[size] = partial(self._sample, size)
         self.graphs.capture(calls)
 
-    def with_distinct_blocks(self) -> "Runner":
-        """With one block of each kind, no graphs and no memory of its own."""
+    def with_distinct_blocks(self) -> "ModelRunner":
+        """Return a runner for `Model.with_distinct_blocks` with our buffers and no graphs."""
         short = copy.copy(self)
-        short.model, short.graphs = self.model.with_distinct_blocks(), Graphs()
+        short.model, short.graphs = self.model.with_distinct_blocks(), CudaGraphs()
         return short
 
-    def _forward(self, shape: Shape) -> Tensor:
-        hidden = self.model.forward(*self._inputs.batch(shape, self.caches))
-        last = self._inputs.view("last", shape.num_seqs)
-        torch.index_select(hidden, 0, last, out=self._hidden[: shape.num_seqs])
+    def _forward(self, bucket: Bucket) -> Tensor:
+        hidden = self.model.forward(*self._inputs.batch(bucket, self.caches))
+        last = self._inputs.view("logits_indices", bucket.num_seqs)
+        torch.index_select(hidden, 0, last, out=self._hidden[: bucket.num_seqs])
         return hidden
 
     def _sample(self, size: int) -> Tensor:
-        return self._draw(self.model.logits(self._hidden[:size]), None)
+        return self._run_sampler(self.model.logits(self._hidden[:size]), None)
 
-    def _draw(self, logits: Tensor, masks: Tensor | None) -> Tensor:
+    def _run_sampler(self, logits: Tensor, masks: Tensor | None) -> Tensor:
         view, size = self._inputs.view, len(logits)
-        drawn = self._sampler.sample(
-            logits, view("draw_rows", size), view("draw_lengths", size), masks
+        sampled_tokens = self._sampler.sample(
+            logits, view("sample_rows", size), view("sample_lens", size), masks
         )
-        # The next step looks these up before the host has seen a -1 among them.
-        torch.clamp(drawn, min=0, out=view("drawn", size))
-        return drawn
+        # The next step embeds these before the host can see a -1, which marks non-finite logits.
+        torch.clamp(sampled_tokens, min=0, out=view("sampled_tokens", size))
+        return sampled_tokens
 
-    def _spread(self, masks: Masks, size: int) -> Tensor:
-        bits = np.frombuffer(masks.bits, np.int32).reshape(len(masks.draws), -1)
+    def _expand_masks(self, masks: Masks, size: int) -> Tensor:
+        bits = np.frombuffer(masks.bits, np.int32).reshape(len(masks.samples), -1)
         allowed = torch.full((size, bits.shape[1]), -1, dtype=torch.int32, device=self.device)
-        return allowed.index_put_((self._upload(masks.draws),), self._upload(bits))
+        return allowed.index_put_((self._upload(masks.samples),), self._upload(bits))
 
-    def _score(self, hidden: Tensor, scoring: Scoring) -> Iterator[Gathered]:
-        for start in range(0, len(scoring.targets), SCORED_AT_ONCE):
-            targets = scoring.targets[start : start + SCORED_AT_ONCE]
-            padding = SCORED_AT_ONCE - len(targets) if self.shapes.padded else 0
-            piece = F.pad(hidden.narrow(0, scoring.first + start, len(targets)), (0, 0, 0, padding))
+    def _prompt_logprobs_of(self, hidden: Tensor, span: PromptLogprobsSpan) -> Iterator[Gathered]:
+        for start in range(0, len(span.targets), PROMPT_LOGPROBS_ROWS):
+            targets = span.targets[start : start + PROMPT_LOGPROBS_ROWS]
+            padding = PROMPT_LOGPROBS_ROWS - len(targets) if self.buckets.padded else 0
+            piece = F.pad(hidden.narrow(0, span.first + start, len(targets)), (0, 0, 0, padding))
             token_ids = self._upload(targets + [0] * padding)
-            yield self._gather(self.model.logits(piece), token_ids, scoring.top, len(targets))
+            yield self._gather(self.model.logits(piece), token_ids, span.top, len(targets))
 
     def _gather(self, logits: Tensor, token_ids: Tensor, top: int, count: int) -> Gathered:
         parts = logprobs.gather(logits, token_ids, top)
         return [part[:count].to("cpu", non_blocking=True) for part in parts]
 
     def _upload(self, values: np.ndarray | list[int]) -> Tensor:
-        """From memory that is not pinned, a transfer would wait for the device."""
+        """Copy through pinned memory, since a copy from pageable memory waits for the device."""
         host = torch.from_numpy(np.array(values, np.int32))
         if self.device.type != "cuda":
             return host
@@ -168,7 +179,7 @@ def _layout(
     dtype: torch.dtype,
 ) -> tuple[tuple[int, ...], torch.dtype]:
     if isinstance(spec, StateSpec):
-        return spec.shape(limits.num_slots), torch.float32
+        return spec.shape(limits.num_state_slots), torch.float32
     (count,) = (count for group, count in num_pages.items() if group.name == spec.group)
     return spec.shape(count, limits.page_size), spec.dtype or dtype
 

@@ -1,4 +1,4 @@
-"""One download for each host, and the same model on all of them."""
+"""Downloads the model once on each host, and checks that all hosts have the same one."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ _SAMPLE_BYTES = 1 << 16
 
 
 def fetch_model(config: EngineConfig, control: Control) -> EngineConfig:
-    """The config with its model as a folder, which the first rank of this host has filled."""
+    """Let this host's first rank download the model. Return the config with its local folder."""
     if control.size == 1:
         return config
     first = config.ranks_of(config.node_rank)[0]
@@ -48,7 +48,7 @@ def _download(config: EngineConfig, weights: bool) -> Path:
 
 
 def _fingerprint(folder: Path, weights: bool) -> str:
-    """Of config.json and the end of each weight file: enough to tell two fine-tunes apart."""
+    """Hash config.json and the end of each weight file, which tells two fine-tunes apart."""
     digest = hashlib.sha256()
     for path in folder.glob("config.json"):
         digest.update(b"".join(path.read_bytes().split()))

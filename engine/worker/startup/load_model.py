@@ -1,4 +1,4 @@
-"""From a model's name to one rank's share of it."""
+"""Finds or downloads a model, and loads one rank's shard of it."""
 
 import ctypes
 import logging
@@ -38,7 +38,7 @@ def load_model(
     triton: bool | None = None,
     **backend_options: Any,
 ) -> Model:
-    """The last options are the `Backend`'s. The config is checked before any download."""
+    """Load a rank's shard. The model's config is checked before any weights are downloaded."""
     where: dict[str, Any] = {"revision": config.revision, "download_dir": config.download_dir}
     folder = hub.locate(config.model, weights=False, **where)
     hf_config = read_config(folder, config.hf_overrides)
@@ -102,7 +102,7 @@ def _log_cache_type(config: EngineConfig, build: Builder, declares_fp8: bool) ->
 
 
 def choose_dtype(asked: str, hf_config: Mapping[str, Any], device: torch.device) -> torch.dtype:
-    """`auto` is the checkpoint's type, except that a GPU runs float32 checkpoints in 16 bits."""
+    """Resolve --dtype. `auto` is the checkpoint's, but a GPU runs float32 ones in 16 bits."""
     if asked != "auto":
         return DTYPES[asked]
     saved = DTYPES[HFConfig(hf_config).get_choice("dtype", list(DTYPES), "bfloat16")]
@@ -117,14 +117,14 @@ def build_model(build: Builder, architecture: Architecture, show_progress: bool)
     for draft in range(count, count + architecture.num_draft_layers):
         build.weights.skip(f"model.layers.{draft}.")
     hidden = None if show_progress else True  # With None, tqdm draws only on a terminal.
-    with tqdm(architecture.layers, "Loading", unit="layer", disable=hidden) as shapes:
-        layers = (_load_layer(build, index, shape) for index, shape in enumerate(shapes))
+    with tqdm(architecture.layers, "Loading", unit="layer", disable=hidden) as configs:
+        layers = (_load_layer(build, index, layer) for index, layer in enumerate(configs))
         return Model(build, architecture, chain.from_iterable(layers))
 
 
-def _load_layer(build: Builder, index: int, shape: LayerConfig) -> list[Block]:
-    blocks = [load_block(build, index, block) for block in shape]
-    # Freed temporaries lie between the weights, where glibc would keep a third as much again.
+def _load_layer(build: Builder, index: int, layer: LayerConfig) -> list[Block]:
+    blocks = [load_block(build, index, block) for block in layer]
+    # Freed temporaries lie between the weights. Untrimmed, glibc would hold a third more memory.
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
     return blocks
@@ -132,6 +132,7 @@ def _load_layer(build: Builder, index: int, shape: LayerConfig) -> list[Block]:
 
 @contextmanager
 def refusals() -> Iterator[None]:
+    """Report a kernel that cannot serve the model as an error in the user's options."""
     try:
         yield
     except KernelError as error:

@@ -1,4 +1,4 @@
-"""How many sequences, tokens, pages and recurrent states the engine works with."""
+"""Sizes the engine: its limits on sequences and tokens, its KV cache and its state slots."""
 
 import bisect
 import logging
@@ -14,7 +14,7 @@ from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
 from nibble.engine.errors import ConfigError
 from nibble.engine.scheduler.step import CacheGroup, Limits
-from nibble.engine.worker.runner.buckets import Shapes
+from nibble.engine.worker.runner.buckets import Buckets
 from nibble.kernels.specs import CacheSpec, StateSpec
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ GIB = 1 << 30
 CPU_CACHE_BYTES = 2 * GIB  # for all ranks together
 GPU_RESERVE_BYTES = GIB  # for what a profiling pass does not show: the driver, NCCL
 MAX_CACHED_TOKENS = 1 << 22  # a small model need not fill a card with old prefixes
-MIN_USEFUL_SLOTS = 256  # one user with few streams still has many conversations
+MIN_USEFUL_STATE_SLOTS = 256  # one user with few requests at once still has many conversations
 HOST_RESERVE_BYTES = 8 * GIB  # of unified memory, and at most an eighth of it
 
 Specs = Mapping[str, CacheSpec | StateSpec]  # a model's `cache_specs`
@@ -31,15 +31,15 @@ PageBytes = Mapping[CacheGroup, int]  # the size of one page in all of a group's
 
 
 @dataclass(frozen=True)
-class Memory:
-    """A GPU's, in bytes."""
+class GpuMemory:
+    """A GPU's memory, in bytes."""
 
     total: int
     free: int
     unified: bool = False  # taking the last of it would starve the host, and the server with it
 
-    def room(self, utilization: float, held: int, step_bytes: int, sharers: int = 1) -> int:
-        """For the cache of a rank that has taken `held` so far."""
+    def cache_budget(self, utilization: float, held: int, step_bytes: int, sharers: int = 1) -> int:
+        """Return the bytes left for the cache of a rank that has allocated `held` so far."""
         free = self.free - self.unified * min(HOST_RESERVE_BYTES, self.total // 8)
         allowed = int(utilization * self.total) // sharers - held
         return min(allowed, free // sharers) - step_bytes - GPU_RESERVE_BYTES
@@ -54,11 +54,11 @@ def choose_limits(
         logger.warning("Only %d sequences run at once: see --max-num-batched-tokens", num_tokens)
     length = config.max_model_len or max_positions
     num_seqs = min(num_seqs, num_tokens)
-    # On an H100, steps of 2048 prompt tokens are nearly as efficient as steps of 8192, and hold
-    # running streams up a quarter as long. A budget that the user has set is kept as it is.
-    beside_streams = None if config.max_num_batched_tokens else max(2048, 2 * num_seqs)
+    # On an H100, steps of 2048 prompt tokens are nearly as efficient as steps of 8192, and stall
+    # decoding sequences a quarter as long. A budget that the user has set is kept as it is.
+    while_decoding = None if config.max_num_batched_tokens else max(2048, 2 * num_seqs)
     num_tokens = min(num_tokens, num_seqs * length)
-    return Limits(length, num_seqs, num_tokens, _page_size(config, specs or {}), beside_streams)
+    return Limits(length, num_seqs, num_tokens, _page_size(config, specs or {}), while_decoding)
 
 
 def _page_size(config: EngineConfig, specs: Specs) -> int:
@@ -77,7 +77,7 @@ def cpu_budget(control: Control) -> int:
 
 
 def gpu_budget(device: torch.device, utilization: float, step_bytes: int, control: Control) -> int:
-    """The bytes left for this rank's cache. No rank may allocate until all have asked."""
+    """Return the bytes left for this rank's cache. No rank may allocate until all have called."""
     properties = torch.cuda.get_device_properties(device)
     card = str(properties.uuid)
     sharers = control.all_gather(card).count(card)
@@ -85,16 +85,16 @@ def gpu_budget(device: torch.device, utilization: float, step_bytes: int, contro
     if properties.is_integrated:
         # The driver counts the file cache as taken, though the kernel gives it up on demand.
         free = psutil.virtual_memory().available
-    memory = Memory(total, free, bool(properties.is_integrated))
-    return memory.room(utilization, torch.cuda.memory_reserved(device), step_bytes, sharers)
+    memory = GpuMemory(total, free, bool(properties.is_integrated))
+    return memory.cache_budget(utilization, torch.cuda.memory_reserved(device), step_bytes, sharers)
 
 
 def graph_bytes(config: EngineConfig, limits: Limits, step_bytes: int) -> int:
-    """CUDA graphs have memory of their own: about the largest one's share of the largest step."""
+    """Estimate the graphs' memory pool, by scaling the largest step to the largest graph."""
     if config.enforce_eager:
         return 0
-    shapes = Shapes(limits, padded=True)
-    return step_bytes * max(shapes.small()).num_tokens // shapes.large()[-1].num_tokens
+    buckets = Buckets(limits, padded=True)
+    return step_bytes * max(buckets.small()).num_tokens // buckets.large()[-1].num_tokens
 
 
 def page_bytes(specs: Specs, dtype: torch.dtype, page_size: int) -> PageBytes:
@@ -110,49 +110,61 @@ def page_bytes(specs: Specs, dtype: torch.dtype, page_size: int) -> PageBytes:
     return sizes or {CacheGroup(): 0}
 
 
-def slot_bytes(specs: Specs) -> int | None:
-    """One sequence's state in all recurrent layers; None if the model has none."""
+def state_slot_bytes(specs: Specs) -> int | None:
+    """Return the size of one sequence's state in all recurrent layers, or None without any."""
     sizes = [spec.slot_bytes for spec in specs.values() if isinstance(spec, StateSpec)]
     return sum(sizes) if sizes else None
 
 
-def affordable_slots(
-    config: EngineConfig, limits: Limits, sizes: PageBytes, slot: int, budget: int
+def affordable_state_slots(
+    config: EngineConfig, limits: Limits, sizes: PageBytes, slot_bytes: int, budget: int
 ) -> int:
-    """States take up to half of the budget, or what pages cannot use. What the user set counts."""
+    """Return how many state slots this rank can afford, where one takes `slot_bytes`.
+
+    States get half of the budget, or more if pages cannot use the rest. --max-num-seqs moves memory
+    towards states, and --max-model-len towards pages.
+    """
     seqs, cost = limits.max_num_seqs, partial(_cost, config, limits, sizes)
-    # Without a prefix cache, a few more than the sequences need still serve those with grammars.
-    useful = max(4 * seqs, MIN_USEFUL_SLOTS) if config.enable_prefix_caching else seqs * 9 // 8 + 2
-    if not slot:
+    # Without a prefix cache, a few extra slots still let sequences with grammars rewind.
+    useful = (
+        max(4 * seqs, MIN_USEFUL_STATE_SLOTS) if config.enable_prefix_caching else seqs * 9 // 8 + 2
+    )
+    if not slot_bytes:
         return useful
     fixed = config.num_gpu_blocks_override
     context = cost(fixed or _context_pages(limits, sizes))
     share = max(budget // 2, budget - cost(fixed or _useful_pages(config, limits)))
     if config.max_num_seqs:
-        running = (seqs + seqs // 3 * config.enable_prefix_caching) * slot
+        running = (seqs + seqs // 3 * config.enable_prefix_caching) * slot_bytes
         share = max(share, min(running, budget - min(context, budget // 4)))
     if config.max_model_len or fixed:
         share = min(share, budget - context)
-    return max(1, min(useful, share // slot))
+    return max(1, min(useful, share // slot_bytes))
 
 
-def with_slots(config: EngineConfig, limits: Limits, count: int) -> Limits:
-    """Running sequences leave a quarter of the slots to the prefix cache."""
+def with_state_slots(config: EngineConfig, limits: Limits, count: int) -> Limits:
+    """Set the number of state slots, and reserve a quarter of them for checkpoints."""
     spare = count // 4 if config.enable_prefix_caching else 0
-    return replace(limits, num_slots=count, num_spare_slots=spare)
+    return replace(limits, num_state_slots=count, num_reserved_state_slots=spare)
 
 
 def plan_states(
-    config: EngineConfig, limits: Limits, sizes: PageBytes, slot: int, budget: int, control: Control
+    config: EngineConfig,
+    limits: Limits,
+    sizes: PageBytes,
+    slot_bytes: int,
+    budget: int,
+    control: Control,
 ) -> Limits:
-    """The limits, with as many slots as every rank can afford."""
-    if not control.all_min(int(slot <= budget)):
+    """Return the limits with as many state slots as every rank can afford."""
+    if not control.all_min(int(slot_bytes <= budget)):
+        largest = max(control.all_gather(slot_bytes))
         raise ConfigError(
-            f"One sequence's recurrent state needs {max(control.all_gather(slot)) / GIB:.3g} GiB, "
-            f"which is more than is left for the cache. To make room, {_more_bytes(config)}."
+            f"One sequence's recurrent state needs {largest / GIB:.3g} GiB, "
+            f"which is more than is left for the cache. To make room, {_advice_for_bytes(config)}."
         )
-    count = control.all_min(affordable_slots(config, limits, sizes, slot, budget))
-    limits = with_slots(config, limits, count)
+    count = control.all_min(affordable_state_slots(config, limits, sizes, slot_bytes, budget))
+    limits = with_state_slots(config, limits, count)
     expected = limits.max_num_seqs if config.max_num_seqs else limits.max_num_seqs // 8
     if limits.max_running < expected and control.rank == 0:
         logger.warning(
@@ -160,7 +172,7 @@ def plan_states(
             "For more, %s.",
             count,
             limits.max_running,
-            _more_bytes(config),
+            _advice_for_bytes(config),
         )
     return limits
 
@@ -168,8 +180,11 @@ def plan_states(
 def plan_cache(
     config: EngineConfig, limits: Limits, sizes: PageBytes, budget: int, control: Control
 ) -> tuple[Limits, dict[CacheGroup, int]]:
-    """The limits, with a context that fits, and each group's number of pages."""
-    split, cost = partial(_split, config, limits, sizes), partial(_cost, config, limits, sizes)
+    """Return the limits with a context length that fits, and each group's number of pages."""
+    split, cost = (
+        partial(_pages_by_group, config, limits, sizes),
+        partial(_cost, config, limits, sizes),
+    )
     affordable = affordable_pages(config, limits, sizes, budget)
     count = control.all_min(config.num_gpu_blocks_override or affordable)
 
@@ -183,18 +198,20 @@ def plan_cache(
         f"and a context of {length} needs {cost(needed) / GIB:.3g} GiB"
     )
     if room < 2:
-        raise ConfigError(f"{problem}. To make room, {_more_room(config)}.")
+        raise ConfigError(f"{problem}. To make room, {_advice_for_pages(config)}.")
     if config.max_model_len:
-        raise ConfigError(f"{problem}. Lower --max-model-len to {room}, or {_more_room(config)}.")
+        raise ConfigError(
+            f"{problem}. Lower --max-model-len to {room}, or {_advice_for_pages(config)}."
+        )
     if control.rank == 0:
         logger.warning(
-            "%s, so it is shortened to %d. For more, %s.", problem, room, _more_room(config)
+            "%s, so it is shortened to %d. For more, %s.", problem, room, _advice_for_pages(config)
         )
     return replace(limits, max_model_len=room), split(count)
 
 
 def affordable_pages(config: EngineConfig, limits: Limits, sizes: PageBytes, budget: int) -> int:
-    """The pages of full attention that the budget pays for, up to as many as can be used."""
+    """Return how many full-attention pages the budget pays for, up to as many as can be used."""
     cost = partial(_cost, config, limits, sizes)
     return bisect.bisect_right(range(1, _useful_pages(config, limits) + 1), budget, key=cost)
 
@@ -207,10 +224,10 @@ def _useful_pages(config: EngineConfig, limits: Limits) -> int:
     useful = limits.max_running * limits.pages(limits.max_model_len)
     if config.enable_prefix_caching:
         useful = max(useful, limits.pages(MAX_CACHED_TOKENS))
-    return min(useful, (2**31 - 1) // limits.page_size)  # a token's place in them is an int32
+    return min(useful, (2**31 - 1) // limits.page_size)  # the slot mapping is int32
 
 
-def _split(
+def _pages_by_group(
     config: EngineConfig, limits: Limits, sizes: PageBytes, count: int
 ) -> dict[CacheGroup, int]:
     caching = config.enable_prefix_caching
@@ -218,12 +235,12 @@ def _split(
 
 
 def _cost(config: EngineConfig, limits: Limits, sizes: PageBytes, count: int) -> int:
-    pages = _split(config, limits, sizes, count)
+    pages = _pages_by_group(config, limits, sizes, count)
     return sum(sizes[group] * pages[group] for group in sizes)
 
 
 def _group_pages(count: int, window: int | None, limits: Limits, prefix_caching: bool) -> int:
-    """A group's pages where full attention has `count`."""
+    """Return a group's number of pages, given that a full-attention group has `count`."""
     if window is None:
         return count
     # Every sequence's window, and the chunks of the two steps in flight
@@ -232,13 +249,13 @@ def _group_pages(count: int, window: int | None, limits: Limits, prefix_caching:
     return min(count, running + (count // 4 if prefix_caching else 0))
 
 
-def _more_room(config: EngineConfig) -> str:
+def _advice_for_pages(config: EngineConfig) -> str:
     if config.num_gpu_blocks_override:
         return "raise --num-gpu-blocks-override"
-    return _more_bytes(config)
+    return _advice_for_bytes(config)
 
 
-def _more_bytes(config: EngineConfig) -> str:
+def _advice_for_bytes(config: EngineConfig) -> str:
     if config.kv_cache_memory_bytes:
         return "raise --kv-cache-memory-bytes"
     if config.device == "cpu" or not torch.cuda.is_available():

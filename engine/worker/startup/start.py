@@ -14,9 +14,9 @@ from nibble.engine.distributed.group import Ranks
 from nibble.engine.errors import ConfigError
 from nibble.engine.layers.decoder import Model
 from nibble.engine.scheduler.step import Limits
-from nibble.engine.worker.runner.buckets import Shape, Shapes
+from nibble.engine.worker.runner.buckets import Bucket, Buckets
 from nibble.engine.worker.runner.cuda_graphs import side_stream
-from nibble.engine.worker.runner.model_runner import Runner
+from nibble.engine.worker.runner.model_runner import ModelRunner
 from nibble.engine.worker.startup import memory, warmup
 from nibble.engine.worker.startup.check_kernels import check_kernels
 from nibble.kernels.dispatch.probes.case import StepLimits
@@ -25,21 +25,21 @@ from nibble.kernels.runtime.precompile import compiling_only
 logger = logging.getLogger(__name__)
 
 
-def start_runner(config: EngineConfig, model: Model, ranks: Ranks, control: Control) -> Runner:
-    """Every rank takes the same steps here, since each step has collectives."""
+def start_runner(config: EngineConfig, model: Model, ranks: Ranks, control: Control) -> ModelRunner:
+    """Build the model runner. Every rank runs the same steps here, as they have collectives."""
     backend = model.backend
     on_gpu = backend.device.type == "cuda"
     limits = memory.choose_limits(config, model.max_positions, on_gpu, model.cache_specs)
     all_triton = bool(control.all_min(int(backend.capturable)))
     capturable = all_triton and ranks.capturable
-    # With gloo or the reference kernels, a sweep of the large shapes would take minutes.
-    sweep = Shapes(limits, padded=True).large() if capturable else []
+    # With gloo or the reference kernels, a sweep of the large buckets would take minutes.
+    sweep = Buckets(limits, padded=True).large() if capturable else []
 
-    largest = max(shape.num_tokens for shape in Shapes(limits, padded=True).small() + sweep)
+    largest = max(bucket.num_tokens for bucket in Buckets(limits, padded=True).small() + sweep)
     checked = StepLimits(largest, limits.page_size, limits.max_model_len)
     if all_triton:
         with _timed("Compiled the kernels"):
-            _compile(_probe(model.with_distinct_blocks(), limits), sweep, checked)
+            _compile(_minimal_runner(model.with_distinct_blocks(), limits), sweep, checked)
     check_kernels(backend, checked, control)
     runner = _allocate(config, model, limits, control)
     if on_gpu:
@@ -48,20 +48,20 @@ def start_runner(config: EngineConfig, model: Model, ranks: Ranks, control: Cont
     return runner
 
 
-def _allocate(config: EngineConfig, model: Model, limits: Limits, control: Control) -> Runner:
-    """A runner with as much cache as there is room for."""
+def _allocate(config: EngineConfig, model: Model, limits: Limits, control: Control) -> ModelRunner:
+    """Build a runner with as much cache as there is room for."""
     sizes = memory.page_bytes(model.cache_specs, model.backend.dtype, limits.page_size)
-    slot, state_bytes = memory.slot_bytes(model.cache_specs), 0
+    slot_bytes, state_bytes = memory.state_slot_bytes(model.cache_specs), 0
     budget = config.kv_cache_memory_bytes or 0
-    if not budget and (slot is not None or not config.num_gpu_blocks_override):
+    if not budget and (slot_bytes is not None or not config.num_gpu_blocks_override):
         budget = _cache_budget(config, model, limits, control)
-    if slot is not None:
-        limits = memory.plan_states(config, limits, sizes, slot, budget, control)
-        state_bytes = limits.num_slots * slot
+    if slot_bytes is not None:
+        limits = memory.plan_states(config, limits, sizes, slot_bytes, budget, control)
+        state_bytes = limits.num_state_slots * slot_bytes
     limits, num_pages = memory.plan_cache(config, limits, sizes, budget - state_bytes, control)
     kv_bytes = sum(sizes[group] * pages for group, pages in num_pages.items())
     try:
-        runner = Runner(model, limits, num_pages, padded=model.backend.device.type == "cuda")
+        runner = ModelRunner(model, limits, num_pages, padded=model.backend.device.type == "cuda")
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise ConfigError(
             f"There is no room for a KV cache of {(kv_bytes + state_bytes) / memory.GIB:.2f} GiB. "
@@ -76,23 +76,27 @@ def _allocate(config: EngineConfig, model: Model, limits: Limits, control: Contr
         limits.max_running,
         limits.max_num_batched_tokens,
     )
-    if slot is not None:
-        logger.info("Recurrent states: %d in %.2f GiB", limits.num_slots, state_bytes / memory.GIB)
+    if slot_bytes is not None:
+        logger.info(
+            "Recurrent states: %d in %.2f GiB", limits.num_state_slots, state_bytes / memory.GIB
+        )
     return runner
 
 
-def _probe(model: Model, limits: Limits) -> Runner:
-    """A runner with next to no cache."""
+def _minimal_runner(model: Model, limits: Limits) -> ModelRunner:
+    """Build a runner with a minimal cache, for compiling and profiling."""
     groups = memory.page_bytes(model.cache_specs, model.backend.dtype, limits.page_size)
-    # A view of one slot has another stride, for which kernels would be compiled in vain.
-    return Runner(model, replace(limits, num_slots=2), dict.fromkeys(groups, 1), padded=True)
+    # A view of a single state slot has another stride, for which kernels would be compiled in vain.
+    return ModelRunner(
+        model, replace(limits, num_state_slots=2), dict.fromkeys(groups, 1), padded=True
+    )
 
 
-def _compile(runner: Runner, large: list[Shape], checked: StepLimits) -> None:
+def _compile(runner: ModelRunner, large: list[Bucket], checked: StepLimits) -> None:
     backend = runner.model.backend
     with compiling_only():
         backend.self_check.compile(checked)
-        warmup.run_shapes(runner, runner.shapes.small() + large, runner.shapes.draw_buckets)
+        warmup.run_buckets(runner, runner.buckets.small() + large, runner.buckets.sample_sizes)
 
 
 def _cache_budget(config: EngineConfig, model: Model, limits: Limits, control: Control) -> int:
@@ -103,30 +107,30 @@ def _cache_budget(config: EngineConfig, model: Model, limits: Limits, control: C
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_reserved(device)
-        warmup.run_heaviest(_probe(model, limits), config.max_logprobs)
+        warmup.run_heaviest(_minimal_runner(model, limits), config.max_logprobs)
         step_bytes = torch.cuda.max_memory_reserved(device) - before
         torch.cuda.empty_cache()
     step_bytes += memory.graph_bytes(config, limits, step_bytes)
     return memory.gpu_budget(device, config.gpu_memory_utilization, step_bytes, control)
 
 
-def _warm_up(runner: Runner, large: list[Shape], max_logprobs: int, graphs: bool) -> None:
-    small, draws = runner.shapes.small(), runner.shapes.draw_buckets
-    short = (
-        runner.with_distinct_blocks()
-    )  # it loads the same kernels, and the host is the limit here
+def _warm_up(runner: ModelRunner, large: list[Bucket], max_logprobs: int, graphs: bool) -> None:
+    small, sample_sizes = runner.buckets.small(), runner.buckets.sample_sizes
+    # This loads the same kernels as the whole model, and launch overhead dominates here.
+    short = runner.with_distinct_blocks()
     with side_stream(runner.device):
         with _timed("Warmed up small steps"):
-            warmup.run_shapes(short, small, [])
-            warmup.run_shapes(runner, [min(small), max(small)], draws)
+            warmup.run_buckets(short, small, [])
+            warmup.run_buckets(runner, [min(small), max(small)], sample_sizes)
         if graphs:
             with _timed("Captured CUDA graphs"):
                 runner.capture()
-                warmup.run_shapes(runner, small, draws)  # a first replay is slow: it uploads
+                # A graph's first replay is slow, since it uploads the graph.
+                warmup.run_buckets(runner, small, sample_sizes)
     with _timed("Warmed up large steps"):
         # The largest first: the allocator then serves the others from the same blocks.
         warmup.run_heaviest(runner, max_logprobs)
-        warmup.run_shapes(short, large, [])
+        warmup.run_buckets(short, large, [])
 
 
 @contextmanager

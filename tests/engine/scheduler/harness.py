@@ -32,9 +32,9 @@ class FakeRunner:
     So does a recurrent state.
     """
 
-    def __init__(self, limits, num_pages, tokens_per_draw):
-        self.limits, self.num_pages, self.tokens_per_draw = limits, num_pages, tokens_per_draw
-        self.table, self.slots, self.texts, self.drawn = {}, {}, {}, []
+    def __init__(self, limits, num_pages, tokens_per_sample):
+        self.limits, self.num_pages, self.tokens_per_sample = limits, num_pages, tokens_per_sample
+        self.table, self.slots, self.texts, self.sampled = {}, {}, {}, []
         self.states = {-1: []}
 
     def slot(self, group, row, position):
@@ -45,15 +45,15 @@ class FakeRunner:
 
     def run(self, step):
         step = codec.decode(codec.encode(step))
-        assert sum(step.counts) == len(step.tokens) <= self.limits.max_num_batched_tokens
-        assert len(set(step.rows)) == len(step.rows) and min(step.counts) > 0
-        assert len(set(step.table_cells)) == len(step.table_cells)
-        self.table.update(zip(step.table_cells, step.table_pages, strict=True))
+        assert sum(step.query_lens) == len(step.tokens) <= self.limits.max_num_batched_tokens
+        assert len(set(step.rows)) == len(step.rows) and min(step.query_lens) > 0
+        assert len(set(step.table_indices)) == len(step.table_indices)
+        self.table.update(zip(step.table_indices, step.table_pages, strict=True))
         for new in step.admissions:
             self.texts[new.row] = new.prompt_ids + new.output_ids
-        tokens = iter(self.drawn[~token] if token < 0 else token for token in step.tokens)
+        tokens = iter(self.sampled[~token] if token < 0 else token for token in step.tokens)
         chunks, written, contexts = (
-            list(zip(step.rows, step.counts, step.lengths, strict=True)),
+            list(zip(step.rows, step.query_lens, step.seq_lens, strict=True)),
             {},
             [],
         )
@@ -70,30 +70,38 @@ class FakeRunner:
                 for position in range(max(0, length - count + 1 - (window or 10**9)), length):
                     held = self.slots[self.slot(group, row, position)]
                     assert held == self.texts[row][: position + 1]
-        if self.limits.num_slots:
+        if self.limits.num_state_slots:
             self.recur(step)
 
-        draws = [self.draw(self.texts[step.rows[i]][: step.lengths[i]]) for i in step.draws]
-        self.drawn = [max(0, draw[0]) for draw in draws]
+        samples = [
+            self.sample(self.texts[step.rows[i]][: step.seq_lens[i]]) for i in step.sample_indices
+        ]
+        self.sampled = [max(0, sample[0]) for sample in samples]
         scores = [  # the "logprob" of a token is its position, and the "rank" its id
             [TokenLogprobs(len(contexts[s.first + i]), t, [], []) for i, t in enumerate(s.targets)]
-            for s in step.scorings
+            for s in step.prompt_logprobs
         ]
-        return Result(draws, [], scores)
+        return Result(samples, [], scores)
 
     def recur(self, step):
-        assert len(set(step.targets)) == len(step.targets)
-        chunks = step.rows, step.counts, step.lengths, step.sources, step.targets
+        assert len(set(step.write_state_slots)) == len(step.write_state_slots)
+        chunks = (
+            step.rows,
+            step.query_lens,
+            step.seq_lens,
+            step.read_state_slots,
+            step.write_state_slots,
+        )
         for row, count, length, source, target in zip(*chunks, strict=True):
-            assert 0 <= target < self.limits.num_slots
-            assert source == target or source not in step.targets
+            assert 0 <= target < self.limits.num_state_slots
+            assert source == target or source not in step.write_state_slots
             assert self.states[source] == self.texts[row][: length - count]
             self.states[target] = self.texts[row][:length]
 
-    def draw(self, text):
-        for _ in range(self.tokens_per_draw):
+    def sample(self, text):
+        for _ in range(self.tokens_per_sample):
             text = [*text, next_token(text)]
-        return text[-self.tokens_per_draw :]
+        return text[-self.tokens_per_sample :]
 
 
 class Harness:
@@ -104,15 +112,15 @@ class Harness:
         budget=32,
         page_size=4,
         caching=True,
-        tokens_per_draw=1,
+        tokens_per_sample=1,
         slots=0,
         context=128,
     ):
-        limits = Limits(context, rows, budget, page_size, num_slots=slots)
+        limits = Limits(context, rows, budget, page_size, num_state_slots=slots)
         by_window = pages or {None: 100}
         pages = {CacheGroup(f"window_{size}", size): count for size, count in by_window.items()}
         self.scheduler = Scheduler(limits, pages, caching)
-        self.runner = FakeRunner(limits, pages, tokens_per_draw)
+        self.runner = FakeRunner(limits, pages, tokens_per_sample)
         self.in_flight = None
         self.is_late = lambda: False  # whether a grammar's mask is
         self.num_steps = 0
@@ -133,13 +141,13 @@ class Harness:
         self.num_steps += bool(plan)
         if self.in_flight:
             self.scheduler.update(*self.in_flight)
-        for draw, seq in enumerate(plan.drawing if plan else []):
+        for sample, seq in enumerate(plan.sampling_seqs if plan else []):
             if seq.matcher and not seq.ended and self.is_late():
-                self.scheduler.withdraw(plan, draw)
+                self.scheduler.cancel_sample(plan, sample)
         if launched and not overlap:
             self.scheduler.update(*launched)
         self.in_flight = launched if overlap else None
-        if report := self.scheduler.take_report():
+        if report := self.scheduler.take_outputs():
             assert not self.ends.keys() & {*report.tokens, *report.finished, *report.errors}
             assert not self.cached.keys() & report.scheduled.keys()
             for request_id, tokens in report.tokens.items():

@@ -32,10 +32,10 @@ class Stuck(Counting):
         return self.next != 38 or self.going.is_set()
 
 
-@pytest.mark.parametrize("ahead", [False, True])
-def test_a_slow_mask_holds_up_only_its_own_request(model, ahead):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_slow_mask_holds_up_only_its_own_request(model, overlap):
     going = threading.Event()
-    engine = start(model, lambda request: Stuck(request, going), ahead=ahead)
+    engine = start(model, lambda request: Stuck(request, going), overlap=overlap)
     try:
         stuck = run(engine, [counting(0, "36"), counting(1, "37"), counting(2, "39")], until=[2])
         seen = run(engine, [Request(3, prompt(9), Sampling(20)), counting(4, "39")])
@@ -82,12 +82,14 @@ class LateAlternating(Alternating):
 
 
 @pytest.mark.skipif(ON_GPU, reason="in 16 bits, the batch changes the logits by a little")
-@pytest.mark.parametrize("ahead", [False, True])
-def test_late_masks_change_no_token_even_with_penalties_and_preemption(model, ahead):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_late_masks_change_no_token_even_with_penalties_and_preemption(model, overlap):
     how = Sampling(40, temperature=1.5, frequency_penalty=2, grammar=Grammar(""))
     requests = [Request(i, prompt(14 + i, i), replace(how, seed=i)) for i in range(4)]
-    on_time = start(model, Alternating, ahead=False)
-    late = start(model, LateAlternating, ahead=ahead, num_gpu_blocks_override=7, max_model_len=None)
+    on_time = start(model, Alternating, overlap=False)
+    late = start(
+        model, LateAlternating, overlap=overlap, num_gpu_blocks_override=7, max_model_len=None
+    )
     expected, seen = run(on_time, requests), run(late, requests)
     assert [token % 2 for token in expected[0].tokens] == [0, 1] * 20
     assert [seen[i].tokens for i in range(4)] == [expected[i].tokens for i in range(4)]

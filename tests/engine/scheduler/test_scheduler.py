@@ -23,10 +23,10 @@ def test_under_any_traffic_every_request_ends_right_and_nothing_leaks(seed):
         budget=rng.randint(rows, 30),
         page_size=page_size,
         caching=rng.random() < 0.8,
-        tokens_per_draw=rng.choice([1, 1, 1, 3]),
+        tokens_per_sample=rng.choice([1, 1, 1, 3]),
         slots=seed % 2 * rng.choice([1, 2, 3, rows + 2, 12, 200]),
     )
-    if harness.runner.tokens_per_draw == 1:
+    if harness.runner.tokens_per_sample == 1:
         harness.is_late = lambda: rng.random() < 0.15
     requests, aborted, texts = [], set(), [[]]
     for request_id in range(30):
@@ -49,7 +49,7 @@ def test_under_any_traffic_every_request_ends_right_and_nothing_leaks(seed):
             aborted.add(victim := rng.randint(max(0, request_id - 5), request_id))
             harness.scheduler.abort(victim)
         if rng.random() < 0.03:
-            harness.scheduler.cache.forget_prefixes()
+            harness.scheduler.cache.reset_prefix_cache()
     harness.drain(overlap)
 
     for request in requests:
@@ -69,7 +69,7 @@ def test_under_any_traffic_every_request_ends_right_and_nothing_leaks(seed):
                 scores = [(one.logprob, one.rank) for one in harness.scores[request.id]]
                 assert scores == list(enumerate(ids))[1:]
     for pool in harness.scheduler.cache.all_pools:
-        assert sorted(pool.take() for _ in range(pool.size)) == list(range(pool.size))
+        assert sorted(pool.allocate() for _ in range(pool.size)) == list(range(pool.size))
 
 
 def test_a_long_prompt_leaves_every_stream_its_token_whatever_its_priority():
@@ -78,19 +78,19 @@ def test_a_long_prompt_leaves_every_stream_its_token_whatever_its_priority():
         harness.add(request_id, [request_id], max_tokens=50)
     harness.step()
     harness.add(3, [1] * 100, priority=-1)
-    assert [sorted(harness.step().counts) for _ in range(7)] == [[1, 1, 1, 13]] * 7
+    assert [sorted(harness.step().query_lens) for _ in range(7)] == [[1, 1, 1, 13]] * 7
 
 
 def test_prompts_take_smaller_steps_only_while_a_stream_is_running():
-    limits = Limits(400, 4, 64, 4, max_tokens_beside_streams=16)
+    limits = Limits(400, 4, 64, 4, max_tokens_while_decoding=16)
     scheduler = Scheduler(limits, {CacheGroup(): 200}, prefix_caching=False)
     for request_id, length in enumerate([8, 300]):
         scheduler.add(Request(request_id, [1] * length, Sampling(max_tokens=3)))
     sizes = []
     for _ in range(4):
         plan = scheduler.schedule()
-        scheduler.update(plan, Result([[0]] * len(plan.drawing), [], []))
-        sizes.append(plan.step.counts)
+        scheduler.update(plan, Result([[0]] * len(plan.sampling_seqs), [], []))
+        sizes.append(plan.step.query_lens)
     assert sizes == [[8, 56], [1, 15], [1, 15], [64]]
 
 
@@ -117,7 +117,7 @@ def test_an_abort_frees_pages_at_once_with_a_step_in_flight():
     harness.step()
     assert harness.held() == [3] and harness.in_flight
     harness.scheduler.abort(0)
-    assert harness.scheduler.take_report().stats.cache_usage == 0
+    assert harness.scheduler.take_outputs().stats.cache_usage == 0
     harness.drain()
     assert not harness.tokens and not harness.ends
 

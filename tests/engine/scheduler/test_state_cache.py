@@ -42,10 +42,10 @@ def test_a_new_turn_starts_at_the_last_page_of_the_reply(overlap, reply):
 @both_loops
 def test_a_stop_token_that_is_not_sent_again_does_not_cost_the_reply(overlap):
     harness = hybrid()
-    draws = iter([1] * 27 + [2, 2])
-    harness.runner.draw = lambda _: [next(draws)]
+    sampled = iter([1] * 27 + [2, 2])
+    harness.runner.sample = lambda _: [next(sampled)]
     ask(harness, text(100), 50, overlap, stop_token_ids=[2])  # the stop token ends a page
-    del harness.runner.draw
+    del harness.runner.sample
     assert ask(harness, text(100) + [1] * 27 + [3] * 9) == 112
 
 
@@ -83,14 +83,14 @@ def test_a_long_prompt_leaves_a_few_states_on_its_way_and_takes_one_more_step():
     harness = hybrid(budget=128)
     ask(harness, text(2000))
     assert harness.num_steps == 16 + 1
-    assert len(harness.scheduler.cache.states.pool.by_key) <= 8
+    assert len(harness.scheduler.cache.states.pool.by_hash) <= 8
     assert ask(harness, text(2000)[:1500] + [7] * 20) >= 1500 * 3 // 4
 
 
 def test_a_long_reply_takes_no_extra_step_and_leaves_one_state():
     harness = hybrid()
     ask(harness, text(10), 600)
-    assert (harness.num_steps, len(harness.scheduler.cache.states.pool.by_key)) == (600, 1)
+    assert (harness.num_steps, len(harness.scheduler.cache.states.pool.by_hash)) == (600, 1)
 
 
 def test_without_prefix_caching_no_prompt_is_split_and_nothing_is_saved():
@@ -133,7 +133,7 @@ def test_a_state_is_of_no_use_without_the_pages_before_it():
 def test_salts_and_a_reset_keep_states_apart():
     harness = hybrid()
     assert [ask(harness, text(60), salt=salt) for salt in ("a", "b", "a")] == [0, 0, 48]
-    harness.scheduler.cache.forget_prefixes()
+    harness.scheduler.cache.reset_prefix_cache()
     assert ask(harness, text(60), salt="a") == 0
 
 
@@ -141,7 +141,7 @@ def test_states_of_a_request_whose_logits_were_not_finite_are_not_kept():
     harness = hybrid()
     ask(harness, [*text(60), BAD], 5)
     assert harness.ends == {0: "error"}
-    assert not harness.scheduler.cache.states.pool.by_key
+    assert not harness.scheduler.cache.states.pool.by_hash
 
 
 def test_those_who_wait_for_a_state_go_on_when_its_maker_is_aborted():

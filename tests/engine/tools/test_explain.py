@@ -221,7 +221,7 @@ def test_states_and_pages_are_those_that_the_engine_allocates(ask, tmp_path):
     engine = Engine(config, Ranks(), Control(), torch.device("cpu"))
     flags = "--gpu cpu --kv-cache-memory-bytes 1048576"
     answer = ask(tmp_path, flags)
-    assert answer["num_states"] == engine.runner.limits.num_slots
+    assert answer["num_states"] == engine.runner.limits.num_state_slots
     assert answer["max_num_seqs"] == engine.ready.max_num_seqs
     assert answer["ranks"][0]["kv_cache_tokens"] == 16 * engine.ready.num_pages
     assert sum(cache.nbytes for cache in engine.runner.caches.values()) <= 1 << 20

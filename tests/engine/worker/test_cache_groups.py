@@ -103,7 +103,7 @@ def start(folder, ratio, **options):
     config = EngineConfig(str(folder), device="cpu", dtype="float32", **sizes, **options)
     with in_place_of_mlps(PooledAttention, ratio):
         engine = Engine(config, Ranks(), Control(), forward.CPU)
-    engine.overlap = engine.runner.shapes.padded = True
+    engine.overlap = engine.runner.buckets.padded = True
     return config, engine
 
 

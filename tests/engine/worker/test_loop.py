@@ -21,7 +21,7 @@ from nibble.engine.ipc.channel import Channel
 from nibble.engine.ipc.protocol import Abort, Grammar, Request, ResetPrefixCache, Sampling, Submit
 from nibble.engine.worker.loop import Engine
 from nibble.engine.worker.runner import model_runner as runner_module
-from nibble.engine.worker.runner.model_runner import Runner
+from nibble.engine.worker.runner.model_runner import ModelRunner
 from nibble.engine.worker.startup import warmup
 from tests.support import DEVICE, ON_GPU
 
@@ -40,8 +40,8 @@ def tiny_model(tmp_path_factory, family, **config):
     return SimpleNamespace(folder=folder, oracle=oracle(folder))
 
 
-def start(model, make_matcher=None, control=None, ahead=True, **options):
-    """`ahead` runs it as on a GPU, with padded steps that overlap."""
+def start(model, make_matcher=None, control=None, overlap=True, **options):
+    """`overlap` runs it as on a GPU, with padded steps that overlap."""
     defaults = {
         "dtype": "float16" if ON_GPU else "float32",
         "max_model_len": 256,
@@ -51,8 +51,8 @@ def start(model, make_matcher=None, control=None, ahead=True, **options):
     }
     config = EngineConfig(str(model.folder), **defaults | options)
     engine = Engine(config, Ranks(), control or Control(), DEVICE, make_matcher)
-    engine.overlap = ahead
-    engine.runner.shapes.padded |= ahead
+    engine.overlap = overlap
+    engine.runner.buckets.padded |= overlap
     return engine
 
 
@@ -105,15 +105,15 @@ def assert_idle(engine):
     assert all(pool.num_free == pool.size for pool in engine.scheduler.cache.all_pools)
 
 
-@pytest.mark.parametrize("ahead", [False, True])
-def test_chunks_and_mixed_batches_give_what_one_forward_pass_gives(model, ahead):
-    engine = start(model, ahead=ahead, enforce_eager=not ahead)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_chunks_and_mixed_batches_give_what_one_forward_pass_gives(model, overlap):
+    engine = start(model, overlap=overlap, enforce_eager=not overlap)
     lengths = [1, 16, 17, 130, 5, 48, 49, 2, 33]
     requests = [Request(i, prompt(n, i), Sampling(20 - 2 * i)) for i, n in enumerate(lengths)]
     seen = run(engine, requests)
     assert_greedy(model, requests, seen)
     assert {seen[request.id].end for request in requests} == {"length"}
-    assert bool(len(engine.runner.graphs)) == (ON_GPU and ahead)
+    assert bool(len(engine.runner.graphs)) == (ON_GPU and overlap)
     assert_idle(engine)
 
 
@@ -125,9 +125,9 @@ def test_steps_too_large_for_a_graph_give_the_same(model):
 
 def test_warming_up_leaves_no_trace(model):
     engine = start(model)
-    shapes = engine.runner.shapes
-    warmup.run_shapes(engine.runner, shapes.small(), shapes.draw_buckets)
-    warmup.run_shapes(engine.runner.with_distinct_blocks(), shapes.large(), [])
+    buckets = engine.runner.buckets
+    warmup.run_buckets(engine.runner, buckets.small(), buckets.sample_sizes)
+    warmup.run_buckets(engine.runner.with_distinct_blocks(), buckets.large(), [])
     warmup.run_heaviest(engine.runner, 20)
     requests = [Request(0, prompt(20), Sampling(12))]
     assert_greedy(model, requests, run(engine, requests))
@@ -193,7 +193,7 @@ def test_preemption_gives_what_one_forward_pass_gives(model, caching):
 def test_seeds_and_penalties_survive_padding_overlap_and_preemption(model):
     how = Sampling(40, temperature=1.5, top_p=0.95, frequency_penalty=1, repetition_penalty=1.3)
     requests = [Request(i, prompt(12, i), replace(how, seed=i)) for i in range(5)]
-    alone = run(start(model, ahead=False, max_num_seqs=1), requests)
+    alone = run(start(model, overlap=False, max_num_seqs=1), requests)
     crowded = start(model, num_gpu_blocks_override=6, max_model_len=None)
     together = run(crowded, requests)
     assert crowded.scheduler.stats.num_preemptions > 0
@@ -201,7 +201,7 @@ def test_seeds_and_penalties_survive_padding_overlap_and_preemption(model):
 
 
 def test_every_prompt_and_output_token_gets_its_logprobs_even_if_cached(model, monkeypatch):
-    monkeypatch.setattr(runner_module, "SCORED_AT_ONCE", 32)
+    monkeypatch.setattr(runner_module, "PROMPT_LOGPROBS_ROWS", 32)
     engine, ids = start(model), prompt(110)
     run(engine, [Request(0, ids, Sampling(1))])
     seen = run(
@@ -223,7 +223,7 @@ def test_every_prompt_and_output_token_gets_its_logprobs_even_if_cached(model, m
 
 
 def test_a_cpu_runs_no_step_past_a_stop_token(model, monkeypatch):
-    engine, steps = start(model, ahead=False), []
+    engine, steps = start(model, overlap=False), []
     forward = engine.runner.forward
     monkeypatch.setattr(engine.runner, "forward", lambda step: (steps.append(step), forward(step)))
     seen = run(
@@ -238,8 +238,8 @@ def test_logits_that_are_not_finite_fail_their_request_alone(model, monkeypatch)
     forward = engine.runner.model.forward
 
     def spoil(tokens, batch):
-        spoiled = batch.attention["full"].positions == 20
-        return forward(tokens, batch).masked_fill(spoiled[:, None], torch.nan)
+        corrupt = batch.attention["full"].positions == 20
+        return forward(tokens, batch).masked_fill(corrupt[:, None], torch.nan)
 
     monkeypatch.setattr(engine.runner.model, "forward", spoil)
     good = Request(0, prompt(9), Sampling(8))
@@ -295,11 +295,11 @@ def test_a_grammar_that_compiles_slowly_stalls_no_one(model):
     assert (seen[0].tokens, seen[1].tokens) == ([39, 40], [])
 
 
-def test_a_following_rank_draws_the_same_tokens(model, monkeypatch):
+def test_a_following_rank_samples_the_same_tokens(model, monkeypatch):
     monkeypatch.setattr("gc.freeze", lambda: None)
-    control, sent, drawn = Control(), [], defaultdict(list)
+    control, sent, results = Control(), [], defaultdict(list)
     leader, follower = start(model, Counting, control), start(model, control=control)
-    sample = Runner.sample
+    sample = ModelRunner.sample
 
     def receive():
         if not sent:
@@ -307,15 +307,15 @@ def test_a_following_rank_draws_the_same_tokens(model, monkeypatch):
         return codec.decode(sent.pop(0))
 
     def record(runner, *args):
-        drawn[runner].append(sample(runner, *args))
-        return drawn[runner][-1]
+        results[runner].append(sample(runner, *args))
+        return results[runner][-1]
 
     control.broadcast, control.receive = lambda message: sent.append(codec.encode(message)), receive
-    monkeypatch.setattr(Runner, "sample", record)
+    monkeypatch.setattr(ModelRunner, "sample", record)
     how = Sampling(9, temperature=1, logit_bias={3: 2.0}, logprobs=1, prompt_logprobs=1)
     run(leader, [Request(0, prompt(70), how), counting(1, "35")])
     follower.follow()
-    ours, theirs = ([one.read() for one in drawn[engine.runner]] for engine in (leader, follower))
+    ours, theirs = ([one.read() for one in results[engine.runner]] for engine in (leader, follower))
     assert ours == theirs and len(ours) > 9
 
 

@@ -7,7 +7,7 @@ from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
 from nibble.engine.errors import ConfigError
 from nibble.engine.scheduler.step import CacheGroup, Limits, Step
-from nibble.engine.worker.runner.buckets import Shapes
+from nibble.engine.worker.runner.buckets import Buckets
 from nibble.engine.worker.startup import memory
 from nibble.engine.worker.startup.memory import GIB
 from nibble.kernels.specs import CacheSpec, StateSpec
@@ -95,10 +95,10 @@ def plan_hybrid(num_states, specs=(FULL, STATE), control=None, **options):
     config, control = EngineConfig("model", **options), control or Control()
     specs = {f"layer.{index}": spec for index, spec in enumerate(specs)}
     limits = memory.choose_limits(config, 4096, on_gpu=True, specs=specs)
-    sizes, slot = memory.page_bytes(specs, torch.bfloat16, 16), memory.slot_bytes(specs)
+    sizes, slot_bytes = memory.page_bytes(specs, torch.bfloat16, 16), memory.state_slot_bytes(specs)
     budget = int(num_states * STATE.slot_bytes)
-    limits = memory.plan_states(config, limits, sizes, slot, budget, control)
-    left = budget - limits.num_slots * slot
+    limits = memory.plan_states(config, limits, sizes, slot_bytes, budget, control)
+    left = budget - limits.num_state_slots * slot_bytes
     limits, pages = memory.plan_cache(config, limits, sizes, left, control)
     assert pages[CacheGroup()] * sizes[CacheGroup()] <= left
     return limits, pages[CacheGroup()]
@@ -106,16 +106,16 @@ def plan_hybrid(num_states, specs=(FULL, STATE), control=None, **options):
 
 def test_states_take_half_the_budget_and_fewer_sequences_run_if_that_is_too_little():
     limits, pages = plan_hybrid(200)
-    assert (limits.num_slots, limits.max_running, pages) == (100, 75, 6400)
+    assert (limits.num_state_slots, limits.max_running, pages) == (100, 75, 6400)
     assert plan_hybrid(200, enable_prefix_caching=False)[0].max_running == 100
     assert plan_hybrid(800)[0].max_running == 256
 
 
 def test_states_take_no_more_than_they_can_use_but_all_that_pages_cannot():
-    assert plan_hybrid(4000)[0].num_slots == 1024
-    assert plan_hybrid(200, [STATE])[0].num_slots == 200
+    assert plan_hybrid(4000)[0].num_state_slots == 1024
+    assert plan_hybrid(200, [STATE])[0].num_state_slots == 200
     limits, pages = plan_hybrid(200, num_gpu_blocks_override=640)
-    assert (limits.num_slots, pages) == (190, 640)
+    assert (limits.num_state_slots, pages) == (190, 640)
 
 
 def test_a_chosen_number_of_sequences_gets_its_states_or_a_warning(monkeypatch):
@@ -128,8 +128,8 @@ def test_a_chosen_number_of_sequences_gets_its_states_or_a_warning(monkeypatch):
 
 def test_a_chosen_context_comes_before_all_states_but_one():
     limits, _ = plan_hybrid(5)
-    assert (limits.num_slots, limits.max_model_len) == (2, 3072)
-    assert plan_hybrid(5, max_model_len=4096)[0].num_slots == 1
+    assert (limits.num_state_slots, limits.max_model_len) == (2, 3072)
+    assert plan_hybrid(5, max_model_len=4096)[0].num_state_slots == 1
     with pytest.raises(ConfigError, match="Lower --max-model-len to 4096"):
         plan_hybrid(5, max_model_len=4097)
 
@@ -141,7 +141,7 @@ def test_no_room_for_one_state_is_an_error():
 
 def test_a_rank_without_recurrent_heads_takes_the_slot_count_of_the_others():
     control = SimpleNamespace(rank=1, all_min=lambda n: min(n, 700))
-    assert plan_hybrid(20, [FULL, StateSpec(0, 4, 0, 64, 128)], control)[0].num_slots == 700
+    assert plan_hybrid(20, [FULL, StateSpec(0, 4, 0, 64, 128)], control)[0].num_state_slots == 700
 
 
 def test_cpu_ranks_share_two_gibibytes():
@@ -163,22 +163,22 @@ def test_a_gpu_budget_keeps_to_its_share_and_to_what_is_free(monkeypatch, free, 
 
 @pytest.mark.parametrize(("rows", "budget"), [(1, 1), (6, 50), (256, 8192), (700, 700)])
 def test_every_small_step_has_a_graph_that_holds_it(rows, budget):
-    shapes = Shapes(Limits(4096, rows, budget, 16), padded=True)
-    small, largest = set(shapes.small()), shapes.large()[-1]
+    buckets = Buckets(Limits(4096, rows, budget, 16), padded=True)
+    small, largest = set(buckets.small()), buckets.large()[-1]
     for num_tokens in range(1, min(budget, 2100) + 1):
         for num_seqs in {1, min(rows, num_tokens)}:
-            shape = shapes.of(Step(rows=[0] * num_seqs, tokens=[0] * num_tokens))
-            assert num_tokens <= shape.num_tokens <= largest.num_tokens
-            assert num_seqs <= shape.num_seqs <= rows
-            assert shape in small or num_tokens > max(2048, num_seqs)
+            bucket = buckets.of(Step(rows=[0] * num_seqs, tokens=[0] * num_tokens))
+            assert num_tokens <= bucket.num_tokens <= largest.num_tokens
+            assert num_seqs <= bucket.num_seqs <= rows
+            assert bucket in small or num_tokens > max(2048, num_seqs)
 
 
 @pytest.mark.parametrize("rows", [None, 8, 1100])
-def test_the_budget_beside_streams_fills_a_graph_exactly(rows):
+def test_the_budget_while_decoding_fills_a_graph_exactly(rows):
     limits = memory.choose_limits(EngineConfig("model", max_num_seqs=rows), 4096, on_gpu=True)
-    shapes, budget = Shapes(limits, padded=True), limits.max_tokens_beside_streams
-    shape = shapes.of(Step(rows=[0], tokens=[0] * budget))
-    assert shape in shapes.small() and shape.num_tokens - budget < 16
+    buckets, budget = Buckets(limits, padded=True), limits.max_tokens_while_decoding
+    bucket = buckets.of(Step(rows=[0], tokens=[0] * budget))
+    assert bucket in buckets.small() and bucket.num_tokens - budget < 16
 
 
 @pytest.mark.parametrize(("available", "expected"), [(100, 100 - 8 - 3), (118, 108 - 10 - 3)])

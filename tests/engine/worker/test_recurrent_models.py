@@ -35,23 +35,23 @@ def spoil_states(engine):
             engine.runner.caches[name].fill_(torch.nan)
 
 
-@pytest.mark.parametrize("ahead", [False, True])
-def test_chunks_mixed_batches_and_reused_slots_give_what_one_pass_gives(model, ahead):
-    engine = start(model, ahead=ahead, enforce_eager=not ahead, max_num_seqs=4)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_chunks_mixed_batches_and_reused_slots_give_what_one_pass_gives(model, overlap):
+    engine = start(model, overlap=overlap, enforce_eager=not overlap, max_num_seqs=4)
     warmup.run_heaviest(engine.runner, 20)
     spoil_states(engine)
     lengths = [1, 16, 17, 130, 5, 49, 2, 33]
     requests = [Request(i, prompt(n, i), Sampling(18 - 2 * i)) for i, n in enumerate(lengths)]
     assert_greedy(model, requests, run(engine, requests))
-    assert bool(len(engine.runner.graphs)) == (ON_GPU and ahead)
+    assert bool(len(engine.runner.graphs)) == (ON_GPU and overlap)
     assert_idle(engine)
 
 
-def test_the_dry_pass_meets_the_strides_that_serving_will(model):
+def test_the_compile_pass_meets_the_strides_that_serving_will(model):
     runner = start(model).runner
-    probe = startup._probe(runner.model, runner.limits)
+    minimal = startup._minimal_runner(runner.model, runner.limits)
     strides = [
-        [[part.stride() for part in spec.split(each.caches[name])] for each in (runner, probe)]
+        [[part.stride() for part in spec.split(each.caches[name])] for each in (runner, minimal)]
         for name, spec in runner.model.cache_specs.items()
         if isinstance(spec, StateSpec)
     ]
@@ -97,11 +97,11 @@ def test_preemption_and_aborts_give_what_one_pass_gives(model, caching):
 
 @pytest.mark.skipif(ON_GPU, reason="in 16 bits, the batch changes the logits by a little")
 @pytest.mark.parametrize("slots", [3, 16])
-def test_a_withdrawn_draw_does_not_advance_the_state_twice(model, slots, monkeypatch):
-    monkeypatch.setattr(memory, "affordable_slots", lambda *_: slots)
+def test_a_cancelled_sample_does_not_advance_the_state_twice(model, slots, monkeypatch):
+    monkeypatch.setattr(memory, "affordable_state_slots", lambda *_: slots)
     how = Sampling(10, temperature=1.5, grammar=Grammar(""))
     requests = [Request(i, prompt(12 + i, i), replace(how, seed=i)) for i in range(3)]
-    punctual, late = start(model, Alternating, ahead=False), start(model, LateAlternating)
+    punctual, late = start(model, Alternating, overlap=False), start(model, LateAlternating)
     expected, seen = run(punctual, requests), run(late, requests)
     assert [seen[i].tokens for i in range(3)] == [expected[i].tokens for i in range(3)]
     assert bool(late.scheduler.stats.num_preemptions) == (slots == 3)
