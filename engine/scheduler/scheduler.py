@@ -29,6 +29,9 @@ NOT_FINITE = (
     "the model's logits for this request are not finite; "
     "if it runs in float16, use --dtype bfloat16, which does not overflow"
 )
+# A step's prompt logprobs pass through pinned memory, 8 bytes for each top logprob. Chunks are
+# shortened to stay within this many, but each sequence still gets one token.
+MAX_PROMPT_LOGPROBS_PER_STEP = 1 << 22
 _order = attrgetter("order")
 
 
@@ -119,8 +122,7 @@ class Scheduler:
                 continue
             # A sample is stale if the previous step gave several tokens, and passed its position.
             if len(seq.tokens) == step.seq_lens[step.sample_indices[sample]]:
-                logprobs = [] if seq.sampling.logprobs is None else result.logprobs[sample]
-                self._append_tokens(seq, result.tokens[sample], logprobs)
+                self._append_tokens(seq, result.tokens[sample], result.logprobs.get(sample, []))
 
     @property
     def stats(self) -> SchedulerStats:
@@ -163,6 +165,10 @@ class Scheduler:
     def _chunk_size(self, plan: Plan, seq: Sequence, room: int) -> int:
         end = next((n for n in seq.checkpoint_lengths if n > seq.num_computed), seq.num_known)
         wanted = end - seq.num_computed
+        top = seq.sampling.prompt_logprobs
+        if top and seq.num_scheduled_prompt_logprobs < seq.num_prompt_logprobs:
+            taken = sum(len(span.targets) * span.top for span in plan.step.prompt_logprobs)
+            wanted = min(wanted, max(1, (MAX_PROMPT_LOGPROBS_PER_STEP - taken) // top))
         if wanted <= room:
             return wanted
         plan.budget_exhausted = True
@@ -226,7 +232,7 @@ class Scheduler:
             step.sample_indices.append(len(step.rows))
             plan.sampling_seqs.append(seq)
             if seq.sampling.logprobs is not None:
-                step.logprobs = max(step.logprobs or 0, seq.sampling.logprobs)
+                step.logprobs[seq.last_sample] = seq.sampling.logprobs
             if seq.matcher is not None:
                 step.has_masks = True
         step.rows.append(seq.row)

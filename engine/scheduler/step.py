@@ -94,7 +94,8 @@ class Step:
     tokens: list[int] = field(default_factory=list)
     # Sample i is the next token of the sequence at index sample_indices[i] in the lists above.
     sample_indices: list[int] = field(default_factory=list)
-    logprobs: int | None = None  # the most top logprobs that any sample asks for
+    # For each sample that asks for logprobs, its number of top logprobs.
+    logprobs: dict[int, int] = field(default_factory=dict)
     prompt_logprobs: list[PromptLogprobsSpan] = field(default_factory=list)
     has_masks: bool = False  # a `Masks` message follows, between the forward pass and sampling
 
@@ -110,8 +111,9 @@ class Masks:
 
 @dataclass(frozen=True)
 class Result:
-    """A step's output: an entry for each sample, and in `prompt_logprobs` for each span."""
+    """A step's output."""
 
-    tokens: list[list[int]]  # -1 where the logits were not finite
-    logprobs: list[list[TokenLogprobs]] = field(default_factory=list)
-    prompt_logprobs: list[list[TokenLogprobs]] = field(default_factory=list)
+    tokens: list[list[int]]  # for each sample; -1 where the logits were not finite
+    # For the samples that asked. An entry may have more top logprobs than they asked for.
+    logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
+    prompt_logprobs: list[list[TokenLogprobs]] = field(default_factory=list)  # for each span

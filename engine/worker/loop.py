@@ -97,6 +97,7 @@ class Engine:
     def follow(self) -> None:
         """Run rank 0's steps until it exits. All ranks sample alike, so no tokens are sent."""
         gc.freeze()
+        self.runner.returns_logprobs = False
         previous = None
         while True:
             try:

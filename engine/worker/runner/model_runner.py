@@ -11,19 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nibble.engine.ipc.protocol import TokenLogprobs
 from nibble.engine.layers.decoder import Model
 from nibble.engine.scheduler.step import CacheGroup, Limits, Masks, PromptLogprobsSpan, Result, Step
 from nibble.engine.worker.runner import logprobs
 from nibble.engine.worker.runner.buckets import Bucket, Buckets
 from nibble.engine.worker.runner.cuda_graphs import CudaGraphs
 from nibble.engine.worker.runner.input_buffers import InputBuffers
+from nibble.engine.worker.runner.logprobs import Piece
 from nibble.engine.worker.runner.sampler import Sampler
 from nibble.kernels.specs import CacheSpec, StateSpec
 
 PROMPT_LOGPROBS_ROWS = 128  # rows of logits at a time: a whole prompt's would take gigabytes
-
-Gathered = list[Tensor]  # what `logprobs.gather` gives
 
 
 @dataclass(frozen=True)
@@ -31,8 +29,8 @@ class PendingResult:
     """A launched step's results, whose copies to the host may still be in flight."""
 
     tokens: Tensor | None
-    logprobs: Gathered | None
-    prompt_logprobs: list[list[Gathered]]
+    logprobs: list[tuple[list[int], list[Piece]]]  # groups of samples, each with its results
+    prompt_logprobs: list[list[Piece]]  # for each span
     done: torch.cuda.Event | None
 
     def wait(self) -> None:
@@ -42,14 +40,14 @@ class PendingResult:
 
     def read(self) -> Result:
         self.wait()
-        return Result(
-            [] if self.tokens is None else self.tokens[:, None].tolist(),
-            [] if self.logprobs is None else [[one] for one in _unpack(self.logprobs)],
-            [
-                [one for piece in pieces for one in _unpack(piece)]
-                for pieces in self.prompt_logprobs
-            ],
-        )
+        tokens = [] if self.tokens is None else self.tokens[:, None].tolist()
+        by_sample = {
+            sample: [entry]
+            for samples, pieces in self.logprobs
+            for sample, entry in zip(samples, logprobs.unpack(pieces), strict=True)
+        }
+        by_span = [list(logprobs.unpack(pieces)) for pieces in self.prompt_logprobs]
+        return Result(tokens, by_sample, by_span)
 
 
 class ModelRunner:
@@ -74,7 +72,8 @@ class ModelRunner:
         self._sampler = Sampler(limits.max_num_seqs, model.vocab_size, model.backend)
         # Each sample's final hidden state, which `forward` writes and `sample` reads.
         self._hidden = _zeros((limits.max_num_seqs, model.hidden_size), dtype, self.device)
-        self._prompt_logprobs: list[list[Gathered]] = []
+        self.returns_logprobs = True  # only rank 0's are read
+        self._prompt_logprobs: list[list[Piece]] = []
 
     def forward(self, step: Step, bucket: Bucket | None = None) -> None:
         """Launch the forward pass. Warm-up passes a `bucket` to pad the step further."""
@@ -93,23 +92,23 @@ class ModelRunner:
         self, step: Step, masks: Masks | None = None, size: int | None = None
     ) -> PendingResult:
         """Launch the LM head and the sampler after `forward`. `size` pads the samples further."""
-        tokens = gathered = done = None
+        tokens = done = None
+        sample_logprobs = []
         if count := len(step.sample_indices):
             size = size or self.buckets.sample_size(count)
             allowed = self._expand_masks(masks, size) if masks and masks.samples else None
-            if allowed is None and step.logprobs is None:
+            if allowed is None and not step.logprobs:
                 sampled_tokens = self.graphs.run(size, partial(self._sample, size))
             else:
                 logits = self.model.logits(self._hidden[:size])
                 sampled_tokens = self._run_sampler(logits, allowed)
-                if step.logprobs is not None:
-                    token_ids = self._inputs.view("sampled_tokens", size)
-                    gathered = self._gather(logits, token_ids, step.logprobs, count)
+                if self.returns_logprobs:
+                    sample_logprobs = list(self._logprobs_of(logits, step.logprobs))
             tokens = sampled_tokens[:count].to("cpu", non_blocking=True)
         if self.device.type == "cuda":
             done = torch.cuda.Event()
             done.record()
-        return PendingResult(tokens, gathered, self._prompt_logprobs, done)
+        return PendingResult(tokens, sample_logprobs, self._prompt_logprobs, done)
 
     def capture(self) -> None:
         calls: dict[Hashable, Callable[[], Tensor]] = {}
@@ -148,17 +147,25 @@ class ModelRunner:
         allowed = torch.full((size, bits.shape[1]), -1, dtype=torch.int32, device=self.device)
         return allowed.index_put_((self._upload(masks.samples),), self._upload(bits))
 
-    def _prompt_logprobs_of(self, hidden: Tensor, span: PromptLogprobsSpan) -> Iterator[Gathered]:
+    def _logprobs_of(
+        self, logits: Tensor, counts: Mapping[int, int]
+    ) -> Iterator[tuple[list[int], list[Piece]]]:
+        token_ids = self._inputs.view("sampled_tokens", len(logits))
+        for samples in logprobs.group_by_count(counts):
+            top = max(counts[sample] for sample in samples)
+            yield samples, list(logprobs.compute(logits, self._upload(samples), token_ids, top))
+
+    def _prompt_logprobs_of(self, hidden: Tensor, span: PromptLogprobsSpan) -> Iterator[Piece]:
         for start in range(0, len(span.targets), PROMPT_LOGPROBS_ROWS):
             targets = span.targets[start : start + PROMPT_LOGPROBS_ROWS]
             padding = PROMPT_LOGPROBS_ROWS - len(targets) if self.buckets.padded else 0
-            piece = F.pad(hidden.narrow(0, span.first + start, len(targets)), (0, 0, 0, padding))
-            token_ids = self._upload(targets + [0] * padding)
-            yield self._gather(self.model.logits(piece), token_ids, span.top, len(targets))
-
-    def _gather(self, logits: Tensor, token_ids: Tensor, top: int, count: int) -> Gathered:
-        parts = logprobs.gather(logits, token_ids, top)
-        return [part[:count].to("cpu", non_blocking=True) for part in parts]
+            states = F.pad(hidden.narrow(0, span.first + start, len(targets)), (0, 0, 0, padding))
+            logits = self.model.logits(states)  # every rank takes part in its all-gather
+            if self.returns_logprobs:
+                rows = torch.arange(len(targets), device=self.device)
+                token_ids = self._upload(targets + [0] * padding)
+                yield from logprobs.compute(logits, rows, token_ids, span.top)
+            del logits  # or two blocks of logits would be alive at once
 
     def _upload(self, values: np.ndarray | list[int]) -> Tensor:
         """Copy through pinned memory, since a copy from pageable memory waits for the device."""
@@ -166,10 +173,6 @@ class ModelRunner:
         if self.device.type != "cuda":
             return host
         return host.pin_memory().to(self.device, non_blocking=True)
-
-
-def _unpack(gathered: Gathered) -> Iterator[TokenLogprobs]:
-    return map(TokenLogprobs, *(part.tolist() for part in gathered))
 
 
 def _layout(

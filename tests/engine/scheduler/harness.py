@@ -81,7 +81,7 @@ class FakeRunner:
             [TokenLogprobs(len(contexts[s.first + i]), t, [], []) for i, t in enumerate(s.targets)]
             for s in step.prompt_logprobs
         ]
-        return Result(samples, [], scores)
+        return Result(samples, {}, scores)
 
     def recur(self, step):
         assert len(set(step.write_state_slots)) == len(step.write_state_slots)

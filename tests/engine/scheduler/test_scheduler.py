@@ -11,9 +11,12 @@ from nibble.engine.scheduler.scheduler import Scheduler
 from nibble.engine.scheduler.step import CacheGroup, Limits, Result
 from tests.engine.scheduler.harness import BAD, VOCAB, Harness, expected_output
 
+MAX_PROMPT_LOGPROBS = "nibble.engine.scheduler.scheduler.MAX_PROMPT_LOGPROBS_PER_STEP"
+
 
 @pytest.mark.parametrize("seed", range(300))
-def test_under_any_traffic_every_request_ends_right_and_nothing_leaks(seed):
+def test_under_any_traffic_every_request_ends_right_and_nothing_leaks(seed, monkeypatch):
+    monkeypatch.setattr(MAX_PROMPT_LOGPROBS, 20)
     rng = random.Random(seed)
     page_size, rows, overlap = rng.choice([1, 4, 8]), rng.randint(1, 6), rng.random() < 0.8
     windows = rng.choice([[None], [None, 6], [1, None], [9], [3, None, 17]])
@@ -38,7 +41,7 @@ def test_under_any_traffic_every_request_ends_right_and_nothing_leaks(seed):
             salt=rng.choice([None, None, "a"]),
             priority=rng.choice([0, 0, -1, 1]),
             stop_token_ids=rng.choice([[], [], [0]]),
-            prompt_logprobs=rng.choice([None, None, 0]),
+            prompt_logprobs=rng.choice([None, None, 0, 3]),
             matcher=rng.choice([None, None, None, object()]),
         )
         requests.append(request)
@@ -89,9 +92,19 @@ def test_prompts_take_smaller_steps_only_while_a_stream_is_running():
     sizes = []
     for _ in range(4):
         plan = scheduler.schedule()
-        scheduler.update(plan, Result([[0]] * len(plan.sampling_seqs), [], []))
+        scheduler.update(plan, Result([[0]] * len(plan.sampling_seqs)))
         sizes.append(plan.step.query_lens)
     assert sizes == [[8, 56], [1, 15], [1, 15], [64]]
+
+
+def test_a_step_has_a_bounded_number_of_prompt_logprobs_and_other_prompts_go_on(monkeypatch):
+    monkeypatch.setattr(MAX_PROMPT_LOGPROBS, 500)
+    harness = Harness()
+    for request_id, top in enumerate([100, 100, None]):
+        harness.add(request_id, [request_id] * 20, prompt_logprobs=top)
+    assert harness.step().query_lens == [5, 1, 20]
+    harness.drain()
+    assert [len(harness.scores[request_id]) for request_id in (0, 1)] == [19, 19]
 
 
 def test_lower_priority_numbers_run_first_and_then_earlier_arrivals():

@@ -20,7 +20,7 @@ from nibble.engine.ipc import codec
 from nibble.engine.ipc.channel import Channel
 from nibble.engine.ipc.protocol import Abort, Grammar, Request, ResetPrefixCache, Sampling, Submit
 from nibble.engine.worker.loop import Engine
-from nibble.engine.worker.runner import model_runner as runner_module
+from nibble.engine.worker.runner import logprobs, model_runner
 from nibble.engine.worker.runner.model_runner import ModelRunner
 from nibble.engine.worker.startup import warmup
 from tests.support import DEVICE, ON_GPU
@@ -201,7 +201,7 @@ def test_seeds_and_penalties_survive_padding_overlap_and_preemption(model):
 
 
 def test_every_prompt_and_output_token_gets_its_logprobs_even_if_cached(model, monkeypatch):
-    monkeypatch.setattr(runner_module, "PROMPT_LOGPROBS_ROWS", 32)
+    monkeypatch.setattr(model_runner, "PROMPT_LOGPROBS_ROWS", 32)
     engine, ids = start(model), prompt(110)
     run(engine, [Request(0, ids, Sampling(1))])
     seen = run(
@@ -220,6 +220,27 @@ def test_every_prompt_and_output_token_gets_its_logprobs_even_if_cached(model, m
     assert [len(entry.top_ids) for entry in entries] == [3] * 109 + [2] * 6
     assert [len(entry.top_ids) for entry in seen[1].logprobs] == [5] * 9
     assert (seen[3].scores, seen[3].logprobs) == ([], [])
+
+
+def test_only_the_rows_that_ask_get_logprobs_and_a_large_count_burdens_no_other(model, monkeypatch):
+    engine, computed, compute = start(model, max_logprobs=-1), set(), logprobs.compute
+
+    def record(logits, rows, token_ids, top):
+        computed.add((len(rows), top))
+        return compute(logits, rows, token_ids, top)
+
+    warmup.run_heaviest(engine.runner, -1)
+    monkeypatch.setattr(logprobs, "compute", record)
+    counts = [None, 0, VOCAB_SIZE, None, 3]
+    requests = [Request(i, prompt(5, i), Sampling(4, logprobs=n)) for i, n in enumerate(counts)]
+    seen = run(engine, requests)
+    assert computed == {(2, 3), (1, VOCAB_SIZE)}
+    for request, count in zip(requests, counts, strict=True):
+        tokens, entries = seen[request.id].tokens, seen[request.id].logprobs
+        assert [len(entry.top_ids) for entry in entries] == ([] if count is None else [count] * 4)
+        if entries:
+            exact = exact_logprobs(model, request.prompt_token_ids + tokens[:-1])[-4:]
+            assert_close([torch.tensor([one.logprob for one in entries]) - exact[range(4), tokens]])
 
 
 def test_a_cpu_runs_no_step_past_a_stop_token(model, monkeypatch):
@@ -315,7 +336,9 @@ def test_a_following_rank_samples_the_same_tokens(model, monkeypatch):
     how = Sampling(9, temperature=1, logit_bias={3: 2.0}, logprobs=1, prompt_logprobs=1)
     run(leader, [Request(0, prompt(70), how), counting(1, "35")])
     follower.follow()
-    ours, theirs = ([one.read() for one in results[engine.runner]] for engine in (leader, follower))
+    ours, theirs = (
+        [one.read().tokens for one in results[engine.runner]] for engine in (leader, follower)
+    )
     assert ours == theirs and len(ours) > 9
 
 
