@@ -17,7 +17,8 @@ from nibble.engine.checkpoint import hub
 from nibble.engine.checkpoint.config_json import read_config
 from nibble.engine.checkpoint.meta_weights import META, MetaWeights
 from nibble.engine.config import EngineConfig
-from nibble.engine.distributed.group import Group, Ranks
+from nibble.engine.distributed.group import Ranks
+from nibble.engine.distributed.mesh import Mesh
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.decoder import Model
 from nibble.engine.models.hf_config import HFConfig
@@ -188,10 +189,10 @@ def _build_ranks(
     weights: MetaWeights,
     backend: _PlanningBackend,
 ) -> list[Model]:
-    architecture, size = describe(hf_config, config.max_model_len), config.tensor_parallel_size
+    architecture, mesh = describe(hf_config, config.max_model_len), Mesh.of(config)
     builders = (
-        Builder(architecture, weights, backend, Ranks(group, group), config.enable_expert_parallel)
-        for group in (Group(rank, size) for rank in range(size))
+        Builder(architecture, weights, backend, ranks, config.enable_expert_parallel)
+        for ranks in (Ranks.unconnected(mesh, rank) for rank in range(mesh.world_size))
     )
     return [build_model(build, architecture, show_progress=False) for build in builders]
 
@@ -199,7 +200,8 @@ def _build_ranks(
 def _plan_ranks(
     config: EngineConfig, models: list[Model], backend: _PlanningBackend
 ) -> tuple[Limits, list[RankMemory]]:
-    limits = memory.choose_limits(config, models[0].max_positions, backend.on_gpu)
+    first = models[0]
+    limits = memory.choose_limits(config, first.max_positions, backend.on_gpu, first.cache_specs)
     rooms = [_cache_budget(config, limits, model, models, backend) for model in models]
     pages = [memory.page_bytes(m.cache_specs, backend.dtype, limits.page_size) for m in models]
     slots = [memory.state_slot_bytes(model.cache_specs) or 0 for model in models]

@@ -139,7 +139,7 @@ def test_preemption_gives_what_one_pass_without_a_cache_gives(folder):
     assert_idle(engine)
 
 
-@pytest.mark.parametrize("ratio", [4])
+@pytest.mark.parametrize("ratio", [4, 32])
 def test_explain_predicts_the_pages_with_which_the_engine_fills_its_budget(folder, ratio):
     budget = 1 << 22
     config, engine = start(folder, ratio, kv_cache_memory_bytes=budget)
