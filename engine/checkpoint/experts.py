@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from nibble.engine.checkpoint.safetensors import DTYPES, Checkpoint, Entry, Module
+from nibble.engine.checkpoint.header import DTYPES, Entry
+from nibble.engine.checkpoint.safetensors import Checkpoint, Module
 
 ProjectionNames = tuple[str | None, str, str]  # gate, up, down
 

@@ -19,10 +19,11 @@ from nibble.engine.checkpoint.experts import (
     find_experts,
     fused_modules,
 )
+from nibble.engine.checkpoint.header import FLOATS, Entry
 from nibble.engine.checkpoint.module_group import ModuleGroup, aligned_columns, not_finite
 from nibble.engine.checkpoint.quant_config import QuantConfig
 from nibble.engine.checkpoint.readers import INPUT_SCALES, declared_schemes, detect_format
-from nibble.engine.checkpoint.safetensors import ALL, FLOATS, Checkpoint, Entry, Module, read
+from nibble.engine.checkpoint.safetensors import ALL, Checkpoint, Module, read
 from nibble.kernels.gemm.quantize import GROUP_SIZES, group_size_for, quantize
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import Format, QuantWeight

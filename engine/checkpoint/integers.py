@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from nibble.engine.checkpoint.header import FLOATS
 from nibble.engine.checkpoint.module_group import (
     ModuleGroup,
     block_range,
@@ -14,7 +15,7 @@ from nibble.engine.checkpoint.module_group import (
     scale_shapes,
 )
 from nibble.engine.checkpoint.quant_config import QuantScheme
-from nibble.engine.checkpoint.safetensors import ALL, FLOATS
+from nibble.engine.checkpoint.safetensors import ALL
 from nibble.kernels.weight import Format, QuantWeight, split_nibbles
 
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of a word's 8 outputs

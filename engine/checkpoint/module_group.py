@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nibble.engine.checkpoint.header import FLOATS, Entry
 from nibble.engine.checkpoint.quant_config import PER_CHANNEL, QuantConfig, QuantScheme
-from nibble.engine.checkpoint.safetensors import ALL, FLOATS, Checkpoint, Entry, Module, read
+from nibble.engine.checkpoint.safetensors import ALL, Checkpoint, Module, read
 from nibble.engine.errors import CheckpointError
 
 # The shapes in which a scalar may be stored.

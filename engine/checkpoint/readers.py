@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from nibble.engine.checkpoint.header import FLOATS
 from nibble.engine.checkpoint.integers import integer_scheme, read_awq, read_compressed, read_gptq
 from nibble.engine.checkpoint.module_group import (
     SCALAR,
@@ -23,7 +24,7 @@ from nibble.engine.checkpoint.quant_config import (
     QuantConfig,
     QuantScheme,
 )
-from nibble.engine.checkpoint.safetensors import FLOATS, Module
+from nibble.engine.checkpoint.safetensors import Module
 from nibble.kernels.weight import Format, QuantWeight
 
 INPUT_SCALES = ("input_scale", "input_global_scale")

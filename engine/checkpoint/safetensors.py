@@ -4,12 +4,11 @@ The safetensors library would map whole files and return one tensor a call. Read
 offsets instead fills a stack of experts in place and keeps the files out of the process's memory.
 """
 
-import json
 import math
 import mmap
 import os
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -28,61 +27,14 @@ from nibble.engine.checkpoint.files import (
     text_name,
     weight_files,
 )
+from nibble.engine.checkpoint.header import DTYPES, Entry, read_header
 from nibble.engine.errors import CheckpointError
 
-DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
-FLOATS = ("BF16", "F16", "F32", "F64")
 ALL = slice(None)
 HOST = torch.device("cpu")
 
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _CHUNK_BYTES = 2 << 20  # the most that a thread reads at once, and the least that gets a thread
 _STAGING_BYTES = 64 << 20
-
-
-class Entry(NamedTuple):
-    """One tensor's entry in a safetensors header. `name` is as in the file, for messages."""
-
-    name: str
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
-
-    def part(self, index: int) -> "Entry":
-        """The entry of `tensor[index]`."""
-        offset = self.offset + index * (self.nbytes // self.shape[0])
-        return self._replace(shape=self.shape[1:], offset=offset)
-
-    def error(self, problem: str) -> CheckpointError:
-        return CheckpointError(f"{self.name} in {self.path} {problem}")
-
-    def expect(self, dtypes: Sequence[str], *shapes: tuple[int, ...]) -> None:
-        """Raise unless the tensor has one of these dtypes and one of these shapes."""
-        if self.dtype not in dtypes:
-            raise self.error(f"has dtype {self.dtype}, but must be {' or '.join(dtypes)}")
-        if self.shape not in shapes:
-            raise self.error(
-                f"has shape {list(self.shape)}, but the config implies {list(shapes[0])}"
-            )
 
 
 class Module(NamedTuple):
@@ -101,7 +53,7 @@ class Checkpoint:
         self.entries: dict[str, Entry] = {}
         mtp_indices = mtp_layers(folder)
         for path in self.files:
-            for entry in _read_header(path):
+            for entry in read_header(path):
                 if entry.name in self.index or is_text(entry.name, mtp_indices):
                     self._add(entry)
         self._modules: dict[str, dict[str, Entry]] = {}
@@ -227,33 +179,3 @@ def _copy_strided(width: int, stride: int, file: int, offset: int, target: memor
         rows = np.asarray(target).reshape(height, width)
         rows[:] = np.ndarray(rows.shape, np.uint8, mapped, lead, (stride, 1))
     return True
-
-
-def _read_header(path: Path) -> Iterator[Entry]:
-    again = "Download or copy it again"
-    try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            opening = file.read(8)
-            start = 8 + int.from_bytes(opening, "little")
-            text = file.read(start - 8) if start <= min(size, _MAX_HEADER_BYTES) else b""
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
-    if opening == b"version ":
-        raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
-    if size < start <= _MAX_HEADER_BYTES:
-        raise CheckpointError(f"{path} is truncated: it ends within its header. {again}")
-    try:
-        header = json.loads(text)
-        header.pop("__metadata__", None)
-        needed = start + max((info["data_offsets"][1] for info in header.values()), default=0)
-        if size < needed:
-            raise CheckpointError(f"{path} is truncated: {size:,} of {needed:,} bytes. {again}")
-        for name, info in header.items():
-            first, last = info["data_offsets"]
-            entry = Entry(name, path, info["dtype"], tuple(info["shape"]), start + first)
-            if first < 0 or (entry.dtype in DTYPES and entry.nbytes != last - first):
-                raise entry.error(f"has a size that does not fit its shape. {again}")
-            yield entry
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise CheckpointError(f"{path} is damaged or is not a safetensors file. {again}") from None
