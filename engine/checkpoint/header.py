@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,14 +31,28 @@ FLOATS = ("BF16", "F16", "F32", "F64")
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
+@dataclass(eq=False)
+class WeightFile:
+    """A safetensors file, and what `holes.check_zeros` has learnt of it."""
+
+    path: Path
+    entries: list["Entry"] = field(default_factory=list, repr=False)  # in the order of their data
+    judged_zeros: range = range(0)  # the last stretch of zeros that was looked at
+    has_hole: bool = False
+
+
 class Entry(NamedTuple):
     """One tensor's entry in a safetensors header. `name` is as in the file, for messages."""
 
     name: str
-    path: Path
+    file: WeightFile
     dtype: str
     shape: tuple[int, ...]
     offset: int
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
     @property
     def nbytes(self) -> int:
@@ -61,14 +76,22 @@ class Entry(NamedTuple):
             )
 
 
-def read_header(path: Path) -> Iterator[Entry]:
+def read_header(path: Path) -> list[Entry]:
+    """The file's tensors. It raises if the file is short, damaged or not safetensors at all."""
+    file = WeightFile(path)
+    file.entries = sorted(_entries(file), key=lambda entry: entry.offset)
+    return file.entries
+
+
+def _entries(file: WeightFile) -> Iterator[Entry]:
+    path = file.path
     again = "Download or copy it again"
     try:
         size = path.stat().st_size
-        with path.open("rb") as file:
-            opening = file.read(8)
+        with path.open("rb") as stream:
+            opening = stream.read(8)
             start = 8 + int.from_bytes(opening, "little")
-            text = file.read(start - 8) if start <= min(size, _MAX_HEADER_BYTES) else b""
+            text = stream.read(start - 8) if start <= min(size, _MAX_HEADER_BYTES) else b""
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
     if opening == b"version ":
@@ -83,7 +106,7 @@ def read_header(path: Path) -> Iterator[Entry]:
             raise CheckpointError(f"{path} is truncated: {size:,} of {needed:,} bytes. {again}")
         for name, info in header.items():
             first, last = info["data_offsets"]
-            entry = Entry(name, path, info["dtype"], tuple(info["shape"]), start + first)
+            entry = Entry(name, file, info["dtype"], tuple(info["shape"]), start + first)
             if first < 0 or (entry.dtype in DTYPES and entry.nbytes != last - first):
                 raise entry.error(f"has a size that does not fit its shape. {again}")
             yield entry

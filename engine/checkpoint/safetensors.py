@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nibble.engine.checkpoint import holes
 from nibble.engine.checkpoint.files import (
     is_text,
     mtp_layers,
@@ -140,7 +141,8 @@ def _fill_staged(chunks: Sequence[_Chunk], stride: int, out_rows: Tensor) -> Non
 def _fill(chunks: Sequence[_Chunk], stride: int, out_rows: Tensor) -> None:
     """Fill a host tensor from rows that lie `stride` bytes apart, on several threads if it pays."""
     target, width = out_rows.numpy().reshape(-1).data, out_rows.shape[1]
-    jobs = list(zip(chunks, accumulate(height * width for _, _, height in chunks), strict=True))
+    ends = list(accumulate(height * width for _, _, height in chunks))
+    jobs = list(zip(chunks, ends, strict=True))
     copy = _copy if width == stride else partial(_copy_strided, width, stride)
     with ExitStack() as stack:
         paths = {entry.path for entry, _, _ in chunks}
@@ -157,6 +159,24 @@ def _fill(chunks: Sequence[_Chunk], stride: int, out_rows: Tensor) -> None:
             list(pool.map(fill, [jobs[i::threads] for i in range(threads)]))
         else:
             fill(jobs)
+    if holes.is_matrix(chunks[0][0]):
+        _check_for_holes(chunks, ends, stride, out_rows.numpy())
+
+
+def _check_for_holes(
+    chunks: Sequence[_Chunk], ends: list[int], stride: int, out_rows: np.ndarray
+) -> None:
+    """Have each stretch of zeros in what was read judged. `ends` is where each chunk ends in it."""
+    blocks, size = holes.zero_blocks(out_rows.reshape(-1))
+    if not len(blocks):
+        return
+    positions, width = blocks * size + size // 2, out_rows.shape[1]
+    owners = np.searchsorted(ends, positions, side="right")
+    firsts = (np.diff(blocks, prepend=-2) > 1) | (np.diff(owners, prepend=-1) > 0)
+    for position, owner in zip(positions[firsts].tolist(), owners[firsts].tolist(), strict=True):
+        entry, offset, height = chunks[owner]
+        row, column = divmod(position - (ends[owner] - height * width), width)
+        holes.check_zeros(entry.file, offset + row * stride + column)
 
 
 def _copy(file: int, offset: int, target: memoryview) -> bool:
