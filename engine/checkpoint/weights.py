@@ -115,10 +115,12 @@ def format_on_load(option: str | None, quant_config: QuantConfig) -> Format | No
     if option is None:
         return None
     name = option.lower().replace("compressed_tensors", "compressed-tensors")
-    if name not in GROUP_SIZES and name not in _METHODS:
-        known = ", ".join([*GROUP_SIZES, *_METHODS])
-        raise ConfigError(f"--quantization {option!r} is unknown; use one of {known}")
     formats = {scheme.format.value for scheme in quant_config.schemes}
+    if name == "fp4":  # Launch lines use it for either FP4 format.
+        name = "mxfp4" if "mxfp4" in formats else "nvfp4"
+    if name not in GROUP_SIZES and name not in _METHODS:
+        known = ", ".join([*GROUP_SIZES, "fp4", *_METHODS])
+        raise ConfigError(f"--quantization {option!r} is unknown; use one of {known}")
     if not formats:
         if name in GROUP_SIZES:
             return Format(name)

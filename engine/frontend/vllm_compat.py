@@ -32,6 +32,7 @@ IGNORED_SWITCHES = """
     long-prefill-token-threshold-adaptive disable-chunked-mm-input shuffle-safetensors-files
     allow-deprecated-quantization fail-on-environ-validation enable-mamba-cache-stochastic-rounding
     enable-mamba-shared-prefix-checkpoint use-replayssm
+    interleave-mm-strings fully-sharded-loras
 """
 IGNORED_VALUES = """
     attention-backend attention-config/-ac compilation-config/-cc optimization-level/-O
@@ -59,6 +60,9 @@ IGNORED_VALUES = """
     prefix-match-unit encoder-cache-size mm-encoder-attn-backend mm-shm-cache-max-object-size-mb
     mamba-backend mamba-cache-dtype mamba-block-size gdn-prefill-backend lora-dtype
     mamba-ssu-algorithm mamba-prefill-backend mamba-cache-philox-rounds replayssm-buffer-len
+    mm-encoder-attn-dtype mm-hasher-algorithm mm-processor-device mm-tensor-ipc video-pruning-rate
+    kda-decode-backend kda-prefill-backend sparse-indexer-topk-backend sleep-mode-backend
+    max-num-queued-reqs max-num-queued-tokens tool-parser-plugin reasoning-parser-plugin
 """
 IGNORED_LISTS = """
     cudagraph-capture-sizes cuda-graph-sizes ignore-patterns numa-bind-nodes numa-bind-cpus
@@ -71,7 +75,13 @@ SERVER_ONLY = """
     otlp-traces-endpoint log-level sse-keep-alive-interval
 """
 _IGNORED = f"{IGNORED_SWITCHES} {IGNORED_VALUES} {IGNORED_LISTS} {SERVER_ONLY}".split()
+PARSER_PLUGINS = ("tool-parser-plugin", "reasoning-parser-plugin")
+_WHY_IGNORED = {
+    "speculative-config": "Nibble does not speculate. Answers are the same.",
+    **dict.fromkeys(PARSER_PLUGINS, "the file is not run, and Nibble uses its built-in parser."),
+}
 
+_ONE_REPLICA = "Nibble has no data parallelism. Use -tp, and --nnodes for several hosts."
 _NO_LORA = "Nibble has no LoRA adapters. Merge the adapter into the model."
 _GENERATES = "Nibble only generates text."
 # For each flag, the values that ask for what Nibble does, and why any other is refused.
@@ -85,13 +95,11 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "convert": (("auto", "none"), _GENERATES),
     "tokenizer-mode": (("auto", "hf", "slow"), "Nibble reads Hugging Face tokenizers only."),
     "config-format": (("auto", "hf"), "Nibble reads config.json only."),
-    "model-impl": (("auto", "vllm"), "Nibble runs its own model code only."),
+    "model-impl": (("auto", "vllm", "sglang"), "Nibble runs its own model code only."),
     "logprobs-mode": (("raw_logprobs",), "Nibble reports the model's own logprobs only."),
-    "response-role": (("assistant",), "Answers always have the role assistant."),
+    "response-role": (("assistant",), "Responses always have the role assistant."),
     "disable-sliding-window": ((), "Nibble follows the window in config.json."),
     "logits-processors": ((), "Nibble runs no plug-ins."),
-    "tool-parser-plugin": ((), "Nibble runs no plug-ins. Leave it out to use a built-in parser."),
-    "reasoning-parser-plugin": ((), "Nibble runs no plug-ins. Leave it out to use a built-in one."),
     "middleware": ((), "Nibble runs no plug-ins. Put a proxy in front of it."),
     "tool-server": ((), "Nibble does not run tools; the client does."),
     "trust-request-chat-template": ((), "Give the template with --chat-template."),
@@ -99,6 +107,10 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "kv-transfer-config": ((), "Nibble does not send its cache to other servers."),
     "device-ids": ((), "Choose the GPUs with CUDA_VISIBLE_DEVICES."),
     "headless": ((), "Leave it out: a host with --node-rank above 0 serves no HTTP anyway."),
+    **{
+        f"data-parallel-{name}": ((), _ONE_REPLICA)
+        for name in ("size-local", "rank", "start-rank", "address", "rpc-port", "hybrid-lb")
+    },
     "uds": ((), "Nibble listens on TCP only. Use --host and --port."),
 }
 PARALLEL = ("data-parallel-size/-dp/--dp/--dp-size", "pipeline-parallel-size/-pp/--pp-size")
@@ -145,9 +157,8 @@ def check_vllm_args(given: dict[str, Any]) -> list[str]:
 
     ignored = [name for entry in _IGNORED if (name := entry.partition("/")[0]) in given]
     warnings = [
-        "--speculative-config is ignored: Nibble does not speculate. Answers are the same."
-        if name == "speculative-config"
-        else f"--{'no-' * (given[name] is False)}{name} is ignored: Nibble has no such setting."
+        f"--{'no-' * (given[name] is False)}{name} is ignored: "
+        + _WHY_IGNORED.get(name, "Nibble has no such setting.")
         for name in ignored
     ]
     if given.get("load_format") in _SAFETENSORS_LOADERS:

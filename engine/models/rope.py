@@ -1,12 +1,18 @@
 """Computes RoPE's frequencies for each `rope_type`, and the longest context that it allows."""
 
+import functools
+import logging
 import math
+import os
 
 from nibble.engine.errors import ConfigError
 from nibble.engine.layers.architecture import Rope
 from nibble.engine.models.hf_config import HFConfig
 
+logger = logging.getLogger(__name__)
+
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+_ALLOW_LONG = ("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
 
 
 def read_rope(config: HFConfig, head_dim: int, max_model_len: int | None) -> Rope:
@@ -17,11 +23,7 @@ def read_rope(config: HFConfig, head_dim: int, max_model_len: int | None) -> Rop
         rope.reject("rope_theta", "a number above 1")
     dim = _rotary_dim(config, rope, head_dim)
     limit = _longest_context(rope, trained)
-    if max_model_len and max_model_len > limit:
-        raise ConfigError(
-            f"--max-model-len {max_model_len} is more than the {limit} positions that this model "
-            "has. Lower it, or give the model a rope scaling with --hf-overrides."
-        )
+    _check_length(max_model_len, limit, "give the model a rope scaling")
     if rope_type == "dynamic":
         # Cached keys cannot be rotated again, so the base is fixed by the context that is served.
         max_model_len, factor = max_model_len or trained, rope.get_positive("factor")
@@ -44,12 +46,25 @@ def read_rope(config: HFConfig, head_dim: int, max_model_len: int | None) -> Rop
 def without_rope(config: HFConfig, max_model_len: int | None) -> Rope:
     """A `Rope` with no frequencies, which only carries the context length."""
     limit = config.get_int("max_position_embeddings")
-    if max_model_len and max_model_len > limit:
-        raise ConfigError(
-            f"--max-model-len {max_model_len} is more than the {limit} positions that this model "
-            "has. Lower it, or raise max_position_embeddings with --hf-overrides."
-        )
+    _check_length(max_model_len, limit, "raise max_position_embeddings")
     return Rope((), max_model_len or limit)
+
+
+def _check_length(max_model_len: int | None, limit: int, fix: str) -> None:
+    """Refuse a context beyond the model's own, unless the environment allows it."""
+    if not max_model_len or max_model_len <= limit:
+        return
+    problem = f"--max-model-len {max_model_len} is more than the {limit} positions of this model."
+    if not any(os.environ.get(name, "").strip().lower() in ("1", "true") for name in _ALLOW_LONG):
+        raise ConfigError(
+            f"{problem} Lower it, {fix} with --hf-overrides, or set {_ALLOW_LONG[0]}=1."
+        )
+    _warn_once(f"{problem} Its output beyond them may be poor.")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
 
 
 def softmax_scale_factor(config: HFConfig) -> float:

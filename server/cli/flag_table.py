@@ -5,7 +5,6 @@ import difflib
 import json
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 _DOTTED = re.compile(r"(--?[A-Za-z][\w-]*)\.([\w.+-]+)(?:=(.*))?", re.DOTALL)
@@ -17,14 +16,22 @@ class FlagTable:
     def __init__(self, parser: argparse.ArgumentParser) -> None:
         self._parser = parser
         self.actions: dict[str, argparse.Action] = {}
+        self._first_choices: list[str] = []  # the flags that an abbreviation is matched with first
 
-    def group(self, title: str) -> Callable[..., None]:
-        """Start a section of the help, and return its `add_argument`."""
-        return partial(self._add, self._parser.add_argument_group(title).add_argument)
+    def group(self, title: str, last_choice: bool = False) -> Callable[..., None]:
+        """Start a section of the help, and return its `add_argument`.
 
-    def _add(self, add_argument: Callable[..., argparse.Action], *names: str, **how: Any) -> None:
-        action = add_argument(*names, **how)
-        self.actions |= dict.fromkeys(action.option_strings, action)
+        With `last_choice`, its flags never make the abbreviation of another flag ambiguous.
+        """
+        section = self._parser.add_argument_group(title)
+
+        def add_argument(*names: str, **how: Any) -> None:
+            action = section.add_argument(*names, **how)
+            self.actions |= dict.fromkeys(action.option_strings, action)
+            if not last_choice:
+                self._first_choices += action.option_strings
+
+        return add_argument
 
     def read(self, arguments: Sequence[str], under: dict[str, Any]) -> dict[str, Any]:
         """Return the values of the given flags by destination, laid over those of `under`.
@@ -78,16 +85,20 @@ class FlagTable:
         return given
 
     def _normalize(self, argument: str) -> str:
-        """Convert --max_model_len, -O3, --disable-X and --enable-X to the names in the table."""
+        """Convert --max_model_len, -O3, --disable-X and abbreviations to names in the table."""
         if match := re.fullmatch(r"-O(\d)", argument):
             return f"--optimization-level={match[1]}"
-        if match := re.fullmatch(r"(--[\w-]+)(=.*)?", argument, re.DOTALL):
-            argument = match[1].replace("_", "-") + (match[2] or "")
+        if not (match := re.fullmatch(r"(--[\w-]+)(=.*)?", argument, re.DOTALL)):
+            return argument
+        name, value = match[1].replace("_", "-"), match[2] or ""
+        if name in self.actions:
+            return name + value
         for verb, opposite in (("--disable-", "--no-enable-"), ("--enable-", "--no-disable-")):
-            if argument.startswith(verb) and argument not in self.actions:
-                negation = opposite + argument.removeprefix(verb)
-                return negation if negation in self.actions else argument
-        return argument
+            negation = opposite + name.removeprefix(verb)
+            if name.startswith(verb) and negation in self.actions:
+                return negation + value
+        longer = [flag for flag in self._first_choices if flag.startswith(name)]
+        return (longer[0] if len(longer) == 1 else name) + value
 
 
 def _json_or_text(text: str) -> Any:

@@ -13,6 +13,7 @@ from typing import Any
 from nibble.engine.config import EngineConfig, flag
 from nibble.engine.errors import ConfigError
 from nibble.engine.frontend import vllm_compat
+from nibble.server.cli import sglang_compat
 from nibble.server.cli.api_keys import resolve_api_keys
 from nibble.server.cli.flag_table import FlagTable
 from nibble.server.cli.flag_values import (
@@ -41,10 +42,11 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ServeArg
     """Read the command line, its --config file and the environment, in that order of priority."""
     parser.argument_default = argparse.SUPPRESS
     parser.usage = "%(prog)s MODEL [options]"
-    parser.epilog = "vLLM's tuning flags are accepted too, and ignored with a warning."
+    parser.epilog = "vLLM's and SGLang's tuning flags are accepted too, and ignored with a warning."
     table = FlagTable(parser)
     for add_arguments in (_model, _capacity, _parallel, _chat, _http, _logging, _vllm_only):
         add_arguments(table)
+    sglang_compat.add_arguments(table)
 
     given = table.read(arguments, {})
     key_flag, file_options = given.get("api_key"), {}
@@ -54,7 +56,7 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ServeArg
     if not given.get("model"):
         parser.error(f"name a model: {parser.prog} MODEL")
 
-    warnings = vllm_compat.check_vllm_args(given)
+    warnings = sglang_compat.check_sglang_args(given) + vllm_compat.check_vllm_args(given)
     given.setdefault("served_model_name", [given["model"]])
     if "host" not in given and os.environ.get("NIBBLE_HOST"):  # The images set it.
         given["host"] = os.environ["NIBBLE_HOST"]
@@ -96,7 +98,13 @@ def _check_parser_names(given: dict[str, Any]) -> None:
     """Refuse an unknown parser now, and not after the minutes that a model takes to load."""
     from nibble.server.parsers import ChatFormat
 
-    ChatFormat.detect(None, None, "", given.get("tool_call_parser"), given.get("reasoning_parser"))
+    names = given.get("tool_call_parser"), given.get("reasoning_parser")
+    try:
+        ChatFormat.detect(None, None, "", *names)
+    except ConfigError as error:
+        if any(given.get(plugin) for plugin in vllm_compat.PARSER_PLUGINS):
+            raise ConfigError(f"Nibble runs no parser plug-ins, so {error}") from None
+        raise
 
 
 def _model(table: FlagTable) -> None:
@@ -176,6 +184,7 @@ def _parallel(table: FlagTable) -> None:
 def _chat(table: FlagTable) -> None:
     add = table.group("chat")
     add("--chat-template", metavar="TEMPLATE", help="a template, or the path of one")
+    add("--trust-control-tokens", action=BooleanOptionalAction, help="in users' text too")
     add("--default-chat-template-kwargs", type=json_object, metavar="JSON")
     add("--tool-call-parser", metavar="NAME", help="by default it is picked from the model")
     add("--reasoning-parser", metavar="NAME", help="by default it is picked from the model")
@@ -224,12 +233,7 @@ def _logging(table: FlagTable) -> None:
         metavar="PATHS",
         help="such as /health,/metrics",
     )
-    add(
-        "--enable-log-requests",
-        "--log-requests",
-        action=BooleanOptionalAction,
-        help="log sampling parameters, and prompts at DEBUG",
-    )
+    add("--enable-log-requests", action=BooleanOptionalAction, help="and their prompts, at DEBUG")
     add("--disable-log-requests", action=BooleanOptionalAction, help=argparse.SUPPRESS)
     add("--enable-log-outputs", action=BooleanOptionalAction, help="log the generated text too")
     add("--enable-log-deltas", action=BooleanOptionalAction, help="and each piece of a stream")

@@ -104,14 +104,14 @@ HARMONY_REASONING = ReasoningFormat(
     answer="<|channel|>final<|message|>",
 )
 _THINK_NAMES = "qwen3 deepseek_r1 deepseek_v3 kimi_k2 glm45 minimax_m2 minimax_m2_append_think"
-_THINK_NAMES += " nemotron_v3 nano_v3 super_v3 step3 step3p5 deepseek-r1 deepseek-v3"
+_THINK_NAMES += " glm47 nemotron_v3 nano_v3 super_v3 step3 step3p5 deepseek-r1 deepseek-v3"
 _THINK_NAMES += " qwen3-thinking minimax minimax-append-think nemotron_3 mimo interns1"
 THINK = ReasoningFormat(tuple(_THINK_NAMES.split()), ("</think>",), "<think>", "</think>")
 
 # In both lists the first match wins.
 REASONING_FORMATS = (
     HARMONY_REASONING,
-    ReasoningFormat(("glm45",), ("</think>", "<arg_key>"), "\n<think>", "</think>"),
+    ReasoningFormat(("glm45", "glm47"), ("</think>", "<arg_key>"), "\n<think>", "</think>"),
     ReasoningFormat(
         names=("granite",),
         template_hints=("</think>", "<response></response>"),

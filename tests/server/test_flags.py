@@ -1,6 +1,7 @@
 import argparse
 import dataclasses
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -10,9 +11,11 @@ import pytest
 from nibble.configs.presets import presets
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
-from nibble.server.cli import flags
+from nibble.engine.frontend import vllm_compat
+from nibble.server.cli import flags, sglang_compat
 from nibble.server.cli.main import main
 from nibble.server.config import ServerConfig
+from tests.support import ROOT
 
 OPEN = "The server accepts requests without a key."
 
@@ -29,10 +32,10 @@ def no_defaults_from_outside(monkeypatch):
 
 
 def test_a_model_alone_gets_the_defaults_and_loopback():
-    launch = parse("org/model")
-    assert launch.engine == EngineConfig("org/model")
-    assert launch.server == ServerConfig("127.0.0.1", 8000, ["org/model"])
-    assert launch.warnings == []
+    args = parse("org/model")
+    assert args.engine == EngineConfig("org/model")
+    assert args.server == ServerConfig("127.0.0.1", 8000, ["org/model"])
+    assert args.warnings == []
 
 
 def test_every_option_of_the_engine_and_the_server_has_a_flag():
@@ -52,6 +55,17 @@ def test_every_option_of_the_engine_and_the_server_has_a_flag():
         ),
         ("m --tensor-parallel 4 --max-model-len -1", {"tensor_parallel_size": 4}),
         ("--trust-remote-code m --dtype half", {"trust_remote_code": True, "dtype": "float16"}),
+        (
+            "m --moe dequant --kv-cache-memory=1k",
+            {"moe_backend": "dequant", "kv_cache_memory_bytes": 1000},
+        ),
+        (
+            "m --tp 2 --ep 2 --enable-cache-report",
+            {"tensor_parallel_size": 2, "enable_expert_parallel": True},
+        ),
+        ("m --ep 1 --dist-init-addr [::1]:5000", {"master_addr": "::1", "master_port": 5000}),
+        ("m --sampling-defaults openai", {"generation_config": "vllm"}),
+        ("""m --json-model-override-args '{"a": 1}'""", {"hf_overrides": {"a": 1}}),
         ("m --no-enable-prefix-caching", {"enable_prefix_caching": False}),
         ("m --disable-prefix-caching --disable-lora", {"enable_prefix_caching": False}),
         ("m --device-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
@@ -82,8 +96,8 @@ def test_every_option_of_the_engine_and_the_server_has_a_flag():
     ],
 )
 def test_vllms_and_sglangs_flags_keep_their_meaning(line, options):
-    launch = parse(line)
-    assert (launch.engine, launch.warnings) == (EngineConfig("m", **options), [])
+    args = parse(line)
+    assert (args.engine, args.warnings) == (EngineConfig("m", **options), [])
 
 
 @pytest.mark.parametrize(
@@ -92,6 +106,10 @@ def test_vllms_and_sglangs_flags_keep_their_meaning(line, options):
         "--async-scheduling",
         "--no-enable-chunked-prefill",
         "--swap-space 16",
+        "--enable-symm-mem",
+        "--moe-runner-backend flashinfer_trtllm",
+        "--speculative-algorithm EAGLE",
+        "--ep-size 4",
         "--numa-bind",
         "--enable-mamba-cache-stochastic-rounding",
         "--mamba-cache-philox-rounds 5",
@@ -103,10 +121,10 @@ def test_vllms_and_sglangs_flags_keep_their_meaning(line, options):
         """--speculative-config '{"method": "ngram"}'""",
     ],
 )
-def test_a_flag_that_only_tunes_vllm_gets_one_warning(flag):
-    launch = parse(f"{flag} m {flag}")
-    (warning,) = launch.warnings
-    assert warning.startswith(flag.split()[0]) and launch.engine == EngineConfig("m")
+def test_a_flag_that_only_tunes_another_server_gets_one_warning(flag):
+    args = parse(f"{flag} m {flag}")
+    (warning,) = args.warnings
+    assert warning.startswith(flag.split()[0]) and args.engine == EngineConfig("m")
 
 
 def test_a_dotted_key_is_added_to_the_json_of_its_flag_or_of_the_config_file(tmp_path):
@@ -134,6 +152,48 @@ def test_the_tools_apply_the_hub_token_and_give_the_warnings(command, monkeypatc
     assert "the token is given" in output and "--swap-space is ignored" in output
 
 
+@pytest.mark.parametrize(
+    ("plugin", "parser"),
+    [
+        ("--reasoning-parser-plugin", "--reasoning-parser nano_v3"),
+        ("--tool-parser-plugin", "--tool-call-parser nemotron_json"),
+        ("--tool-call-parser-plugin", "--tool-call-parser nemotron_json"),
+    ],
+)
+def test_a_plugin_whose_parser_is_built_in_gets_a_warning_and_is_not_run(tmp_path, plugin, parser):
+    (tmp_path / "plugin.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    args = parse(f"{plugin} {tmp_path}/plugin.py m {parser}")
+    (warning,) = args.warnings
+    assert "parser-plugin is ignored: the file is not run" in warning
+    assert args.server == parse(f"m {parser}").server and not (tmp_path / "ran").exists()
+
+
+def names_in(*tables):
+    return {f"--{entry.partition('/')[0]}" for table in tables for entry in table.split()}
+
+
+@pytest.mark.parametrize(
+    ("heading", "module"), [("vLLM's", vllm_compat), ("SGLang's", sglang_compat)]
+)
+def test_the_manual_lists_exactly_the_flags_that_are_ignored(heading, module):
+    ignored = names_in(module.IGNORED_SWITCHES, module.IGNORED_VALUES, module.IGNORED_LISTS)
+    assert documented(f"### {heading}") == ignored
+    line = [*names_in(module.IGNORED_SWITCHES)]
+    line += [f"{name}=1" for name in names_in(module.IGNORED_VALUES, module.IGNORED_LISTS)]
+    args, plain = parse(f"m {' '.join(line)}"), parse("m")
+    assert {warning.split()[0] for warning in args.warnings} == ignored
+    assert (args.engine, args.server) == (plain.engine, plain.server)
+
+
+def test_the_manual_lists_every_flag_that_is_refused():
+    assert documented("## Refused flags") >= names_in(*vllm_compat.REFUSED, *vllm_compat.PARALLEL)
+
+
+def documented(heading):
+    section = (ROOT / "docs/launch-lines.md").read_text().split(f"\n{heading}\n")[1]
+    return set(re.findall(r"`(--[\w-]+)", section.split("\n#")[0]))
+
+
 def test_vllms_short_and_dotted_tuning_flags_are_taken_too():
     assert len(parse("m -O3 -cc.mode=3 --compilation_config.backend eager").warnings) == 2
 
@@ -145,6 +205,9 @@ def test_vllms_short_and_dotted_tuning_flags_are_taken_too():
         ("m -tp 2 --pipeline-parallel-size 2 -dp 2", "-tp 8"),
         ("m --kv-cache-dtype fp8_e5m2", "--kv-cache-dtype must be fp8 "),
         ("m --kv-cache-dtype nvfp4", "--kv-cache-dtype must be one of auto, fp8"),
+        ("m --tp 8 --dp 8 --enable-dp-attention", "the same 8 GPUs"),
+        ("m --data-parallel-rank 1", "no data parallelism"),
+        ("m --reasoning-parser-plugin own.py --reasoning-parser own", "no parser plug-ins, so"),
         ("m --enable-lora", "LoRA"),
         ("m --device-ids 2,3", "CUDA_VISIBLE_DEVICES"),
         ("m --lora-modules a=b c=d", "LoRA"),
@@ -190,18 +253,18 @@ def test_a_config_file_is_read_however_it_was_saved_and_flags_outrank_it(tmp_pat
     ]
     path = tmp_path / "serve.yaml"
     path.write_bytes("\r\n".join(lines).encode(encoding))
-    launch = parse(f"--port 9 --config {path}")
-    assert launch.engine == EngineConfig(
+    args = parse(f"--port 9 --config {path}")
+    assert args.engine == EngineConfig(
         "from-file",
         max_model_len=4096,
         enforce_eager=True,
         enable_prefix_caching=False,
         hf_overrides={"rope_theta": 5},
     )
-    assert (launch.server.port, launch.server.served_model_name) == (9, ["café", "3.10"])
-    assert len(launch.warnings) == 1
+    assert (args.server.port, args.server.served_model_name) == (9, ["café", "3.10"])
+    assert len(args.warnings) == 1
     assert parse(f"typed --config {path} --no-enforce-eager").engine == dataclasses.replace(
-        launch.engine, model="typed", enforce_eager=False
+        args.engine, model="typed", enforce_eager=False
     )
 
 

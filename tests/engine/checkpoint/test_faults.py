@@ -164,12 +164,13 @@ def test_other_files_are_not_taken_for_weights(tmp_path):
 @pytest.mark.parametrize(
     ("name", "accepted", "refused"),
     [
-        ("modelopt-nvfp4", ["modelopt", "modelopt_fp4", "nvfp4"], ["mxfp4", "quark", "fp8"]),
-        ("modelopt-fp8", ["modelopt", "fp8"], ["modelopt_fp4"]),
+        ("modelopt-nvfp4", ["modelopt", "modelopt_fp4", "nvfp4", "fp4"], ["mxfp4", "quark", "fp8"]),
+        ("modelopt-fp8", ["modelopt", "fp8"], ["modelopt_fp4", "fp4"]),
+        ("ct-mxfp4", ["mxfp4", "fp4"], ["nvfp4"]),
         ("ct-int4", ["compressed-tensors", "compressed_tensors", "int4"], ["int8", "gptq"]),
         ("gptq-int4", ["gptq", "gptq_marlin", "moe_wna16"], ["awq"]),
         ("awq", ["awq", "AWQ_marlin", "moe_wna16"], ["nvfp4"]),
-        ("plain", ["nvfp4", "int8"], ["awq", "fp8", "nonsense"]),
+        ("plain", ["nvfp4", "fp4", "int8"], ["awq", "fp8", "nonsense"]),
     ],
 )
 def test_the_quantization_option_is_checked_against_the_files(tmp_path, name, accepted, refused):

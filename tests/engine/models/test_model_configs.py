@@ -127,6 +127,21 @@ def test_a_context_beyond_the_model_s_is_refused(family):
 
 
 @pytest.mark.parametrize(
+    ("family", "variable", "length"),
+    [
+        ("llama", "VLLM_ALLOW_LONG_MAX_MODEL_LEN", 3000),
+        ("nemotron_h", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", 4000),
+    ],
+)
+def test_a_variable_allows_a_longer_context(monkeypatch, caplog, family, variable, length):
+    monkeypatch.setenv(variable, "1")
+    for _ in range(2):
+        model = describe({"model_type": family, "max_position_embeddings": 2048}, length)
+        assert model.rope.max_positions == length
+    assert caplog.text.count(f"{length} is more than the 2048 positions") == 1
+
+
+@pytest.mark.parametrize(
     ("asked", "saved", "device", "dtype"),
     [
         ("auto", "float32", "cpu", torch.float32),

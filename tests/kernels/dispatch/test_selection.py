@@ -24,7 +24,7 @@ from tests.kernels.weights import random_weight
 
 NVFP4, MXFP4 = Scheme(Format.NVFP4, 4), Scheme(Format.MXFP4, 4)
 SCHEMES = [NVFP4, MXFP4, Scheme(Format.FP8, 8), *map(Scheme, Format)]
-BLACKWELL = {"b200", "b300", "thor", "rtx-5090", "rtx-pro-6000", "spark"}
+BLACKWELL = {"b200", "b300", "gb200", "gb300", "thor", "rtx-5090", "rtx-pro-6000", "spark"}
 CDNA4 = {"mi350x", "mi355x"}
 TOO_OLD = {("thor", "3.6.0"), ("spark", "3.6.0"), ("spark", "3.7.1")}
 

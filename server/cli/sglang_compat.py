@@ -1,0 +1,90 @@
+"""Translates or ignores SGLang's flags. Its commonest ones are aliases in flags.py instead."""
+
+import argparse
+from typing import Any
+
+from nibble.engine.errors import ConfigError
+from nibble.server.cli.flag_table import FlagTable
+from nibble.server.cli.flag_values import between, json_object, size
+
+ALWAYS_ON = "enable-cache-report enable-trace"
+IGNORED_SWITCHES = """
+    enable-symm-mem enable-torch-symm-mem enable-nccl-nvls enable-mscclpp enable-p2p-check
+    enable-flashinfer-allreduce-fusion enable-aiter-allreduce-fusion disable-flashinfer-autotune
+    disable-shared-experts-fusion disable-overlap-schedule enable-mixed-chunk enable-dp-lm-head
+    enable-two-batch-overlap enable-single-batch-overlap disable-cuda-graph-padding
+    disable-piecewise-cuda-graph enable-piecewise-cuda-graph disable-prefill-cuda-graph
+    disable-chunked-prefix-cache disable-hybrid-swa-memory enable-hierarchical-cache
+    skip-server-warmup sleep-on-idle weight-loader-disable-mmap enable-multimodal
+"""
+IGNORED_VALUES = """
+    prefill-attention-backend decode-attention-backend mm-attention-backend sampling-backend
+    grammar-backend moe-runner-backend moe-a2a-backend deepep-mode moe-dense-tp-size
+    ep-num-redundant-experts ep-dispatch-algorithm fp4-gemm-backend fp8-gemm-backend
+    flashinfer-allreduce-fusion-backend triton-attention-num-kv-splits linear-attn-backend
+    linear-attn-decode-backend linear-attn-prefill-backend mamba-ssm-dtype mamba-scheduler-strategy
+    mamba-radix-cache-strategy mamba-full-memory-ratio mamba-track-interval max-mamba-cache-size
+    cuda-graph-max-bs-decode cuda-graph-max-bs-prefill torch-compile-max-bs max-prefill-tokens
+    max-total-tokens max-queued-requests schedule-policy schedule-conservativeness
+    num-continuous-decode-steps scheduler-recv-interval swa-full-tokens-ratio radix-eviction-policy
+    hicache-ratio hicache-size hicache-write-policy hicache-io-backend hicache-mem-layout
+    tokenizer-worker-num watchdog-timeout nccl-port decode-log-interval log-level-http
+    log-requests-level speculative-algorithm speculative-draft-model-path speculative-num-steps
+    speculative-eagle-topk speculative-num-draft-tokens speculative-attention-mode
+    speculative-draft-attention-backend speculative-moe-runner-backend
+"""
+IGNORED_LISTS = "cuda-graph-bs cuda-graph-bs-decode cuda-graph-bs-prefill numa-node"
+
+
+def add_arguments(table: FlagTable) -> None:
+    add_argument = table.group("SGLang", last_choice=True)
+
+    def add(name: str, *aliases: str, **how: Any) -> None:
+        add_argument(f"--{name}", *aliases, help=argparse.SUPPRESS, **{"dest": name} | how)
+
+    for name in f"{ALWAYS_ON} {IGNORED_SWITCHES} enable-dp-attention".split():
+        add(name, action="store_true")
+    for name in IGNORED_VALUES.split():
+        add(name)
+    for name in IGNORED_LISTS.split():
+        add(name, nargs="+")
+    add("ep-size", "--ep", "--expert-parallel-size", type=size)
+    add("dist-init-addr", "--nccl-init-addr", type=_host_and_port)
+    add("json-model-override-args", dest="hf_overrides", type=json_object)
+    add("dist-timeout", dest="distributed_timeout_seconds", type=between(1, kind=float))
+    add("fastapi-root-path", dest="root_path")
+    add("log-requests", dest="enable_log_requests", action="store_true")
+    usage = "stream-response-default-include-usage"
+    add(usage, dest="enable_force_include_usage", action="store_true")
+    add("tool-call-parser-plugin", dest="tool-parser-plugin")  # as vLLM's recipes misspell it
+    add("sampling-defaults", choices=["model", "openai"])
+
+
+def check_sglang_args(given: dict[str, Any]) -> list[str]:
+    """Add Nibble's equivalents to `given`, and return a warning for each flag that is ignored."""
+    tp_size = given.get("tensor_parallel_size", 1)
+    # SGLang splits the tensor-parallel GPUs among the replicas, so the count of GPUs stays.
+    if "enable-dp-attention" in given and given.get("data-parallel-size", 1) > 1:
+        raise ConfigError(
+            "--enable-dp-attention is not supported. "
+            f"Leave it and --dp out to run on the same {tp_size} GPUs."
+        )
+    names = f"{IGNORED_SWITCHES} {IGNORED_VALUES} {IGNORED_LISTS}".split()
+    ignored = [name for name in names if name in given]
+    warnings = [f"--{name} is ignored: Nibble has no such setting." for name in ignored]
+    if (ep_size := given.get("ep-size", 1)) == tp_size > 1:
+        given.setdefault("enable_expert_parallel", True)
+    elif ep_size > 1:
+        warnings.append(f"--ep-size {ep_size} is ignored: it can only be 1 or the value of --tp.")
+    if "dist-init-addr" in given:
+        given["master_addr"], given["master_port"] = given["dist-init-addr"]
+    if given.get("sampling-defaults") == "openai":
+        given.setdefault("generation_config", "vllm")
+    return warnings
+
+
+def _host_and_port(text: str) -> tuple[str, int]:
+    host, _, port = text.removeprefix("tcp://").rpartition(":")
+    if not host:
+        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT")
+    return host.strip("[]"), between(1, 65535)(port)
