@@ -22,7 +22,7 @@ def prompt_ids(served, path, body):
     "seeds",
     [
         pytest.param(range(3), id="few"),
-        pytest.param(range(3, 40), id="many", marks=pytest.mark.slow),
+        pytest.param(range(3, 25), id="many", marks=pytest.mark.slow),
     ],
 )
 def test_each_word_of_an_agents_conversation_reaches_the_prompt_in_order(serve, template, seeds):

@@ -104,11 +104,7 @@ class ChatTemplate:
 
     def _render(self, source: str, messages: list[Json], options: Json) -> ChatPrompt:
         tools, documents = _tool_definitions(options["tools"]), options.get("documents")
-        # A switch such as enable_thinking can change what a template shows.
-        switches = sorted(
-            (name, value) for name, value in options.items() if _is_switch(name, value)
-        )
-        fitter, escaper = self._probed(source, bool(tools), tuple(switches))
+        fitter, escaper = self._probed(source, bool(tools), _switches(options))
         messages, tools = fitter.fit(messages, tools, documents)
         escaped = fitter.with_content_format([*map(escaper.escape_message, messages)])
         options = options | {"tools": escaper.escape(tools), "documents": escaper.escape(documents)}
@@ -192,9 +188,15 @@ def _variables(variables: Json) -> Json:
     return dict.fromkeys(_THINKING_SWITCHES, next(given, effort != "none")) | variables
 
 
-def _is_switch(name: str, value: Any) -> bool:
-    is_own = name in ("tools", "add_generation_prompt", "continue_final_message")
-    return isinstance(value, bool) and not is_own
+def _switches(options: Json) -> tuple[tuple[str, bool], ...]:
+    """Return the variables, such as enable_thinking, that can change what a template shows.
+
+    Every probe copies them and the cache keeps them, so their number and length are bounded.
+    """
+    names = (name for name, value in options.items() if isinstance(value, bool))
+    own = ("tools", "add_generation_prompt", "continue_final_message")
+    kept = [name for name in names if name not in own and len(str(name)) <= 64][:16]
+    return tuple((name, options[name]) for name in sorted(kept, key=str))
 
 
 def _tool_definitions(tools: Any) -> list[Any] | None:

@@ -212,6 +212,12 @@ def test_a_template_that_prints_json_gets_schemas_unchanged(render):
         ({"const": "a", "default": None}, "string = null", {"enum": ["a"]}),
         ({"$ref": "other.json"}, "any", {"$ref": "other.json"}),
         (TEXT | {"title": "To", "pattern": "a+"}, "string", {"pattern": "a+"}),
+        (ADDRESS | {"type": "string"}, "string", {"properties": {"zip": TEXT}}),
+        (
+            {"allOf": [TEXT | {"pattern": "a"}, {"pattern": "b"}]},
+            "string",
+            {"pattern": "b", "allOf": [{"pattern": "a"}]},
+        ),
         (True, "any", None),
     ],
 )
@@ -219,6 +225,12 @@ def test_what_a_signature_cannot_say_joins_the_description(declared, schema, sho
     signature, rest = declared({"to": schema}, **{"$defs": {"A": ADDRESS}})
     assert signature == f"f(to: {shown}; )"
     assert rest.get("properties", {}).get("to") == described
+
+
+def test_a_reference_keeps_both_descriptions(declared):
+    to = {"$ref": "#/$defs/A", "description": "Where to."}
+    _, rest = declared({"to": to}, **{"$defs": {"A": ADDRESS | {"description": "An address."}}})
+    assert rest == {"properties": {"to": {"description": "Where to. An address."}}}
 
 
 def test_recursive_and_exponential_references_end(declared):
@@ -234,7 +246,7 @@ def test_recursive_and_exponential_references_end(declared):
     assert len(declared(level(0), **{"$defs": levels})[0]) < 2**16
 
 
-def test_a_schema_that_is_nested_too_deep_is_the_requests_error(render, tmp_path):
+def test_a_schema_that_is_nested_too_deep_is_the_requests_error(tmp_path):
     schema = TEXT
     for _ in range(2000):
         schema = {"type": "array", "items": schema}

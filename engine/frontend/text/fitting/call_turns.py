@@ -72,22 +72,30 @@ class CallTurns:
 
     def fit(self, messages: list[Json]) -> list[Json]:
         """Fit a conversation that has been through pair_results."""
+        turns: list[tuple[Json, list[Json]]] = []  # each message, with the results of its calls
+        for message in messages:
+            if message["role"] != "tool":
+                turns.append((message, []))
+            elif turns and "tool_calls" in turns[-1][0]:
+                turns[-1][1].append(message)
+            else:
+                turns.append((self._unpaired([message], [])[0], []))
         last_answer = last_user = -1
-        for index, message in enumerate(messages):
+        for index, (message, _) in enumerate(turns):
             if message["role"] == "user":
                 last_user = index
             elif message["role"] == "assistant" and "tool_calls" not in message:
                 last_answer = index
         fitted: list[Json] = []
-        for index, message, results in _with_results(messages):
+        for index, (message, results) in enumerate(turns):
             if "tool_calls" not in message:
-                fitted += [message, *self._unpaired(results, [])]
+                fitted.append(message)
                 continue
             for turn, answers in self._split_parallel(message, results):
                 contents = bool(turn.get("reasoning")), bool(turn["content"])
                 situation = Situation(*contents, index < last_answer, index < last_user)
                 fitted += self._lay_out(turn, answers, self._layouts[situation])
-        return self._formatted([message for message in fitted if message])
+        return self._formatted(fitted)
 
     def _formatted(self, messages: list[Json]) -> list[Json]:
         return (self._format or CallFormat()).apply(messages)
@@ -175,20 +183,3 @@ class CallTurns:
         )
         shown = in_order(prompt, [word("btext"), word("bresult"), word("ctext"), word("cresult")])
         return shown and prompt.count(FUNCTIONS[0]) == earlier.count(FUNCTIONS[0])
-
-
-def _with_results(messages: list[Json]) -> Iterator[tuple[int, Json, list[Json]]]:
-    """Yield each message but a result, with its index and the results that directly follow it.
-
-    Results that open the conversation come with an empty dict for a message.
-    """
-    start = -1
-    message: Json = {}
-    results: list[Json] = []
-    for index, each in enumerate(messages):
-        if each["role"] == "tool":
-            results.append(each)
-        else:
-            yield start, message, results
-            start, message, results = index, each, []
-    yield start, message, results

@@ -125,11 +125,30 @@ def _as_one_schema(variants: list[Json]) -> Json | None:
 
 
 def _intersection(schemas: list[Json]) -> Json:
-    """Merge schemas that all hold. Properties and required names add up; else the last one wins."""
-    merged = {key: value for schema in schemas for key, value in schema.items()}
-    if properties := {k: v for schema in schemas for k, v in properties_of(schema).items()}:
-        merged["properties"] = properties
-    lists = [schema["required"] for schema in schemas if isinstance(schema.get("required"), list)]
-    if len(lists) > 1:
-        merged["required"] = list(dict.fromkeys(str(name) for each in lists for name in each))
-    return merged
+    """Merge schemas that all hold. Properties, descriptions and required names add up.
+
+    Where two disagree on another keyword, the later one's value is used and the other is kept
+    under `allOf`.
+    """
+    merged: Json = {}
+    displaced = []
+    for key, value in (item for schema in schemas for item in schema.items()):
+        earlier = merged.get(key, value)
+        kinds = type(earlier), type(value)
+        if earlier == value or key in ("title", "default"):
+            merged[key] = value
+        elif key == "properties" and kinds == (dict, dict):
+            shared = earlier.keys() & value.keys()
+            merged[key] = (
+                earlier | value | {n: _intersection([earlier[n], value[n]]) for n in shared}
+            )
+        elif key == "description" and kinds == (str, str):
+            merged[key] = f"{value} {earlier}"
+        elif key == "required" and kinds == (list, list):
+            merged[key] = list(dict.fromkeys(map(str, earlier + value)))
+        else:
+            merged[key] = value
+            displaced.append({key: earlier})
+    if displaced and "allOf" in merged:
+        displaced.append({"allOf": merged["allOf"]})
+    return merged | {"allOf": displaced} if displaced else merged

@@ -48,6 +48,7 @@ _PLACES: dict[str, Callable[[Json], Json]] = {
     "item": lambda schema: _object("p", _array(schema)),
     "in item": lambda schema: _object("p", _array(_object("q" * 60, schema))),
 }
+_TYPE_WITH = {"properties": "object", "items": "array"}
 _PLACE_OF_PROPERTY = {"root": "parameter", "item": "in item", "in item": "in item"}
 _PAIR = _object("a", _STRING) | {"properties": {"a": _STRING, "b": _STRING}}
 # For each feature, two schemas that differ only in it. A template shows it if their prompts differ.
@@ -160,7 +161,8 @@ class Tools:
     def _left_out(self, schema: Json, place: str) -> Json:
         """Return the part of a schema that the template does not show of its simplified form."""
         rest: Json = {}
-        types = types_of(schema)
+        single = without_union(schema)
+        types, shown_type = types_of(single), self._shown_type(single, types_of(single), place)
         for key, value in schema.items():
             if _says_nothing(key, value):
                 continue
@@ -170,8 +172,10 @@ class Tools:
                 feature if feature in _FEATURES else "any other keyword",
             ) in self._shown
             if key == "type":
-                if len(types) > 1 and self._shown_type(schema, types, place) != types:
+                if len(types) > 1 and shown_type != types:
                     rest[key] = value
+            elif key in _TYPE_WITH and shown_type != _TYPE_WITH[key]:
+                rest[key] = value
             elif key == "properties" and is_shown:
                 inner = _PLACE_OF_PROPERTY.get(place, "nested")
                 parts = {
