@@ -5,10 +5,10 @@ import platform
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from importlib import metadata
 
 import torch
 
+from nibble.configs.version import nibble_version
 from nibble.engine.tools.check_cases import CheckCase, Sizes, gemm_cases, operation_cases
 from nibble.engine.worker.startup.load_model import choose_dtype
 from nibble.kernels.dispatch.backend import Backend
@@ -58,10 +58,8 @@ def check(
 
 
 def _versions(backend: Backend, sizes: Sizes) -> Iterator[str]:
-    machine, gpu, own = backend.machine, backend.machine.gpu, "of unknown version"
-    with suppress(metadata.PackageNotFoundError):
-        own = metadata.version("nibble-serve")
-    yield f"- Nibble {own}, Python {platform.python_version()}, {platform.platform()}"
+    machine, gpu = backend.machine, backend.machine.gpu
+    yield f"- Nibble {nibble_version()}, Python {platform.python_version()}, {platform.platform()}"
     libraries = {"torch": torch.__version__, "CUDA": torch.version.cuda, "ROCm": torch.version.hip}
     libraries |= {"Triton": machine.triton, "AITER": machine.aiter, "NVRTC": machine.nvrtc}
     yield "- " + ", ".join(f"{name} {version}" for name, version in libraries.items() if version)
