@@ -1,12 +1,15 @@
 """Resolves a model's name to a local folder, downloading it from a hub if need be."""
 
 import glob
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from nibble.engine.checkpoint.files import IGNORED_FILES, SINGLE_FILE, read_index
 from nibble.engine.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
 
 # These match the configs, the index, the tokenizer and its code, and chat templates.
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
@@ -33,6 +36,7 @@ def locate(
     folder = fetch(SMALL_FILES, ["*/*"])
     if not weights:
         return folder
+    logger.info("Downloading the weights of %s, unless they are cached", name)
     folder = fetch(
         [glob.escape(file) for file in sorted({*read_index(folder).values()})] or [SINGLE_FILE]
     )

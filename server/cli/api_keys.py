@@ -1,30 +1,27 @@
 """Finds the API keys, and warns of a source that is empty."""
 
 import os
-from collections.abc import Sequence
-from typing import Any
 
 
 def resolve_api_keys(
-    from_flag: Sequence[str] | None, file_name: str | None, file_options: dict[str, Any]
+    from_flag: list[str] | None, from_file: list[str] | None, file_name: str | None
 ) -> tuple[list[str], list[str]]:
     """Return the keys of the first source that has any, and the warnings.
 
     An empty key most often comes from a variable or a secret that was never set. It is not a key:
     the next source is tried.
     """
-    sources: dict[str, Any] = {}
-    if from_flag is not None:
-        sources["--api-key"] = from_flag
-    if "--api-key" in file_options:
-        sources[f"api-key in {file_name}"] = file_options["--api-key"]
-    if "VLLM_API_KEY" in os.environ:
-        sources["VLLM_API_KEY"] = os.environ["VLLM_API_KEY"]
-
-    warnings = []
-    for source, value in sources.items():
-        values = value if isinstance(value, list) else [value]
-        keys = [str(key) for key in values if key is not None and str(key).strip()]
+    variable = os.environ.get("VLLM_API_KEY")
+    sources = {
+        "--api-key": from_flag,
+        f"api-key in {file_name}": from_file,
+        "VLLM_API_KEY": None if variable is None else [variable],
+    }
+    warnings: list[str] = []
+    for source, values in sources.items():
+        if values is None:
+            continue
+        keys = [key for key in values if key.strip()]
         if keys:
             warnings = [f"{warning} The server uses {source}." for warning in warnings]
             if len(keys) < len(values):

@@ -49,10 +49,12 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ServeArg
     sglang_compat.add_arguments(table)
 
     given = table.read(arguments, {})
-    key_flag, file_options = given.get("api_key"), {}
+    flag_keys, file_keys = given.get("api_key"), None
     if "config" in given:
-        file_options = read_config_file(given["config"])
-        given = table.read(arguments, table.read(table.as_arguments(file_options), {}))
+        options = read_config_file(given["config"])
+        from_file = table.read(table.as_arguments(options), {})
+        file_keys = from_file.get("api_key", [] if "--api-key" in options else None)
+        given = table.read(arguments, from_file)
     if not given.get("model"):
         parser.error(f"name a model: {parser.prog} MODEL")
 
@@ -60,7 +62,7 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ServeArg
     given.setdefault("served_model_name", [given["model"]])
     if "host" not in given and os.environ.get("NIBBLE_HOST"):  # The images set it.
         given["host"] = os.environ["NIBBLE_HOST"]
-    given["api_key"], key_warnings = resolve_api_keys(key_flag, given.get("config"), file_options)
+    given["api_key"], key_warnings = resolve_api_keys(flag_keys, file_keys, given.get("config"))
     warnings += key_warnings + _resolve_logging(given)
     if given.get("ssl_keyfile") and not given.get("ssl_certfile"):
         raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
@@ -184,7 +186,11 @@ def _parallel(table: FlagTable) -> None:
 def _chat(table: FlagTable) -> None:
     add = table.group("chat")
     add("--chat-template", metavar="TEMPLATE", help="a template, or the path of one")
-    add("--trust-control-tokens", action=BooleanOptionalAction, help="in users' text too")
+    add(
+        "--trust-control-tokens",
+        action=BooleanOptionalAction,
+        help="encode `<|im_end|>` and the like in users' and tools' text as tokens, not as text",
+    )
     add("--default-chat-template-kwargs", type=json_object, metavar="JSON")
     add("--tool-call-parser", metavar="NAME", help="by default it is picked from the model")
     add("--reasoning-parser", metavar="NAME", help="by default it is picked from the model")
@@ -233,7 +239,7 @@ def _logging(table: FlagTable) -> None:
         metavar="PATHS",
         help="such as /health,/metrics",
     )
-    add("--enable-log-requests", action=BooleanOptionalAction, help="and their prompts, at DEBUG")
+    add("--enable-log-requests", action=BooleanOptionalAction, help="parameters; prompts at DEBUG")
     add("--disable-log-requests", action=BooleanOptionalAction, help=argparse.SUPPRESS)
     add("--enable-log-outputs", action=BooleanOptionalAction, help="log the generated text too")
     add("--enable-log-deltas", action=BooleanOptionalAction, help="and each piece of a stream")

@@ -26,8 +26,9 @@ def run(args: ServeArgs, signals: SignalWatcher) -> int:
 
     _check_certificates(args.server)
     _raise_open_file_limit()
-    with bind(args.server) as sock, _running_engine(args.engine) as engine:
+    with bind(args.server) as sock, contextlib.ExitStack() as stack:
         warn_if_exposed(args.server, sock.getsockname()[0])
+        engine = stack.enter_context(_running_engine(args.engine))
         # These imports take a second or two, so they overlap the engine's start-up.
         from nibble.engine.frontend.client import Client
         from nibble.server.http.uvicorn_server import Server

@@ -1,14 +1,16 @@
 import os
+import re
 import subprocess
 import sys
 
 
 def logged(code, **variables):
-    """In a process of its own, since a logger's set-up lasts."""
+    """Run code in a process of its own, since a logger's set-up lasts, and return its stderr."""
     code = (
         f"import logging; from nibble.engine import log; l = logging.getLogger('nibble.x');{code}"
     )
-    env = {name: value for name, value in os.environ.items() if "LOGGING" not in name} | variables
+    own = re.compile("LOGGING|PROGRESS_BARS|TQDM")
+    env = {name: value for name, value in os.environ.items() if not own.search(name)} | variables
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     return done.stderr.splitlines()
 
@@ -31,3 +33,12 @@ def test_an_application_with_its_own_logging_gets_each_record_once():
 def test_the_level_comes_from_the_environment():
     assert not logged("log.configure(); l.info('a')", VLLM_LOGGING_LEVEL="warning")
     assert "use DEBUG" in logged("log.configure()", NIBBLE_LOGGING_LEVEL="loud")[-1]
+
+
+def test_a_redirected_log_gets_no_download_bars():
+    bar = (
+        "from huggingface_hub.utils import tqdm as hub; from tqdm import tqdm;"
+        "list(hub(range(3))); list(tqdm(range(3)))"
+    )
+    assert logged(bar)
+    assert not logged(f"log.hide_progress_bars_if_redirected(); {bar}")

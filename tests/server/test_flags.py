@@ -289,6 +289,14 @@ def test_the_api_key_may_come_from_vllms_variable(monkeypatch):
     assert "outer" not in repr(parse("m"))
 
 
+def test_a_config_files_api_keys_come_before_the_variables(monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_API_KEY", "outer")
+    (tmp_path / "own.yaml").write_text("api-key: [0123, b]")
+    in_file = ["0123", "b"]
+    for flag, keys in [("", in_file), ("--api-key ''", in_file), ("--api-key c", ["c"])]:
+        assert parse(f"m --config {tmp_path}/own.yaml {flag}").server.api_key == keys
+
+
 @pytest.mark.parametrize("value", ["", '""', "' '", "[]", "null", "['']"])
 def test_an_empty_api_key_in_a_config_file_gets_a_warning_that_names_the_file(tmp_path, value):
     (tmp_path / "own.yaml").write_text(f"api_key: {value}")

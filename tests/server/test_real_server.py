@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from typing import Literal
+from unittest import mock
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ from pydantic import BaseModel
 
 from benchmarks.lib.live_server import HI, MODEL, WEATHER, command, real_server, until
 from benchmarks.lib.tiny import oracle_logits, tiny_checkpoint
+from nibble.engine.errors import ConfigError
 from nibble.server.cli.main import main
 from tests.server.servers import read_all
 
@@ -174,6 +176,18 @@ def test_a_port_in_use_or_a_missing_certificate_is_found_before_the_model_is_rea
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "--port" in failure(tmp_path, absent, "--port", taken.getsockname()[1])
     assert "--ssl-certfile" in failure(tmp_path, absent, "--port", 0, "--ssl-certfile", absent)
+
+
+def test_serve_warns_of_an_empty_key_and_of_an_open_address(monkeypatch, caplog, tmp_path):
+    def no_engine(config):
+        raise ConfigError("no engine")
+
+    beyond_loopback = mock.MagicMock(**{"__enter__.return_value.getsockname": lambda: ("::", 80)})
+    monkeypatch.setattr("nibble.server.cli.serve.bind", lambda config: beyond_loopback)
+    monkeypatch.setattr("nibble.server.cli.serve.EngineProcess", no_engine)
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    assert main(["serve", str(tmp_path)]) == 1
+    assert "VLLM_API_KEY is empty" in caplog.text and "listens on :: with no API key" in caplog.text
 
 
 def test_a_truncated_checkpoint_gets_one_message_and_a_failing_exit(tmp_path):
