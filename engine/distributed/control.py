@@ -1,12 +1,13 @@
 """The control plane: host-side messages over a socket between rank 0 and each other rank."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from nibble.engine.ipc import codec
 from nibble.engine.ipc.channel import Channel
-from nibble.engine.ipc.rank_messages import Suspect
+from nibble.engine.ipc.rank_messages import Heartbeat, Suspect
 
 
 class Control:
@@ -29,6 +30,8 @@ class Control:
         self._supervisor = supervisor
         self._depth = 0
         self._transitions = 0
+        self._startup_step = ""
+        self._heartbeat_lock = threading.Lock()  # so that an older state is never sent last
 
     def broadcast(self, message: Any) -> None:
         """Send a message from rank 0 to all other ranks, without waiting for them."""
@@ -67,12 +70,29 @@ class Control:
             self._depth -= 1
             self._transitions += 1
 
+    @contextmanager
+    def watched_at_startup(self, step: str) -> Iterator[None]:
+        """Mark a watched section of start-up. The message for a hang names the `step`.
+
+        Start-up code can hold the GIL for minutes, and the supervisor then goes by the last
+        heartbeat that it got. So one is sent on entering the section, and one on leaving it.
+        """
+        self._startup_step = step
+        try:
+            with self.watched():
+                self.send_heartbeat("native code")
+                yield
+        finally:
+            self._startup_step = ""
+            self.send_heartbeat()
+
+    def send_heartbeat(self, location: str = "") -> None:
+        if self._supervisor:
+            with self._heartbeat_lock:
+                section = self._transitions if self._depth else None
+                self._supervisor.send(Heartbeat(self.rank, section, location, self._startup_step))
+
     def suspect(self, kernel: str | None, advice: str = "") -> None:
         """Name the kernel to blame, or none, if this rank dies. On ROCm a bad address aborts."""
         if self._supervisor:
             self._supervisor.send(Suspect(kernel, advice))
-
-    @property
-    def section(self) -> int | None:
-        """An id that is constant within one watched section, or None outside any."""
-        return self._transitions if self._depth else None

@@ -1,6 +1,8 @@
 """Process groups, and the collectives that the layers call."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -15,7 +17,7 @@ CommBackend = Literal["nccl", "gloo"]  # torch calls RCCL "nccl" too
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
-@dataclass(frozen=True)
+@dataclass
 class Group:
     """The ranks over which a layer is sharded. In a group of one, collectives do nothing.
 
@@ -26,6 +28,7 @@ class Group:
     size: int = 1
     handle: dist.ProcessGroup | None = None
     backend: CommBackend | None = None
+    skipping: bool = False  # see `Ranks.without_collectives`
 
     @classmethod
     def containing(cls, rank: int, groups: list[range]) -> "Group":
@@ -40,7 +43,7 @@ class Group:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Return the sum of `x` over the ranks, bit-identical on each. It may overwrite `x`."""
-        if self.size == 1:
+        if self.size == 1 or self.skipping:
             return x
         total = x
         if self.backend == "gloo":  # it would round a 16-bit sum at every hop
@@ -53,6 +56,8 @@ class Group:
         """Concatenate every rank's `x` [T, widths[rank]] along the last dimension."""
         if self.size == 1:
             return x
+        if self.skipping:
+            return x.new_zeros(len(x), sum(widths))
         padded = torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
         if self.backend == "gloo":  # it supports only some collectives on GPU tensors
             padded = padded.cpu()
@@ -61,13 +66,22 @@ class Group:
         pieces = parts.to(x.device).view(self.size, *padded.shape)
         return torch.cat([piece[:, :width] for piece, width in zip(pieces, widths, strict=True)], 1)
 
+    def wait_for_pending(self) -> None:
+        """Wait until torch's NCCL watchdog thread has retired every collective issued so far.
+
+        That thread polls their events. On older ROCm, a poll during a graph capture invalidates
+        the capture, even in the thread-local mode (pytorch/pytorch#177309).
+        """
+        if self.backend == "nccl" and self.handle is not None:
+            self.handle._wait_for_pending_works()
+
 
 @dataclass(frozen=True)
 class Ranks:
     """The groups that one rank belongs to. The default is a single rank."""
 
-    attention: Group = Group()  # also for dense MLPs, recurrent blocks and the vocabulary
-    experts: Group = Group()
+    attention: Group = field(default_factory=Group)  # also shards everything else but MoE blocks
+    experts: Group = field(default_factory=Group)
 
     @classmethod
     def unconnected(cls, mesh: Mesh, rank: int) -> "Ranks":
@@ -80,3 +94,12 @@ class Ranks:
     @property
     def capturable(self) -> bool:
         return self.attention.capturable and self.experts.capturable
+
+    @contextmanager
+    def without_collectives(self) -> Iterator[None]:
+        """Let this rank run the model alone. It launches its usual kernels, with wrong results."""
+        self.attention.skipping = self.experts.skipping = True
+        try:
+            yield
+        finally:
+            self.attention.skipping = self.experts.skipping = False

@@ -50,7 +50,7 @@ def set_up_rank(
         return config, Ranks(), device
 
     backend: CommBackend = "nccl" if num_gpus and config.distributed_backend != "gloo" else "gloo"
-    with control.watched():
+    with control.watched_at_startup("connecting the ranks"):
         world = connect(control, backend, device, address, master_address)
         ranks = split_world(world, Mesh.of(config), device)
     logger.info("%d ranks on %s, joined by %s", control.size, device.type, backend)

@@ -27,8 +27,9 @@ class Heartbeat:
     """A rank's periodic sign of life, which also says what it is doing."""
 
     rank: int
-    section: int | None = None  # see `Control.section`
+    section: int | None = None  # constant within one `Control.watched` section; None outside
     location: str = ""  # the function that its main thread is in
+    startup_step: str = ""  # names the section, if it is one of start-up
 
 
 @message

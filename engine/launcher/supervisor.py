@@ -10,6 +10,7 @@ its decision as `Ready`, `Restart` or `Stop`. "The timeout" is --distributed-tim
 joining   The hosts meet (`rendezvous.py`). One that is missing after the timeout is a failure.
 starting  The ranks load, compile and warm up, until rank 0 sends `Ready`. Python's GIL can delay
           heartbeats for minutes here, so a rank counts as alive unless its process is stopped.
+          Only connecting and the dummy steps with collectives are watched (`startup/warmup.py`).
 serving   Each rank sends a heartbeat every 0.5 s.
 failing   A fault is recorded: a rank sent `Fault` or died, a host left, or the watchdog saw a rank
           silent, or in one watched section, for the timeout. It takes effect after a grace period:

@@ -6,6 +6,10 @@ from nibble.engine.ipc.rank_messages import Heartbeat
 
 HEARTBEAT_SECONDS = 0.5
 _UNRESPONSIVE_SECONDS = 4 * HEARTBEAT_SECONDS  # also the shortest timeout that takes effect
+_NCCL_ADVICE = (
+    "A collective between the ranks is probably stuck. With NCCL, try NCCL_P2P_DISABLE=1, since "
+    "IOMMU or ACS can break peer-to-peer transfers over PCIe, and NCCL_DEBUG=INFO to see its links"
+)
 
 
 @dataclass
@@ -44,6 +48,12 @@ class Watchdog:
         # The ranks that wait for a frozen one are stuck too, but their heartbeats continue.
         if quietest.silent_seconds >= _UNRESPONSIVE_SECONDS:
             return f"rank {quietest.heartbeat.rank} hangs: it has not answered within {limit}"
+        stuck = max(self._states.values(), key=lambda state: state.section_seconds).heartbeat
+        if stuck.startup_step:
+            return (
+                f"the engine hangs while {stuck.startup_step}: it has made no progress within "
+                f"{limit}; {self._locations()}. {_NCCL_ADVICE}"
+            )
         return f"the engine hangs: a step has not ended within {limit}; {self._locations()}"
 
     def _locations(self) -> str:

@@ -20,7 +20,7 @@ from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
 from nibble.engine.errors import KernelFault, NibbleError
 from nibble.engine.ipc.channel import Channel
-from nibble.engine.ipc.rank_messages import Fault, Heartbeat, Launch
+from nibble.engine.ipc.rank_messages import Fault, Launch
 from nibble.engine.launcher.bytecode import keep_bytecode
 from nibble.engine.launcher.watchdog import HEARTBEAT_SECONDS
 
@@ -106,10 +106,7 @@ def _die_with(parent_pid: int) -> None:
 
 def _send_heartbeats(supervisor_channel: Channel, control: Control) -> NoReturn:
     while not supervisor_channel.poll(HEARTBEAT_SECONDS):
-        section = control.section
-        supervisor_channel.send(
-            Heartbeat(control.rank, section, "" if section is None else _location())
-        )
+        control.send_heartbeat(_location())
     _exit()
 
 

@@ -83,7 +83,7 @@ class _Meeting:
         return tensors
 
 
-@dataclass(frozen=True)
+@dataclass
 class _ThreadGroup(Group):
     meeting: _Meeting | None = None
 

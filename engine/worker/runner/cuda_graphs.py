@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ class CudaGraphs:
 
     def __init__(self) -> None:
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._pool: Any = None
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -28,22 +30,22 @@ class CudaGraphs:
         graph.replay()
         return result
 
-    def capture(self, calls: dict[Hashable, Callable[[], Tensor]]) -> None:
-        """Capture each call. The largest should come first, so that the others reuse its memory.
+    def capture(self, key: Hashable, call: Callable[[], Tensor]) -> None:
+        """Capture a call. The largest should come first, so that the others reuse its memory.
 
-        The caller is inside `side_stream`, and has warmed up the calls' kernels there.
+        The caller is inside `side_stream`, and has warmed up the call's kernels there.
         """
-        pool = torch.cuda.graph_pool_handle()
-        for key, call in calls.items():
-            # Not torch.cuda.graph(), which empties the allocator's cache for every graph.
-            graph = torch.cuda.CUDAGraph()
-            # NCCL's watchdog thread makes calls that would invalidate a capture in the global mode.
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-            try:
-                result = call()
-            finally:
-                graph.capture_end()
-            self._graphs[key] = graph, result
+        if self._pool is None:
+            self._pool = torch.cuda.graph_pool_handle()
+        # Not torch.cuda.graph(), which empties the allocator's cache for every graph.
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread makes calls that would invalidate a capture in the global mode.
+        graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+        try:
+            result = call()
+        finally:
+            graph.capture_end()
+        self._graphs[key] = graph, result
 
 
 @contextmanager

@@ -110,13 +110,14 @@ class ModelRunner:
             done.record()
         return PendingResult(tokens, sample_logprobs, self._prompt_logprobs, done)
 
-    def capture(self) -> None:
+    def captures(self) -> list[Callable[[], None]]:
+        """Return a call for each CUDA graph that captures it, in the order in which to run them."""
         calls: dict[Hashable, Callable[[], Tensor]] = {}
         for bucket in sorted(self.buckets.small(), reverse=True):
             calls[bucket] = partial(self._forward, bucket)
         for size in reversed(self.buckets.sample_sizes):
             calls[size] = partial(self._sample, size)
-        self.graphs.capture(calls)
+        return [partial(self.graphs.capture, key, call) for key, call in calls.items()]
 
     def with_distinct_blocks(self) -> "ModelRunner":
         """Return a runner for `Model.with_distinct_blocks` with our buffers and no graphs."""

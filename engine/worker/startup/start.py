@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -38,23 +39,26 @@ def start_runner(config: EngineConfig, model: Model, ranks: Ranks, control: Cont
     largest = max(bucket.num_tokens for bucket in Buckets(limits, padded=True).small() + sweep)
     checked = StepLimits(largest, limits.page_size, limits.max_model_len)
     if all_triton:
-        with _timed("Compiled the kernels"):
+        with _timed("Compiled the kernels"), ranks.without_collectives():
             _compile(_minimal_runner(model.with_distinct_blocks(), limits), sweep, checked)
     check_kernels(backend, checked, control)
-    runner = _allocate(config, model, limits, control)
+    warmer = warmup.Warmer(ranks, control)
+    runner = _allocate(config, model, limits, control, warmer)
     if on_gpu:
         graphs = capturable and not config.enforce_eager
-        _warm_up(runner, sweep, config.max_logprobs, graphs)
+        _warm_up(runner, sweep, config.max_logprobs, graphs, warmer)
     return runner
 
 
-def _allocate(config: EngineConfig, model: Model, limits: Limits, control: Control) -> ModelRunner:
+def _allocate(
+    config: EngineConfig, model: Model, limits: Limits, control: Control, warmer: warmup.Warmer
+) -> ModelRunner:
     """Build a runner with as much cache as there is room for."""
     sizes = memory.page_bytes(model.cache_specs, model.backend.dtype, limits.page_size)
     slot_bytes, state_bytes = memory.state_slot_bytes(model.cache_specs), 0
     budget = config.kv_cache_memory_bytes or 0
     if not budget and (slot_bytes is not None or not config.num_gpu_blocks_override):
-        budget = _cache_budget(config, model, limits, control)
+        budget = _cache_budget(config, model, limits, control, warmer)
     if slot_bytes is not None:
         limits = memory.plan_states(config, limits, sizes, slot_bytes, budget, control)
         state_bytes = limits.num_state_slots * slot_bytes
@@ -96,41 +100,62 @@ def _compile(runner: ModelRunner, large: list[Bucket], checked: StepLimits) -> N
     backend = runner.model.backend
     with compiling_only():
         backend.self_check.compile(checked)
-        warmup.run_buckets(runner, runner.buckets.small() + large, runner.buckets.sample_sizes)
+        buckets = runner.buckets
+        for step in warmup.bucket_steps(runner, buckets.small() + large, buckets.sample_sizes):
+            step()
 
 
-def _cache_budget(config: EngineConfig, model: Model, limits: Limits, control: Control) -> int:
+def _cache_budget(
+    config: EngineConfig, model: Model, limits: Limits, control: Control, warmer: warmup.Warmer
+) -> int:
     device = model.backend.device
     if device.type != "cuda":
         return memory.cpu_budget(control)
+
+    def profile() -> None:  # the runner's own buffers count too, and are freed afterwards
+        warmup.run_heaviest(_minimal_runner(model, limits), config.max_logprobs)
+
     with _timed("Measured the largest step"):
+        warmer.rehearse([profile])
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_reserved(device)
-        warmup.run_heaviest(_minimal_runner(model, limits), config.max_logprobs)
+        warmer.run("profiling memory", [profile])
         step_bytes = torch.cuda.max_memory_reserved(device) - before
         torch.cuda.empty_cache()
     step_bytes += memory.graph_bytes(config, limits, step_bytes)
     return memory.gpu_budget(device, config.gpu_memory_utilization, step_bytes, control)
 
 
-def _warm_up(runner: ModelRunner, large: list[Bucket], max_logprobs: int, graphs: bool) -> None:
-    small, sample_sizes = runner.buckets.small(), runner.buckets.sample_sizes
+def _warm_up(
+    runner: ModelRunner,
+    large: list[Bucket],
+    max_logprobs: int,
+    graphs: bool,
+    warmer: warmup.Warmer,
+) -> None:
+    small, sample_sizes, ranks = runner.buckets.small(), runner.buckets.sample_sizes, warmer.ranks
     # This loads the same kernels as the whole model, and launch overhead dominates here.
     short = runner.with_distinct_blocks()
+    small_steps = warmup.bucket_steps(short, small, [])
+    small_steps += warmup.bucket_steps(runner, [min(small), max(small)], sample_sizes)
+    graph_steps = warmup.bucket_steps(runner, small, sample_sizes)
+    # The largest first: the allocator then serves the others from the same blocks.
+    heaviest = partial(warmup.run_heaviest, runner, max_logprobs)
+    large_steps = [heaviest, *warmup.bucket_steps(short, large, [])]
+
+    warmer.rehearse([*large_steps, *(graph_steps if graphs else small_steps)])
     with side_stream(runner.device):
         with _timed("Warmed up small steps"):
-            warmup.run_buckets(short, small, [])
-            warmup.run_buckets(runner, [min(small), max(small)], sample_sizes)
+            warmer.run("warming up small steps", small_steps)
         if graphs:
             with _timed("Captured CUDA graphs"):
-                runner.capture()
+                waits = [group.wait_for_pending for group in (ranks.attention, ranks.experts)]
+                warmer.run("capturing CUDA graphs", [*waits, *runner.captures()])
                 # A graph's first replay is slow, since it uploads the graph.
-                warmup.run_buckets(runner, small, sample_sizes)
+                warmer.run("replaying CUDA graphs", graph_steps)
     with _timed("Warmed up large steps"):
-        # The largest first: the allocator then serves the others from the same blocks.
-        warmup.run_heaviest(runner, max_logprobs)
-        warmup.run_buckets(short, large, [])
+        warmer.run("warming up large steps", large_steps)
 
 
 @contextmanager

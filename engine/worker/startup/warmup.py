@@ -1,14 +1,22 @@
 """Dummy steps for compiling, profiling and warm-up, so that no request waits for a compiler."""
 
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import torch
 
+from nibble.engine.distributed.control import Control
+from nibble.engine.distributed.group import Ranks
 from nibble.engine.ipc.protocol import Sampling
 from nibble.engine.scheduler.step import Admission, Masks, PromptLogprobsSpan, Step
 from nibble.engine.worker.runner.buckets import Bucket
 from nibble.engine.worker.runner.logprobs import USUAL_TOP, rows_per_piece
 from nibble.engine.worker.runner.model_runner import PROMPT_LOGPROBS_ROWS, ModelRunner
+
+DummyStep = Callable[[], None]  # leaves no work pending on the device
 
 # Kernels are chosen by the bucket alone, so one token and much padding stand for any step.
 _STEP = Step(
@@ -23,15 +31,54 @@ _STEP = Step(
 _SAMPLING = Sampling(1, temperature=1.0, repetition_penalty=1.1)
 
 
-def run_buckets(runner: ModelRunner, buckets: list[Bucket], sample_sizes: list[int]) -> None:
-    """Run the model on each of `buckets`, and the sampler on each of `sample_sizes`."""
-    for bucket in buckets:
-        runner.forward(_STEP, bucket)
-        runner.sample(replace(_STEP, sample_indices=[])).wait()
+class Warmer:
+    """Runs dummy steps so that a stuck collective is reported, and a slow compile never is.
+
+    Any kernel may be compiled at its first launch, for any length of time, while the other ranks
+    wait in a collective. So each rank first rehearses the steps alone, with its collectives skipped
+    and no time limit. Then all ranks meet, and run the steps together under the watchdog.
+
+    A single rank has no collectives, so it neither rehearses nor is watched.
+    """
+
+    def __init__(self, ranks: Ranks, control: Control) -> None:
+        self.ranks, self._control = ranks, control
+
+    def rehearse(self, steps: Iterable[DummyStep]) -> None:
+        if self._control.size > 1:
+            with self.ranks.without_collectives():
+                for step in steps:
+                    step()
+            torch.cuda.empty_cache()  # so that the real steps find the allocator as it was
+
+    def run(self, name: str, steps: Iterable[DummyStep]) -> None:
+        """Run steps whose kernels have been rehearsed. The timeout applies to each by itself."""
+        watched = self._control.size > 1
+        self._control.barrier()
+        for step in steps:
+            with self._control.watched_at_startup(name) if watched else nullcontext():
+                step()
+
+
+def bucket_steps(
+    runner: ModelRunner, buckets: list[Bucket], sample_sizes: list[int]
+) -> list[DummyStep]:
+    """Return a step of the model for each of `buckets`, and of the sampler for each size."""
+    return [
+        *(partial(_run_model, runner, bucket) for bucket in buckets),
+        *(partial(_run_sampler, runner, size) for size in sample_sizes),
+    ]
+
+
+def _run_model(runner: ModelRunner, bucket: Bucket) -> None:
+    runner.forward(_STEP, bucket)
+    runner.sample(replace(_STEP, sample_indices=[])).wait()
+
+
+def _run_sampler(runner: ModelRunner, size: int) -> None:
     masks = Masks([0], np.full(-(-runner.model.vocab_size // 32), -1, np.int32).tobytes())
-    for size in sample_sizes:
-        runner.sample(_STEP, None, size)
-        runner.sample(_STEP, masks, size).wait()
+    runner.sample(_STEP, None, size)
+    runner.sample(_STEP, masks, size).wait()
 
 
 def run_heaviest(runner: ModelRunner, max_logprobs: int) -> None:

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from benchmarks.lib.tiny import tiny_checkpoint
 from nibble.engine.errors import EngineError
 from nibble.engine.ipc.rank_messages import Heartbeat
 from nibble.engine.launcher.watchdog import HEARTBEAT_SECONDS, Watchdog
@@ -76,6 +77,9 @@ def test_hangs_are_caught_but_long_loads_and_idle_ranks_are_not(launch):
         return launch(2, script=script, distributed_timeout_seconds=3)
 
     idle, slow = start(), start(loading=["sleep", 1, 5])
+    # Its last periodic heartbeat comes from within the watched section.
+    slow_after_profiling = start(profiling=["sleep", 1, 1], loading=["hold_gil", 1, 5])
+    stuck_profiling = start(profiling=["hold_gil", 1, 600])
     frozen_loading = start(loading=["signal", 1, "SIGSTOP"])
     frozen_idle, frozen_in_step, stuck = start(), start(), start()
     frozen_in_step.send(["signal", 1, "SIGSTOP"])
@@ -89,7 +93,37 @@ def test_hangs_are_caught_but_long_loads_and_idle_ranks_are_not(launch):
         assert not running(engine.pids)
     with pytest.raises(EngineError, match=r"step has not ended.*rank 0: in .*; rank 1: in "):
         stuck.wait()
+    with pytest.raises(EngineError, match=r"profiling memory.*rank 1: in .*NCCL_P2P_DISABLE=1"):
+        stuck_profiling.wait()
+    assert ask(slow_after_profiling, "echo", None, 1) == [1, 1]
     assert ask(slow, "echo", None, 1) == ask(idle, "echo", None, 1) == [1, 1]
+
+
+@pytest.fixture
+def warming_up(launch, tmp_path, monkeypatch):
+    def start(fault):
+        monkeypatch.setenv("WARMUP_FAULT", fault)
+        sizes = {"max_num_seqs": 8, "max_num_batched_tokens": 32, "distributed_timeout_seconds": 4}
+        return launch(2, "warmup_rank", str(tiny_checkpoint(tmp_path)), **sizes)
+
+    return start
+
+
+@pytest.mark.slow
+def test_a_collective_that_hangs_in_warm_up_is_reported_with_its_step_and_advice(warming_up):
+    engine = warming_up("stuck")
+    with pytest.raises(EngineError) as caught:
+        engine.wait_ready()
+    message = str(caught.value)
+    assert message.startswith("the engine hangs while warming up small steps")
+    assert "rank 0, rank 1: in nibble.engine.distributed.group.Group.all_reduce" in message
+    assert "NCCL_P2P_DISABLE=1" in message and "NCCL_DEBUG=INFO" in message
+    assert not running(engine.pids)
+
+
+@pytest.mark.slow
+def test_a_peers_slow_load_and_slow_compile_are_no_hang(warming_up):
+    assert warming_up("slow").wait_ready().max_num_seqs == 8
 
 
 def test_ranks_that_make_progress_never_hang():

@@ -126,8 +126,11 @@ def test_steps_too_large_for_a_graph_give_the_same(model):
 def test_warming_up_leaves_no_trace(model):
     engine = start(model)
     buckets = engine.runner.buckets
-    warmup.run_buckets(engine.runner, buckets.small(), buckets.sample_sizes)
-    warmup.run_buckets(engine.runner.with_distinct_blocks(), buckets.large(), [])
+    steps = warmup.bucket_steps(engine.runner, buckets.small(), buckets.sample_sizes)
+    for step in steps + warmup.bucket_steps(
+        engine.runner.with_distinct_blocks(), buckets.large(), []
+    ):
+        step()
     warmup.run_heaviest(engine.runner, 20)
     requests = [Request(0, prompt(20), Sampling(12))]
     assert_greedy(model, requests, run(engine, requests))

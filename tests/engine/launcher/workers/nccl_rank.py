@@ -20,6 +20,7 @@ class NcclEngine:
         group = dataclasses.replace(group, size=2)  # or it would skip the collective
         self.x, self.graph = torch.zeros(1, 2, device=device), torch.cuda.CUDAGraph()
         group.all_reduce(self.x + 1)
+        group.wait_for_pending()
         with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
             self.y = group.all_reduce(self.x + 1)
 

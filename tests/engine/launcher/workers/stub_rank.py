@@ -1,5 +1,6 @@
 """A rank without a model, which does as it is told. It imports torch only if asked to."""
 
+import ctypes
 import os
 import signal
 import time
@@ -28,6 +29,10 @@ class StubEngine:
             control.suspect("native", "(try less)")
             self.act(*script["checking"])
             control.suspect(None)
+        if "profiling" in script:
+            with control.watched_at_startup("profiling memory"):
+                self.act(*script["profiling"])
+                control.barrier()
         if "loading" in script:
             self.act(*script["loading"])
 
@@ -60,6 +65,9 @@ class StubEngine:
 
     def sleep(self, seconds):
         time.sleep(seconds)
+
+    def hold_gil(self, seconds):
+        ctypes.PyDLL(None).sleep(seconds)
 
     def signal(self, name):
         os.kill(os.getpid(), signal.Signals[name])
