@@ -20,6 +20,8 @@ def fuse_shared_expert(experts: FeedForward, shared: FeedForward) -> FeedForward
     biased = any(isinstance(field, Tensor) for field in fields)
     if biased or shared.up.n % width or experts.down.format is not shared.down.format:
         return None
+    if experts.activation != shared.activation:
+        return None
     slices = [slice(start, start + width) for start in range(0, shared.up.n, width)]
     pieces = {
         "gate": [shared.gate.rows(part) for part in slices] if shared.gate else [],
