@@ -9,6 +9,7 @@ from datetime import timedelta
 import psutil
 import torch
 import torch.distributed as dist
+import triton
 
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
@@ -49,6 +50,12 @@ def set_up_rank(
     if control.size == 1:
         return config, Ranks(), device
 
+    differences = describe_differences(control.all_gather(_platform(device)))
+    if differences and control.rank == config.ranks_of(config.node_rank)[0]:
+        logger.warning(
+            "The ranks differ: %s. If that makes them sample different tokens, the engine stops",
+            "; ".join(differences),
+        )
     backend: CommBackend = "nccl" if num_gpus and config.distributed_backend != "gloo" else "gloo"
     with control.watched_at_startup("connecting the ranks"):
         world = connect(control, backend, device, address, master_address)
@@ -61,6 +68,30 @@ def set_up_rank(
             logger.warning("%sgloo goes through host memory, without CUDA graphs: slow", sharing)
         config = dataclasses.replace(config, enforce_eager=True)
     return config, ranks, device
+
+
+def _platform(device: torch.device) -> dict[str, str]:
+    """Describe what, besides the model and the options, can change a rank's arithmetic."""
+    platform = {"torch": str(torch.__version__)}
+    if device.type == "cuda":
+        platform |= {"Triton": triton.__version__, "the GPU": torch.cuda.get_device_name(device)}
+    return platform
+
+
+def describe_differences(platforms: list[dict[str, str]]) -> list[str]:
+    """For each entry on which the ranks differ, say which rank has which value."""
+    differences = []
+    for name in platforms[0]:
+        ranks_with: dict[str, list[str]] = {}
+        for rank, platform in enumerate(platforms):
+            ranks_with.setdefault(platform[name], []).append(str(rank))
+        if len(ranks_with) > 1:
+            values = (
+                f"{value} on {'ranks' if len(ranks) > 1 else 'rank'} {', '.join(ranks)}"
+                for value, ranks in ranks_with.items()
+            )
+            differences.append(f"{name} is {' but '.join(values)}")
+    return differences
 
 
 def _wants_gpu(config: EngineConfig) -> bool:

@@ -98,6 +98,8 @@ class Step:
     logprobs: dict[int, int] = field(default_factory=dict)
     prompt_logprobs: list[PromptLogprobsSpan] = field(default_factory=list)
     has_masks: bool = False  # a `Masks` message follows, between the forward pass and sampling
+    # Of the tokens of each earlier step that rank 0 has read since it sent the previous step.
+    token_checksums: list[int] = field(default_factory=list)
 
 
 @message

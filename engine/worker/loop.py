@@ -24,6 +24,7 @@ from nibble.engine.ipc.protocol import (
 )
 from nibble.engine.scheduler.grammar_masks import MaskManager, MatcherFactory
 from nibble.engine.scheduler.scheduler import Plan, Scheduler
+from nibble.engine.worker.divergence import DivergenceCheck
 from nibble.engine.worker.runner.model_runner import PendingResult
 from nibble.engine.worker.startup.load_model import load_model
 from nibble.engine.worker.startup.start import start_runner
@@ -71,6 +72,7 @@ class Engine:
         self._grammars = GrammarPool(limits.max_running)
         self._masks = MaskManager(self.scheduler, self._grammars, model.vocab_size, make_matcher)
         self._in_flight: tuple[Plan, PendingResult] | None = None
+        self._unsent_checksums: list[int] = []
         logger.info("The engine started in %.1f s", time.perf_counter() - started)
 
     @property
@@ -98,7 +100,7 @@ class Engine:
         """Run rank 0's steps until it exits. All ranks sample alike, so no tokens are sent."""
         gc.freeze()
         self.runner.returns_logprobs = False
-        previous = None
+        previous, divergence = None, DivergenceCheck()
         while True:
             try:
                 step = self._control.receive()
@@ -110,7 +112,9 @@ class Engine:
             with self._control.watched():
                 launched = self.runner.sample(step, masks)
                 if previous:
-                    previous.wait()
+                    divergence.own.append(previous.checksum())  # waits for that step
+            divergence.rank_0 += step.token_checksums
+            divergence.compare()
             previous = launched
 
     def handle(self, message: Any) -> None:
@@ -142,6 +146,7 @@ class Engine:
         return self.scheduler.take_outputs()
 
     def _launch(self, plan: Plan) -> tuple[Plan, PendingResult]:
+        plan.step.token_checksums, self._unsent_checksums = self._unsent_checksums, []
         self._control.broadcast(plan.step)
         self.runner.forward(plan.step)
         masks = None
@@ -157,6 +162,8 @@ class Engine:
         if self._in_flight:
             (plan, launched), self._in_flight = self._in_flight, None
             result = launched.read()
+            if self._control.size > 1:
+                self._unsent_checksums.append(launched.checksum())
             self.scheduler.update(plan, result)
             if plan.step.has_masks:
                 self._masks.advance(plan, result)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -37,6 +38,11 @@ class PendingResult:
         """Wait until the step has finished. The host waits for the device nowhere else."""
         if self.done is not None:
             self.done.synchronize()
+
+    def checksum(self) -> int:
+        """Wait for the step, and return a checksum of its sampled tokens."""
+        self.wait()
+        return 0 if self.tokens is None else zlib.crc32(self.tokens.numpy().tobytes())
 
     def read(self) -> Result:
         self.wait()

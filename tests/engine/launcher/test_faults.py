@@ -7,9 +7,10 @@ import pytest
 
 from benchmarks.lib.tiny import tiny_checkpoint
 from nibble.engine.errors import EngineError
+from nibble.engine.ipc.protocol import Request, Sampling, Submit
 from nibble.engine.ipc.rank_messages import Heartbeat
 from nibble.engine.launcher.watchdog import HEARTBEAT_SECONDS, Watchdog
-from tests.engine.launcher.launching import ask, running
+from tests.engine.launcher.launching import ask, free_port, running
 
 FAULTS = {
     "killed": ("signal", "SIGKILL", r"\(pid \d+\) died: it was killed by SIGKILL"),
@@ -124,6 +125,18 @@ def test_a_collective_that_hangs_in_warm_up_is_reported_with_its_step_and_advice
 @pytest.mark.slow
 def test_a_peers_slow_load_and_slow_compile_are_no_hang(warming_up):
     assert warming_up("slow").wait_ready().max_num_seqs == 8
+
+
+@pytest.mark.slow
+def test_mixed_hosts_start_with_a_warning_and_end_if_they_sample_differently(launch, log, tmp_path):
+    options = {"model": str(tiny_checkpoint(tmp_path)), "nnodes": 2, "master_port": free_port()}
+    hosts = [launch(2, "mixed_rank", node_rank=node, **options) for node in range(2)]
+    hosts[0].wait_ready()
+    assert log().count("on rank 0 but 9.9.9 on rank 1") == 2
+    hosts[0].send(Submit([Request(0, [1, 2, 3], Sampling(40))]))
+    for host in hosts:
+        with pytest.raises(EngineError, match=r"^rank 1: it sampled other tokens than rank 0"):
+            host.wait()
 
 
 def test_ranks_that_make_progress_never_hang():

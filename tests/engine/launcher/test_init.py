@@ -12,7 +12,7 @@ from nibble.engine.checkpoint import hub
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
 from nibble.engine.distributed.cores import usable_cores
-from nibble.engine.distributed.init import choose_device
+from nibble.engine.distributed.init import choose_device, describe_differences
 from nibble.engine.errors import ConfigError, EngineError, NibbleError
 from nibble.engine.ipc.channel import Channel
 from nibble.engine.worker.startup.download import fetch_model
@@ -55,6 +55,16 @@ def test_too_few_cards_is_one_clear_error(launch):
     engine = launch(torch.cuda.device_count() + 1, script={"torch": True}, device="auto")
     with pytest.raises(EngineError, match="--distributed-backend gloo"):
         engine.wait_ready()
+
+
+def test_ranks_with_another_gpu_or_triton_are_named():
+    ours = {"torch": "2.13.0", "Triton": "3.7.1", "the GPU": "H100"}
+    theirs = ours | {"Triton": "3.6.0", "the GPU": "H200"}
+    assert describe_differences([ours] * 3) == []
+    assert describe_differences([ours, ours, theirs]) == [
+        "Triton is 3.7.1 on ranks 0, 1 but 3.6.0 on rank 2",
+        "the GPU is H100 on ranks 0, 1 but H200 on rank 2",
+    ]
 
 
 def test_each_host_numbers_its_cards_from_zero():

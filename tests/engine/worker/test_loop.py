@@ -14,14 +14,13 @@ from benchmarks.lib.tiny import VOCAB_SIZE, oracle, tiny_checkpoint
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
 from nibble.engine.distributed.group import Ranks
-from nibble.engine.errors import RequestError
+from nibble.engine.errors import EngineError, RequestError
 from nibble.engine.grammar.matcher import Matcher
 from nibble.engine.ipc import codec
 from nibble.engine.ipc.channel import Channel
 from nibble.engine.ipc.protocol import Abort, Grammar, Request, ResetPrefixCache, Sampling, Submit
 from nibble.engine.worker.loop import Engine
 from nibble.engine.worker.runner import logprobs, model_runner
-from nibble.engine.worker.runner.model_runner import ModelRunner
 from nibble.engine.worker.startup import warmup
 from tests.support import DEVICE, ON_GPU
 
@@ -319,30 +318,57 @@ def test_a_grammar_that_compiles_slowly_stalls_no_one(model):
     assert (seen[0].tokens, seen[1].tokens) == ([39, 40], [])
 
 
-def test_a_following_rank_samples_the_same_tokens(model, monkeypatch):
+def follower_of_a_finished_leader(model, monkeypatch, overlap):
+    """Return a second rank, whose `follow` will get all the messages that the first has sent."""
     monkeypatch.setattr("gc.freeze", lambda: None)
-    control, sent, results = Control(), [], defaultdict(list)
-    leader, follower = start(model, Counting, control), start(model, control=control)
-    sample = ModelRunner.sample
+    control, sent = Control(), []
+    leader = start(model, Counting, control, overlap)
+    follower = start(model, control=control, overlap=overlap)
 
     def receive():
         if not sent:
             raise EOFError
         return codec.decode(sent.pop(0))
 
-    def record(runner, *args):
-        results[runner].append(sample(runner, *args))
-        return results[runner][-1]
-
     control.broadcast, control.receive = lambda message: sent.append(codec.encode(message)), receive
-    monkeypatch.setattr(ModelRunner, "sample", record)
-    how = Sampling(9, temperature=1, logit_bias={3: 2.0}, logprobs=1, prompt_logprobs=1)
+    control.size = 2
+    how = Sampling(14, temperature=1, logit_bias={3: 2.0}, logprobs=1, prompt_logprobs=1)
     run(leader, [Request(0, prompt(70), how), counting(1, "35")])
+    return follower
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_following_rank_samples_the_same_tokens(model, monkeypatch, overlap):
+    follower, results = follower_of_a_finished_leader(model, monkeypatch, overlap), []
+    sample = follower.runner.sample
+
+    def record(step, masks):
+        results.append((step, sample(step, masks)))
+        return results[-1][1]
+
+    monkeypatch.setattr(follower.runner, "sample", record)
     follower.follow()
-    ours, theirs = (
-        [one.read().tokens for one in results[engine.runner]] for engine in (leader, follower)
-    )
-    assert ours == theirs and len(ours) > 9
+    leaders = [checksum for step, _ in results for checksum in step.token_checksums]
+    assert len(set(leaders)) > 9
+    assert leaders == [result.checksum() for _, result in results[: len(leaders)]]
+    assert not any(result.logprobs or any(result.prompt_logprobs) for _, result in results)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_rank_that_samples_one_other_token_stops_within_two_steps(model, monkeypatch, overlap):
+    follower, steps = follower_of_a_finished_leader(model, monkeypatch, overlap), []
+    sample = follower.runner.sample
+
+    def diverge(step, masks):
+        steps.append(step)
+        result = sample(step, masks)
+        result.wait()
+        return replace(result, tokens=result.tokens + 1) if len(steps) == 9 else result
+
+    monkeypatch.setattr(follower.runner, "sample", diverge)
+    with pytest.raises(EngineError, match="sampled other tokens than rank 0"):
+        follower.follow()
+    assert 9 < len(steps) <= 11
 
 
 def test_a_served_abort_frees_the_cache_and_closing_ends_the_loop(model, monkeypatch):
