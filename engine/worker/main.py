@@ -64,6 +64,7 @@ def main(start: Callable[[EngineConfig, Control, Launch], Any] = start_engine) -
         _exit()
     _die_with(launch.parent_pid)
     log.configure(launch.rank, launch.log_level)
+    log.hide_progress_bars_if_redirected()
     config = EngineConfig(**json.loads(launch.config_json))
     peers = [Channel.inherit(descriptor) for descriptor in launch.peer_descriptors]
     control = Control(launch.rank, config.world_size, peers, supervisor_channel)

@@ -2,8 +2,9 @@
 
 import ctypes
 import logging
+import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
@@ -29,6 +30,8 @@ from nibble.kernels.dispatch.selection import KernelError
 logger = logging.getLogger(__name__)
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_PROGRESS_SECONDS = 5.0  # the least time between two progress lines
+_MAX_PROGRESS_LINES = 10
 
 
 def load_model(
@@ -116,10 +119,23 @@ def build_model(build: Builder, architecture: Architecture, show_progress: bool)
     count = len(architecture.layers)
     for draft in range(count, count + architecture.num_draft_layers):
         build.weights.skip(f"model.layers.{draft}.")
-    hidden = None if show_progress else True  # With None, tqdm draws only on a terminal.
-    with tqdm(architecture.layers, "Loading", unit="layer", disable=hidden) as configs:
-        layers = (_load_layer(build, index, layer) for index, layer in enumerate(configs))
-        return Model(build, architecture, chain.from_iterable(layers))
+    configs = _with_progress(architecture.layers) if show_progress else architecture.layers
+    layers = (_load_layer(build, index, layer) for index, layer in enumerate(configs))
+    return Model(build, architecture, chain.from_iterable(layers))
+
+
+def _with_progress(layers: Sequence[LayerConfig]) -> Iterator[LayerConfig]:
+    """Show a progress bar on a terminal. In a redirected log, a slow load gets a few lines."""
+    if sys.stderr.isatty():
+        yield from tqdm(layers, "Loading", unit="layer")
+        return
+    logged_at, logged_count = time.monotonic(), 0
+    for count, layer in enumerate(layers):
+        is_due = time.monotonic() - logged_at >= _PROGRESS_SECONDS
+        if is_due and count - logged_count >= len(layers) / _MAX_PROGRESS_LINES:
+            logger.info("Loading: %d of %d layers", count, len(layers))
+            logged_at, logged_count = time.monotonic(), count
+        yield layer
 
 
 def _load_layer(build: Builder, index: int, layer: LayerConfig) -> list[Block]:
