@@ -129,7 +129,12 @@ def test_an_installed_nibble_serves_reports_its_health_and_stops(origin, request
 
     image, log = dockerfile.stages()["cpu"], tmp_path / "log"
     (tmp_path / "model").mkdir()
-    command = [*image.argv("ENTRYPOINT"), tiny_checkpoint(tmp_path / "model"), "--port", "0"]
+    entry_point = image.argv("ENTRYPOINT")
+    if origin == "git_url":  # as production-stack's chart starts the image
+        link = image.steps("/vllm")[0].command.rpartition("&&")[2]
+        run("sh", "-c", link.replace("/usr/local/bin", f"{tmp_path}/env/bin"), **there)
+        entry_point, env["PROMETHEUS_MULTIPROC_DIR"] = ["vllm", "serve"], str(tmp_path)
+    command = [*entry_point, tiny_checkpoint(tmp_path / "model"), "--port", "0"]
     command += ["--host", "127.0.0.1", "--device", "cpu", "--quantization", "nvfp4"]
     with log.open("w") as output:
         server = subprocess.Popen(command, stdout=output, stderr=output, **there)
@@ -142,6 +147,7 @@ def test_an_installed_nibble_serves_reports_its_health_and_stops(origin, request
         served = Served(int(until(address, seconds=300)[1]))
         with served.http:
             answer = served.chat(max_tokens=4, ignore_eos=True)
+            assert served.metric("generation_tokens_total") == 4
         assert answer.json()["usage"]["completion_tokens"] == 4
         run(*image.argv("HEALTHCHECK"), server.pid, **there)
         server.terminate()
