@@ -1,4 +1,4 @@
-"""`nibble bench`: its flags, and the files that it writes."""
+"""The `nibble bench` command: runs the benchmark, and writes its JSON and its plot."""
 
 import argparse
 import asyncio
@@ -18,7 +18,7 @@ __all__ = ["add_arguments", "run"]
 
 
 def run(args: argparse.Namespace) -> int:
-    """The exit code: 1 if any request failed."""
+    """Run the benchmark and return the exit code, which is 1 if any request failed."""
     from nibble.server.bench import report, session  # aiohttp and numpy would slow --help
 
     started = datetime.now()
@@ -30,8 +30,12 @@ def run(args: argparse.Namespace) -> int:
         print(report.format_sweep(results.runs))
     if json_path:
         head = {"date": started.isoformat(timespec="seconds"), "model_id": results.model}
-        only_run = results.runs[0] if len(results.runs) == 1 else {}  # where vLLM's tools look
-        json_path.write_text(json.dumps(head | only_run | {"runs": results.runs}, indent=2) + "\n")
+        runs = results.runs
+        if args.save_detailed:
+            pairs = zip(runs, results.streams, strict=True)
+            runs = [run | report.details(run, streams) for run, streams in pairs]
+        only_run = runs[0] if len(runs) == 1 else {}  # vLLM's tools look at the top level
+        json_path.write_text(json.dumps(head | only_run | {"runs": runs}, indent=2) + "\n")
         print(f"Wrote {json_path}")
     if plot_path:
         from nibble.server.bench import plot
@@ -42,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _json_path(args: argparse.Namespace, started: datetime) -> Path | None:
-    if not (args.result_filename or args.save_result):
+    if not (args.result_filename or args.save_result or args.save_detailed):
         return None
     return _writable(args.result_dir, args.result_filename or f"bench-{started:%Y%m%d-%H%M%S}.json")
 
@@ -58,7 +62,7 @@ def _plot_path(args: argparse.Namespace) -> Path | None:
 
 
 def _writable(folder: str, name: str) -> Path:
-    """Checked before the runs, whose results would otherwise be lost."""
+    """The path of an output file. It is checked before the runs, so that no result is lost."""
     path = Path(folder).expanduser() / Path(name).expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -13,20 +13,22 @@ import aiohttp
 import numpy as np
 
 from nibble.engine.errors import ConfigError
-from nibble.server.bench.prompts import Sample
+from nibble.server.bench.prompts import Conversation, Sample
 from nibble.server.bench.stream import Stream, error_message
 
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=30)
 
 
 @dataclass(frozen=True)
-class Target:
+class Client:
+    """Calls one server."""
+
     base_url: str
     endpoint: str
     session: aiohttp.ClientSession
 
     async def first_model(self, wait_seconds: float) -> str | None:
-        """Waits until the server answers. None if it lists no model."""
+        """Wait until the server answers, and return the first model that it lists, if any."""
         deadline = time.monotonic() + wait_seconds
         while True:
             try:
@@ -49,14 +51,14 @@ class Target:
         return None
 
     async def count_tokens(self, model: str, text: str) -> int | None:
-        """By the server's /tokenize, which not every server has."""
+        """Count a text's tokens by /tokenize. Return None if the server lacks that route."""
         request = {"model": model, "prompt": text, "add_special_tokens": False}
         with contextlib.suppress(aiohttp.ClientError, OSError, TypeError, LookupError):
             return len((await self._probe("POST", "/tokenize", request))[1]["tokens"])
         return None
 
     async def generate(self, body: bytes) -> Stream:
-        """Never raises: whatever goes wrong is the stream's error."""
+        """Send one request and time its answer. A failure is recorded in the stream, not raised."""
         clock = time.perf_counter
         stream = Stream(clock())
         try:
@@ -93,53 +95,89 @@ def open_session(headers: dict[str, str], silence_seconds: float) -> aiohttp.Cli
     )
 
 
-def request_body(sample: Sample, chat: bool, fields: dict[str, Any]) -> bytes:
+@dataclass(frozen=True)
+class RequestFormat:
+    """Builds request bodies for the chat or the completions route."""
+
+    chat: bool
+    fields: dict[str, Any]  # these go with every request
+
+    def body(self, sample: Sample) -> bytes:
+        body: dict[str, Any] = {"prompt": sample.prompt, "max_tokens": sample.max_tokens}
+        if self.chat:
+            body = {"messages": _messages(sample), "max_completion_tokens": sample.max_tokens}
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        return json.dumps(body | streaming | self.fields).encode()
+
+    def with_history(self, previous: Sample, answer: str, sample: Sample) -> Sample:
+        """The next request of a conversation: the previous one, its answer, and the new prompt."""
+        if not self.chat:
+            return Sample(f"{previous.prompt}{answer}\n\n{sample.prompt}", sample.max_tokens)
+        history = [*_messages(previous), {"role": "assistant", "content": answer}]
+        return Sample(history + _messages(sample), sample.max_tokens)
+
+
+def _messages(sample: Sample) -> list[Any]:
     prompt = sample.prompt
-    body: dict[str, Any] = {"prompt": prompt, "max_tokens": sample.max_tokens}
-    if chat:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        body = {"messages": messages, "max_completion_tokens": sample.max_tokens}
-    streaming = {"stream": True, "stream_options": {"include_usage": True}}
-    return json.dumps(body | streaming | fields).encode()
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def arrival_times(
     count: int, rate: float, burstiness: float, rng: np.random.Generator
 ) -> list[float]:
-    """Seconds from the start. Gaps follow a gamma law, which at burstiness 1 is Poisson's."""
+    """Seconds from the start, with gamma-distributed gaps. Burstiness 1 is a Poisson process."""
     if rate == math.inf:
         return [0.0] * count
     gaps = np.ones(count) if burstiness == math.inf else rng.gamma(burstiness, size=count)
-    # Scaled to their mean, so that a short run has the rate asked for whatever the seed.
+    # The gaps are rescaled, so that a short run has the rate asked for whatever the seed.
     times = np.cumsum(gaps) - gaps
     return (times * (count / rate / (gaps.sum() or 1))).tolist()
 
 
-async def drive(
-    target: Target,
-    bodies: Sequence[bytes],
-    arrivals: Sequence[float],
-    concurrency: int | None,
-    on_end: Callable[[Stream], object],
-) -> list[Stream]:
-    """One stream for each body. An arrival never waits for an answer, only for a free slot."""
-    slots = asyncio.Semaphore(concurrency or len(bodies))
+class Load:
+    """The conversations of one run. Their first requests are encoded before the clock starts."""
 
-    async def send(body: bytes) -> Stream:
-        try:
-            stream = await target.generate(body)
-        finally:
-            slots.release()
-        on_end(stream)
-        return stream
+    def __init__(self, format: RequestFormat, conversations: Sequence[Conversation]) -> None:
+        self._format, self.conversations = format, conversations
+        self._first_bodies = [format.body(conversation[0]) for conversation in conversations]
 
-    tasks, start = [], time.perf_counter()
-    async with asyncio.TaskGroup() as group:
-        for body, arrival in zip(bodies, arrivals, strict=True):
-            await asyncio.sleep(max(0.0, start + arrival - time.perf_counter()))
-            await slots.acquire()
-            tasks.append(group.create_task(send(body)))
-    return [task.result() for task in tasks]
+    async def send(
+        self,
+        client: Client,
+        arrivals: Sequence[float],
+        concurrency: int | None,
+        on_end: Callable[[Stream], object],
+    ) -> list[Stream]:
+        """Start each conversation at its arrival time, and return a stream for each request sent.
+
+        An arrival waits only for the limit on concurrency. A conversation counts against that
+        limit until its last answer, and ends early if a request fails.
+        """
+        semaphore = asyncio.Semaphore(concurrency or len(arrivals))
+        tasks, start = [], time.perf_counter()
+        async with asyncio.TaskGroup() as group:
+            for index, arrival in enumerate(arrivals):
+                await asyncio.sleep(max(0.0, start + arrival - time.perf_counter()))
+                await semaphore.acquire()
+                tasks.append(group.create_task(self._converse(client, index, on_end)))
+                tasks[-1].add_done_callback(lambda _: semaphore.release())
+        return [stream for task in tasks for stream in task.result()]
+
+    async def _converse(
+        self, client: Client, index: int, on_end: Callable[[Stream], object]
+    ) -> list[Stream]:
+        streams: list[Stream] = []
+        request, body = self.conversations[index][0], self._first_bodies[index]
+        for turn, sample in enumerate(self.conversations[index]):
+            if turn:
+                request = self._format.with_history(request, streams[-1].text, sample)
+                body = self._format.body(request)
+            streams.append(stream := await client.generate(body))
+            stream.conversation, stream.turn = index, turn
+            on_end(stream)
+            if stream.error:
+                break
+        return streams
 
 
 async def _body(response: aiohttp.ClientResponse) -> Any:

@@ -1,4 +1,4 @@
-"""The flags of `nibble bench`, named as in `vllm bench serve` where that has the same thing."""
+"""The flags of `nibble bench`, named as in vLLM's benchmarks where those have the same thing."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ METRICS = ("ttft", "tpot", "itl", "e2el")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    # So that a `vllm bench serve` line needs only its first word changed.
+    # With this, a `vllm bench serve` line needs only its first word changed.
     parser.add_argument("mode", nargs="?", choices=["serve"], help=argparse.SUPPRESS)
     _add_server(parser.add_argument_group("server").add_argument)
     _add_load(parser.add_argument_group("load (a list such as 1,8,64 is a sweep)").add_argument)
@@ -29,36 +29,45 @@ def _add_server(add: Callable[..., object]) -> None:
     add("--api-key", help="default $OPENAI_API_KEY")
     add("--header", nargs="+", action="extend", type=_header, default=[], metavar="NAME=VALUE")
     add("--timeout", type=_positive, default=600.0, help="seconds of silence that fail a request")
-    add("--ready-check-timeout-sec", type=_number(float, 0), default=0.0, help="wait for it")
+    add("--ready-check-timeout-sec", type=_number(float, 0), default=0.0, help="wait for a server")
 
 
 def _add_load(add: Callable[..., object]) -> None:
     add("--num-prompts", type=_list(_count), default=[1000], help="for all runs, or one for each")
     add("--max-concurrency", type=_list(_count), default=[None], help="default: no limit")
-    add("--request-rate", type=_list(_positive), default=[math.inf], help="a second; default inf")
+    add("--request-rate", type=_list(_positive), default=[math.inf], help="per second; default inf")
     add("--burstiness", type=_positive, default=1.0, help="1 is Poisson; less is burstier")
     add("--num-warmups", type=_number(int, 0), default=0, help="requests that are not measured")
     add("--seed", type=int, default=0, help="of prompts and arrivals")
 
 
 def _add_prompts(add: Callable[..., object]) -> None:
-    add("--dataset-name", choices=["random", "prefix_repetition", "custom"])
-    add("--dataset-path", help="a JSONL file with `prompt` or `messages` on each line")
+    add("--dataset-name", choices=["random", "prefix_repetition", "custom", "sharegpt"])
+    add("--dataset-path", help="a ShareGPT file, or JSONL with `prompt` or `messages` on each line")
+    add("--disable-shuffle", action="store_true", help="take ShareGPT's conversations in order")
+    add("--no-oversample", action="store_true", help="never repeat a file's prompts within a run")
+    add(
+        "--max-turns",
+        type=_count,
+        default=2,
+        help="messages in a conversation, the user's and the assistant's: 6 makes three requests",
+    )
     add("--input-len", "--random-input-len", type=_count, default=1024, help="default %(default)s")
     add(
         "--output-len",
         "--random-output-len",
         "--prefix-repetition-output-len",
         "--custom-output-len",
+        "--sharegpt-output-len",
         type=_count,
-        help="default 128; for a file, each line's output_tokens or else 256",
+        help="default 128; for a file, the length that it gives, or else 256",
     )
     add("--random-range-ratio", type=_number(float, 0, 1), default=0.0, help="lengths vary by this")
     add("--random-prefix-len", type=_number(int, 0), default=0, help="tokens that all share")
     add("--prefix-repetition-prefix-len", type=_count, default=256)
     add("--prefix-repetition-suffix-len", type=_count, default=256)
     add("--prefix-repetition-num-prefixes", type=_count, default=10)
-    add("--tokenizer", help="draw words from this tokenizer's vocabulary")
+    add("--tokenizer", help="the source of random words, and of ShareGPT's lengths")
     add("--trust-remote-code", action="store_true")
     add("--skip-tokenizer-init", action="store_true", help="send token ids instead of text")
     add("--vocab-size", type=_count, default=256, help="those ids are below it; default 256")
@@ -66,7 +75,7 @@ def _add_prompts(add: Callable[..., object]) -> None:
     add("--temperature", type=_number(float, 0, 1e6))
     add("--top-p", type=_number(float, 0, 1))
     add("--top-k", type=int)
-    add("--extra-body", type=_json_object, default={}, help="JSON to lay over each request")
+    add("--extra-body", type=_json_object, default={}, help="JSON fields to add to each request")
 
 
 def _add_results(add: Callable[..., object]) -> None:
@@ -74,6 +83,7 @@ def _add_results(add: Callable[..., object]) -> None:
     add("--percentile-metrics", type=_list(_metric), default=list(METRICS))
     add("--metric-percentiles", type=_list(_number(float, 0, 100)), default=[90.0, 99.0])
     add("--save-result", action="store_true", help="write JSON, under a name with the date")
+    add("--save-detailed", action="store_true", help="add each request's times and text to it")
     add("--result-filename", "--json", metavar="FILE", help="write JSON to this file")
     add("--result-dir", default=".")
     add("--plot", metavar="FILE", help="a .png, .svg or .pdf; needs matplotlib")

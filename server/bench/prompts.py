@@ -1,9 +1,9 @@
-"""What to send: random prompts, prompts with shared prefixes, or the lines of a file."""
+"""Makes the prompts to send: random ones, perhaps with shared prefixes, or a file's lines."""
 
 import argparse
-import itertools
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 
 from nibble.engine.errors import ConfigError
 
-# Common enough to be one token each, after a space, in nearly every vocabulary.
+# These are common enough to be one token each, after a space, in most vocabularies.
 _WORDS = """
     time year people way day man thing woman life child world school state family student group
     country problem hand part place case week company system program question work night point home
@@ -30,55 +30,64 @@ _WORDS = """
 
 @dataclass(frozen=True)
 class Sample:
+    """One request's new prompt, and the most tokens to generate for it."""
+
     prompt: str | list[int] | list[dict[str, Any]]  # text, token ids or chat messages
     max_tokens: int
 
 
+# Requests that are sent one after another, each with the prompts and answers before it.
+Conversation = list[Sample]
+
+
 @dataclass(frozen=True)
-class Vocabulary:
-    """What random prompts are made of: words, or without any, token ids below `num_ids`."""
+class RandomTokens:
+    """Makes random prompts of `words` or, if there are none, of token ids below `num_ids`."""
 
     words: tuple[str, ...] = tuple(f" {word}" for word in _WORDS.split())
     tokens_per_word: float = 1.0
     num_ids: int = 0
 
-    def draw(self, rng: np.random.Generator, num_tokens: int) -> Any:
+    def generate(self, rng: np.random.Generator, num_tokens: int) -> Any:
         if not self.words:
             return rng.integers(self.num_ids, size=num_tokens).tolist()
         count = max(min(num_tokens, 1), round(num_tokens / self.tokens_per_word))
         return "".join(map(self.words.__getitem__, rng.integers(len(self.words), size=count)))
 
 
-def tokenizer_vocabulary(name: str, trust_remote_code: bool) -> Vocabulary:
-    """Every word that is one token. A wide vocabulary spreads the load over a model's experts."""
+def load_hf_tokenizer(args: argparse.Namespace) -> Any:
+    """Load the tokenizer that --tokenizer names."""
     from nibble.engine.checkpoint.hub import locate
     from nibble.engine.frontend.text.tokenizer_loader import load_tokenizer
 
-    folder = locate(name, revision=None, download_dir=None, weights=False)
-    tokenizer = load_tokenizer(folder, trust_remote_code).hf
+    return load_tokenizer(locate(args.tokenizer, weights=False), args.trust_remote_code).hf
+
+
+def tokenizer_words(tokenizer: Any) -> RandomTokens:
+    """Use every word that is one token. A wide vocabulary spreads the load over more experts."""
     texts = tokenizer.batch_decode([[id_] for id_ in sorted(tokenizer.get_vocab().values())])
     candidates = sorted({f" {text.strip()}" for text in texts if re.fullmatch(" ?[a-z]+", text)})
 
     def lengths(words: list[str]) -> list[int]:
-        # After another word, since some tokenizers treat the start of a text apart.
+        # Each follows another word, since some tokenizers treat the start of a text differently.
         first, *rest = tokenizer(["a", *("a" + word for word in words)]).input_ids
         return [len(ids) - len(first) for ids in rest]
 
-    common = list(Vocabulary().words)
+    common = list(RandomTokens().words)
     words = [word for word, n in zip(candidates, lengths(candidates), strict=True) if n == 1]
     if len(words) >= len(common):
-        return Vocabulary(tuple(words))
-    return Vocabulary(tokens_per_word=sum(lengths(common)) / len(common))
+        return RandomTokens(tuple(words))
+    return RandomTokens(tokens_per_word=sum(lengths(common)) / len(common))
 
 
-def make_samples(
+def random_conversations(
     args: argparse.Namespace,
-    source: Vocabulary | list[Sample],
+    source: RandomTokens,
     count: int,
+    num_requests: int,
     rng: np.random.Generator,
-) -> list[Sample]:
-    if isinstance(source, list):
-        return list(itertools.islice(itertools.cycle(source), count))
+) -> list[Conversation]:
+    """Make `count` conversations. Only the first request of each begins with a shared prefix."""
     if args.dataset_name == "prefix_repetition":
         prefix_lengths = [args.prefix_repetition_prefix_len] * args.prefix_repetition_num_prefixes
         input_length = args.prefix_repetition_suffix_len
@@ -89,31 +98,46 @@ def make_samples(
         spread = int(length * args.random_range_ratio)
         return max(1, int(rng.integers(length - spread, length + spread, endpoint=True)))
 
-    prefixes = [source.draw(rng, length) for length in prefix_lengths]
+    def sample(prefix: Any) -> Sample:
+        text = source.generate(rng, vary(input_length))
+        return Sample(prefix + text if prefix else text, vary(args.output_len or 128))
+
+    prefixes = [source.generate(rng, length) for length in prefix_lengths]
     return [
-        Sample(
-            prefixes[index % len(prefixes)] + source.draw(rng, vary(input_length)),
-            vary(args.output_len or 128),
-        )
+        [sample(prefixes[index % len(prefixes)]), *(sample(None) for _ in range(num_requests - 1))]
         for index in rng.permutation(count)
     ]
 
 
-def read_samples(path: str, output_length: int | None, chat: bool) -> list[Sample]:
+def read_dataset(path: str) -> str:
+    """Read the text of a JSON file in UTF-8, UTF-16 or UTF-32."""
     try:
         data = Path(path).expanduser().read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except (OSError, UnicodeError) as error:
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
         raise ConfigError(f"cannot read --dataset-path {path}: {error}") from None
-    samples = []
-    # Not splitlines(), which also cuts at characters that JSON strings may hold.
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
+    except UnicodeError as error:
+        raise ConfigError(f"cannot read --dataset-path {path}: {error}. Save it as UTF-8") from None
+
+
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    # Not splitlines(), which also splits at characters that JSON strings may hold.
+    lines = enumerate(re.split(r"\r\n|\r|\n", text), 1)
+    return ((number, line) for number, line in lines if line.strip())
+
+
+def read_samples(path: str, output_length: int | None, chat: bool) -> list[Sample]:
+    """Read the `custom` dataset: JSON Lines with `prompt` or `messages` on each line."""
+    samples, text = [], read_dataset(path)
+    hint = ". For ShareGPT's format, add --dataset-name sharegpt"
+    for number, line in numbered_lines(text):
         try:
-            if line.strip():
-                samples.append(_sample(json.loads(line), output_length, chat))
+            samples.append(_sample(json.loads(line), output_length, chat))
         except (ValueError, RecursionError) as error:
             cause = f"not JSON: {error.msg}" if isinstance(error, json.JSONDecodeError) else error
-            raise ConfigError(f"{path}, line {number}: {cause}") from None
+            hint = hint if '"conversations"' in text[:10_000] else ""
+            raise ConfigError(f"{path}, line {number}: {cause}{hint}") from None
     if not samples:
         raise ConfigError(f"{path} holds no prompts")
     return samples

@@ -1,4 +1,4 @@
-"""From timed streams to figures, under the names that `vllm bench serve` gives them."""
+"""Turns timed streams into figures, under the names that `vllm bench serve` gives them."""
 
 import itertools
 from collections import Counter
@@ -39,7 +39,7 @@ def summarize(
     percentiles: Sequence[float],
     goals_ms: Mapping[str, float],
 ) -> Run:
-    """Failed requests take their time out of every rate, and add nothing to it."""
+    """A run's figures. A failed request adds to the duration, and to no count of tokens."""
     good = [stream for stream in streams if stream.error is None]
     latencies = [latencies_ms(stream) for stream in good]
     within_goals = sum(
@@ -70,7 +70,38 @@ def summarize(
             figures = [values.mean(), values.std(), *np.percentile(values, [50, *percentiles])]
         for name, figure in zip(names, figures, strict=True):
             run[f"{name}_{metric}_ms"] = None if figure is None else float(figure)
+    if last_turn := max(stream.turn for stream in streams):
+        run["median_ttft_ms_by_turn"] = [_median_ttft(good, turn) for turn in range(last_turn + 1)]
     return run
+
+
+def _median_ttft(streams: Sequence[Stream], turn: int) -> float | None:
+    values = [latencies_ms(stream)["ttft"][0] for stream in streams if stream.turn == turn]
+    return float(np.median(values)) if values else None
+
+
+def details(run: Run, streams: Sequence[Stream]) -> Run:
+    """The lists that --save-detailed adds, with an item for each request. Times are in seconds.
+
+    As in vLLM, `errors` is one of the lists, and a failed request has zeros for its figures.
+    """
+    nothing: dict[str, list[float]] = {"ttft": [0.0], "itl": [], "e2el": [0.0]}
+    times = [nothing if stream.error else latencies_ms(stream) for stream in streams]
+    start = min(stream.sent for stream in streams)
+    return {
+        "conversation_ids": [stream.conversation for stream in streams],
+        "turns": [stream.turn for stream in streams],
+        "input_lens": [stream.usage.get("prompt_tokens", 0) for stream in streams],
+        "cached_lens": [stream.usage.get("cached_tokens", 0) for stream in streams],
+        "output_lens": [0 if stream.error else stream.output_tokens for stream in streams],
+        "start_times": [stream.sent - start for stream in streams],
+        "ttfts": [request["ttft"][0] / 1000 for request in times],
+        "itls": [[ms / 1000 for ms in request["itl"]] for request in times],
+        "latencies": [request["e2el"][0] / 1000 for request in times],
+        "generated_texts": [stream.text for stream in streams],
+        "errors": [stream.error or "" for stream in streams],
+        "error_counts": run["errors"],
+    }
 
 
 def load_label(run: Run) -> str:
@@ -92,6 +123,11 @@ def format_run(run: Run, metrics: Sequence[str], percentiles: Sequence[float]) -
     ]
     if run["request_goodput"] is not None:
         lines.append(f"Goodput     {run['request_goodput']:,.2f} requests/s")
+    if by_turn := run.get("median_ttft_ms_by_turn"):
+        medians = ", ".join(_cell(median).strip() for median in by_turn)
+        lines.append(
+            f"Turns       {run['num_prompts']:,} conversations; median ttft by turn {medians} ms"
+        )
     names = ["mean", "median", *map(_label, percentiles)]
     lines.append(f"\n{'Milliseconds':<24}" + "".join(f"{name:>12}" for name in names))
     for metric in metrics:
@@ -117,7 +153,7 @@ def format_sweep(runs: Sequence[Run]) -> str:
 
 
 def printable(text: str) -> str:
-    """A server's words must not steer the terminal."""
+    """Escape control characters, so that a server's text cannot steer the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

@@ -1,4 +1,4 @@
-"""The runs of one `nibble bench`, from finding the model to each run's figures."""
+"""Performs the runs of one `nibble bench`, from finding the model to each run's figures."""
 
 import argparse
 import gc
@@ -16,8 +16,8 @@ import numpy as np
 from tqdm import tqdm
 
 from nibble.engine.errors import ConfigError
-from nibble.server.bench import load, prompts, report
-from nibble.server.bench.prompts import Sample, Vocabulary
+from nibble.server.bench import load, report
+from nibble.server.bench.datasets import Dataset
 from nibble.server.bench.stream import Stream
 
 
@@ -25,34 +25,32 @@ from nibble.server.bench.stream import Stream
 class Results:
     model: str
     runs: list[report.Run] = field(default_factory=list)
-    streams: list[list[Stream]] = field(default_factory=list)  # of each run
+    streams: list[list[Stream]] = field(default_factory=list)  # one list for each run
 
 
 async def measure(args: argparse.Namespace) -> Results:
-    """Prints each run's figures as it ends."""
+    """Perform every run of the sweep, and print each one's figures as it ends."""
     chat = args.backend == "openai-chat" or (args.endpoint or "").endswith("/chat/completions")
     endpoint = args.endpoint or ("/v1/chat/completions" if chat else "/v1/completions")
-    sweep, source = _sweep(args), _source(args, chat)
+    # All runs share one generator, so that none finds its prompts cached by the one before.
+    rng = np.random.default_rng(args.seed % 2**64)
+    sweep, dataset = _sweep(args), Dataset(args, chat, rng)
     async with load.open_session(_headers(args), args.timeout) as session:
-        target = load.Target(_base_url(args), "/" + endpoint.lstrip("/"), session)
-        listed = await target.first_model(args.ready_check_timeout_sec)
+        client = load.Client(_base_url(args), "/" + endpoint.lstrip("/"), session)
+        listed = await client.first_model(args.ready_check_timeout_sec)
         if not (model := args.served_model_name or args.model or listed):
-            raise ConfigError(f"{target.base_url}/v1/models lists no model; name one with --model")
-        source = source or await _common_words(target, model)
-        fields = {"model": model} | _fields(args)
-        # One generator for all, so that no run finds its prompts cached by the one before.
-        rng = np.random.default_rng(args.seed % 2**64)
-
-        def bodies(count: int) -> list[bytes]:
-            samples = prompts.make_samples(args, source, count, rng)
-            return [load.request_body(sample, chat, fields) for sample in samples]
-
+            raise ConfigError(f"{client.base_url}/v1/models lists no model; name one with --model")
+        await dataset.connect(client, model)
+        format = load.RequestFormat(chat, {"model": model} | _fields(args))
         if args.num_warmups:
-            await _warm_up(target, bodies(args.num_warmups), sweep[0][0])
+            first_requests = [one[:1] for one in await dataset.take(args.num_warmups)]
+            await _warm_up(client, load.Load(format, first_requests), sweep[0][0])
         results = Results(model)
         for concurrency, rate, count in sweep:
             arrivals = load.arrival_times(count, rate, args.burstiness, rng)
-            run, streams = await _run(args, target, bodies(count), arrivals, concurrency)
+            work = load.Load(format, await dataset.take(count))
+            arrivals = arrivals[: len(work.conversations)]
+            run, streams = await _run(args, client, work, arrivals, concurrency)
             run["request_rate"] = None if rate == math.inf else rate
             print(report.format_run(run, args.percentile_metrics, args.metric_percentiles))
             results.runs.append(run)
@@ -62,13 +60,13 @@ async def measure(args: argparse.Namespace) -> Results:
 
 async def _run(
     args: argparse.Namespace,
-    target: load.Target,
-    bodies: Sequence[bytes],
+    client: load.Client,
+    work: load.Load,
     arrivals: Sequence[float],
     concurrency: int | None,
 ) -> tuple[report.Run, list[Stream]]:
-    failures = itertools.count(1)
-    with tqdm(total=len(bodies), unit="request", disable=args.disable_tqdm, leave=False) as bar:
+    failures, total = itertools.count(1), sum(map(len, work.conversations))
+    with tqdm(total=total, unit="request", disable=args.disable_tqdm, leave=False) as bar:
 
         def on_end(stream: Stream) -> None:
             if stream.error:
@@ -77,16 +75,16 @@ async def _run(
 
         gc.freeze()  # a full collection would show up as a gap between tokens
         started, cpu_started = time.perf_counter(), time.thread_time()
-        streams = await load.drive(target, bodies, arrivals, concurrency, on_end)
+        streams = await work.send(client, arrivals, concurrency, on_end)
         seconds, cpu_seconds = time.perf_counter() - started, time.thread_time() - cpu_started
         gc.unfreeze()
-    run = {"num_prompts": len(bodies), "max_concurrency": concurrency}
+    run = {"num_prompts": len(arrivals), "max_concurrency": concurrency}
     figures = report.summarize(streams, seconds, args.metric_percentiles, dict(args.goodput))
     return run | figures | {"client_cpu": cpu_seconds / seconds}, streams
 
 
-async def _warm_up(target: load.Target, bodies: Sequence[bytes], concurrency: int | None) -> None:
-    streams = await load.drive(target, bodies, [0.0] * len(bodies), concurrency, lambda _: None)
+async def _warm_up(client: load.Client, work: load.Load, concurrency: int | None) -> None:
+    streams = await work.send(client, [0.0] * len(work.conversations), concurrency, lambda _: None)
     if errors := [stream.error for stream in streams if stream.error]:
         first = report.printable(errors[0])
         print(f"{len(errors)} of {len(streams)} warm-up requests failed: {first}", file=sys.stderr)
@@ -101,26 +99,6 @@ def _sweep(args: argparse.Namespace) -> list[tuple[int | None, float, int]]:
             f"--num-prompts has {len(counts)} values for {len(loads)} run(s); give one, or one each"
         )
     return [(*its_load, count) for its_load, count in zip(loads, counts, strict=True)]
-
-
-def _source(args: argparse.Namespace, chat: bool) -> Vocabulary | list[Sample] | None:
-    if args.dataset_name and (args.dataset_name == "custom") != bool(args.dataset_path):
-        raise ConfigError("--dataset-name custom and --dataset-path FILE go together")
-    if args.dataset_path:
-        return prompts.read_samples(args.dataset_path, args.output_len, chat)
-    if args.skip_tokenizer_init:
-        if chat:
-            raise ConfigError("--skip-tokenizer-init sends token ids, which need --backend openai")
-        return Vocabulary(words=(), num_ids=args.vocab_size)
-    if args.tokenizer:
-        return prompts.tokenizer_vocabulary(args.tokenizer, args.trust_remote_code)
-    return None
-
-
-async def _common_words(target: load.Target, model: str) -> Vocabulary:
-    words = Vocabulary().words
-    count = await target.count_tokens(model, "".join(words))
-    return Vocabulary(words, count / len(words) if count else 1.0)
 
 
 def _fields(args: argparse.Namespace) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Times one streamed answer. It sees bytes and a clock, and nothing of HTTP."""
+"""Parses and times the server-sent events (SSE) of one streamed answer, without any HTTP."""
 
 import json
 from dataclasses import dataclass, field
@@ -13,15 +13,23 @@ class Stream:
     """One request's outcome. Times are `time.perf_counter` readings."""
 
     sent: float
-    token_times: list[float] = field(default_factory=list)  # one a chunk, which may hold several
+    token_times: list[float] = field(default_factory=list)  # one for each chunk of tokens
     ended: float | None = None
     usage: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+    conversation: int = 0  # the index of the request's conversation in its run
+    turn: int = 0  # the request's index in that conversation
+    _texts: list[str] = field(default_factory=list)
     _partial_line: bytes = b""
 
     @property
     def output_tokens(self) -> int:
         return self.usage.get("completion_tokens", len(self.token_times))
+
+    @property
+    def text(self) -> str:
+        """All that was generated, reasoning included."""
+        return "".join(self._texts)
 
     def feed(self, data: bytes, now: float) -> None:
         *lines, self._partial_line = (self._partial_line + data).split(b"\n")
@@ -38,7 +46,7 @@ class Stream:
                     self.error = f"not an OpenAI chunk: {payload[:100].decode(errors='replace')}"
 
     def finish(self, now: float) -> None:
-        """The connection has delivered all that it will."""
+        """Record that the connection has closed, and fail a stream that is incomplete."""
         self.feed(b"\n", now)
         if self.error is None and self.ended is None:
             self.error = "the stream ended before its last chunk"
@@ -57,9 +65,14 @@ class Stream:
         choice = choices[0]
         finish_reason = choice.get("finish_reason")
         if (delta := choice.get("delta")) is not None:
-            has_token = any(map(delta.get, _GENERATED))  # the opening role is not one
+            has_token = any(map(delta.get, _GENERATED))  # a chunk with only the role has none
+            # Some servers send reasoning under both names.
+            reasoning = delta.get("reasoning") or delta.get("reasoning_content")
+            texts = [reasoning, delta.get("content")]
         else:
             has_token = choice.get("text") or not finish_reason  # a token may have no text
+            texts = [choice.get("text")]
+        self._texts += [text for text in texts if isinstance(text, str)]
         if has_token or choice.get("token_ids") or (finish_reason and not self.token_times):
             self.token_times.append(now)
         if finish_reason in ("error", "abort"):

@@ -11,7 +11,8 @@ from aiohttp import web
 
 from benchmarks.lib.tiny import write_tokenizer
 from nibble.engine.errors import ConfigError
-from nibble.server.bench import command
+from nibble.server.bench import command, plot
+from nibble.server.bench.stream import Stream
 
 
 class Mock:
@@ -159,20 +160,20 @@ def test_every_kind_of_failure_is_counted_and_named(bench, tmp_path, capsys):
 
 
 def test_a_run_in_which_all_fail_still_reports(bench, tmp_path):
-    path, plot = write_prompts(tmp_path, "refuse"), tmp_path / "plot.svg"
-    code, result = bench("--num-prompts 3 --dataset-path", path, "--plot", plot)
+    path, svg = write_prompts(tmp_path, "refuse"), tmp_path / "plot.svg"
+    code, result = bench("--num-prompts 3 --dataset-path", path, "--plot", svg)
     assert (code, result["failed"], result["median_ttft_ms"]) == (1, 3, None)
-    assert "3 failed" in plot.read_text()
+    assert "3 failed" in svg.read_text()
 
 
 def test_a_sweep_draws_new_prompts_for_each_run_and_plots(bench, mock, tmp_path):
-    plot = tmp_path / "plot.png"
+    png = tmp_path / "plot.png"
     line = "--max-concurrency 1,4 --num-prompts 2,8 --num-warmups 3 --output-len 3 --plot"
-    _, result = bench(line, plot)
+    _, result = bench(line, png)
     runs = [(run["max_concurrency"], run["completed"]) for run in result["runs"]]
     assert runs == [(1, 2), (4, 8)]
     assert len({body["prompt"] for body in mock.bodies}) == 3 + 2 + 8
-    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert png.read_bytes().startswith(b"\x89PNG")
 
 
 def test_shared_prefixes_are_shared_and_the_rest_is_not(bench, mock):
@@ -192,6 +193,89 @@ def test_a_named_tokenizer_sets_the_length_of_prompts(bench, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     _, result = bench("--num-prompts 4 --input-len 500 --output-len 1 --tokenizer", tmp_path)
     assert result["total_input_tokens"] == pytest.approx(4 * 500, rel=0.05)
+
+
+def write_sharegpt(tmp_path, *conversations):
+    entries = [
+        {
+            "conversations": [
+                {"from": ["human", "gpt"][i % 2], "value": t} for i, t in enumerate(one)
+            ]
+        }
+        for one in conversations
+    ]
+    (tmp_path / "sharegpt.json").write_text(json.dumps(entries, indent=2))
+    return "--dataset-name", "sharegpt", "--dataset-path", tmp_path / "sharegpt.json"
+
+
+@pytest.mark.parametrize("counter", ["server", "tokenizer"])
+def test_sharegpt_takes_lengths_from_the_answers_within_vllms_limits(
+    bench, mock, tmp_path, counter
+):
+    unusable = [("Hi", "Hello"), ("x" * 1025, "Hello"), ("Hello", "Hi"), ("Hello", "x" * 2044), ()]
+    more = write_sharegpt(tmp_path, ("First", "Five."), *unusable, ("Second", "Seven.."))
+    if counter == "tokenizer":
+        write_tokenizer(tmp_path)
+        more += ("--tokenizer", tmp_path)
+    bench("--num-prompts 3 --max-concurrency 1 --disable-shuffle", *more)
+    sent = [(body["prompt"], body["max_tokens"]) for body in mock.bodies]
+    assert sent == [("First", 5), ("Second", 7), ("First", 5)]
+    _, result = bench("--num-prompts 9 --no-oversample --sharegpt-output-len 2", *more)
+    assert (result["num_prompts"], result["total_output_tokens"]) == (4, 8)
+
+
+def test_sharegpt_is_shuffled_by_the_seed_and_each_run_gets_new_prompts(bench, mock, tmp_path):
+    more = write_sharegpt(tmp_path, *((f"Prompt {i:02}", "Answer") for i in range(20)))
+    for _ in range(2):
+        bench("--num-prompts 5 --max-concurrency 1,1", *more)
+    prompts = [body["prompt"] for body in mock.bodies]
+    assert prompts[:10] == prompts[10:] != sorted(prompts[:10])
+    assert len(set(prompts)) == 10
+    with pytest.raises(ConfigError, match="4 to 1024 tokens"):
+        bench("", *write_sharegpt(tmp_path, ("Hi", "Hi")))
+
+
+def test_a_conversation_resends_its_history_and_ends_at_a_failure(bench, mock, tmp_path):
+    whole = "One?", "Four", "Two?", "Five.", "Three?", "Sixsix", "Never", "sent"
+    more = write_sharegpt(tmp_path, whole, ("Fine", "Four", "refuse", "Four", "Never", "sent"))
+    line = "--backend openai-chat --max-turns 6 --num-prompts 2 --max-concurrency 1"
+    code, result = bench(line + " --disable-shuffle --save-detailed", *more)
+    history = [(message["role"], message["content"]) for message in mock.bodies[2]["messages"]]
+    assert [role for role, _ in history] == ["user", "assistant"] * 2 + ["user"]
+    assert [text for _, text in history] == ["One?", "aaaa", "Two?", "aaaaa", "Three?"]
+    assert (code, result["completed"], result["failed"], mock.most_open) == (1, 4, 1, 1)
+    assert len(result["median_ttft_ms_by_turn"]) == 3
+    assert (result["conversation_ids"], result["turns"]) == ([0, 0, 0, 1, 1], [0, 1, 2, 0, 1])
+    assert result["output_lens"] == [4, 5, 6, 4, 0]
+    assert result["generated_texts"] == ["a" * length for length in result["output_lens"]]
+    assert [len(gaps) for gaps in result["itls"]] == [3, 4, 5, 3, 0]
+    assert [error[:8] for error in result["errors"]] == [""] * 4 + ["HTTP 429"]
+    assert result["error_counts"] == {result["errors"][-1]: 1}
+    assert 1000 * sum(result["ttfts"]) / 4 == pytest.approx(result["mean_ttft_ms"])
+    assert 1000 * sum(result["latencies"]) / 4 == pytest.approx(result["mean_e2el_ms"])
+    assert result["start_times"][1] >= result["latencies"][0]
+
+
+def test_random_conversations_grow_as_one_text_for_completions(bench, mock):
+    _, result = bench("--max-turns 4 --num-prompts 1 --input-len 30 --output-len 3")
+    first, second = (body["prompt"] for body in mock.bodies)
+    assert second.startswith(first + "aaa") and len(second) > len(first) + 15
+    assert "ttfts" not in result
+
+
+def test_the_plot_joins_a_sweep_in_order_of_load_and_has_plain_ticks(tmp_path, monkeypatch):
+    figures = []
+    monkeypatch.setattr(plot.Figure, "savefig", lambda figure, path: figures.append(figure))
+    common = {"request_rate": None, "failed": 0}
+    runs = [
+        common | {"max_concurrency": n, "median_tpot_ms": n, "output_throughput": 100 * n}
+        for n in (10, 1, 4)
+    ]
+    streams = [[Stream(0, [ttft, ttft + 0.01], ended=9)] for ttft in (0.02, 0.3, 1.5)]
+    plot.draw(tmp_path / "plot.png", "model", runs, streams)
+    tradeoff, ttft, _ = figures[0].axes
+    assert tradeoff.lines[-1].get_xydata().tolist() == [[1000, 100], [250, 400], [100, 1000]]
+    assert {"20", "50", "100", "1,000"} <= {tick.get_text() for tick in ttft.get_xticklabels()}
 
 
 def test_keys_headers_and_fields_reach_the_server(bench, mock):
@@ -230,6 +314,9 @@ def test_a_server_that_is_down_is_one_clear_error():
     [
         ("--dataset-name custom", "--dataset-path"),
         ("--num-prompts 1,2,3 --max-concurrency 1,2", "3 values for 2"),
+        ("--dataset-name sharegpt", "--dataset-path"),
+        ("--max-turns 4 --dataset-path file", "--dataset-name sharegpt"),
+        ("--max-turns 4 --skip-tokenizer-init", "as text"),
         ("--plot plot.txt", ".png"),
         ("--base-url ftp://127.0.0.1", "not a server's address"),
         ("--skip-tokenizer-init --backend openai-chat", "token ids"),

@@ -12,6 +12,7 @@ from nibble.engine.errors import ConfigError
 from nibble.server.bench.load import arrival_times
 from nibble.server.bench.prompts import Sample, read_samples
 from nibble.server.bench.report import summarize
+from nibble.server.bench.sharegpt import Transcript, read_transcripts
 from nibble.server.bench.stream import Stream
 
 
@@ -101,6 +102,7 @@ def test_a_prompt_file_is_read_however_it_was_saved(tmp_path, encoding):
         ("{", "not JSON"),
         ('{"text": "a"}', "`prompt`"),
         ("[1]", "`prompt`"),
+        ('{"conversations": []}', "--dataset-name sharegpt"),
         ('{"messages": [{"role": "user"}]}', "openai-chat"),
         ('{"prompt": "a", "output_tokens": "9"}', "whole number"),
     ],
@@ -109,3 +111,43 @@ def test_a_bad_line_is_named(tmp_path, line, words):
     (tmp_path / "p").write_text('{"prompt": "a"}\n' + line)
     with pytest.raises(ConfigError, match=f"line 2: .*{words}"):
         read_samples(str(tmp_path / "p"), None, chat=False)
+
+
+def sharegpt(*messages):
+    return {"conversations": [{"from": role, "value": text} for role, text in messages]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("lines", [False, True], ids=["array", "lines"])
+def test_a_sharegpt_file_is_read_however_it_was_saved(tmp_path, capsys, encoding, lines):
+    entries = [
+        sharegpt(("gpt", "cut off"), ("human", "é\u2028"), ("gpt", "b"), ("human", "unanswered")),
+        sharegpt(("system", "s"), ("Human", "c"), ("gpt", "d"), ("gpt", "again"), ("human", "e")),
+        {"messages": [{"role": "user", "content": "f"}, {"role": "assistant", "content": "g"}]},
+        *(sharegpt(), sharegpt(("human", None), ("gpt", "h")), {"conversations": [1]}, None),
+    ]
+    rows = [json.dumps(entry, ensure_ascii=False) for entry in entries]
+    text = "\r\n\r\n".join(rows) if lines else "[" + ",\r\n".join(rows) + "]"
+    (tmp_path / "p").write_bytes(text.encode(encoding))
+    assert read_transcripts(str(tmp_path / "p")) == [
+        Transcript("", [("é\u2028", "b")]),
+        Transcript("s", [("c", "d")]),
+        Transcript("", [("f", "g")]),
+    ]
+    assert "Skipped 4 of 7" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('[\n{"conversations":\n', "line 3: not JSON"),
+        ("{}\n\n{}\n{oops", "line 4: not JSON"),
+        ('[{"prompt": "a"}]', "no conversation"),
+        ("[" * 100_000, "cannot be read as JSON"),
+    ],
+    ids=["cut", "bad-line", "other-format", "deep"],
+)
+def test_a_bad_sharegpt_file_is_named(tmp_path, text, words):
+    (tmp_path / "p").write_text(text)
+    with pytest.raises(ConfigError, match=words):
+        read_transcripts(str(tmp_path / "p"))
