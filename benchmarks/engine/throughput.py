@@ -30,7 +30,6 @@ from benchmarks.engine.workloads import (
 )
 from benchmarks.lib.common import (
     Row,
-    cache_bytecode,
     ceilings,
     describe_device,
     prepare_vllm,
@@ -179,7 +178,6 @@ def main() -> None:
     if not (jobs := plan(args.models, args.cells, args.peers, args.quick)):
         raise SystemExit(f"Only these models have long cells: {', '.join(LONG_CACHE_BYTES)}")
     earlier = [result for results in args.peers_from for result in results]
-    cache_bytecode()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the engines are killed
     timed, began = [], time.monotonic()
     with spawned(jobs) as children:

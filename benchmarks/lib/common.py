@@ -6,8 +6,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from nibble.configs.cache import cache_folder
-
 Row = dict[str, Any]
 
 RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
@@ -49,15 +47,6 @@ def prepare_vllm() -> bool:
     if importlib.util.find_spec("flashinfer") is None:
         os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     return True
-
-
-def cache_bytecode() -> None:
-    """Give child processes a writable bytecode cache.
-
-    GPU hosts often have libraries installed without bytecode, which each process would compile.
-    """
-    os.environ.setdefault("PYTHONPYCACHEPREFIX", str(cache_folder("bytecode")))
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def write_json(path: Path | None, document: Row) -> None:

@@ -55,7 +55,7 @@ def server(folder: Path, cache: str) -> Iterator[tuple[str, Row]]:
     command = [*NIBBLE, "serve", str(folder), "--port", str(port)]
     command += [] if weights else ["--load-format", "dummy"]
     caches = {"TRITON_CACHE_DIR": f"{cache}/triton", "CUDA_CACHE_PATH": f"{cache}/cuda"}
-    caches |= {"XDG_CACHE_HOME": cache, "PYTHONPYCACHEPREFIX": ""}
+    caches |= {"XDG_CACHE_HOME": cache}
     held = cached_share(weights) if weights else None
     url, began = f"http://127.0.0.1:{port}", time.perf_counter()
     process = subprocess.Popen(command, env=os.environ | caches, stdout=sys.stderr)

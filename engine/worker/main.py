@@ -21,7 +21,6 @@ from nibble.engine.distributed.control import Control
 from nibble.engine.errors import KernelFault, NibbleError
 from nibble.engine.ipc.channel import Channel
 from nibble.engine.ipc.rank_messages import Fault, Launch
-from nibble.engine.launcher.bytecode import keep_bytecode
 from nibble.engine.launcher.watchdog import HEARTBEAT_SECONDS
 
 logger = logging.getLogger(__name__)
@@ -36,7 +35,6 @@ _OUT_OF_MEMORY_ADVICE = {
 
 def start_engine(config: EngineConfig, control: Control, launch: Launch) -> Any:
     started = time.perf_counter()
-    keep_bytecode()
     if config.device != "cpu":
         _start_cuda_driver()
     gc.disable()  # imports make many objects and no garbage

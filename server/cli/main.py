@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from nibble.configs.version import nibble_version
 from nibble.engine import log
 from nibble.engine.errors import NibbleError
-from nibble.engine.launcher.bytecode import keep_bytecode
 from nibble.engine.launcher.signals import SignalWatcher
 
 if TYPE_CHECKING:
@@ -31,7 +30,6 @@ def _parse_serve_args(parser: argparse.ArgumentParser, arguments: Sequence[str])
 def serve(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     with SignalWatcher(sigterm_status=0) as signals:
         args = _parse_serve_args(parser, arguments)
-        keep_bytecode()
         from nibble.server.cli.serve import run
 
         return run(args, signals)
