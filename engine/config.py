@@ -34,7 +34,7 @@ class EngineConfig:
     revision: str | None = None
     download_dir: str | None = None
     load_format: str = "auto"  # auto, safetensors or dummy
-    hf_overrides: dict[str, Any] = field(default_factory=dict)  # laid over config.json
+    hf_overrides: dict[str, Any] = field(default_factory=dict)  # merged into config.json
     trust_remote_code: bool = False
 
     # Text
@@ -83,7 +83,7 @@ class EngineConfig:
             dtype = str(getattr(self, name)).removeprefix("torch.")
             object.__setattr__(self, name, _DTYPE_ALIASES.get(dtype, dtype))
         for option in fields(self):
-            value = _plain(option.name, getattr(self, option.name), option.type)
+            value = _to_builtin(option.name, getattr(self, option.name), option.type)
             object.__setattr__(self, option.name, value)
             _check_value(option.name, value)
         self._check_together()
@@ -94,7 +94,7 @@ class EngineConfig:
         return self.tensor_parallel_size
 
     def ranks_of(self, node_rank: int) -> range:
-        """A host's ranks. Where they do not divide evenly, the first hosts take one more."""
+        """Return a host's ranks. Where they do not divide evenly, the first hosts take one more."""
         share, extra = divmod(self.world_size, self.nnodes)
         first = node_rank * share + min(node_rank, extra)
         return range(first, first + share + (node_rank < extra))
@@ -114,14 +114,14 @@ class EngineConfig:
 
 
 def flag(name: str) -> str:
-    """An option as the command line spells it."""
+    """Return an option's name as the command line spells it."""
     return "--" + name.replace("_", "-")
 
 
-def _plain(name: str, value: Any, annotation: Any) -> Any:
-    """The value as a built-in type, which can travel to the ranks: a Path or numpy's int cannot."""
+def _to_builtin(name: str, value: Any, annotation: Any) -> Any:
+    """Check a value's type, and convert a Path or a numpy number so that JSON can encode it."""
     if get_origin(annotation) is dict:
-        return _plain_mapping(name, value)
+        return _to_json_object(name, value)
     kind, *optional = get_args(annotation) or [annotation]
     if value is None and optional:
         return None
@@ -133,7 +133,7 @@ def _plain(name: str, value: Any, annotation: Any) -> Any:
     return kind(value)
 
 
-def _plain_mapping(name: str, value: Any) -> dict[str, Any]:
+def _to_json_object(name: str, value: Any) -> dict[str, Any]:
     try:
         if value is None or isinstance(value, dict):
             return json.loads(json.dumps(value or {}))

@@ -1,6 +1,6 @@
 """How the ranks are arranged: pipeline stages x data-parallel replicas x tensor-parallel shards.
 
-This is a pure description, without torch. `group.py` turns it into process groups.
+This is a pure description, without torch. `init.py` turns it into process groups.
 """
 
 from dataclasses import dataclass

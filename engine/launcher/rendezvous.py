@@ -33,6 +33,7 @@ _PER_HOST_OPTIONS = {
     "tokenizer_revision",
     "skip_tokenizer_init",
     "chat_template",
+    "trust_control_tokens",
     "generation_config",
     "override_generation_config",
 }
@@ -47,7 +48,7 @@ class Connections:
 
 
 def join_hosts(config: EngineConfig, connections: Connections, cancelled: threading.Event) -> None:
-    """Join the other hosts and fill `connections`, which the channel closes, even after an error."""
+    """Join the other hosts and fill `connections`, which the caller closes, even on error."""
     if config.nnodes > 1:
         (_join_master if config.node_rank else _accept_hosts)(config, connections, cancelled)
 

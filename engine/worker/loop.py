@@ -81,7 +81,7 @@ class Engine:
 
     def serve(self, channel: Channel) -> None:
         """Run rank 0's loop until the client's channel closes."""
-        gc.freeze()  # or each full collection walks all of torch, and stalls a step
+        gc.freeze()  # otherwise each full collection walks torch's objects, and stalls a step
         while True:
             idle_seconds = _GRAMMAR_POLL_SECONDS if self._masks.compiling else None
             timeout = 0 if self.has_work else idle_seconds
@@ -150,9 +150,8 @@ class Engine:
         self._control.broadcast(plan.step)
         self.runner.forward(plan.step)
         masks = None
-        if (
-            plan.step.has_masks
-        ):  # masks follow from the last step's tokens; the model runs meanwhile
+        if plan.step.has_masks:
+            # The masks depend on the previous step's tokens. The forward pass runs meanwhile.
             self._collect()
             masks = self._masks.masks(plan)
             self._control.broadcast(masks)

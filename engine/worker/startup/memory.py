@@ -38,11 +38,13 @@ class GpuMemory:
     free: int
     unified: bool = False  # taking the last of it would starve the host, and the server with it
 
-    def cache_budget(self, utilization: float, held: int, step_bytes: int, sharers: int = 1) -> int:
+    def cache_budget(
+        self, utilization: float, held: int, step_bytes: int, ranks_on_gpu: int = 1
+    ) -> int:
         """Return the bytes left for the cache of a rank that has allocated `held` so far."""
         free = self.free - self.unified * min(HOST_RESERVE_BYTES, self.total // 8)
-        allowed = int(utilization * self.total) // sharers - held
-        return min(allowed, free // sharers) - step_bytes - GPU_RESERVE_BYTES
+        allowed = int(utilization * self.total) // ranks_on_gpu - held
+        return min(allowed, free // ranks_on_gpu) - step_bytes - GPU_RESERVE_BYTES
 
 
 def choose_limits(
@@ -80,13 +82,15 @@ def gpu_budget(device: torch.device, utilization: float, step_bytes: int, contro
     """Return the bytes left for this rank's cache. No rank may allocate until all have called."""
     properties = torch.cuda.get_device_properties(device)
     card = str(properties.uuid)
-    sharers = control.all_gather(card).count(card)
+    ranks_on_gpu = control.all_gather(card).count(card)
     free, total = torch.cuda.mem_get_info(device)
     if properties.is_integrated:
         # The driver counts the file cache as taken, though the kernel gives it up on demand.
         free = psutil.virtual_memory().available
     memory = GpuMemory(total, free, bool(properties.is_integrated))
-    return memory.cache_budget(utilization, torch.cuda.memory_reserved(device), step_bytes, sharers)
+    return memory.cache_budget(
+        utilization, torch.cuda.memory_reserved(device), step_bytes, ranks_on_gpu
+    )
 
 
 def graph_bytes(config: EngineConfig, limits: Limits, step_bytes: int) -> int:
@@ -125,27 +129,27 @@ def affordable_state_slots(
     towards states, and --max-model-len towards pages.
     """
     seqs, cost = limits.max_num_seqs, partial(_cost, config, limits, sizes)
-    # Without a prefix cache, a few extra slots still let sequences with grammars rewind.
-    useful = (
-        max(4 * seqs, MIN_USEFUL_STATE_SLOTS) if config.enable_prefix_caching else seqs * 9 // 8 + 2
-    )
+    if config.enable_prefix_caching:
+        useful = max(4 * seqs, MIN_USEFUL_STATE_SLOTS)
+    else:  # a few extra slots still let sequences with grammars rewind
+        useful = seqs * 9 // 8 + 2
     if not slot_bytes:
         return useful
     fixed = config.num_gpu_blocks_override
     context = cost(fixed or _context_pages(limits, sizes))
-    share = max(budget // 2, budget - cost(fixed or _useful_pages(config, limits)))
+    state_bytes = max(budget // 2, budget - cost(fixed or _useful_pages(config, limits)))
     if config.max_num_seqs:
         running = (seqs + seqs // 3 * config.enable_prefix_caching) * slot_bytes
-        share = max(share, min(running, budget - min(context, budget // 4)))
+        state_bytes = max(state_bytes, min(running, budget - min(context, budget // 4)))
     if config.max_model_len or fixed:
-        share = min(share, budget - context)
-    return max(1, min(useful, share // slot_bytes))
+        state_bytes = min(state_bytes, budget - context)
+    return max(1, min(useful, state_bytes // slot_bytes))
 
 
 def with_state_slots(config: EngineConfig, limits: Limits, count: int) -> Limits:
-    """Set the number of state slots, and reserve a quarter of them for checkpoints."""
-    spare = count // 4 if config.enable_prefix_caching else 0
-    return replace(limits, num_state_slots=count, num_reserved_state_slots=spare)
+    """Set the number of state slots, and reserve a quarter of them for state checkpoints."""
+    reserved = count // 4 if config.enable_prefix_caching else 0
+    return replace(limits, num_state_slots=count, num_reserved_state_slots=reserved)
 
 
 def plan_states(
@@ -181,10 +185,8 @@ def plan_cache(
     config: EngineConfig, limits: Limits, sizes: PageBytes, budget: int, control: Control
 ) -> tuple[Limits, dict[CacheGroup, int]]:
     """Return the limits with a context length that fits, and each group's number of pages."""
-    split, cost = (
-        partial(_pages_by_group, config, limits, sizes),
-        partial(_cost, config, limits, sizes),
-    )
+    split = partial(_pages_by_group, config, limits, sizes)
+    cost = partial(_cost, config, limits, sizes)
     affordable = affordable_pages(config, limits, sizes, budget)
     count = control.all_min(config.num_gpu_blocks_override or affordable)
 

@@ -1,4 +1,4 @@
-"""From a loaded model to a ready runner: compile, check, profile, size the cache, capture."""
+"""Takes a loaded model to a ready runner: compile, check, profile, size the cache and capture."""
 
 import logging
 import time
@@ -142,7 +142,7 @@ def _warm_up(
     graph_steps = warmup.bucket_steps(runner, small, sample_sizes)
     # The largest first: the allocator then serves the others from the same blocks.
     heaviest = partial(warmup.run_heaviest, runner, max_logprobs)
-    large_steps = [heaviest, *warmup.bucket_steps(short, large, [])]
+    large_steps: list[warmup.DummyStep] = [heaviest, *warmup.bucket_steps(short, large, [])]
 
     warmer.rehearse([*large_steps, *(graph_steps if graphs else small_steps)])
     with side_stream(runner.device):

@@ -95,7 +95,7 @@ def test_each_channel_of_each_expert_is_held_once(count, width, size, by_expert,
         (2048, 3, 8, 32, [704, 704, 640]),
     ],
 )
-def test_cuts_are_round_where_that_costs_little(width, size, alignment, group, lengths):
+def test_shards_are_well_aligned_where_that_costs_little(width, size, alignment, group, lengths):
     assert [len(part) for part in split_channels(width, size, alignment, group)] == lengths
 
 

@@ -49,7 +49,7 @@ def test_an_error_that_every_rank_meets_is_said_once(launch, log, size):
 
 
 @pytest.mark.parametrize("fault", ["killed", pytest.param("exhausts", marks=pytest.mark.slow)])
-def test_a_neighbours_broken_collective_does_not_hide_the_cause(launch, log, fault):
+def test_a_peers_broken_collective_does_not_hide_the_cause(launch, log, fault):
     action, argument, words = FAULTS[fault]
     engine = launch(2, script={"torch": True})
     with pytest.raises(EngineError, match=f"^rank 1 {words}"):
@@ -151,7 +151,7 @@ def test_a_pause_of_the_whole_container_is_not_a_hang():
     assert Watchdog(range(2), timeout=3).advance(3600) is None
 
 
-def test_the_odd_rank_out_is_named_first():
+def test_the_rank_in_the_rarest_location_is_named_first():
     watchdog, hang = Watchdog(range(3), timeout=3), None
     while not hang:
         for rank, location in enumerate(["sum", "sum", "matmul"]):

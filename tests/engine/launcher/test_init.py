@@ -30,7 +30,7 @@ def check_group(engine, size):
     assert all(ipaddress.ip_address(address.ip).is_loopback for address in addresses)
 
 
-def test_cpu_ranks_sum_and_gather_on_loopback_and_share_the_cores(launch, monkeypatch):
+def test_cpu_ranks_all_reduce_and_all_gather_on_loopback_and_share_the_cores(launch, monkeypatch):
     for name in ("OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME"):
         monkeypatch.delenv(name, raising=False)
     engine = launch(3, script={"torch": True})
@@ -39,7 +39,7 @@ def test_cpu_ranks_sum_and_gather_on_loopback_and_share_the_cores(launch, monkey
 
 
 @pytest.mark.gpu
-def test_ranks_that_share_a_card_sum_and_gather(launch):
+def test_ranks_that_share_a_card_all_reduce_and_all_gather(launch):
     check_group(launch(3, script={"torch": True}, device="cuda", distributed_backend="gloo"), 3)
 
 

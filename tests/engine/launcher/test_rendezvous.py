@@ -125,7 +125,7 @@ def test_a_port_in_use_is_one_clear_error(host, port):
         assert "--master-port" in failure(host(0))
 
 
-def test_strangers_at_the_port_are_ignored_and_nothing_is_unpickled(host, port, tmp_path):
+def test_other_clients_of_the_port_are_ignored_and_nothing_is_unpickled(host, port, tmp_path):
     class Marker:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "unpickled"),)

@@ -75,7 +75,7 @@ def test_under_any_traffic_every_request_ends_right_and_nothing_leaks(seed, monk
         assert sorted(pool.allocate() for _ in range(pool.size)) == list(range(pool.size))
 
 
-def test_a_long_prompt_leaves_every_stream_its_token_whatever_its_priority():
+def test_a_long_prompt_leaves_every_decoding_sequence_its_token_whatever_its_priority():
     harness = Harness(budget=16)
     for request_id in range(3):
         harness.add(request_id, [request_id], max_tokens=50)
@@ -84,7 +84,7 @@ def test_a_long_prompt_leaves_every_stream_its_token_whatever_its_priority():
     assert [sorted(harness.step().query_lens) for _ in range(7)] == [[1, 1, 1, 13]] * 7
 
 
-def test_prompts_take_smaller_steps_only_while_a_stream_is_running():
+def test_prompts_take_smaller_steps_only_while_a_sequence_is_decoding():
     limits = Limits(400, 4, 64, 4, max_tokens_while_decoding=16)
     scheduler = Scheduler(limits, {CacheGroup(): 200}, prefix_caching=False)
     for request_id, length in enumerate([8, 300]):
@@ -160,7 +160,7 @@ def test_only_the_same_salt_shares_a_prefix():
     assert harness.scheduler.stats.prefix_cache_hits == 40
 
 
-def test_the_prefix_unused_for_longest_is_evicted_first_and_from_its_end():
+def test_the_least_recently_used_prefix_is_evicted_first_and_from_its_end():
     harness = Harness({None: 6})
     for request_id, (token, length) in enumerate([(1, 9), (2, 9), (1, 9), (3, 9), (1, 9), (2, 9)]):
         harness.add(request_id, [token] * length)

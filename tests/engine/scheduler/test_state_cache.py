@@ -1,4 +1,4 @@
-"""Where recurrent states are saved and found. test_scheduler.py checks them under any traffic."""
+"""Where state checkpoints are saved and found. test_scheduler.py checks them under any traffic."""
 
 import random
 
@@ -56,7 +56,7 @@ def test_a_turn_whose_template_rewrote_the_reply_and_its_opening_still_hits(leng
     assert ask(harness, text(length)[:-8] + [7] * 50) > length - 24
 
 
-def test_a_shared_system_prompt_is_saved_where_the_second_request_parts_from_it():
+def test_a_shared_system_prompt_is_checkpointed_where_the_second_request_diverges_from_it():
     harness = hybrid()
     assert [ask(harness, text(200) + [5 + i] * 60) for i in range(4)] == [0, 0, 192, 192]
 
@@ -79,7 +79,7 @@ def test_samples_share_a_prefill_without_holding_up_other_prompts():
     assert harness.num_steps == 2
 
 
-def test_a_long_prompt_leaves_a_few_states_on_its_way_and_takes_one_more_step():
+def test_a_long_prompt_leaves_a_few_checkpoints_and_takes_one_more_step():
     harness = hybrid(budget=128)
     ask(harness, text(2000))
     assert harness.num_steps == 16 + 1
@@ -87,7 +87,7 @@ def test_a_long_prompt_leaves_a_few_states_on_its_way_and_takes_one_more_step():
     assert ask(harness, text(2000)[:1500] + [7] * 20) >= 1500 * 3 // 4
 
 
-def test_a_long_reply_takes_no_extra_step_and_leaves_one_state():
+def test_a_long_reply_takes_no_extra_step_and_leaves_one_checkpoint():
     harness = hybrid()
     ask(harness, text(10), 600)
     assert (harness.num_steps, len(harness.scheduler.cache.states.pool.by_hash)) == (600, 1)
@@ -99,13 +99,13 @@ def test_without_prefix_caching_no_prompt_is_split_and_nothing_is_saved():
     assert harness.num_steps == 2
 
 
-def test_the_state_unused_for_longest_is_evicted_first():
+def test_the_least_recently_used_checkpoint_is_evicted_first():
     harness = hybrid(slots=4)
     cached = [ask(harness, text(28, seed)) for seed in (1, 2, 3, 1, 4, 1, 3, 2)]
     assert cached == [0, 0, 0, 16, 0, 16, 16, 0]
 
 
-def test_saved_states_give_way_to_running_sequences():
+def test_checkpoints_give_way_to_running_sequences():
     harness = hybrid(slots=8)
     for seed in range(9):
         ask(harness, text(28, seed))
@@ -116,7 +116,7 @@ def test_saved_states_give_way_to_running_sequences():
     assert harness.scheduler.stats.num_preemptions == 0
 
 
-def test_more_streams_than_spare_slots_do_not_flush_the_saved_states():
+def test_more_sequences_than_spare_state_slots_do_not_evict_the_checkpoints():
     harness = hybrid(slots=24, rows=16)
     ask(harness, text(60))
     for i in range(1, 17):
@@ -125,7 +125,7 @@ def test_more_streams_than_spare_slots_do_not_flush_the_saved_states():
     assert ask(harness, text(60)) == 48
 
 
-def test_a_state_is_of_no_use_without_the_pages_before_it():
+def test_a_checkpoint_is_of_no_use_without_the_pages_before_it():
     harness = hybrid(pages=8)
     assert [ask(harness, text(125, seed)) for seed in (1, 2, 1)] == [0, 0, 0]
 
@@ -144,7 +144,7 @@ def test_states_of_a_request_whose_logits_were_not_finite_are_not_kept():
     assert not harness.scheduler.cache.states.pool.by_hash
 
 
-def test_those_who_wait_for_a_state_go_on_when_its_maker_is_aborted():
+def test_sequences_that_wait_for_a_checkpoint_go_on_when_its_producer_is_aborted():
     harness = hybrid()
     for i in range(3):
         harness.add(i, text(600))

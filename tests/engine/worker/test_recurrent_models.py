@@ -9,7 +9,7 @@ import torch
 from nibble.engine import LLM, SamplingParams
 from nibble.engine.ipc.protocol import Abort, Grammar, Request, Sampling
 from nibble.engine.worker.startup import memory, warmup
-from nibble.engine.worker.startup import start as startup
+from nibble.engine.worker.startup.start import _minimal_runner
 from nibble.kernels.specs import StateSpec
 from tests.engine.scheduler.test_grammar_masks import Alternating, LateAlternating
 from tests.engine.worker.test_loop import (
@@ -49,7 +49,7 @@ def test_chunks_mixed_batches_and_reused_slots_give_what_one_pass_gives(model, o
 
 def test_the_compile_pass_meets_the_strides_that_serving_will(model):
     runner = start(model).runner
-    minimal = startup._minimal_runner(runner.model, runner.limits)
+    minimal = _minimal_runner(runner.model, runner.limits)
     strides = [
         [[part.stride() for part in spec.split(each.caches[name])] for each in (runner, minimal)]
         for name, spec in runner.model.cache_specs.items()
