@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 import time
+from typing import Any
 
 from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as HttpExporter
@@ -40,7 +41,7 @@ class Tracing:
         if not (stats := request.generation):
             return
         now, now_ns = time.monotonic(), time.time_ns()
-        attributes = {
+        attributes: dict[str, Any] = {
             "request.id": request.id,
             "request.n": stats.params.n,
             "request.max_tokens": stats.params.max_tokens,

@@ -48,15 +48,15 @@ def test_the_limit_on_headers_is_each_requests_own_and_spares_the_body(served):
         assert served.http.post("/v1/completions", json=body, headers=large).status_code == 200
 
 
-def test_a_silent_connection_is_closed_but_not_one_that_waits_for_its_answer(serve, monkeypatch):
+def test_an_idle_connection_is_closed_but_not_one_that_waits_for_its_response(serve, monkeypatch):
     monkeypatch.setattr("nibble.server.http.uvicorn_server._KEEP_ALIVE_SECONDS", 0.5)
     served = serve()
     served.engine.running.clear()
     waiting = served.send("/v1/completions", prompt="Hi")
     until(lambda: served.engine.open)
     with contextlib.ExitStack() as stack:
-        mute, halting = (stack.enter_context(connect(served)) for _ in range(2))
-        halting.sendall(LINE + b"host")
-        assert mute.recv(1) == halting.recv(1) == b""
+        idle, partial = (stack.enter_context(connect(served)) for _ in range(2))
+        partial.sendall(LINE + b"host")
+        assert idle.recv(1) == partial.recv(1) == b""
     served.engine.running.set()
     assert "Hello!" in read_all(waiting)

@@ -10,7 +10,7 @@ from nibble.configs.version import nibble_version
 from nibble.engine.ipc.protocol import EngineOutputs, ResetPrefixCache, SchedulerStats
 
 
-def test_every_served_name_has_a_card_and_answers(serve):
+def test_every_served_name_has_a_model_card_and_is_served(serve):
     served = serve(served_model_name=["org/one", "two"])
     cards = served.http.get("/v1/models").json()["data"]
     root = served.client.config.model
@@ -130,7 +130,7 @@ def test_behind_a_proxys_prefix_the_routes_and_the_key_still_work(serve):
     assert served.openai("key").models.list().data[0].id == MODEL
 
 
-def test_a_request_id_comes_back_on_answers_and_errors(served):
+def test_a_request_id_comes_back_on_responses_and_errors(served):
     for body in ({"prompt": "Hi"}, {"prompt": "Hi", "stream": True}, {}):
         response = served.http.post("/v1/completions", json=body, headers={"x-request-id": "r-1"})
         assert response.headers["x-request-id"] == "r-1"
