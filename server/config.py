@@ -13,6 +13,7 @@ MAX_CHOICES = 128  # n
 MAX_SEQUENCES = 2048  # prompts times n, in one request
 MAX_PROMPT_TOKENS = 4_000_000  # over all of one request's sequences
 MAX_TOKENIZE_CHARACTERS = 4_000_000
+MAX_DETOKENIZE_BYTES = 32 * 2**20  # of the text that /detokenize returns
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class ServerConfig:
     sse_keep_alive_interval: float = 0.0  # seconds; 0 sends no comments
 
     max_body_bytes: int = 32 * 2**20
+    max_buffered_bytes: int = 2**30  # of open requests' prompts and unsent output; half for one
     max_stored_response_bytes: int = 256 * 2**20  # of /v1/responses; 0 stores none
     max_queued_sequences: int = 8192  # beyond those that can run at once
     stall_timeout: float = 300.0  # seconds that a client may neither send its body nor read

@@ -3,6 +3,7 @@
 import json
 import queue
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.lib.tiny import EOS, VOCAB_SIZE, write_tokenizer
@@ -14,12 +15,14 @@ from nibble.engine.ipc.protocol import (
     Abort,
     EngineOutputs,
     GrammarVocabulary,
+    PackedSubmit,
     Ready,
     RequestFailure,
     SchedulerStats,
     Submit,
     TokenLogprobs,
 )
+from nibble.engine.outputs import PackedLogprobs
 
 
 class StubEngine:
@@ -43,6 +46,9 @@ class StubEngine:
 
     def send(self, message):
         message = codec.decode(codec.encode(message))
+        if isinstance(message, PackedSubmit):
+            requests = message.unpack().requests
+            message = Submit([replace(r, prompt_token_ids=[*r.prompt_token_ids]) for r in requests])
         if isinstance(message, GrammarVocabulary):
             self._vocabulary = message
         elif isinstance(message, Submit) and (errors := self._bad_grammars(message.requests)):
@@ -55,6 +61,10 @@ class StubEngine:
 
     def inject(self, report_or_error):
         self._inbox.put(report_or_error)
+
+    def send_tokens(self, tokens):
+        """Deliver these to every open request, whatever `reply` is."""
+        self.inject(EngineOutputs(SchedulerStats(), tokens=dict.fromkeys(self.open, tokens)))
 
     def fail(self, reason):
         self.inject(EngineError(reason))
@@ -108,7 +118,7 @@ class StubEngine:
                 report.scheduled[id_] = 0
                 if sampling.prompt_logprobs is not None:
                     prompt = request.prompt_token_ids[1:]
-                    report.prompt_logprobs[id_] = _scores(prompt, sampling.prompt_logprobs)
+                    report.prompt_logprobs[id_] = _packed(prompt, sampling.prompt_logprobs)
             while id_ in self.open and len(output) < before + self.tokens_per_step:
                 output.append(next(script, EOS))
                 stops = output[-1] in sampling.stop_token_ids
@@ -126,6 +136,13 @@ def _scores(tokens, top):
     logprobs = [-0.5 - rank for rank in range(top)]
     tops = ([(token + rank) % VOCAB_SIZE for rank in range(top)] for token in tokens)
     return [TokenLogprobs(-0.5, 1, ids, logprobs) for ids in tops]
+
+
+def _packed(tokens, top):
+    packed = PackedLogprobs(top, bytearray())
+    for one in _scores(tokens, top):
+        packed.append(one.logprob, one.rank, one.top_ids, one.top_logprobs)
+    return bytes(packed.data)
 
 
 def stub_folder(folder, **generation_config):

@@ -95,10 +95,12 @@ class Served:
 
 
 @contextlib.contextmanager
-def command(log: Path, *arguments: Any) -> Iterator[subprocess.Popen[bytes]]:
-    """Run `nibble serve` as a process that writes to the file `log`."""
+def command(log: Path, *arguments: Any, ulimit_v: int = 0) -> Iterator[subprocess.Popen[bytes]]:
+    """Run `nibble serve` as a process that writes to the file `log`. `ulimit_v` is in bytes."""
     with log.open("w") as output:
         argv = [sys.executable, "-m", "nibble.server", *map(str, arguments)]
+        if ulimit_v:
+            argv = ["sh", "-c", f'ulimit -v {ulimit_v // 1024} && exec "$@"', "sh", *argv]
         process = subprocess.Popen(argv, stdout=output, stderr=output)
     try:
         yield process
@@ -111,12 +113,13 @@ def command(log: Path, *arguments: Any) -> Iterator[subprocess.Popen[bytes]]:
 
 
 @contextlib.contextmanager
-def real_server(log: Path, model: str | Path, *flags: Any) -> Iterator[Served]:
+def real_server(log: Path, model: str | Path, *flags: Any, ulimit_v: int = 0) -> Iterator[Served]:
     """Start a server and wait until it listens.
 
     The result also has `process`, and `ranks`, which are psutil's processes.
     """
-    with command(log, model, "--port", 0, "--served-model-name", MODEL, *flags) as process:
+    flags = ("--port", 0, "--served-model-name", MODEL, *flags)
+    with command(log, model, *flags, ulimit_v=ulimit_v) as process:
 
         def address() -> re.Match[str] | None:
             assert process.poll() is None, log.read_text()

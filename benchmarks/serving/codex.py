@@ -26,7 +26,7 @@ from benchmarks.lib.live_server import until
 from benchmarks.lib.tiny import EOS, write_tokenizer
 from nibble.engine.config import EngineConfig
 from nibble.engine.frontend.client import Client
-from nibble.engine.ipc.protocol import EngineOutputs, Ready, SchedulerStats, Submit
+from nibble.engine.ipc.protocol import EngineOutputs, PackedSubmit, Ready, SchedulerStats
 from nibble.server.config import ServerConfig
 from nibble.server.http import address, uvicorn_server
 
@@ -97,9 +97,9 @@ class ScriptedEngine:
         return Ready(CONTEXT, self._tokenizer.get_vocab_size(), 8, CONTEXT, 16, "cpu", 0)
 
     def send(self, message: Any) -> None:
-        for request in message.requests if isinstance(message, Submit) else ():
+        for request in message.unpack().requests if isinstance(message, PackedSubmit) else ():
             reply = self._reply(min(len(self.prompts), len(SCRIPT) - 1))
-            self.prompts.append(self._tokenizer.decode(request.prompt_token_ids, False))
+            self.prompts.append(self._tokenizer.decode(list(request.prompt_token_ids), False))
             self._put(scheduled={request.id: 0})
             for token in self._tokenizer.encode(reply).ids:
                 self._put(tokens={request.id: [token]})

@@ -12,6 +12,7 @@ proportion to their input, so an event loop calls them in a thread.
 import contextlib
 import itertools
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -27,11 +28,11 @@ from nibble.engine.ipc.protocol import (
     Abort,
     EngineOutputs,
     Grammar,
+    PackedSubmit,
     Request,
     RequestFailure,
     ResetPrefixCache,
     SchedulerStats,
-    Submit,
 )
 from nibble.engine.launcher.process import EngineProcess
 from nibble.engine.outputs import Delta
@@ -85,9 +86,14 @@ class Client:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._processor.need_tokenizer().encode(text, add_special_tokens)
 
-    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+    def decode(self, token_ids: Sequence[int], max_bytes: float = math.inf) -> str:
+        """Detokenize, unless the text would be over `max_bytes`: one token can be very long."""
         checked = self._processor.check_ids("tokens", token_ids)
-        return self._processor.need_tokenizer().decode(checked, skip_special_tokens)
+        tokenizer = self._processor.need_tokenizer()
+        if sum(len(tokenizer.token_bytes(token)) for token in checked) > max_bytes:
+            message = f"the text would be over the limit of {max_bytes} bytes: split tokens"
+            raise RequestError(message, "tokens")
+        return tokenizer.decode(checked)
 
     def render_chat(
         self,
@@ -142,6 +148,13 @@ class Client:
             self._send_vocabulary()
         return prepared
 
+    def with_prompt(
+        self, like: Prepared, prompt: str | Sequence[int], add_special_tokens: bool
+    ) -> Prepared:
+        """Prepare another prompt with the options of `like`, which are shared and not checked
+        again. Raises RequestError."""
+        return self._processor.with_prompt(like, prompt, add_special_tokens)
+
     def submit(self, prepared: Prepared, on_delta: OnDelta) -> RequestHandle:
         """Start a request. `on_delta` runs in the reader thread and must not block. Raises
         EngineError if the engine has stopped."""
@@ -169,7 +182,7 @@ class Client:
                 raise EngineError(str(self._stopped))
             self._choices.update(choices)
         try:
-            self._send(Submit(requests))
+            self._send(PackedSubmit.pack(requests))
         except BaseException:
             self.abort(*handles)
             raise
@@ -228,9 +241,9 @@ class Client:
         for request_id, num_cached in outputs.scheduled.items():
             if choice := choices.get(request_id):
                 choice.handle.start(num_cached, time.monotonic())
-        for request_id, entries in outputs.prompt_logprobs.items():
+        for request_id, packed in outputs.prompt_logprobs.items():
             if choice := choices.get(request_id):
-                choice.set_prompt_logprobs(entries)
+                choice.handle.set_prompt_logprobs(packed)
 
         stopped = []  # by a stop string, of which the engine knows nothing
         for request_id, tokens in (dict.fromkeys(finished, ()) | outputs.tokens).items():

@@ -6,6 +6,7 @@ import operator
 import random
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import RequestError
@@ -23,7 +24,7 @@ class Prepared:
     """A tokenized prompt with the sampling settings of each choice, ready to be submitted."""
 
     prompt: str | None  # None if it came as token ids
-    prompt_token_ids: list[int]
+    prompt_token_ids: Sequence[int]
     params: SamplingParams
     choices: list[Sampling]
     eos_token_ids: frozenset[int]  # empty with ignore_eos
@@ -85,6 +86,20 @@ class InputProcessor:
             stop_strings=StopStrings(params.stop, include_stop) if params.stop else None,
         )
 
+    def with_prompt(
+        self, like: Prepared, prompt: str | Sequence[int], add_special_tokens: bool
+    ) -> Prepared:
+        params = like.params
+        token_ids = self._tokenize(prompt, params.truncate_prompt_tokens, add_special_tokens)
+        own = self._per_prompt(params, self._context - len(token_ids))
+        first = dataclasses.replace(like.choices[0], **own)
+        return dataclasses.replace(
+            like,
+            prompt=prompt if isinstance(prompt, str) else None,
+            prompt_token_ids=token_ids,
+            choices=[first, *(_later_choice(first, index) for index in range(1, params.n))],
+        )
+
     def need_tokenizer(self, name: str = "prompt") -> Tokenizer:
         if self._tokenizer is None:
             message = f"with skip_tokenizer_init there is no tokenizer for {name}: use token ids"
@@ -138,17 +153,24 @@ class InputProcessor:
             "prompt",
         )
 
+    def _per_prompt(self, params: SamplingParams, room: int) -> dict[str, Any]:
+        """Return the fields of Sampling that differ between prompts with the same params."""
+        max_tokens = room if params.max_tokens is None else min(max(params.max_tokens, 1), room)
+        return {
+            "max_tokens": max_tokens,
+            "min_tokens": min(params.min_tokens, max_tokens),
+            "seed": self._seeds.getrandbits(63) if params.seed is None else params.seed % 2**63,
+        }
+
     def _sampling(
         self, params: SamplingParams, room: int, eos: frozenset[int], grammar: Grammar | None
     ) -> Sampling:
-        max_tokens = room if params.max_tokens is None else min(max(params.max_tokens, 1), room)
         stop_ids = eos.union(self.check_ids("stop_token_ids", params.stop_token_ids or ()))
         if params.min_tokens and len(stop_ids) == self._vocab_size:
             raise RequestError("with min_tokens, some token must not stop", "stop_token_ids")
         self.check_ids("logit_bias", params.logit_bias or ())
         return Sampling(
-            max_tokens=max_tokens,
-            seed=self._seeds.getrandbits(63) if params.seed is None else params.seed % 2**63,
+            **self._per_prompt(params, room),
             temperature=params.temperature if params.temperature >= 1e-5 else 0.0,
             top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
             top_p=params.top_p,
@@ -157,7 +179,6 @@ class InputProcessor:
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=params.repetition_penalty,
             logit_bias=params.logit_bias or {},
-            min_tokens=min(params.min_tokens, max_tokens),
             stop_token_ids=sorted(stop_ids),
             logprobs=self._num_logprobs("logprobs", params.logprobs),
             prompt_logprobs=self._num_logprobs("prompt_logprobs", params.prompt_logprobs),

@@ -4,8 +4,6 @@ import copy
 import dataclasses
 import itertools
 import os
-import queue
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,12 +13,12 @@ from tqdm.auto import tqdm
 
 from nibble.engine import log
 from nibble.engine.errors import ConfigError, RequestError
+from nibble.engine.frontend.batch import run_batch
 from nibble.engine.frontend.client import Client
 from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.frontend.llm_args import engine_config
-from nibble.engine.frontend.output_processor import RequestHandle
 from nibble.engine.frontend.text.chat_template import Json, read_template
-from nibble.engine.outputs import CompletionOutput, Delta, RequestMetrics, RequestOutput
+from nibble.engine.outputs import RequestOutput
 from nibble.engine.params import SamplingParams, refuse
 
 Progress = bool | Callable[..., tqdm]
@@ -189,62 +187,10 @@ class LLM:
         return prepared
 
     def _complete(self, batch: list[Prepared], use_tqdm: Progress) -> list[RequestOutput]:
-        ended: queue.SimpleQueue[_Collector] = queue.SimpleQueue()
-        collectors = [_Collector(prepared, ended.put) for prepared in batch]
         make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
-        handles: list[RequestHandle] = []
+        request_ids = [str(next(self._request_ids)) for _ in batch]
         with make_bar(total=len(batch), desc="Processed prompts", dynamic_ncols=True) as bar:
-            try:
-                handles = self._client.submit_all(list(zip(batch, collectors, strict=True)))
-                _wait(ended, len(batch), bar)
-            finally:  # after an error or Ctrl-C, the next call finds the engine idle
-                self._client.abort(*handles)
-        return [
-            collector.output(str(next(self._request_ids)), handle)
-            for collector, handle in zip(collectors, handles, strict=True)
-        ]
-
-
-class _Collector:
-    """Collects one prompt's deltas, and calls `on_end` with itself after the last one."""
-
-    def __init__(self, prepared: Prepared, on_end: Callable[["_Collector"], None]) -> None:
-        self.deltas: list[list[Delta]] = [[] for _ in prepared.choices]
-        self.error: Exception | None = None
-        self._num_unfinished = len(prepared.choices)
-        self._on_end = on_end
-        self._arrival_time = time.time()
-        self._first_at = self._last_at = 0.0
-
-    def __call__(self, delta: Delta) -> None:
-        self.deltas[delta.index].append(delta)
-        self._first_at = self._first_at or time.monotonic()
-        if delta.finish_reason:
-            self._last_at = time.monotonic()
-            self._num_unfinished -= 1
-            self.error = delta.error
-            if self.error or not self._num_unfinished:
-                self._on_end(self)
-
-    def output(self, request_id: str, handle: RequestHandle) -> RequestOutput:
-        return RequestOutput(
-            request_id=request_id,
-            prompt=handle.prepared.prompt,
-            prompt_token_ids=handle.prepared.prompt_token_ids,
-            prompt_logprobs=handle.prompt_logprobs,
-            outputs=[_completion_output(deltas) for deltas in self.deltas],
-            finished=True,
-            num_cached_tokens=handle.num_cached_tokens,
-            metrics=RequestMetrics(
-                num_generation_tokens=sum(deltas[-1].num_tokens for deltas in self.deltas),
-                arrival_time=self._arrival_time,
-                queued_ts=handle.submitted_at,
-                scheduled_ts=handle.started_at or self._first_at,
-                first_token_ts=self._first_at,
-                last_token_ts=self._last_at,
-                first_token_latency=self._first_at - handle.submitted_at,
-            ),
-        )
+            return run_batch(self._client, batch, request_ids, bar)
 
 
 def _tokenize_options(options: Json | None, add_special_tokens: bool) -> _TokenizeOptions:
@@ -263,35 +209,6 @@ def _tokenize_options(options: Json | None, add_special_tokens: bool) -> _Tokeni
             f"{name} has no {unknown[0]}: tokenize with get_tokenizer(), and pass the ids", name
         )
     return _TokenizeOptions(add_special_tokens, keep)
-
-
-def _wait(ended: "queue.SimpleQueue[_Collector]", count: int, bar: tqdm) -> None:
-    num_tokens = 0
-    while count:
-        try:
-            collector = ended.get(timeout=0.2)  # an endless wait can sleep through Ctrl-C
-        except queue.Empty:
-            continue
-        count -= 1
-        if collector.error:
-            raise collector.error
-        num_tokens += sum(deltas[-1].num_tokens for deltas in collector.deltas)
-        if elapsed := bar.format_dict["elapsed"]:
-            bar.set_postfix_str(f"output: {num_tokens / elapsed:,.0f} tokens/s", refresh=False)
-        bar.update()
-
-
-def _completion_output(deltas: list[Delta]) -> CompletionOutput:
-    last = deltas[-1]
-    text = "".join(delta.text for delta in deltas)
-    ids = [token for delta in deltas for token in delta.token_ids]
-    logprobs = total = None
-    if last.logprobs is not None:
-        logprobs = [entry for delta in deltas for entry in delta.logprobs or ()]
-        total = sum(entry[token].logprob for entry, token in zip(logprobs, ids, strict=True))
-    return CompletionOutput(
-        last.index, text, ids, total, logprobs, last.finish_reason, last.stop_reason
-    )
 
 
 def _per_prompt(name: str, value: Any, count: int) -> Sequence[Any]:

@@ -8,7 +8,7 @@ from nibble.engine.errors import NibbleError
 from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.frontend.text.tokenizer import Tokenizer
 from nibble.engine.ipc.protocol import TokenLogprobs
-from nibble.engine.outputs import Delta, Logprob, Logprobs
+from nibble.engine.outputs import Delta, PackedLogprobs
 
 OnDelta = Callable[[Delta], object]
 
@@ -18,7 +18,8 @@ class RequestHandle:
 
     submitted_at, started_at    time.monotonic() at submission, and when first scheduled
     num_cached_tokens           of the prompt; set before the first delta
-    prompt_logprobs             if asked for; set before the first delta of choice 0
+    prompt_logprobs             if asked for: of every prompt token but the first; set before the
+                                first delta of choice 0
     """
 
     def __init__(self, prepared: Prepared, on_delta: OnDelta, request_ids: list[int]) -> None:
@@ -28,15 +29,18 @@ class RequestHandle:
         self.submitted_at = time.monotonic()
         self.started_at: float | None = None
         self.num_cached_tokens = 0
-        self.prompt_logprobs: list[Logprobs | None] | None = None
-        if prepared.params.prompt_logprobs is not None:
-            self.prompt_logprobs = [None]
+        top = prepared.choices[0].prompt_logprobs
+        self.prompt_logprobs = None if top is None else PackedLogprobs(top, bytearray())
         self.error: NibbleError | None = None
 
     def start(self, num_cached_tokens: int, now: float) -> None:
         # Later choices find the first one's prompt in the cache, which saved the user nothing.
         if self.started_at is None:
             self.started_at, self.num_cached_tokens = now, num_cached_tokens
+
+    def set_prompt_logprobs(self, packed: bytes) -> None:
+        assert self.prompt_logprobs
+        self.prompt_logprobs.data = bytearray(packed)
 
 
 class ChoiceState:
@@ -47,6 +51,7 @@ class ChoiceState:
         self.index = index
         self.num_tokens = 0
         prepared = handle.prepared
+        self._sampling = prepared.choices[index]
         self._params = params = prepared.params
         self._tokenizer = tokenizer if params.detokenize else None
         self._detokenizer = None
@@ -56,10 +61,6 @@ class ChoiceState:
             )
         self._stops = copy.copy(prepared.stop_strings)
 
-    def set_prompt_logprobs(self, entries: Sequence[TokenLogprobs]) -> None:
-        tokens = self.handle.prepared.prompt_token_ids[1:]
-        self.handle.prompt_logprobs = [None, *map(self._logprobs, tokens, entries)]
-
     def advance(
         self, tokens: Sequence[int], entries: Sequence[TokenLogprobs] | None, reason: str | None
     ) -> Delta:
@@ -68,7 +69,7 @@ class ChoiceState:
         if params.max_tokens == 0:  # only prompt logprobs were wanted, so drop the sampled token
             tokens, reason = (), "length"
         delta = Delta(self.index, "", list(tokens), self.num_tokens + len(tokens), None, reason)
-        if reason == "stop" and tokens and tokens[-1] in self._stop_ids():
+        if reason == "stop" and tokens and tokens[-1] in self._sampling.stop_token_ids:
             if tokens[-1] not in self.handle.prepared.eos_token_ids:
                 delta.stop_reason = tokens[-1]
             if not params.include_stop_str_in_output:
@@ -82,12 +83,11 @@ class ChoiceState:
                 if reason:
                     delta.text += self._detokenizer.flush()
         if params.logprobs is not None:
-            delta.logprobs = list(map(self._logprobs, delta.token_ids, entries or ()))
+            delta.logprobs = packed = PackedLogprobs(self._sampling.logprobs or 0, bytearray())
+            for one in (entries or ())[: len(delta.token_ids)]:
+                packed.append(one.logprob, one.rank, one.top_ids, one.top_logprobs)
         self.num_tokens = delta.num_tokens
         return delta
-
-    def _stop_ids(self) -> list[int]:
-        return self.handle.prepared.choices[self.index].stop_token_ids
 
     def _write_until_stop(self, delta: Delta, tokens: Sequence[int]) -> None:
         detokenizer, stops = self._detokenizer, self._stops
@@ -105,11 +105,3 @@ class ChoiceState:
             delta.text += stops.flush()
         if stops.matched:
             delta.finish_reason, delta.stop_reason = "stop", stops.matched
-
-    def _logprobs(self, token: int, entry: TokenLogprobs) -> Logprobs:
-        name = self._tokenizer.token_text if self._tokenizer else lambda _: None
-        found = {token: Logprob(entry.logprob, entry.rank, name(token))}
-        top = zip(entry.top_ids, entry.top_logprobs, strict=True)
-        for rank, (other, logprob) in enumerate(top, 1):
-            found[other] = Logprob(logprob, rank, name(other))
-        return found

@@ -1,7 +1,9 @@
 """The messages between a client and the engine's process. Prompts and outputs are token ids."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from nibble.engine.ipc.codec import message
 
@@ -50,7 +52,7 @@ class Request:
     """One sequence to generate. An API request with `n` choices becomes `n` of these."""
 
     id: int  # unique among one client's requests
-    prompt_token_ids: list[int]
+    prompt_token_ids: Sequence[int]  # other requests may share it
     sampling: Sampling
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes
     priority: int = 0  # lower runs sooner
@@ -71,6 +73,39 @@ class Submit:
     """Add these requests to the queue."""
 
     requests: list[Request]
+
+
+@message
+@dataclass(frozen=True)
+class PackedSubmit:
+    """A Submit in which each request leaves out what it shares with the one before it.
+
+    So `n` choices send their prompt once, and many prompts their grammar, and the engine keeps one
+    copy of each.
+    """
+
+    # id, prompt as int32 or None for the same, changed fields of Sampling, cache_salt, priority
+    rows: list[tuple[int, bytes | None, dict[str, Any], str | None, int]]
+
+    @classmethod
+    def pack(cls, requests: Iterable[Request]) -> "PackedSubmit":
+        rows, prompt, before = [], None, vars(Sampling(1))
+        for one in requests:
+            ids = None if one.prompt_token_ids is prompt else array("i", one.prompt_token_ids)
+            fields = vars(one.sampling)
+            changes = {k: v for k, v in fields.items() if v is not before[k] and v != before[k]}
+            packed = None if ids is None else ids.tobytes()
+            rows.append((one.id, packed, changes, one.cache_salt, one.priority))
+            prompt, before = one.prompt_token_ids, fields
+        return cls(rows)
+
+    def unpack(self) -> Submit:
+        requests, prompt, sampling = [], array("i"), Sampling(1)
+        for request_id, packed, changes, cache_salt, priority in self.rows:
+            prompt = prompt if packed is None else array("i", packed)
+            sampling = replace(sampling, **changes)
+            requests.append(Request(request_id, prompt, sampling, cache_salt, priority))
+        return Submit(requests)
 
 
 @message
@@ -148,7 +183,8 @@ class EngineOutputs:
     scheduled: dict[int, int] = field(default_factory=dict)
     tokens: dict[int, list[int]] = field(default_factory=dict)
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)  # one for each token
-    # For every prompt token but the first, sent once, with the request's first token.
-    prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
+    # For every prompt token but the first, as the data of outputs.PackedLogprobs. They are sent
+    # once, with the request's first token.
+    prompt_logprobs: dict[int, bytes] = field(default_factory=dict)
     finished: dict[int, str] = field(default_factory=dict)  # stop (the token is sent) or length
     errors: dict[int, RequestFailure] = field(default_factory=dict)  # these requests have ended too

@@ -125,7 +125,9 @@ class MaskManager:
                 self._fail(request.id, error)
         else:
             self._scheduled[request.id] = matcher
-            self._scheduler.add(request, matcher)
+            # A step takes each new sequence's Sampling to every rank, and a grammar can be large.
+            sampling = replace(request.sampling, grammar=None)
+            self._scheduler.add(replace(request, sampling=sampling), matcher)
 
     def _settle(self, seq: Sequence, mask: np.ndarray | None = None) -> None:
         """End the sequence if its matcher has finished or failed, and otherwise fill `mask`."""

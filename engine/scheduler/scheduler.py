@@ -115,8 +115,8 @@ class Scheduler:
 
     def update(self, plan: Plan, result: Result) -> None:
         step = plan.step
-        for seq, entries in zip(plan.prompt_logprobs_seqs, result.prompt_logprobs, strict=True):
-            seq.prompt_logprobs += entries
+        for seq, packed in zip(plan.prompt_logprobs_seqs, result.prompt_logprobs, strict=True):
+            seq.prompt_logprobs.append(packed)
         for sample, seq in enumerate(plan.sampling_seqs):
             if seq.ended or sample in plan.cancelled_samples:
                 continue
@@ -194,13 +194,13 @@ class Scheduler:
                 return
             del self._waiting[skipped]
             bisect.insort(self._running, seq, key=_order)
-            prompt, output = seq.tokens[: seq.prompt_len], seq.tokens[seq.prompt_len :]
-            step.admissions.append(Admission(self._free_rows.pop(), seq.sampling, prompt, output))
             if not seq.started:
-                seq.started = True
+                seq.start()
                 self._outputs.scheduled[seq.id] = seq.num_computed
                 self._num_queries += seq.prompt_len
                 self._num_hits += seq.num_computed
+            prompt, output = seq.tokens[: seq.prompt_len], seq.tokens[seq.prompt_len :]
+            step.admissions.append(Admission(self._free_rows.pop(), seq.sampling, prompt, output))
             length = seq.num_computed + self._chunk_size(plan, seq, budget - len(step.tokens))
             extended = self.cache.extend(seq, length, step)
             assert extended
@@ -272,7 +272,7 @@ class Scheduler:
                 for one in logprobs[: len(added)]
             )
         if before == seq.prompt_len and seq.sampling.prompt_logprobs is not None:
-            outputs.prompt_logprobs[seq.id], seq.prompt_logprobs = seq.prompt_logprobs, []
+            outputs.prompt_logprobs[seq.id], seq.prompt_logprobs = b"".join(seq.prompt_logprobs), []
         if reason:
             self.finish(seq, reason)
 

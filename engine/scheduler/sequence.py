@@ -2,9 +2,10 @@
 
 import hashlib
 from array import array
+from typing import cast
 
 from nibble.engine.grammar.matcher import Matcher
-from nibble.engine.ipc.protocol import Request, TokenLogprobs
+from nibble.engine.ipc.protocol import Request
 
 
 class Sequence:
@@ -17,10 +18,11 @@ class Sequence:
     def __init__(self, request: Request, arrival: int, matcher: Matcher | None) -> None:
         self.id, self.sampling, self.salt = request.id, request.sampling, request.cache_salt
         self.order = (request.priority, arrival)
-        self.tokens = list(request.prompt_token_ids)
+        # Until `start`, this is the prompt itself, which a request's choices share.
+        self.tokens = cast(list[int], request.prompt_token_ids)
         self.prompt_len = len(self.tokens)
         self.max_len = self.prompt_len + self.sampling.max_tokens
-        self.stop_ids = frozenset(self.sampling.stop_token_ids)
+        self.stop_ids = frozenset[int]()
 
         self.num_known = self.prompt_len
         self.num_computed = 0
@@ -32,7 +34,7 @@ class Sequence:
         wanted = self.sampling.prompt_logprobs is not None
         self.num_prompt_logprobs = self.prompt_len - 1 if wanted else 0
         self.num_scheduled_prompt_logprobs = 0
-        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[bytes] = []  # packed, a span each
 
         self.matcher = matcher
         self.paused = False  # it waits for its matcher's next mask
@@ -49,6 +51,11 @@ class Sequence:
         self.chunk_start = 0  # the length before its last chunk
         self.checkpoint_lengths: list[int] = []  # where it is yet to save a checkpoint, ascending
         self.last_checkpoint_len = 0  # of its newest checkpoint that is not a rolling one
+
+    def start(self) -> None:
+        """Build what a running sequence needs. A queued one holds little memory of its own."""
+        self.tokens, self.stop_ids = list(self.tokens), frozenset(self.sampling.stop_token_ids)
+        self.started = True
 
     @property
     def max_cached(self) -> int:

@@ -118,4 +118,4 @@ class Result:
     tokens: list[list[int]]  # for each sample; -1 where the logits were not finite
     # For the samples that asked. An entry may have more top logprobs than they asked for.
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
-    prompt_logprobs: list[list[TokenLogprobs]] = field(default_factory=list)  # for each span
+    prompt_logprobs: list[bytes] = field(default_factory=list)  # for each span, packed

@@ -18,6 +18,7 @@ from nibble.engine.ipc.protocol import (
     Abort,
     EngineOutputs,
     GrammarVocabulary,
+    PackedSubmit,
     Ready,
     ResetPrefixCache,
     Submit,
@@ -119,6 +120,8 @@ class Engine:
 
     def handle(self, message: Any) -> None:
         match message:
+            case PackedSubmit():
+                self.handle(message.unpack())
             case Submit(requests):
                 for request in requests:
                     self._masks.add(request)

@@ -205,6 +205,7 @@ def _http(table: FlagTable) -> None:
     add("--served-model-name", nargs="+", metavar="NAME", help="default MODEL")
     add("--api-key", nargs="+", metavar="KEY", help="default $VLLM_API_KEY")
     add("--max-body-bytes", type=size, metavar="N", help="larger requests get 413")
+    add("--max-buffered-bytes", type=size, metavar="N", help="for prompts and unsent output")
     add("--max-stored-response-bytes", type=size, metavar="N", help="for previous_response_id")
     add("--max-queued-sequences", type=between(0), metavar="N", help="more get 429")
     add(

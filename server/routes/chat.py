@@ -1,6 +1,6 @@
 """/v1/chat/completions"""
 
-from nibble.engine.outputs import Delta
+from nibble.engine.outputs import Delta, Position
 from nibble.server.parsers import Content, Event, Reasoning, ToolCall
 from nibble.server.routes.chat_input import ChatInput
 from nibble.server.routes.choices import ChoicesResponse, finite, likeliest_first
@@ -39,14 +39,15 @@ class ChatCompletion(ChoicesResponse):
     def full_body(self, deltas: list[Delta]) -> Json:
         body = super().full_body(deltas)
         if self.with_ids:
-            body["prompt_token_ids"] = self.prompts[0].prompt_token_ids
+            body["prompt_token_ids"] = self.deferred.ids(self.prompts[0].prompt_token_ids)
         if self.with_prompt_logprobs:
             body["prompt_logprobs"] = self.prompt_logprobs(0)
         return body
 
     def choice(self, delta: Delta) -> Json:
         events = self._parse(delta)
-        content = self._echo + "".join(e.text for e in events if isinstance(e, Content))
+        generated = "".join(e.text for e in events if isinstance(e, Content))
+        content = self.deferred.text(self._echo, generated)
         reasoning = "".join(e.text for e in events if isinstance(e, Reasoning)) or None
         parts = self._deltas(delta.index, events)
         calls = [call for part in parts for call in part.get("tool_calls", ())]
@@ -73,14 +74,11 @@ class ChatCompletion(ChoicesResponse):
         return chunks + self.sse_chunk(choice, delta.num_tokens)
 
     def _role_chunk(self, index: int) -> str:
-        ids = (
-            f',"prompt_token_ids":{to_json(self.prompts[0].prompt_token_ids)}'
-            if self.with_ids
-            else ""
-        )
-        return self.sse_chunk(
-            _unfinished(index, {"role": "assistant", "content": self._echo}), 0, ids
-        )
+        role, ids = {"role": "assistant", "content": self.deferred.text(self._echo)}, ""
+        if self.with_ids:
+            prompt = self.deferred.ids(self.prompts[0].prompt_token_ids)
+            ids = f',"prompt_token_ids":{to_json(prompt)}'
+        return self.sse_chunk(_unfinished(index, role), 0, ids)
 
     def _parse(self, delta: Delta) -> list[Event]:
         events = self._parsers[delta.index].feed(delta.text, bool(delta.finish_reason))
@@ -123,26 +121,26 @@ class ChatCompletion(ChoicesResponse):
         called = delta.finish_reason == "stop" and self._parsers[delta.index].num_calls
         called_reason = "function_call" if self._legacy else "tool_calls"
         fields: Json = {
-            "logprobs": None if delta.logprobs is None else {"content": self._logprobs(delta)},
+            "logprobs": self._logprobs(delta),
             "finish_reason": called_reason if called else delta.finish_reason,
         }
         if delta.finish_reason:
             fields["stop_reason"] = delta.stop_reason
         if self.with_ids:
-            fields["token_ids"] = delta.token_ids
+            fields["token_ids"] = self.deferred.ids(delta.token_ids)
         return fields
 
-    def _logprobs(self, delta: Delta) -> list[Json]:
-        count = self.prompts[0].params.logprobs
-        return [
-            self._token_logprob(token, finite(position[token].logprob))
-            | {
-                "top_logprobs": [
-                    self._token_logprob(*top) for top in likeliest_first(position)[:count]
-                ]
-            }
-            for token, position in zip(delta.token_ids, delta.logprobs or (), strict=True)
-        ]
+    def _logprobs(self, delta: Delta) -> Json | None:
+        if delta.logprobs is None:
+            return None
+        tokens, top = delta.token_ids, delta.logprobs.top
+        entries = map(self._position, tokens, delta.logprobs.positions(tokens))
+        return {"content": self.deferred.array(entries, len(tokens), 8 * (1 + top))}
+
+    def _position(self, token: int, position: Position) -> Json:
+        likeliest = likeliest_first(position)[: self.prompts[0].params.logprobs]
+        top = {"top_logprobs": [self._token_logprob(*entry) for entry in likeliest]}
+        return self._token_logprob(token, finite(position[token][0])) | top
 
     def _token_logprob(self, token: int, logprob: float) -> Json:
         tokenizer = self.service.client.tokenizer

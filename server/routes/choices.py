@@ -1,12 +1,14 @@
 """What completions and chat completions share: the envelope around choices, usage and logprobs."""
 
+import itertools
 import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 from nibble.engine.frontend.input_processor import Prepared
-from nibble.engine.outputs import Delta, Logprobs
+from nibble.engine.outputs import Delta, Position
 from nibble.server.routes.schemas import CompletionFields, Json, StreamOptions
 from nibble.server.serving.errors import ApiError
 from nibble.server.serving.response import GenerationResponse
@@ -54,7 +56,7 @@ class ChoicesResponse(GenerationResponse):
 
     def full_body(self, deltas: list[Delta]) -> Json:
         usage = self._usage(range(len(self.prompts)), sum(delta.num_tokens for delta in deltas))
-        return self._head | {"choices": [self.choice(delta) for delta in deltas], "usage": usage}
+        return self._head | {"choices": self.deferred.objects(self.choice, deltas), "usage": usage}
 
     def stream_delta(self, delta: Delta) -> str:
         first = delta.index not in self._generated
@@ -81,10 +83,24 @@ class ChoicesResponse(GenerationResponse):
             return f"token_id:{token}"
         return tokenizer.token_text(token)
 
-    def prompt_logprobs(self, prompt_index: int) -> list[Json | None]:
+    def prompt_logprobs(self, prompt_index: int) -> Any:
         """Return a prompt's logprobs in the form of vLLM's `prompt_logprobs` field."""
-        scores = self.collector.handles[prompt_index].prompt_logprobs or []
-        return [_by_id(position) if position else None for position in scores]
+        tokens = self.prompts[prompt_index].prompt_token_ids
+        packed = self.collector.handles[prompt_index].prompt_logprobs
+        assert packed
+        entries = itertools.chain([None], map(self._by_id, packed.positions(tokens[1:])))
+        return self.deferred.array(entries, len(tokens), 4 * (1 + packed.top))
+
+    def _by_id(self, position: Position) -> Json:
+        tokenizer = self.service.client.tokenizer
+        return {
+            str(token): {
+                "logprob": finite(logprob),
+                "rank": rank,
+                "decoded_token": tokenizer.token_text(token) if tokenizer else None,
+            }
+            for token, (logprob, rank) in position.items()
+        }
 
     def _usage(self, prompt_indices: Sequence[int], generated: int) -> Json:
         prompt = sum(
@@ -106,17 +122,6 @@ def finite(logprob: float) -> float:
     return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
 
 
-def likeliest_first(position: Logprobs) -> list[tuple[int, float]]:
-    ranked = sorted(position.items(), key=lambda item: -item[1].logprob)
-    return [(token, finite(entry.logprob)) for token, entry in ranked]
-
-
-def _by_id(position: Logprobs) -> Json:
-    return {
-        str(token): {
-            "logprob": finite(entry.logprob),
-            "rank": entry.rank,
-            "decoded_token": entry.decoded_token,
-        }
-        for token, entry in position.items()
-    }
+def likeliest_first(position: Position) -> list[tuple[int, float]]:
+    ranked = sorted(position.items(), key=lambda item: -item[1][0])
+    return [(token, finite(logprob)) for token, (logprob, _) in ranked]

@@ -1,19 +1,21 @@
 """/v1/completions"""
 
-from collections.abc import Sequence
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from pydantic import SkipValidation
 
 from nibble.engine.errors import RequestError
 from nibble.engine.frontend.input_processor import Prepared
-from nibble.engine.grammar.compile import structured_grammar
-from nibble.engine.outputs import Delta, Logprobs
+from nibble.engine.outputs import Delta, Position
 from nibble.engine.params import refuse
 from nibble.server.config import MAX_SEQUENCES
 from nibble.server.routes.choices import ChoicesResponse, finite, likeliest_first
 from nibble.server.routes.schemas import CompletionFields, Json
-from nibble.server.serving.response import check_size
+from nibble.server.serving.request_size import check_size
 from nibble.server.serving.service import Service
 
 _DEFAULT_MAX_TOKENS = 16
@@ -51,20 +53,17 @@ def complete(service: Service, request: CompletionRequest) -> "Completion":
         prompt_logprobs=scores,
         structured_outputs=structure,
     )
-    # One grammar serves all the prompts. Without a tokenizer, prepare says why there can be none.
-    grammar = structured_grammar(structure) if structure and client.tokenizer else None
-    prompts, size = [], 0
-    for text in texts:
-        prepared = client.prepare(
-            text,
-            params,
-            add_special_tokens=request.add_special_tokens,
-            grammar=grammar,
-            cache_salt=request.cache_salt,
-            priority=request.priority,
-        )
-        prompts.append(prepared)
-        size = check_size(prepared, size)
+    first = client.prepare(
+        texts[0],
+        params,
+        add_special_tokens=request.add_special_tokens,
+        cache_salt=request.cache_salt,
+        priority=request.priority,
+    )
+    prompts, size = [first], check_size(first)
+    for text in texts[1:]:
+        prompts.append(client.with_prompt(first, text, request.add_special_tokens))
+        size = check_size(prompts[-1], size)
     return Completion(service, prompts, request)
 
 
@@ -79,13 +78,15 @@ def _split(prompt: Any) -> list[Any]:
 class Completion(ChoicesResponse):
     id_prefix = "cmpl"
     full_object = chunk_object = "text_completion"
+    keeps_request = False
 
     def __init__(
         self, service: Service, prompts: Sequence[Prepared], request: CompletionRequest
     ) -> None:
         super().__init__(service, prompts, request)
-        self._echoes = [self._echo(prompt) for prompt in prompts] if request.echo else None
-        self._offsets: dict[int, int] = {}
+        self._echo = request.echo
+        self.slow_to_encode |= request.echo
+        self._offsets = Counter[int]()  # of each choice's next token
 
     def choice(self, delta: Delta) -> Json:
         choice = self._choice(delta, first=True)
@@ -98,51 +99,54 @@ class Completion(ChoicesResponse):
         return self.sse_chunk(self._choice(delta, first), delta.num_tokens)
 
     def _choice(self, delta: Delta, first: bool) -> Json:
-        prompt_index = delta.index // self.n
+        prompt, deferred = self.prompts[delta.index // self.n], self.deferred
+        echoed = first and self._echo
         choice: Json = {
             "index": delta.index,
-            "text": self._echoes[prompt_index] + delta.text
-            if first and self._echoes
-            else delta.text,
-            "logprobs": None if delta.logprobs is None else self._logprobs(delta, first),
+            "text": deferred.text(self._text_of(prompt), delta.text) if echoed else delta.text,
+            "logprobs": self._logprobs(delta, echoed),
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
         }
         if self.with_ids:
-            choice["token_ids"] = delta.token_ids
+            choice["token_ids"] = deferred.ids(delta.token_ids)
             if first:
-                choice["prompt_token_ids"] = self.prompts[prompt_index].prompt_token_ids
+                choice["prompt_token_ids"] = deferred.ids(prompt.prompt_token_ids)
         return choice
 
-    def _echo(self, prompt: Prepared) -> str:
+    def _text_of(self, prompt: Prepared) -> str:
         if prompt.prompt is not None and prompt.params.truncate_prompt_tokens is None:
             return prompt.prompt
         tokenizer = self.service.client.tokenizer
         return tokenizer.decode(prompt.prompt_token_ids) if tokenizer else ""
 
-    def _logprobs(self, delta: Delta, first: bool) -> Json:
-        tokens = delta.token_ids
-        positions: list[Logprobs | None] = list(delta.logprobs or ())
-        if first and self._echoes:
+    def _logprobs(self, delta: Delta, echoed: bool) -> Json | None:
+        if delta.logprobs is None:
+            return None
+        tokens, top = delta.token_ids, delta.logprobs.top
+        own: Iterator[float | None] = map(finite, delta.logprobs.own())
+        tops: Iterator[Json | None] = map(self._top, delta.logprobs.positions(tokens))
+        if echoed:  # the prompt's first token has no logprobs
             handle = self.collector.handles[delta.index // self.n]
-            tokens = handle.prepared.prompt_token_ids + tokens
-            positions = (handle.prompt_logprobs or []) + positions
-        names = [self.token_name(token) for token in tokens]
-        offsets = [self._offsets.get(delta.index, 0)]
-        for name in names:
-            offsets.append(offsets[-1] + len(name))
-        self._offsets[delta.index] = offsets.pop()
+            prompt, packed = handle.prepared.prompt_token_ids, handle.prompt_logprobs
+            assert packed
+            tokens, top = array("i", prompt) + array("i", tokens), packed.top
+            own = chain([None], map(finite, packed.own()), own)
+            tops = chain([None], map(self._top, packed.positions(prompt[1:])), tops)
+        as_array, length = self.deferred.array, len(tokens)
         return {
-            "tokens": names,
-            "token_logprobs": [
-                finite(position[token].logprob) if position else None
-                for token, position in zip(tokens, positions, strict=True)
-            ],
-            "top_logprobs": [self._top(position) if position else None for position in positions],
-            "text_offset": offsets,
+            "tokens": as_array(map(self.token_name, tokens), length),
+            "token_logprobs": as_array(own, length),
+            "top_logprobs": as_array(tops, length, 2 * (1 + top)),
+            "text_offset": as_array(self._text_offsets(delta.index, tokens), length),
         }
 
-    def _top(self, position: Logprobs) -> dict[str, float]:
+    def _text_offsets(self, index: int, tokens: Sequence[int]) -> Iterator[int]:
+        for token in tokens:
+            yield self._offsets[index]
+            self._offsets[index] += len(self.token_name(token))
+
+    def _top(self, position: Position) -> dict[str, float]:
         top: dict[str, float] = {}
         for token, logprob in likeliest_first(position):
             top.setdefault(self.token_name(token), logprob)  # parts of characters share a name

@@ -10,7 +10,7 @@ from nibble.server.config import MAX_MESSAGES, MAX_TOOLS
 from nibble.server.parsers import ReplyPlan
 from nibble.server.routes.openapi import ChatMessage, ChatTool
 from nibble.server.routes.schemas import CompletionFields, Json, Schema
-from nibble.server.serving.response import check_size
+from nibble.server.serving.request_size import check_size
 from nibble.server.serving.service import Service
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

@@ -23,6 +23,7 @@ Handler = Callable[[Service, Body], Response]
 
 _LARGE_BYTES = 256 * 1024
 _LARGEST_BODIES_HELD = 16
+_VALUE_BYTES = 64  # about what a parsed JSON value takes, besides its text
 
 
 async def handle_post(
@@ -34,7 +35,10 @@ async def handle_post(
     try:
         await body.read(request)
         arrived_at = time.monotonic()
-        response = await _handle(service, body, schema, handler)
+        pool = service.large_request_pool if body.counted else service.request_pool
+        response = await asyncio.get_running_loop().run_in_executor(
+            pool, _handle, service, body.content, schema, handler
+        )
     finally:
         service.large_body_bytes -= body.counted
     if isinstance(response, GenerationResponse):
@@ -42,13 +46,14 @@ async def handle_post(
     return response
 
 
-async def _handle(
-    service: Service, body: "_BodyReader", schema: type[Body], handler: Handler[Body]
+def _handle(
+    service: Service, content: bytearray, schema: type[Body], handler: Handler[Body]
 ) -> Response:
-    pool = service.large_request_pool if body.counted else service.request_pool
-    return await asyncio.get_running_loop().run_in_executor(
-        pool, lambda: handler(service, validate(schema, _parse(body.content)))
-    )
+    num_values = _count_values(content)
+    response = handler(service, validate(schema, _parse(content)))
+    if isinstance(response, GenerationResponse):
+        response.request_bytes = len(content) + _VALUE_BYTES * num_values
+    return response
 
 
 class _BodyReader:
@@ -87,16 +92,21 @@ class _BodyReader:
             raise ApiError(413, f"The request's body is over the limit of {limit} bytes.")
 
 
-def _parse(content: bytearray) -> Any:
+def _count_values(content: bytearray) -> int:
+    """Return an upper bound on a body's JSON values, if it is within the limits."""
     # The parser holds the GIL, so its work is bounded beforehand. Punctuation in strings counts
     # too, but a text with this many fits no model's context.
     containers = content.count(b"[") + content.count(b"{")
-    if containers > MAX_JSON_CONTAINERS or content.count(b",") > MAX_JSON_VALUES:
+    if containers > MAX_JSON_CONTAINERS or (commas := content.count(b",")) > MAX_JSON_VALUES:
         raise ApiError(
             413,
             f"The request's body is over the limit of {MAX_JSON_VALUES} values, or of "
             f"{MAX_JSON_CONTAINERS} arrays and objects.",
         )
+    return containers + commas
+
+
+def _parse(content: bytearray) -> Any:
     try:  # refuses bad UTF-8, lone surrogates and nesting over 200 deep
         return from_json(content.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:

@@ -1,16 +1,21 @@
 """The routes /tokenize, /detokenize and /tokenizer_info."""
 
+import sys
+from array import array
+
 from pydantic import Field, SkipValidation
 from starlette.responses import Response
 
 from nibble.engine.errors import RequestError
 from nibble.engine.params import refuse
-from nibble.server.config import MAX_MESSAGES, MAX_TOKENIZE_CHARACTERS
+from nibble.server.config import MAX_DETOKENIZE_BYTES, MAX_MESSAGES, MAX_TOKENIZE_CHARACTERS
 from nibble.server.routes.chat_input import ChatInput
 from nibble.server.routes.conversation import render
 from nibble.server.routes.openapi import ChatMessage
 from nibble.server.routes.schemas import Json, Schema
 from nibble.server.serving.service import Service
+from nibble.server.serving.sliced_response import LargeJsonResponse
+from nibble.server.serving.slices import DeferredJson
 from nibble.server.serving.sse import json_response
 
 
@@ -39,17 +44,21 @@ def tokenize(service: Service, request: TokenizeRequest) -> Response:
         tokens = encode(service, request.prompt, special)
     client = service.client
     body: Json = {"count": len(tokens), "max_model_len": client.ready.max_model_len}
-    body |= {"tokens": tokens, "token_strs": None}
-    if request.return_token_strs and client.tokenizer:
-        body["token_strs"] = [client.tokenizer.id_to_token(token) for token in tokens]
-    return json_response(body)
+    ids, tokenizer = array("i", tokens), client.tokenizer if request.return_token_strs else None
+
+    def build(deferred: DeferredJson) -> Json:
+        strings = tokenizer and deferred.array(map(tokenizer.id_to_token, ids), len(ids))
+        return body | {"tokens": deferred.ids(ids), "token_strs": strings}
+
+    return LargeJsonResponse(service, build, sys.getsizeof(ids))
 
 
 def detokenize(service: Service, request: DetokenizeRequest) -> Response:
     _check_model(service, request.model)
     if not isinstance(request.tokens, list):
         raise refuse("tokens", "a list of token ids", request.tokens)
-    return json_response({"prompt": service.client.decode(request.tokens)})
+    text = service.client.decode(request.tokens, MAX_DETOKENIZE_BYTES)
+    return LargeJsonResponse(service, lambda json: {"prompt": json.text(text)}, sys.getsizeof(text))
 
 
 def tokenizer_info(service: Service) -> Response:

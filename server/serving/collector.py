@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,7 +12,7 @@ from nibble.engine.errors import NibbleError
 from nibble.engine.frontend.client import Client
 from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.frontend.output_processor import RequestHandle
-from nibble.engine.outputs import Delta
+from nibble.engine.outputs import Delta, DeltaBuffer
 from nibble.server.serving.metrics import Metrics
 from nibble.server.serving.request_log import GenerationStats
 
@@ -71,11 +71,16 @@ class OutputCollector:
 
     Choice c of prompt p has the index p * n + c. A choice has at most one delta waiting: later ones
     are merged into it. So a client that reads slowly costs no more memory than its output, and a
-    choice that is not streamed is one delta.
+    choice that is not streamed is one delta. `on_held` is told the bytes of output that are held.
     """
 
     def __init__(
-        self, prompts: Sequence[Prepared], streamed: bool, metrics: Metrics, waker: LoopWaker
+        self,
+        prompts: Sequence[Prepared],
+        streamed: bool,
+        metrics: Metrics,
+        waker: LoopWaker,
+        on_held: Callable[[int], None],
     ) -> None:
         self.prompts = prompts
         self.n = prompts[0].params.n
@@ -83,14 +88,16 @@ class OutputCollector:
         self.handles: list[RequestHandle] = []
         self.done = False  # every choice's last delta has been taken
         self._streamed, self._metrics, self._waker = streamed, metrics, waker
+        self._on_held = on_held
         self._arrived_at = 0.0
         self._ready = asyncio.Event()
         self._lock = threading.Lock()  # for the rest, which the reader thread writes
         self._progress = [_Progress() for _ in range(self.size)]
-        self._waiting: dict[int, Delta] = {}
-        self._texts: dict[int, list[str]] = {}  # of merged deltas; += would be quadratic
+        self._waiting: dict[int, Delta | DeltaBuffer] = {}
+        self._waiting_bytes = 0
+        self.taken_bytes = 0  # of the deltas that are being sent
         self._num_unfinished = self.size
-        self._error: NibbleError | None = None
+        self.error: NibbleError | None = None
         # Prompt logprobs come with a prompt's first choice, so the others wait for that one.
         scored = prompts[0].params.prompt_logprobs is not None
         self._unscored = set(range(len(prompts))) if scored else set()
@@ -108,12 +115,13 @@ class OutputCollector:
         client.abort(*self.handles)
         for handle in self.handles:
             handle.on_delta = _discard  # breaks a cycle that would hold the prompts in memory
+        self._waiting = {}
         if self.handles:
-            self._metrics.finished["error" if self._error else "abort"] += self._num_unfinished
+            self._metrics.finished["error" if self.error else "abort"] += self._num_unfinished
 
     def stats(self) -> GenerationStats:
         """Summarize a submitted request. Unfinished choices count as aborted, or as failed."""
-        unfinished = "error" if self._error else "abort"
+        unfinished = "error" if self.error else "abort"
         reasons = {choice.finish_reason or unfinished for choice in self._progress}
         begun = [choice for choice in self._progress if choice.first_at]
         return GenerationStats(
@@ -131,12 +139,15 @@ class OutputCollector:
 
     async def take(self) -> list[Delta]:
         """Wait for output, and return the deltas that have arrived since the last call."""
+        with self._lock:  # those of the last call have been sent
+            self.taken_bytes = 0
+            self._on_held(self._waiting_bytes)
         while True:
             await self._ready.wait()
             self._ready.clear()
             with self._lock:
-                if self._error:
-                    raise self._error
+                if self.error:
+                    raise self.error
                 if deltas := self._take_waiting():
                     self.done = not self._num_unfinished
                     return deltas
@@ -146,16 +157,18 @@ class OutputCollector:
         if self._unscored:
             held = [index for index in waiting if index // self.n in self._unscored]
             self._waiting = {index: waiting.pop(index) for index in held}
-        if self._texts:
-            for index in self._texts.keys() & waiting.keys():
-                waiting[index].text = "".join(self._texts.pop(index))
-        return list(waiting.values())
+        if not waiting:
+            return []
+        self.taken_bytes, self._waiting_bytes = self._waiting_bytes, 0
+        # Each buffer is freed before the next one's text is copied.
+        taken = map(waiting.pop, list(waiting))
+        return [one if isinstance(one, Delta) else one.merged() for one in taken]
 
     def _add(self, prompt_index: int, delta: Delta) -> None:
         """Store a delta. This runs in the reader thread, for every token."""
         with self._lock:
             if delta.error:
-                self._error = delta.error
+                self.error = delta.error
                 self._waker.due.append(self._ready)
                 return
             delta.index += prompt_index * self.n
@@ -164,17 +177,13 @@ class OutputCollector:
                 self._num_unfinished -= 1
             earlier = self._waiting.setdefault(delta.index, delta)
             if earlier is not delta:
-                self._merge(earlier, delta)
+                if isinstance(earlier, Delta):
+                    earlier = self._waiting[delta.index] = DeltaBuffer(earlier)
+                earlier.add(delta)
+            self._waiting_bytes += delta.num_bytes()
+            self._on_held(self._waiting_bytes + self.taken_bytes)
             if not self._num_unfinished or (self._streamed and earlier is delta):
                 self._waker.due.append(self._ready)
-
-    def _merge(self, earlier: Delta, delta: Delta) -> None:
-        self._texts.setdefault(delta.index, [earlier.text]).append(delta.text)
-        earlier.token_ids += delta.token_ids
-        if earlier.logprobs is not None:
-            earlier.logprobs += delta.logprobs or ()
-        earlier.num_tokens = delta.num_tokens
-        earlier.finish_reason, earlier.stop_reason = delta.finish_reason, delta.stop_reason
 
     def _record(self, prompt_index: int, delta: Delta) -> None:
         metrics, progress, now = self._metrics, self._progress[delta.index], time.monotonic()

@@ -96,7 +96,7 @@ class RequestLogger:
                 "Request %s details: prompt: %r, prompt_token_ids: %s",
                 self._id,
                 prompt.prompt and prompt.prompt[: self._limit],
-                prompt.prompt_token_ids[: self._limit],
+                list(prompt.prompt_token_ids[: self._limit]),
             )
 
     def log_outputs(self, deltas: Sequence[Delta]) -> None:

@@ -1,35 +1,51 @@
 """The response of every generation route: it runs the request, and sends JSON or an SSE stream."""
 
 import asyncio
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from nibble.engine.errors import RequestError
 from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.outputs import Delta
-from nibble.server.config import MAX_PROMPT_TOKENS
 from nibble.server.serving.collector import OutputCollector
 from nibble.server.serving.errors import ApiError, as_api_error
 from nibble.server.serving.request_log import RequestLogger, RequestRecord
+from nibble.server.serving.request_size import input_bytes, least_output_bytes
 from nibble.server.serving.service import Service
-from nibble.server.serving.sse import json_response
+from nibble.server.serving.sliced_response import SlicedResponse
+from nibble.server.serving.slices import next_slice
 from nibble.server.serving.sse_stream import SseStream
 
+_INLINE_BYTES = 2**14  # of output that the event loop itself may encode at once
+_DROPPED_WRITE_SECONDS = 1.0  # for the error event of a stream that the budget has dropped
 
-class GenerationResponse(Response, ABC):
+
+class GenerationResponse(SlicedResponse, ABC):
     """Runs prepared prompts when it is sent. A subclass formats the output for its API."""
 
     response_id: str  # the `id` in the body, which a subclass sets
     collector: OutputCollector  # while it is being sent
+    keeps_request = True  # it holds parts of the parsed request, such as tools
 
     def __init__(self, service: Service, prompts: Sequence[Prepared], streamed: bool) -> None:
-        super().__init__()
-        self.service, self.prompts, self.streamed = service, prompts, streamed
+        super().__init__(service)
+        # A list takes ten times the memory, for as long as the request is queued.
+        self.prompts = [
+            replace(p, prompt_token_ids=array("i", p.prompt_token_ids)) for p in prompts
+        ]
+        self.streamed = streamed
+        self.slow_to_encode = prompts[0].params.logprobs is not None
         self.arrived_at = 0.0
+        self.request_bytes = 0  # about what the parsed request takes
+        self._inside_event = False
+        self._input_bytes = input_bytes(prompts)
+        if not streamed:
+            service.budget.check_request(self._input_bytes + least_output_bytes(prompts))
 
     @abstractmethod
     def full_body(self, deltas: list[Delta]) -> dict[str, Any]:
@@ -48,85 +64,76 @@ class GenerationResponse(Response, ABC):
         """Return the SSE events that end a stream with an error."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.collector = OutputCollector(
-            self.prompts, self.streamed, self.service.metrics, self.service.waker
-        )
+        service = self.service
         self._record = record = RequestRecord.of(scope)
         record.response_id = self.response_id
-        self._logger = RequestLogger(self.service.config, record.id, self.streamed)
+        self._logger = RequestLogger(service.config, record.id, self.streamed)
         self._logger.log_inputs(self.prompts)
-        with self.service.serving(self.collector, self.arrived_at):
-            sending = asyncio.create_task(
-                self._stream(send) if self.streamed else self._send_full(scope, receive, send)
+        stream = SseStream(send, service.config.sse_keep_alive_interval)
+        held = self._input_bytes + self.keeps_request * self.request_bytes
+        with self._charged(held) as account:
+            self.collector = OutputCollector(
+                self.prompts,
+                self.streamed,
+                service.metrics,
+                service.waker,
+                lambda output_bytes: account.hold(held + output_bytes),
             )
-            disconnected = asyncio.create_task(_wait_for_disconnect(receive))
-            try:
-                await asyncio.wait([sending, disconnected], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                disconnected.cancel()
-                sending.cancel()
-                record.generation = self.collector.stats()
-            if sending.done():
-                sending.result()
+            with service.serving(self.collector, self.arrived_at):
+                try:
+                    sending = self._stream(stream) if self.streamed else self._send_full(send)
+                    await self._run(sending, receive)
+                finally:
+                    self.collector.error = self.collector.error or self.dropped
+                    record.generation = self.collector.stats()
+        if not stream.started:
+            self._raise_if_dropped()
+        elif self.dropped and not self._inside_event:  # else the connection is just closed
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_DROPPED_WRITE_SECONDS):
+                    await self._send_error(stream, self.dropped)
 
     async def _take(self) -> list[Delta]:
         deltas = await self.collector.take()
         self._logger.log_outputs(deltas)
         return deltas
 
-    async def _send_full(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _send_full(self, send: Send) -> None:
         deltas = sorted(await self._take(), key=lambda delta: delta.index)
-        response = await asyncio.to_thread(lambda: json_response(self.full_body(deltas)))
-        await response(scope, receive, send)
+        await self._send_json(lambda: self.full_body(deltas), send)
 
-    async def _stream(self, send: Send) -> None:
-        stream = SseStream(send, self.service.config.sse_keep_alive_interval)
-        scored = self.prompts[0].params.logprobs is not None  # such events can be very large
+    async def _stream(self, stream: SseStream) -> None:
         try:
-            # The status waits for the first token or keep-alive comment, so that a request that
-            # the engine refuses gets its own.
-            deltas = await stream.wait_for(self._take)
-            await stream.start()
             while not self.collector.done:
-                text = (
-                    await asyncio.to_thread(self._encode_sse, deltas)
-                    if scored
-                    else self._encode_sse(deltas)
-                )
-                if text:
-                    await stream.write(text)
-                deltas = await stream.wait_for(self._take)
-            text = await asyncio.to_thread(
-                lambda: self._encode_sse(deltas) + self.stream_end().encode()
-            )
+                # The status waits for the first token or keep-alive comment, so that a request
+                # that the engine refuses gets its own.
+                await self._send_events(stream, await stream.wait_for(self._take))
         except Exception as error:
-            if not stream.started:
+            if not stream.started or self._inside_event:
                 raise
-            self._record.failed = True
-            text = self.stream_error(as_api_error(error)).encode()
-        await stream.write(text, more_body=False)
+            await self._send_error(stream, as_api_error(error))
 
-    def _encode_sse(self, deltas: list[Delta]) -> bytes:
-        return "".join(map(self.stream_delta, deltas)).encode()
+    async def _send_events(self, stream: SseStream, deltas: list[Delta]) -> None:
+        await stream.start()
+        pieces, done = self._encode_sse(deltas), self.collector.done
+        if done or self.slow_to_encode or self.collector.taken_bytes > _INLINE_BYTES:
+            data, more = await asyncio.to_thread(next_slice, pieces)
+        else:
+            data, more = next_slice(pieces)
+        while more:
+            await stream.write(data)
+            self._inside_event = not data.endswith(b"\n\n")
+            data, more = await self._later_slice(pieces)
+        if data or done:
+            await stream.write(data, more_body=not done)
+        self._inside_event = False
 
+    async def _send_error(self, stream: SseStream, error: ApiError) -> None:
+        self._record.failed = True
+        await stream.write(self.stream_error(error).encode(), more_body=False)
 
-async def _wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
-def check_size(prompt: Prepared, size_so_far: int = 0) -> int:
-    """Each choice takes a copy of its prompt and options to the engine, and may bring scores back.
-    Returns the request's size with this prompt."""
-    sampling = prompt.choices[0]
-    size = len(prompt.prompt_token_ids) * (1 + (sampling.prompt_logprobs or 0))
-    size += len(sampling.logit_bias) + len(sampling.stop_token_ids)
-    size += len(sampling.grammar.source) // 16 if sampling.grammar else 0
-    size = size_so_far + size * len(prompt.choices)
-    if size > MAX_PROMPT_TOKENS:
-        message = (
-            f"the prompts, with their logprobs and times n, are over {MAX_PROMPT_TOKENS} tokens: "
-            "split the request"
-        )
-        raise RequestError(message, "n")
-    return size
+    def _encode_sse(self, deltas: list[Delta]) -> Iterator[str]:
+        for delta in deltas:
+            yield from self.deferred.expand(self.stream_delta(delta))
+        if self.collector.done:
+            yield self.stream_end()

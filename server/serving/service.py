@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from nibble.engine.frontend.client import Client
 from nibble.server.config import ServerConfig
 from nibble.server.parsers import ChatFormat
+from nibble.server.serving.budget import MemoryBudget
 from nibble.server.serving.collector import LoopWaker, OutputCollector
 from nibble.server.serving.errors import ApiError
 from nibble.server.serving.metrics import Metrics
@@ -37,9 +38,13 @@ class Service:
         # that they delay only each other.
         self.request_pool = ThreadPoolExecutor(16, "nibble-request")
         self.large_request_pool = ThreadPoolExecutor(2, "nibble-large-request")
+        # A large response is encoded here after its first slice, so all of them together compete
+        # for the GIL as one thread.
+        self.large_response_pool = ThreadPoolExecutor(1, "nibble-large-response")
         self.large_body_bytes = 0
         self._num_sequences = 0
         self._capacity = client.ready.max_num_seqs + config.max_queued_sequences
+        self.budget = MemoryBudget(config.max_buffered_bytes, self._capacity)
 
     @contextlib.asynccontextmanager
     async def running(self, app: object) -> AsyncIterator[None]:
@@ -49,7 +54,7 @@ class Service:
             yield
         finally:
             self.client.on_step = None
-            for pool in (self.request_pool, self.large_request_pool):
+            for pool in (self.request_pool, self.large_request_pool, self.large_response_pool):
                 pool.shutdown(wait=False, cancel_futures=True)
 
     def check_health(self) -> None:

@@ -1,3 +1,5 @@
+import struct
+
 import pytest
 
 from benchmarks.lib.live_server import MODEL, until
@@ -138,10 +140,10 @@ def test_a_choice_that_overtakes_the_first_waits_for_the_prompts_scores(served):
     )
     until(lambda: served.client.num_unfinished == 1)
     served.http.get("/health")  # the event loop has had its turn
-    ending = {first: "length"}
+    ending, packed = {first: "length"}, struct.pack("=fi", float("-inf"), 9)
     engine.inject(
         EngineOutputs(
-            SchedulerStats(), {}, {first: [66]}, {first: hopeless}, {first: hopeless}, ending
+            SchedulerStats(), {}, {first: [66]}, {first: hopeless}, {first: packed}, ending
         )
     )
     assert read_all(sock).count('"token_logprobs":[null,-9999.0,-9999.0]') == 2

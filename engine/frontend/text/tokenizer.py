@@ -151,6 +151,8 @@ class Tokenizer:
         known = [token for token in token_ids if token < self._size and token not in skipped]
         if self._backend is None:
             return self.hf.decode(known)
+        if len(known) > _CHUNK_CHARS:  # only the batch call releases the GIL
+            return self._backend.decode_batch([known], skip_special_tokens=False)[0]
         return self._backend.decode(known, skip_special_tokens=False)
 
     def id_to_token(self, token: int) -> Any:

@@ -60,6 +60,12 @@ def unpack(pieces: Iterable[Piece]) -> Iterator[TokenLogprobs]:
         yield from map(TokenLogprobs, *(part.tolist() for part in piece))
 
 
+def pack(pieces: Iterable[Piece]) -> bytes:
+    """Return the rows as the data of outputs.PackedLogprobs, with no Python object for each."""
+    tables = (torch.column_stack([part.view(torch.int32) for part in piece]) for piece in pieces)
+    return b"".join(table.numpy().tobytes() for table in tables)
+
+
 def _compute(logits: Tensor, ids: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     rank = (logits > logits.gather(1, ids)).sum(1, dtype=torch.int32) + 1
     logprobs = logits.log_softmax(1, dtype=torch.float32)

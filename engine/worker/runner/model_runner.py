@@ -52,7 +52,7 @@ class PendingResult:
             for samples, pieces in self.logprobs
             for sample, entry in zip(samples, logprobs.unpack(pieces), strict=True)
         }
-        by_span = [list(logprobs.unpack(pieces)) for pieces in self.prompt_logprobs]
+        by_span = [logprobs.pack(pieces) for pieces in self.prompt_logprobs]
         return Result(tokens, by_sample, by_span)
 
 

@@ -95,9 +95,8 @@ def test_special_tokens_are_hidden_unless_kept(start):
 def test_a_prompt_is_scored_without_any_output(start):
     client, _ = start()
     generation, deltas = submit(client, "ab", max_tokens=0, prompt_logprobs=2, logprobs=2)
-    assert drain(deltas)[2].logprobs == []
-    first, second = generation.prompt_logprobs
-    assert first is None
+    assert not drain(deltas)[2].logprobs.data
+    (second,) = generation.prompt_logprobs.unpack(b"b", chr)
     assert [(v.decoded_token, v.rank) for v in second.values()] == [("b", 1), ("c", 2)]
 
 

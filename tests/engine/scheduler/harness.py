@@ -1,11 +1,12 @@
 """A scheduler with a runner that has no model, and checks every read of the cache."""
 
+import struct
 from collections import defaultdict
 
 import pytest
 
 from nibble.engine.ipc import codec
-from nibble.engine.ipc.protocol import Request, Sampling, TokenLogprobs
+from nibble.engine.ipc.protocol import Request, Sampling
 from nibble.engine.scheduler.scheduler import Scheduler
 from nibble.engine.scheduler.step import CacheGroup, Limits, Result
 
@@ -78,7 +79,9 @@ class FakeRunner:
         ]
         self.sampled = [max(0, sample[0]) for sample in samples]
         scores = [  # the "logprob" of a token is its position, and the "rank" its id
-            [TokenLogprobs(len(contexts[s.first + i]), t, [], []) for i, t in enumerate(s.targets)]
+            b"".join(
+                struct.pack("=fi", len(contexts[s.first + i]), t) for i, t in enumerate(s.targets)
+            )
             for s in step.prompt_logprobs
         ]
         return Result(samples, {}, scores)
@@ -153,7 +156,8 @@ class Harness:
             for request_id, tokens in report.tokens.items():
                 self.tokens[request_id] += tokens
             self.cached |= report.scheduled
-            self.scores |= report.prompt_logprobs
+            for request_id, packed in report.prompt_logprobs.items():
+                self.scores[request_id] = list(struct.iter_unpack("=fi", packed))
             self.ends |= report.finished | dict.fromkeys(report.errors, "error")
         return plan and plan.step
 

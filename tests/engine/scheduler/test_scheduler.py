@@ -69,8 +69,7 @@ def test_under_any_traffic_every_request_ends_right_and_nothing_leaks(seed, monk
             stopped = expected[-1] in request.sampling.stop_token_ids
             assert (got, harness.ends[request.id]) == (expected, "stop" if stopped else "length")
             if request.sampling.prompt_logprobs is not None:
-                scores = [(one.logprob, one.rank) for one in harness.scores[request.id]]
-                assert scores == list(enumerate(ids))[1:]
+                assert harness.scores[request.id] == list(enumerate(ids))[1:]
     for pool in harness.scheduler.cache.all_pools:
         assert sorted(pool.allocate() for _ in range(pool.size)) == list(range(pool.size))
 

@@ -1,6 +1,7 @@
 """Whole engines on tiny models, against one plain forward pass of transformers."""
 
 import random
+import struct
 import threading
 from collections import defaultdict
 from dataclasses import replace
@@ -18,7 +19,15 @@ from nibble.engine.errors import EngineError, RequestError
 from nibble.engine.grammar.matcher import Matcher
 from nibble.engine.ipc import codec
 from nibble.engine.ipc.channel import Channel
-from nibble.engine.ipc.protocol import Abort, Grammar, Request, ResetPrefixCache, Sampling, Submit
+from nibble.engine.ipc.protocol import (
+    Abort,
+    Grammar,
+    Request,
+    ResetPrefixCache,
+    Sampling,
+    Submit,
+    TokenLogprobs,
+)
 from nibble.engine.worker.loop import Engine
 from nibble.engine.worker.runner import logprobs, model_runner
 from nibble.engine.worker.startup import warmup
@@ -215,13 +224,15 @@ def test_every_prompt_and_output_token_gets_its_logprobs_even_if_cached(model, m
         ],
     )
     ids += seen[2].tokens
-    exact, entries = exact_logprobs(model, ids[:-1]), seen[2].scores + seen[2].logprobs
+    rows = struct.iter_unpack("=fi3i3f", seen[2].scores)
+    entries = [TokenLogprobs(*row[:2], [*row[2:5]], [*row[5:]]) for row in rows] + seen[2].logprobs
+    exact = exact_logprobs(model, ids[:-1])
     own = torch.tensor([entry.logprob for entry in entries]) - exact[range(115), ids[1:]]
     best = torch.tensor([entry.top_logprobs[0] for entry in entries]) - exact.max(1).values
     assert_close([own, best])
     assert [len(entry.top_ids) for entry in entries] == [3] * 109 + [2] * 6
     assert [len(entry.top_ids) for entry in seen[1].logprobs] == [5] * 9
-    assert (seen[3].scores, seen[3].logprobs) == ([], [])
+    assert (seen[3].scores, seen[3].logprobs) == (b"", [])
 
 
 def test_only_the_rows_that_ask_get_logprobs_and_a_large_count_burdens_no_other(model, monkeypatch):

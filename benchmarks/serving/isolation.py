@@ -1,0 +1,86 @@
+"""Measures what heavy clients cost the others, on a tiny model under `ulimit -v` of 8 GiB.
+
+    python -m benchmarks.serving.isolation [--only echo tokenize]
+
+The exit status is 1 if a client got a wrong response, or if the HTTP process kept a small request
+waiting for over 0.2 s. docs/clients.md has the method.
+"""
+
+import argparse
+import contextlib
+import math
+import multiprocessing
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from benchmarks.lib.live_server import Served, real_server, until
+from benchmarks.serving.heavy_clients import CLIENTS, CONTEXT, HeavyClient, names
+
+MIB = 2**20
+ADDRESS_SPACE_BYTES = 8 * 2**30
+MAX_WAIT_SECONDS = 0.2
+
+
+@contextlib.contextmanager
+def capped_server(folder: Path) -> Iterator[Served]:
+    """Serve a tiny model, with a limit on each process's address space."""
+    from benchmarks.lib.tiny import tiny_checkpoint  # the clients' processes do without torch
+
+    model = tiny_checkpoint(folder / "model", "qwen2_moe", max_position_embeddings=CONTEXT)
+    flags = f"--device cpu --dtype float32 --max-model-len {CONTEXT} --max-num-seqs 256"
+    flags += " --num-gpu-blocks-override 16384 --max-num-batched-tokens 512"
+    with real_server(folder / "log", model, *flags.split(), ulimit_v=ADDRESS_SPACE_BYTES) as served:
+        yield served
+
+
+def _run(client: HeavyClient, port: int) -> int:
+    return client(Served(port), math.inf)
+
+
+def measure(served: Served, client: HeavyClient) -> tuple[str, bool]:
+    """Run a client in another process, and time small requests beside it. Returns a table row."""
+    http, rank = psutil.Process(served.process.pid), served.ranks[0]
+    waits, http_bytes, engine_bytes = [], 0, 0
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(names, 0).result()  # once it has imported the clients
+        heavy, started = pool.submit(_run, client, served.port), time.monotonic()
+        while not heavy.done():
+            asked = time.monotonic()
+            served.post("/tokenize", prompt="Hi").raise_for_status()
+            waits.append(time.monotonic() - asked)
+            http_bytes = max(http_bytes, http.memory_info().rss)
+            engine_bytes = max(engine_bytes, rank.memory_info().rss)
+            time.sleep(0.01)
+    seconds, slowest = time.monotonic() - started, max(waits, default=0.0)
+    row = f"{client.__name__:20} {seconds:7.1f} {slowest:8.3f} {http_bytes // MIB:8}"
+    row += f" {engine_bytes // MIB:8}"
+    if error := heavy.exception():
+        return f"{row}  FAILED: {error!r:.200}", False
+    return f"{row} {heavy.result() / MIB:8.1f}", slowest <= MAX_WAIT_SECONDS
+
+
+def main() -> int:
+    by_name = {client.__name__: client for client in CLIENTS}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
+    passed = True
+    chosen = parser.parse_args().only
+    with tempfile.TemporaryDirectory() as scratch, capped_server(Path(scratch)) as served:
+        served.chat(max_tokens=1).raise_for_status()  # the first chat imports the renderer
+        print(f"{'':20} seconds  wait, s HTTP MiB rank MiB read MiB")
+        for name in chosen:
+            row, fine = measure(served, by_name[name])
+            print(row, flush=True)
+            passed &= fine
+            until(lambda: not served.metric("num_requests_running"))
+    return not passed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
