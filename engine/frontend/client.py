@@ -22,6 +22,7 @@ from nibble.engine.config import EngineConfig
 from nibble.engine.errors import EngineError, NibbleError, RequestError
 from nibble.engine.frontend.input_processor import InputProcessor, Prepared
 from nibble.engine.frontend.output_processor import ChoiceState, OnDelta, RequestHandle
+from nibble.engine.frontend.text.control_tokens import ChatPrompt
 from nibble.engine.frontend.text.model_files import load_model_files
 from nibble.engine.frontend.text.tokenizer import vocabulary_of
 from nibble.engine.ipc.protocol import (
@@ -104,7 +105,7 @@ class Client:
         continue_final_message: bool = False,
         chat_template: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
-    ) -> str:
+    ) -> ChatPrompt:
         """Apply the chat template to messages and tools in OpenAI's format. The result holds its
         own special tokens, so it is prepared with add_special_tokens=False."""
         if self.template is None:

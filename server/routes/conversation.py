@@ -6,6 +6,7 @@ from pydantic import Field
 
 from nibble.engine.errors import RequestError
 from nibble.engine.frontend.input_processor import Prepared
+from nibble.engine.frontend.text.control_tokens import ChatPrompt
 from nibble.server.config import MAX_MESSAGES, MAX_TOOLS
 from nibble.server.parsers import ReplyPlan
 from nibble.server.routes.openapi import ChatMessage, ChatTool
@@ -40,7 +41,7 @@ class ChatRequest(Conversation, CompletionFields):
     top_logprobs: int = 0
 
 
-def render(service: Service, chat: Conversation) -> str:
+def render(service: Service, chat: Conversation) -> ChatPrompt:
     if chat.chat_template:  # a template is a program, and could loop for ever
         message = "a request cannot bring a chat_template: start the server with --chat-template"
         raise RequestError(message, "chat_template")
@@ -77,7 +78,7 @@ def prepare(service: Service, request: ChatRequest) -> tuple[Prepared, ReplyPlan
     prompt = render(service, request)
     assert service.chat_format  # a server without one has no template, so render() has raised
     plan = service.chat_format.plan_reply(
-        prompt,
+        prompt.masked(),
         tools=request.tools,
         tool_choice=request.tool_choice,
         parallel_tool_calls=request.parallel_tool_calls,

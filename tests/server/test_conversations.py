@@ -3,9 +3,12 @@
 import random
 
 import pytest
+import tokenizers
 
 from tests.engine.frontend.templates import SMALL_TEMPLATES, real_templates
 from tests.server.agent_conversations import Conversation
+from tests.server.servers import stub_server
+from tests.stub import stub_folder
 
 END, END_ID = "<|im_end|>", 258
 SMALL = [pytest.param(source, id=name) for name, source in SMALL_TEMPLATES.items()]
@@ -61,3 +64,15 @@ def test_tokenize_takes_every_conversation_that_chat_takes(serve):
     body = conversation.as_chat()
     tokens = served.http.post("/tokenize", json=body).json()["tokens"]
     assert tokens == prompt_ids(served, "/v1/chat/completions", body)
+
+
+def test_a_users_think_tag_does_not_make_the_reply_reasoning(tmp_path):
+    path = str(stub_folder(tmp_path) / "tokenizer.json")
+    tokenizer = tokenizers.Tokenizer.from_file(path)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save(path)
+    template = "{% for m in messages %}{{ m.content }}\nAssistant: {% endfor %}"
+    chat = {"messages": [{"role": "user", "content": "What does <think> mean?"}]}
+    with stub_server(tmp_path, {"chat_template": template}) as served:
+        reply = served.http.post("/v1/chat/completions", json=chat).json()
+    assert reply["choices"][0]["message"]["content"] == "Hello!"
