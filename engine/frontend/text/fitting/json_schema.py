@@ -133,7 +133,7 @@ def _intersection(schemas: list[Json]) -> Json:
     merged: Json = {}
     displaced = []
     for key, value in (item for schema in schemas for item in schema.items()):
-        earlier = merged.get(key, value)
+        earlier: Any = merged.get(key, value)
         kinds = type(earlier), type(value)
         if earlier == value or key in ("title", "default"):
             merged[key] = value
