@@ -199,5 +199,5 @@ def test_a_kernel_that_the_timeline_does_not_know_is_shown_by_name():
     strange = "void at::native::(anonymous namespace)::indexSelect<int, 2>(at::Info<int>)"
     events = [("_rms_norm", 0, 2), ("moe_gemv", 1, 7), (strange, 107, 110), ("new", 111, 112)]
     found = timeline.charge(events, steps=1)
-    assert found["rows"] == {"norms": 2, "products after norms": 5, "indexSelect": 3, "new": 2}
+    assert found["rows"] == {"norms": 2, "GEMMs after norms": 5, "indexSelect": 3, "new": 2}
     assert (found["step_us"], found["idle_us"]) == (12, 100)

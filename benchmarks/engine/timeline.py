@@ -2,7 +2,8 @@
 
     python -m benchmarks.engine.timeline MODEL [--kv-cache-dtype fp8] [--json FILE]
 
-Kernels overlap by dependent launch, so each is charged from the end of the one before to its own.
+Kernels overlap by programmatic dependent launch (PDL), so each is charged the time from the
+previous kernel's end to its own.
 """
 
 import argparse
@@ -28,22 +29,22 @@ from nibble.engine.worker.loop import Engine
 ROWS = {
     "norms": "_rms_norm",
     "attention": "attend_.*|write_cache|_sigmoid_gate",
-    "routing": "_route_.*|_router_logits|_sort",
-    "sums of experts": "_sum|_add_shared",
+    "routing": "router_.*|moe_sort",
+    "sums of experts": "moe_sum|_add_shared",
     "recurrence": "_?(delta|mamba|conv|gated_norm).*",
 }
-PRODUCT = re.compile(".*_gem[mv]|nvjet.*|scaled_product.*")
+GEMM = re.compile(".*_gem[mv](_small_m)?|nvjet.*")
 IDLE_US = 20  # a longer gap is the host's doing, or the profiler's
 
 
 def kernel_name(raw: str) -> str:
-    """Without C++'s namespaces and arguments."""
+    """Strip C++ namespaces and arguments from a profiler's name."""
     name = raw.removeprefix("void ").replace("(anonymous namespace)::", "")
     return re.split(r"<|(?<! )\(", name)[0].rpartition("::")[2]
 
 
 def charge(events: list[tuple[str, float, float]], steps: int) -> Row:
-    """From each kernel's name, start and end to the microseconds of a step, by kernel and row."""
+    """Sum events (name, start, end) into the microseconds of a step, by kernel and by row."""
     spent: Counter[tuple[str, str]] = Counter()
     calls: Counter[tuple[str, str]] = Counter()
     events = sorted(events, key=lambda event: event[2])
@@ -53,9 +54,9 @@ def charge(events: list[tuple[str, float, float]], steps: int) -> Row:
             previous, idle = start, idle + start - previous
         kernel = kernel_name(raw)
         kind = next((row for row, names in ROWS.items() if re.fullmatch(names, kernel)), kernel)
-        kind = "products" if PRODUCT.fullmatch(kernel) else kind
-        # The products share a few kernels; what comes before one tells which it is.
-        key = f"products after {before}" if kind == "products" else kind, kernel
+        kind = "GEMMs" if GEMM.fullmatch(kernel) else kind
+        # All GEMMs share a few kernels, so one is identified by the kernel before it.
+        key = f"GEMMs after {before}" if kind == "GEMMs" else kind, kernel
         spent[key] += (end - previous) / steps
         calls[key] += 1
         previous, before = end, kind

@@ -45,7 +45,7 @@ def build(name: str, layer: Layer, tokens: Sequence[int]) -> Block:
 def measure(
     layer: Layer, names: Sequence[str], tokens: Sequence[int], limits: Limits, skewed: bool = False
 ) -> list[Row]:
-    """One row for each count of tokens. A kernel whose output is wrong is not timed."""
+    """Measure a row for each count of tokens. A kernel whose output is wrong is not timed."""
     batches = {n: moe_cases.random_batches(layer.shape, n, skewed) for n in sorted(tokens)[::-1]}
     checked = {n: slice(None, None, -(-n // CHECKED_TOKENS)) for n in batches}
     samples = [[part[checked[n]] for part in vars(batches[n][0]).values()] for n in batches]
@@ -80,7 +80,7 @@ def release() -> None:
 
 
 def worker(shape: str, format: str, tokens: list[int], peers: bool, pipe: Connection) -> None:
-    """Compile beside the other workers, then measure when given the GPU."""
+    """Compile in parallel with the other workers, then measure when given the GPU."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     layer = moe_cases.random_layer(SHAPES[shape], format)
@@ -103,8 +103,8 @@ def worker(shape: str, format: str, tokens: list[int], peers: bool, pipe: Connec
         pipe.send(measure(layer, names, tokens, pipe.recv(), skewed=True))
 
 
-def take_turn(case: tuple[str, str], pipe: Connection, limits: Limits) -> list[Row]:
-    """A kernel's fault can end its worker, which should cost no other worker's rows."""
+def run_case(case: tuple[str, str], pipe: Connection, limits: Limits) -> list[Row]:
+    """Let one worker measure. If a kernel's fault kills it, the other workers' rows are kept."""
     try:
         pipe.send(limits)
         return pipe.recv()
@@ -136,7 +136,7 @@ def summarize(shape: str, format: str, row: Row, use_recorded: bool) -> Row:
 
 
 def dense_rows() -> list[Row]:
-    """An 8192 x 8192 linear layer beside the vendor's bf16 product."""
+    """Time an 8192 x 8192 linear layer beside cuBLAS's bf16 GEMM."""
     rows = []
     plain = list(torch.randn(3, 8192, 8192, device="cuda", dtype=torch.bfloat16) / 90)
     for format in FORMATS:
@@ -187,7 +187,7 @@ def main() -> None:
         context.Process(target=worker, args=(*case, args.tokens, peers, theirs)).start()
         theirs.close()
     for pipe in pipes.values():
-        with contextlib.suppress(EOFError):  # its turn reports it
+        with contextlib.suppress(EOFError):  # `run_case` reports it.
             pipe.recv()
     limits = ceilings()
     result: Row = {
@@ -197,10 +197,10 @@ def main() -> None:
         "other_formats": [],
     }
     result["peers"] = "measured in this run" if peers else f"recorded: {RECORDED['source']}"
-    turns = [(case, "other_formats" if case in others else "rows") for case in pipes]
-    for case, key in turns + [(case, "skewed") for case in pipes if case[1] == "nvfp4"]:
+    runs = [(case, "other_formats" if case in others else "rows") for case in pipes]
+    for case, key in runs + [(case, "skewed") for case in pipes if case[1] == "nvfp4"]:
         use_recorded = key == "rows" and not peers
-        rows = take_turn(case, pipes[case], limits)
+        rows = run_case(case, pipes[case], limits)
         result[key] += [summarize(*case, row, use_recorded) for row in rows]
         write_json(args.json, result)
     result["dense"] = dense_rows()

@@ -60,7 +60,7 @@ SHAPES = {
 
 
 def random_matrix(name: str, *shape: int, integer_group: int = 128) -> QuantWeight:
-    """Uniform codes, with scales that keep a product near unit size. `name` may end in -asym."""
+    """Make random codes, with scales that keep outputs near unit size. `name` may end in -asym."""
     format, (*lead, n, k) = Format(name.removesuffix("-asym")), shape
     group = {Format.NVFP4: 16, Format.MXFP4: 32}.get(format, integer_group)
     integers = functools.partial(torch.randint, dtype=torch.uint8, device="cuda")
@@ -70,9 +70,9 @@ def random_matrix(name: str, *shape: int, integer_group: int = 128) -> QuantWeig
     if format is Format.MXFP4:
         return QuantWeight(format, codes, ((spread * unit).log2().round() + 127).byte(), group)
     if format is Format.NVFP4:
-        outer = (torch.rand(lead, device="cuda") + 0.5) * unit / 256
+        global_scale = (torch.rand(lead, device="cuda") + 0.5) * unit / 256
         return QuantWeight(
-            format, codes, (spread * 256).to(torch.float8_e4m3fn), group, None, outer
+            format, codes, (spread * 256).to(torch.float8_e4m3fn), group, None, global_scale
         )
     middle = 2 ** (format.bits - 1)
     zeros = integers(middle - 2, middle + 2, spread.shape) if name.endswith("-asym") else None
@@ -86,7 +86,7 @@ def random_layer(shape: Shape, format: str) -> Layer:
 
 
 def random_batches(shape: Shape, tokens: int, skewed: bool = False) -> list[Batch]:
-    """Uniform routing, or if `skewed` an expert's odds fall with its rank, as 1 / rank."""
+    """Make batches with uniform routing or, if `skewed`, with an expert's odds as 1 / its rank."""
     odds = torch.ones(shape.experts, device="cuda")
     odds = 1 / odds.cumsum(0) if skewed else odds
 
@@ -106,12 +106,12 @@ def exact(layer: Layer, batch: Batch, clamped: bool = False) -> Tensor:
 
 
 def copies_needed(layer: Layer) -> int:
-    """Enough separate copies of the weights that the L2 cache cannot serve them."""
+    """The number of copies of the weights that keeps the L2 cache from serving them."""
     return max(2, min(4, math.ceil(1.2e9 / layer.nbytes)))
 
 
 def time_block(copies: Sequence[Block], batches: Sequence[Batch]) -> float:
-    """Microseconds a batch; successive batches go to successive copies of the layer."""
+    """Time a batch in microseconds. Successive batches go to successive copies of the layer."""
     calls = [functools.partial(copies[i % len(copies)], batch) for i, batch in enumerate(batches)]
     for call in calls:
         call()
@@ -119,7 +119,7 @@ def time_block(copies: Sequence[Block], batches: Sequence[Batch]) -> float:
 
 
 def floor(layer: Layer, batches: Sequence[Batch], bandwidth: float, rate: float) -> float:
-    """Microseconds to read the touched experts once or to do the products, if that is longer."""
+    """The roofline, in microseconds: reading the active experts once, or the FLOPs if longer."""
     shape = layer.shape
     touched = statistics.mean(len(batch.ids.unique()) for batch in batches)
     flops = 6 * shape.hidden * shape.width * batches[0].ids.numel()

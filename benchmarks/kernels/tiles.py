@@ -14,7 +14,7 @@ import torch
 from benchmarks.kernels import moe_cases
 from nibble.configs import tiles as tuned
 from nibble.kernels.gemm.dequant.heuristics import arch_name
-from nibble.kernels.gemm.dequant.layers import Experts, Product
+from nibble.kernels.gemm.dequant.layers import Experts, Gemm
 from nibble.kernels.gemm.dequant.tiles import to_text
 from nibble.kernels.gemm.dequant.tuning import BUCKETS, Job, tuner
 from nibble.kernels.runtime.workspace import Workspace
@@ -32,14 +32,14 @@ def jobs() -> Iterator[Job]:
     for n, k in QWEN_ATTENTION:
         for format in ("nvfp4", "int4"):
             yield Job(
-                Product([moe_cases.random_matrix(format, n, k)], [None], DTYPE, WORKSPACE), DTYPE
+                Gemm([moe_cases.random_matrix(format, n, k)], [None], DTYPE, WORKSPACE), DTYPE
             )
     for n, k in GPT_OSS_ATTENTION:
         weight = QuantWeight(Format.PLAIN, torch.randn(n, k, device="cuda", dtype=DTYPE))
-        yield Job(Product([weight], [None], DTYPE, WORKSPACE), DTYPE, buckets=BUCKETS[:7])
+        yield Job(Gemm([weight], [None], DTYPE, WORKSPACE), DTYPE, buckets=BUCKETS[:7])
     for format in moe_cases.FORMATS:
-        product = Product([moe_cases.random_matrix(format, 8192, 8192)], [None], DTYPE, WORKSPACE)
-        yield Job(product, DTYPE, buckets=BUCKETS[:5])
+        gemm = Gemm([moe_cases.random_matrix(format, 8192, 8192)], [None], DTYPE, WORKSPACE)
+        yield Job(gemm, DTYPE, buckets=BUCKETS[:5])
     for name, shape in moe_cases.SHAPES.items():
         for format in moe_cases.FORMATS:
             spec = moe_cases.random_layer(shape, format).spec()
@@ -68,8 +68,10 @@ def main() -> None:
             print(job.key, "", *cells, flush=True)
             tuned.add(out, torch.cuda.get_device_name(), tuned.TileFile(tuning.results.tiles))
             for timing in timings:
-                turns = [{to_text(tile): us for tile, us in turn.items()} for turn in timing.trials]
-                trials.append({"problem": job.key, "tokens": timing.tokens, "us": turns})
+                rounds = [
+                    {to_text(tile): us for tile, us in times.items()} for times in timing.trials
+                ]
+                trials.append({"problem": job.key, "tokens": timing.tokens, "us": rounds})
             if args.trials:
                 args.trials.write_text(json.dumps(trials))
 

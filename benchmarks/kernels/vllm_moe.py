@@ -67,7 +67,7 @@ def _load(module: Any, layer: Layer, interleave: bool) -> None:
 
 
 def build(peer: Peer, layer: Layer, tokens: Sequence[int]) -> Block:
-    """The peer on its own copy of the weights. The next call to any may overwrite a result."""
+    """Build a peer on its own copy of the weights. Any later call may overwrite a result."""
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.forward_context import set_forward_context
     from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory

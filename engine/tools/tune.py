@@ -19,7 +19,7 @@ from nibble.kernels.gemm.dequant.tuning import BUCKETS, Job, tuner
 
 
 def tune(config: EngineConfig) -> None:
-    """Only the model's config is read. One GPU stands in for each rank in turn."""
+    """Tune a model on random weights, from its config alone. One GPU stands in for all ranks."""
     if not torch.cuda.is_available():
         raise ConfigError("There is no GPU to tune for. Run this where the model will be served.")
     device, gpu = torch.device("cuda", 0), torch.cuda.get_device_name(0)
@@ -43,7 +43,7 @@ def tune(config: EngineConfig) -> None:
 
 
 def model_jobs(model: Model) -> Iterator[Job]:
-    """The self-check holds one layer of each distinct shape."""
+    """Make a job for each distinct GEMM. The self-check holds one layer of each shape."""
     dtype = model.backend.dtype
     for probe in model.backend.self_check.probes.values():
         if not isinstance(probe, GemmProbe):
@@ -51,9 +51,9 @@ def model_jobs(model: Model) -> Iterator[Job]:
         if isinstance(probe.layer, layers.Experts):
             yield Job(probe.layer, dtype, top_k=probe.top_k)
         elif isinstance(probe.layer, layers.Linear | layers.MLP):
-            for product in probe.layer.products:
-                plain = product.weight.form.format == "plain" and product.activation is None
-                most = layers.PLAIN_TRITON_TOKENS if plain else BUCKETS[-1]
-                if product.weight.form.n == model.vocab_size:  # one row for each sequence
-                    most = min(most, 512)
-                yield Job(product, dtype, buckets=[n for n in BUCKETS if n <= most])
+            for gemm in probe.layer.gemms:
+                plain = gemm.weight.layout.format == "plain" and gemm.activation is None
+                max_tokens = layers.PLAIN_TRITON_TOKENS if plain else BUCKETS[-1]
+                if gemm.weight.layout.n == model.vocab_size:  # one row for each sequence
+                    max_tokens = min(max_tokens, 512)
+                yield Job(gemm, dtype, buckets=[n for n in BUCKETS if n <= max_tokens])

@@ -1,8 +1,9 @@
 """MXFP4 experts on AMD's AITER library, for gfx950. Written against its release 0.1.20.post1.
 
-It is given gated SiLU experts without biases. AITER doubles an activation group's scale from a
-mantissa of 1.5, where the checkpoints do from 1.75, and some of its kernels for few tokens do not
-round at all. So it is as accurate as the reference, and yet further from it than `native` is.
+It takes gated SiLU experts without biases. AITER rounds an activation group's scale up from a
+mantissa of 1.5, where the checkpoints do so from 1.75, and some of its small-batch kernels do not
+quantize activations at all. So it is as accurate as the reference, but differs from it more than
+`native` does.
 """
 
 import importlib
@@ -15,17 +16,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nibble.kernels.runtime.launch import in_dry_run
+from nibble.kernels.runtime.launch import cdiv, in_dry_run
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import QuantWeight
 
 # The scale shuffle works in tiles of 8 scales, and would itself pad with uninitialized bytes.
-UNIT = 256
+ALIGNMENT = 256
 
 
 def version() -> str:
-    """Imports nothing, so it also answers for an AITER that fails to load."""
+    """AITER's version. This imports nothing, so it also works for an AITER that fails to load."""
     try:
         return importlib.metadata.version("amd-aiter")
     except importlib.metadata.PackageNotFoundError:  # a source tree on the path
@@ -33,10 +34,12 @@ def version() -> str:
 
 
 class Experts:
+    """A rank's routed experts on AITER's `fused_moe`, with weights in its shuffled layout."""
+
     def __init__(
         self,
         spec: FeedForward,
-        held: Sequence[int],
+        local_experts: Sequence[int],
         num_experts: int,
         dtype: torch.dtype,
         workspace: Workspace,
@@ -52,37 +55,39 @@ class Experts:
             raise ValueError("AITER takes only gated SiLU experts without biases")
         device = spec.up.codes.device
         self.hidden, self.dtype = spec.up.k, dtype
-        # AITER finds an expert's weights by counting the held experts before it.
-        order = sorted(range(len(held)), key=held.__getitem__)
-        first, second = _stack([spec.gate, spec.up], order), _stack([spec.down], order)
-        self.nbytes = sum(tensor.nbytes for tensor in (*first, *second))
-        self.mask: Tensor | None = None
-        if len(held) < num_experts:  # with one more expert, which no rank holds
-            mask = [expert in held for expert in range(num_experts + 1)]
-            self.mask = torch.tensor(mask, dtype=torch.int32, device=device)
-        if device.type != "meta":  # bytes can be counted without the library
+        # AITER finds an expert's weights by counting the local experts before it.
+        order = sorted(range(len(local_experts)), key=local_experts.__getitem__)
+        w1, w2 = _stack([spec.gate, spec.up], order), _stack([spec.down], order)
+        self.nbytes = sum(tensor.nbytes for tensor in (*w1, *w2))
+        self.expert_mask: Tensor | None = None
+        if len(local_experts) < num_experts:  # The mask gets one more expert, on no rank.
+            mask = [expert in local_experts for expert in range(num_experts + 1)]
+            self.expert_mask = torch.tensor(mask, dtype=torch.int32, device=device)
+        if device.type != "meta":  # Bytes can be counted without the library.
             self.library = load()
-            self.w1, self.w1_scale = self._shuffle(*first)
-            self.w2, self.w2_scale = self._shuffle(*second)
+            self.w1, self.w1_scale = self._shuffle(*w1)
+            self.w2, self.w2_scale = self._shuffle(*w2)
 
     def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
         """The names of the kernels that such a batch launches."""
         return frozenset({"aiter"})
 
-    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         if in_dry_run():  # AITER would really launch, and follow ids that were never written.
             return torch.empty_like(x)
-        if self.hidden % UNIT:
-            x = F.pad(x, (0, -self.hidden % UNIT))
-        if self.mask is not None:  # its tuned kernels are looked up as if the last pick were idle
-            ids, weights = F.pad(ids, (0, 1), value=len(self.mask) - 1), F.pad(weights, (0, 1))
+        if self.hidden % ALIGNMENT:
+            x = F.pad(x, (0, -self.hidden % ALIGNMENT))
+        if self.expert_mask is not None:
+            # AITER looks its tuned kernels up as if each token's last route were a dummy.
+            topk_ids = F.pad(topk_ids, (0, 1), value=len(self.expert_mask) - 1)
+            topk_weights = F.pad(topk_weights, (0, 1))
         out: Tensor = self.library.fused_moe(
             x.contiguous(),
             self.w1,
             self.w2,
-            weights.contiguous(),
-            ids.contiguous(),
-            expert_mask=self.mask,
+            topk_weights.contiguous(),
+            topk_ids.contiguous(),
+            expert_mask=self.expert_mask,
             activation=self.library.aiter.ActivationType.Silu,
             quant_type=self.library.aiter.QuantType.per_1x32,
             doweight_stage1=False,
@@ -94,25 +99,25 @@ class Experts:
 
     def _shuffle(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         shuffled = self.library.shuffle_weight(codes.view(torch.float4_e2m1fn_x2), layout=(16, 16))
-        # This mark picks the kernels for shuffled weights, and any view or copy would lose it.
+        # This attribute selects the kernels for shuffled weights. A view or copy would lose it.
         shuffled.is_shuffled = True
         return shuffled, self.library.e8m0_shuffle(scales.flatten(0, 1)).view(torch.float8_e8m0fnu)
 
 
 def _stack(parts: Sequence[QuantWeight], order: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """Codes and scales of the parts, one below the other, each padded with zeros both ways."""
-    n, k = (-(-size // UNIT) * UNIT for size in (parts[0].n, parts[0].k))
+    """Stack the parts' codes and scales one below the other, with N and K padded by zeros."""
+    n, k = (cdiv(size, ALIGNMENT) * ALIGNMENT for size in (parts[0].n, parts[0].k))
     codes = parts[0].codes.new_zeros(len(order), len(parts), n, k // 2)
     scales = codes.new_zeros(len(order), len(parts), n, k // 32)
-    for place, part in enumerate(parts):
+    for index, part in enumerate(parts):
         assert part.scales is not None
-        codes[:, place, : part.n, : part.k // 2] = part.codes[list(order)]
-        scales[:, place, : part.n, : part.k // 32] = part.scales[list(order)]
+        codes[:, index, : part.n, : part.k // 2] = part.codes[list(order)]
+        scales[:, index, : part.n, : part.k // 32] = part.scales[list(order)]
     return codes.flatten(1, 2), scales.flatten(1, 2)
 
 
 def load() -> SimpleNamespace:
-    """Imported late, since that loads AITER's compiled code, and may first build it."""
+    """Import AITER. This is done late, since it loads compiled code, and may first build it."""
     return SimpleNamespace(
         aiter=importlib.import_module("aiter"),
         fused_moe=importlib.import_module("aiter.fused_moe").fused_moe,

@@ -1,4 +1,4 @@
-"""The activations that GEMMs apply in their epilogue."""
+"""The activations that the Triton GEMMs apply in their epilogue."""
 
 import triton
 import triton.language as tl
@@ -6,10 +6,10 @@ import triton.language as tl
 
 @triton.jit
 def activate(
-    y: tl.tensor, F: tl.constexpr, ACTIVATION: tl.constexpr, ARCH: tl.constexpr = 0
+    y: tl.tensor, LAYOUT: tl.constexpr, ACTIVATION: tl.constexpr, ARCH: tl.constexpr = 0
 ) -> tl.tensor:
-    """Rows by tokens; a gated weight's rows pair up, and half as many come out."""
-    if F.gated:
+    """Apply the activation to y [rows, tokens]. A gated weight's rows give half as many outputs."""
+    if LAYOUT.gated:
         pairs = tl.permute(tl.reshape(y, (y.shape[0] // 16, 2, 8, y.shape[1])), (0, 2, 3, 1))
         gate, up = tl.split(pairs)
         if ACTIVATION.name == "clamped_swiglu":
@@ -29,7 +29,7 @@ def activate(
 
 @triton.jit
 def _sigmoid(x: tl.tensor, SLOPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    if ARCH > 0:  # Triton's own spends ten more instructions on subnormals
+    if ARCH > 0:  # `tl.sigmoid` spends ten more instructions on subnormals.
         y = tl.inline_asm_elementwise(
             "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
             "=r,r",

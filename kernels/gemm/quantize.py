@@ -1,7 +1,7 @@
-"""Rounds a matrix to the nearest values of a 4-bit or 8-bit format, in plain torch.
+"""Round-to-nearest weight quantization to a 4-bit or 8-bit format, in plain torch.
 
-Constants are multiplied by, never divided by: torch turns such a division into a product on a GPU
-alone, and the two devices would then round differently.
+Constants are multiplied by, never divided by: torch turns such a division into a multiplication
+only on a GPU, and the two devices would then round differently.
 """
 
 import math
@@ -13,7 +13,7 @@ from nibble.kernels.weight import Format, QuantWeight
 
 GROUP_SIZES = {Format.NVFP4: 16, Format.MXFP4: 32, Format.INT4: 32, Format.INT8: 128}
 
-# Values rounded at a time: on the CPU few enough to stay in cache, on a GPU enough to fill it.
+# Values quantized at a time: on the CPU few enough to stay in cache, on a GPU enough to fill it.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 18, 1 << 24
 _E2M1_MAX, _E4M3_MAX = 6.0, 448.0
 _TINY = 2.0**-100  # a scale for zeros that can still be divided by
@@ -31,9 +31,9 @@ def group_size_for(format: Format, k: int) -> int:
 def quantize(
     matrix: Tensor, format: Format, group_size: int | None = None, largest: Tensor | None = None
 ) -> QuantWeight:
-    """A finite matrix [..., N, K] in `format`. Integers are symmetric.
+    """Quantize a finite matrix [..., N, K] to `format`. Integers are symmetric.
 
-    For a part of a matrix, pass the whole one's `group_size` and its `largest` magnitude [...],
+    For a shard of a matrix, pass the whole matrix's `group_size` and its `largest` magnitude [...],
     which sets NVFP4's global scale.
     """
     *outer, n, k = matrix.shape
@@ -71,7 +71,7 @@ def quantize(
 
 
 def _global_scale(largest: Tensor) -> Tensor:
-    """A power of two, so that its reciprocal, which compressed-tensors stores, is exact."""
+    """NVFP4's global scale: a power of two, so that compressed-tensors' reciprocal is exact."""
     least = (largest.float() * (1 / (_E2M1_MAX * _E4M3_MAX))).clamp(min=_TINY)
     return _power_of_two((least.view(torch.int32) >> 23) + 1)
 
@@ -97,7 +97,7 @@ def _mxfp4(groups: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _e2m1(magnitudes: Tensor, signed: Tensor) -> Tensor:
-    """The nearest codes, ties to even, as floats. Both arguments are overwritten.
+    """Round to the nearest E2M1 codes, as floats, with ties to even. It overwrites its inputs.
 
     The code of a magnitude m is 2m up to 2, m + 2 up to 4 and m/2 + 4 beyond: the least of them.
     """

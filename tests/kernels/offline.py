@@ -112,7 +112,6 @@ def compiling(gpu, processors=132):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
         stack.enter_context(launch.dry_run(compile_only))
-        stack.enter_context(mock.patch.object(nvrtc, "tensor_map", lambda *_: bytes(128)))
         for name, answer in answers.items():
             stack.enter_context(_answering(name, answer))
         yield kernels

@@ -19,7 +19,7 @@ from tests.support import WORKSPACE
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("target", TARGETS)]
 
 TENSOR_CORES = r"mma\.sync|wgmma\.mma|tcgen05\.mma|HGMMA|v_mfma"
-# Each way of decoding, in the type that its checkpoints usually have.
+# Each way of unpacking, in the type that its checkpoints usually have.
 DENSE = {
     "mxfp4": torch.bfloat16,
     "int4": torch.float16,
@@ -61,10 +61,10 @@ def launches(target):
 
 def test_dequant_compiles_to_tensor_core_code_that_fits_shared_memory(target):
     kernels = compile_launches(launches, target, target)
-    products = [kernel for kernel in kernels if kernel.name.endswith(("_gemm", "_gemv"))]
-    assert len(products) == (17 if target == "sm_90" else 19)  # two are pairs on Hopper
+    gemms = [kernel for kernel in kernels if kernel.name.endswith(("_gemm", "_gemv"))]
+    assert len(gemms) == (17 if target == "sm_90" else 19)  # two are fused on Hopper
     assert [kernel for kernel in kernels if not kernel.fits] == []
-    for kernel in products:
+    for kernel in gemms:
         assert re.search(TENSOR_CORES, kernel.asm.get("ptx") or kernel.sass), kernel
 
 
@@ -74,7 +74,7 @@ def small_launches():
     for n in (1, 300):
         norm.rms_norm(empty(n, 2048), empty(2048), 1e-6, empty(n, 2048))
         router.route(empty(n, 2048), grouped, WORKSPACE)
-    dense_gemv.multiply(empty(1, 2048), empty(64, 2048), None)
+    dense_gemv.launch(empty(1, 2048), empty(64, 2048), None)
     test_sampling.launches()
 
 

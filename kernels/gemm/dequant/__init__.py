@@ -1,1 +1,1 @@
-"""Matrix products on packed weights, decoded in registers, with 16-bit activations."""
+"""Weight-only quantized GEMMs: packed weights, unpacked in registers, times 16-bit activations."""

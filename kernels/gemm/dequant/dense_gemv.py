@@ -1,6 +1,7 @@
-"""A few tokens times a 16-bit matrix of a few rows, such as a delta net's gates.
+"""A GEMV for a few tokens and an unquantized matrix of few rows, such as a delta net's gates.
 
-Strips of 16 rows would give a handful of programs, each fetching its weights only after the wait.
+It has one program for each output, which loads its weights before the PDL wait. The GEMMs' strips
+of 16 rows would give only a handful of programs, which load their weights after that wait.
 """
 
 import triton
@@ -10,7 +11,7 @@ from torch import Tensor
 from nibble.kernels.runtime.launch import launch_kernel, next_power_of_2, pdl_options, pdl_wait
 
 NAME = "dense_gemv"
-MOST_ROWS, MOST_TOKENS, MOST_COLUMNS = 128, 8, 16384
+MAX_N, MAX_TOKENS, MAX_K = 128, 8, 16384
 
 
 @triton.jit
@@ -24,7 +25,7 @@ def dense_gemv(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Program (n, t) makes out[t, n] = x[t] @ matrix[n] + bias[n], summed in float32.
+    """Program (n, t) computes out[t, n] = x[t] @ matrix[n] + bias[n], summed in float32.
 
     x [T, K], rows may be strided; matrix [N, K] and out [T, N], contiguous; bias [N] or None
     """
@@ -38,15 +39,16 @@ def dense_gemv(
     tl.store(out + token * tl.num_programs(0) + row, total + offset)
 
 
-def takes(num_tokens: int, matrix: Tensor) -> bool:
+def suits(num_tokens: int, matrix: Tensor) -> bool:
+    """Whether the batch and the matrix are small enough for this kernel."""
     n, k = matrix.shape
-    return 0 < num_tokens <= MOST_TOKENS and n <= MOST_ROWS and k <= MOST_COLUMNS
+    return 0 < num_tokens <= MAX_TOKENS and n <= MAX_N and k <= MAX_K
 
 
-def multiply(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+def launch(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     (n, k), out = matrix.shape, x.new_empty(len(x), len(matrix))
     block = next_power_of_2(k)
-    warps = max(block // 1024, 1)
+    num_warps = max(block // 1024, 1)
     launch_kernel(
         dense_gemv,
         (n, len(x)),
@@ -57,7 +59,7 @@ def multiply(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         x.stride(0),
         k,
         block,
-        num_warps=warps,
+        num_warps=num_warps,
         **pdl_options(x.device),
     )
     return out

@@ -1,4 +1,4 @@
-"""The tile for a product: the measured one where there is one, and otherwise a rule of thumb."""
+"""Chooses a GEMM's kernel and tile: a tuned tile where there is one, else by heuristics."""
 
 import functools
 import logging
@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from nibble.configs import tiles as tuned
-from nibble.kernels.gemm.dequant import sm90_persistent_gemm
-from nibble.kernels.gemm.dequant.layout import STRIP, Form
+from nibble.kernels.gemm.dequant import sm90_build
+from nibble.kernels.gemm.dequant.layout import WeightLayout
 from nibble.kernels.gemm.dequant.tiles import (
     AnyTile,
     GemvTile,
@@ -17,39 +17,38 @@ from nibble.kernels.gemm.dequant.tiles import (
     PersistentTile,
     from_text,
 )
-from nibble.kernels.runtime.launch import next_power_of_2, num_sms, nvidia_arch
+from nibble.kernels.gemm.packing import STRIP
+from nibble.kernels.runtime.launch import cdiv, next_power_of_2, num_sms, nvidia_arch
 from nibble.kernels.weight import Format
 
 logger = logging.getLogger(__name__)
 
-MAX_BUCKET = 8192
-_HEIGHTS = ((16, 0), (32, 0), (32, 16), (64, 0), (64, 16), (64, 32), (128, 0), (128, 16), (128, 32))
+# The sizes of M that `grouped_gemm` is given, as (block_m, extra_m).
+_TILES_M = ((16, 0), (32, 0), (32, 16), (64, 0), (64, 16), (64, 32), (128, 0), (128, 16), (128, 32))
 
 
 @dataclass(frozen=True)
 class Problem:
-    """One weight's product, apart from the number of tokens."""
+    """A GEMM's problem description, apart from the number of tokens."""
 
-    form: Form
+    layout: WeightLayout
     num_experts: int = 1  # in the whole layer
     top_k: int = 1
     down: bool = False
-    can_pair: bool = (
-        False  # whether the experts' `up` and `down` can share a launch of `sm90_persistent_gemm`
-    )
+    can_fuse: bool = False  # whether the experts' up and down can share one persistent launch
     disabled: frozenset[str] = frozenset()  # the kernels that must not run it
 
     def allows(self, tile: AnyTile) -> bool:
         """Whether a tuned tile may be used. A persistent tile's split-K needs the fused launch."""
-        needs_pair = isinstance(tile, PersistentTile) and tile.split_k > 1
-        return tile.kernel not in self.disabled and (self.can_pair or not needs_pair)
+        needs_fusion = isinstance(tile, PersistentTile) and tile.split_k > 1
+        return tile.kernel not in self.disabled and (self.can_fuse or not needs_fusion)
 
     @property
     def key(self) -> str:
-        """Its name in a table of tuned tiles."""
-        form = self.form
-        words = [f"{form.format}/{min(form.group_size, form.k)}", f"{form.n}x{form.k}"]
-        flags = {"gated": form.gated, "zeros": form.zeros, "act-order": form.scattered}
+        """The problem's name in a table of tuned tiles."""
+        layout = self.layout
+        words = [f"{layout.format}/{min(layout.group_size, layout.k)}", f"{layout.n}x{layout.k}"]
+        flags = {"gated": layout.gated, "zeros": layout.has_zeros, "act-order": layout.act_order}
         words += [flag for flag, is_set in flags.items() if is_set]
         if self.num_experts > 1:
             words.append(f"{'down' if self.down else 'up'} {self.top_k} of {self.num_experts}")
@@ -57,25 +56,20 @@ class Problem:
 
     @property
     def rows(self) -> int:
-        return self.form.strips * STRIP
+        return self.layout.num_strips * STRIP
 
     @property
-    def picks(self) -> int:
-        """The routes that one program of `moe_gemv` sums, padded as it pads them."""
+    def routes_per_output(self) -> int:
+        """The routes that one program of `moe_gemv` sums, padded to a power of two."""
         return next_power_of_2(self.top_k) if self.down else 1
 
     def routes_per_expert(self, num_tokens: int) -> float:
         return num_tokens * self.top_k / self.num_experts
 
-    def busiest(self, num_tokens: int) -> float:
-        """A count of routes that few experts exceed under uniform routing."""
+    def max_routes(self, num_tokens: int) -> float:
+        """The mean of an expert's routes plus two standard deviations, under uniform routing."""
         mean = self.routes_per_expert(num_tokens)
         return mean + 2 * math.sqrt(mean * (1 - self.top_k / self.num_experts))
-
-
-def bucket(num_tokens: int) -> int:
-    """The nearest power of two. Counts that share one share their tiles, and so their kernels."""
-    return min(1 << round(math.log2(max(num_tokens, 1))), MAX_BUCKET)
 
 
 @functools.cache
@@ -85,7 +79,7 @@ def choose_tile(problem: Problem, tokens: int, device: torch.device, dtype: torc
         usable = functools.partial(_is_usable, problem)
         if text := tuned_tiles(device).find(problem.key, tokens, usable):
             return from_text(text)
-    return rule_of_thumb(problem, tokens, device, dtype)
+    return heuristic_tile(problem, tokens, device, dtype)
 
 
 def shipped_tile(
@@ -104,99 +98,94 @@ def _is_usable(problem: Problem, text: str) -> bool:
         return False
 
 
-def rule_of_thumb(
+def heuristic_tile(
     problem: Problem, tokens: int, device: torch.device, dtype: torch.dtype
 ) -> AnyTile:
-    """The Hopper rules follow the timings of benchmarks/kernels/tiles.py on an H100."""
-    form, busiest = problem.form, problem.busiest(tokens)
-    if form.scattered or dtype.itemsize > 2:
-        return GroupedTile(16 if busiest <= 16 else 32, 64, 64, num_stages=2)
-    few = tokens == 1 or (tokens <= 8 and problem.routes_per_expert(tokens) <= 0.5)
-    few = few and problem.picks <= 16 and GemvTile.kernel not in problem.disabled
+    """The tile by rule. Hopper's rules follow benchmarks/kernels/tiles.py's timings on an H100."""
+    layout, max_routes = problem.layout, problem.max_routes(tokens)
+    if layout.act_order or dtype.itemsize > 2:
+        return GroupedTile(16 if max_routes <= 16 else 32, 64, 64, num_stages=2)
+    small = tokens == 1 or (tokens <= 8 and problem.routes_per_expert(tokens) <= 0.5)
+    use_gemv = small and problem.routes_per_output <= 16 and GemvTile.kernel not in problem.disabled
     if nvidia_arch(device) != 90:
-        stages = 4 if nvidia_arch(device) else 2  # an MI300X has only 64 KiB of shared memory
-        if few:
-            warps = 4 if problem.picks <= 8 else 8
-            return GemvTile(16, 64, max(1, 4 // problem.picks), warps, stages)
-        height = next((height for height in (16, 32, 64) if busiest <= height), 128)
-        block_n, warps = 64 if height < 64 else 128, 4 if height < 128 else 8
-        return GroupedTile(height, block_n, 64, warps, min(stages, 3), group_m=8)
-    suits = _suits_turns(problem, tokens, num_sms(device))
+        num_stages = 4 if nvidia_arch(device) else 2  # An MI300X has only 64 KiB of shared memory.
+        if use_gemv:
+            num_warps = 4 if problem.routes_per_output <= 8 else 8
+            return GemvTile(16, 64, max(1, 4 // problem.routes_per_output), num_warps, num_stages)
+        tile_m = next((tile_m for tile_m in (16, 32, 64) if max_routes <= tile_m), 128)
+        block_n, num_warps = 64 if tile_m < 64 else 128, 4 if tile_m < 128 else 8
+        return GroupedTile(tile_m, block_n, 64, num_warps, min(num_stages, 3), group_m=8)
+    suits = _suits_persistent(problem, tokens, num_sms(device))
     if suits and PersistentTile.kernel not in problem.disabled:
-        height = (
-            sm90_persistent_gemm.LOW
-            if busiest <= sm90_persistent_gemm.LOW
-            else sm90_persistent_gemm.TALL
-        )
-        return PersistentTile(height, split_k=_parts_of_down(problem, tokens))
-    if few:
-        return _token_tile(problem, tokens, num_sms(device))
-    return _tile(problem, tokens, num_sms(device))
+        tile_m = sm90_build.SMALL_M if max_routes <= sm90_build.SMALL_M else sm90_build.LARGE_M
+        return PersistentTile(tile_m, split_k=_down_split_k(problem, tokens))
+    if use_gemv:
+        return _gemv_tile(problem, tokens, num_sms(device))
+    return _grouped_tile(problem, tokens, num_sms(device))
 
 
-def _suits_turns(problem: Problem, tokens: int, processors: int) -> bool:
-    """`sm90_persistent_gemm` needs enough items to keep the processors busy."""
-    form, spans = problem.form, -(-problem.rows // sm90_persistent_gemm.BLOCK_N)
+def _suits_persistent(problem: Problem, tokens: int, sms: int) -> bool:
+    """Whether there are enough work tiles for the persistent kernel to keep the SMs busy."""
+    layout, n_tiles = problem.layout, cdiv(problem.rows, sm90_build.BLOCK_N)
     if problem.num_experts == 1:
-        if Format(form.format).bits == 8:  # a step reads twice as much in the same time
-            return tokens * spans >= 20 * processors or (tokens > 8 and 3 * spans >= processors)
-        return tokens * spans >= 56 * processors
-    # `up` and `down` share a launch only if they choose alike, so only what they share counts.
-    narrow, busiest = min(form.n, form.k), problem.busiest(tokens)
-    touched = problem.num_experts * (1 - (1 - problem.top_k / problem.num_experts) ** tokens)
-    items = touched * -(-narrow // sm90_persistent_gemm.BLOCK_N) * max(1, busiest // 64)
-    parts = _parts_of_down(problem, tokens)
-    return (tokens >= 4 or parts >= 4) and items * parts >= 0.45 * processors
+        if Format(layout.format).bits == 8:  # A tile of K reads twice as much in the same time.
+            return tokens * n_tiles >= 20 * sms or (tokens > 8 and 3 * n_tiles >= sms)
+        return tokens * n_tiles >= 56 * sms
+    # Up and down are fused only if they choose the same tile, so use only the sizes they share.
+    smaller, max_routes = min(layout.n, layout.k), problem.max_routes(tokens)
+    active_experts = problem.num_experts * (1 - (1 - problem.top_k / problem.num_experts) ** tokens)
+    work_tiles = active_experts * cdiv(smaller, sm90_build.BLOCK_N) * max(1, max_routes // 64)
+    split_k = _down_split_k(problem, tokens)
+    return (tokens >= 4 or split_k >= 4) and work_tiles * split_k >= 0.45 * sms
 
 
-def _parts_of_down(problem: Problem, tokens: int) -> int:
-    """Cutting K paid for Mixtral's 14336 columns, and not for gpt-oss's 2880."""
-    width = problem.form.k if problem.down else problem.form.n
-    if not problem.can_pair or problem.num_experts == 1 or problem.busiest(tokens) > 48:
+def _down_split_k(problem: Problem, tokens: int) -> int:
+    """The split-K of a fused down projection. It paid for Mixtral's K of 14336, not for 2880."""
+    intermediate_size = problem.layout.k if problem.down else problem.layout.n
+    if not problem.can_fuse or problem.num_experts == 1 or problem.max_routes(tokens) > 48:
         return 1
-    return 4 if width >= 8192 else 2 if width >= 4096 else 1
+    return 4 if intermediate_size >= 8192 else 2 if intermediate_size >= 4096 else 1
 
 
-def _token_tile(problem: Problem, tokens: int, processors: int) -> GemvTile:
-    form, picks = problem.form, problem.picks
-    programs = tokens * (1 if problem.down else problem.top_k) * form.strips
-    block_k = 128 if form.format != "plain" else 64
-    if programs <= 2 * processors and form.k * picks >= 4096 and Format(form.format).bits == 4:
-        return GemvTile(16, 256, max(1, 8 // picks), 8, late_pdl=True)  # few programs: long strides
-    strips = 2 if programs > 9 * processors and picks <= 4 and not problem.down else 1
-    return GemvTile(16 * strips, block_k, max(1, 4 // picks), 4 if picks <= 8 else 8, late_pdl=True)
+def _gemv_tile(problem: Problem, tokens: int, sms: int) -> GemvTile:
+    layout, routes = problem.layout, problem.routes_per_output
+    programs = tokens * (1 if problem.down else problem.top_k) * layout.num_strips
+    block_k = 128 if layout.format != "plain" else 64
+    if programs <= 2 * sms and layout.k * routes >= 4096 and Format(layout.format).bits == 4:
+        # With so few programs, each must keep more bytes in flight.
+        return GemvTile(16, 256, max(1, 8 // routes), 8, late_pdl=True)
+    block_n = 32 if programs > 9 * sms and routes <= 4 and not problem.down else 16
+    return GemvTile(block_n, block_k, max(1, 4 // routes), 4 if routes <= 8 else 8, late_pdl=True)
 
 
-def _tile(problem: Problem, tokens: int, processors: int) -> GroupedTile:
-    form, dense, busiest = problem.form, problem.num_experts == 1, problem.busiest(tokens)
+def _grouped_tile(problem: Problem, tokens: int, sms: int) -> GroupedTile:
+    layout, dense, max_routes = problem.layout, problem.num_experts == 1, problem.max_routes(tokens)
     experts = min(problem.num_experts, tokens * problem.top_k)
-    if dense:  # lower tiles than the tokens would fill, while that is needed to fill the GPU
-        fitting = (
-            h for h in (128, 64) if h <= tokens and tokens // h * problem.rows >= 96 * processors
-        )
+    if dense:  # Take a smaller M than the tokens would fill, if that is needed to fill the GPU.
+        fitting = (h for h in (128, 64) if h <= tokens and tokens // h * problem.rows >= 96 * sms)
         block_m, extra_m = next(fitting, 64 if tokens > 64 else 32 if tokens > 16 else 16), 0
     else:
-        block_m, extra_m = next((h for h in _HEIGHTS if busiest <= 1.06 * sum(h)), (128, 0))
-        if form.k <= 512 and block_m > 64:  # writing the output dominates: more programs hide it
+        block_m, extra_m = next((h for h in _TILES_M if max_routes <= 1.06 * sum(h)), (128, 0))
+        if layout.k <= 512 and block_m > 64:  # The epilogue dominates, and more programs hide it.
             block_m, extra_m = 64, 32
-    height = block_m + extra_m
-    blocks = experts * math.ceil(busiest / height / 1.06) * problem.rows // 64
-    wide = height > 64 or (blocks >= 8 * processors and form.format != "plain")
+    tile_m = block_m + extra_m
+    blocks = experts * math.ceil(max_routes / tile_m / 1.06) * problem.rows // 64
+    wide = tile_m > 64 or (blocks >= 8 * sms and layout.format != "plain")
     tile = GroupedTile(block_m, 128 if wide else 64, 128, 4, 3 if wide else 4, extra_m)
-    if height > 16 and wide:
+    if tile_m > 16 and wide:
         tile = replace(tile, block_k=64, num_stages=4)
-    if height >= 64:
-        tile = replace(tile, tail_m=0 if dense else block_m // 4, group_m=8 if height >= 128 else 1)
-    if form.k <= 512 and blocks >= 32 * processors and height <= 96:
-        spans = -(-problem.rows // tile.block_n)
-        return replace(tile, num_stages=3, tail_m=0, n_tiles=math.gcd(spans, 8))
+    if tile_m >= 64:
+        tile = replace(tile, tail_m=0 if dense else block_m // 4, group_m=8 if tile_m >= 128 else 1)
+    if layout.k <= 512 and blocks >= 32 * sms and tile_m <= 96:
+        n_tiles = cdiv(problem.rows, tile.block_n)
+        return replace(tile, num_stages=3, tail_m=0, n_tiles=math.gcd(n_tiles, 8))
     # Four-bit weights need more programs than 16-bit ones to keep as many bytes in flight.
-    most = processors * (1 if form.format == "plain" else 4 if height == 16 else 2.5)
-    splits = (n for n in (8, 4, 2) if blocks * n <= most and form.k >= 512 * n)
+    max_programs = sms * (1 if layout.format == "plain" else 4 if tile_m == 16 else 2.5)
+    splits = (n for n in (8, 4, 2) if blocks * n <= max_programs and layout.k >= 512 * n)
     return (
         tile
         if wide or extra_m
-        else replace(tile, split_k=next(splits, 1), prefetch=dense and form.format != "plain")
+        else replace(tile, split_k=next(splits, 1), prefetch=dense and layout.format != "plain")
     )
 
 

@@ -1,4 +1,4 @@
-"""Linear layers, MLPs and experts on the Triton kernels. Their twins are in reference/matmul.py.
+"""Linear layers, MLPs and experts on the `dequant` kernels. Their reference is reference/matmul.py.
 
 `disabled` names kernels that a layer must neither launch nor compile: any of
 "sm90_persistent_gemm", "moe_gemv" and "dense_gemv". `grouped_gemm` takes everything.
@@ -10,22 +10,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nibble.kernels.gemm.dequant import dense_gemv, sm90_persistent_gemm
-from nibble.kernels.gemm.dequant.heuristics import Problem, bucket, choose_tile
-from nibble.kernels.gemm.dequant.launchers import multiply
-from nibble.kernels.gemm.dequant.layout import STRIP, can_join, pack
+from nibble.kernels.gemm.common import Projections, bucket, concat_outputs, gate_up_projections
+from nibble.kernels.gemm.dequant import dense_gemv, grouped_gemm, moe_gemv, sm90_persistent_gemm
+from nibble.kernels.gemm.dequant.heuristics import Problem, choose_tile
+from nibble.kernels.gemm.dequant.layout import can_join, pack
 from nibble.kernels.gemm.dequant.tiles import AnyTile, GemvTile, PersistentTile
-from nibble.kernels.moe.permute import Routes, sort_routes, sum_routes
+from nibble.kernels.gemm.packing import STRIP
+from nibble.kernels.moe.permute import LocalExperts, Routes, sum_routes
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
 
-# Up to here a 16-bit layer gains more from dependent launch than from the vendor's library.
+# Up to this many tokens, an unquantized layer gains more from PDL than from the vendor's BLAS.
 PLAIN_TRITON_TOKENS = 32
 
 
-class Product:
-    """One launch: joinable weights side by side, or a gate and its up with their activation."""
+class Gemm:
+    """One GEMM launch: projections of one input side by side, or gate and up with an activation."""
 
     def __init__(
         self,
@@ -46,35 +47,46 @@ class Product:
         supported = not any(sm90_persistent_gemm.unsupported(w, dtype) for w in weights)
         if not (supported and sm90_persistent_gemm.is_available(self.device)):
             self.disabled |= {PersistentTile.kernel}
-        self.can_pair = False  # `Experts` knows, once it has all of its products
-        self.forced_tile: AnyTile | None = None  # while tuning
+        self.can_fuse = False  # `Experts` sets this, once it has all of its GEMMs.
+        self.forced_tile: AnyTile | None = None  # The tuner sets this.
         self._tiles: dict[tuple[int, int], AnyTile] = {}
 
     @property
-    def products(self) -> list["Product"]:
+    def gemms(self) -> list["Gemm"]:
+        """Every layer lists its GEMMs, for the tuner."""
         return [self]
 
     def problem(self, top_k: int) -> Problem:
         return Problem(
-            self.weight.form, self.num_experts, top_k, self.down, self.can_pair, self.disabled
+            self.weight.layout, self.num_experts, top_k, self.down, self.can_fuse, self.disabled
         )
 
     def tile(self, num_tokens: int, top_k: int = 1) -> AnyTile:
+        """The tile for such a batch, which also decides the kernel."""
+        if self.forced_tile:
+            return self.forced_tile
         key = bucket(num_tokens), top_k
         if key not in self._tiles:
             self._tiles[key] = choose_tile(self.problem(top_k), key[0], self.device, self.dtype)
-        return self.forced_tile or self._tiles[key]
+        return self._tiles[key]
 
     def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
         return frozenset({self.tile(num_tokens, top_k).kernel})
 
     def __call__(self, x: Tensor, routes: Routes | None = None) -> Tensor:
-        tile = self.tile(len(x)) if routes is None else self.tile(*routes.ids.shape)
-        return multiply(x, self.weight, tile, self.workspace, self.activation, routes, self.down)
+        tile = self.tile(len(x)) if routes is None else self.tile(*routes.topk_ids.shape)
+        weight, activation, down = self.weight, self.activation, self.down
+        if isinstance(tile, GemvTile):
+            return moe_gemv.launch(x, weight, tile, activation, routes, down)
+        if isinstance(tile, PersistentTile):
+            return sm90_persistent_gemm.launch(
+                x, weight, tile, self.workspace, activation, routes, down
+            )
+        return grouped_gemm.launch(x, weight, tile, self.workspace, activation, routes, down)
 
 
-class PlainProduct:
-    """A 16-bit dense layer. It copies a lone matrix in no case, so a tied one stays shared."""
+class PlainGemm:
+    """Unquantized dense projections. A single matrix is not copied, so a tied one stays shared."""
 
     def __init__(
         self,
@@ -93,40 +105,35 @@ class PlainProduct:
                 [m.new_zeros(len(m)) if b is None else b.to(dtype) for m, b in pairs]
             )
         self.nbytes, self.disabled = self.matrix.nbytes, disabled
-        self.products: list[Product] = []
-        if len(self.matrix) % STRIP == 0:
-            self.products = [
-                Product(
-                    [QuantWeight(Format.PLAIN, self.matrix)],
-                    [self.bias],
-                    dtype,
-                    workspace,
-                    disabled=disabled,
-                )
-            ]
+        self.gemms: list[Gemm] = []
+        if len(self.matrix) % STRIP == 0:  # Otherwise packing would pad, and so copy, the matrix.
+            weight = QuantWeight(Format.PLAIN, self.matrix)
+            self.gemms = [Gemm([weight], [self.bias], dtype, workspace, disabled=disabled)]
 
-    def _uses_gemv(self, num_tokens: int) -> bool:
-        return dense_gemv.NAME not in self.disabled and dense_gemv.takes(num_tokens, self.matrix)
+    def _uses_dense_gemv(self, num_tokens: int) -> bool:
+        return dense_gemv.NAME not in self.disabled and dense_gemv.suits(num_tokens, self.matrix)
 
-    def _uses_product(self, num_tokens: int) -> bool:
-        return bool(self.products) and num_tokens <= PLAIN_TRITON_TOKENS
+    def _uses_gemm(self, num_tokens: int) -> bool:
+        return bool(self.gemms) and num_tokens <= PLAIN_TRITON_TOKENS
 
     def kernels_for(self, num_tokens: int) -> frozenset[str]:
-        if self._uses_gemv(num_tokens):
+        if self._uses_dense_gemv(num_tokens):
             return frozenset({dense_gemv.NAME})
-        if self._uses_product(num_tokens):
-            return self.products[0].kernels_for(num_tokens)
+        if self._uses_gemm(num_tokens):
+            return self.gemms[0].kernels_for(num_tokens)
         return frozenset()
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._uses_gemv(len(x)):
-            return dense_gemv.multiply(x, self.matrix, self.bias)
-        if self._uses_product(len(x)):
-            return self.products[0](x)
+        if self._uses_dense_gemv(len(x)):
+            return dense_gemv.launch(x, self.matrix, self.bias)
+        if self._uses_gemm(len(x)):
+            return self.gemms[0](x)
         return F.linear(x, self.matrix, self.bias)
 
 
 class Linear:
+    """Several projections of one input, side by side. Neighbours of one kind share a GEMM."""
+
     def __init__(
         self,
         weights: Sequence[QuantWeight],
@@ -135,32 +142,29 @@ class Linear:
         workspace: Workspace,
         disabled: frozenset[str] = frozenset(),
     ) -> None:
-        runs: list[tuple[list[QuantWeight], list[Tensor | None]]] = []
+        groups: list[Projections] = []
         for weight, bias in zip(weights, biases, strict=True):
-            if not runs or not can_join(runs[-1][0][0], weight):
-                runs.append(([], []))
-            runs[-1][0].append(weight)
-            runs[-1][1].append(bias)
-        self.runs = [
-            (PlainProduct if run[0][0].format is Format.PLAIN else Product)(
-                *run, dtype, workspace, disabled=disabled
-            )
-            for run in runs
-        ]
-        self.products = [product for run in self.runs for product in run.products]
-        self.nbytes = sum(run.nbytes for run in self.runs)
+            if not groups or not can_join(groups[-1][0][0], weight):
+                groups.append(([], []))
+            groups[-1][0].append(weight)
+            groups[-1][1].append(bias)
+        self.parts: list[Gemm | PlainGemm] = []
+        for joined, joined_biases in groups:
+            kind = PlainGemm if joined[0].format is Format.PLAIN else Gemm
+            self.parts.append(kind(joined, joined_biases, dtype, workspace, disabled=disabled))
+        self.gemms = [gemm for part in self.parts for gemm in part.gemms]
+        self.nbytes = sum(part.nbytes for part in self.parts)
 
     def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
         """The names of the kernels that such a batch launches."""
-        return frozenset().union(*(run.kernels_for(num_tokens) for run in self.runs))
+        return frozenset().union(*(part.kernels_for(num_tokens) for part in self.parts))
 
     def __call__(self, x: Tensor) -> Tensor:
-        outputs = [run(x) for run in self.runs]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+        return concat_outputs([part(x) for part in self.parts])
 
 
-class Inner:
-    """activation(gate(x), up(x)): one launch, unless gate and up cannot share one."""
+class GateUp:
+    """activation(gate(x), up(x)). It is one GEMM, unless gate and up differ in kind."""
 
     def __init__(
         self,
@@ -171,27 +175,24 @@ class Inner:
         disabled: frozenset[str],
     ) -> None:
         self.activation = spec.activation
-        if spec.gate is None:
-            launches = [([spec.up], [spec.up_bias])]
-        elif can_join(spec.gate, spec.up):
-            launches = [([spec.gate, spec.up], [spec.gate_bias, spec.up_bias])]
-        else:
-            launches = [([spec.gate], [spec.gate_bias]), ([spec.up], [spec.up_bias])]
-        fused = spec.activation if len(launches) == 1 else None
-        self.products = [
-            Product(*launch, dtype, workspace, fused, num_experts, disabled=disabled)
-            for launch in launches
+        groups = gate_up_projections(spec, can_join)
+        in_epilogue = spec.activation if len(groups) == 1 else None
+        self.gemms = [
+            Gemm(*group, dtype, workspace, in_epilogue, num_experts, disabled=disabled)
+            for group in groups
         ]
-        self.nbytes = sum(product.nbytes for product in self.products)
+        self.nbytes = sum(gemm.nbytes for gemm in self.gemms)
 
     def __call__(self, x: Tensor, routes: Routes | None = None) -> Tensor:
-        if len(self.products) == 1:
-            return self.products[0](x, routes)
-        gate, up = (product(x, routes).float() for product in self.products)
+        if len(self.gemms) == 1:
+            return self.gemms[0](x, routes)
+        gate, up = (gemm(x, routes).float() for gemm in self.gemms)
         return self.activation.apply(gate, up).to(x.dtype)
 
 
 class MLP:
+    """A dense feed-forward block: down(activation(gate(x), up(x)))."""
+
     def __init__(
         self,
         spec: FeedForward,
@@ -199,73 +200,58 @@ class MLP:
         workspace: Workspace,
         disabled: frozenset[str] = frozenset(),
     ) -> None:
-        self.inner = Inner(spec, dtype, workspace, 1, disabled)
+        self.gate_up = GateUp(spec, dtype, workspace, 1, disabled)
         self.down = Linear([spec.down], [spec.down_bias], dtype, workspace, disabled)
-        self.products = [*self.inner.products, *self.down.products]
-        self.nbytes = self.inner.nbytes + self.down.nbytes
+        self.gemms = [*self.gate_up.gemms, *self.down.gemms]
+        self.nbytes = self.gate_up.nbytes + self.down.nbytes
 
     def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
         """The names of the kernels that such a batch launches."""
-        inner = (product.kernels_for(num_tokens) for product in self.inner.products)
-        return self.down.kernels_for(num_tokens).union(*inner)
+        gate_up = (gemm.kernels_for(num_tokens) for gemm in self.gate_up.gemms)
+        return self.down.kernels_for(num_tokens).union(*gate_up)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.inner(x))
+        return self.down(self.gate_up(x))
 
 
 class Experts:
+    """A rank's routed experts. `local_experts` has the global id of each of the stacked weights."""
+
     def __init__(
         self,
         spec: FeedForward,
-        held: Sequence[int],
+        local_experts: Sequence[int],
         num_experts: int,
         dtype: torch.dtype,
         workspace: Workspace,
         disabled: frozenset[str] = frozenset(),
     ) -> None:
-        self.inner = Inner(spec, dtype, workspace, num_experts, disabled)
-        self.down = Product(
-            [spec.down],
-            [spec.down_bias],
-            dtype,
-            workspace,
-            None,
-            num_experts,
-            down=True,
-            disabled=disabled,
+        self.gate_up = GateUp(spec, dtype, workspace, num_experts, disabled)
+        self.down = Gemm(
+            [spec.down], [spec.down_bias], dtype, workspace, None, num_experts, True, disabled
         )
-        self.products = [*self.inner.products, self.down]
-        self.nbytes = self.inner.nbytes + self.down.nbytes
-        can_pair = sm90_persistent_gemm.can_pair(
-            [product.weight.form for product in self.products], dtype
-        )
-        for product in self.products:
-            product.can_pair = can_pair
-        device = spec.down.codes.device
-        self.held = torch.tensor(held, dtype=torch.int32, device=device)
-        self.index: Tensor | None = None
-        if list(held) != list(range(num_experts)):
-            places = {expert: place for place, expert in enumerate(held)}
-            self.index = self.held.new_tensor([places.get(e, -1) for e in range(num_experts)])
+        self.gemms = [*self.gate_up.gemms, self.down]
+        self.nbytes = self.gate_up.nbytes + self.down.nbytes
+        self.local = LocalExperts(local_experts, num_experts, self.down.device)
+        can_fuse = sm90_persistent_gemm.can_fuse([gemm.weight.layout for gemm in self.gemms], dtype)
+        for gemm in self.gemms:
+            gemm.can_fuse = can_fuse
 
     def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
         """The names of the kernels that such a batch launches."""
-        return frozenset(product.tile(num_tokens, top_k).kernel for product in self.products)
+        return frozenset(gemm.tile(num_tokens, top_k).kernel for gemm in self.gemms)
 
-    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        routes = Routes(ids.contiguous(), weights.contiguous(), self.index)
-        tiles = [product.tile(*ids.shape) for product in self.products]
-        up, tile = self.products[0], tiles[0]
-        if self.down.can_pair and isinstance(tile, PersistentTile) and tile == tiles[1]:
-            if sm90_persistent_gemm.needs_sorting(ids, tile):
-                routes.order, routes.counts = sort_routes(routes.ids, self.held)
+    def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        tiles = [gemm.tile(*topk_ids.shape) for gemm in self.gemms]
+        up, tile = self.gemms[0], tiles[0]
+        if self.down.can_fuse and isinstance(tile, PersistentTile) and tile == tiles[1]:
+            sort = sm90_persistent_gemm.needs_sorting(topk_ids, tile)
+            routes = self.local.routes(topk_ids, topk_weights, sort)
             y = sm90_persistent_gemm.launch(
-                x, [up.weight, self.down.weight], routes, tile, up.workspace, up.activation
+                x, up.weight, tile, up.workspace, up.activation, routes, fused_down=self.down.weight
             )
         else:
-            if not all(isinstance(tile, GemvTile) for tile in tiles):
-                routes.order, routes.counts = sort_routes(routes.ids, self.held)
-            y = self.down(self.inner(x, routes), routes)
-        if isinstance(tiles[-1], GemvTile):
-            return y
-        return sum_routes(y, routes.ids, routes.weights, self.index)
+            sort = not all(isinstance(tile, GemvTile) for tile in tiles)
+            routes = self.local.routes(topk_ids, topk_weights, sort)
+            y = self.down(self.gate_up(x, routes), routes)
+        return y if isinstance(tiles[-1], GemvTile) else sum_routes(y, routes)  # A GEMV has summed.

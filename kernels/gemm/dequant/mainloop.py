@@ -1,9 +1,26 @@
-"""What the main loops of `grouped_gemm` and `moe_gemv` share."""
+"""What `grouped_gemm` and `moe_gemv` share: their main loop's MMA, and their launch options.
 
+Both swap the operands of the MMA. The weights are its A operand, which can stay in registers, and
+the tokens are its narrow N dimension, so that a small batch wastes little of the tensor core.
+"""
+
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 
-from nibble.kernels.runtime.launch import prefetch
+from nibble.kernels.gemm.dequant.tiles import GemvTile, GroupedTile
+from nibble.kernels.runtime.launch import nvidia_arch, pdl_options, prefetch
+
+
+def launch_options(tile: GemvTile | GroupedTile, device: torch.device) -> dict[str, Any]:
+    """The keyword arguments of a launch: the kernel's ARCH and PDL, and Triton's own options."""
+    arch = nvidia_arch(device)
+    options = {"ARCH": arch, "num_warps": tile.num_warps, "num_stages": tile.num_stages}
+    if tile.max_registers and arch:
+        options["maxnreg"] = tile.max_registers
+    return options | pdl_options(device)
 
 
 @triton.jit
@@ -11,38 +28,41 @@ def accumulate(
     weights: tl.tensor,
     x: tl.tensor,
     k: tl.tensor,
-    live: tl.tensor,
-    sums: tl.tensor,
-    F: tl.constexpr,
+    valid: tl.tensor,
+    acc: tl.tensor,
+    LAYOUT: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tl.tensor:
+    """Add weights @ x[:, k].T to acc. `x` points to the tokens' rows; RAGGED means k may pass K."""
     if RAGGED:
-        inputs = tl.load(x[None, :] + k, live[None, :] & (k < F.k), 0.0)
+        inputs = tl.load(x[None, :] + k, valid[None, :] & (k < LAYOUT.k), 0.0)
     elif x.shape[0] <= 32:
-        inputs = tl.load(x[None, :] + k, live[None, :], 0.0)
-    else:  # a tall tile is mostly full, and its masks cost more than its few idle loads of row 0
+        inputs = tl.load(x[None, :] + k, valid[None, :], 0.0)
+    else:  # A large tile is mostly full, so masks cost more than a few needless loads of row 0.
         inputs = tl.load(x[None, :] + k)
-    return tl.dot(weights, inputs, sums, input_precision="ieee")
+    return tl.dot(weights, inputs, acc, input_precision="ieee")
 
 
 @triton.jit
-def wait_for_wgmma(F: tl.constexpr, ARCH: tl.constexpr) -> None:
-    """Hopper's products run on in the background, reading their weights from registers.
+def wait_for_wgmma(LAYOUT: tl.constexpr, ARCH: tl.constexpr) -> None:
+    """Wait for Hopper's asynchronous WGMMA, which reads the unpacked weights from registers.
 
-    Triton 3.6 and 3.7 let the loop's next turn overwrite those (triton-lang/triton#9433), which
-    turns tall tiles into garbage. Other programs on the processor fill the gap that this leaves.
+    Triton 3.6 and 3.7 let the next iteration overwrite those registers (triton-lang/triton#9433),
+    which corrupts large tiles. Other programs on the SM fill the gap that this wait leaves.
     """
-    if ARCH == 90 and F.format != "plain":
+    if ARCH == 90 and LAYOUT.format != "plain":
         tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
-def prefetch_strips(W: tl.tuple, strips: tl.tensor, mask: tl.tensor, F: tl.constexpr) -> None:
-    """Start strips on their way into L2 while the kernel before still runs."""
-    BITS: tl.constexpr = 8 if F.format == "int8" or F.format == "fp8" else 4
-    CODES: tl.constexpr = 16 * F.k if F.format == "plain" else (F.k + 31) // 32 * 16 * BITS
-    prefetch(W[0] + strips * CODES, mask, CODES)
-    if F.group_size > 0:
-        FP4: tl.constexpr = F.format == "nvfp4" or F.format == "mxfp4"
-        SCALES: tl.constexpr = 16 * (F.num_groups + F.num_groups % 2 * FP4)
-        prefetch(W[1] + strips * SCALES, mask, SCALES)
+def prefetch_strips(W: tl.tuple, strips: tl.tensor, mask: tl.tensor, LAYOUT: tl.constexpr) -> None:
+    """Prefetch the codes and scales of strips into L2, while the previous kernel still runs."""
+    CODES, SCALES = W[0], W[1]
+    BITS: tl.constexpr = 8 if LAYOUT.format == "int8" or LAYOUT.format == "fp8" else 4
+    WORDS: tl.constexpr = (LAYOUT.k + 31) // 32 * 16 * BITS
+    NUM_CODES: tl.constexpr = 16 * LAYOUT.k if LAYOUT.format == "plain" else WORDS
+    prefetch(CODES + strips * NUM_CODES, mask, NUM_CODES)
+    if LAYOUT.group_size > 0:
+        FP4: tl.constexpr = LAYOUT.format == "nvfp4" or LAYOUT.format == "mxfp4"
+        NUM_SCALES: tl.constexpr = 16 * (LAYOUT.num_groups + LAYOUT.num_groups % 2 * FP4)
+        prefetch(SCALES + strips * NUM_SCALES, mask, NUM_SCALES)

@@ -1,12 +1,58 @@
-"""A tensor-core GEMV for a few tokens, which needs no sort by expert and no padding."""
+"""A tensor-core GEMV for a few tokens, which needs no sort by expert and no padding.
+
+One token would use only one column of the MMA's N dimension. Here each column is a lane, with a
+route of its own or a split of K of its own. The A operand stacks the strips of all lanes, and only
+each lane's product with its own strips is kept. That puts many loads in flight, and needs no
+reduction across programs. The kernel serves dense layers too.
+"""
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from nibble.kernels.gemm.dequant.mainloop import accumulate, prefetch_strips, wait_for_wgmma
+from nibble.kernels.gemm.dequant.layout import PackedWeight
+from nibble.kernels.gemm.dequant.mainloop import (
+    accumulate,
+    launch_options,
+    prefetch_strips,
+    wait_for_wgmma,
+)
+from nibble.kernels.gemm.dequant.tiles import GemvTile
 from nibble.kernels.gemm.dequant.unpack import load_tile
 from nibble.kernels.gemm.epilogue import activate
-from nibble.kernels.runtime.launch import pdl_launch_dependents, pdl_wait
+from nibble.kernels.gemm.packing import STRIP
+from nibble.kernels.moe.permute import Routes
+from nibble.kernels.runtime.launch import cdiv, launch_kernel, pdl_launch_dependents, pdl_wait
+from nibble.kernels.specs import Activation
+
+
+def launch(
+    x: Tensor,
+    weight: PackedWeight,
+    tile: GemvTile,
+    activation: Activation | None = None,
+    routes: Routes | None = None,
+    down: bool = False,
+) -> Tensor:
+    """Compute a row of output for each token or, with `routes`, for each route.
+
+    For the experts' `down` projection, x has a row for each route, and the output is each token's
+    weighted sum.
+    """
+    layout = weight.layout
+    num_tokens, top_k = (len(x), 1) if routes is None else routes.topk_ids.shape
+    routes_per_output, topk_weights = (top_k, routes.topk_weights) if routes and down else (1, None)
+    out = x.new_empty(num_tokens * top_k // routes_per_output, layout.n)
+    launch_kernel(
+        moe_gemv,
+        (len(out), cdiv(layout.num_strips * STRIP, tile.block_n)),
+        *(x, weight.pointers, out),
+        *((routes.topk_ids, routes.expert_map) if routes else (None, None)),
+        *(topk_weights, x.stride(0)),
+        *(layout, activation, 1 if down else top_k, routes_per_output, tile),
+        **launch_options(tile, x.device),
+    )
+    return out
 
 
 @triton.jit
@@ -14,92 +60,104 @@ def moe_gemv(
     X: tl.tensor,
     W: tl.tuple,
     OUT: tl.tensor,
-    IDS: tl.tensor,
-    INDEX: tl.tensor,
-    ROUTE_WEIGHTS: tl.tensor,
+    TOPK_IDS: tl.tensor,
+    EXPERT_MAP: tl.tensor,
+    TOPK_WEIGHTS: tl.tensor,
     x_stride: tl.int32,
-    F: tl.constexpr,
+    LAYOUT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROUTES_PER_ROW: tl.constexpr,
-    PICKS: tl.constexpr,
-    T: tl.constexpr,
+    ROUTES_PER_OUTPUT: tl.constexpr,
+    TILE: tl.constexpr,
     ARCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """OUT[o] = activation(the sum over o's PICKS routes r of X[r // ROUTES_PER_ROW] @ W[e].T).
+    """OUT[o] = activation(the sum over o's routes r of X[r // ROUTES_PER_ROW] @ W[expert of r].T).
 
-    IDS            int32 [routes], each route's expert; None for a dense layer
-    INDEX          int32 [experts], an expert's place in W or -1; None if W holds them all
-    ROUTE_WEIGHTS  float32 [routes] for the sum, or None
+    W             `PackedWeight.pointers`
+    TOPK_IDS      int32 [routes]; None for a dense layer
+    EXPERT_MAP    int32 [experts], an expert's index in W or -1; None if W holds them all
+    TOPK_WEIGHTS  float32 [routes], the weights of the sum, or None
 
-    One token would leave all but one of the tensor core's columns idle. So each column becomes a
-    lane, with its own route, its own share of K and its own strips, and only a lane's product with
-    its own strips is kept. That puts many loads in flight without a sum across programs.
+    Sums are float32 and in a fixed order, and the grid depends on shapes alone.
     """
-    BK: tl.constexpr = T.block_k
-    STRIPS: tl.constexpr = T.block_n // 16
-    LANES: tl.constexpr = triton.next_power_of_2(PICKS) * T.split_k
-    COLUMNS: tl.constexpr = max(LANES, 16)  # with fewer, Triton leaves Hopper's instruction
-    RAGGED: tl.constexpr = F.k % (BK * T.split_k) != 0
-    row, block = tl.program_id(0), tl.program_id(1)
+    ALPHA, BIAS = W[4], W[5]
+    BK: tl.constexpr = TILE.block_k
+    SPLIT_K: tl.constexpr = TILE.split_k
+    STRIPS: tl.constexpr = TILE.block_n // 16
+    LANES: tl.constexpr = triton.next_power_of_2(ROUTES_PER_OUTPUT) * SPLIT_K
+    COLUMNS: tl.constexpr = max(LANES, 16)  # With fewer, Triton does not use WGMMA on Hopper.
+    RAGGED: tl.constexpr = LAYOUT.k % (BK * SPLIT_K) != 0
+    output, n_tile = tl.program_id(0), tl.program_id(1)
     lanes = tl.arange(0, LANES * STRIPS) // STRIPS
-    local = tl.minimum(block * STRIPS + tl.arange(0, LANES * STRIPS) % STRIPS, F.strips - 1)
+    strip_in_expert = n_tile * STRIPS + tl.arange(0, LANES * STRIPS) % STRIPS
+    strip_in_expert = tl.minimum(strip_in_expert, LAYOUT.num_strips - 1)
     columns = tl.arange(0, COLUMNS)
 
-    # The experts are known early unless the kernel just before chose them.
-    EARLY: tl.constexpr = IDS is None or ROUTE_WEIGHTS is not None
-    if not EARLY:
-        pdl_wait(PDL, not T.late_pdl)
-        if INDEX is not None:  # noqa: SIM102
-            if tl.load(INDEX + tl.load(IDS + row)) < 0:
+    # The routing may be read before the PDL wait, unless the previous kernel is the router.
+    ROUTES_READY: tl.constexpr = TOPK_IDS is None or TOPK_WEIGHTS is not None
+    if not ROUTES_READY:
+        pdl_wait(PDL, not TILE.late_pdl)
+        if EXPERT_MAP is not None:  # noqa: SIM102
+            if tl.load(EXPERT_MAP + tl.load(TOPK_IDS + output)) < 0:
                 return
-    experts, used = _lane_experts(IDS, INDEX, row, lanes // T.split_k, PICKS)
-    strips = (experts * F.strips + local).to(tl.int64)
-    rows = local[:, None] * 16 + tl.arange(0, 16)[None, :]
-    outer = tl.load(W[4] + experts[:, None] * F.outer_period + rows % F.outer_period)
-    if F.biased:
-        firsts = (lanes % T.split_k == 0)[:, None]
-        bias = tl.load(W[5] + experts[:, None] * (F.strips * 16) + rows, firsts, 0.0)
-    if ROUTE_WEIGHTS is not None:
-        shares = tl.load(ROUTE_WEIGHTS + row * PICKS + lanes // T.split_k, used, 0.0)
-    _, live = _lane_experts(IDS, INDEX, row, columns // T.split_k, PICKS)
-    if EARLY:
-        if PDL and T.prefetch:
-            prefetch_strips(W, strips, used & (lanes % T.split_k == 0), F)
-        pdl_wait(PDL, not T.late_pdl)
+    experts, used = _lane_experts(TOPK_IDS, EXPERT_MAP, output, lanes // SPLIT_K, ROUTES_PER_OUTPUT)
+    strips = (experts * LAYOUT.num_strips + strip_in_expert).to(tl.int64)
+    rows = strip_in_expert[:, None] * 16 + tl.arange(0, 16)[None, :]
+    alpha = tl.load(ALPHA + experts[:, None] * LAYOUT.alpha_period + rows % LAYOUT.alpha_period)
+    if LAYOUT.has_bias:
+        first_split = (lanes % SPLIT_K == 0)[:, None]
+        bias = tl.load(BIAS + experts[:, None] * (LAYOUT.num_strips * 16) + rows, first_split, 0.0)
+    if TOPK_WEIGHTS is not None:
+        topk_weights = tl.load(
+            TOPK_WEIGHTS + output * ROUTES_PER_OUTPUT + lanes // SPLIT_K, used, 0.0
+        )
+    _, valid = _lane_experts(TOPK_IDS, EXPERT_MAP, output, columns // SPLIT_K, ROUTES_PER_OUTPUT)
+    if ROUTES_READY:
+        if PDL and TILE.prefetch:
+            prefetch_strips(W, strips, used & (lanes % SPLIT_K == 0), LAYOUT)
+        pdl_wait(PDL, not TILE.late_pdl)
 
-    x = X + ((row * PICKS + columns // T.split_k) // ROUTES_PER_ROW).to(tl.int64) * x_stride
-    sums = tl.zeros((LANES * STRIPS * 16, COLUMNS), tl.float32)
-    for step in range(tl.cdiv(F.k, BK * T.split_k)):
-        starts = (step * T.split_k + lanes % T.split_k) * BK
-        weights = load_tile(W, strips, starts, F, BK, RAGGED, X.dtype.element_ty, ARCH)
-        k = ((step * T.split_k + columns % T.split_k) * BK)[None, :] + tl.arange(0, BK)[:, None]
-        sums = accumulate(weights, x, k, live, sums, F, RAGGED or COLUMNS > 32)
-        wait_for_wgmma(F, ARCH)
-    pdl_launch_dependents(PDL and T.late_pdl)
+    routes = output * ROUTES_PER_OUTPUT + columns // SPLIT_K
+    x = X + (routes // ROUTES_PER_ROW).to(tl.int64) * x_stride
+    acc = tl.zeros((LANES * STRIPS * 16, COLUMNS), tl.float32)
+    for step in range(tl.cdiv(LAYOUT.k, BK * SPLIT_K)):
+        starts = (step * SPLIT_K + lanes % SPLIT_K) * BK
+        weights = load_tile(W, strips, starts, LAYOUT, BK, RAGGED, X.dtype.element_ty, ARCH)
+        k = ((step * SPLIT_K + columns % SPLIT_K) * BK)[None, :] + tl.arange(0, BK)[:, None]
+        acc = accumulate(weights, x, k, valid, acc, LAYOUT, RAGGED or COLUMNS > 32)
+        wait_for_wgmma(LAYOUT, ARCH)
+    pdl_launch_dependents(PDL and TILE.late_pdl)
 
-    sums = tl.reshape(sums, (LANES * STRIPS, 16, COLUMNS))
-    y = tl.sum(tl.where(lanes[:, None, None] == columns[None, None, :], sums, 0.0), 2) * outer
-    if F.biased:
+    acc = tl.reshape(acc, (LANES * STRIPS, 16, COLUMNS))
+    y = tl.sum(tl.where(lanes[:, None, None] == columns[None, None, :], acc, 0.0), 2) * alpha
+    if LAYOUT.has_bias:
         y += bias
-    if ROUTE_WEIGHTS is not None:
-        y *= shares[:, None]
-    y = activate(tl.sum(tl.reshape(y, (LANES, STRIPS * 16, 1)), 0), F, ACTIVATION, ARCH)
-    n = tl.arange(0, y.shape[0])[:, None] + block * y.shape[0]
-    tl.store(OUT + row.to(tl.int64) * F.n + n, y, n < F.n)
+    if TOPK_WEIGHTS is not None:
+        y *= topk_weights[:, None]
+    y = activate(tl.sum(tl.reshape(y, (LANES, STRIPS * 16, 1)), 0), LAYOUT, ACTIVATION, ARCH)
+    n = tl.arange(0, y.shape[0])[:, None] + n_tile * y.shape[0]
+    tl.store(OUT + output.to(tl.int64) * LAYOUT.n + n, y, n < LAYOUT.n)
 
 
 @triton.jit
 def _lane_experts(
-    IDS: tl.tensor, INDEX: tl.tensor, row: tl.tensor, picks: tl.tensor, PICKS: tl.constexpr
+    TOPK_IDS: tl.tensor,
+    EXPERT_MAP: tl.tensor,
+    output: tl.tensor,
+    choices: tl.tensor,
+    ROUTES_PER_OUTPUT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each lane's place in W, and whether it has one. An idle lane reads the first expert."""
-    used = picks < PICKS
-    experts = tl.zeros_like(picks)
-    if IDS is not None:
-        experts += tl.load(IDS + row) if PICKS == 1 else tl.load(IDS + row * PICKS + picks, used, 0)
-    if INDEX is not None:
-        experts = tl.load(INDEX + experts)
+    """Each lane's local expert, and whether it has one. An idle lane reads the first expert."""
+    used = choices < ROUTES_PER_OUTPUT
+    experts = tl.zeros_like(choices)
+    if TOPK_IDS is not None:
+        if ROUTES_PER_OUTPUT == 1:
+            experts += tl.load(TOPK_IDS + output)
+        else:
+            experts += tl.load(TOPK_IDS + output * ROUTES_PER_OUTPUT + choices, used, 0)
+    if EXPERT_MAP is not None:
+        experts = tl.load(EXPERT_MAP + experts)
         used &= experts >= 0
         experts = tl.maximum(experts, 0)
     return experts, used

@@ -1,48 +1,37 @@
-"""Builds and launches the kernel in cuda/, a fast path over `grouped_gemm`.
+"""Launches Hopper's persistent, warp-specialized grouped GEMM, a fast path over `grouped_gemm`.
 
-Sizes are arguments, not constants, so two builds serve every layer of a format and activation, at
-every count of tokens.
+cuda/sm90_persistent_gemm.cu describes the kernel, and sm90_build.py compiles it.
 """
 
 import functools
-import struct
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from nibble.kernels.gemm.dequant.layout import Form, Packed, power_of_two_groups
+from nibble.kernels.gemm.dequant.cuda_build import BLOCK_K, FormatSpec
+from nibble.kernels.gemm.dequant.layout import PackedWeight, WeightLayout, power_of_two_groups
+from nibble.kernels.gemm.dequant.sm90_build import (
+    BLOCK_N,
+    LARGE_M,
+    MAX_EXPERTS,
+    MAX_STAGES,
+    MAX_UNSORTED,
+    SMALL_M,
+    STAGES_OFFSET,
+    kernel_for,
+    variant_for,
+)
+from nibble.kernels.gemm.dequant.sm90_params import GemmParams, KernelParams
 from nibble.kernels.gemm.dequant.tiles import PersistentTile
 from nibble.kernels.moe.permute import Routes
 from nibble.kernels.runtime import nvrtc
-from nibble.kernels.runtime.launch import launch_kernel, num_sms, nvidia_arch
+from nibble.kernels.runtime.launch import cdiv, launch_kernel, num_sms, nvidia_arch
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import Activation
 from nibble.kernels.weight import Format, QuantWeight
-
-BLOCK_N, BLOCK_K = 256, 64
-# The most tokens in a tile, for the two builds: a warp's sums must fit its registers.
-LOW, TALL = 96, 160
-MAX_STAGES, MAX_EXPERTS = 16, 1024
-MAX_UNSORTED = 640  # routes: one for each thread of the LOW build
-_RING_AT = 22 << 10
-_FORMATS = "nvfp4", "mxfp4", "int4", "int8", "fp8"
-_ACTIVATIONS = "none", "silu", "clamped_swiglu", "relu2"
-_SOURCES = (
-    "shared",
-    "items",
-    "pair",
-    "loads",
-    "plan",
-    "decode",
-    "multiply",
-    "store",
-    "sm90_persistent_gemm",
-)
-# As in shared.cu
-_PRODUCT, _ARGUMENTS = struct.Struct("384s 4Q 2I 7i 60x"), struct.Struct("1024s 5Q 7i f 56x")
 
 
 def is_available(device: torch.device) -> bool:
@@ -86,120 +75,135 @@ def unsupported(weight: QuantWeight, dtype: torch.dtype) -> list[tuple[str, str]
     return reasons
 
 
-@dataclass(frozen=True)
-class Build:
-    """What one kernel is compiled for. Words are those of a strip in one step of K."""
-
-    format: str
-    scale_words: int
-    zeros: bool
-    biased: bool
-    activation: str
-    dtype: torch.dtype
-    most: int  # LOW or TALL
-
-    @property
-    def code_words(self) -> int:
-        return BLOCK_K * Format(self.format).bits // 2
-
-    @property
-    def unit(self) -> int:
-        """Products come in widths of so many tokens. Each width adds to the time to compile."""
-        return 8 if self.most == LOW else 16
-
-    @property
-    def tokens_at(self) -> int:
-        weight_bytes = 16 * 4 * (self.code_words + self.scale_words + 8 * self.zeros)
-        return -(-weight_bytes // 1024) * 1024
-
-    @property
-    def kernel(self) -> nvrtc.CudaKernel:
-        return _kernel(self)
+def can_fuse(layouts: Sequence[WeightLayout], dtype: torch.dtype) -> bool:
+    """Whether the experts' GEMMs are an up and a down projection that one launch can compute."""
+    specs = {FormatSpec.of(layout, None, dtype) for layout in layouts}
+    return len(layouts) == 2 and len(specs) == 1 and layouts[0].n == layouts[1].k
 
 
-def build_for(
-    form: Form, activation: Activation | None, dtype: torch.dtype, tile: PersistentTile
-) -> Build:
-    two_words = form.group_size == (16 if Format(form.format).is_fp4 else 32)
-    scale_words = 16 if two_words else 8 if form.group_size else 0
-    name, most = activation.name if activation else "none", LOW if tile.block_m <= LOW else TALL
-    return Build(form.format, scale_words, form.zeros, form.biased, name, dtype, most)
+def needs_sorting(topk_ids: Tensor, tile: PersistentTile) -> bool:
+    """Whether a fused launch needs `sort_routes` first.
 
-
-def can_pair(forms: Sequence[Form], dtype: torch.dtype) -> bool:
-    """Whether one launch can serve all of the experts' products, if their tiles are the same."""
-    builds = {build_for(form, None, dtype, PersistentTile()) for form in forms}
-    return len(forms) == 2 and len(builds) == 1 and forms[0].n == forms[1].k
-
-
-def needs_sorting(ids: Tensor, tile: PersistentTile) -> bool:
-    """A pair finds an expert's routes by itself if they are few, and fit one tile.
-
-    They do if the tokens do, as a token picks an expert at most once.
+    The kernel sorts a few routes itself, if each expert's fit one work tile. They do if the tokens
+    do, since a token selects an expert at most once.
     """
-    return ids.numel() > MAX_UNSORTED or not len(ids) <= tile.block_m <= LOW
+    return topk_ids.numel() > MAX_UNSORTED or not len(topk_ids) <= tile.block_m <= SMALL_M
 
 
 def launch(
     x: Tensor,
-    weights: Sequence[Packed],
-    routes: Routes | None,
+    weight: PackedWeight,
     tile: PersistentTile,
     workspace: Workspace,
-    activation: Activation | None,
+    activation: Activation | None = None,
+    routes: Routes | None = None,
     down: bool = False,
+    fused_down: PackedWeight | None = None,
 ) -> Tensor:
-    """As `grouped_gemm`. A second weight is the experts' `down`, and multiplies the first's output.
+    """Compute what `grouped_gemm.launch` does.
 
-    Its own output is [parts * routes, n], for up to `tile.split_k` equal parts of K.
+    With `fused_down`, the same launch multiplies that result by the experts' down projection. The
+    output is then [k_splits * routes, N], for up to `tile.split_k` equal splits of K.
     """
-    form, device = weights[0].form, x.device
-    if x.stride(0) % 8 or x.data_ptr() % 16:
+    if x.stride(0) % 8 or x.data_ptr() % 16:  # cp.async copies aligned chunks of 16 bytes.
         x = x.clone(memory_format=torch.contiguous_format)
-    num_tokens, top_k = (len(x), 1) if routes is None else routes.ids.shape
-    build, processors = build_for(form, activation, x.dtype, tile), num_sms(device)
-    height = -(-max(1, min(tile.block_m, num_tokens, TALL)) // build.unit) * build.unit
-    if routes is None:
-        height = _dense_height(num_tokens, height, build.unit, form.n, processors)
-    stage_bytes = build.tokens_at + 2 * BLOCK_K * height
-    fitting = (nvrtc.MAX_SHARED_BYTES - _RING_AT) // stage_bytes
-    stages = max(2, min(tile.num_stages, MAX_STAGES, fitting))
+    plan, device = _plan(weight, fused_down, tile, activation, x.dtype), x.device
+    num_rows, n, sms = x.shape[0], weight.layout.n, num_sms(device)
+    num_tokens, top_k = (num_rows, 1) if routes is None else routes.topk_ids.shape
+    num_routes = num_tokens * top_k
 
-    num_routes, products = num_tokens * top_k, []
-    tensors = [x]  # all stay alive until the launch, so that none shares another's memory
-    for weight, most_parts in zip(weights, (1, max(tile.split_k, 1)), strict=False):
-        steps = weight.form.k // BLOCK_K
-        parts = next(n for n in range(min(most_parts, steps), 0, -1) if steps % n == 0)
-        tensors.append(x.new_empty(parts * num_routes, weight.form.n))
-        products.append(_product(tensors[-2], tensors[-1], weight, build, tile.group_m, parts))
-    lists: list[Tensor | None] = [None] * 4
-    if routes is not None and routes.order is not None:
-        lists[:2] = routes.order, routes.counts
+    params = KernelParams.from_buffer_copy(plan.params)
+    params.num_tokens, params.num_routes = num_tokens, num_routes
+    params.routes_ready, params.counters = down or routes is None, workspace.counters.data_ptr()
+    params.block_m, params.num_stages, shared_bytes = _pipeline_sizes(
+        tile, plan.m_unit, plan.x_offset, num_tokens, n if routes is None else None, sms
+    )
+    if routes is not None and routes.sorted_routes is not None:
+        params.sorted_routes = routes.sorted_routes.data_ptr()
+        params.expert_counts = _address(routes.expert_counts)
     elif routes is not None:
-        assert activation and not needs_sorting(routes.ids, tile), "these routes must be sorted"
-        lists[2:] = routes.ids, routes.index
-    argument = _ARGUMENTS.pack(
-        b"".join(products),
-        *map(_address, (*lists, workspace.counters)),
-        *(len(weights) == 2, num_tokens, num_routes, len(weights[0].codes)),
-        *(down or routes is None, height, stages),
-        activation.limit if activation else 0.0,
-    )
-    launch_kernel(build.kernel, (processors,), argument, _RING_AT + stages * stage_bytes, device)
-    return tensors[-1]
+        assert activation and not needs_sorting(routes.topk_ids, tile), "these need sorting"
+        params.topk_ids, params.expert_map = routes.topk_ids.data_ptr(), _address(routes.expert_map)
+
+    # `first_out` stays referenced until the launch, so that the last output cannot take its memory.
+    out = first_out = x.new_empty(num_routes, n)
+    first = params.gemms[0]
+    first.x, first.x_stride, first.out = x.data_ptr(), 2 * x.stride(0), first_out.data_ptr()
+    first.route_to_row = cdiv(1 << 31, max(num_routes, 1) // max(num_rows, 1))
+    if fused_down is not None:
+        second = params.gemms[1]
+        out = x.new_empty(second.k_splits * num_routes, second.n)
+        second.x, second.x_stride, second.out = first_out.data_ptr(), 2 * n, out.data_ptr()
+        second.route_to_row = 1 << 31
+    launch_kernel(plan.kernel, (sms,), params, shared_bytes, device)
+    return out
 
 
-def _product(x: Tensor, out: Tensor, weight: Packed, build: Build, band: int, parts: int) -> bytes:
-    form, routes_per_row = weight.form, max(len(out) // parts, 1) // max(len(x), 1)
-    boxes = (weight.codes, build.code_words), (weight.scales, build.scale_words), (weight.zeros, 8)
-    return _PRODUCT.pack(
-        b"".join(_strips(tensor, words) for tensor, words in boxes if tensor is not None),
-        *map(_address, (x, out, weight.outer, weight.bias)),
-        *(-(-(1 << 31) // routes_per_row), x.stride(0) * 2),
-        *(form.n, form.k // BLOCK_K // parts, form.strips, form.outer_period),
-        max(form.group_size // BLOCK_K, 1).bit_length() - 1,
-        *(min(max(band, 1), 1024), parts),
+@dataclass(frozen=True)
+class _Plan:
+    """What all launches of one weight with one tile have in common."""
+
+    kernel: nvrtc.CudaKernel
+    params: KernelParams  # without the fields that depend on the batch
+    m_unit: int
+    x_offset: int
+
+
+# Plans hold their weights' addresses. They are kept here, so that a copied layer gets its own.
+_plans: WeakKeyDictionary[PackedWeight, dict[Hashable, _Plan]] = WeakKeyDictionary()
+
+
+def _plan(
+    weight: PackedWeight,
+    fused_down: PackedWeight | None,
+    tile: PersistentTile,
+    activation: Activation | None,
+    dtype: torch.dtype,
+) -> _Plan:
+    plans, key = _plans.setdefault(weight, {}), (fused_down, tile, activation, dtype)
+    if plan := plans.get(key):
+        return plan
+    spec = FormatSpec.of(weight.layout, activation, dtype)
+    params = KernelParams(
+        fused=fused_down is not None,
+        num_experts=len(weight.codes),
+        swiglu_limit=activation.limit if activation else 0.0,
     )
+    params.gemms[0] = _gemm_params(weight, spec, tile, max_k_splits=1)
+    if fused_down is not None:
+        params.gemms[1] = _gemm_params(fused_down, spec, tile, max(tile.split_k, 1))
+    variant = variant_for(spec, tile)
+    plans[key] = _Plan(kernel_for(variant), params, variant.m_unit, variant.x_offset)
+    return plans[key]
+
+
+def _gemm_params(
+    weight: PackedWeight, spec: FormatSpec, tile: PersistentTile, max_k_splits: int
+) -> GemmParams:
+    layout, k_tiles = weight.layout, weight.layout.k // BLOCK_K
+    k_splits = next(n for n in range(min(max_k_splits, k_tiles), 0, -1) if k_tiles % n == 0)
+    return GemmParams(
+        codes=_tensor_map(weight.codes, spec.code_words),
+        scales=_tensor_map(weight.scales, spec.scale_words),
+        zeros=_tensor_map(weight.zeros, spec.zero_words),
+        alpha=weight.alpha.data_ptr(),
+        bias=_address(weight.bias),
+        n=layout.n,
+        k_tiles=k_tiles // k_splits,
+        num_strips=layout.num_strips,
+        alpha_period=layout.alpha_period,
+        group_shift=max(layout.group_size // BLOCK_K, 1).bit_length() - 1,
+        group_m=min(max(tile.group_m, 1), 1024),
+        k_splits=k_splits,
+    )
+
+
+def _tensor_map(tensor: Tensor | None, box_words: int) -> nvrtc.TensorMap:
+    """Describe a packed tensor to TMA as [strips of all experts, words], in boxes of 16 strips."""
+    if tensor is None or tensor.is_meta:  # A meta weight's launch is only compiled.
+        return nvrtc.TensorMap()
+    strips = tensor.shape[0] * tensor.shape[1]
+    return nvrtc.tensor_map(tensor.data_ptr(), strips, tensor.nbytes // strips // 4, 16, box_words)
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -207,65 +211,25 @@ def _address(tensor: Tensor | None) -> int:
 
 
 @functools.lru_cache(4096)
-def _dense_height(num_tokens: int, most: int, unit: int, n: int, processors: int) -> int:
-    """A lower tile is better where it saves a last round that would leave processors idle."""
-
-    def cost(height: int) -> int:
-        tiles = -(-num_tokens // height)
-        rounds = -(-tiles * -(-n // BLOCK_N) // processors)
-        return rounds * (max(-(-num_tokens // tiles), 32) + 24)  # decoding costs as 24 tokens do
-
-    return min(range(most, 0, -unit), key=cost)
-
-
-def _strips(tensor: Tensor, box_words: int) -> bytes:
-    strips = tensor.shape[0] * tensor.shape[1]
-    return nvrtc.tensor_map(tensor.data_ptr(), strips, tensor.nbytes // strips // 4, 16, box_words)
+def _pipeline_sizes(
+    tile: PersistentTile, unit: int, x_offset: int, num_tokens: int, dense_n: int | None, sms: int
+) -> tuple[int, int, int]:
+    """A batch's block_m, number of stages and bytes of shared memory. Experts have no `dense_n`."""
+    block_m = cdiv(max(1, min(tile.block_m, num_tokens, LARGE_M)), unit) * unit
+    if dense_n is not None and num_tokens:
+        block_m = _dense_block_m(num_tokens, block_m, unit, dense_n, sms)
+    stage_bytes = x_offset + 2 * BLOCK_K * block_m
+    fitting = (nvrtc.MAX_SHARED_BYTES - STAGES_OFFSET) // stage_bytes
+    num_stages = max(2, min(tile.num_stages, MAX_STAGES, fitting))
+    return block_m, num_stages, STAGES_OFFSET + num_stages * stage_bytes
 
 
-@functools.cache
-def _kernel(build: Build) -> nvrtc.CudaKernel:
-    strips = 1 if build.most == LOW else 2
-    element = "bf16" if build.dtype == torch.bfloat16 else "f16"
-    constants = {
-        "FORMAT": build.format.upper(),
-        "ACTIVATION": build.activation.upper(),
-        "SCALE_WORDS": build.scale_words,
-        "ZEROS": int(build.zeros),
-        "BIASED": int(build.biased),
-        "BFLOAT": int(element == "bf16"),
-        "UNIT": build.unit,
-        "STRIPS": strips,
-        "MAX_HEIGHT": build.most,
-        "MAX_STAGES": MAX_STAGES,
-        "MAX_EXPERTS": MAX_EXPERTS,
-        "MAX_UNSORTED": MAX_UNSORTED,
-        "RING_AT": _RING_AT,
-        "TOKENS_AT": build.tokens_at,
-    }
-    files = [Path(__file__).with_name("cuda") / f"{name}.cu" for name in _SOURCES]
-    lines = [
-        f"enum {{ {', '.join(map(str.upper, _FORMATS + _ACTIVATIONS))} }};",
-        f'#define FLOAT "{element}"',
-        *(f"constexpr int {name} = {value};" for name, value in constants.items()),
-        *(_wgmma(n, element) for n in range(build.unit, build.most + 1, build.unit)),
-        *(f'#line 1 "{file.name}"\n{file.read_text()}' for file in files),
-    ]
-    return nvrtc.CudaKernel("sm90_persistent_gemm", "\n".join(lines), threads=128 + 512 // strips)
+def _dense_block_m(num_tokens: int, max_block_m: int, unit: int, n: int, sms: int) -> int:
+    """Choose block_m against wave quantization: a smaller one may avoid a last, half-empty wave."""
 
+    def cost(block_m: int) -> int:
+        m_tiles = cdiv(num_tokens, block_m)
+        waves = cdiv(m_tiles * cdiv(n, BLOCK_N), sms)
+        return waves * (max(cdiv(num_tokens, m_tiles), 32) + 24)  # Unpacking costs as 24 tokens do.
 
-def _wgmma(n: int, element: str) -> str:
-    """d += a [64, 16], from registers, times b [16, n]. The instruction names every register.
-
-    `b` is the low word of a descriptor. The high word says: rows of 128 bytes, swizzled in eights.
-    """
-    *sums, a0, a1, a2, a3, b = (f"%{i}" for i in range(n // 2 + 5))
-    outputs = ", ".join(f'"+f"(d[{i}])' for i in range(n // 2))
-    return (
-        "__device__ __forceinline__ "
-        f"void wgmma(float (&d)[{n // 2}], unsigned (&a)[4], unsigned b) {{ asm volatile("
-        f'"{{.reg .b64 b; mov.b64 b, {{{b}, 0x40000040}}; '
-        f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{element}.{element} "
-        f'{{{", ".join(sums)}}}, {{{a0}, {a1}, {a2}, {a3}}}, b, 1, 1, 1, 0;}}" : {outputs} : '
-        '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b)); }'
-    )
+    return min(range(max_block_m, 0, -unit), key=cost)

@@ -1,4 +1,4 @@
-"""Tiles, grids and outputs for the kernels of matmul.py and few.py."""
+"""Chooses tiles for the two block-scaled GEMMs, and launches them."""
 
 import functools
 from dataclasses import dataclass
@@ -9,12 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.gemm.dequant.heuristics import bucket
-from nibble.kernels.gemm.native.layout import BLOCK_ROWS, Form, Packed, Rounded
-from nibble.kernels.gemm.native.matmul import scaled_product
-from nibble.kernels.gemm.native.small_m import scaled_product_of_few
-from nibble.kernels.moe.permute import Routes
+from nibble.kernels.gemm.common import bucket
+from nibble.kernels.gemm.native.block_scaled_gemm import block_scaled_gemm
+from nibble.kernels.gemm.native.layout import BLOCK_N, Fp4Activations, PackedWeight, WeightLayout
+from nibble.kernels.gemm.native.small_m import block_scaled_gemm_small_m
+from nibble.kernels.moe.permute import Routes, max_m_tiles
 from nibble.kernels.runtime.launch import (
+    cdiv,
     launch_kernel,
     next_power_of_2,
     num_sms,
@@ -24,164 +25,174 @@ from nibble.kernels.runtime.launch import (
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import Activation
 
-FEW_TOKENS = 8
+SMALL_M_TOKENS = 8
 _TRITON_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A program takes 128 rows of the weight."""
+    """The configuration of both kernels. A program's tile of N is always 128 rows."""
 
     block_m: int  # tokens
     block_k: int
-    warps: int
-    stages: int
+    num_warps: int
+    num_stages: int
     split_k: int
-    registers: int  # a cap for each thread, or 0
-    band: int = 8  # token tiles that run side by side
+    max_registers: int  # a cap for each thread, or 0
+    group_m: int = 8  # tiles of M that run side by side and share weights in L2
 
 
 @functools.cache
-def choose_tile(form: Form, routes: int, experts: int, device: torch.device) -> Tile:
-    """By rule, from what the compiler makes of it. No tile has been timed on these cards."""
+def choose_tile(layout: WeightLayout, routes: int, experts: int, device: torch.device) -> Tile:
+    """The tile by heuristics that rest on the compiled code. None has been timed on these cards."""
     arch = nvidia_arch(device)
-    busiest = routes if experts == 1 else 1.5 * routes / experts
-    block_k = 256 if form.row.k > 128 else 128
-    # On NVIDIA, Triton loads ahead only what gives each of the 128 threads 4 bytes, scales too.
-    # Loading them ahead by hand for shorter tiles crashes the compiler of Triton 3.7.
-    least = 2 * form.row.group_size if arch else 16
-    block_m = next((height for height in (16, 32, 64) if max(busiest, least) <= height), 128)
-    stages, registers = 3, 0
+    max_routes = routes if experts == 1 else 1.5 * routes / experts
+    block_k = 256 if layout.row.k > 128 else 128
+    # On NVIDIA, Triton pipelines a load, of scales too, only if each of 128 threads gets 4 bytes.
+    # Pipelining them by hand for smaller tiles crashes the compiler of Triton 3.7.
+    min_m = 2 * layout.row.group_size if arch else 16
+    block_m = next((m for m in (16, 32, 64) if max(max_routes, min_m) <= m), 128)
+    num_stages, max_registers = 3, 0
     if 100 <= arch < 120:
-        # A program waits for each of its products, so two or more should share a processor.
-        stages, registers = (4, 0) if block_m < 128 else (3, 128)
-    elif arch >= 120 and block_m == 128 and form.row.group_size == 16:
-        block_k, stages = 128, 4  # operands pass through registers, and 256 would spill
-    elif 0 < arch < 100:  # only tests come here; see `wait_for_wgmma` in dequant/mainloop.py
-        block_k, stages = 128, 1
-    programs = max(min(routes, experts), routes // block_m) * -(-form.rows // BLOCK_ROWS)
+        # A program waits for each of its MMAs, so two or more should share an SM.
+        num_stages, max_registers = (4, 0) if block_m < 128 else (3, 128)
+    elif arch >= 120 and block_m == 128 and layout.row.group_size == 16:
+        block_k, num_stages = 128, 4  # Operands pass through registers, and 256 would spill.
+    elif 0 < arch < 100:  # Only tests get here. See `wait_for_wgmma` in dequant/mainloop.py.
+        block_k, num_stages = 128, 1
+    programs = max(min(routes, experts), routes // block_m) * cdiv(layout.rows, BLOCK_N)
     split_k = 1
-    while busiest <= 32 and split_k < 8 and split_k * programs < 0.75 * num_sms(device):
-        if form.row.k < 4 * split_k * block_k:
+    while max_routes <= 32 and split_k < 8 and split_k * programs < 0.75 * num_sms(device):
+        if layout.row.k < 4 * split_k * block_k:
             break
         split_k *= 2
-    return Tile(block_m, block_k, 4 if block_m < 128 else 8, stages, split_k, registers)
+    return Tile(block_m, block_k, 4 if block_m < 128 else 8, num_stages, split_k, max_registers)
 
 
-def are_few(num_tokens: int, top_k: int = 1, num_experts: int = 1) -> bool:
-    """Whether `multiply_few` should serve. It reads an expert once for each of its routes."""
-    size = _size(num_tokens)
+def is_small_m(num_tokens: int, top_k: int = 1, num_experts: int = 1) -> bool:
+    """Whether the small-M kernel should serve. It reads an expert once for each of its routes."""
+    size = _token_bucket(num_tokens)
     return size == 1 or (
-        size <= FEW_TOKENS and (num_experts == 1 or 2 * size * top_k <= num_experts)
+        size <= SMALL_M_TOKENS and (num_experts == 1 or 2 * size * top_k <= num_experts)
     )
 
 
-def multiply(
-    x: Rounded,
-    weight: Packed,
+def launch(
+    x: Fp4Activations,
+    weight: PackedWeight,
     dtype: torch.dtype,
     workspace: Workspace,
     routes: Routes | None = None,
     *,
     activation: Activation | None = None,
-    then: Packed | None = None,
+    next_weight: PackedWeight | None = None,
 ) -> tuple[Tensor, ...]:
-    """The outputs alone, or rounded for the weight `then`. A row for each token, or each route.
+    """Launch `block_scaled_gemm`, which gives a row for each token or each sorted route.
 
-    The routes are sorted. `x` has a row for each token or for each route.
+    `x` has a row for each token or for each route. The result is the output alone or, with
+    `next_weight`, the codes and scales of the output quantized for that weight.
     """
-    form, device, experts = weight.form, x.codes.device, len(weight.codes)
-    num_tokens, top_k = (len(x.codes), 1) if routes is None else routes.ids.shape
+    layout, device, experts = weight.layout, x.codes.device, len(weight.codes)
+    num_tokens, top_k = (len(x.codes), 1) if routes is None else routes.topk_ids.shape
     num_routes = num_tokens * top_k
-    in_layer = experts if routes is None or routes.index is None else len(routes.index)
-    tile = choose_tile(form, _size(num_tokens) * top_k, in_layer, device)
-    # Each expert with a route may leave one tile almost empty, and has a token at most once.
-    tiles = (num_routes + min(experts, num_routes) * (tile.block_m - 1)) // tile.block_m
-    tiles = min(tiles, experts * -(-num_tokens // tile.block_m))
-    programs = tiles * -(-form.rows // BLOCK_ROWS)
+    num_experts = experts if routes is None or routes.expert_map is None else len(routes.expert_map)
+    tile = choose_tile(layout, _token_bucket(num_tokens) * top_k, num_experts, device)
+    programs = max_m_tiles(num_tokens, top_k, experts, tile.block_m) * cdiv(layout.rows, BLOCK_N)
     scratch: tuple[Tensor | None, ...] = (None, None)
     if tile.split_k > 1:
-        parts = weight.outer.new_empty(programs * tile.split_k, BLOCK_ROWS, tile.block_m)
-        scratch = (parts, workspace.counters)
-    out = _outputs(num_routes, form, dtype, then, device)
+        partials = weight.alpha.new_empty(programs * tile.split_k, BLOCK_N, tile.block_m)
+        scratch = (partials, workspace.counters)
+    out = _outputs(num_routes, layout, dtype, next_weight, device)
+    next_row = next_weight.layout.row if next_weight else None
     launch_kernel(
-        scaled_product,
+        block_scaled_gemm,
         (programs, tile.split_k),
-        *(*x, weight.codes, weight.scales, weight.outer, weight.bias),
-        *((*out, then.input_scale) if then else (*out, None, None)),
-        *((routes.order, routes.counts) if routes else (None, None)),
+        *(*x, weight.codes, weight.scales, weight.alpha, weight.bias),
+        *((*out, next_weight.input_scale) if next_weight else (*out, None, None)),
+        *((routes.sorted_routes, routes.expert_counts) if routes else (None, None)),
         *(*scratch, num_tokens),
-        *(form, then.form.row if then else None, activation, _TRITON_TYPES[dtype], experts),
-        *(1 if len(x.codes) == num_routes else top_k, tile, _emulates(form, device)),
+        *(layout, next_row, activation, _TRITON_TYPES[dtype], experts),
+        *(1 if len(x.codes) == num_routes else top_k, tile, _emulates(layout, device)),
         **_options(tile, device),
     )
     return out
 
 
-def multiply_few(
-    x: Tensor | Rounded,
-    weight: Packed,
+def launch_small_m(
+    x: Tensor | Fp4Activations,
+    weight: PackedWeight,
     dtype: torch.dtype,
     workspace: Workspace,
     routes: Routes | None = None,
     *,
     activation: Activation | None = None,
-    then: Packed | None = None,
+    next_weight: PackedWeight | None = None,
     summed: bool = False,
 ) -> tuple[Tensor, ...]:
-    """As `multiply`, but the routes need no sorting and `x` no rounding.
+    """As `launch`, on the small-M kernel: the routes need no sort, and `x` may be unquantized.
 
     If `summed`, there is a row for each token: the weighted sum of its routes.
     """
-    form, device = weight.form, weight.codes.device
-    unrounded, num_rows = (x, len(x)) if isinstance(x, Tensor) else (None, len(x.codes))
-    num_tokens, top_k = (num_rows, 1) if routes is None else routes.ids.shape
-    num_routes, picks = num_tokens * top_k, top_k if summed else 1
-    size = _size(num_tokens) * top_k
-    # A program has all the tokens of a dense layer, or one route as if to an expert of its own.
-    height, experts, outputs = (size, 1, 1) if routes is None else (1, size, num_routes // picks)
-    tile = choose_tile(form, size, experts, device)
-    grid = outputs * -(-form.rows // BLOCK_ROWS), picks * tile.split_k
+    layout, device = weight.layout, weight.codes.device
+    unquantized, num_rows = (x, len(x)) if isinstance(x, Tensor) else (None, len(x.codes))
+    num_tokens, top_k = (num_rows, 1) if routes is None else routes.topk_ids.shape
+    num_routes, routes_per_output = num_tokens * top_k, top_k if summed else 1
+    size = _token_bucket(num_tokens) * top_k
+    # A program takes all the tokens of a dense layer, or one route as if it had its own expert.
+    m, experts, outputs = (
+        (size, 1, 1) if routes is None else (1, size, num_routes // routes_per_output)
+    )
+    tile = choose_tile(layout, size, experts, device)
+    grid = outputs * cdiv(layout.rows, BLOCK_N), routes_per_output * tile.split_k
     if isinstance(x, Tensor):
-        x = Rounded.empty(grid[0] * grid[1] * height, form.row, device)
+        x = Fp4Activations.empty(grid[0] * grid[1] * m, layout.row, device)
     scratch: tuple[Tensor | None, ...] = (None, None)
     if grid[1] > 1:
-        scratch = (weight.outer.new_empty(*grid, height, BLOCK_ROWS), workspace.counters)
-    out = _outputs(num_routes // picks, form, dtype, then, device)
+        scratch = (weight.alpha.new_empty(*grid, m, BLOCK_N), workspace.counters)
+    out = _outputs(num_routes // routes_per_output, layout, dtype, next_weight, device)
+    next_row = next_weight.layout.row if next_weight else None
     launch_kernel(
-        scaled_product_of_few,
+        block_scaled_gemm_small_m,
         grid,
-        *(unrounded, *x, weight.codes, weight.scales, weight.outer, weight.bias),
-        *(weight.input_scale, *((*out, then.input_scale) if then else (*out, None, None))),
-        *((routes.ids, routes.index) if routes else (None, None)),
-        *(routes.weights if routes and summed else None, *scratch, num_tokens),
-        0 if unrounded is None else unrounded.stride(0),
-        *(form, then.form.row if then else None, activation, _TRITON_TYPES[dtype], height),
-        *(1 if num_rows == num_routes else top_k, picks, tile, _emulates(form, device)),
+        *(unquantized, *x, weight.codes, weight.scales, weight.alpha, weight.bias),
+        weight.input_scale,
+        *((*out, next_weight.input_scale) if next_weight else (*out, None, None)),
+        *((routes.topk_ids, routes.expert_map) if routes else (None, None)),
+        *(routes.topk_weights if routes and summed else None, *scratch, num_tokens),
+        0 if unquantized is None else unquantized.stride(0),
+        *(layout, next_row, activation, _TRITON_TYPES[dtype], m),
+        *(1 if num_rows == num_routes else top_k, routes_per_output, tile),
+        _emulates(layout, device),
         **_options(tile, device),
     )
     return out
 
 
-def _size(num_tokens: int) -> int:
-    """The power of two whose kernels serve. A few tokens must all fit in it."""
-    return max(bucket(num_tokens), min(next_power_of_2(num_tokens), 2 * FEW_TOKENS))
+def _token_bucket(num_tokens: int) -> int:
+    """The bucket whose kernels serve a batch. A small batch is rounded up, since it must fit."""
+    return max(bucket(num_tokens), min(next_power_of_2(num_tokens), 2 * SMALL_M_TOKENS))
 
 
 def _outputs(
-    count: int, form: Form, dtype: torch.dtype, then: Packed | None, device: torch.device
+    count: int,
+    layout: WeightLayout,
+    dtype: torch.dtype,
+    next_weight: PackedWeight | None,
+    device: torch.device,
 ) -> tuple[Tensor, ...]:
-    if then is None:
-        return (torch.empty(count, form.n, dtype=dtype, device=device),)
-    return Rounded.empty(count, then.form.row, device)
+    if next_weight is None:
+        return (torch.empty(count, layout.n, dtype=dtype, device=device),)
+    return Fp4Activations.empty(count, next_weight.layout.row, device)
 
 
 def _options(tile: Tile, device: torch.device) -> dict[str, Any]:
-    options = {"ARCH": nvidia_arch(device), "num_warps": tile.warps, "num_stages": tile.stages}
-    return options | ({"maxnreg": tile.registers} if tile.registers else {}) | pdl_options(device)
+    options = {"num_warps": tile.num_warps, "num_stages": tile.num_stages}
+    if tile.max_registers:
+        options["maxnreg"] = tile.max_registers
+    return {"ARCH": nvidia_arch(device), **options, **pdl_options(device)}
 
 
-def _emulates(form: Form, device: torch.device) -> bool:
-    """For tests where `tl.dot_scaled` is missing. Selection picks this kernel in no such place."""
+def _emulates(layout: WeightLayout, device: torch.device) -> bool:
+    """Whether to emulate a missing `tl.dot_scaled`. Only tests run these kernels without it."""
     older_card = 0 < nvidia_arch(device) < 100
-    return bool(triton.knobs.runtime.interpret) or (older_card and form.row.group_size == 16)
+    return bool(triton.knobs.runtime.interpret) or (older_card and layout.row.group_size == 16)

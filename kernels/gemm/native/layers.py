@@ -1,4 +1,4 @@
-"""Linear layers, MLPs and experts in W4A4. Their twins are reference/matmul.py's, rounding.
+"""Linear layers, MLPs and experts in W4A4. Their reference is reference/matmul.py, with rounding.
 
 A layer's weights are all NVFP4 or all MXFP4. Each expert and projection keeps its own scales.
 With "native_small_m" in `disabled`, the main GEMM serves small batches too.
@@ -9,10 +9,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nibble.kernels.gemm.native.launchers import are_few, multiply, multiply_few
-from nibble.kernels.gemm.native.layout import Packed, Rounded, pack, round_alike
-from nibble.kernels.gemm.native.rounding import round_rows
-from nibble.kernels.moe.permute import Routes, sort_routes, sum_routes
+from nibble.kernels.gemm.common import concat_outputs, gate_up_projections
+from nibble.kernels.gemm.native.launchers import is_small_m, launch, launch_small_m
+from nibble.kernels.gemm.native.layout import Fp4Activations, PackedWeight, pack, same_input_scale
+from nibble.kernels.gemm.native.quantize_activations import quantize_rows
+from nibble.kernels.moe.permute import LocalExperts, Routes, sum_routes
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import QuantWeight
@@ -23,12 +24,12 @@ GEMM, SMALL_M_GEMM = "native", "native_small_m"  # the kernels' names
 def _kernel_for(
     disabled: frozenset[str], num_tokens: int, top_k: int = 1, num_experts: int = 1
 ) -> str:
-    small = SMALL_M_GEMM not in disabled and are_few(num_tokens, top_k, num_experts)
+    small = SMALL_M_GEMM not in disabled and is_small_m(num_tokens, top_k, num_experts)
     return SMALL_M_GEMM if small else GEMM
 
 
-class Product:
-    """Weights that share one rounded input, and so one launch."""
+class Gemm:
+    """One GEMM launch, for weights that share a quantized input."""
 
     def __init__(
         self,
@@ -41,53 +42,61 @@ class Product:
         self.weight, self.workspace = pack(weights, biases, gated), workspace
         self.disabled = disabled
         scales = self.weight.input_scale
-        self.one_input_scale = scales.is_meta or bool((scales == scales[0]).all())
+        self.uniform_input_scale = scales.is_meta or bool((scales == scales[0]).all())
 
-    def _round(self, x: Tensor, routes: Routes | None) -> Rounded:
-        """Each row once, unless it is a token whose experts differ in their input scales."""
-        row, scales = self.weight.form.row, self.weight.input_scale
-        if routes is None or self.one_input_scale:
-            return round_rows(x, row, scales)
-        return round_rows(x, row, scales, routes.ids.view(len(x), -1), routes.index)
+    def _quantize(self, x: Tensor, routes: Routes | None) -> Fp4Activations:
+        """Quantize each row once, or once for each route if the experts' input scales differ."""
+        row, scales = self.weight.layout.row, self.weight.input_scale
+        if routes is None or self.uniform_input_scale:
+            return quantize_rows(x, row, scales)
+        return quantize_rows(x, row, scales, routes.topk_ids.view(len(x), -1), routes.expert_map)
 
     def __call__(
         self,
-        x: Tensor | Rounded,
+        x: Tensor | Fp4Activations,
         dtype: torch.dtype,
         routes: Routes | None = None,
         *,
         activation: Activation | None = None,
-        then: Packed | None = None,
+        next_weight: PackedWeight | None = None,
         summed: bool = False,
     ) -> tuple[Tensor, ...]:
-        """See `multiply_few`. Routes are left unsorted if they are few."""
+        """Launch the kernel that suits the batch. Unsorted routes go to the small-M kernel."""
         if routes is None:
             num_tokens = len(x if isinstance(x, Tensor) else x.codes)
             small_m = _kernel_for(self.disabled, num_tokens) == SMALL_M_GEMM
         else:
-            small_m = routes.order is None
+            small_m = routes.sorted_routes is None
         if small_m:
-            return multiply_few(
+            return launch_small_m(
                 x,
                 self.weight,
                 dtype,
                 self.workspace,
                 routes,
                 activation=activation,
-                then=then,
+                next_weight=next_weight,
                 summed=summed,
             )
-        # In the product, each block of 128 rows and each of a token's experts would round again.
-        rounded = self._round(x, routes) if isinstance(x, Tensor) else x
-        out = multiply(
-            rounded, self.weight, dtype, self.workspace, routes, activation=activation, then=then
+        # Inside the GEMM, the quantization would repeat for each tile of N and each expert.
+        quantized = self._quantize(x, routes) if isinstance(x, Tensor) else x
+        out = launch(
+            quantized,
+            self.weight,
+            dtype,
+            self.workspace,
+            routes,
+            activation=activation,
+            next_weight=next_weight,
         )
         if routes and summed:
-            return (sum_routes(out[0], routes.ids, routes.weights, routes.index),)
+            return (sum_routes(out[0], routes),)
         return out
 
 
 class Linear:
+    """Several projections of one input, side by side. With one input scale they share a GEMM."""
+
     def __init__(
         self,
         weights: Sequence[QuantWeight],
@@ -96,26 +105,25 @@ class Linear:
         workspace: Workspace,
         disabled: frozenset[str] = frozenset(),
     ) -> None:
-        if all(round_alike(weights[0], weight) for weight in weights[1:]):
-            self.launches = [Product(weights, biases, workspace, disabled)]
+        if all(same_input_scale(weights[0], weight) for weight in weights[1:]):
+            self.gemms = [Gemm(weights, biases, workspace, disabled)]
         else:
-            self.launches = [
-                Product([w], [b], workspace, disabled) for w, b in zip(weights, biases, strict=True)
+            self.gemms = [
+                Gemm([w], [b], workspace, disabled) for w, b in zip(weights, biases, strict=True)
             ]
         self.dtype, self.disabled = dtype, disabled
-        self.nbytes = sum(product.weight.nbytes for product in self.launches)
+        self.nbytes = sum(gemm.weight.nbytes for gemm in self.gemms)
 
     def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
         """The names of the kernels that such a batch launches."""
         return frozenset({_kernel_for(self.disabled, num_tokens)})
 
     def __call__(self, x: Tensor) -> Tensor:
-        outputs = [product(x, self.dtype)[0] for product in self.launches]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+        return concat_outputs([gemm(x, self.dtype)[0] for gemm in self.gemms])
 
 
 class MLP:
-    """The first product ends by rounding its outputs for the second, which reads them as FP4."""
+    """A feed-forward block. The gate/up GEMM's epilogue quantizes its output for the down GEMM."""
 
     def __init__(
         self,
@@ -124,47 +132,38 @@ class MLP:
         workspace: Workspace,
         disabled: frozenset[str] = frozenset(),
     ) -> None:
-        if spec.gate is None:
-            self.inner = [Product([spec.up], [spec.up_bias], workspace, disabled)]
-        elif round_alike(spec.gate, spec.up):
-            self.inner = [
-                Product(
-                    [spec.gate, spec.up],
-                    [spec.gate_bias, spec.up_bias],
-                    workspace,
-                    disabled,
-                    gated=True,
-                )
-            ]
-        else:
-            self.inner = [
-                Product([spec.gate], [spec.gate_bias], workspace, disabled),
-                Product([spec.up], [spec.up_bias], workspace, disabled),
-            ]
-        self.down = Product([spec.down], [spec.down_bias], workspace, disabled)
+        self.gate_up = [
+            Gemm(weights, biases, workspace, disabled, gated=len(weights) == 2)
+            for weights, biases in gate_up_projections(spec, same_input_scale)
+        ]
+        self.down = Gemm([spec.down], [spec.down_bias], workspace, disabled)
         self.activation, self.dtype, self.disabled = spec.activation, dtype, disabled
-        self.nbytes = sum(product.weight.nbytes for product in (*self.inner, self.down))
+        self.nbytes = sum(gemm.weight.nbytes for gemm in (*self.gate_up, self.down))
 
     def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
         """The names of the kernels that such a batch launches."""
         return frozenset({_kernel_for(self.disabled, num_tokens)})
 
     def __call__(self, x: Tensor, routes: Routes | None = None) -> Tensor:
-        return self.down(self._inner(x, routes), self.dtype, routes, summed=True)[0]
+        return self.down(self._activations(x, routes), self.dtype, routes, summed=True)[0]
 
-    def _inner(self, x: Tensor, routes: Routes | None) -> Tensor | Rounded:
-        if len(self.inner) == 2:
-            gate, up = (product(x, torch.float32, routes)[0] for product in self.inner)
+    def _activations(self, x: Tensor, routes: Routes | None) -> Tensor | Fp4Activations:
+        if len(self.gate_up) == 2:
+            gate, up = (gemm(x, torch.float32, routes)[0] for gemm in self.gate_up)
             return self.activation.apply(gate, up).to(self.dtype)
-        first, then = self.inner[0], self.down.weight
-        return Rounded(*first(x, self.dtype, routes, activation=self.activation, then=then))
+        first, next_weight = self.gate_up[0], self.down.weight
+        return Fp4Activations(
+            *first(x, self.dtype, routes, activation=self.activation, next_weight=next_weight)
+        )
 
 
 class Experts:
+    """A rank's routed experts. `local_experts` has the global id of each of the stacked weights."""
+
     def __init__(
         self,
         spec: FeedForward,
-        held: Sequence[int],
+        local_experts: Sequence[int],
         num_experts: int,
         dtype: torch.dtype,
         workspace: Workspace,
@@ -172,18 +171,12 @@ class Experts:
     ) -> None:
         self.mlp = MLP(spec, dtype, workspace, disabled)
         self.nbytes, self.num_experts = self.mlp.nbytes, num_experts
-        self.held = torch.tensor(held, dtype=torch.int32, device=spec.down.codes.device)
-        self.index: Tensor | None = None
-        if list(held) != list(range(num_experts)):
-            places = {expert: place for place, expert in enumerate(held)}
-            self.index = self.held.new_tensor([places.get(e, -1) for e in range(num_experts)])
+        self.local = LocalExperts(local_experts, num_experts, spec.down.codes.device)
 
     def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
         """The names of the kernels that such a batch launches."""
         return frozenset({_kernel_for(self.mlp.disabled, num_tokens, top_k, self.num_experts)})
 
-    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        routes = Routes(ids.contiguous(), weights.contiguous(), self.index)
-        if GEMM in self.kernels_for(*ids.shape):
-            routes.order, routes.counts = sort_routes(routes.ids, self.held)
-        return self.mlp(x, routes)
+    def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        sort = GEMM in self.kernels_for(*topk_ids.shape)
+        return self.mlp(x, self.local.routes(topk_ids, topk_weights, sort))

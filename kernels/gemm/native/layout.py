@@ -1,4 +1,4 @@
-"""How weights and rounded activations lie in GPU memory for the block-scaled instructions.
+"""The layout of weights and quantized activations for the block-scaled MMA.
 
 Codes are row-major, with K padded to 32 so that rows begin at multiples of 16 bytes. Scales are
 padded to 4 a row. An activation's scales are row-major too, since its rows are gathered. A weight's
@@ -6,7 +6,7 @@ come in chunks of 128 rows by 4 scales, in the order in which Blackwell's tensor
 
     scales  [E, row // 128, group // 4, row % 32, row % 128 // 32, group % 4]
 
-Gate and up take turns every 8 rows, as in dequant/layout.py. All padding is zero.
+Gate and up are interleaved every 8 rows. All padding is zero.
 """
 
 from collections.abc import Sequence
@@ -16,15 +16,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nibble.kernels.gemm.dequant.layout import STRIP, join_rows, pad_to, unsigned_codes
+from nibble.kernels.gemm.packing import (
+    codes_for_positive_scales,
+    join_alphas,
+    join_biases,
+    join_rows,
+    pad_to,
+    with_expert_dim,
+)
+from nibble.kernels.runtime.launch import cdiv
 from nibble.kernels.weight import Format, QuantWeight
 
-BLOCK_ROWS = 128
+BLOCK_N = 128
 
 
 @dataclass(frozen=True)
-class Row:
-    """A row of `k` FP4 values. A kernel reads its fields, and cannot call methods."""
+class RowLayout:
+    """The sizes of a row of `k` FP4 values. They are fields, since a kernel cannot call methods."""
 
     k: int
     group_size: int  # 16 for NVFP4, 32 for MXFP4
@@ -32,8 +40,8 @@ class Row:
     scale_bytes: int
 
     @classmethod
-    def of(cls, k: int, group_size: int) -> "Row":
-        return cls(k, group_size, -(-k // 32) * 16, -(-k // (4 * group_size)) * 4)
+    def of(cls, k: int, group_size: int) -> "RowLayout":
+        return cls(k, group_size, cdiv(k, 32) * 16, cdiv(k, 4 * group_size) * 4)
 
     @property
     def scale_dtype(self) -> torch.dtype:
@@ -41,24 +49,24 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Form:
-    """What a kernel is compiled for."""
+class WeightLayout:
+    """The sizes of a packed weight. A kernel is compiled for each."""
 
-    row: Row
+    row: RowLayout
     n: int  # outputs; half of the rows if gated
     rows: int  # as stored
     gated: bool
-    outer_period: int  # row r has outer[e, r % outer_period]
+    alpha_period: int  # row r has alpha[e, r % alpha_period]
 
 
-class Rounded(NamedTuple):
-    """Activations in FP4."""
+class Fp4Activations(NamedTuple):
+    """Activations that are quantized to FP4, with a row for each token or route."""
 
     codes: Tensor
     scales: Tensor
 
     @classmethod
-    def empty(cls, count: int, row: Row, device: torch.device) -> "Rounded":
+    def empty(cls, count: int, row: RowLayout, device: torch.device) -> "Fp4Activations":
         return cls(
             torch.empty(count, row.code_bytes, dtype=torch.uint8, device=device),
             torch.empty(count, row.scale_bytes, dtype=row.scale_dtype, device=device),
@@ -66,54 +74,48 @@ class Rounded(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Packed:
-    form: Form
+class PackedWeight:
+    """One GEMM's weights in this layout, for E experts. A dense layer has E = 1."""
+
+    layout: WeightLayout
     codes: Tensor
     scales: Tensor
-    outer: Tensor  # float32 [E, outer_period]: the global scale times the input scale
+    alpha: Tensor  # float32 [E, alpha_period]: the global scale times the input scale
     bias: Tensor | None  # float32 [E, rows]
     input_scale: Tensor  # float32 [E]; ones where there is none
 
     @property
     def nbytes(self) -> int:
-        tensors = self.codes, self.scales, self.outer, self.bias, self.input_scale
+        tensors = self.codes, self.scales, self.alpha, self.bias, self.input_scale
         return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
-def round_alike(a: QuantWeight, b: QuantWeight) -> bool:
-    """Whether both can be given the same rounded input."""
+def same_input_scale(a: QuantWeight, b: QuantWeight) -> bool:
+    """Whether two weights can share one quantized input, and so one GEMM."""
     return a.codes.is_meta or _input_scale(a).equal(_input_scale(b))
 
 
-def pack(parts: Sequence[QuantWeight], biases: Sequence[Tensor | None], gated: bool) -> Packed:
-    """Weights that round alike, one below the other or, if `gated`, interleaved."""
-    if parts[0].codes.dim() == 2:
-        parts = [part.map(lambda tensor: tensor[None]) for part in parts]
-        biases = [None if bias is None else bias[None] for bias in biases]
+def pack(
+    parts: Sequence[QuantWeight], biases: Sequence[Tensor | None], gated: bool
+) -> PackedWeight:
+    """Pack weights of one input scale one below the other or, if `gated`, interleaved."""
+    parts, biases = with_expert_dim(parts, biases)
     first = parts[0]
-    row, input_scale = Row.of(first.k, first.group_size), _input_scale(first)
-    codes = pad_to(join_rows([unsigned_codes(part) for part in parts], gated), 2, 16)
+    row, input_scale = RowLayout.of(first.k, first.group_size), _input_scale(first)
+    codes = pad_to(join_rows([codes_for_positive_scales(part) for part in parts], gated), 2, 16)
     scales = join_rows([p.scales.view(torch.uint8) for p in parts if p.scales is not None], gated)
     if first.format is Format.NVFP4:
-        scales = scales & 127  # the instructions take no sign, so that has moved into the codes
+        scales = scales & 127  # The MMA's scales have no sign, so it has moved into the codes.
     scales = (
-        pad_to(pad_to(scales, 1, BLOCK_ROWS), 2, 4).unflatten(2, (-1, 4)).unflatten(1, (-1, 4, 32))
+        pad_to(pad_to(scales, 1, BLOCK_N), 2, 4).unflatten(2, (-1, 4)).unflatten(1, (-1, 4, 32))
     )
     scales = scales.permute(0, 1, 4, 3, 2, 5).contiguous().view(row.scale_dtype)
 
-    outers = [(input_scale * _or_ones(part.global_scale, part))[:, None] for part in parts]
-    outer = outers[0]
-    if len(parts) > 1:
-        heights = [STRIP // 2 if gated else part.n for part in parts]
-        outer = join_rows([o.expand(-1, h) for o, h in zip(outers, heights, strict=True)], gated)
-    bias = None
-    if any(b is not None for b in biases):
-        pairs = zip(parts, biases, strict=True)
-        rows = [outer.new_zeros(len(outer), p.n) if b is None else b.float() for p, b in pairs]
-        bias = join_rows(rows, gated).contiguous()
+    alphas = [input_scale * _or_ones(part.global_scale, part) for part in parts]
+    alpha, bias = join_alphas(parts, alphas, gated), join_biases(parts, biases, gated)
     n = first.n if gated else sum(part.n for part in parts)
-    form = Form(row, n, codes.shape[1], gated, outer.shape[1])
-    return Packed(form, codes.contiguous(), scales, outer.contiguous(), bias, input_scale)
+    layout = WeightLayout(row, n, codes.shape[1], gated, alpha.shape[1])
+    return PackedWeight(layout, codes.contiguous(), scales, alpha, bias, input_scale)
 
 
 def _input_scale(weight: QuantWeight) -> Tensor:

@@ -11,7 +11,6 @@ def as_on_an_h100(monkeypatch):
         monkeypatch.setattr(module, "nvidia_arch", lambda device: 90)
         monkeypatch.setattr(module, "num_sms", lambda device: 132)
     monkeypatch.setattr(sm90_persistent_gemm.nvrtc, "version", lambda: (13, 0))
-    monkeypatch.setattr(sm90_persistent_gemm.nvrtc, "tensor_map", lambda *_: bytes(128))
     shipped = tuned.TunedTiles("sm_90")
     monkeypatch.setattr(heuristics, "tuned_tiles", lambda device: shipped)
     heuristics.choose_tile.cache_clear()

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from nibble.kernels.gemm.dequant import layers, layout
-from nibble.kernels.gemm.dequant.launchers import multiply
 from nibble.kernels.gemm.dequant.layout import pack, unpack_codes
 from nibble.kernels.gemm.dequant.tiles import GemvTile, GroupedTile
-from nibble.kernels.moe.permute import Routes, sort_routes, sum_routes
+from nibble.kernels.moe.permute import LocalExperts, Routes, sort_routes, sum_routes
 from nibble.kernels.reference import matmul as twins
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
@@ -43,10 +42,10 @@ def feed_forward(kinds, *lead, hidden=96, width=160, activation="silu", biases=F
     )
 
 
-def check_experts(spec, tokens, top_k, held, num_experts):
+def check_experts(spec, tokens, top_k, local, num_experts):
     x, routes = randn(tokens, spec.up.k), random_routes(tokens, num_experts, top_k)
-    expected = twins.Experts(spec, held, torch.float32)(x.float(), *routes)
-    experts = layers.Experts(spec, held, num_experts, DTYPE, WORKSPACE)
+    expected = twins.Experts(spec, local, torch.float32)(x.float(), *routes)
+    experts = layers.Experts(spec, local, num_experts, DTYPE, WORKSPACE)
     got = experts(x, *routes)
     assert distance(got, expected) < LIMITS[DTYPE] * 1.5
     return experts, x, routes, got
@@ -67,7 +66,7 @@ def test_int4_scales_of_any_size_are_stored_below_four_and_keep_their_values():
     packed = pack([replace(weight, scales=scales)], [None], torch.bfloat16)
     stored = packed.scales.permute(0, 1, 4, 3, 2).flatten(1, 3).double()
     assert stored.abs().max() < 4
-    assert (stored * packed.outer[:, None]).equal(scales.double())
+    assert (stored * packed.alpha[:, None]).equal(scales.double())
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
@@ -90,7 +89,7 @@ def test_float32_is_not_rounded_on_the_way(kind, either_order):
 
 
 @pytest.mark.parametrize("format", [Format.NVFP4, Format.MXFP4])
-def test_every_fp4_code_and_scale_decodes_exactly(format):
+def test_every_fp4_code_and_scale_dequantizes_exactly(format):
     """Zero, subnormal and negative scales too. One-hot inputs read the matrix back."""
     dtype = torch.float32 if torch.float16 == DTYPE else DTYPE
     scales = torch.arange(256, dtype=torch.uint8, device=DEVICE)
@@ -128,8 +127,16 @@ def test_gate_up_and_down_may_differ_in_kind(kinds):
 
 
 @pytest.mark.parametrize("tokens", [2, 13])
-def test_routes_to_experts_held_elsewhere_add_nothing(tokens):
+def test_routes_to_experts_on_other_ranks_add_nothing(tokens):
     check_experts(feed_forward("nvfp4", 4, biases=True), tokens, 4, [1, 4, 5, 6], 7)
+
+
+def test_act_order_weights_can_be_counted_on_the_meta_device():
+    weight = random_weight("int4-act-order", 32, 64)
+    real, meta = (
+        layers.Linear([w, w], [None] * 2, DTYPE, WORKSPACE) for w in (weight, weight.to("meta"))
+    )
+    assert meta.nbytes == real.nbytes
 
 
 def test_a_rerun_gives_the_same_bits_and_empty_experts_do_no_harm():
@@ -163,32 +170,32 @@ def test_an_mlp_matches_its_twin(kind, tokens):
 )
 def test_uneven_tiles_cover_every_route(tile):
     tokens = 100 if isinstance(tile, GroupedTile) else 3
-    weight, (ids, shares) = random_weight("nvfp4", 3, 200, 144), random_routes(tokens, 3, 2)
+    weight, (ids, topk_weights) = random_weight("nvfp4", 3, 200, 144), random_routes(tokens, 3, 2)
     x = randn(tokens * 2, 144)
-    routes = Routes(ids, shares, None, *sort_routes(ids, torch.arange(3, device=DEVICE).int()))
-    got = multiply(x, pack([weight], [None], DTYPE), tile, WORKSPACE, None, routes, down=True)
+    routes = LocalExperts(range(3), 3, DEVICE).routes(ids, topk_weights, sort=True)
+    gemm = layers.Gemm([weight], [None], DTYPE, WORKSPACE, num_experts=3, down=True)
+    gemm.forced_tile = tile
+    got = gemm(x, routes)
     if isinstance(tile, GroupedTile):
-        got = sum_routes(got, ids, shares, None)
-    products = torch.einsum(
-        "tpk,tpnk->tpn", x.view(tokens, 2, -1).float(), weight.dequantize()[ids]
-    )
-    assert distance(got, (products * shares[..., None]).sum(1)) < LIMITS[DTYPE]
+        got = sum_routes(got, routes)
+    outputs = torch.einsum("tpk,tpnk->tpn", x.view(tokens, 2, -1).float(), weight.dequantize()[ids])
+    assert distance(got, (outputs * topk_weights[..., None]).sum(1)) < LIMITS[DTYPE]
 
 
-def test_the_sum_of_routes_adds_up_the_parts_of_each():
-    (ids, shares), parts = random_routes(5, 6, 2), randn(3, 5, 2, 40)
-    got = sum_routes(parts.view(-1, 40), ids, shares, None)
-    assert distance(got, (parts.float() * shares[..., None]).sum((0, 2))) < LIMITS[DTYPE]
+def test_the_sum_of_routes_adds_up_the_k_splits_of_each():
+    (ids, topk_weights), parts = random_routes(5, 6, 2), randn(3, 5, 2, 40)
+    got = sum_routes(parts.view(-1, 40), Routes(ids, topk_weights, None))
+    assert distance(got, (parts.float() * topk_weights[..., None]).sum((0, 2))) < LIMITS[DTYPE]
 
 
 @pytest.mark.parametrize("tokens", [1, 257, 2100])
 def test_sorting_lists_each_experts_routes_in_order(tokens):
     ids, _ = random_routes(tokens, 6, 3)
-    held = [0, 2, 5]
-    order, counts = sort_routes(ids, ids.new_tensor(held))
-    for place, expert in enumerate(held):
+    local = [0, 2, 5]
+    order, counts = sort_routes(ids, ids.new_tensor(local))
+    for index, expert in enumerate(local):
         expected = (ids.flatten() == expert).nonzero().flatten()
-        assert order[place, : counts[place]].tolist() == expected.tolist()
+        assert order[index, : counts[index]].tolist() == expected.tolist()
 
 
 @pytest.mark.gpu
@@ -199,22 +206,22 @@ def test_experts_past_two_gibibytes_of_weights(tokens):
         name: getattr(spec, name).map(lambda t: torch.cat([t[:1].expand(299, *t.shape[1:]), t[1:]]))
         for name in ("gate", "up", "down")
     }
-    x, (ids, shares) = randn(tokens, 4096), random_routes(tokens, 2, 2)
+    x, (ids, topk_weights) = randn(tokens, 4096), random_routes(tokens, 2, 2)
     got = layers.Experts(replace(spec, **many), range(300), 300, DTYPE, WORKSPACE)(
-        x, ids * 299, shares
+        x, ids * 299, topk_weights
     )
-    expected = twins.Experts(spec, range(2), torch.float32)(x.float(), ids, shares)
+    expected = twins.Experts(spec, range(2), torch.float32)(x.float(), ids, topk_weights)
     assert distance(got, expected) < LIMITS[DTYPE]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["nvfp4", "int4"])
-def test_tall_tiles_are_right_over_many_turns(kind):
-    """Long enough for a race between a product and the next decoding to show."""
+def test_large_tiles_are_right_over_a_long_main_loop(kind):
+    """K is long enough for a race between a WGMMA and the next unpacking to show."""
     spec = feed_forward(kind, 5, hidden=1088, width=832, activation="clamped_swiglu", biases=True)
     experts = layers.Experts(spec, range(5), 5, DTYPE, WORKSPACE)
-    for product in experts.products:
-        product.forced_tile = GroupedTile(128, 128, 64, extra_m=16, tail_m=32, group_m=8)
+    for gemm in experts.gemms:
+        gemm.forced_tile = GroupedTile(128, 128, 64, extra_m=16, tail_m=32, group_m=8)
     x, routes = randn(3001, 1088), random_routes(3001, 5, 3)
     expected = twins.Experts(spec, range(5), torch.float32)(x.float(), *routes)
     got = experts(x, *routes)

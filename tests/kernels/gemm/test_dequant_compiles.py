@@ -5,8 +5,7 @@ import re
 import pytest
 import torch
 
-from nibble.kernels.gemm.dequant.launchers import multiply
-from nibble.kernels.gemm.dequant.layout import pack
+from nibble.kernels.gemm.dequant.layers import Gemm
 from nibble.kernels.gemm.dequant.tiles import from_text
 from nibble.kernels.moe.permute import Routes
 from nibble.kernels.specs import Activation
@@ -34,19 +33,13 @@ def launches():
     routes = Routes(empty(4, 2), empty(4, 2, dtype=torch.float32), None, empty(8, 4), empty(8))
     for kind, tile in CASES:
         weight = random_weight(kind, 8, 768, 4096, dtype=torch.bfloat16, device="meta")
-        packed = pack([weight] * 2, [None] * 2, torch.bfloat16, gated=True)
-        multiply(
-            empty(4, 4096, dtype=torch.bfloat16),
-            packed,
-            from_text(tile),
-            WORKSPACE,
-            Activation(),
-            routes,
-        )
+        gemm = Gemm([weight] * 2, [None] * 2, torch.bfloat16, WORKSPACE, Activation(), 8)
+        gemm.forced_tile = from_text(tile)
+        gemm(empty(4, 4096, dtype=torch.bfloat16), routes)
 
 
-def product_loops(sass):
-    """The innermost loops that multiply, each as a list of (operation, operands)."""
+def main_loops(sass):
+    """The innermost loops with a WGMMA, each as a list of (operation, operands)."""
     lines, labels, end = sass.splitlines(), {}, 0
     for number, line in enumerate(lines):
         if label := re.match(r"(\.L_x_\d+):", line):
@@ -60,7 +53,7 @@ def product_loops(sass):
 
 
 def overwritten_operands(loop):
-    """Instructions that write to a register while a product may still read it."""
+    """Instructions that write to a register while a WGMMA may still read it."""
     committed, current = [], set()
     for operation, operands in loop * 2:
         registers = [int(number) for number in re.findall(r"\bR(\d+)", operands)]
@@ -76,7 +69,7 @@ def overwritten_operands(loop):
                 yield operation, operands
 
 
-def test_the_check_sees_a_register_overwritten_in_the_next_turn():
+def test_the_check_sees_a_register_overwritten_in_the_next_iteration():
     loop = [("LDS.64", "R6, [R2]"), ("HGMMA.64x16x16", "R24, R4, gdesc[UR4], R24, gsb0")]
     assert list(overwritten_operands([*loop, ("WARPGROUP.DEPBAR.LE", "gsb0, 0x1")])) == loop[:1]
     assert not list(overwritten_operands([*loop, ("WARPGROUP.DEPBAR.LE", "gsb0, 0x0")]))
@@ -87,12 +80,13 @@ def test_weights_go_from_wide_loads_to_the_tensor_cores_in_registers_and_safely(
     for case, kernel in zip(CASES, compile_launches(launches, "sm_90"), strict=True):
         assert kernel.fits and not kernel.spilled_bytes, case
         assert "LDGSTS.E.BYPASS.128" in kernel.sass, case
-        loops = list(product_loops(kernel.sass))
+        loops = list(main_loops(kernel.sass))
         assert loops, case
         for loop in loops:
+            # The stores of `end_live_range` are in the code, and never run.
             stores = sum(operation.startswith("STS") for operation, _ in loop)
-            assert stores == (4 if "block_m=160" in case[1] else 0), case  # `hold`'s never happen
-            # ptxas, short of registers, would make each product wait for the one before.
+            assert stores == (4 if "block_m=160" in case[1] else 0), case
+            # ptxas, short of registers, would make each WGMMA wait for the one before.
             waits = sum(operation.startswith("WARPGROUP.DEPBAR") for operation, _ in loop)
             assert waits <= 2 or kernel.name != "sm90_persistent_gemm", case
             assert not list(overwritten_operands(loop)), case

@@ -1,5 +1,6 @@
 """Which kernels a layer launches, what `kernels_for` says of that, and what `disabled` changes."""
 
+import copy
 import itertools
 from dataclasses import replace
 
@@ -8,11 +9,12 @@ import torch
 
 from nibble.kernels.gemm.dequant import layers
 from nibble.kernels.gemm.dequant.sm90_persistent_gemm import unsupported
+from nibble.kernels.gemm.dequant.tiles import PersistentTile
+from nibble.kernels.runtime import nvrtc
 from nibble.kernels.runtime.launch import dry_run
-from nibble.kernels.runtime.nvrtc import CudaKernel
 from nibble.kernels.specs import FeedForward
 from tests.kernels.weights import random_weight
-from tests.support import WORKSPACE
+from tests.support import DEVICE, WORKSPACE
 
 BF16, F16 = torch.bfloat16, torch.float16
 OPTIONAL = ["sm90_persistent_gemm", "moe_gemv", "dense_gemv"]
@@ -33,7 +35,7 @@ def launched(layer, *inputs):
     kernels = []
     with dry_run(lambda kernel, *_: kernels.append(kernel)):
         layer(*inputs)
-    return {k.name if isinstance(k, CudaKernel) else k.fn.__name__ for k in kernels} & ALL
+    return {k.name if isinstance(k, nvrtc.CudaKernel) else k.fn.__name__ for k in kernels} & ALL
 
 
 def test_a_layer_launches_the_kernels_that_it_names_and_never_a_disabled_one(as_on_an_h100):
@@ -94,3 +96,20 @@ def test_every_reason_against_the_persistent_gemm_is_given():
         ("shape", "a rank has 1025 experts, and the limit is 1024"),
     ]
     assert not unsupported(replace(weight("int4", 1024, 8, 192), group_size=96), BF16)
+
+
+def test_a_copied_layer_launches_on_its_own_weights(as_on_an_h100, monkeypatch):
+    """The tuner copies layers, and the launcher keeps their addresses between calls."""
+    monkeypatch.setattr(nvrtc, "tensor_map", lambda pointer, *_: nvrtc.TensorMap((pointer,)))
+    gemm = layers.Gemm([random_weight("nvfp4", 16, 64)], [None], BF16, WORKSPACE)
+    gemm.forced_tile = PersistentTile()
+
+    def codes_address(gemm):
+        launches = []
+        with dry_run(lambda kernel, grid, args, kwargs: launches.append(args[0])):
+            gemm(torch.empty(3, 64, dtype=BF16, device=DEVICE))
+        return launches[0].gemms[0].codes.opaque[0]
+
+    assert codes_address(gemm) == gemm.weight.codes.data_ptr()
+    copied = copy.deepcopy(gemm)
+    assert codes_address(copied) == copied.weight.codes.data_ptr() != codes_address(gemm)

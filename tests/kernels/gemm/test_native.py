@@ -1,4 +1,4 @@
-"""The W4A4 kernels against their twins. Without FP4 tensor cores, the product is emulated."""
+"""The W4A4 kernels against their twins. Without FP4 tensor cores, the MMA is emulated."""
 
 from dataclasses import replace
 
@@ -10,8 +10,9 @@ from nibble.kernels.dispatch.machine import profile
 from nibble.kernels.dispatch.probes.case import StepLimits
 from nibble.kernels.dispatch.self_check import KernelFailure
 from nibble.kernels.gemm.native import launchers, layers
-from nibble.kernels.gemm.native.layout import Rounded, Row
-from nibble.kernels.gemm.native.rounding import round_rows
+from nibble.kernels.gemm.native.layout import Fp4Activations, RowLayout
+from nibble.kernels.gemm.native.quantize_activations import quantize_rows
+from nibble.kernels.moe import permute
 from nibble.kernels.reference import matmul as twins
 from nibble.kernels.reference.rounding import round_inputs
 from nibble.kernels.specs import Activation, FeedForward
@@ -30,7 +31,7 @@ both_formats = pytest.mark.parametrize("kind", ["nvfp4", "mxfp4"])
 @pytest.fixture(autouse=True)
 def stale_memory(monkeypatch):
     """Whatever the kernels leave unwritten is a NaN scale."""
-    empty = Rounded.empty
+    empty = Fp4Activations.empty
 
     def poisoned(*args):
         rounded = empty(*args)
@@ -38,7 +39,7 @@ def stale_memory(monkeypatch):
             tensor.view(torch.uint8).fill_(0xFF)
         return rounded
 
-    monkeypatch.setattr(Rounded, "empty", poisoned)
+    monkeypatch.setattr(Fp4Activations, "empty", poisoned)
 
 
 def randn(*shape, dtype=DTYPE):
@@ -71,10 +72,10 @@ def random_routes(tokens, experts, top_k):
     return ids, torch.rand(tokens, top_k, device=DEVICE)
 
 
-def check_experts(spec, tokens, top_k, held, num_experts):
+def check_experts(spec, tokens, top_k, local, num_experts):
     inputs = randn(tokens, spec.up.k), *random_routes(tokens, num_experts, top_k)
-    experts = layers.Experts(spec, held, num_experts, DTYPE, WORKSPACE)
-    expected = twins.Experts(spec, held, DTYPE, round_activations=True)(*inputs)
+    experts = layers.Experts(spec, local, num_experts, DTYPE, WORKSPACE)
+    expected = twins.Experts(spec, local, DTYPE, round_activations=True)(*inputs)
     assert distance(experts(*inputs), expected) < TWO_PRODUCTS
     return experts, inputs
 
@@ -83,7 +84,7 @@ def rounded_by_kernel(x, weight):
     scale = (
         x.new_ones((), dtype=torch.float32) if weight.input_scale is None else weight.input_scale
     )
-    codes, scales = round_rows(x, Row.of(weight.k, weight.group_size), scale)
+    codes, scales = quantize_rows(x, RowLayout.of(weight.k, weight.group_size), scale)
     scales = scales[:, : weight.k // weight.group_size].float()
     scales = scales * scale if weight.format is Format.NVFP4 else 2.0 ** (scales.double() - 127)
     unscaled = QuantWeight(weight.format, codes[:, : weight.k // 2]).dequantize()
@@ -174,7 +175,7 @@ def test_zero_subnormal_and_negative_weight_scales_are_exact():
 def test_a_long_sum_for_few_tokens_is_split_and_repeats_its_bits(kind, tokens):
     weight, x = w4a4(kind, 40, 2080, input_scale=input_scales()), randn(tokens, 2080)
     linear = layers.Linear([weight], [None], DTYPE, WORKSPACE)
-    assert launchers.choose_tile(linear.launches[0].weight.form, tokens, 1, x.device).split_k > 1
+    assert launchers.choose_tile(linear.gemms[0].weight.layout, tokens, 1, x.device).split_k > 1
     expected = twins.Linear([weight], [None], torch.float32, round_activations=True)(x.float())
     assert distance(linear(x), expected) < LIMITS[DTYPE]
     assert linear(x).equal(linear(x))
@@ -187,20 +188,21 @@ def test_experts_match_their_twin(kind, tokens):
 
 
 @pytest.mark.parametrize(
-    ("kind", "activation", "tokens", "held"),
+    ("kind", "activation", "tokens", "local"),
     [("nvfp4", "relu2", 3, range(0, 24, 2)), ("mxfp4", "clamped_swiglu", 2, range(24))],
 )
-def test_a_few_tokens_take_two_launches_of_experts(kind, activation, tokens, held, monkeypatch):
-    for name in ("sort_routes", "round_rows", "sum_routes"):
+def test_a_few_tokens_take_two_launches_of_experts(kind, activation, tokens, local, monkeypatch):
+    monkeypatch.delattr(permute, "sort_routes")
+    for name in ("quantize_rows", "sum_routes"):
         monkeypatch.delattr(layers, name)
-    spec = feed_forward(kind, len(held), hidden=160, width=96, activation=activation, biases=True)
-    check_experts(spec, tokens, 3, held, 24)
+    spec = feed_forward(kind, len(local), hidden=160, width=96, activation=activation, biases=True)
+    check_experts(spec, tokens, 3, local, 24)
 
 
 def test_the_main_gemm_serves_one_token_when_the_small_m_kernel_is_disabled(monkeypatch):
     dense, stacked = feed_forward("nvfp4"), feed_forward("nvfp4", 3)
     assert layers.MLP(dense, DTYPE, WORKSPACE).kernels_for(1) == {"native_small_m"}
-    monkeypatch.delattr(layers, "multiply_few")
+    monkeypatch.delattr(layers, "launch_small_m")
     x, disabled = randn(1, 96), frozenset({"native_small_m"})
     for kind, arguments, twin_arguments, routes in [
         ("Linear", ([dense.up], [None]), ([dense.up], [None]), ()),
@@ -213,27 +215,28 @@ def test_the_main_gemm_serves_one_token_when_the_small_m_kernel_is_disabled(monk
         assert distance(layer(x, *routes), twin(x, *routes)) < TWO_PRODUCTS
 
 
-def test_one_token_is_split_over_k_in_both_products_and_gets_zeros_from_absent_experts(monkeypatch):
+def test_one_token_is_split_over_k_in_both_gemms_and_gets_zeros_from_absent_experts(monkeypatch):
     monkeypatch.setattr(launchers, "num_sms", lambda device: 64)
     spec = feed_forward("nvfp4", 2, hidden=1040, width=1040, activation="relu2", biases=True)
     experts, (x, ids, weights) = check_experts(spec, 1, 2, [0, 2], 3)
-    assert launchers.choose_tile(experts.mlp.down.weight.form, 2, 2, x.device).split_k > 1
+    assert launchers.choose_tile(experts.mlp.down.weight.layout, 2, 2, x.device).split_k > 1
     elsewhere = layers.Experts(spec, [3, 4], 5, DTYPE, WORKSPACE)
     assert not elsewhere(x, ids, weights).any()
 
 
 def test_an_expert_that_every_token_picks_takes_several_tiles():
-    spec, held = feed_forward("mxfp4", 1), [3]
+    spec, local = feed_forward("mxfp4", 1), [3]
     x, ids = randn(40, 96), torch.full((40, 1), 3, dtype=torch.int32, device=DEVICE)
     inputs = x, ids, torch.rand(40, 1, device=DEVICE)
-    expected = twins.Experts(spec, held, DTYPE, round_activations=True)(*inputs)
+    expected = twins.Experts(spec, local, DTYPE, round_activations=True)(*inputs)
     assert (
-        distance(layers.Experts(spec, held, 64, DTYPE, WORKSPACE)(*inputs), expected) < TWO_PRODUCTS
+        distance(layers.Experts(spec, local, 64, DTYPE, WORKSPACE)(*inputs), expected)
+        < TWO_PRODUCTS
     )
 
 
 @pytest.mark.parametrize("activation", ["clamped_swiglu", "relu2"])
-def test_experts_with_biases_other_activations_and_some_held_elsewhere(activation):
+def test_experts_with_biases_other_activations_and_some_on_other_ranks(activation):
     spec = feed_forward("nvfp4", 4, hidden=80, width=112, activation=activation, biases=True)
     check_experts(spec, 9, 4, [1, 4, 5, 6], 7)
 
@@ -243,7 +246,7 @@ def test_experts_with_one_input_scale_share_their_rounded_tokens():
     one = spec.up.input_scale[:1].repeat(5)
     gate, up = (replace(weight, input_scale=one) for weight in (spec.gate, spec.up))
     experts, _ = check_experts(replace(spec, gate=gate, up=up), 4, 3, range(5), 5)
-    assert experts.mlp.inner[0].one_input_scale
+    assert experts.mlp.gate_up[0].uniform_input_scale
 
 
 @pytest.mark.parametrize("tokens", [1, 7])

@@ -43,7 +43,7 @@ def experts(kind, num_tokens, top_k, hidden, width, gated):
 
 
 def launches(kind):
-    """The tallest tile, rounding its outputs; and shorter ones, with a ragged K that is split."""
+    """The largest tile, quantizing its outputs, and smaller ones, with a ragged K that is split."""
     experts(kind, 2048, 8, 2048, 768, gated=True)
     experts(kind, 1, 6, 2688, 1856, gated=False)
     linear = layers.Linear([w4a4(kind, 2880, 2880)], [empty(2880)], torch.bfloat16, WORKSPACE)
@@ -55,15 +55,15 @@ def launches(kind):
     ("gpu", "kind"),
     [(gpu, str(kind)) for gpu in INSTRUCTIONS for kind in architecture(gpu).block_scaled],
 )
-def test_the_product_is_the_block_scaled_instruction_and_fits(gpu, kind):
+def test_the_mma_is_the_block_scaled_instruction_and_fits(gpu, kind):
     kernels = compile_launches(launches, gpu, kind)
     assert all(kernel.fits for kernel in kernels), kernels
-    products = [kernel for kernel in kernels if kernel.name.startswith("scaled_product")]
-    assert len(products) == 7
-    for kernel in products:
+    gemms = [kernel for kernel in kernels if kernel.name.startswith("block_scaled_gemm")]
+    assert len(gemms) == 7
+    for kernel in gemms:
         assert re.search(INSTRUCTIONS[gpu], kernel.asm.get("ptx") or kernel.sass), kernel
         assert kernel.spilled_bytes < 256, kernel
-        if gpu.startswith("sm_"):  # both operands and their scales are loaded turns ahead
+        if gpu.startswith("sm_"):  # both operands and their scales are pipelined
             loops = re.findall(r"scf\.for(?:(?!scf\.for).)*?scf\.yield", kernel.asm["ttgir"], re.S)
             (loop,) = (loop for loop in loops if "mma_scaled" in loop or "dot_scaled" in loop)
             assert loop.count("async_copy_global_to_local") == 4, kernel

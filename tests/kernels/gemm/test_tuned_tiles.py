@@ -51,7 +51,7 @@ def weight(kind, *shape):
 
 
 def dense(kind, n, k, disabled=frozenset()):
-    return layers.Product([weight(kind, n, k)], [None], BF16, WORKSPACE, disabled=disabled)
+    return layers.Gemm([weight(kind, n, k)], [None], BF16, WORKSPACE, disabled=disabled)
 
 
 def test_the_shipped_tiles_are_in_the_current_version_and_as_the_tuner_writes_them():
@@ -68,7 +68,7 @@ def test_a_version_1_cache_serves_wherever_nothing_is_shipped(use_cache, caplog)
     use_cache(VERSION_1)
     shapes = (512, 1024), (512, 1024), (1024, 512)
     spec = FeedForward(*(weight("nvfp4", 32, *shape) for shape in shapes))
-    up, down = layers.Experts(spec, range(32), 32, BF16, WORKSPACE).products
+    up, down = layers.Experts(spec, range(32), 32, BF16, WORKSPACE).gemms
     assert up.tile(16, 8) == down.tile(16, 8) == PersistentTile(96, split_k=2)
     assert up.tile(256, 8) == GroupedTile(64, 128, 64, extra_m=16, tail_m=16, max_registers=168)
     assert down.tile(256, 8) == GroupedTile(
@@ -145,7 +145,7 @@ def test_one_bad_entry_costs_a_warning_and_spares_the_others(entry, use_cache, t
     use_cache(path)
     gemm = dense("nvfp4", 32, 64)
     assert gemm.tile(16) == GroupedTile(32)
-    assert gemm.tile(32) == heuristics.rule_of_thumb(gemm.problem(1), 32, gemm.device, BF16)
+    assert gemm.tile(32) == heuristics.heuristic_tile(gemm.problem(1), 32, gemm.device, BF16)
     assert "Ignoring the tuned tile" in caplog.text
 
 

@@ -6,7 +6,7 @@ import torch
 from nibble.configs import tiles as tuned
 from nibble.kernels.gemm.dequant import heuristics, sm90_persistent_gemm, tuning
 from nibble.kernels.gemm.dequant.candidates import candidates
-from nibble.kernels.gemm.dequant.layers import Experts, Product
+from nibble.kernels.gemm.dequant.layers import Experts, Gemm
 from nibble.kernels.gemm.dequant.tiles import (
     GemvTile,
     GroupedTile,
@@ -28,18 +28,18 @@ class NoPool:
         return future
 
 
-def small_product():
-    return Product([random_weight("nvfp4", 32, 64)], [None], DTYPE, WORKSPACE)
+def small_gemm():
+    return Gemm([random_weight("nvfp4", 32, 64)], [None], DTYPE, WORKSPACE)
 
 
 def test_every_candidate_survives_being_written_down():
-    problem = heuristics.Problem(small_product().weight.form, 8, 2, down=True)
+    problem = heuristics.Problem(small_gemm().weight.layout, 8, 2, down=True)
     tiles = {tile for tokens in tuning.BUCKETS for tile in candidates(problem, tokens)}
     assert {type(tile) for tile in tiles} >= {GroupedTile, GemvTile}
     assert all(from_text(to_text(tile)) == tile for tile in tiles)
 
 
-def test_the_tuner_keeps_the_fastest_tile_of_each_product_and_never_a_wrong_one(monkeypatch):
+def test_the_tuner_keeps_the_fastest_tile_of_each_gemm_and_never_a_wrong_one(monkeypatch):
     gate, up, down = (random_weight("nvfp4", 3, 32, 32) for _ in range(3))
     layer = Experts(FeedForward(gate, up, down), range(3), 3, DTYPE, WORKSPACE)
     good, better, wrong = (
@@ -48,13 +48,13 @@ def test_the_tuner_keeps_the_fastest_tile_of_each_product_and_never_a_wrong_one(
         GroupedTile(num_stages=5),
     )
     costs = [{good: 1, better: 2, wrong: 0}, {good: 2, better: 1, wrong: 0}]
-    call = Product.__call__
+    call = Gemm.__call__
 
     def time_graph(calls, seconds):
-        tiles = [product.forced_tile for product in calls[0].func.products]
+        tiles = [gemm.forced_tile for gemm in calls[0].func.gemms]
         return sum(cost.get(tile, 5) for cost, tile in zip(costs, tiles, strict=True))
 
-    monkeypatch.setattr(Product, "__call__", lambda p, *a: call(p, *a) * (p.forced_tile != wrong))
+    monkeypatch.setattr(Gemm, "__call__", lambda p, *a: call(p, *a) * (p.forced_tile != wrong))
     monkeypatch.setattr(tuning, "candidates", lambda *problem: [good, better, wrong])
     monkeypatch.setattr(tuning, "time_graph", time_graph)
     tuner = tuning.Tuner(NoPool())
@@ -63,24 +63,27 @@ def test_the_tuner_keeps_the_fastest_tile_of_each_product_and_never_a_wrong_one(
     assert (timing.untuned, timing.tuned) == (10, 2)
 
 
-@pytest.mark.parametrize(("pair_us", "paired"), [(1, True), (3, False)])
-def test_a_pair_races_the_best_separate_launches(pair_us, paired, monkeypatch):
-    """Half a pair is slow, so changing one tile at a time would never leave the first two."""
+@pytest.mark.parametrize(("fused_us", "fused"), [(1, True), (3, False)])
+def test_a_fused_launch_is_timed_against_the_best_separate_launches(fused_us, fused, monkeypatch):
+    """One persistent tile alone is slow, so changing one tile at a time would never find this."""
     weights = (random_weight("nvfp4", 3, 64, 64) for _ in range(3))
-    layer, turns = Experts(FeedForward(*weights), range(3), 3, DTYPE, WORKSPACE), PersistentTile()
-    costs = {(turns, turns): pair_us, (GroupedTile(), GroupedTile()): 2}
-    offered = [GroupedTile(), turns] if paired else [turns, GroupedTile()]
+    layer, persistent = (
+        Experts(FeedForward(*weights), range(3), 3, DTYPE, WORKSPACE),
+        PersistentTile(),
+    )
+    costs = {(persistent, persistent): fused_us, (GroupedTile(), GroupedTile()): 2}
+    offered = [GroupedTile(), persistent] if fused else [persistent, GroupedTile()]
     monkeypatch.setattr(tuning, "_tiles", lambda *problem: offered)
     monkeypatch.setattr(tuning, "_measurer", lambda *job: lambda tiles: costs.get(tuple(tiles), 9))
     tuner = tuning.Tuner(NoPool())
     (timing,) = tuner.tune(tuning.Job(layer, DTYPE, 2, [16]))
     assert list(tuner.results.tiles.values()) == [{"16": to_text(offered[1])}] * 2
-    assert timing.tuned == min(pair_us, 2)
-    assert timing.trials[-1] == {turns: pair_us}
+    assert timing.tuned == min(fused_us, 2)
+    assert timing.trials[-1] == {persistent: fused_us}
 
 
 def tiles_of_experts(experts, top_k, hidden, width, down="int4"):
-    """Up's and down's, for each bucket."""
+    """The tiles of up and down, for each bucket."""
     shapes = ("int4", width, hidden), ("int4", width, hidden), (down, hidden, width)
     weights = (
         random_weight(kind, experts, n, k, dtype=torch.bfloat16, device="meta")
@@ -88,21 +91,21 @@ def tiles_of_experts(experts, top_k, hidden, width, down="int4"):
     )
     layer = Experts(FeedForward(*weights), range(experts), experts, torch.bfloat16, WORKSPACE)
     problems, choose = (
-        [p.problem(top_k) for p in layer.products],
+        [p.problem(top_k) for p in layer.gemms],
         heuristics.choose_tile.__wrapped__,
     )
     return {n: [choose(p, n, DEVICE, torch.bfloat16) for p in problems] for n in tuning.BUCKETS}
 
 
 @pytest.mark.parametrize("shape", [(8, 2, 4096, 14336), (385, 9, 7168, 256), (128, 8, 2048, 192)])
-def test_up_and_down_choose_by_turns_together(shape, as_on_an_h100):
+def test_up_and_down_choose_the_persistent_kernel_together(shape, as_on_an_h100):
     for tokens, (up, down) in tiles_of_experts(*shape).items():
         if tokens >= 16 or PersistentTile in (type(up), type(down)):
             assert isinstance(up, PersistentTile)
             assert up == down
 
 
-def test_experts_that_cannot_pair_do_not_count_on_a_cut_of_k(as_on_an_h100):
+def test_experts_that_cannot_fuse_do_not_count_on_split_k(as_on_an_h100):
     assert all(tile.split_k > 1 for tile in tiles_of_experts(8, 2, 4096, 14336)[1])
     mixed = tiles_of_experts(8, 2, 4096, 14336, down="int8-channel")
     assert all(isinstance(tile, GemvTile) for tile in mixed[1])
@@ -110,8 +113,8 @@ def test_experts_that_cannot_pair_do_not_count_on_a_cut_of_k(as_on_an_h100):
 
 @pytest.mark.parametrize("shipped_us", [1, 3])
 def test_the_tuner_times_the_shipped_tile_and_records_that(shipped_us, tmp_path, monkeypatch):
-    product, shipped, other = small_product(), GroupedTile(num_stages=7), GroupedTile(num_stages=2)
-    job, costs = tuning.Job(product, DTYPE, buckets=[16]), {shipped: shipped_us, other: 2}
+    gemm, shipped, other = small_gemm(), GroupedTile(num_stages=7), GroupedTile(num_stages=2)
+    job, costs = tuning.Job(gemm, DTYPE, buckets=[16]), {shipped: shipped_us, other: 2}
     monkeypatch.setattr(tuned, "SHIPPED", tmp_path)
     table = {job.key: {"16": to_text(shipped)}}
     tuned.add(tuned.shipped_path("sm_90"), "H100", tuned.TileFile(table))
@@ -127,7 +130,7 @@ def test_the_tuner_times_the_shipped_tile_and_records_that(shipped_us, tmp_path,
 
 @pytest.mark.gpu
 def test_tuning_runs_for_real():
-    job = tuning.Job(small_product(), torch.bfloat16, buckets=[16])
+    job = tuning.Job(small_gemm(), torch.bfloat16, buckets=[16])
     with tuning.tuner() as tuner:
         (timing,) = tuner.tune(job)
     assert 0 < timing.tuned < float("inf")
@@ -135,7 +138,7 @@ def test_tuning_runs_for_real():
 
 
 @pytest.mark.gpu
-def test_tuning_experts_times_their_pairs_too():
+def test_tuning_experts_times_their_fused_launches_too():
     if not sm90_persistent_gemm.is_available(DEVICE):
         pytest.skip("needs Hopper and NVRTC")
     weights = (random_weight("nvfp4", 8, 256, 256) for _ in range(3))

@@ -54,7 +54,7 @@ def assert_matches_twin(x, router):
     assert not WORKSPACE.counters.any()
 
 
-@pytest.mark.parametrize("tokens", [2, routing.FEW_TOKENS + 1])
+@pytest.mark.parametrize("tokens", [2, routing.FUSED_MAX_TOKENS + 1])
 @pytest.mark.parametrize("name", ROUTERS)
 def test_routing_matches_its_twin(name, tokens):
     assert_matches_twin(*make(*ROUTERS[name], tokens))
@@ -75,7 +75,7 @@ def test_experts_and_tokens_may_pass_a_tile(experts, tokens):
     ids=["qwen3.6", "qwen3-next", "nemotron-super"],
 )
 def test_many_experts_are_picked_of_hundreds(rows, options):
-    assert_matches_twin(*make(rows, 64, HALF, HALF, options, routing.FEW_TOKENS + 1))
+    assert_matches_twin(*make(rows, 64, HALF, HALF, options, routing.FUSED_MAX_TOKENS + 1))
 
 
 def test_shared_experts_follow_the_picks_with_their_own_weight():
@@ -89,7 +89,7 @@ def test_shared_experts_follow_the_picks_with_their_own_weight():
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("tokens", [3, routing.FEW_TOKENS + 1])
+@pytest.mark.parametrize("tokens", [3, routing.FUSED_MAX_TOKENS + 1])
 @pytest.mark.parametrize("name", ["unnormalized", "deepseek"])
 @pytest.mark.parametrize(
     "route", [partial(routing.route, workspace=WORKSPACE), twin.route], ids=["triton", "twin"]
