@@ -12,6 +12,8 @@ from nibble.engine.errors import RequestError
 MAX_CHOICES = 16384
 MAX_STOP_STRINGS = 1024
 MAX_STOP_CHARACTERS = 65536  # of all the stop strings together
+MAX_BAD_WORDS = 256
+MAX_BAD_WORDS_CHARACTERS = 8192  # of all of them together
 _LARGEST_FLOAT = 3e38  # the sampler computes in float32
 
 
@@ -64,7 +66,7 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None  # no other token is sampled
-    bad_words: list[str] | None = None  # refused unless empty
+    bad_words: list[str] | None = None  # the token that would complete one is never sampled
 
     def __post_init__(self) -> None:
         self._check_sampling()
@@ -91,12 +93,14 @@ class SamplingParams:
             self.seed = integer("seed", self.seed, -(2**63))
 
     def _check_token_filters(self) -> None:
-        if self.bad_words:
-            raise RequestError(
-                "bad_words is not supported: ban single tokens with logit_bias={token_id: -100}, "
-                "or constrain the text with structured_outputs",
-                "bad_words",
-            )
+        if self.bad_words is not None:
+            words = [unicode("bad_words", word) for word in _listed("bad_words", self.bad_words)]
+            if len(words) > MAX_BAD_WORDS or sum(map(len, words)) > MAX_BAD_WORDS_CHARACTERS:
+                limit = f"{MAX_BAD_WORDS} words, of {MAX_BAD_WORDS_CHARACTERS} characters in all"
+                raise RequestError(f"bad_words takes at most {limit}", "bad_words")
+            if "" in words:
+                raise RequestError("bad_words cannot hold an empty string", "bad_words")
+            self.bad_words = words
         if self.allowed_token_ids is not None:
             name = "allowed_token_ids"
             ids = [integer(name, token, 0) for token in _listed(name, self.allowed_token_ids)]

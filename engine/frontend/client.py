@@ -16,6 +16,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from nibble.engine.config import EngineConfig
@@ -34,6 +35,7 @@ from nibble.engine.ipc.protocol import (
     RequestFailure,
     ResetPrefixCache,
     SchedulerStats,
+    ThinkingBudget,
 )
 from nibble.engine.launcher.process import EngineProcess
 from nibble.engine.outputs import Delta
@@ -148,6 +150,18 @@ class Client:
         if prepared.choices[0].grammar:
             self._send_vocabulary()
         return prepared
+
+    def with_thinking_budget(self, prepared: Prepared, budget: ThinkingBudget) -> Prepared:
+        """Limit a prepared request's reasoning. Raises RequestError."""
+        if budget.num_tokens >= prepared.choices[0].max_tokens:
+            return prepared
+        allowed = prepared.choices[0].allowed_token_ids
+        if allowed and not set(allowed).issuperset(budget.closing_ids):
+            message = "with a thinking budget, allowed_token_ids must hold the reasoning's end"
+            raise RequestError(message, "allowed_token_ids")
+        self._send_vocabulary()
+        choices = [replace(choice, thinking_budget=budget) for choice in prepared.choices]
+        return replace(prepared, choices=choices)
 
     def with_prompt(
         self, like: Prepared, prompt: str | Sequence[int], add_special_tokens: bool

@@ -184,7 +184,22 @@ class InputProcessor:
             prompt_logprobs=self._num_logprobs("prompt_logprobs", params.prompt_logprobs),
             grammar=grammar,
             allowed_token_ids=self._allowed(params, stop_ids, grammar),
+            bad_words_token_ids=self._bad_words(params),
         )
+
+    def _bad_words(self, params: SamplingParams) -> list[list[int]]:
+        """Tokenize each bad word as it starts a text, and as it follows a space."""
+        if not params.bad_words:
+            return []
+        tokenizer = self.need_tokenizer("bad_words")
+        words = [word.lstrip() or word for word in params.bad_words]
+        texts = [*words, *(f" {word}" for word in words)]
+        found = {tuple(tokenizer.encode(text, False)) for text in texts}
+        sequences = [self.check_ids("bad_words", ids) for ids in sorted(found) if ids]
+        allowed = params.allowed_token_ids
+        if allowed and {ids[-1] for ids in sequences}.issuperset(allowed):
+            raise RequestError("bad_words could ban all of allowed_token_ids", "bad_words")
+        return sequences
 
     def _allowed(
         self, params: SamplingParams, stop_ids: frozenset[int], grammar: Grammar | None

@@ -20,6 +20,7 @@ class Matcher(ABC):
 
     ready = True  # False while the next mask is being computed in another process
     slow = False  # the next mask is expected to be late, so a step should not wait for it
+    idle = False  # it will allow every token for the next several steps, which need no mask
     finished = False  # once ready: the output must end with the last token
 
     @abstractmethod

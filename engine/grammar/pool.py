@@ -70,6 +70,10 @@ class GrammarPool:
         self._may_start = False  # something has happened that may let a queued one start
         self._memory_bytes = 0
 
+    @property
+    def token_bytes(self) -> list[bytes]:
+        return self._vocabulary.tokens if self._vocabulary else []
+
     def set_vocabulary(self, vocabulary: GrammarVocabulary) -> None:
         self._vocabulary, self._special_ids = vocabulary, frozenset(vocabulary.special_ids)
 

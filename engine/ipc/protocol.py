@@ -21,6 +21,18 @@ class Grammar:
 
 @message
 @dataclass(frozen=True)
+class ThinkingBudget:
+    """A limit on the tokens of a reply's reasoning. It needs the GrammarVocabulary."""
+
+    num_tokens: int
+    start: str  # the output has reasoning if it begins with this; empty if the prompt opened it
+    end: str  # the model's own way to end it
+    closing_ids: list[int]  # forced once the budget is spent
+    reopening_ids: list[int] = field(default_factory=list)  # banned directly after those
+
+
+@message
+@dataclass(frozen=True)
 class Sampling:
     """One sequence's sampling parameters. The client has checked them and filled in defaults."""
 
@@ -41,6 +53,8 @@ class Sampling:
     grammar: Grammar | None = None
     # Empty allows all. Never with a grammar, nor with a stop token that min_tokens holds back.
     allowed_token_ids: list[int] = field(default_factory=list)
+    bad_words_token_ids: list[list[int]] = field(default_factory=list)  # the output has none whole
+    thinking_budget: ThinkingBudget | None = None
 
 
 # From a client to the engine

@@ -15,6 +15,7 @@ import numpy as np
 from nibble.engine.errors import NibbleError, RequestError
 from nibble.engine.grammar.matcher import Matcher
 from nibble.engine.grammar.pool import GrammarPool
+from nibble.engine.grammar.token_filters import with_filters
 from nibble.engine.ipc.protocol import Request, RequestFailure
 from nibble.engine.scheduler.scheduler import Plan, Scheduler
 from nibble.engine.scheduler.sequence import Sequence
@@ -100,6 +101,8 @@ class MaskManager:
 
     def advance(self, plan: Plan, result: Result) -> None:
         """Give a step's tokens to the matchers. The scheduler has taken the result."""
+        if not self._scheduled:
+            return
         for index, (seq, tokens) in enumerate(zip(plan.sampling_seqs, result.tokens, strict=True)):
             if seq.matcher and not seq.ended and index not in plan.cancelled_samples:
                 try:
@@ -110,7 +113,8 @@ class MaskManager:
         self._grammars.poll()
 
     def _matcher_for(self, request: Request) -> Matcher | None:
-        return self._make_grammar_matcher(request) if request.sampling.grammar else None
+        matcher = self._make_grammar_matcher(request) if request.sampling.grammar else None
+        return with_filters(matcher, request.sampling, self._grammars.token_bytes)
 
     def _schedule(self, request: Request, matcher: Matcher) -> None:
         try:

@@ -233,7 +233,7 @@ class Scheduler:
             plan.sampling_seqs.append(seq)
             if seq.sampling.logprobs is not None:
                 step.logprobs[seq.last_sample] = seq.sampling.logprobs
-            if seq.matcher is not None:
+            if seq.matcher is not None and not seq.matcher.idle:
                 step.has_masks = True
         step.rows.append(seq.row)
         step.query_lens.append(length - start)

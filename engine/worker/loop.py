@@ -167,5 +167,4 @@ class Engine:
             if self._control.size > 1:
                 self._unsent_checksums.append(launched.checksum())
             self.scheduler.update(plan, result)
-            if plan.step.has_masks:
-                self._masks.advance(plan, result)
+            self._masks.advance(plan, result)

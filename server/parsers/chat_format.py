@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from nibble.engine.errors import ConfigError, RequestError
 from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.frontend.text.tokenizer import Tokenizer
-from nibble.engine.ipc.protocol import Grammar
+from nibble.engine.ipc.protocol import Grammar, ThinkingBudget
 from nibble.engine.params import StructuredOutputsParams
 from nibble.server.parsers import formats
 from nibble.server.parsers.formats import (
@@ -42,6 +43,19 @@ class ReplyPlan:
 
     def parser(self) -> Parser:
         return Parser(self.spec)
+
+    def thinking_budget(self, num_tokens: int, tokenizer: Tokenizer) -> ThinkingBudget | None:
+        """Return the engine's form of a limit on the reasoning, or None if there can be none."""
+        form, state = self.spec.reasoning_format, self.spec.reasoning_state
+        if form is None or state == "after":
+            return None
+        encode = partial(tokenizer.encode, add_special_tokens=False)
+        if form is not HARMONY_REASONING:
+            start = "" if state == "inside" else form.open.strip()
+            return ThinkingBudget(num_tokens, start, form.close, encode(form.close))
+        # The model picks the next channel, since it may call a tool, but not analysis again.
+        closing, analysis = encode(f"{form.close}<|channel|>"), encode("analysis")
+        return ThinkingBudget(num_tokens, form.open, "<|end|>", closing, analysis[:1])
 
     def apply(self, prepared: Prepared) -> Prepared:
         """Make a prepared request's stop strings spare the reasoning."""

@@ -22,7 +22,7 @@ class AnswerStopStrings(StopStrings):
         self._early = StopStrings(early, include)
         self._spec = spec
         self._parser: Parser | None = Parser(spec)
-        self._undecided = ""  # it may turn out to be the start of the answer
+        self._undecided = ""  # it may be the start of the answer
         self._num_decided = 0
 
     def __copy__(self) -> "AnswerStopStrings":

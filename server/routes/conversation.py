@@ -37,6 +37,7 @@ class Conversation(Schema):
 class ChatRequest(Conversation, CompletionFields):
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+    thinking_token_budget: int = Field(-1, ge=-1, le=2**31)  # -1 is no limit
     logprobs: bool = False
     top_logprobs: int = 0
 
@@ -94,4 +95,7 @@ def prepare(service: Service, request: ChatRequest) -> tuple[Prepared, ReplyPlan
         priority=request.priority,
     )
     check_size(prepared)
+    num_tokens, tokenizer = request.thinking_token_budget, service.client.tokenizer
+    if num_tokens >= 0 and tokenizer and (budget := plan.thinking_budget(num_tokens, tokenizer)):
+        prepared = service.client.with_thinking_budget(prepared, budget)
     return plan.apply(prepared), plan

@@ -34,6 +34,7 @@ class ToolChoice(Schema):
 
 class Thinking(Schema):
     type: str
+    budget_tokens: int = -1
 
 
 class OutputConfig(Schema):
@@ -61,6 +62,9 @@ def message(service: Service, request: MessagesRequest) -> "MessagesResponse":
     chat["max_tokens"] = request.max_tokens
     chat["stop"] = request.stop_sequences or request.stop
     chat["parallel_tool_calls"] = not request.tool_choice.disable_parallel_tool_use
+    thinking = request.thinking
+    if thinking and thinking.type == "enabled" and 0 <= thinking.budget_tokens < 2**31:
+        chat["thinking_token_budget"] = thinking.budget_tokens
     if form := request.output_config.format:
         chat["response_format"] = {"type": "json_schema", "json_schema": form}
     return MessagesResponse(service, validate(ChatRequest, chat), ClientTools())

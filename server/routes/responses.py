@@ -61,6 +61,7 @@ class ResponsesRequest(InputTokensRequest, GenerationFields):
     text: Text = Field(default_factory=Text)
     metadata: Annotated[dict[str, str], Field(max_length=1024)] = Field(default_factory=dict)
     store: bool = True
+    thinking_token_budget: int | None = None
 
 
 def respond(service: Service, request: ResponsesRequest) -> ResponsesResponse:
@@ -84,6 +85,7 @@ def respond(service: Service, request: ResponsesRequest) -> ResponsesResponse:
     form = request.text.format
     chat = request.generation_fields() | _conversation(request, items, tools)
     chat["max_tokens"] = request.max_output_tokens
+    chat["thinking_token_budget"] = request.thinking_token_budget
     chat["parallel_tool_calls"] = request.parallel_tool_calls
     chat["response_format"] = {"type": form.get("type"), "json_schema": form}
     to_store = [item.as_json() for item in items] if request.store else None

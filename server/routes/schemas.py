@@ -68,11 +68,12 @@ class SamplingFields(Schema):
     stop: SkipValidation[str | list[str] | None] = None
     stop_token_ids: SkipValidation[list[int] | None] = None
     logit_bias: SkipValidation[dict[str, float] | None] = None
+    bad_words: SkipValidation[list[str] | None] = None
     allowed_token_ids: SkipValidation[list[int] | None] = None
 
     def sampling_fields(self) -> Json:
         fields = {name: getattr(self, name) for name in SamplingFields.model_fields}
-        return fields | {"allowed_token_ids": self.allowed_token_ids or None}  # [] is no limit
+        return fields | {name: fields[name] or None for name in ("bad_words", "allowed_token_ids")}
 
 
 class GenerationFields(SamplingFields):
@@ -112,7 +113,6 @@ class CompletionFields(GenerationFields):
     # These would change the answer, so they are refused rather than ignored.
     best_of: int | None = None
     use_beam_search: bool = False
-    bad_words: SkipValidation[list[str] | None] = None
 
     def check(self) -> None:
         if self.stream_options and not self.stream:
@@ -121,9 +121,8 @@ class CompletionFields(GenerationFields):
             raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
         if self.best_of not in (None, 1, self.n):
             raise RequestError("best_of is not supported: use n, and pick a choice", "best_of")
-        for name in ("use_beam_search", "bad_words"):
-            if getattr(self, name):
-                raise RequestError(f"{name} is not supported: leave it out", name)
+        if self.use_beam_search:
+            raise RequestError("use_beam_search is not supported: leave it out", "use_beam_search")
         if (limit := self.output_limit()) is not None and limit < (0 if self.echo else 1):
             message = f"max_tokens must be at least 1, or 0 with echo, not {str(limit)[:40]}"
             raise RequestError(message, "max_tokens")

@@ -59,4 +59,5 @@ def least_output_bytes(prompts: Sequence[Prepared]) -> int:
 
 def _num_options(prompt: Prepared) -> int:
     sampling = prompt.choices[0]
-    return len(sampling.logit_bias) + len(sampling.stop_token_ids) + len(sampling.allowed_token_ids)
+    lists = [sampling.stop_token_ids, sampling.allowed_token_ids, *sampling.bad_words_token_ids]
+    return len(sampling.logit_bias) + sum(map(len, lists))

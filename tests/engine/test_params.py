@@ -24,6 +24,7 @@ BAD = {
     "prompt_logprobs": ["1"],
     "stop": ["", ["a", ""], [1], ["\ud800"], 5, ["a"] * 2000],
     "stop_token_ids": [[-1], ["a"], 5],
+    "bad_words": ["a", [""], [1], ["a"] * 2000],
     "truncate_prompt_tokens": [0, -2],
     "logit_bias": [{"a": 1}, {-1: 1}, {1: NAN}, {1: "1"}, [1]],
     "structured_outputs": [{"regex": "a"}],

@@ -66,7 +66,7 @@ def assert_refused(served, response, status, words):
         (COMPLETIONS, {"stream": False, "stream_options": {}}, "stream_options"),
         (COMPLETIONS, {"suffix": "}"}, "suffix"),
         (COMPLETIONS, {"best_of": 3}, "best_of"),
-        (COMPLETIONS, {"bad_words": ["x"]}, "bad_words"),
+        (COMPLETIONS, {"bad_words": [""]}, "bad_words"),
         (COMPLETIONS, {"structured_outputs": {"regex": "("}}, "structured_outputs"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"content": "Hi"}]}, "role"),

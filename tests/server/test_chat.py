@@ -4,6 +4,7 @@ import re
 import pytest
 
 from benchmarks.lib.live_server import HI, MODEL, WEATHER
+from nibble.engine.ipc.protocol import ThinkingBudget
 from tests.server.servers import frames, hermes_call
 
 TOOLS = [{"type": "function", "function": WEATHER}]
@@ -199,3 +200,22 @@ def test_stop_strings_spare_the_reasoning(served):
         "It is 12.",
     )
     assert choice["stop_reason"] == "Problem:"
+
+
+def test_bad_words_reach_the_engine_with_and_without_a_space(served):
+    served.chat(bad_words=[" no"])
+    served.complete(bad_words=["no"])
+    for request in served.engine.requests:
+        assert list(map(bytes, request.sampling.bad_words_token_ids)) == [b" no", b"no"]
+
+
+def test_a_thinking_budget_reaches_the_engine_unless_it_cannot_matter(served):
+    served.chat(thinking_token_budget=5)
+    served.post("/v1/responses", input="Hi", thinking_token_budget=5)
+    for budget in (5, 100):
+        thinking = {"type": "enabled", "budget_tokens": budget}
+        served.post("/v1/messages", messages=HI, max_tokens=100, thinking=thinking)
+    served.chat(thinking_token_budget=-1)
+    expected = ThinkingBudget(5, "<think>", "</think>", list(b"</think>"))
+    budgets = [request.sampling.thinking_budget for request in served.engine.requests]
+    assert budgets == [expected, expected, expected, None, None]

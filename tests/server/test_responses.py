@@ -36,7 +36,7 @@ def test_reasoning_text_and_calls_become_items(agent, stream):
 
 def test_every_event_is_valid_and_the_deltas_add_up_to_the_items(agent):
     text = agent.post("/v1/responses", input="Hi", tools=TOOLS, stream=True).text
-    events = [json.loads(frame.split("\ndata: ")[1]) for frame in text.split("\n\n")[:-1]]
+    events = [json.loads(event.split("\ndata: ")[1]) for event in text.split("\n\n")[:-1]]
     TypeAdapter(list[ResponseStreamEvent]).validate_python(events)
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     output = events[-1]["response"]["output"]

@@ -182,7 +182,7 @@ def test_tokenization_kwargs_decide_about_special_tokens(engine, tmp_path):
 @pytest.mark.parametrize(
     ("fields", "advice"),
     [
-        ({"bad_words": ["x"]}, "bad_words .*logit_bias"),
+        ({"bad_words": ["x"], "allowed_token_ids": [120]}, "bad_words .*allowed_token_ids"),
         ({"logprobs": -1}, "logprobs=-1 .*max_logprobs=-1"),
         ({"prompt_logprobs": -1}, "prompt_logprobs=-1 .*max_logprobs=-1"),
         ({"allowed_token_ids": []}, "allowed_token_ids .*at least one"),

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from nibble.engine.errors import ConfigError, RequestError
+from nibble.engine.ipc.protocol import ThinkingBudget
 from nibble.server.parsers import ChatFormat
 from tests.server.parsers.replies import ADDED_IDS, EVERY, TOKEN, TOOLS, chat_format
 
@@ -55,6 +56,30 @@ def test_the_tokens_that_a_parser_reads_are_kept(name):
     assert plan.grammar is None
     assert {ADDED_IDS[token] for token in TOKEN.findall(EVERY[name])} <= plan.keep_token_ids
     assert ADDED_IDS["<|user|>"] not in plan.keep_token_ids
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "expected"),
+    [
+        ("hermes", "", ("<think>", "</think>", b"</think>", b"")),
+        ("hermes", "<think>\n", ("", "</think>", b"</think>", b"")),
+        ("hermes", "<think></think>", None),
+        (
+            "openai",
+            "",
+            (
+                "<|channel|>analysis<|message|>",
+                "<|end|>",
+                b"<|end|><|start|>assistant<|channel|>",
+                b"a",
+            ),
+        ),
+    ],
+)
+def test_a_thinking_budget_follows_the_format_and_the_prompt(name, prompt, expected):
+    tokenizer = SimpleNamespace(encode=lambda text, add_special_tokens: text.encode())
+    budget = chat_format(name).plan_reply(prompt).thinking_budget(7, tokenizer)
+    assert budget == (expected and ThinkingBudget(7, *expected))
 
 
 def test_allowed_tools_narrows_the_choice():
