@@ -61,8 +61,8 @@ def test_the_tokens_that_a_parser_reads_are_kept(name):
 @pytest.mark.parametrize(
     ("name", "prompt", "expected"),
     [
-        ("hermes", "", ("<think>", "</think>", b"</think>", b"")),
-        ("hermes", "<think>\n", ("", "</think>", b"</think>", b"")),
+        ("hermes", "", ("<think>", "</think>", b"</think>", [])),
+        ("hermes", "<think>\n", ("", "</think>", b"</think>", [])),
         ("hermes", "<think></think>", None),
         (
             "openai",
