@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks.serving.soak import ALLOWED_GROWTH, Outcome, soak
-from benchmarks.serving.traffic import BAD, GOOD
+from benchmarks.serving.traffic import BAD, GOOD, HEAVY
 
 
 @pytest.mark.slow
@@ -9,7 +9,7 @@ def test_a_short_soak_answers_every_good_request_and_frees_every_page():
     outcome = soak(requests=600, connections=100)
     assert outcome.problems() == []
     assert outcome.passed.total() == 600
-    assert outcome.passed.keys() == {kind.__name__ for kind in GOOD + BAD}
+    assert outcome.passed.keys() == {kind.__name__ for kind in GOOD + BAD + HEAVY}
 
 
 def test_a_soak_fails_on_a_lost_request_a_held_page_a_leak_or_a_cache_that_never_ran_short():

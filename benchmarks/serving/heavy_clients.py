@@ -69,13 +69,13 @@ def prompt_logprobs(served: Served, most: float) -> int:
 
 def echo(served: Served, most: float) -> int:
     """Two chats with echo, n: 128 and a 16 MB assistant turn, one of them streamed."""
-    body = long_echo(16_000_000)
+    body, most = long_echo(16_000_000), min(most, 2**28)  # of 2 GB each
     return _at_once(2, lambda number: _download(served, CHAT, most, **body, stream=bool(number)))
 
 
 def top_logprobs(served: Served, most: float) -> int:
-    """A chat with n: 128, top_logprobs: 20 and up to 1,000 tokens each."""
-    length = int(min(1000, most / 100_000))
+    """A chat with n: 128, top_logprobs: 20 and up to 300 tokens each."""
+    length = int(min(300, most / 100_000))
     options = {"logprobs": True, "top_logprobs": 20, "max_tokens": length, "ignore_eos": True}
     return _download(served, CHAT, most, messages=HI, n=128, **options)
 

@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import math
 import multiprocessing
+import os
 import sys
 import tempfile
 import time
@@ -49,6 +50,7 @@ def measure(served: Served, client: HeavyClient) -> tuple[str, bool]:
     waits, http_bytes, engine_bytes = [], 0, 0
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pool.submit(names, 0).result()  # once it has imported the clients
+        cpu_before = sum(http.cpu_times()[:2])
         heavy, started = pool.submit(_run, client, served.port), time.monotonic()
         while not heavy.done():
             asked = time.monotonic()
@@ -58,7 +60,8 @@ def measure(served: Served, client: HeavyClient) -> tuple[str, bool]:
             engine_bytes = max(engine_bytes, rank.memory_info().rss)
             time.sleep(0.01)
     seconds, slowest = time.monotonic() - started, max(waits, default=0.0)
-    row = f"{client.__name__:20} {seconds:7.1f} {slowest:8.3f} {http_bytes // MIB:8}"
+    cpu = sum(http.cpu_times()[:2]) - cpu_before
+    row = f"{client.__name__:20} {seconds:7.1f} {cpu:6.1f} {slowest:8.3f} {http_bytes // MIB:8}"
     row += f" {engine_bytes // MIB:8}"
     if error := heavy.exception():
         return f"{row}  FAILED: {error!r:.200}", False
@@ -69,11 +72,12 @@ def main() -> int:
     by_name = {client.__name__: client for client in CLIENTS}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # leaves a core to the HTTP process
     passed = True
     chosen = parser.parse_args().only
     with tempfile.TemporaryDirectory() as scratch, capped_server(Path(scratch)) as served:
         served.chat(max_tokens=1).raise_for_status()  # the first chat imports the renderer
-        print(f"{'':20} seconds  wait, s HTTP MiB rank MiB read MiB")
+        print(f"{'':20} seconds CPU, s  wait, s HTTP MiB rank MiB read MiB")
         for name in chosen:
             row, fine = measure(served, by_name[name])
             print(row, flush=True)

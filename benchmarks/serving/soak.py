@@ -1,4 +1,4 @@
-"""Soaks `nibble serve` on a tiny model with good, abandoned and malformed requests.
+"""Soaks `nibble serve` on a tiny model with good, heavy, abandoned and malformed requests.
 
     python -m benchmarks.serving.soak [--requests 20000] [--connections 1000]
 
@@ -25,7 +25,8 @@ from tqdm import tqdm
 
 from benchmarks.lib.live_server import Served, real_server
 from benchmarks.lib.tiny import tiny_checkpoint
-from benchmarks.serving.traffic import BAD, GOOD, Connection, learn_answers
+from benchmarks.serving.isolation import ADDRESS_SPACE_BYTES
+from benchmarks.serving.traffic import BAD, GOOD, HEAVY, Connection, learn_answers
 
 MIB = 2**20
 # 64 sequences of about 5 pages each compete for 128.
@@ -36,6 +37,7 @@ BOTH_KINDS_OF_PAGE = {
     "sliding_window": 24,
 }
 TIMEOUT_SECONDS = 300  # for one request
+HEAVY_EVERY = 100  # requests
 ALLOWED_GROWTH = 8 * MIB  # under 1 KB for each request of a full run's second half
 
 
@@ -75,7 +77,8 @@ def soak(requests: int, connections: int, seed: int = 0) -> Outcome:
     with tempfile.TemporaryDirectory() as scratch:
         model = tiny_checkpoint(Path(scratch, "model"), "qwen2_moe", **BOTH_KINDS_OF_PAGE)
         log = Path(scratch, "log")
-        with real_server(log, model, "--dtype", "float32", *FLAGS.split()) as served:
+        flags = ["--dtype", "float32", *FLAGS.split()]
+        with real_server(log, model, *flags, ulimit_v=ADDRESS_SPACE_BYTES) as served:
             outcome = asyncio.run(_load(served, requests, connections, seed))
             deadline = time.monotonic() + 30  # the last hang-ups have yet to reach the engine
             while any(map(served.metric, _GAUGES)) and time.monotonic() < deadline:
@@ -95,6 +98,8 @@ async def _load(served: Served, requests: int, connections: int, seed: int) -> O
             for number in numbers:
                 rng = random.Random(f"{seed} {number}")
                 kind = rng.choice(GOOD if number % 3 else BAD)
+                if number % HEAVY_EVERY == 0:
+                    kind = HEAVY[number // HEAVY_EVERY % len(HEAVY)]
                 try:
                     async with asyncio.timeout(TIMEOUT_SECONDS):
                         await kind(Connection(session, served.port, rng, answers))

@@ -14,6 +14,7 @@ from typing import Any
 import aiohttp
 
 from benchmarks.lib.live_server import WEATHER, Served
+from benchmarks.serving.heavy_clients import SLOW_SCHEMA, long_echo, names, wide_object
 
 Json = dict[str, Any]
 
@@ -149,8 +150,12 @@ def _endless(to: Connection, stream: bool) -> bytes:
     body = {"prompt": to.text(), "max_tokens": 300, "ignore_eos": True, "stream": stream}
     if to.rng.random() < 0.2:
         body["structured_outputs"] = {"regex": "[a-z]{300}"}
+    return _http("/v1/completions", body)
+
+
+def _http(path: str, body: Json) -> bytes:
     content = json.dumps(body).encode()
-    head = f"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {len(content)}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nhost: x\r\ncontent-length: {len(content)}\r\n\r\n"
     return head.encode() + content
 
 
@@ -206,6 +211,43 @@ async def malformed_http(to: Connection) -> None:
         assert b" 400 " in await reader.readline(), "it was not refused"
 
 
+async def _read_some(to: Connection, path: str, **body: Any) -> None:
+    """Read the start of a huge response, stall, and hang up."""
+    async with to.raw(_http(path, body | {"stream": to.rng.random() < 0.5})) as reader:
+        assert b" 200 " in await reader.readline(), "the response did not start"
+        await reader.readexactly(200_000)
+        await asyncio.sleep(to.rng.random() * 3)
+
+
+async def huge_logprobs(to: Connection) -> None:
+    options = {"n": 128, "echo": True, "logprobs": 20, "max_tokens": 1}
+    await _read_some(to, "/v1/completions", prompt=[to.rng.randrange(256)] * 200, **options)
+
+
+async def huge_echo(to: Connection) -> None:
+    await _read_some(to, "/v1/chat/completions", **long_echo(1_000_000))
+
+
+async def slow_grammar(to: Connection) -> None:
+    """Hang up while a grammar compiles. Its title makes it a new one."""
+    body = {"prompt": "Hi", "n": 4, "guided_json": SLOW_SCHEMA | {"title": to.text()}}
+    async with to.raw(_http("/v1/completions", body)):
+        await asyncio.sleep(to.rng.random() * 3)
+
+
+async def many_choices(to: Connection) -> None:
+    choices = names(10_000, to.rng.randrange(4))
+    (answer,) = await to.post("/v1/completions", prompt="Hi", guided_choice=choices, max_tokens=32)
+    assert answer["choices"][0]["text"] in choices, "the grammar was broken"
+
+
+async def many_properties(to: Connection) -> None:
+    schema = wide_object(2000, required=to.rng.random() < 0.5)
+    (answer,) = await to.post("/v1/completions", prompt="Hi", guided_json=schema, max_tokens=8)
+    assert answer["choices"][0]["text"].startswith("{"), "the schema was broken"
+
+
+HEAVY = [huge_logprobs, huge_echo, slow_grammar, many_choices, many_properties]
 GOOD = [*[greedy, chat] * 6, *[prompt_logprobs, structured, response] * 2, tool_call]
 BAD = [hang_up_sending, hang_up_waiting, hang_up_reading, malformed_body, malformed_body]
 BAD += [malformed_http]

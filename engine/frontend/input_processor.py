@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import operator
 import random
 from collections.abc import Collection, Sequence
@@ -107,14 +108,17 @@ class InputProcessor:
         return self._tokenizer
 
     def check_ids(self, name: str, token_ids: Collection[int]) -> list[int]:
+        ids: list[int] = []
         try:
-            ids = list(map(operator.index, token_ids))
+            remaining = map(operator.index, token_ids)
+            while some := list(itertools.islice(remaining, 2**16)):  # each call holds the GIL
+                for token in (min(some), max(some)):
+                    if not 0 <= token < self._vocab_size:
+                        wanted = f"token ids within the vocabulary (0 to {self._vocab_size - 1})"
+                        raise refuse(name, wanted, token)
+                ids += some
         except TypeError:
             raise refuse(name, "a list of token ids", token_ids) from None
-        for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < self._vocab_size:
-                wanted = f"token ids within the vocabulary (0 to {self._vocab_size - 1})"
-                raise refuse(name, wanted, token)
         return ids
 
     def _tokenize(

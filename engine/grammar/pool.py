@@ -24,7 +24,7 @@ DEADLINE_SECONDS = 10.0  # of CPU time, to compile a grammar or to compute one m
 MAX_MEMORY_BYTES = 2 * 2**30  # by which all the compiled grammars' processes may have grown
 MAX_CACHED = 32  # compiled grammars that no request is using
 
-# A multilevel queue, so that a quick compilation never waits for a slow one. For each level: how
+# A multilevel queue, so that slow compilations cannot hold up quick ones. For each level: how
 # long a compilation stays there, and how many run there at once. One that finds the next level full
 # is stopped, and starts again when there is room.
 _LEVELS = ((0.5, 4), (3.0, 2), (inf, 2))

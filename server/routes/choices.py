@@ -89,7 +89,12 @@ class ChoicesResponse(GenerationResponse):
         packed = self.collector.handles[prompt_index].prompt_logprobs
         assert packed
         entries = itertools.chain([None], map(self._by_id, packed.positions(tokens[1:])))
-        return self.deferred.array(entries, len(tokens), 4 * (1 + packed.top))
+        key, weight = self.repeat_key("prompt_logprobs", prompt_index), 4 * (1 + packed.top)
+        return self.deferred.repeating_array(key, entries, (), len(tokens), weight)
+
+    def repeat_key(self, field: str, prompt_index: int) -> object:
+        """Name what each of a prompt's choices repeats, for `repeating_array`."""
+        return (field, prompt_index) if self.n > 1 else None
 
     def _by_id(self, position: Position) -> Json:
         tokenizer = self.service.client.tokenizer

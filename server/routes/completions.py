@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -125,19 +125,23 @@ class Completion(ChoicesResponse):
             return None
         tokens, top = delta.token_ids, delta.logprobs.top
         own: Iterator[float | None] = map(finite, delta.logprobs.own())
-        tops: Iterator[Json | None] = map(self._top, delta.logprobs.positions(tokens))
+        echoed_tops: Iterable[Json | None] = ()
+        tops = map(self._top, delta.logprobs.positions(tokens))
         if echoed:  # the prompt's first token has no logprobs
             handle = self.collector.handles[delta.index // self.n]
             prompt, packed = handle.prepared.prompt_token_ids, handle.prompt_logprobs
             assert packed
             tokens, top = array("i", prompt) + array("i", tokens), packed.top
             own = chain([None], map(finite, packed.own()), own)
-            tops = chain([None], map(self._top, packed.positions(prompt[1:])), tops)
+            echoed_tops = chain([None], map(self._top, packed.positions(prompt[1:])))
+        key = self.repeat_key("top_logprobs", delta.index // self.n) if echoed else None
         as_array, length = self.deferred.array, len(tokens)
         return {
             "tokens": as_array(map(self.token_name, tokens), length),
             "token_logprobs": as_array(own, length),
-            "top_logprobs": as_array(tops, length, 2 * (1 + top)),
+            "top_logprobs": self.deferred.repeating_array(
+                key, echoed_tops, tops, length, 2 + 2 * top
+            ),
             "text_offset": as_array(self._text_offsets(delta.index, tokens), length),
         }
 

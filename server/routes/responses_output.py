@@ -4,6 +4,7 @@ import itertools
 import time
 from typing import Any
 
+from nibble.engine.outputs import Delta
 from nibble.server.routes.blocks import Block, BlocksResponse, parse_arguments
 from nibble.server.routes.client_tools import ClientTools
 from nibble.server.routes.conversation import ChatRequest
@@ -20,6 +21,7 @@ _KINDS = {
     "custom": ("ctc", "custom_tool_call_input"),
     "tool_search": ("tsc", ""),  # its arguments come whole
 }
+_LARGE_REQUEST_BYTES = 2**22
 
 
 class ResponsesResponse(BlocksResponse):
@@ -49,6 +51,9 @@ class ResponsesResponse(BlocksResponse):
             "temperature": self.prompts[0].params.temperature,
             "top_p": self.prompts[0].params.top_p,
         }
+
+    def full_body(self, deltas: list[Delta]) -> Json:
+        return self._sliced(super().full_body(deltas))
 
     def final_body(self) -> Json:
         body = self.body_so_far()
@@ -122,7 +127,13 @@ class ResponsesResponse(BlocksResponse):
             "total_tokens": prompt + generated,
         }
 
+    def _sliced(self, body: Json) -> Any:
+        """A body repeats the request's instructions, tools and metadata, which may be huge."""
+        return self.deferred.value(body) if self.request_bytes > _LARGE_REQUEST_BYTES else body
+
     def _event(self, kind: str, **fields: Any) -> str:
+        if "response" in fields:
+            fields["response"] = self._sliced(fields["response"])
         return sse_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
 
     def _item_event(self, block: Block, kind: str, **fields: Any) -> str:

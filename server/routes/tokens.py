@@ -44,7 +44,9 @@ def tokenize(service: Service, request: TokenizeRequest) -> Response:
         tokens = encode(service, request.prompt, special)
     client = service.client
     body: Json = {"count": len(tokens), "max_model_len": client.ready.max_model_len}
-    ids, tokenizer = array("i", tokens), client.tokenizer if request.return_token_strs else None
+    ids, tokenizer = array("i"), client.tokenizer if request.return_token_strs else None
+    for start in range(0, len(tokens), 2**16):  # each call holds the GIL
+        ids.fromlist(tokens[start : start + 2**16])
 
     def build(deferred: DeferredJson) -> Json:
         strings = tokenizer and deferred.array(map(tokenizer.id_to_token, ids), len(ids))

@@ -7,6 +7,7 @@ from nibble.engine.errors import RequestError
 from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.outputs import PackedLogprobs
 from nibble.server.config import MAX_PROMPT_TOKENS
+from nibble.server.serving.slices import REPEATED_BYTES
 
 # In this process and the engine's together
 _SEQUENCE_BYTES = 4096
@@ -36,9 +37,12 @@ def input_bytes(prompts: Sequence[Prepared]) -> int:
     total, grammar = _OPTION_BYTES * _num_options(prompts[0]), prompts[0].choices[0].grammar
     while grammar:
         total, grammar = total + 2 * sys.getsizeof(grammar.source), grammar.fallback
+    top = prompts[0].choices[0].prompt_logprobs
+    token_bytes = 0 if top is None else PackedLogprobs.position_bytes(top)
+    if len(prompts[0].choices) > 1:  # their JSON, ten times as large, is kept for the next choice
+        longest = max(len(prompt.prompt_token_ids) for prompt in prompts)
+        total += min(10 * token_bytes * longest, REPEATED_BYTES)
     for prompt in prompts:
-        top = prompt.choices[0].prompt_logprobs
-        token_bytes = 0 if top is None else PackedLogprobs.position_bytes(top)
         total += len(prompt.prompt_token_ids) * (_PROMPT_TOKEN_BYTES + token_bytes)
         total += sys.getsizeof(prompt.prompt) + _SEQUENCE_BYTES * len(prompt.choices)
     return total

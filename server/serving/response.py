@@ -130,10 +130,11 @@ class GenerationResponse(SlicedResponse, ABC):
 
     async def _send_error(self, stream: SseStream, error: ApiError) -> None:
         self._record.failed = True
-        await stream.write(self.stream_error(error).encode(), more_body=False)
+        events = "".join(self.deferred.expand(self.stream_error(error)))
+        await stream.write(events.encode(), more_body=False)
 
     def _encode_sse(self, deltas: list[Delta]) -> Iterator[str]:
         for delta in deltas:
             yield from self.deferred.expand(self.stream_delta(delta))
         if self.collector.done:
-            yield self.stream_end()
+            yield from self.deferred.expand(self.stream_end())

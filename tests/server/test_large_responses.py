@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 
 import pytest
 
@@ -25,20 +26,37 @@ def comparable(response):
     return [part | {"id": 0, "created": 0} for part in parts]
 
 
-@pytest.mark.parametrize("extra", [{"stream": True}, {"prompt_logprobs": 3}])
+@pytest.mark.parametrize("repeated", [100, 10**6])
+@pytest.mark.parametrize("extra", [{"stream": True}, {"prompt_logprobs": 3}, {}])
 @pytest.mark.parametrize(
     ("path", "body"), [("/v1/completions", COMPLETION), ("/v1/chat/completions", CHAT)]
 )
-def test_a_response_is_the_same_however_it_is_sliced(served, monkeypatch, path, body, extra):
+def test_a_response_is_the_same_however_it_is_sliced(
+    served, monkeypatch, path, body, extra, repeated
+):
     monkeypatch.setattr(served.engine, "tokens_per_step", 99)
     body = body | extra | {"echo": True, "n": 3, "return_token_ids": True}
     whole = served.post(path, **body)
     for name, value in {"SLICE_BYTES": 50, "_BATCH_VALUES": 2, "_BATCH_CHARACTERS": 3}.items():
         monkeypatch.setattr(slices, name, value)
+    monkeypatch.setattr(slices, "REPEATED_BYTES", repeated)
     sliced = served.post(path, **body)
     assert whole.status_code == 200 and comparable(sliced) == comparable(whole)
     assert "content-length" not in sliced.headers
     assert body.get("stream") or "content-length" in whole.headers
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_repeats_huge_instructions_and_tools_in_slices(served, stream):
+    schema = {"properties": {}, "required": [], "enum": [1.5, None, True, {"é": ["a"]}]}
+    tools = [{"type": "function", "name": "f", "parameters": schema}]
+    body = {"instructions": "é" * 1_000_000, "tools": tools, "truncate_prompt_tokens": 9}
+    text = served.post("/v1/responses", input="Hi", stream=stream, **body).text
+    last = json.loads(text.rpartition("data: ")[2])
+    response = last["response"] if stream else last
+    assert response["instructions"] == body["instructions"]
+    assert response["tools"][0]["parameters"] == schema
+    assert response["output"][0]["content"][0]["text"] == "Hello!"
 
 
 def test_long_texts_and_token_lists_are_tokenized_and_detokenized_in_slices(served, monkeypatch):
