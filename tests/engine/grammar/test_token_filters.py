@@ -33,12 +33,14 @@ def generate(engine, count, **sampling):
 
 def test_a_bad_word_gives_way_to_the_next_likeliest_token_only_where_it_would_end(engine, model):
     free = generate(engine, 12).tokens
-    words = [free[1:4], free[:1] * 2, [free[8]], [prompt(5)[-1], free[0]]]  # the prompt is not output
+    after_prompt = [prompt(5)[-1], free[0]]  # only the output counts
+    words = [free[1:4], free[:1] * 2, [free[8]], after_prompt]
     tokens = generate(engine, 40, bad_words_token_ids=words).tokens
     assert tokens[0] == free[0] and tokens[:4] != free[:4]
     logprobs = exact_logprobs(model, prompt(5) + tokens[:-1])[-40:].clone()
     for at, row in enumerate(logprobs):
-        row[[w[-1] for w in words if at + 1 >= len(w) and tokens[at + 1 - len(w) : at] == w[:-1]]] = -1e9
+        ending_here = [word for word in words if tokens[:at][at + 1 - len(word) :] == word[:-1]]
+        row[[word[-1] for word in ending_here]] = -1e9
     assert (logprobs.max(1).values - logprobs[range(40), tokens]).max() < 0.1
 
 
