@@ -124,7 +124,7 @@ def format_run(run: Run, metrics: Sequence[str], percentiles: Sequence[float]) -
     if run["request_goodput"] is not None:
         lines.append(f"Goodput     {run['request_goodput']:,.2f} requests/s")
     if by_turn := run.get("median_ttft_ms_by_turn"):
-        medians = ", ".join(_cell(median).strip() for median in by_turn)
+        medians = " / ".join(_cell(median).strip() for median in by_turn)
         lines.append(
             f"Turns       {run['num_prompts']:,} conversations; median ttft by turn {medians} ms"
         )
