@@ -20,7 +20,7 @@ from nibble.kernels.runtime.launch import cdiv, launch_kernel, pdl_options, pdl_
 class Routes:
     """A batch's routing, as the experts' GEMMs take it."""
 
-    topk_ids: Tensor  # int32 [T, top_k]: global expert ids, distinct in a row
+    topk_ids: Tensor  # int32 [T, top_k]: global expert ids, distinct in a row; -1 is padding
     topk_weights: Tensor  # float32 [T, top_k]
     expert_map: Tensor | None  # see `LocalExperts`
     sorted_routes: Tensor | None = None  # from `sort_routes`, if a kernel needs them
@@ -70,7 +70,7 @@ def sort_routes(topk_ids: Tensor, global_ids: Tensor) -> tuple[Tensor, Tensor]:
 def sum_routes(outputs: Tensor, routes: Routes) -> Tensor:
     """Sum each token's routes by their weights: [k_splits * T * top_k, N] to [T, N].
 
-    A route to an expert on another rank adds nothing.
+    A route to an expert on another rank adds nothing, and neither does a padding id of -1.
     """
     (num_tokens, top_k), n = routes.topk_ids.shape, outputs.shape[1]
     out, block = outputs.new_empty(num_tokens, n), 1024
@@ -163,10 +163,13 @@ def moe_sum(
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(TOP_K):
         route = token * TOP_K + choice
-        mask = n < N
+        expert, mask = tl.load(TOPK_IDS + route), n < N
+        # Padding is rare, so its rows are loaded and dropped: then no load has to wait for an id.
         if EXPERT_MAP is not None:
-            mask &= tl.load(EXPERT_MAP + tl.load(TOPK_IDS + route)) >= 0
+            expert = tl.load(EXPERT_MAP + expert, expert >= 0, -1)
+            mask &= expert >= 0
         for split in tl.static_range(K_SPLITS):
             row = split * TOP_K * tl.num_programs(0) + route
-            total += tl.load(OUTPUTS + row * N + n, mask, 0.0) * tl.load(TOPK_WEIGHTS + route)
+            term = tl.load(OUTPUTS + row * N + n, mask, 0.0) * tl.load(TOPK_WEIGHTS + route)
+            total = tl.where(expert >= 0, total + term, total)
     tl.store(OUT + token * N + n, total, n < N)

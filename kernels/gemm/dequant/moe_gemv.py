@@ -75,7 +75,7 @@ def moe_gemv(
     """OUT[o] = activation(the sum over o's routes r of X[r // ROUTES_PER_ROW] @ W[expert of r].T).
 
     W             `PackedWeight.pointers`
-    TOPK_IDS      int32 [routes]; None for a dense layer
+    TOPK_IDS      int32 [routes], with -1 for padding; None for a dense layer
     EXPERT_MAP    int32 [experts], an expert's index in W or -1; None if W holds them all
     TOPK_WEIGHTS  float32 [routes], the weights of the sum, or None
 
@@ -98,8 +98,9 @@ def moe_gemv(
     ROUTES_READY: tl.constexpr = TOPK_IDS is None or TOPK_WEIGHTS is not None
     if not ROUTES_READY:
         pdl_wait(PDL, not TILE.late_pdl)
-        if EXPERT_MAP is not None:  # noqa: SIM102
-            if tl.load(EXPERT_MAP + tl.load(TOPK_IDS + output)) < 0:
+        if EXPERT_MAP is not None:
+            expert = tl.load(TOPK_IDS + output)
+            if tl.load(EXPERT_MAP + expert, expert >= 0, -1) < 0:
                 return
     experts, used = _lane_experts(TOPK_IDS, EXPERT_MAP, output, lanes // SPLIT_K, ROUTES_PER_OUTPUT)
     strips = (experts * LAYOUT.num_strips + strip_in_expert).to(tl.int64)
@@ -156,6 +157,8 @@ def _lane_experts(
             experts += tl.load(TOPK_IDS + output)
         else:
             experts += tl.load(TOPK_IDS + output * ROUTES_PER_OUTPUT + choices, used, 0)
+        used &= experts >= 0
+        experts = tl.maximum(experts, 0)
     if EXPERT_MAP is not None:
         experts = tl.load(EXPERT_MAP + experts)
         used &= experts >= 0

@@ -52,6 +52,7 @@ def quantize_fp4(
     rows, start = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BK
     valid = rows < count
     experts = tl.zeros_like(rows) if TOPK_IDS is None else tl.load(TOPK_IDS + rows, valid, 0)
+    experts = tl.maximum(experts, 0)  # Any scale will do for a row that no GEMM reads.
     if EXPERT_MAP is not None:
         experts = tl.maximum(tl.load(EXPERT_MAP + experts), 0)
     k = start + tl.arange(0, BK)[None, :]

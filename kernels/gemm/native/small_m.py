@@ -49,8 +49,8 @@ def block_scaled_gemm_small_m(
 
     UNQUANTIZED   x [rows, K], K contiguous. X and X_SCALES are then scratch, with M rows for each
                   program. None if they hold x already
-    TOPK_IDS      int32 [routes], of which a program takes one. None for a dense layer, whose
-                  programs take all its tokens, at most M
+    TOPK_IDS      int32 [routes], with -1 for padding. A program takes one route. None for a dense
+                  layer, whose programs take all its tokens, at most M
     EXPERT_MAP    int32 [experts], an expert's index in W or -1; None if W holds them all
     TOPK_WEIGHTS  float32 [routes], the weights of the sum, or None
     PARTIALS      float32 [programs, M, 128], scratch; None if one program computes a whole output
@@ -72,10 +72,10 @@ def block_scaled_gemm_small_m(
         pdl_wait(PDL)
     expert = tl.cast(0, tl.int32) if TOPK_IDS is None else tl.load(TOPK_IDS + route)
     if EXPERT_MAP is not None:
-        expert = tl.load(EXPERT_MAP + expert)
-        if TOPK_WEIGHTS is None:  # noqa: SIM102
-            if expert < 0:
-                return
+        expert = tl.load(EXPERT_MAP + expert, expert >= 0, -1)
+    if not ROUTES_READY:  # noqa: SIM102
+        if expert < 0:  # The down projection will not read this route's row.
+            return
     rows = tl.minimum(n_tile * 128 + tl.arange(0, 128), LAYOUT.rows - 1)
     w = W + (expert * LAYOUT.rows + rows).to(tl.int64) * ROW.code_bytes
     w_scales = W_SCALES + (expert * GRID_N + n_tile).to(tl.int64) * (128 * ROW.scale_bytes)

@@ -10,6 +10,7 @@ from nibble.kernels.moe.permute import LocalExperts, Routes, sort_routes, sum_ro
 from nibble.kernels.reference import matmul as twins
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
+from tests.kernels.gemm.padding import check_padding
 from tests.kernels.weights import KINDS, random_weight
 from tests.support import DEVICE, HALF_DTYPES, WORKSPACE, distance
 
@@ -129,6 +130,18 @@ def test_gate_up_and_down_may_differ_in_kind(kinds):
 @pytest.mark.parametrize("tokens", [2, 13])
 def test_routes_to_experts_on_other_ranks_add_nothing(tokens):
     check_experts(feed_forward("nvfp4", 4, biases=True), tokens, 4, [1, 4, 5, 6], 7)
+
+
+@pytest.mark.parametrize("local", [[0, 1], [1]], ids=["all-local", "expert-map"])
+@pytest.mark.parametrize("tile", [GemvTile(split_k=1), GroupedTile()], ids=lambda tile: tile.kernel)
+def test_a_padding_id_adds_nothing(tile, local, monkeypatch):
+    spec = feed_forward("nvfp4", len(local), hidden=32, width=32, biases=True)
+    experts = layers.Experts(spec, local, 2, DTYPE, WORKSPACE)
+    for gemm in experts.gemms:
+        gemm.forced_tile = tile
+    check_padding(
+        experts, twins.Experts(spec, local, torch.float32), LIMITS[DTYPE] * 1.5, monkeypatch
+    )
 
 
 def test_act_order_weights_can_be_counted_on_the_meta_device():

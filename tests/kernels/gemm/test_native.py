@@ -17,6 +17,7 @@ from nibble.kernels.reference import matmul as twins
 from nibble.kernels.reference.rounding import round_inputs
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
+from tests.kernels.gemm.padding import check_padding
 from tests.kernels.weights import random_weight
 from tests.support import DEVICE, HALF_DTYPES, WORKSPACE, distance
 
@@ -24,7 +25,7 @@ DTYPE = HALF_DTYPES[0]
 LIMITS = {torch.bfloat16: 0.004, torch.float16: 0.0005, torch.float32: 1e-5}
 # A sum in another order now and then tips an inner value over to the next FP4 code. Leaving the
 # rounding out, or taking another expert's scale, costs over 0.05.
-TWO_PRODUCTS = 0.01
+TWO_GEMMS = 0.01
 both_formats = pytest.mark.parametrize("kind", ["nvfp4", "mxfp4"])
 
 
@@ -76,7 +77,7 @@ def check_experts(spec, tokens, top_k, local, num_experts):
     inputs = randn(tokens, spec.up.k), *random_routes(tokens, num_experts, top_k)
     experts = layers.Experts(spec, local, num_experts, DTYPE, WORKSPACE)
     expected = twins.Experts(spec, local, DTYPE, round_activations=True)(*inputs)
-    assert distance(experts(*inputs), expected) < TWO_PRODUCTS
+    assert distance(experts(*inputs), expected) < TWO_GEMMS
     return experts, inputs
 
 
@@ -212,7 +213,7 @@ def test_the_main_gemm_serves_one_token_when_the_small_m_kernel_is_disabled(monk
         layer = getattr(layers, kind)(*arguments, DTYPE, WORKSPACE, disabled=disabled)
         twin = getattr(twins, kind)(*twin_arguments, DTYPE, round_activations=True)
         assert layer.kernels_for(1, 2 if routes else 1) == {"native"}
-        assert distance(layer(x, *routes), twin(x, *routes)) < TWO_PRODUCTS
+        assert distance(layer(x, *routes), twin(x, *routes)) < TWO_GEMMS
 
 
 def test_one_token_is_split_over_k_in_both_gemms_and_gets_zeros_from_absent_experts(monkeypatch):
@@ -224,14 +225,24 @@ def test_one_token_is_split_over_k_in_both_gemms_and_gets_zeros_from_absent_expe
     assert not elsewhere(x, ids, weights).any()
 
 
+@pytest.mark.parametrize("local", [[0, 1], [1]], ids=["all-local", "expert-map"])
+@pytest.mark.parametrize("small_m", [True, False])
+@pytest.mark.filterwarnings("ignore:invalid value")  # the interpreter's
+def test_a_padding_id_adds_nothing(small_m, local, monkeypatch):
+    monkeypatch.setattr(layers, "is_small_m", lambda *batch: small_m)
+    spec = feed_forward("nvfp4", len(local), hidden=32, width=32, biases=True)
+    twin = twins.Experts(spec, local, DTYPE, round_activations=True)
+    experts = layers.Experts(spec, local, 2, DTYPE, WORKSPACE)
+    check_padding(experts, lambda x, *routes: twin(x.to(DTYPE), *routes), TWO_GEMMS, monkeypatch)
+
+
 def test_an_expert_that_every_token_picks_takes_several_tiles():
     spec, local = feed_forward("mxfp4", 1), [3]
     x, ids = randn(40, 96), torch.full((40, 1), 3, dtype=torch.int32, device=DEVICE)
     inputs = x, ids, torch.rand(40, 1, device=DEVICE)
     expected = twins.Experts(spec, local, DTYPE, round_activations=True)(*inputs)
     assert (
-        distance(layers.Experts(spec, local, 64, DTYPE, WORKSPACE)(*inputs), expected)
-        < TWO_PRODUCTS
+        distance(layers.Experts(spec, local, 64, DTYPE, WORKSPACE)(*inputs), expected) < TWO_GEMMS
     )
 
 
@@ -265,7 +276,7 @@ def test_an_mlp_matches_its_twin_and_a_nan_stays_in_its_token(kind, tokens):
         layers.MLP(spec, DTYPE, WORKSPACE)(x),
         twins.MLP(spec, DTYPE, round_activations=True)(x),
     )
-    assert distance(got[1:], expected[1:]) < TWO_PRODUCTS
+    assert distance(got[1:], expected[1:]) < TWO_GEMMS
     assert not got[0].isfinite().any()
 
 
@@ -281,7 +292,7 @@ def test_the_weights_are_held_once_and_can_be_counted_without_memory(kind):
 def test_the_self_check_passes_it_until_one_scale_tensor_is_wrongly_shuffled():
     backend = Backend(DEVICE, DTYPE, machine=profile("b200"), checking=True)
     experts = backend.experts(feed_forward("nvfp4", 1, hidden=64, width=64), [0], 1)
-    assert max(backend.self_check.verify(StepLimits(1)).values()) < TWO_PRODUCTS
+    assert max(backend.self_check.verify(StepLimits(1)).values()) < TWO_GEMMS
     scales = experts.mlp.down.weight.scales.view(torch.uint8)
     scales.copy_(scales.roll(1, -1))
     with pytest.raises(KernelFailure, match="--disable-kernels native_small_m avoids it"):
