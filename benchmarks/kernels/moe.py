@@ -23,6 +23,7 @@ from benchmarks.kernels import moe_cases, vllm_moe
 from benchmarks.kernels.moe_cases import FORMATS, SHAPES, TOKENS, Batch, Block, Layer
 from benchmarks.lib.common import RECORDED, Row, ceilings, describe_device, prepare_vllm, write_json
 from nibble.kernels.dispatch.backend import Backend
+from nibble.kernels.runtime.launch import cdiv
 from nibble.kernels.runtime.timing import time_graph
 
 OURS = "nibble"
@@ -47,7 +48,7 @@ def measure(
 ) -> list[Row]:
     """Measure a row for each count of tokens. A kernel whose output is wrong is not timed."""
     batches = {n: moe_cases.random_batches(layer.shape, n, skewed) for n in sorted(tokens)[::-1]}
-    checked = {n: slice(None, None, -(-n // CHECKED_TOKENS)) for n in batches}
+    checked = {n: slice(None, None, cdiv(n, CHECKED_TOKENS)) for n in batches}
     samples = [[part[checked[n]] for part in vars(batches[n][0]).values()] for n in batches]
     joined = Batch(*map(torch.cat, zip(*samples, strict=True)))
     sizes = [len(sample[0]) for sample in samples]

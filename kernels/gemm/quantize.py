@@ -36,11 +36,11 @@ def quantize(
     For a shard of a matrix, pass the whole matrix's `group_size` and its `largest` magnitude [...],
     which sets NVFP4's global scale.
     """
-    *outer, n, k = matrix.shape
+    *leading, n, k = matrix.shape
     size = group_size or group_size_for(format, k)
     if k % size or (format.is_fp4 and size != GROUP_SIZES[format]):
         raise ValueError(f"{k} inputs cannot be {format} in groups of {size}")
-    rows = matrix.reshape(math.prod(outer) * n, k)
+    rows = matrix.reshape(math.prod(leading) * n, k)
     scale_dtype = {Format.NVFP4: torch.float8_e4m3fn, Format.MXFP4: torch.uint8}
     codes = rows.new_empty(len(rows), k * format.bits // 8, dtype=torch.uint8)
     scales = rows.new_empty(len(rows), k // size, dtype=scale_dtype.get(format, matrix.dtype))
@@ -66,7 +66,7 @@ def quantize(
             pairs = fields.view(torch.int16)
             fields = pairs.bitwise_or_(pairs >> 4)  # both nibbles in the low byte
         codes[chunk] = fields
-    codes, scales = (tensor.view(*outer, n, tensor.shape[1]) for tensor in (codes, scales))
+    codes, scales = (tensor.view(*leading, n, tensor.shape[1]) for tensor in (codes, scales))
     return QuantWeight(format, codes, scales, size, global_scale=global_scale)
 
 

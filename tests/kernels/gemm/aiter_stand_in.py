@@ -111,16 +111,16 @@ def fused_moe(
     assert all(tensor.is_contiguous() for tensor in (hidden_states, topk_ids, topk_weight))
     first, second = _matrices(w1, w1_scale), _matrices(w2, w2_scale)
     assert first.shape[1:] == (2 * second.shape[2], hidden_states.shape[1])
-    held = range(len(first))
+    local = range(len(first))
     if expert_mask is not None:
         assert expert_mask.dtype == torch.int32
-        assert not expert_mask[topk_ids[:, -1]].any(), "with a mask, the last pick is idle"
-        held = expert_mask.nonzero().flatten().tolist()
+        assert not expert_mask[topk_ids[:, -1]].any(), "with a mask, the last route is idle"
+        local = expert_mask.nonzero().flatten().tolist()
     assert topk_ids.max() < len(first if expert_mask is None else expert_mask)
     out = torch.zeros_like(hidden_states, dtype=torch.float32)
-    for expert, gate_and_up, down in zip(held, first, second, strict=True):
-        tokens, picks = torch.where(topk_ids == expert)
+    for expert, gate_and_up, down in zip(local, first, second, strict=True):
+        tokens, choices = torch.where(topk_ids == expert)
         gate, up = (rounding(hidden_states[tokens]) @ gate_and_up.T).chunk(2, dim=1)
         inner = rounding((F.silu(gate) * up).to(hidden_states.dtype))
-        out[tokens] += inner @ down.T * topk_weight[tokens, picks, None]
+        out[tokens] += inner @ down.T * topk_weight[tokens, choices, None]
     return out.to(dtype or hidden_states.dtype)

@@ -44,16 +44,16 @@ def self_check(monkeypatch, **replaced):
 
 
 @pytest.mark.parametrize(("hidden", "width"), [(256, 512), (288, 96)])
-@pytest.mark.parametrize("held", [[0, 1, 2, 3], [3, 1]])
-def test_every_weight_reaches_its_place_padded_and_shuffled(hidden, width, held, monkeypatch):
+@pytest.mark.parametrize("local", [[0, 1, 2, 3], [3, 1]])
+def test_every_weight_reaches_its_place_padded_and_shuffled(hidden, width, local, monkeypatch):
     stand_in.install(monkeypatch, fused_moe=UNROUNDED)
-    spec = feed_forward(len(held), hidden, width)
+    spec = feed_forward(len(local), hidden, width)
     x = torch.randn(9, hidden + 8, device=DEVICE).to(DTYPE)[:, :hidden]
     routes = torch.rand(9, 4, device=DEVICE).topk(2)
     routes = routes.indices.int(), routes.values
-    got = aiter.Experts(spec, held, 4, DTYPE, WORKSPACE)(x, *routes)
+    got = aiter.Experts(spec, local, 4, DTYPE, WORKSPACE)(x, *routes)
     assert got.is_contiguous()
-    assert distance(got, twins.Experts(spec, held, torch.float32)(x.float(), *routes)) < 0.005
+    assert distance(got, twins.Experts(spec, local, torch.float32)(x.float(), *routes)) < 0.005
 
 
 @pytest.mark.parametrize("fused_moe", [stand_in.fused_moe, UNROUNDED], ids=["rounds", "does-not"])

@@ -1,7 +1,7 @@
 """The files of tuned tiles, and which of their entries a layer uses.
 
-tiles_v1.json was written by Nibble 0.1.0's own code. Its entry for 1024 tokens has the `short_m`
-that earlier builds gave the Hopper kernel.
+tiles_v1.json was written by the first release's own code. Its entry for 1024 tokens has the
+`short_m` that earlier builds gave the Hopper kernel.
 """
 
 import json
