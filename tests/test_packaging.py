@@ -24,6 +24,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 # Import names that are not the name of the dependency that brings them.
 BROUGHT_BY = {
     "cuda": "torch",  # its CUDA builds, the only ones that can use it
+    "opentelemetry": "opentelemetry_sdk",
     "pydantic_core": "pydantic",
     "starlette": "fastapi",
     "uvloop": "uvicorn",
