@@ -63,7 +63,7 @@ def test_the_dependencies_are_what_the_code_imports():
     optional = names(line for extra in extras if extra != "dev" for line in extras[extra])
     required = names(PROJECT["project"]["dependencies"])
     assert found - required - optional - {"aiter"} == set()  # AITER is not on PyPI
-    assert required - found == {"tiktoken"}  # Kimi's own tokenizer code imports it
+    assert required - found == set()
 
 
 @pytest.mark.slow
