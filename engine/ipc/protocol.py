@@ -103,15 +103,15 @@ class PackedSubmit:
 
     @classmethod
     def pack(cls, requests: Iterable[Request]) -> "PackedSubmit":
-        rows, prompt, before = [], None, vars(Sampling(1))
+        submit, prompt, before = cls([]), None, vars(Sampling(1))
         for one in requests:
             ids = None if one.prompt_token_ids is prompt else array("i", one.prompt_token_ids)
             fields = vars(one.sampling)
             changes = {k: v for k, v in fields.items() if v is not before[k] and v != before[k]}
             packed = None if ids is None else ids.tobytes()
-            rows.append((one.id, packed, changes, one.cache_salt, one.priority))
+            submit.rows.append((one.id, packed, changes, one.cache_salt, one.priority))
             prompt, before = one.prompt_token_ids, fields
-        return cls(rows)
+        return submit
 
     def unpack(self) -> Submit:
         requests, prompt, sampling = [], array("i"), Sampling(1)
