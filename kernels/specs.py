@@ -49,6 +49,36 @@ class FeedForward:
     down_bias: Tensor | None = None
 
 
+@dataclass
+class PendingNorm:
+    """A block's input before its norm: rms_norm(residual + x * scale) * weight.
+
+    A block's first kernel can evaluate it, which saves the norm's own launch. Whoever evaluates it
+    also brings `residual` up to date. Before the first block there is none, and x is the stream.
+    """
+
+    x: Tensor  # [T, hidden], the output of the block before
+    residual: Tensor | None
+    weight: Tensor
+    eps: float
+    scale: float = 1.0
+
+    @property
+    def stream(self) -> Tensor:
+        """The residual stream, once the norm has been evaluated."""
+        return self.x if self.residual is None else self.residual
+
+    def replace_residual(self) -> tuple[Tensor, Tensor]:
+        """Move the residual to a new tensor for a fused kernel to fill. Return the old and the new.
+
+        Such a kernel cannot update it in place, since all its thread blocks read the old values.
+        """
+        assert self.residual is not None
+        old = self.residual.contiguous()
+        self.residual = torch.empty_like(old)
+        return old, self.residual
+
+
 @dataclass(frozen=True)
 class Router:
     """An MoE router, which scores all experts for a token and selects `top_k` distinct ones.

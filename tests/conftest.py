@@ -37,5 +37,13 @@ def fresh_log_level():
 
 
 @pytest.fixture(autouse=True)
+def freed_gpu_memory():
+    """Tests run side by side on one GPU, so none may keep its allocator's cache."""
+    yield
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

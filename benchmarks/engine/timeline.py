@@ -29,7 +29,7 @@ from nibble.engine.worker.loop import Engine
 ROWS = {
     "norms": "_rms_norm",
     "attention": "attend_.*|write_cache|_sigmoid_gate",
-    "routing": "router_.*|moe_sort",
+    "routing": "(norm_)?router_.*|moe_sort",
     "sums of experts": "moe_sum|_add_shared",
     "recurrence": "_?(delta|mamba|conv|gated_norm).*",
 }

@@ -9,7 +9,8 @@ from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder, Projection
 from nibble.kernels.dispatch.probes.attention import AttentionProbe
 from nibble.kernels.dispatch.probes.elementwise import OutputGateProbe
-from nibble.kernels.specs import Attention, CacheSpec
+from nibble.kernels.dispatch.probes.fused_norm import NormLinearProbe
+from nibble.kernels.specs import Attention, CacheSpec, PendingNorm
 
 
 class GroupedQueryAttention:
@@ -26,6 +27,7 @@ class GroupedQueryAttention:
         self.name, self.cache_specs = name, {name: self.cache_spec}
         across_heads = config.qk_norm == "all_heads"
         self.qk_norm = AllHeadsQKNorm(build, name, config, shard) if across_heads else None
+        self.fuses_norm = bool(shard.queries)
         if not shard.queries:
             build.weights.skip(f"{name}.")
             return
@@ -39,15 +41,18 @@ class GroupedQueryAttention:
         self.out = build.row_parallel_linear(f"{name}.o_proj", heads * dim, q_rows, config.out_bias)
         self.spec = _attention_spec(build, name, config, shard)
         self.backend.declare(AttentionProbe(self.spec, len(shard.queries), self.cache_spec))
+        self.backend.declare(NormLinearProbe(build.norm_outline(), self.qkv))
         if self.gated:
             self.backend.declare(OutputGateProbe(num_gates * dim))
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        if not self.cache_spec.num_heads:
+    def __call__(self, x: Tensor | PendingNorm, batch: Batch) -> Tensor:
+        if isinstance(x, Tensor):  # This rank has no heads.
             if self.qk_norm:
                 self.qk_norm.join_all_reduce(x)
             return torch.zeros_like(x)
-        heads = self.qkv(x).unflatten(1, (-1, self.cache_spec.head_dim))
+        heads = self.backend.norm_and_linear(x, self.qkv).unflatten(
+            1, (-1, self.cache_spec.head_dim)
+        )
         gate, q, k, v = heads.split(self.head_counts, dim=1)
         if self.qk_norm:
             q, k = self.qk_norm(q, k)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -26,7 +26,7 @@ from nibble.engine.layers.recurrent import GatedDeltaNet, Mamba2Mixer
 from nibble.engine.layers.vocabulary import VocabParallelEmbedding
 from nibble.kernels.dispatch.probes.elementwise import RmsNormProbe
 from nibble.kernels.dispatch.probes.sampling import SamplingProbe
-from nibble.kernels.specs import CacheSpec, StateSpec
+from nibble.kernels.specs import CacheSpec, PendingNorm, StateSpec
 
 
 class Block(Protocol):
@@ -43,7 +43,11 @@ class Block(Protocol):
         A rank with an empty shard lists them too, so that all ranks have the same cache groups.
         """
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    @property
+    def fuses_norm(self) -> bool:
+        """Whether its input is a `PendingNorm`, which its first operation evaluates."""
+
+    def __call__(self, x: Any, batch: Batch) -> Tensor:
         """Map the normed hidden states [T, hidden] to this rank's partial sum [T, hidden].
 
         The caller does the all-reduce. A block communicates only if a norm inside it spans ranks.
@@ -93,10 +97,13 @@ class Model:
         residual = self.embedding.group.all_reduce(self.embedding.embed(tokens))
         if self.architecture.embedding_scale != 1:
             residual *= self.architecture.embedding_scale
-        x = self.backend.rms_norm(residual, self.norms[0], self.architecture.norm_eps)
+        eps, scale = self.architecture.norm_eps, self.architecture.residual_scale
+        pending = PendingNorm(residual, None, self.norms[0], eps)
         for block, next_norm in zip(self.blocks, self.norms[1:], strict=True):
-            x = self._all_reduce_add_norm(block.group, block(x, batch), residual, next_norm)
-        return x
+            x = pending if block.fuses_norm else self.backend.apply_norm(pending)
+            output = block.group.all_reduce(block(x, batch))
+            pending = PendingNorm(output, pending.stream, next_norm, eps, scale)
+        return self.backend.apply_norm(pending)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Map hidden states [S, hidden] to logits [S, vocab_size], which every rank gets whole."""
@@ -113,10 +120,3 @@ class Model:
         short.blocks = [self.blocks[configs.index(config)] for config in dict.fromkeys(configs)]
         short.norms = self.norms[: len(short.blocks) + 1]
         return short
-
-    def _all_reduce_add_norm(
-        self, group: Group, partial_sum: Tensor, residual: Tensor, weight: Tensor
-    ) -> Tensor:
-        """All-reduce a block's output, add it to `residual` in place, and return the RMS norm."""
-        eps, scale = self.architecture.norm_eps, self.architecture.residual_scale
-        return self.backend.rms_norm(group.all_reduce(partial_sum), weight, eps, residual, scale)

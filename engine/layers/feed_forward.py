@@ -13,11 +13,14 @@ from nibble.engine.layers.builder import Builder, Projection
 from nibble.engine.layers.shared_expert import fuse_shared_expert
 from nibble.kernels.dispatch.backend import Dense
 from nibble.kernels.dispatch.probes.elementwise import SharedExpertSumProbe
+from nibble.kernels.dispatch.probes.fused_norm import NormRouterProbe
 from nibble.kernels.dispatch.probes.router import RouterProbe
-from nibble.kernels.specs import CacheSpec, FeedForward, Router
+from nibble.kernels.specs import CacheSpec, FeedForward, PendingNorm, Router
 
 
 class MLP:
+    fuses_norm = False
+
     def __init__(self, build: Builder, layer: str, config: MLPConfig) -> None:
         self.group = build.ranks.attention
         self.cache_specs: dict[str, CacheSpec] = {}
@@ -49,14 +52,20 @@ class MoE:
         router = self.router
         sizes = router.num_experts + router.num_shared, router.top_k + router.num_shared
         self.stacks = [build.track(self.backend.experts(s, held, *sizes)) for held, s in stacks]
+        self.fuses_norm = bool(self.stacks)
         if self.stacks:
             self.backend.declare(RouterProbe(router))
+            self.backend.declare(NormRouterProbe(build.norm_outline(), router))
         if self.shared:
             gated = self.shared_gate is not None
             self.backend.declare(SharedExpertSumProbe(build.hidden_size, gated))
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        out = self._routed(x) if self.stacks else torch.zeros_like(x)
+    def __call__(self, x: Tensor | PendingNorm, batch: Batch) -> Tensor:
+        if isinstance(x, Tensor):  # This rank has no routed experts.
+            out = torch.zeros_like(x)
+        else:
+            x, topk_ids, topk_weights = self.backend.norm_and_route(x, self.router)
+            out = self._routed(x, topk_ids, topk_weights)
         if self.shared:
             out = self.backend.add_shared(out, self.shared(x), x, self.shared_gate)
         return out
@@ -69,8 +78,7 @@ class MoE:
             self.router = replace(self.router, weight=weight, shared_gate=True)
         return range(self.router.num_experts, self.router.num_experts + count)
 
-    def _routed(self, x: Tensor) -> Tensor:
-        ids, weights = self.backend.route(x, self.router)
+    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         if self.latent:
             x = self.latent[0](x)
         out = self.stacks[0](x, ids, weights)

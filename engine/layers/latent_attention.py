@@ -20,6 +20,8 @@ class LatentAttention:
     `kv_b_proj` is applied to the queries and to the output, so keys and values are never expanded.
     """
 
+    fuses_norm = False
+
     def __init__(self, build: Builder, name: str, config: LatentAttentionConfig) -> None:
         self.backend, self.group, self.config = build.backend, build.ranks.attention, config
         alignment = build.weights.shard_alignment(f"{name}.o_proj")

@@ -18,6 +18,8 @@ from nibble.kernels.specs import Convolution, DeltaRule, GatedNorm, Mamba, State
 
 
 class _RecurrentBlock:
+    fuses_norm = False
+
     def __init__(self, build: Builder, name: str, config: MambaConfig | DeltaNetConfig) -> None:
         self.backend, self.group = build.backend, build.ranks.attention
         heads, alignment = config.num_heads, build.weights.shard_alignment(f"{name}.out_proj")

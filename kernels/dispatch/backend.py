@@ -24,6 +24,7 @@ from nibble.kernels.dispatch.selection import (
     read_options,
 )
 from nibble.kernels.dispatch.self_check import SelfCheck
+from nibble.kernels.gemm.dequant.layers import Linear as DequantLinear
 from nibble.kernels.reference import matmul as reference_matmul
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import QuantWeight
@@ -194,6 +195,8 @@ def shape_key(value: Any) -> Hashable:
         return value.kind, value.codes.shape
     if isinstance(value, Tensor):
         return value.dtype, value.shape
+    if isinstance(value, DequantLinear):
+        return tuple(part.weight.layout for part in value.gemms)
     if is_dataclass(value):
         parts = tuple(shape_key(getattr(value, field.name)) for field in fields(value))
         return type(value).__name__, parts

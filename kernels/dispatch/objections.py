@@ -60,9 +60,13 @@ def against_dequant(layer: Layer, machine: Machine, options: Options) -> Iterato
 
 
 def against_sm90_gemm(layer: Layer, machine: Machine, options: Options) -> Iterator[Reason]:
-    if machine.nvrtc is None:
-        yield Reason("missing", "there is no NVRTC to compile it; torch's CUDA builds bring one")
+    yield from _against_nvrtc(machine)
     yield from layer.against_sm90_gemm
+
+
+def against_sm90_gemv(layer: Layer, machine: Machine, options: Options) -> Iterator[Reason]:
+    yield from _against_nvrtc(machine)
+    yield from layer.against_sm90_gemv
 
 
 def against_gluon(layer: Layer | None, machine: Machine, options: Options) -> Iterator[Reason]:
@@ -75,6 +79,11 @@ def against_triton(layer: Layer | None, machine: Machine, options: Options) -> I
     """The one objection to a portable Triton kernel."""
     if machine.gpu.arch.name == "cpu":
         yield NEEDS_GPU
+
+
+def _against_nvrtc(machine: Machine) -> Iterator[Reason]:
+    if machine.nvrtc is None:
+        yield Reason("missing", "there is no NVRTC to compile it; torch's CUDA builds bring one")
 
 
 def _against_checkpoint(layer: Layer, formats: Sequence[Format]) -> Iterator[Reason]:

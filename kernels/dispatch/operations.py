@@ -1,6 +1,6 @@
 """The operations other than GEMMs, each on its Triton kernel or on that kernel's torch twin."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -8,6 +8,8 @@ from torch import Tensor
 from nibble.kernels.attention import paged
 from nibble.kernels.dispatch import registry
 from nibble.kernels.elementwise import gates, norm
+from nibble.kernels.gemm.dequant.layers import Linear
+from nibble.kernels.moe import norm_router
 from nibble.kernels.moe import router as routing
 from nibble.kernels.recurrent import conv, delta, gated_norm, mamba
 from nibble.kernels.reference import attention as reference_attention
@@ -28,6 +30,7 @@ from nibble.kernels.specs import (
     DeltaRule,
     GatedNorm,
     Mamba,
+    PendingNorm,
     RecurrentMetadata,
     Router,
 )
@@ -53,6 +56,33 @@ class Operations:
         """The norm of x [T, width]; or, in place, `residual += x * scale` and the norm of that."""
         kernel = norm.rms_norm if registry.RMS_NORM in self.enabled else reference_norm.rms_norm
         return kernel(x, weight, eps, residual, scale)
+
+    def apply_norm(self, pending: PendingNorm) -> Tensor:
+        """Evaluate a pending norm in a launch of its own."""
+        return self.rms_norm(
+            pending.x, pending.weight, pending.eps, pending.residual, pending.scale
+        )
+
+    def norm_and_linear(self, pending: PendingNorm, linear: Callable[[Tensor], Tensor]) -> Tensor:
+        """Apply a linear layer to a norm's result, in one launch where the layer's kernel can."""
+        if (
+            self._may_fuse(pending)
+            and isinstance(linear, Linear)
+            and linear.fuses_norm(len(pending.x))
+        ):
+            return linear.after_norm(pending)
+        return linear(self.apply_norm(pending))
+
+    def norm_and_route(self, pending: PendingNorm, router: Router) -> tuple[Tensor, Tensor, Tensor]:
+        """Return a norm's result, and what `route` gives for it."""
+        may_fuse = self._may_fuse(pending) and registry.ROUTER in self.enabled
+        if may_fuse and norm_router.suits(len(pending.x), router):
+            return norm_router.norm_and_route(pending, router)
+        x = self.apply_norm(pending)
+        return x, *self.route(x, router)
+
+    def _may_fuse(self, pending: PendingNorm) -> bool:
+        return registry.FUSED_NORM in self.enabled and pending.residual is not None
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         """x * sigmoid(gate), both [T, width]. The gate's rows may be strided."""

@@ -6,7 +6,7 @@ from typing import Literal, cast
 
 import torch
 
-from nibble.kernels.gemm.dequant import sm90_persistent_gemm
+from nibble.kernels.gemm.dequant import sm90_gemv, sm90_persistent_gemm
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import QuantWeight, Scheme
 
@@ -35,21 +35,24 @@ class Layer:
     activation: str | None = None
     biased: bool = False
     dtype: torch.dtype = torch.bfloat16
-    # Why the Hopper GEMM takes none of its projections. It is empty if that kernel takes one.
+    # Why each of Hopper's CUDA kernels takes none of its projections, if that is so.
     against_sm90_gemm: tuple[Reason, ...] = ()
+    against_sm90_gemv: tuple[Reason, ...] = ()
 
     @classmethod
     def linear(cls, weights: Sequence[QuantWeight], dtype: torch.dtype) -> "Layer":
         sizes = weights[0].k, sum(weight.n for weight in weights)
-        against = _against_sm90_gemm(weights, dtype)
-        return cls(_schemes(weights), False, *sizes, dtype=dtype, against_sm90_gemm=against)
+        gemm, gemv = _against_sm90(weights, dtype)
+        return cls(_schemes(weights), False, *sizes, None, False, dtype, gemm, gemv)
 
     @classmethod
     def feed_forward(cls, spec: FeedForward, routed: bool, dtype: torch.dtype) -> "Layer":
         weights, sizes = weights_of(spec), (spec.up.k, spec.up.n)
         biased = any(bias is not None for bias in (spec.gate_bias, spec.up_bias, spec.down_bias))
-        against = _against_sm90_gemm(weights, dtype)
-        return cls(_schemes(weights), routed, *sizes, spec.activation.name, biased, dtype, against)
+        gemm, gemv = _against_sm90(weights, dtype)
+        return cls(
+            _schemes(weights), routed, *sizes, spec.activation.name, biased, dtype, gemm, gemv
+        )
 
     @property
     def scheme(self) -> str:
@@ -100,8 +103,11 @@ def _schemes(weights: Sequence[QuantWeight]) -> tuple[Scheme, ...]:
     return tuple(dict.fromkeys(weight.scheme for weight in weights))
 
 
-def _against_sm90_gemm(weights: Sequence[QuantWeight], dtype: torch.dtype) -> tuple[Reason, ...]:
-    found = [sm90_persistent_gemm.unsupported(weight, dtype) for weight in weights]
-    if not all(found):
-        return ()
-    return tuple(dict.fromkeys(Reason(cast(Cause, c), text) for each in found for c, text in each))
+def _against_sm90(weights: Sequence[QuantWeight], dtype: torch.dtype) -> list[tuple[Reason, ...]]:
+    """The objections of Hopper's GEMM and of its GEMV. A kernel that takes one weight has none."""
+    result = []
+    for kernel in sm90_persistent_gemm, sm90_gemv:
+        found = [kernel.unsupported(weight, dtype) for weight in weights]
+        reasons = (Reason(cast(Cause, cause), text) for each in found for cause, text in each)
+        result.append(tuple(dict.fromkeys(reasons)) if all(found) else ())
+    return result

@@ -71,12 +71,15 @@ SM90_PERSISTENT_GEMM = Kernel(
     applies=lambda layer, *rest: _is_hopper(layer, *rest) and _is_quantized(layer),
     library="NVRTC",
 )
+SM90_GEMV = Kernel(
+    "sm90_gemv", objections=objections.against_sm90_gemv, applies=_is_hopper, library="NVRTC"
+)
 MOE_GEMV = Kernel("moe_gemv")
 DENSE_GEMV = Kernel("dense_gemv", applies=lambda layer, *_: not layer.routed and _has_plain(layer))
 DEQUANT = Kernel(
     "dequant",
     REFERENCE,
-    (SM90_PERSISTENT_GEMM, MOE_GEMV, DENSE_GEMV),
+    (SM90_PERSISTENT_GEMM, SM90_GEMV, MOE_GEMV, DENSE_GEMV),
     objections.against_dequant,
     layers=dequant_layers,
 )
@@ -118,7 +121,8 @@ MAMBA = _portable("mamba")
 DELTA_RULE = _portable("delta_rule")
 GATED_NORM = _portable("gated_norm")
 ROUTER = _portable("router")
-RMS_NORM = _portable("rms_norm")
+FUSED_NORM = Kernel("fused_norm")
+RMS_NORM = _portable("rms_norm", FUSED_NORM)
 GATES = _portable("gates")
 SAMPLING = _portable("sampling")
 # The first choice for each operation other than a GEMM, with the operation's name in the log.

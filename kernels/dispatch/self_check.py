@@ -77,9 +77,11 @@ class SelfCheck:
         """Turn any error within into the kernel's failure, except for running out of memory."""
         try:
             yield
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
         except Exception as error:
+            # Outside torch's allocator, as in loading a module, only the message tells.
+            is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+            if is_typed or "out of memory" in str(error).lower().replace("_", " "):
+                raise
             logger.debug("%s raised", kernel.name, exc_info=True)
             problem = f"it raised {describe_error(error)}"
             raise self._failure(kernel, layer, description, problem) from error

@@ -263,13 +263,53 @@ def router_topk(
 def route(x: Tensor, router: Router, workspace: Workspace) -> tuple[Tensor, Tensor]:
     """Route x [T, hidden]: topk_ids, int32, and topk_weights, float32, both [T, top_k + shared]."""
     (num_tokens, hidden), weight = x.shape, router.weight.contiguous()
-    topk_ids = x.new_empty((num_tokens, router.top_k + router.num_shared), dtype=torch.int32)
-    topk_weights = x.new_empty(topk_ids.shape, dtype=torch.float32)
-    if num_tokens == 0:
-        return topk_ids, topk_weights
     if x.stride(1) != 1:
         x = x.contiguous()
-    config = RouterConfig(
+    if num_tokens > min(FUSED_MAX_TOKENS, max(1, FUSED_MAX_BYTES // weight.nbytes)):
+        return select_experts(_split_logits(x, weight), router)
+    topk_ids, topk_weights = _outputs(x, router)
+    if num_tokens:
+        block = next_power_of_2(hidden)
+        launch_kernel(
+            router_fused,
+            (len(weight), num_tokens),
+            *(x, weight, router.bias, router.choice_bias),
+            topk_weights.new_empty((num_tokens, len(weight))),
+            *(workspace.counters, topk_ids, topk_weights, x.stride(0)),
+            HIDDEN=hidden,
+            BLOCK=block,
+            C=_config(router),
+            # One warp needs no barriers. Use more only if a row would not fit its registers.
+            num_warps=min(max(block * weight.itemsize // 8192, 1), 16),
+            **pdl_options(x.device),
+        )
+    return topk_ids, topk_weights
+
+
+def select_experts(
+    logits: Tensor, router: Router, max_splits: int = MAX_SPLITS
+) -> tuple[Tensor, Tensor]:
+    """Sum partial logits [T, splits, rows], and return what `route` does."""
+    topk_ids, topk_weights = _outputs(logits, router)
+    launch_kernel(
+        router_topk,
+        (len(logits),),
+        *(logits, router.bias, router.choice_bias, topk_ids, topk_weights, logits.shape[1]),
+        MAX_SPLITS=max_splits,
+        C=_config(router),
+        num_warps=1,
+        **pdl_options(logits.device),
+    )
+    return topk_ids, topk_weights
+
+
+def _outputs(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    shape = len(x), router.top_k + router.num_shared
+    return x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32)
+
+
+def _config(router: Router) -> RouterConfig:
+    return RouterConfig(
         router.num_experts,
         router.top_k,
         router.scoring == "softmax",
@@ -280,43 +320,6 @@ def route(x: Tensor, router: Router, workspace: Workspace) -> tuple[Tensor, Tens
         router.num_shared,
         router.shared_gate,
     )
-    biases = router.bias, router.choice_bias
-    if num_tokens <= min(FUSED_MAX_TOKENS, max(1, FUSED_MAX_BYTES // weight.nbytes)):
-        block = next_power_of_2(hidden)
-        launch_kernel(
-            router_fused,
-            (config.num_logits, num_tokens),
-            x,
-            weight,
-            *biases,
-            topk_weights.new_empty((num_tokens, config.num_logits)),
-            workspace.counters,
-            topk_ids,
-            topk_weights,
-            x.stride(0),
-            HIDDEN=hidden,
-            BLOCK=block,
-            C=config,
-            # One warp needs no barriers. Use more only if a row would not fit its registers.
-            num_warps=min(max(block * weight.itemsize // 8192, 1), 16),
-            **pdl_options(x.device),
-        )
-    else:
-        logits = _split_logits(x, weight)
-        launch_kernel(
-            router_topk,
-            (num_tokens,),
-            logits,
-            *biases,
-            topk_ids,
-            topk_weights,
-            logits.shape[1],
-            MAX_SPLITS=MAX_SPLITS,
-            C=config,
-            num_warps=1,
-            **pdl_options(x.device),
-        )
-    return topk_ids, topk_weights
 
 
 def _split_logits(x: Tensor, weight: Tensor) -> Tensor:

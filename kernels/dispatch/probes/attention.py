@@ -43,7 +43,7 @@ class AttentionProbe(OperationProbe):
             if layer.cache_scales is None
             else torch.full_like(layer.cache_scales, 0.5),
         )
-        metadata, num_pages = _metadata(random, step, page_size)
+        metadata, num_pages = step_metadata(random, step, page_size)
         heads, dim = [self.num_heads, *[self.cache.num_heads] * 2], self.cache.head_dim
         qkv = random.normal(step.num_tokens, sum(heads), dim)
         qkv[:, : self.num_heads] /= layer.scale * dim**0.5  # The logits get a spread of about 1.
@@ -64,7 +64,7 @@ class AttentionProbe(OperationProbe):
         return Call(launch, results)
 
 
-def _metadata(random: Random, step: Step, page_size: int) -> tuple[AttentionMetadata, int]:
+def step_metadata(random: Random, step: Step, page_size: int) -> tuple[AttentionMetadata, int]:
     """Describe a step whose pages lie in reverse order, and say how many pages it needs."""
     counts = [cdiv(length, page_size) for length in step.seq_lens]
     free, width = list(range(sum(counts))), 16 * cdiv(max(counts), 16)

@@ -6,8 +6,15 @@ from dataclasses import replace
 from itertools import product
 
 from nibble.kernels.gemm.dequant import sm90_build
-from nibble.kernels.gemm.dequant.heuristics import Problem
-from nibble.kernels.gemm.dequant.tiles import AnyTile, GemvTile, GroupedTile, PersistentTile
+from nibble.kernels.gemm.dequant.cuda_build import BLOCK_K
+from nibble.kernels.gemm.dequant.heuristics import Problem, register_gemv_splits
+from nibble.kernels.gemm.dequant.tiles import (
+    AnyTile,
+    GemvTile,
+    GroupedTile,
+    PersistentTile,
+    RegisterGemvTile,
+)
 from nibble.kernels.runtime.launch import cdiv
 
 SHORT_K = 1024
@@ -32,6 +39,8 @@ def candidates(problem: Problem, tokens: int) -> list[AnyTile]:
     """The tiles that are worth timing for a bucket of tokens, on the kernels that may run."""
     use_gemv = tokens <= 4 or (tokens <= 16 and problem.routes_per_expert(tokens) <= 0.5)
     tiles: list[AnyTile] = list(_gemv_tiles(problem)) if use_gemv else []
+    if tokens <= 4 and RegisterGemvTile.kernel not in problem.disabled:
+        tiles += _register_gemv_tiles(problem, tokens)
     persistent = PersistentTile.kernel not in problem.disabled
     # With so many routes, `grouped_gemm` lost to `sm90_persistent_gemm` wherever both were timed.
     if tokens > 1 and not (persistent and problem.max_routes(tokens) > 1024):
@@ -43,6 +52,15 @@ def candidates(problem: Problem, tokens: int) -> list[AnyTile]:
         if problem.max_routes(tokens) > 48:
             tiles += (PersistentTile(sm90_build.LARGE_M, group_m=m) for m in (4, 16))
     return [tile for tile in tiles if problem.allows(tile)]
+
+
+def _register_gemv_tiles(problem: Problem, tokens: int) -> Iterator[RegisterGemvTile]:
+    block_m, k_tiles = tokens if problem.num_experts == 1 else 1, problem.layout.k // BLOCK_K
+    splits = register_gemv_splits(problem, block_m)
+    for split_k in ([n for n in splits if k_tiles % n == 0] or splits)[-3:]:
+        depths = (2, 4) if problem.layout.format == "plain" else (4, 8)
+        for num_stages in sorted({min(depth, cdiv(k_tiles, split_k)) for depth in depths}):
+            yield RegisterGemvTile(block_m, split_k, num_stages)
 
 
 def _gemv_tiles(problem: Problem) -> Iterator[GemvTile]:

@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 import torch
 
 from nibble.configs import tiles as tuned
-from nibble.kernels.gemm.dequant import sm90_build
+from nibble.kernels.gemm.dequant import sm90_build, sm90_gemv
+from nibble.kernels.gemm.dequant.cuda_build import BLOCK_K
 from nibble.kernels.gemm.dequant.layout import WeightLayout
 from nibble.kernels.gemm.dequant.tiles import (
     AnyTile,
     GemvTile,
     GroupedTile,
     PersistentTile,
+    RegisterGemvTile,
     from_text,
 )
 from nibble.kernels.gemm.packing import STRIP
@@ -115,6 +117,8 @@ def heuristic_tile(
         tile_m = next((tile_m for tile_m in (16, 32, 64) if max_routes <= tile_m), 128)
         block_n, num_warps = 64 if tile_m < 64 else 128, 4 if tile_m < 128 else 8
         return GroupedTile(tile_m, block_n, 64, num_warps, min(num_stages, 3), group_m=8)
+    if tile := _register_gemv_tile(problem, tokens, num_sms(device)):
+        return tile
     suits = _suits_persistent(problem, tokens, num_sms(device))
     if suits and PersistentTile.kernel not in problem.disabled:
         tile_m = sm90_build.SMALL_M if max_routes <= sm90_build.SMALL_M else sm90_build.LARGE_M
@@ -145,6 +149,40 @@ def _down_split_k(problem: Problem, tokens: int) -> int:
     if not problem.can_fuse or problem.num_experts == 1 or problem.max_routes(tokens) > 48:
         return 1
     return 4 if intermediate_size >= 8192 else 2 if intermediate_size >= 4096 else 1
+
+
+def register_gemv_splits(problem: Problem, block_m: int) -> list[int]:
+    """The values of split-K with which `sm90_gemv` fits, and pads K by at most an eighth."""
+    k_tiles, routes = problem.layout.k // BLOCK_K, problem.top_k if problem.down else 1
+    return [
+        split_k
+        for split_k in range(1, 17)
+        if 8 * split_k * cdiv(k_tiles, split_k) <= 9 * k_tiles
+        and sm90_gemv.fits(problem.layout, routes, RegisterGemvTile(block_m, split_k))
+    ]
+
+
+def _register_gemv_tile(problem: Problem, tokens: int, sms: int) -> RegisterGemvTile | None:
+    """The tile of `sm90_gemv`, for the batches in which latency counts for more than bandwidth."""
+    layout, dense = problem.layout, problem.num_experts == 1
+    # It reads an expert once for each route, so it loses once tokens often share experts.
+    most_tokens = 4 if dense or problem.routes_per_expert(4) <= 0.25 else 2
+    too_wide = layout.num_strips > 8 * sms if dense else max(layout.n, layout.k) > 8192
+    if tokens > most_tokens or too_wide or RegisterGemvTile.kernel in problem.disabled:
+        return None
+    block_m, k_tiles = tokens if dense else 1, layout.k // BLOCK_K
+    # About 32 warps for each SM were best, with 2 to 10 tiles of K for each warp.
+    wanted = 32 * sms / (layout.num_strips * (1 if dense else problem.top_k))
+    wanted = max(min(max(wanted, k_tiles / 10), k_tiles / 2), 1)
+
+    def distance(split_k: int) -> float:
+        padding = split_k * cdiv(k_tiles, split_k) / k_tiles
+        return abs(math.log(split_k / wanted)) + 8 * math.log(padding)
+
+    if not (split_k := min(register_gemv_splits(problem, block_m), key=distance, default=0)):
+        return None
+    stages = {4: 5, 8: 4, 16: 2 if layout.num_strips > 2 * sms else 3}[Format(layout.format).bits]
+    return RegisterGemvTile(block_m, split_k, min(stages, cdiv(k_tiles, split_k)))
 
 
 def _gemv_tile(problem: Problem, tokens: int, sms: int) -> GemvTile:

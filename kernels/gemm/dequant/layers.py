@@ -1,7 +1,7 @@
 """Linear layers, MLPs and experts on the `dequant` kernels. Their reference is reference/matmul.py.
 
 `disabled` names kernels that a layer must neither launch nor compile: any of
-"sm90_persistent_gemm", "moe_gemv" and "dense_gemv". `grouped_gemm` takes everything.
+"sm90_persistent_gemm", "sm90_gemv", "moe_gemv" and "dense_gemv". `grouped_gemm` takes everything.
 """
 
 from collections.abc import Sequence
@@ -11,18 +11,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nibble.kernels.gemm.common import Projections, bucket, concat_outputs, gate_up_projections
-from nibble.kernels.gemm.dequant import dense_gemv, grouped_gemm, moe_gemv, sm90_persistent_gemm
+from nibble.kernels.gemm.dequant import (
+    dense_gemv,
+    grouped_gemm,
+    moe_gemv,
+    sm90_gemv,
+    sm90_persistent_gemm,
+)
 from nibble.kernels.gemm.dequant.heuristics import Problem, choose_tile
 from nibble.kernels.gemm.dequant.layout import can_join, pack
-from nibble.kernels.gemm.dequant.tiles import AnyTile, GemvTile, PersistentTile
+from nibble.kernels.gemm.dequant.tiles import AnyTile, GemvTile, PersistentTile, RegisterGemvTile
 from nibble.kernels.gemm.packing import STRIP
 from nibble.kernels.moe.permute import LocalExperts, Routes, sum_routes
 from nibble.kernels.runtime.workspace import Workspace
-from nibble.kernels.specs import Activation, FeedForward
+from nibble.kernels.specs import Activation, FeedForward, PendingNorm
 from nibble.kernels.weight import Format, QuantWeight
 
 # Up to this many tokens, an unquantized layer gains more from PDL than from the vendor's BLAS.
 PLAIN_TRITON_TOKENS = 32
+_GEMVS = GemvTile, RegisterGemvTile  # These need no sort, and sum a token's routes themselves.
 
 
 class Gemm:
@@ -44,9 +51,10 @@ class Gemm:
         self.activation, self.num_experts, self.down = activation, num_experts, down
         self.workspace, self.nbytes = workspace, self.weight.nbytes
         self.dtype, self.device, self.disabled = dtype, self.weight.codes.device, disabled
-        supported = not any(sm90_persistent_gemm.unsupported(w, dtype) for w in weights)
-        if not (supported and sm90_persistent_gemm.is_available(self.device)):
-            self.disabled |= {PersistentTile.kernel}
+        on_hopper = sm90_persistent_gemm.is_available(self.device)
+        for tile, module in (PersistentTile, sm90_persistent_gemm), (RegisterGemvTile, sm90_gemv):
+            if not on_hopper or any(module.unsupported(weight, dtype) for weight in weights):
+                self.disabled |= {tile.kernel}
         self.can_fuse = False  # `Experts` sets this, once it has all of its GEMMs.
         self.forced_tile: AnyTile | None = None  # The tuner sets this.
         self._tiles: dict[tuple[int, int], AnyTile] = {}
@@ -78,6 +86,8 @@ class Gemm:
         weight, activation, down = self.weight, self.activation, self.down
         if isinstance(tile, GemvTile):
             return moe_gemv.launch(x, weight, tile, activation, routes, down)
+        if isinstance(tile, RegisterGemvTile):
+            return sm90_gemv.launch(x, weight, tile, activation, routes, down)
         if isinstance(tile, PersistentTile):
             return sm90_persistent_gemm.launch(
                 x, weight, tile, self.workspace, activation, routes, down
@@ -161,6 +171,21 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         return concat_outputs([part(x) for part in self.parts])
+
+    def fuses_norm(self, num_tokens: int) -> bool:
+        """Whether `after_norm` takes such a batch.
+
+        The kernel applies the norm's weight before its factor, which float16 might not survive.
+        """
+        is_one_gemv = self.kernels_for(num_tokens) == {RegisterGemvTile.kernel}
+        return is_one_gemv and len(self.parts) == 1 and self.gemms[0].dtype == torch.bfloat16
+
+    def after_norm(self, norm: PendingNorm) -> Tensor:
+        """Evaluate a norm, and multiply its result, in one launch."""
+        (gemm,) = self.gemms
+        tile = gemm.tile(len(norm.x))
+        assert isinstance(tile, RegisterGemvTile)
+        return sm90_gemv.launch(norm, gemm.weight, tile)
 
 
 class GateUp:
@@ -251,7 +276,7 @@ class Experts:
                 x, up.weight, tile, up.workspace, up.activation, routes, fused_down=self.down.weight
             )
         else:
-            sort = not all(isinstance(tile, GemvTile) for tile in tiles)
+            sort = not all(isinstance(tile, _GEMVS) for tile in tiles)
             routes = self.local.routes(topk_ids, topk_weights, sort)
             y = self.down(self.gate_up(x, routes), routes)
-        return y if isinstance(tiles[-1], GemvTile) else sum_routes(y, routes)  # A GEMV has summed.
+        return y if isinstance(tiles[-1], _GEMVS) else sum_routes(y, routes)  # A GEMV has summed.

@@ -24,6 +24,18 @@ class GemvTile:
 
 
 @dataclass(frozen=True)
+class RegisterGemvTile:
+    """The configuration of `sm90_gemv`, whose tiles are 16 of N by 64 of K."""
+
+    kernel: ClassVar[str] = "sm90_gemv"
+    block_m: int = 1  # 1, 2, 4 or 8 for a dense layer, and 1 for experts
+    split_k: int = 8  # warps for each route
+    num_stages: int = 4  # the tiles that a warp holds in registers
+    late_pdl: bool = False  # Let the next kernel start only after the main loop.
+    early_unpack: bool = False  # Dequantize the first tiles before the PDL wait.
+
+
+@dataclass(frozen=True)
 class GroupedTile:
     """The configuration of `grouped_gemm`. Split-K excludes `extra_m` and `n_tiles`."""
 
@@ -53,12 +65,14 @@ class PersistentTile:
     split_k: int = 1  # an upper bound, for the down projection of a fused launch
 
 
-AnyTile = GroupedTile | GemvTile | PersistentTile
+AnyTile = GroupedTile | GemvTile | RegisterGemvTile | PersistentTile
 _CLASSES: dict[str, type[AnyTile]] = {
     GemvTile.kernel: GemvTile,
+    RegisterGemvTile.kernel: RegisterGemvTile,
     GroupedTile.kernel: GroupedTile,
     PersistentTile.kernel: PersistentTile,
 }
+_FLAGS = {"prefetch", "late_pdl", "early_unpack"}
 
 
 def to_text(tile: AnyTile) -> str:
@@ -75,5 +89,5 @@ def from_text(text: str) -> AnyTile:
     """The inverse of `to_text`. It raises ValueError, LookupError or TypeError for other text."""
     kernel, *settings = text.split()
     values: dict[str, Any] = {name: int(value) for name, value in (s.split("=") for s in settings)}
-    flags = {name: bool(values[name]) for name in values.keys() & {"prefetch", "late_pdl"}}
+    flags = {name: bool(values[name]) for name in values.keys() & _FLAGS}
     return _CLASSES[kernel](**values | flags)

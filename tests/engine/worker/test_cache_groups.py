@@ -32,6 +32,7 @@ class PlainPooledAttention:
     """
 
     def __init__(self, build, name, ratio):
+        self.fuses_norm = False
         self.group, self.ratio, self.cache_specs = build.ranks.attention, ratio, {}
 
     def __call__(self, x, batch):

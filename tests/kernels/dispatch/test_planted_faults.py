@@ -16,6 +16,7 @@ from nibble.kernels.dispatch.machine import profile
 from nibble.kernels.dispatch.probes import elementwise, recurrent
 from nibble.kernels.dispatch.probes.attention import AttentionProbe
 from nibble.kernels.dispatch.probes.case import StepLimits
+from nibble.kernels.dispatch.probes.fused_norm import NormRouterProbe
 from nibble.kernels.dispatch.probes.router import RouterProbe
 from nibble.kernels.dispatch.probes.sampling import SamplingProbe
 from nibble.kernels.dispatch.registry import KERNELS, OPERATIONS
@@ -160,6 +161,29 @@ def test_a_fault_in_the_gluon_prefill_falls_back_to_the_triton_kernel(monkeypatc
     assert again.capturable == ON_GPU
 
 
+@pytest.mark.parametrize("wrong", ["normed", "residual", "routing"])
+def test_a_fault_in_a_fused_norm_falls_back_to_the_separate_kernels(monkeypatch, wrong):
+    def build(**options):
+        backend = backend_with("rms_norm", "router", **options)
+        backend.declare(NormRouterProbe(ones(32), PROBES["router"].router))
+        return backend
+
+    def norm_and_route(pending, router):
+        normed, ids, weights = right(pending, router)
+        {"normed": normed, "residual": pending.stream, "routing": weights}[wrong].mul_(1.1)
+        return normed, ids, weights
+
+    assert build().self_check.verify(LIMITS)[KERNELS["fused_norm"]] < 0.01
+    right = operations.norm_router.norm_and_route
+    monkeypatch.setattr(operations.norm_router, "norm_and_route", norm_and_route)
+    failures = failures_of(build())
+    assert list(failures) == ["fused_norm"]
+    assert {k.name for k in build(failed=failures).self_check.verify(LIMITS)} == {
+        "rms_norm",
+        "router",
+    }
+
+
 def test_all_faults_are_found_in_one_start(monkeypatch):
     monkeypatch.setattr(operations.norm, "rms_norm", raises(None))
     monkeypatch.setattr(operations.gates, "sigmoid_gate", lambda x, gate: x)
@@ -232,4 +256,4 @@ def test_a_model_declares_every_operation_that_it_calls(tmp_path, family, expect
     model = load_model(config, Ranks(), DEVICE, triton=True, checking=True)
     probes = model.backend.self_check.probes.values()
     declared = {bound.probe.kernel.name for bound in probes if hasattr(bound, "probe")}
-    assert declared == {*expected.split(), "rms_norm", "sampling"}
+    assert declared == {*expected.split(), "rms_norm", "fused_norm", "sampling"}

@@ -236,7 +236,7 @@ def test_the_hopper_gemm_needs_nvrtc(monkeypatch, found, cause):
 )
 def test_the_hopper_gemm_falls_back_by_one_step(options, cause):
     choice = choose_gemm(experts(NVFP4), profile("h100"), options)
-    assert (choice.kernel.name, fast_paths(choice)) == ("dequant", {"moe_gemv"})
+    assert (choice.kernel.name, fast_paths(choice)) == ("dequant", {"sm90_gemv", "moe_gemv"})
     assert [reason.cause for reason in choice.reasons["sm90_persistent_gemm"]] == [cause]
     assert "sm90_persistent_gemm" in choice.disabled
     dense = choose_gemm(Layer((NVFP4,)), profile("h100"), options)

@@ -17,7 +17,7 @@ from tests.kernels.weights import random_weight
 from tests.support import DEVICE, WORKSPACE
 
 BF16, F16 = torch.bfloat16, torch.float16
-OPTIONAL = ["sm90_persistent_gemm", "moe_gemv", "dense_gemv"]
+OPTIONAL = ["sm90_persistent_gemm", "sm90_gemv", "moe_gemv", "dense_gemv"]
 ALL = {*OPTIONAL, "grouped_gemm"}
 
 
@@ -46,7 +46,7 @@ def test_a_layer_launches_the_kernels_that_it_names_and_never_a_disabled_one(as_
         mlp = layers.MLP(dense, BF16, WORKSPACE, disabled=disabled)
         experts = layers.Experts(stacked, range(128), 128, BF16, WORKSPACE, disabled=disabled)
         seen = set()
-        for tokens in (1, 4, 9, 33, 4096):
+        for tokens in (1, 4, 8, 9, 33, 4096):
             x = torch.empty(tokens, 2048, dtype=BF16, device="meta")
             routes = (x.new_empty(tokens, 8, dtype=t) for t in (torch.int32, torch.float32))
             for layer, inputs, top_k in (linear, [x], 1), (mlp, [x], 1), (experts, [x, *routes], 8):
