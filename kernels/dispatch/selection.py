@@ -49,11 +49,15 @@ class Choice:
         return f"{self.subject} runs on {self.kernel.name}{note}"
 
     def __str__(self) -> str:
+        """The line in the start-up log."""
         if self.reasons and all(NEEDS_GPU in reasons for reasons in self.reasons.values()):
             return f"{self.headline}, because the other kernels need a GPU [hardware]"
         kernels_by_reasons: dict[str, list[str]] = {}
         for kernel, reasons in self.reasons.items():
-            kernels_by_reasons.setdefault(_join(reasons), []).append(kernel)
+            if kernel in self.fast_paths_passed_over:  # What it does not take is left to `explain`.
+                reasons = [r for r in reasons if r.cause not in ("checkpoint", "shape")]
+            if reasons:
+                kernels_by_reasons.setdefault(_join(reasons), []).append(kernel)
         notes = (f"Not {' or '.join(names)}: {why}" for why, names in kernels_by_reasons.items())
         return ". ".join([self.headline, *notes])
 
