@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, get_args, get_origin
 
 from nibble.engine.errors import ConfigError
+from nibble.engine.speculative_config import SpeculativeConfig, read_speculative_config
 
 _CHOICES = {
     "load_format": ("auto", "safetensors", "dummy"),
@@ -56,6 +57,7 @@ class EngineConfig:
     emulate_activations: bool = False  # the reference rounds activations as the checkpoint says
     enforce_eager: bool = False
     seed: int = 0
+    speculative_config: dict[str, Any] = field(default_factory=dict)  # see `speculation`
 
     # Capacity. None leaves the choice to the engine.
     max_model_len: int | None = None
@@ -93,6 +95,11 @@ class EngineConfig:
         """The number of ranks on all hosts. `distributed.mesh.Mesh` says how they are arranged."""
         return self.tensor_parallel_size
 
+    @property
+    def speculation(self) -> SpeculativeConfig | None:
+        """The checked form of `speculative_config`, or None without speculation."""
+        return read_speculative_config(self.speculative_config) if self.speculative_config else None
+
     def ranks_of(self, node_rank: int) -> range:
         """Return a host's ranks. Where they do not divide evenly, the first hosts take one more."""
         share, extra = divmod(self.world_size, self.nnodes)
@@ -111,6 +118,11 @@ class EngineConfig:
             )
         if self.distributed_backend == "nccl" and self.device == "cpu":
             raise ConfigError("--distributed-backend nccl needs GPUs; with --device cpu use gloo")
+        rates = self.speculation and self.speculation.synthetic_acceptance_rates
+        if rates and self.load_format != "dummy":
+            raise ConfigError(
+                "synthetic acceptance gives wrong text, so it needs --load-format dummy"
+            )
 
 
 def flag(name: str) -> str:

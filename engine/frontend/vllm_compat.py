@@ -11,6 +11,7 @@ from typing import Any
 
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
+from nibble.engine.frontend.speculative_args import SHORTHANDS, resolve_speculative_args
 
 # In these tables, a flag's aliases follow its name, after a slash.
 ALWAYS_ON = """
@@ -47,8 +48,8 @@ IGNORED_VALUES = """
     media-io-kwargs model-loader-extra-config safetensors-load-strategy eplb-config
     expert-placement-strategy kv-events-config profiler-config max-loras max-lora-rank max-cpu-loras
     code-revision decode-context-parallel-size/-dcp mamba-ssm-cache-dtype mamba-cache-mode
-    h11-max-incomplete-event-size h11-max-header-count speculative-config/-sc spec-method spec-model
-    spec-tokens additional-config logging-config show-hidden-metrics-for-version
+    h11-max-incomplete-event-size h11-max-header-count additional-config logging-config
+    show-hidden-metrics-for-version
     kv-cache-metrics-sample custom-histogram-buckets jit-monitor-mode watchdog-config
     renderer-num-workers pt-load-map-location safetensors-prefetch-num-threads
     safetensors-prefetch-block-size cpu-distributed-timeout-seconds data-parallel-backend
@@ -76,10 +77,9 @@ SERVER_ONLY = """
 """
 _IGNORED = f"{IGNORED_SWITCHES} {IGNORED_VALUES} {IGNORED_LISTS} {SERVER_ONLY}".split()
 PARSER_PLUGINS = ("tool-parser-plugin", "reasoning-parser-plugin")
-_WHY_IGNORED = {
-    "speculative-config": "Nibble does not speculate. Answers are the same.",
-    **dict.fromkeys(PARSER_PLUGINS, "the file is not run, and Nibble uses its built-in parser."),
-}
+_WHY_IGNORED = dict.fromkeys(
+    PARSER_PLUGINS, "the file is not run, and Nibble uses its built-in parser."
+)
 
 _ONE_REPLICA = "Nibble has no data parallelism. Use -tp, and --nnodes for several hosts."
 _NO_LORA = "Nibble has no LoRA adapters. Merge the adapter into the model."
@@ -118,7 +118,7 @@ PARALLEL = ("data-parallel-size/-dp/--dp/--dp-size", "pipeline-parallel-size/-pp
 _ROPE = ("rope_scaling", "rope_theta")
 _ENGINE_FIELDS = [field.name for field in dataclasses.fields(EngineConfig)]
 # All the arguments that `build_engine_config` applies.
-ENGINE_ARGS = (*_ENGINE_FIELDS, *_ROPE, "hf_token")
+ENGINE_ARGS = (*_ENGINE_FIELDS, *_ROPE, *SHORTHANDS, "hf_token")
 
 _SAFETENSORS_LOADERS = ("runai_streamer", "fastsafetensors", "instanttensor", "hf")
 _MOE_BACKENDS = ("auto", "aiter", "native", "dequant", "reference")
@@ -174,7 +174,7 @@ def check_vllm_args(given: dict[str, Any]) -> list[str]:
             f"--moe-backend {given.pop('moe_backend')} is ignored: "
             f"Nibble's are {', '.join(_MOE_BACKENDS)}."
         )
-    return warnings
+    return warnings + resolve_speculative_args(given)
 
 
 def _refuse_other_parallelism(given: dict[str, Any]) -> None:

@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nibble.server.cli.flag_values import json_or_text
+
 _DOTTED = re.compile(r"(--?[A-Za-z][\w-]*)\.([\w.+-]+)(?:=(.*))?", re.DOTALL)
 
 
@@ -42,7 +44,7 @@ class FlagTable:
         remaining = iter(arguments)
         for argument in remaining:
             if match := _DOTTED.fullmatch(argument):
-                value = _json_or_text(next(remaining, "") if match[3] is None else match[3])
+                value = json_or_text(next(remaining, "") if match[3] is None else match[3])
                 for key in reversed(match[2].split(".")):
                     value = {key: value}
                 dotted.append(f"{match[1]}={json.dumps(value)}")
@@ -99,13 +101,6 @@ class FlagTable:
                 return negation + value
         longer = [flag for flag in self._first_choices if flag.startswith(name)]
         return (longer[0] if len(longer) == 1 else name) + value
-
-
-def _json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
 
 
 def _merge(under: Any, over: Any) -> Any:

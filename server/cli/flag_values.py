@@ -55,6 +55,13 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
 def strings(text: str) -> list[str]:
     """Parse a JSON list of strings, or one string."""
     return [str(item) for item in json.loads(text)] if text.startswith("[") else [text]

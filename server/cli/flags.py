@@ -13,6 +13,7 @@ from typing import Any
 from nibble.engine.config import EngineConfig, flag
 from nibble.engine.errors import ConfigError
 from nibble.engine.frontend import vllm_compat
+from nibble.engine.frontend.speculative_args import SHORTHANDS
 from nibble.server.cli import sglang_compat
 from nibble.server.cli.api_keys import resolve_api_keys
 from nibble.server.cli.flag_table import FlagTable
@@ -20,6 +21,7 @@ from nibble.server.cli.flag_values import (
     between,
     comma_separated,
     json_object,
+    json_or_text,
     log_level,
     read_config_file,
     size,
@@ -44,7 +46,8 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ServeArg
     parser.usage = "%(prog)s MODEL [options]"
     parser.epilog = "vLLM's and SGLang's tuning flags are accepted too, and ignored with a warning."
     table = FlagTable(parser)
-    for add_arguments in (_model, _capacity, _parallel, _chat, _http, _logging, _vllm_only):
+    sections = _model, _capacity, _speculation, _parallel, _chat, _http, _logging, _vllm_only
+    for add_arguments in sections:
         add_arguments(table)
     sglang_compat.add_arguments(table)
 
@@ -169,6 +172,13 @@ def _capacity(table: FlagTable) -> None:
         help=argparse.SUPPRESS,
     )
     add("--max-logprobs", type=between(-1), metavar="N", help="top logprobs a request may ask for")
+
+
+def _speculation(table: FlagTable) -> None:
+    add = table.group("speculative decoding")
+    add("--speculative-config", "-sc", type=json_or_text, metavar="JSON", help="vLLM's keys")
+    for name, key in SHORTHANDS.items():
+        add(flag(name), metavar=key.upper(), help=f"sets its {key}")
 
 
 def _parallel(table: FlagTable) -> None:

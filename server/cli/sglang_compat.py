@@ -1,6 +1,7 @@
 """Translates or ignores SGLang's flags. Its commonest ones are aliases in flags.py instead."""
 
 import argparse
+import re
 from typing import Any
 
 from nibble.engine.errors import ConfigError
@@ -29,11 +30,20 @@ IGNORED_VALUES = """
     num-continuous-decode-steps scheduler-recv-interval swa-full-tokens-ratio radix-eviction-policy
     hicache-ratio hicache-size hicache-write-policy hicache-io-backend hicache-mem-layout
     tokenizer-worker-num watchdog-timeout nccl-port decode-log-interval log-level-http
-    log-requests-level speculative-algorithm speculative-draft-model-path speculative-num-steps
-    speculative-eagle-topk speculative-num-draft-tokens speculative-attention-mode
-    speculative-draft-attention-backend speculative-moe-runner-backend
+    log-requests-level speculative-attention-mode speculative-draft-attention-backend
+    speculative-moe-runner-backend
 """
 IGNORED_LISTS = "cuda-graph-bs cuda-graph-bs-decode cuda-graph-bs-prefill numa-node"
+# These follow `--speculative-`. Each sets a key of --speculative-config, but for the last two.
+_SPECULATIVE_KEYS = {
+    "algorithm": "method",
+    "draft-model-path": "model",
+    "draft-model-revision": "revision",
+    "draft-model-quantization": "quantization",
+    "num-steps": "num_speculative_tokens",
+    "num-draft-tokens": "num_draft_tokens",
+    "eagle-topk": "eagle_topk",
+}
 
 
 def add_arguments(table: FlagTable) -> None:
@@ -48,6 +58,9 @@ def add_arguments(table: FlagTable) -> None:
         add(name)
     for name in IGNORED_LISTS.split():
         add(name, nargs="+")
+    add("speculative-draft-model", dest="speculative-draft-model-path")
+    for name in _SPECULATIVE_KEYS:
+        add(f"speculative-{name}")
     add("ep-size", "--ep", "--expert-parallel-size", type=size)
     add("dist-init-addr", "--nccl-init-addr", type=_host_and_port)
     add("json-model-override-args", dest="hf_overrides", type=json_object)
@@ -80,7 +93,30 @@ def check_sglang_args(given: dict[str, Any]) -> list[str]:
         given["master_addr"], given["master_port"] = given["dist-init-addr"]
     if given.get("sampling-defaults") == "openai":
         given.setdefault("generation_config", "vllm")
-    return warnings
+    return warnings + _translate_speculation(given)
+
+
+def _translate_speculation(given: dict[str, Any]) -> list[str]:
+    """Turn the flags of speculative decoding into vLLM's `speculative_config`."""
+    flags = {f"speculative-{name}": key for name, key in _SPECULATIVE_KEYS.items()}
+    options = {key: given[flag] for flag, key in flags.items() if flag in given}
+    if "method" not in options or "speculative_config" in given:
+        why = "--speculative-config is given" if "method" in options else "no algorithm is named"
+        return [f"--{flag} is ignored: {why}." for flag in flags if flag in given]
+    if options.get("model") == given["model"]:
+        del options["model"]
+    # SGLang runs MTP layers as EAGLE. With another draft, its config.json says what it is.
+    if options["method"].upper() in ("EAGLE", "NEXTN"):
+        options["method"] = None if "model" in options else "mtp"
+    if options.get("quantization") == "unquant":
+        del options["quantization"]
+    verified = options.pop("num_draft_tokens", "")  # the drafts, and the token before them
+    if re.fullmatch(r"[0-9]{1,9}", verified):
+        options.setdefault("num_speculative_tokens", int(verified) - 1)
+    given["speculative_config"] = options
+    if (width := options.pop("eagle_topk", "1")) != "1":
+        return [f"--speculative-eagle-topk {width} is ignored: Nibble drafts a chain, not a tree."]
+    return []
 
 
 def _host_and_port(text: str) -> tuple[str, int]:

@@ -108,7 +108,7 @@ def test_vllms_and_sglangs_flags_keep_their_meaning(line, options):
         "--swap-space 16",
         "--enable-symm-mem",
         "--moe-runner-backend flashinfer_trtllm",
-        "--speculative-algorithm EAGLE",
+        "--speculative-attention-mode decode",
         "--ep-size 4",
         "--numa-bind",
         "--enable-mamba-cache-stochastic-rounding",
@@ -118,7 +118,7 @@ def test_vllms_and_sglangs_flags_keep_their_meaning(line, options):
         "--moe-backend marlin",
         "--load-format fastsafetensors",
         """--compilation-config '{"mode": 3}'""",
-        """--speculative-config '{"method": "ngram"}'""",
+        """--speculative-config '{"method": "medusa"}'""",
     ],
 )
 def test_a_flag_that_only_tunes_another_server_gets_one_warning(flag):
