@@ -257,6 +257,11 @@ class AttentionMetadata:
 
     For a compressed cache, lengths and positions still count tokens, but slots count entries. Only
     the last token of an entry has that entry's slot; the tokens before it have slot -1.
+
+    In a verify step of speculative decoding, each token is listed as a sequence of its own, and
+    `run_len` consecutive ones share a row and have consecutive positions. The step is not
+    `decode_only`, so all of them are cached before any attends. Each attends to the first
+    `seq_lens` keys of its row. Those end with its own or, for a block drafter, with the run's last.
     """
 
     query_start_loc: Tensor  # [S + 1]
@@ -266,6 +271,7 @@ class AttentionMetadata:
     positions: Tensor  # [T]
     slot_mapping: Tensor  # [T], each token's place in the KV cache: page * page_size + offset
     decode_only: bool  # sequence i has token i and no other, or is padding
+    run_len: int = 1  # above 1 in a verify step, where a kernel may read a run's keys only once
 
 
 @dataclass(frozen=True)

@@ -175,6 +175,10 @@ class SchedulerStats:
     num_preemptions: int = 0  # this and the next two count from start-up
     prefix_cache_queries: int = 0  # in tokens
     prefix_cache_hits: int = 0
+    # Speculative decoding, from start-up. A draft is one sequence's draft tokens in one step.
+    num_drafts: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_per_position: list[int] = field(default_factory=list)  # empty without speculation
 
 
 @message

@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -72,6 +74,21 @@ def load_block(build: Builder, index: int, config: BlockConfig) -> Block:
             return MoE(build, layer, config, index)
 
 
+FINAL_TAP = -1
+
+
+@dataclass(frozen=True)
+class Taps:
+    """Asks a forward pass for the hidden states that a draft model reads.
+
+    Id k is the residual stream that enters layer k, and the number of layers is the one that leaves
+    the last. `FINAL_TAP` is the hidden state after the final norm.
+    """
+
+    ids: tuple[int, ...]
+    out: Tensor  # [T, len(ids), hidden]
+
+
 class Model:
     """One rank's shard of a model. All ranks make the same calls and get the same results."""
 
@@ -87,23 +104,31 @@ class Model:
         self.backend.declare(RmsNormProbe(self.norms[0]))
         self.backend.declare(SamplingProbe(self.vocab_size))
         self.weight_bytes = build.nbytes
+        self.draft_cache_specs: Mapping[str, CacheSpec] = {}  # They share the model's page tables.
+        starts = accumulate(map(len, architecture.layers), initial=0)
+        self._layer_at_block = {block: layer for layer, block in enumerate(starts)}
 
     @property
     def cache_specs(self) -> dict[str, CacheSpec | StateSpec]:
-        return {name: spec for block in self.blocks for name, spec in block.cache_specs.items()}
+        own = {name: spec for block in self.blocks for name, spec in block.cache_specs.items()}
+        return {**own, **self.draft_cache_specs}
 
-    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
+    def forward(self, tokens: Tensor, batch: Batch, taps: Taps | None = None) -> Tensor:
         """Map token ids, int32 [T], to the hidden states [T, hidden] after the final norm."""
         residual = self.embedding.group.all_reduce(self.embedding.embed(tokens))
         if self.architecture.embedding_scale != 1:
             residual *= self.architecture.embedding_scale
         eps, scale = self.architecture.norm_eps, self.architecture.residual_scale
         pending = PendingNorm(residual, None, self.norms[0], eps)
-        for block, next_norm in zip(self.blocks, self.norms[1:], strict=True):
+        for index, (block, next_norm) in enumerate(zip(self.blocks, self.norms[1:], strict=True)):
             x = pending if block.fuses_norm else self.backend.apply_norm(pending)
             output = block.group.all_reduce(block(x, batch))
+            _tap(taps, self._layer_at_block.get(index), pending.stream)
             pending = PendingNorm(output, pending.stream, next_norm, eps, scale)
-        return self.backend.apply_norm(pending)
+        hidden = self.backend.apply_norm(pending)
+        _tap(taps, len(self.architecture.layers), pending.stream)
+        _tap(taps, FINAL_TAP, hidden)
+        return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Map hidden states [S, hidden] to logits [S, vocab_size], which every rank gets whole."""
@@ -120,3 +145,10 @@ class Model:
         short.blocks = [self.blocks[configs.index(config)] for config in dict.fromkeys(configs)]
         short.norms = self.norms[: len(short.blocks) + 1]
         return short
+
+
+def _tap(taps: Taps | None, tap_id: int | None, state: Tensor) -> None:
+    if taps:
+        for index, wanted in enumerate(taps.ids):
+            if wanted == tap_id:
+                taps.out[:, index].copy_(state)
