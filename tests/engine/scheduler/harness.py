@@ -2,6 +2,7 @@
 
 import struct
 from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +13,7 @@ from nibble.engine.scheduler.step import CacheGroup, Limits, Result
 
 VOCAB = 5
 BAD = 99  # after this token the logits are not finite
+MATCHER = SimpleNamespace(idle=False)  # all that the scheduler reads of a grammar
 
 
 def next_token(tokens):

@@ -9,7 +9,7 @@ import pytest
 from nibble.engine.ipc.protocol import Request, Sampling
 from nibble.engine.scheduler.scheduler import Scheduler
 from nibble.engine.scheduler.step import CacheGroup, Limits, Result
-from tests.engine.scheduler.harness import BAD, VOCAB, Harness, expected_output
+from tests.engine.scheduler.harness import BAD, MATCHER, VOCAB, Harness, expected_output
 
 MAX_PROMPT_LOGPROBS = "nibble.engine.scheduler.scheduler.MAX_PROMPT_LOGPROBS_PER_STEP"
 
@@ -42,7 +42,7 @@ def test_under_any_traffic_every_request_ends_right_and_nothing_leaks(seed, monk
             priority=rng.choice([0, 0, -1, 1]),
             stop_token_ids=rng.choice([[], [], [0]]),
             prompt_logprobs=rng.choice([None, None, 0, 3]),
-            matcher=rng.choice([None, None, None, object()]),
+            matcher=rng.choice([None, None, None, MATCHER]),
         )
         requests.append(request)
         texts.append(request.prompt_token_ids + expected_output(request))

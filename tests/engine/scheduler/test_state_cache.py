@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.engine.scheduler.harness import BAD, VOCAB, Harness
+from tests.engine.scheduler.harness import BAD, MATCHER, VOCAB, Harness
 
 both_loops = pytest.mark.parametrize("overlap", [False, True])
 
@@ -157,7 +157,7 @@ def test_sequences_that_wait_for_a_checkpoint_go_on_when_its_producer_is_aborted
 @pytest.mark.parametrize("caching", [False, True])
 def test_a_late_mask_costs_one_token_where_a_slot_is_spare(caching):
     harness = hybrid(caching=caching)
-    harness.add(0, text(5), 40, matcher=object())
+    harness.add(0, text(5), 40, matcher=MATCHER)
     harness.step()
     harness.is_late = iter([True, True, False] * 40).__next__
     assert {len(harness.step().tokens) for _ in range(100)} == {1}
