@@ -9,8 +9,9 @@ import numpy as np
 from nibble.engine.errors import RequestError
 from nibble.engine.grammar.matcher import Matcher
 from nibble.engine.ipc.protocol import Sampling, ThinkingBudget
+from nibble.engine.speculative_config import MAX_SPECULATIVE_TOKENS
 
-_MARGIN = 16  # tokens; more than a sequence can have in flight
+_MARGIN = 2 * (MAX_SPECULATIVE_TOKENS + 2)  # more tokens than a sequence can have in flight
 
 
 def with_filters(

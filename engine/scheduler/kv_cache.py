@@ -62,10 +62,15 @@ class KVCacheManager:
             self.states.admit(seq, num_kv_hits * self._limits.page_size)
         return True
 
+    def has_room(self, lengths: Mapping[Sequence, int]) -> bool:
+        """Whether all these sequences can be extended to these lengths."""
+        need = sum(max(0, self._limits.pages(n) - seq.num_pages) for seq, n in lengths.items())
+        return all(need <= pool.num_free for pool in self.pools)
+
     def extend(self, seq: Sequence, length: int, step: Step) -> bool:
         """Allocate pages for the tokens up to `length`. Return False if too few are free."""
         assert seq.row is not None
-        have, need = seq.num_pages, self._limits.pages(length)
+        have, need = seq.num_pages, max(seq.num_pages, self._limits.pages(length))
         self._cache_full_pages(seq, seq.num_computed)
         self._free_behind_window(seq)
         if any(pool.num_free < need - have for pool in self.pools):
@@ -77,7 +82,8 @@ class KVCacheManager:
         seq.num_pages = need
         self._cache_full_pages(seq, length)
         # A longer chunk leaves pages behind the window, which the next step should free.
-        seq.allocated_len = need * self._limits.page_size if length == seq.num_computed + 1 else 0
+        is_decoding = seq.num_known == seq.num_computed + 1
+        seq.allocated_len = need * self._limits.page_size if is_decoding else 0
         return True
 
     def release(self, seq: Sequence, corrupt: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from operator import attrgetter, le
@@ -14,6 +15,7 @@ from nibble.engine.ipc.protocol import (
     SchedulerStats,
     TokenLogprobs,
 )
+from nibble.engine.scheduler.draft_policy import DraftPolicy
 from nibble.engine.scheduler.kv_cache import KVCacheManager
 from nibble.engine.scheduler.sequence import Sequence
 from nibble.engine.scheduler.step import (
@@ -44,16 +46,23 @@ class Plan:
     prompt_logprobs_seqs: list[Sequence] = field(default_factory=list)  # one for each span
     cancelled_samples: set[int] = field(default_factory=set)  # samples whose results are ignored
     budget_exhausted: bool = False  # the token budget has cut a chunk short
+    scheduled_at: float = field(default_factory=time.perf_counter)
 
 
 class Scheduler:
     """Continuous batching with chunked prefill, prefix caching and preemption by recomputation.
 
-    `schedule` may run one step ahead of `update`.
+    `schedule` may run one step ahead of `update`. With a `draft_policy`, a step in which every
+    sequence decodes may be a verify step. Only another verify step runs ahead of one, so admission,
+    prefill and preemption always work with exact lengths.
     """
 
     def __init__(
-        self, limits: Limits, num_pages: Mapping[CacheGroup, int], prefix_caching: bool
+        self,
+        limits: Limits,
+        num_pages: Mapping[CacheGroup, int],
+        prefix_caching: bool,
+        draft_policy: DraftPolicy | None = None,
     ) -> None:
         self.cache = KVCacheManager(limits, num_pages, prefix_caching)
         self.sequences: dict[int, Sequence] = {}
@@ -66,6 +75,11 @@ class Scheduler:
         self._blocked: tuple[Sequence, list[int]] | None = None
         self._num_preemptions = self._num_queries = self._num_hits = 0
         self._outputs = EngineOutputs(SchedulerStats())
+        self._draft_policy = draft_policy
+        self._num_verifying = 0  # verify steps in flight
+        self._updated_at = 0.0
+        self._num_drafts = self._num_draft_tokens = 0
+        self._num_accepted = [0] * draft_policy.max_drafts if draft_policy else []  # by position
 
     def add(self, request: Request, matcher: Matcher | None = None) -> None:
         seq = Sequence(request, next(self._arrivals), matcher)
@@ -95,6 +109,11 @@ class Scheduler:
         self._end(seq)
 
     def schedule(self) -> Plan | None:
+        """Plan the next step. Return None if there is none, or a result must be read first."""
+        if self._draft_policy and (verify_plan := self._schedule_verify(self._draft_policy)):
+            return verify_plan
+        if self._num_verifying:
+            return None
         plan, budget = Plan(), self._limits.max_num_batched_tokens
         if any(seq.prompt_len < seq.num_known < seq.max_len for seq in self._running):
             budget = min(budget, self._limits.max_tokens_while_decoding or budget)
@@ -114,14 +133,14 @@ class Scheduler:
             self._preempt(seq)
 
     def update(self, plan: Plan, result: Result) -> None:
-        step = plan.step
+        if self._draft_policy:
+            self._record_step(self._draft_policy, plan, result)
+        if plan.step.num_drafts:
+            self._confirm_lengths(plan, result)
         for seq, packed in zip(plan.prompt_logprobs_seqs, result.prompt_logprobs, strict=True):
             seq.prompt_logprobs.append(packed)
         for sample, seq in enumerate(plan.sampling_seqs):
-            if seq.ended or sample in plan.cancelled_samples:
-                continue
-            # A sample is stale if the previous step gave several tokens, and passed its position.
-            if len(seq.tokens) == step.seq_lens[step.sample_indices[sample]]:
+            if not seq.ended and sample not in plan.cancelled_samples:
                 self._append_tokens(seq, result.tokens[sample], result.logprobs.get(sample, []))
 
     @property
@@ -133,6 +152,9 @@ class Scheduler:
             self._num_preemptions,
             self._num_queries,
             self._num_hits,
+            num_drafts=self._num_drafts,
+            num_draft_tokens=self._num_draft_tokens,
+            num_accepted_per_position=list(self._num_accepted),
         )
 
     def take_outputs(self) -> EngineOutputs | None:
@@ -141,6 +163,54 @@ class Scheduler:
         outputs, self._outputs = self._outputs, EngineOutputs(stats)
         changed = outputs.tokens or outputs.scheduled or outputs.finished or outputs.errors
         return replace(outputs, stats=stats) if changed or outputs.stats != stats else None
+
+    def _schedule_verify(self, policy: DraftPolicy) -> Plan | None:
+        """Plan a verify step, if it pays and needs no prefill, admission or preemption."""
+        if self._waiting and self._free_rows and not self._is_blocked(self._waiting[0]):
+            return None
+        seqs = [seq for seq in self._running if seq.num_known < seq.max_len and not seq.paused]
+        count = policy.choose(len(seqs)) if seqs else 0
+        if not count or any(seq.num_known > seq.num_computed + 1 for seq in seqs):
+            return None
+        # A block drafter writes its whole block, however few of its drafts are verified.
+        ends = {seq: seq.num_known + seq.num_unverified + policy.max_drafts for seq in seqs}
+        if max(ends.values()) > self._limits.max_model_len or not self.cache.has_room(ends):
+            return None
+        plan = Plan(Step(num_drafts=count))
+        for sample, (seq, end) in enumerate(ends.items()):
+            if end > seq.allocated_len:
+                self.cache.extend(seq, end, plan.step)
+            self._add_chunk(plan, seq, seq.num_known)
+            if seq.matcher and not seq.matcher.idle:  # The host cannot mask drafts it has not seen.
+                plan.step.undrafted.append(sample)
+            else:
+                seq.num_unverified += count
+        self._num_verifying += 1
+        return plan
+
+    def _confirm_lengths(self, plan: Plan, result: Result) -> None:
+        """Add a verify step's accepted drafts to its sequences' lengths, and to the statistics."""
+        self._num_verifying -= 1
+        count, undrafted = plan.step.num_drafts, set(plan.step.undrafted)
+        for sample, (seq, tokens) in enumerate(zip(plan.sampling_seqs, result.tokens, strict=True)):
+            if seq.ended or sample in undrafted:
+                continue
+            accepted = len(tokens) - 1
+            seq.num_unverified -= count
+            seq.num_known += accepted
+            seq.num_computed += accepted
+            seq.chunk_start += accepted
+            self._num_drafts += 1
+            self._num_draft_tokens += count
+            for position in range(accepted):
+                self._num_accepted[position] += 1
+
+    def _record_step(self, policy: DraftPolicy, plan: Plan, result: Result) -> None:
+        started, self._updated_at = max(plan.scheduled_at, self._updated_at), time.perf_counter()
+        step = plan.step
+        if len(step.tokens) == len(step.sample_indices) and not step.admissions:
+            accepted = [len(tokens) - 1 for tokens in result.tokens]
+            policy.record(step.num_drafts, accepted, self._updated_at - started)
 
     def _schedule_running(self, plan: Plan, budget: int) -> bool:
         """Schedule a chunk of every running sequence. Return False if any had to be preempted."""
@@ -207,13 +277,18 @@ class Scheduler:
             self._add_chunk(plan, seq, length)
 
     def _try_admit(self, seq: Sequence, step: Step) -> bool:
-        free = [pool.num_free for pool in self.cache.all_pools]
         # Looking up a long prompt is slow, so one that did not fit waits until there is more room.
-        if self._blocked and self._blocked[0] is seq and all(map(le, free, self._blocked[1])):
+        if self._is_blocked(seq):
             return False
+        free = [pool.num_free for pool in self.cache.all_pools]
         admitted = self.cache.admit(seq, self._free_rows[-1], step)
         self._blocked = None if admitted else (seq, free)
         return admitted
+
+    def _is_blocked(self, seq: Sequence) -> bool:
+        if not self._blocked or self._blocked[0] is not seq:
+            return False
+        return all(map(le, (pool.num_free for pool in self.cache.all_pools), self._blocked[1]))
 
     def _add_chunk(self, plan: Plan, seq: Sequence, length: int) -> None:
         step, start = plan.step, seq.num_computed
@@ -235,6 +310,8 @@ class Scheduler:
                 step.logprobs[seq.last_sample] = seq.sampling.logprobs
             if seq.matcher is not None and not seq.matcher.idle:
                 step.has_masks = True
+        elif length < len(seq.tokens):
+            step.next_tokens[len(step.rows)] = seq.tokens[length]
         step.rows.append(seq.row)
         step.query_lens.append(length - start)
         step.seq_lens.append(length)
@@ -263,7 +340,6 @@ class Scheduler:
                 reason = "stop" if token in seq.stop_ids else "length"
                 break
         added = seq.tokens[before:]
-        seq.num_known = max(seq.num_known, len(seq.tokens))
         outputs.tokens.setdefault(seq.id, []).extend(added)
         if logprobs:
             top = seq.sampling.logprobs

@@ -12,7 +12,9 @@ class Sequence:
     """One request's progress: each step brings `num_computed` closer to `num_known`.
 
     Both counts move when a step is scheduled, so `num_known` is one more than `len(tokens)` while
-    the newest token is still on the device.
+    the newest token is still on the device. A verify step moves them by the one token that is
+    certain, so they are lower bounds until its result is read. The device has the true length,
+    which is at most `num_unverified` more.
     """
 
     def __init__(self, request: Request, arrival: int, matcher: Matcher | None) -> None:
@@ -26,6 +28,7 @@ class Sequence:
 
         self.num_known = self.prompt_len
         self.num_computed = 0
+        self.num_unverified = 0  # draft tokens in the steps in flight
         self.last_sample = 0  # its position among the samples of the last step that sampled for it
         self.row: int | None = None  # of the page tables and the sampler's state; None if waiting
         self.started = self.ended = False

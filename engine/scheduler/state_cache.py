@@ -9,7 +9,7 @@ and writes a new one. So checkpoints lie where chunks end:
   where the prompt diverges from a cached one;
 - at growing intervals through a long prompt;
 - at the last full page so far, while there is room. Each such *rolling* checkpoint replaces the
-  sequence's previous one.
+  sequence's previous one. None is saved while drafts are in flight, as the length is not known.
 """
 
 from nibble.engine.scheduler.page_pool import PagePool
@@ -128,7 +128,7 @@ class StateCache:
     def _save(self, seq: Sequence, releasing: bool = False) -> bool:
         """Cache the state as a checkpoint if it lies on a page boundary. Return True if saved."""
         length = seq.num_computed
-        if not self._prefix_caching or length % self._page_size:
+        if not self._prefix_caching or length % self._page_size or seq.num_unverified:
             return False
         if (page_hash := self._hash_at(seq, length)) in self.pool.by_hash:
             return False

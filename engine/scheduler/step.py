@@ -76,7 +76,12 @@ class PromptLogprobsSpan:
 @message
 @dataclass
 class Step:
-    """One forward pass, and the changes to the device's state that come before it."""
+    """One forward pass, and the changes to the device's state that come before it.
+
+    A *verify step* is described as a decode step, with `num_drafts` above 0. The device drafts that
+    many tokens after each sequence's own, and computes them too. If a sequence's token is a
+    placeholder, its length lacks the drafts that the previous step accepted.
+    """
 
     admissions: list[Admission] = field(default_factory=list)
     # Writes to the page tables, which are seen as one flat array [group, row, table_width].
@@ -98,6 +103,10 @@ class Step:
     logprobs: dict[int, int] = field(default_factory=dict)
     prompt_logprobs: list[PromptLogprobsSpan] = field(default_factory=list)
     has_masks: bool = False  # a `Masks` message follows, between the forward pass and sampling
+    num_drafts: int = 0
+    undrafted: list[int] = field(default_factory=list)  # the samples that may accept no draft
+    # For each sequence that is not sampled, by index: the token after its chunk, for a draft model.
+    next_tokens: dict[int, int] = field(default_factory=dict)
     # Of the tokens of each earlier step that rank 0 has read since it sent the previous step.
     token_checksums: list[int] = field(default_factory=list)
 
@@ -115,7 +124,8 @@ class Masks:
 class Result:
     """A step's output."""
 
-    tokens: list[list[int]]  # for each sample; -1 where the logits were not finite
+    # For each sample: its accepted drafts, and one token more; -1 where the logits were not finite.
+    tokens: list[list[int]]
     # For the samples that asked. An entry may have more top logprobs than they asked for.
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     prompt_logprobs: list[bytes] = field(default_factory=list)  # for each span, packed

@@ -90,5 +90,5 @@ def test_the_budget_waits_for_the_end_of_a_character_under_a_grammar(engine):
 def test_steps_far_from_the_budget_need_no_masks(engine, monkeypatch):
     masks, sample = [], engine.runner.sample
     monkeypatch.setattr(engine.runner, "sample", lambda s, m: masks.append(m) or sample(s, m))
-    generate(engine, 100, logit_bias=LETTERS, thinking_budget=ThinkingBudget(60, "", "</t>", CLOSE))
-    assert not any(masks[:40]) and all(masks[55:64]) and not any(masks[70:])
+    generate(engine, 100, logit_bias=LETTERS, thinking_budget=ThinkingBudget(85, "", "</t>", CLOSE))
+    assert not any(masks[:15]) and all(masks[25:89]) and not any(masks[95:])

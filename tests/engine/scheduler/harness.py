@@ -1,5 +1,6 @@
 """A scheduler with a runner that has no model, and checks every read of the cache."""
 
+import random
 import struct
 from collections import defaultdict
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ import pytest
 
 from nibble.engine.ipc import codec
 from nibble.engine.ipc.protocol import Request, Sampling
+from nibble.engine.scheduler.draft_policy import DraftPolicy
 from nibble.engine.scheduler.scheduler import Scheduler
 from nibble.engine.scheduler.step import CacheGroup, Limits, Result
 
@@ -35,8 +37,9 @@ class FakeRunner:
     So does a recurrent state.
     """
 
-    def __init__(self, limits, num_pages, tokens_per_sample):
-        self.limits, self.num_pages, self.tokens_per_sample = limits, num_pages, tokens_per_sample
+    def __init__(self, limits, num_pages, max_drafts):
+        self.limits, self.num_pages, self.max_drafts = limits, num_pages, max_drafts
+        self.accepted, self.rng = [], random.Random(0)
         self.table, self.slots, self.texts, self.sampled = {}, {}, {}, []
         self.states = {-1: []}
 
@@ -54,6 +57,11 @@ class FakeRunner:
         self.table.update(zip(step.table_indices, step.table_pages, strict=True))
         for new in step.admissions:
             self.texts[new.row] = new.prompt_ids + new.output_ids
+        if step.num_drafts:
+            self.accept_drafts(step)
+        else:
+            assert not any(token < 0 and self.accepted[~token] for token in step.tokens)
+            self.accepted = [0] * len(step.sample_indices)
         tokens = iter(self.sampled[~token] if token < 0 else token for token in step.tokens)
         chunks, written, contexts = (
             list(zip(step.rows, step.query_lens, step.seq_lens, strict=True)),
@@ -76,10 +84,12 @@ class FakeRunner:
         if self.limits.num_state_slots:
             self.recur(step)
 
+        texts = [self.texts[step.rows[i]][: step.seq_lens[i]] for i in step.sample_indices]
         samples = [
-            self.sample(self.texts[step.rows[i]][: step.seq_lens[i]]) for i in step.sample_indices
+            [*text[len(text) - accepted :], next_token(text)]
+            for text, accepted in zip(texts, self.accepted, strict=True)
         ]
-        self.sampled = [max(0, sample[0]) for sample in samples]
+        self.sampled = [max(0, sample[-1]) for sample in samples]
         scores = [  # the "logprob" of a token is its position, and the "rank" its id
             b"".join(
                 struct.pack("=fi", len(contexts[s.first + i]), t) for i, t in enumerate(s.targets)
@@ -103,10 +113,26 @@ class FakeRunner:
             assert self.states[source] == self.texts[row][: length - count]
             self.states[target] = self.texts[row][:length]
 
-    def sample(self, text):
-        for _ in range(self.tokens_per_sample):
-            text = [*text, next_token(text)]
-        return text[-self.tokens_per_sample :]
+    def accept_drafts(self, step):
+        """Rewrite a verify step as chunks of its accepted tokens, and spoil the later slots."""
+        assert step.sample_indices == list(range(len(step.tokens))) and not step.admissions
+        tokens, accepted = [], []
+        for i, (row, token) in enumerate(zip(step.rows, step.tokens, strict=True)):
+            start = step.seq_lens[i] - 1 + (self.accepted[~token] if token < 0 else 0)
+            text = [*self.texts[row][:start], self.sampled[~token] if token < 0 else token]
+            count = (
+                0 if i in step.undrafted or BAD in text else self.rng.randint(0, step.num_drafts)
+            )
+            for _ in range(count):
+                text.append(next_token(text))
+            assert start + self.max_drafts < self.limits.max_model_len
+            for position in range(start, start + self.max_drafts + 1):
+                for group in range(len(self.num_pages)):
+                    self.slots[self.slot(group, row, position)] = "rejected"
+            tokens += text[start:]
+            accepted.append(count)
+            step.query_lens[i], step.seq_lens[i] = count + 1, len(text)
+        step.tokens, self.accepted = tokens, accepted
 
 
 class Harness:
@@ -117,15 +143,16 @@ class Harness:
         budget=32,
         page_size=4,
         caching=True,
-        tokens_per_sample=1,
+        drafts=0,
         slots=0,
         context=128,
     ):
         limits = Limits(context, rows, budget, page_size, num_state_slots=slots)
         by_window = pages or {None: 100}
         pages = {CacheGroup(f"window_{size}", size): count for size, count in by_window.items()}
-        self.scheduler = Scheduler(limits, pages, caching)
-        self.runner = FakeRunner(limits, pages, tokens_per_sample)
+        self.policy = DraftPolicy({rows: [drafts]}, drafts, adaptive=False) if drafts else None
+        self.scheduler = Scheduler(limits, pages, caching, self.policy)
+        self.runner = FakeRunner(limits, pages, drafts)
         self.in_flight = None
         self.is_late = lambda: False  # whether a grammar's mask is
         self.num_steps = 0
@@ -147,7 +174,7 @@ class Harness:
         if self.in_flight:
             self.scheduler.update(*self.in_flight)
         for sample, seq in enumerate(plan.sampling_seqs if plan else []):
-            if seq.matcher and not seq.ended and self.is_late():
+            if seq.matcher and not seq.matcher.idle and not seq.ended and self.is_late():
                 self.scheduler.cancel_sample(plan, sample)
         if launched and not overlap:
             self.scheduler.update(*launched)

@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -26,11 +27,12 @@ def test_under_any_traffic_every_request_ends_right_and_nothing_leaks(seed, monk
         budget=rng.randint(rows, 30),
         page_size=page_size,
         caching=rng.random() < 0.8,
-        tokens_per_sample=rng.choice([1, 1, 1, 3]),
+        drafts=rng.choice([0, 0, 1, 5]),
         slots=seed % 2 * rng.choice([1, 2, 3, rows + 2, 12, 200]),
     )
-    if harness.runner.tokens_per_sample == 1:
-        harness.is_late = lambda: rng.random() < 0.15
+    if harness.policy and rng.random() < 0.5:
+        harness.policy.choose = lambda _: rng.randint(0, harness.policy.max_drafts)
+    harness.is_late = lambda: rng.random() < 0.15
     requests, aborted, texts = [], set(), [[]]
     for request_id in range(30):
         stem = rng.choice(texts)[: rng.randint(0, 60)]
@@ -42,7 +44,7 @@ def test_under_any_traffic_every_request_ends_right_and_nothing_leaks(seed, monk
             priority=rng.choice([0, 0, -1, 1]),
             stop_token_ids=rng.choice([[], [], [0]]),
             prompt_logprobs=rng.choice([None, None, 0, 3]),
-            matcher=rng.choice([None, None, None, MATCHER]),
+            matcher=rng.choice([None, None, None, MATCHER, SimpleNamespace(idle=True)]),
         )
         requests.append(request)
         texts.append(request.prompt_token_ids + expected_output(request))

@@ -40,12 +40,12 @@ def test_a_new_turn_starts_at_the_last_page_of_the_reply(overlap, reply):
 
 
 @both_loops
-def test_a_stop_token_that_is_not_sent_again_does_not_cost_the_reply(overlap):
+def test_a_stop_token_that_is_not_sent_again_does_not_cost_the_reply(overlap, monkeypatch):
     harness = hybrid()
     sampled = iter([1] * 27 + [2, 2])
-    harness.runner.sample = lambda _: [next(sampled)]
+    monkeypatch.setattr("tests.engine.scheduler.harness.next_token", lambda _: next(sampled))
     ask(harness, text(100), 50, overlap, stop_token_ids=[2])  # the stop token ends a page
-    del harness.runner.sample
+    monkeypatch.undo()
     assert ask(harness, text(100) + [1] * 27 + [3] * 9) == 112
 
 
