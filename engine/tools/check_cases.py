@@ -13,6 +13,7 @@ from nibble.kernels.dispatch.probes import elementwise, recurrent
 from nibble.kernels.dispatch.probes.attention import AttentionProbe
 from nibble.kernels.dispatch.probes.case import StepLimits
 from nibble.kernels.dispatch.probes.gemm import Example, GemmProbe, experts_example, linear_example
+from nibble.kernels.dispatch.probes.lm_head import LMHeadProbe
 from nibble.kernels.dispatch.probes.operation import BoundProbe, OperationProbe, Random, Step
 from nibble.kernels.dispatch.probes.router import RouterProbe
 from nibble.kernels.dispatch.probes.sampling import SamplingProbe
@@ -91,7 +92,8 @@ def operation_cases(backend: Backend, sizes: Sizes) -> Iterator[CheckCase]:
     decode, prefill = (Step((tokens,), (sizes.context,)) for tokens in (1, sizes.context))
     limits = StepLimits(sizes.context)
     for name, probe in _operations(backend, sizes).items():
-        for step in probe.steps(limits) if isinstance(probe, SamplingProbe) else (decode, prefill):
+        takes_samples = isinstance(probe, SamplingProbe | LMHeadProbe)
+        for step in probe.steps(limits) if takes_samples else (decode, prefill):
             case = BoundProbe(probe, backend).case(step, limits.page_size)
             yield CheckCase(case.kernels, name, step.num_tokens, [case.launch] * 4, case.error)
 
@@ -122,6 +124,7 @@ def _operations(backend: Backend, sizes: Sizes) -> dict[str, OperationProbe]:
             GatedNorm(per_channel, 1e-5, hidden // 4, 4, gate_first=True)
         ),
         "sampling": SamplingProbe(sizes.vocab_size),
+        "part of an LM head": LMHeadProbe(sizes.vocab_size, hidden),
     }
 
 

@@ -105,6 +105,10 @@ class Backend(Operations):
         )
         return self.device.type == "cuda" and self.triton and not waits
 
+    def selected(self, kernel: Kernel) -> bool:
+        """Whether selection chose an operation's kernel or fast path for `machine`."""
+        return any(kernel in (c.kernel, *c.fast_paths) for c in self._operations.values())
+
     def check_wanted(self) -> None:
         """Raise KernelError if the user's kernel cannot run here, whatever the checkpoint."""
         check_wanted(self.machine, self.options)

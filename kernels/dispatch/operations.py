@@ -9,6 +9,7 @@ from nibble.kernels.attention import paged
 from nibble.kernels.dispatch import registry
 from nibble.kernels.elementwise import gates, norm
 from nibble.kernels.gemm.dequant.layers import Linear
+from nibble.kernels.lm_head import bounds, gemv, screen
 from nibble.kernels.moe import norm_router
 from nibble.kernels.moe import router as routing
 from nibble.kernels.recurrent import conv, delta, gated_norm, mamba
@@ -17,12 +18,14 @@ from nibble.kernels.reference import conv as reference_conv
 from nibble.kernels.reference import delta as reference_delta
 from nibble.kernels.reference import gated_norm as reference_gated_norm
 from nibble.kernels.reference import gates as reference_gates
+from nibble.kernels.reference import lm_head as reference_lm_head
 from nibble.kernels.reference import mamba as reference_mamba
 from nibble.kernels.reference import norm as reference_norm
 from nibble.kernels.reference import routing as reference_routing
 from nibble.kernels.reference import sampling as reference_sampling
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.sampling import sample
+from nibble.kernels.sampling.state import SamplerInputs
 from nibble.kernels.specs import (
     Attention,
     AttentionMetadata,
@@ -137,6 +140,19 @@ class Operations:
                 q, latent, cache, paging, spec, self.workspace, sm90_prefill=sm90_prefill
             )
         return reference_attention.attend_latent(q, latent, cache, paging, spec)
+
+    def lm_head(self, x: Tensor, weight: Tensor) -> Tensor:
+        """The logits x [S, K] @ weight [N, K].T of a 16-bit head, for S <= `gemv.MAX_SEQS`."""
+        kernel = gemv if registry.LM_HEAD in self.enabled else reference_lm_head
+        return kernel.multiply(x, weight)
+
+    def screened_lm_head(
+        self, x: Tensor, weight: Tensor, copy: bounds.Int8Copy, first: int, sampler: SamplerInputs
+    ) -> Tensor:
+        """Logits that give the same samples as `lm_head`'s. See `kernels/lm_head/screen.py`."""
+        if registry.SCREENED_LM_HEAD in self.enabled:
+            return screen.screened_logits(x, weight, copy, first, sampler, self.workspace)
+        return self.lm_head(x, weight)
 
     def sample(
         self,

@@ -125,6 +125,11 @@ FUSED_NORM = Kernel("fused_norm")
 RMS_NORM = _portable("rms_norm", FUSED_NORM)
 GATES = _portable("gates")
 SAMPLING = _portable("sampling")
+# These serve small batches of a large unquantized head. Without them it is a linear layer as any.
+SCREENED_LM_HEAD = Kernel("screened_lm_head")
+LM_HEAD = Kernel(
+    "lm_head_gemv", Kernel("a linear layer"), (SCREENED_LM_HEAD,), objections.against_triton
+)
 # The first choice for each operation other than a GEMM, with the operation's name in the log.
 OPERATIONS = {
     ATTENTION: "Attention",
@@ -136,6 +141,7 @@ OPERATIONS = {
     RMS_NORM: "The RMS norm",
     GATES: "Gating",
     SAMPLING: "Sampling",
+    LM_HEAD: "The LM head",
 }
 
 KERNELS = {

@@ -65,8 +65,8 @@ def sample_filtered(
     total = 0.0
     if row.top_k > 0:
         # The k-th largest group maximum bounds the k-th largest logit, and often equals it.
-        min_logit = _kth_largest(row, largest, None, min_logit, max_logit, VOCAB)
-        min_logit = _kth_largest(
+        min_logit = kth_largest(row, largest, None, min_logit, max_logit, VOCAB)
+        min_logit = kth_largest(
             row, groups, _compact(groups, largest >= min_logit), min_logit, max_logit, VOCAB
         )
     else:
@@ -82,7 +82,9 @@ def sample_filtered(
     out_of_nucleus = True
     while out_of_nucleus:
         # Skip a chunk if another chunk's sample scores higher and still passes the cutoff.
-        viable = scores >= tl.max(tl.where(sample_logits > cutoff.logit, scores, 0.0))
+        # The margin leaves near ties to `_argmax_score`, whose rounding does not depend on the
+        # chunks' other logits. So the logit of a token that cannot win never affects the result.
+        viable = scores >= 0.999 * tl.max(tl.where(sample_logits > cutoff.logit, scores, 0.0))
         viable = tl.reshape(tl.broadcast_to(viable[:, None], CHUNKS, CHUNK), CHUNKS * CHUNK)
         count = _compact(groups, viable & (largest >= cutoff.logit))
         cutoff = _argmax_score(row, groups, count, cutoff, max_logit, VOCAB)
@@ -96,7 +98,7 @@ def sample_filtered(
 
 
 @triton.jit
-def _kth_largest(
+def kth_largest(
     row: Row,
     source: tl.tensor,
     count: tl.tensor | None,

@@ -13,6 +13,8 @@ Each running sequence has one row of both arrays.
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 MAX_COUNT = (1 << 14) - 1  # The count saturates at this value.
 IN_PROMPT = 1 << 14
 SUPPRESSED = 1 << 15  # The token is not sampled before the sequence reaches `min_length`.
@@ -39,3 +41,13 @@ class Settings(NamedTuple):
     top_p: float  # 1 is off
     seed_low: float  # two 32-bit words hashed from the request's seed
     seed_high: float
+
+
+class SamplerInputs(NamedTuple):
+    """All that `sample` takes besides the logits. Its docstring describes them."""
+
+    rows: Tensor
+    lengths: Tensor
+    masks: Tensor | None
+    settings: Tensor
+    token_state: Tensor

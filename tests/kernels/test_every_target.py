@@ -9,7 +9,9 @@ import torch
 from nibble.configs import tiles
 from nibble.kernels.elementwise import norm
 from nibble.kernels.gemm.dequant import dense_gemv, heuristics, layers
+from nibble.kernels.lm_head import bounds, gemv, screen
 from nibble.kernels.moe import router
+from nibble.kernels.sampling.state import SamplerInputs
 from nibble.kernels.specs import FeedForward, Router
 from tests.kernels.offline import TARGETS, compile_launches
 from tests.kernels.sampling import test_sampling
@@ -82,3 +84,22 @@ def test_norm_routing_and_sampling_compile_and_fit_shared_memory(target):
     kernels = compile_launches(small_launches, target)
     assert len({kernel.name for kernel in kernels}) == 7
     assert [kernel for kernel in kernels if not kernel.fits] == []
+
+
+def lm_head_launches():
+    n, k = 201_088, 2880  # gpt-oss's
+    per_row, weight = empty(n, dtype=torch.float32), empty(n, k)
+    copy = bounds.Int8Copy(empty(n, k, dtype=torch.int8), per_row, per_row)
+    for count in (1, gemv.MAX_SEQS):
+        rows, token_state = empty(count, dtype=torch.int32), empty(count, n, dtype=torch.int32)
+        sampler = SamplerInputs(rows, rows, None, empty(count, dtype=torch.float64), token_state)
+        screen.screened_logits(empty(count, k), weight, copy, 0, sampler, WORKSPACE)
+    gemv.multiply(empty(1, k), weight)
+
+
+def test_the_lm_head_compiles_without_spills_and_screening_shares_the_full_heads_kernel(target):
+    kernels = compile_launches(lm_head_launches, target)
+    assert len({kernel.name for kernel in kernels}) == 5
+    assert [kernel for kernel in kernels if kernel.spilled_bytes or not kernel.fits] == []
+    alone, batched, full = (kernel.asm for kernel in kernels if kernel.name == "_lm_head_gemv")
+    assert alone == batched == full

@@ -29,7 +29,7 @@ _GREEDY = Settings(
 )
 _RANDOM = _GREEDY._replace(inv_temperature=1.25)
 # Each of the kernels' ways to pick a token, one for each row.
-_SETTINGS = (
+SETTINGS = (
     _RANDOM._replace(top_k=20, top_p=0.9),
     _GREEDY,
     _RANDOM,
@@ -51,7 +51,7 @@ class SamplingProbe(OperationProbe):
         return f"a vocabulary of {self.vocab_size}"
 
     def steps(self, limits: StepLimits) -> list[Step]:
-        return [Step((1,) * len(_SETTINGS), tuple(range(5, 5 + len(_SETTINGS))))]
+        return [Step((1,) * len(SETTINGS), tuple(range(5, 5 + len(SETTINGS))))]
 
     def distance(self, got: Tensor, expected: Tensor) -> Tensor:
         """The share of the rows that differ."""
@@ -61,7 +61,7 @@ class SamplingProbe(OperationProbe):
         random, count, vocab_size = Random(ops), len(step.seq_lens), self.vocab_size
         logits = random.normal(count, vocab_size, std=3)
         rows, lengths = random.ints(range(count)), random.ints(step.seq_lens)
-        own = list(itertools.islice(itertools.cycle(_SETTINGS), count))
+        own = list(itertools.islice(itertools.cycle(SETTINGS), count))
         settings = torch.tensor(own, dtype=torch.float64, device=ops.device)
         token_state = (logits > 3).int()  # Each likely token has been sampled once.
         masks = random.ints([[0x55555555]]).expand(count, cdiv(vocab_size, 32))

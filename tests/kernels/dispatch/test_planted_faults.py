@@ -17,9 +17,10 @@ from nibble.kernels.dispatch.probes import elementwise, recurrent
 from nibble.kernels.dispatch.probes.attention import AttentionProbe
 from nibble.kernels.dispatch.probes.case import StepLimits
 from nibble.kernels.dispatch.probes.fused_norm import NormRouterProbe
+from nibble.kernels.dispatch.probes.lm_head import LMHeadProbe
 from nibble.kernels.dispatch.probes.router import RouterProbe
 from nibble.kernels.dispatch.probes.sampling import SamplingProbe
-from nibble.kernels.dispatch.registry import KERNELS, OPERATIONS
+from nibble.kernels.dispatch.registry import KERNELS, LM_HEAD, OPERATIONS
 from nibble.kernels.dispatch.self_check import KernelFailure
 from nibble.kernels.gemm.dequant import layers
 from nibble.kernels.reference import matmul
@@ -127,7 +128,7 @@ def failures_of(backend, limits=LIMITS):
 
 def test_each_operation_passes_with_room_to_spare_and_has_a_fault_planted_below():
     errors = backend_with(*PROBES).self_check.verify(LIMITS)
-    assert set(errors) >= set(OPERATIONS) == {KERNELS[fault[0]] for fault in FAULTS}
+    assert set(errors) >= set(OPERATIONS) - {LM_HEAD} == {KERNELS[fault[0]] for fault in FAULTS}
     assert {k.name: error for k, error in errors.items() if not error < k.tolerance / 3} == {}
 
 
@@ -182,6 +183,33 @@ def test_a_fault_in_a_fused_norm_falls_back_to_the_separate_kernels(monkeypatch,
         "rms_norm",
         "router",
     }
+
+
+def bounds_too_tight(quantize):
+    return lambda weight: (copy := quantize(weight))._replace(radius=0 * copy.radius)
+
+
+@pytest.mark.parametrize(
+    ("module", "function", "plant", "blamed", "left"),
+    [
+        ("gemv", "multiply", wrong_output, "lm_head_gemv", set()),
+        ("gemv", "multiply_listed", nothing_kept(3), "screened_lm_head", {LM_HEAD}),
+        ("bounds", "quantize", bounds_too_tight, "screened_lm_head", {LM_HEAD}),
+    ],
+)
+def test_a_faulty_lm_head_falls_back_one_step(monkeypatch, module, function, plant, blamed, left):
+    def build(**options):
+        backend = backend_with(**options)
+        backend.declare(LMHeadProbe(100, 32))
+        return backend
+
+    module = getattr(operations, module)
+    monkeypatch.setattr(module, function, plant(getattr(module, function)))
+    failures = failures_of(build())
+    assert list(failures) == [blamed]
+    again = build(failed=failures)
+    assert set(again.self_check.verify(LIMITS)) == left
+    assert f"runs on {'lm_head_gemv' if left else 'a linear layer'}. Not" in again.choices()[-1]
 
 
 def test_all_faults_are_found_in_one_start(monkeypatch):
