@@ -151,6 +151,7 @@ class Ready:
     page_size: int
     device: str
     weight_bytes: int  # on the first rank
+    lm_head_screened: bool = False
 
 
 @message

@@ -28,6 +28,7 @@ from nibble.engine.layers.recurrent import GatedDeltaNet, Mamba2Mixer
 from nibble.engine.layers.vocabulary import VocabParallelEmbedding
 from nibble.kernels.dispatch.probes.elementwise import RmsNormProbe
 from nibble.kernels.dispatch.probes.sampling import SamplingProbe
+from nibble.kernels.sampling.state import SamplerInputs
 from nibble.kernels.specs import CacheSpec, PendingNorm, StateSpec
 
 
@@ -130,10 +131,13 @@ class Model:
         _tap(taps, FINAL_TAP, hidden)
         return hidden
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Map hidden states [S, hidden] to logits [S, vocab_size], which every rank gets whole."""
+    def logits(self, hidden: Tensor, screen_for: SamplerInputs | None = None) -> Tensor:
+        """Map hidden states [S, hidden] to logits [S, vocab_size], which every rank gets whole.
+
+        With `screen_for`, they are good only for sampling with those inputs; see `LMHead`.
+        """
         scale = self.architecture.logit_scale
-        return self.embedding.logits(hidden if scale == 1 else hidden * scale)
+        return self.embedding.logits(hidden if scale == 1 else hidden * scale, screen_for)
 
     def with_distinct_blocks(self) -> "Model":
         """Return a copy that keeps only the first block of each config, for compiling and warm-up.

@@ -4,7 +4,9 @@ from torch import Tensor
 
 from nibble.engine.distributed.sharding import split_channels, to_slice
 from nibble.engine.layers.architecture import Architecture
-from nibble.engine.layers.builder import ALL, Builder, Projection
+from nibble.engine.layers.builder import ALL, Builder
+from nibble.engine.layers.lm_head import LMHead
+from nibble.kernels.sampling.state import SamplerInputs
 from nibble.kernels.weight import Format, QuantWeight
 
 LM_HEAD = "lm_head"
@@ -16,8 +18,7 @@ class VocabParallelEmbedding:
         self.dtype = build.backend.dtype
         plan = split_channels(architecture.vocab_size, self.group.size)
         self.ids, self.widths = plan[self.group.rank], [len(ids) for ids in plan]
-        if self.ids:
-            self._load(build, architecture)
+        self.lm_head = self._load(build, architecture) if self.ids else None
         for name in (*architecture.names.embedding, LM_HEAD):
             if architecture.tied or not self.ids:
                 build.weights.skip(f"{name}.")
@@ -33,21 +34,26 @@ class VocabParallelEmbedding:
         rows = self.table.index_select(0, nearest)
         return rows.masked_fill_((local != nearest)[:, None], 0)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        shard = self.lm_head(hidden) if self.ids else hidden.new_empty(len(hidden), 0)
+    def logits(self, hidden: Tensor, screen_for: SamplerInputs | None = None) -> Tensor:
+        """Return the logits of the whole vocabulary. `LMHead.__call__` describes `screen_for`."""
+        head = self.lm_head
+        shard = head(hidden, screen_for) if head else hidden.new_empty(len(hidden), 0)
         return self.group.all_gather(shard, self.widths)
 
-    def _load(self, build: Builder, architecture: Architecture) -> None:
+    def _load(self, build: Builder, architecture: Architecture) -> LMHead:
         rows, vocab_size, tied = to_slice(self.ids), architecture.vocab_size, architecture.tied
         # A tied matrix is saved once, under either name.
         name = build.resolve(architecture.names.embedding + ((LM_HEAD,) if tied else ()))
         self.table = build.matrix(name, vocab_size, self.hidden_size, rows)
         if tied and not self._has_own_head(build, name, vocab_size):
-            self.lm_head = build.backend.linear([QuantWeight(Format.PLAIN, self.table)])
-        else:
-            self.lm_head = build.merged_linear(
-                [Projection(LM_HEAD, vocab_size, rows)], self.hidden_size
+            return LMHead(
+                build.backend, QuantWeight(Format.PLAIN, self.table), self.ids, self.widths
             )
+        columns = slice(0, self.hidden_size)
+        weight = build.weights.linear(LM_HEAD, vocab_size, self.hidden_size, rows, columns)
+        head = LMHead(build.backend, weight, self.ids, self.widths)
+        build.track(head.linear)
+        return head
 
     def _has_own_head(self, build: Builder, embedding: str, vocab_size: int) -> bool:
         """Whether a saved LM head differs from the embedding. transformers then ignores the tie."""

@@ -44,6 +44,7 @@ class RankMemory:
     kv_cache_bytes: int  # the room that is left, after an estimate of what a step needs
     kv_cache_tokens: int
     state_bytes: int  # for the recurrent states of running sequences and of cached prefixes
+    lm_head_copy_bytes: int = 0  # for screening the LM head, if the cache can spare them
 
 
 @dataclass(frozen=True)
@@ -202,28 +203,46 @@ def _plan_ranks(
 ) -> tuple[Limits, list[RankMemory]]:
     first = models[0]
     limits = memory.choose_limits(config, first.max_positions, backend.on_gpu, first.cache_specs)
-    rooms = [_cache_budget(config, limits, model, models, backend) for model in models]
+    rooms, spares = zip(*(_room(config, limits, m, models, backend) for m in models), strict=True)
+    copies = _lm_head_copies(config, limits, models, rooms)
+    if fixed := config.kv_cache_memory_bytes:
+        budgets = [min(fixed, spare) for spare in spares]
+    else:
+        budgets = [room - copy for room, copy in zip(rooms, copies, strict=True)]
     pages = [memory.page_bytes(m.cache_specs, backend.dtype, limits.page_size) for m in models]
     slots = [memory.state_slot_bytes(model.cache_specs) or 0 for model in models]
     if any(slots):
-        counts = map(partial(memory.affordable_state_slots, config, limits), pages, slots, rooms)
+        counts = map(partial(memory.affordable_state_slots, config, limits), pages, slots, budgets)
         limits = memory.with_state_slots(config, limits, min(counts))
     ranks = []
-    for model, sizes, slot, room in zip(models, pages, slots, rooms, strict=True):
+    for model, sizes, slot, room, copy in zip(models, pages, slots, budgets, copies, strict=True):
         states = limits.num_state_slots * slot
         tokens = memory.affordable_pages(config, limits, sizes, room - states) * limits.page_size
-        ranks.append(RankMemory(model.weight_bytes, max(room - states, 0), tokens, states))
+        ranks.append(RankMemory(model.weight_bytes, max(room - states, 0), tokens, states, copy))
     return limits, ranks
 
 
-def _cache_budget(
+def _lm_head_copies(
+    config: EngineConfig, limits: Limits, models: list[Model], rooms: Sequence[int]
+) -> list[int]:
+    """Return each rank's bytes for screening the LM head. Either all ranks screen or none does."""
+    heads = [model.embedding.lm_head for model in models]
+    copies = [head.screening_bytes if head else 0 for head in heads]
+    affordable = all(
+        memory.can_spare(copy, room, config, limits, model.cache_specs, model.backend.dtype)
+        for copy, room, model in zip(copies, rooms, models, strict=True)
+    )
+    return copies if affordable else [0] * len(models)
+
+
+def _room(
     config: EngineConfig,
     limits: Limits,
     model: Model,
     models: list[Model],
     backend: _PlanningBackend,
-) -> int:
-    """Estimate the bytes that are left on one rank for its cache."""
+) -> tuple[int, int]:
+    """Estimate the bytes that are left on one rank for its cache: by default, and at the most."""
     gpu, itemsize = backend.machine.gpu, backend.dtype.itemsize
     if backend.on_gpu:
         # A few hidden states and the widest layer's results; then logits, and copies to sample.
@@ -237,7 +256,7 @@ def _cache_budget(
     else:
         spare = (gpu.memory_bytes - sum(each.weight_bytes for each in models)) // len(models)
         room = min(memory.CPU_CACHE_BYTES // len(models), spare // 2)
-    return min(config.kv_cache_memory_bytes, spare) if config.kv_cache_memory_bytes else room
+    return room, spare
 
 
 def _guess_experts(

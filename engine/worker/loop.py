@@ -66,6 +66,7 @@ class Engine:
             page_size=limits.page_size,
             device=device.type,
             weight_bytes=model.weight_bytes,
+            lm_head_screened=any(variant.screened for variant in self.runner.sample_variants()),
         )
         # On a CPU a step has finished when its launch returns, so overlap would only waste work.
         self.overlap = device.type == "cuda"

@@ -95,6 +95,8 @@ def _memory(answer: "Explanation") -> Iterator[str]:
         sizes = [rank.weight_bytes, *[rank.state_bytes] * bool(states), rank.kv_cache_bytes]
         cells = "  ".join(f"{size / GIB:8.2f} GiB" for size in sizes)
         yield f"{index:>4}  {cells}  {rank.kv_cache_tokens:>10,}"
+    if copy := max(rank.lm_head_copy_bytes for rank in answer.ranks):
+        yield f"\nScreening the LM head takes another {copy / GIB:.2f} GiB on each rank."
     if answer.num_states:
         each = sum(rank.state_bytes for rank in answer.ranks) / answer.num_states
         yield f"\nA sequence's recurrent state takes {each / MIB:.1f} MiB."

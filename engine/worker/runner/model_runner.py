@@ -16,13 +16,22 @@ from nibble.engine.layers.decoder import Model
 from nibble.engine.scheduler.step import CacheGroup, Limits, Masks, PromptLogprobsSpan, Result, Step
 from nibble.engine.worker.runner import logprobs
 from nibble.engine.worker.runner.buckets import Bucket, Buckets
-from nibble.engine.worker.runner.cuda_graphs import CudaGraphs
+from nibble.engine.worker.runner.cuda_graphs import Call, CudaGraphs
 from nibble.engine.worker.runner.input_buffers import InputBuffers
 from nibble.engine.worker.runner.logprobs import Piece
 from nibble.engine.worker.runner.sampler import Sampler
 from nibble.kernels.specs import CacheSpec, StateSpec
 
 PROMPT_LOGPROBS_ROWS = 128  # rows of logits at a time: a whole prompt's would take gigabytes
+
+
+@dataclass(frozen=True)  # As a tuple, it could equal a `Bucket`, and replay that one's graph.
+class SampleVariant:
+    """What decides the launches of the LM head and the sampler, and so their CUDA graph."""
+
+    size: int  # the padded number of samples
+    masked: bool  # whether any of them has a grammar's mask
+    screened: bool  # whether the LM head computes only the logits that can affect a sample
 
 
 @dataclass(frozen=True)
@@ -78,6 +87,8 @@ class ModelRunner:
         self._sampler = Sampler(limits.max_num_seqs, model.vocab_size, model.backend)
         # Each sample's final hidden state, which `forward` writes and `sample` reads.
         self._hidden = _zeros((limits.max_num_seqs, model.hidden_size), dtype, self.device)
+        mask_shape = limits.max_num_seqs, -(-model.vocab_size // 32)
+        self._masks = _zeros(mask_shape, torch.int32, self.device)
         self.returns_logprobs = True  # only rank 0's are read
         self._prompt_logprobs: list[list[Piece]] = []
 
@@ -85,7 +96,7 @@ class ModelRunner:
         """Launch the forward pass. Warm-up passes a `bucket` to pad the step further."""
         bucket = bucket or self.buckets.of(step)
         self._inputs.upload(step, bucket)
-        hidden = self.graphs.run(bucket, partial(self._forward, bucket))
+        (hidden,) = self.graphs.run(bucket, partial(self._forward, bucket))
         self._prompt_logprobs = [
             list(self._prompt_logprobs_of(hidden, span)) for span in step.prompt_logprobs
         ]
@@ -95,34 +106,41 @@ class ModelRunner:
             )
 
     def sample(
-        self, step: Step, masks: Masks | None = None, size: int | None = None
+        self, step: Step, masks: Masks | None = None, variant: SampleVariant | None = None
     ) -> PendingResult:
-        """Launch the LM head and the sampler after `forward`. `size` pads the samples further."""
+        """Launch the LM head and the sampler after `forward`. Warm-up chooses the `variant`."""
         tokens = done = None
         sample_logprobs = []
         if count := len(step.sample_indices):
-            size = size or self.buckets.sample_size(count)
-            allowed = self._expand_masks(masks, size) if masks and masks.samples else None
-            if allowed is None and not step.logprobs:
-                sampled_tokens = self.graphs.run(size, partial(self._sample, size))
-            else:
-                logits = self.model.logits(self._hidden[:size])
-                sampled_tokens = self._run_sampler(logits, allowed)
-                if self.returns_logprobs:
-                    sample_logprobs = list(self._logprobs_of(logits, step.logprobs))
+            variant = variant or self._variant_of(step, masks)
+            if masks and variant.masked:
+                self._upload_masks(masks, variant.size)
+            sampled_tokens, logits = self.graphs.run(variant, partial(self._sample, variant))
+            if step.logprobs and self.returns_logprobs:
+                sample_logprobs = list(self._logprobs_of(logits, step.logprobs))
             tokens = sampled_tokens[:count].to("cpu", non_blocking=True)
         if self.device.type == "cuda":
             done = torch.cuda.Event()
             done.record()
         return PendingResult(tokens, sample_logprobs, self._prompt_logprobs, done)
 
+    def sample_variants(self) -> list[SampleVariant]:
+        """Return every variant that a padded step can have, the smallest first."""
+        return [
+            SampleVariant(size, masked, screened)
+            for size in self.buckets.sample_sizes
+            for screened in (False, True)
+            for masked in (False, True)
+            if not screened or self._can_screen(size)
+        ]
+
     def captures(self) -> list[Callable[[], None]]:
         """Return a call for each CUDA graph that captures it, in the order in which to run them."""
-        calls: dict[Hashable, Callable[[], Tensor]] = {}
+        calls: dict[Hashable, Call] = {}
         for bucket in sorted(self.buckets.small(), reverse=True):
             calls[bucket] = partial(self._forward, bucket)
-        for size in reversed(self.buckets.sample_sizes):
-            calls[size] = partial(self._sample, size)
+        for variant in reversed(self.sample_variants()):
+            calls[variant] = partial(self._sample, variant)
         return [partial(self.graphs.capture, key, call) for key, call in calls.items()]
 
     def with_distinct_blocks(self) -> "ModelRunner":
@@ -131,28 +149,41 @@ class ModelRunner:
         short.model, short.graphs = self.model.with_distinct_blocks(), CudaGraphs()
         return short
 
-    def _forward(self, bucket: Bucket) -> Tensor:
+    def _forward(self, bucket: Bucket) -> tuple[Tensor]:
         hidden = self.model.forward(*self._inputs.batch(bucket, self.caches))
         last = self._inputs.view("logits_indices", bucket.num_seqs)
         torch.index_select(hidden, 0, last, out=self._hidden[: bucket.num_seqs])
-        return hidden
+        return (hidden,)
 
-    def _sample(self, size: int) -> Tensor:
-        return self._run_sampler(self.model.logits(self._hidden[:size]), None)
-
-    def _run_sampler(self, logits: Tensor, masks: Tensor | None) -> Tensor:
-        view, size = self._inputs.view, len(logits)
-        sampled_tokens = self._sampler.sample(
-            logits, view("sample_rows", size), view("sample_lens", size), masks
+    def _variant_of(self, step: Step, masks: Masks | None) -> SampleVariant:
+        size = self.buckets.sample_size(len(step.sample_indices))
+        screened = (
+            self._can_screen(size)
+            and not step.logprobs
+            and all(self._sampler.screenable[step.rows[index]] for index in step.sample_indices)
         )
+        return SampleVariant(size, bool(masks and masks.samples), screened)
+
+    def _can_screen(self, size: int) -> bool:
+        head = self.model.embedding.lm_head
+        return head is not None and head.can_screen(size)
+
+    def _sample(self, variant: SampleVariant) -> tuple[Tensor, Tensor]:
+        """Return the sampled tokens and the logits."""
+        view, size = self._inputs.view, variant.size
+        masks = self._masks[:size] if variant.masked else None
+        inputs = view("sample_rows", size), view("sample_lens", size), masks
+        screen_for = self._sampler.inputs(*inputs) if variant.screened else None
+        logits = self.model.logits(self._hidden[:size], screen_for)
+        sampled_tokens = self._sampler.sample(logits, *inputs)
         # The next step embeds these before the host can see a -1, which marks non-finite logits.
         torch.clamp(sampled_tokens, min=0, out=view("sampled_tokens", size))
-        return sampled_tokens
+        return sampled_tokens, logits
 
-    def _expand_masks(self, masks: Masks, size: int) -> Tensor:
+    def _upload_masks(self, masks: Masks, size: int) -> None:
+        """Upload the masks of the samples that have one, and allow the others every token."""
         bits = np.frombuffer(masks.bits, np.int32).reshape(len(masks.samples), -1)
-        allowed = torch.full((size, bits.shape[1]), -1, dtype=torch.int32, device=self.device)
-        return allowed.index_put_((self._upload(masks.samples),), self._upload(bits))
+        self._masks[:size].fill_(-1).index_put_((self._upload(masks.samples),), self._upload(bits))
 
     def _logprobs_of(
         self, logits: Tensor, counts: Mapping[int, int]

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from nibble.engine.ipc.protocol import Sampling
 from nibble.kernels.dispatch.backend import Backend
+from nibble.kernels.lm_head.screen import leaves_few_survivors
 from nibble.kernels.sampling import state
-from nibble.kernels.sampling.state import Settings
+from nibble.kernels.sampling.state import SamplerInputs, Settings
 
 Entry = tuple[int, Sampling, Sequence[int], Sequence[int]]  # row, params, prompt and output ids
 
@@ -31,6 +32,7 @@ class Sampler:
         self._settings = torch.zeros(shape, dtype=torch.float64, device=self.device)
         # A row is cleared when a sequence needs it, so on a CPU the others take no memory.
         self._token_state = torch.empty(max_rows, vocab_size, dtype=torch.int32, device=self.device)
+        self.screenable = [True] * max_rows  # whether each row's settings suit a screened LM head
 
     def admit(self, entries: Sequence[Entry]) -> None:
         """Set the rows of sequences that start or resume after preemption.
@@ -43,6 +45,7 @@ class Sampler:
         for row, sampling, prompt_ids, output_ids in entries:
             has_allowlist[row] = bool(sampling.allowed_token_ids)
             settings[row] = _settings(sampling, len(prompt_ids), self.vocab_size)
+            self.screenable[row] = leaves_few_survivors(settings[row])
             if settings[row].has_token_state:
                 token_states[row] = _token_states(sampling, prompt_ids, output_ids)
         if settings:
@@ -72,7 +75,11 @@ class Sampler:
 
         Logits that are not all finite give -1. A mask that allows nothing acts as row -1 does.
         """
-        return self._sample(logits, rows, lengths, masks, self._settings, self._token_state)
+        return self._sample(logits, *self.inputs(rows, lengths, masks))
+
+    def inputs(self, rows: Tensor, lengths: Tensor, masks: Tensor | None) -> SamplerInputs:
+        """Return all that decides `sample`'s tokens, besides the logits."""
+        return SamplerInputs(rows, lengths, masks, self._settings, self._token_state)
 
     def _upload(self, array: np.ndarray) -> Tensor:
         host = torch.from_numpy(array)

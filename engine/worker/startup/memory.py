@@ -101,6 +101,30 @@ def graph_bytes(config: EngineConfig, limits: Limits, step_bytes: int) -> int:
     return step_bytes * max(buckets.small()).num_tokens // buckets.large()[-1].num_tokens
 
 
+def can_spare(
+    nbytes: int, room: int, config: EngineConfig, limits: Limits, specs: Specs, dtype: torch.dtype
+) -> bool:
+    """Whether something that only adds speed may take `nbytes` of the `room` for the caches.
+
+    A cache whose size the user has set must still fit. Any other loses at most a tenth, and
+    must still hold the whole context and let as many sequences run.
+    """
+    if config.kv_cache_memory_bytes:
+        return config.kv_cache_memory_bytes + nbytes <= room
+    sizes, slot_bytes = page_bytes(specs, dtype, limits.page_size), state_slot_bytes(specs)
+    left = room - nbytes
+    if slot_bytes:
+        slots = partial(affordable_state_slots, config, limits, sizes, slot_bytes)
+        before, limits = (with_state_slots(config, limits, slots(n)) for n in (room, left))
+        if limits.max_running < before.max_running:
+            return False
+        left -= limits.num_state_slots * slot_bytes
+    if fixed := config.num_gpu_blocks_override:
+        return _cost(config, limits, sizes, fixed) <= left
+    context = _cost(config, limits, sizes, _context_pages(limits, sizes))
+    return nbytes <= room // 10 and context <= left
+
+
 def page_bytes(specs: Specs, dtype: torch.dtype, page_size: int) -> PageBytes:
     """Find the cache groups and the size of a page in each, sorted by name as on every rank."""
     sizes: dict[CacheGroup, int] = {}

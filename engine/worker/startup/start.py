@@ -2,10 +2,10 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -56,9 +56,13 @@ def _allocate(
     """Build a runner with as much cache as there is room for."""
     sizes = memory.page_bytes(model.cache_specs, model.backend.dtype, limits.page_size)
     slot_bytes, state_bytes = memory.state_slot_bytes(model.cache_specs), 0
+    measure_room = cache(partial(_cache_budget, config, model, limits, control, warmer))
     budget = config.kv_cache_memory_bytes or 0
     if not budget and (slot_bytes is not None or not config.num_gpu_blocks_override):
-        budget = _cache_budget(config, model, limits, control, warmer)
+        budget = measure_room()
+    taken = _screen_lm_head(config, model, limits, control, measure_room)
+    if not config.kv_cache_memory_bytes:
+        budget -= taken
     if slot_bytes is not None:
         limits = memory.plan_states(config, limits, sizes, slot_bytes, budget, control)
         state_bytes = limits.num_state_slots * slot_bytes
@@ -87,6 +91,28 @@ def _allocate(
     return runner
 
 
+def _screen_lm_head(
+    config: EngineConfig,
+    model: Model,
+    limits: Limits,
+    control: Control,
+    measure_room: Callable[[], int],
+) -> int:
+    """Make the LM head's int8 copy if every rank can spare the memory. Return what it takes."""
+    head = model.embedding.lm_head
+    nbytes = head.screening_bytes if head else 0
+    if not control.all_min(nbytes) or head is None:  # Either all ranks screen or none does.
+        return 0
+    caches = model.cache_specs, model.backend.dtype
+    if not control.all_min(int(memory.can_spare(nbytes, measure_room(), config, limits, *caches))):
+        logger.info("The LM head is not screened: the cache cannot spare %d MiB", nbytes >> 20)
+        return 0
+    head.enable_screening()
+    torch.cuda.empty_cache()
+    logger.info("The LM head is screened with an int8 copy of %d MiB", nbytes >> 20)
+    return nbytes
+
+
 def _minimal_runner(model: Model, limits: Limits) -> ModelRunner:
     """Build a runner with a minimal cache, for compiling and profiling."""
     groups = memory.page_bytes(model.cache_specs, model.backend.dtype, limits.page_size)
@@ -100,8 +126,8 @@ def _compile(runner: ModelRunner, large: list[Bucket], checked: StepLimits) -> N
     backend = runner.model.backend
     with compiling_only():
         backend.self_check.compile(checked)
-        buckets = runner.buckets
-        for step in warmup.bucket_steps(runner, buckets.small() + large, buckets.sample_sizes):
+        buckets = runner.buckets.small() + large
+        for step in warmup.bucket_steps(runner, buckets, runner.sample_variants()):
             step()
 
 
@@ -134,12 +160,12 @@ def _warm_up(
     graphs: bool,
     warmer: warmup.Warmer,
 ) -> None:
-    small, sample_sizes, ranks = runner.buckets.small(), runner.buckets.sample_sizes, warmer.ranks
+    small, variants, ranks = runner.buckets.small(), runner.sample_variants(), warmer.ranks
     # This loads the same kernels as the whole model, and launch overhead dominates here.
     short = runner.with_distinct_blocks()
     small_steps = warmup.bucket_steps(short, small, [])
-    small_steps += warmup.bucket_steps(runner, [min(small), max(small)], sample_sizes)
-    graph_steps = warmup.bucket_steps(runner, small, sample_sizes)
+    small_steps += warmup.bucket_steps(runner, [min(small), max(small)], variants)
+    graph_steps = warmup.bucket_steps(runner, small, variants)
     # The largest first: the allocator then serves the others from the same blocks.
     heaviest = partial(warmup.run_heaviest, runner, max_logprobs)
     large_steps: list[warmup.DummyStep] = [heaviest, *warmup.bucket_steps(short, large, [])]

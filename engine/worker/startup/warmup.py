@@ -14,7 +14,11 @@ from nibble.engine.ipc.protocol import Sampling
 from nibble.engine.scheduler.step import Admission, Masks, PromptLogprobsSpan, Step
 from nibble.engine.worker.runner.buckets import Bucket
 from nibble.engine.worker.runner.logprobs import USUAL_TOP, rows_per_piece
-from nibble.engine.worker.runner.model_runner import PROMPT_LOGPROBS_ROWS, ModelRunner
+from nibble.engine.worker.runner.model_runner import (
+    PROMPT_LOGPROBS_ROWS,
+    ModelRunner,
+    SampleVariant,
+)
 
 DummyStep = Callable[[], None]  # leaves no work pending on the device
 
@@ -61,12 +65,12 @@ class Warmer:
 
 
 def bucket_steps(
-    runner: ModelRunner, buckets: list[Bucket], sample_sizes: list[int]
+    runner: ModelRunner, buckets: list[Bucket], variants: list[SampleVariant]
 ) -> list[DummyStep]:
-    """Return a step of the model for each of `buckets`, and of the sampler for each size."""
+    """Return a step of the model for each of `buckets`, and of the sampler for each variant."""
     return [
         *(partial(_run_model, runner, bucket) for bucket in buckets),
-        *(partial(_run_sampler, runner, size) for size in sample_sizes),
+        *(partial(_run_sampler, runner, variant) for variant in variants),
     ]
 
 
@@ -75,10 +79,13 @@ def _run_model(runner: ModelRunner, bucket: Bucket) -> None:
     runner.sample(replace(_STEP, sample_indices=[])).wait()
 
 
-def _run_sampler(runner: ModelRunner, size: int) -> None:
-    masks = Masks([0], np.full(-(-runner.model.vocab_size // 32), -1, np.int32).tobytes())
-    runner.sample(_STEP, None, size)
-    runner.sample(_STEP, masks, size).wait()
+def _run_sampler(runner: ModelRunner, variant: SampleVariant) -> None:
+    runner.sample(_STEP, _allow_all(runner, 1), variant).wait()
+
+
+def _allow_all(runner: ModelRunner, num_samples: int) -> Masks:
+    bits = np.full((num_samples, -(-runner.model.vocab_size // 32)), -1, np.int32)
+    return Masks(list(range(num_samples)), bits.tobytes())
 
 
 def run_heaviest(runner: ModelRunner, max_logprobs: int) -> None:
@@ -101,4 +108,5 @@ def run_heaviest(runner: ModelRunner, max_logprobs: int) -> None:
         ],
     )
     runner.forward(step, bucket)
-    runner.sample(step, None, num_samples).wait()
+    variant = SampleVariant(num_samples, masked=True, screened=False)
+    runner.sample(step, _allow_all(runner, num_samples), variant).wait()

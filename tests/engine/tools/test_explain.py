@@ -240,3 +240,23 @@ def test_nemotron_lightning_on_thor_has_the_one_cause_checkpoint(ask):
     folder = shared("published", "nvidia--NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4")
     expected = [("nvfp4 w4a16", "dequant", {"native": ["checkpoint"]})]
     assert summary(ask(folder, "--gpu thor")) == expected
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_large_lm_heads_int8_copy_is_counted_unless_the_cache_needs_the_room(tmp_path, ask, tied):
+    folder = write(tmp_path, vocab_size=600_000, tie_word_embeddings=tied)
+
+    def first_rank(flags=""):
+        return ask(folder, f"--gpu h100 --dtype bfloat16 {flags}")["ranks"][0]
+
+    screened, plain = first_rank(), first_rank("--disable-kernels screened_lm_head")
+    copy = screened["lm_head_copy_bytes"]
+    assert 1 < copy / (600_000 * 256) < 1.4 and plain["lm_head_copy_bytes"] == 0
+    assert screened["kv_cache_bytes"] == plain["kv_cache_bytes"] - copy
+    assert screened["weight_bytes"] == plain["weight_bytes"]
+    assert first_rank("-tp 2")["lm_head_copy_bytes"] == pytest.approx(copy / 2, rel=0.01)
+    assert first_rank("-tp 4")["lm_head_copy_bytes"] == 0  # The shards are too small to gain.
+    assert not first_rank(f"--kv-cache-memory-bytes {plain['kv_cache_bytes']}")[
+        "lm_head_copy_bytes"
+    ]
+    assert "Screening the LM head takes another 0.19 GiB" in ask(folder, "--gpu h100", text=True)

@@ -134,7 +134,7 @@ def test_steps_too_large_for_a_graph_give_the_same(model):
 def test_warming_up_leaves_no_trace(model):
     engine = start(model)
     buckets = engine.runner.buckets
-    steps = warmup.bucket_steps(engine.runner, buckets.small(), buckets.sample_sizes)
+    steps = warmup.bucket_steps(engine.runner, buckets.small(), engine.runner.sample_variants())
     for step in steps + warmup.bucket_steps(
         engine.runner.with_distinct_blocks(), buckets.large(), []
     ):

@@ -190,3 +190,30 @@ def test_on_unified_memory_the_file_cache_counts_as_free(monkeypatch, available,
     host = SimpleNamespace(available=available * GIB)
     monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: host)
     assert memory.gpu_budget(torch.device("cuda"), 0.9, 2 * GIB, Control()) == expected * GIB
+
+
+@pytest.mark.parametrize(
+    ("pages", "room", "options", "spared"),
+    [
+        (100, 1000, {}, True),
+        (101, 1000, {}, False),  # more than a tenth
+        (10, 266, {}, True),
+        (11, 266, {}, False),  # The context takes 256 pages.
+        (500, 1000, {"kv_cache_memory_bytes": 500 * PAGE_BYTES}, True),
+        (501, 1000, {"kv_cache_memory_bytes": 500 * PAGE_BYTES}, False),
+        (500, 1000, {"num_gpu_blocks_override": 500}, True),
+        (501, 1000, {"num_gpu_blocks_override": 500}, False),
+    ],
+)
+def test_memory_is_spared_for_speed_only_if_the_cache_still_serves(pages, room, options, spared):
+    config = EngineConfig("model", **options)
+    caches = config, memory.choose_limits(config, 4096, on_gpu=True), {"a": FULL}, torch.bfloat16
+    assert memory.can_spare(pages * PAGE_BYTES, room * PAGE_BYTES, *caches) == spared
+
+
+@pytest.mark.parametrize(("num_slots", "spared"), [(100, False), (2000, True)])
+def test_memory_is_not_spared_for_speed_if_fewer_sequences_would_run(num_slots, spared):
+    config, state = EngineConfig("model"), StateSpec(0, 1, 32, 128, 128)
+    limits, specs = memory.choose_limits(config, 4096, on_gpu=True), {"a": FULL, "b": state}
+    sizes = 8 * state.slot_bytes, num_slots * state.slot_bytes
+    assert memory.can_spare(*sizes, config, limits, specs, torch.bfloat16) == spared
