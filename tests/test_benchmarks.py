@@ -119,6 +119,16 @@ def test_engines_start_together_only_as_far_as_the_gpu_holds_them(gib):
         assert len({jobs[index].peer is None for index in group}) == 1
 
 
+@pytest.mark.parametrize("model", throughput.LONG_CACHE_BYTES)
+def test_an_engine_is_given_the_room_to_screen_its_lm_head(tmp_path, capsys, model):
+    ours, peer = throughput.plan([model], ["short", "long"], ["humming"], quick=False)
+    (tmp_path / "config.json").write_text(json.dumps(ours.config))
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in ours.options.items()]
+    main(["explain", str(tmp_path), "--gpu", "h100", "--json", *flags])
+    copy = json.loads(capsys.readouterr().out)["ranks"][0]["lm_head_copy_bytes"]
+    assert 0 < copy == pytest.approx(ours.gpu_bytes - peer.gpu_bytes, rel=0.05)
+
+
 @pytest.mark.slow
 def test_engines_are_timed_one_by_one_and_one_that_fails_costs_only_a_note(tmp_path, monkeypatch):
     loader = tmp_path / "vllm" / "model_executor" / "model_loader"
@@ -138,6 +148,7 @@ def test_engines_are_timed_one_by_one_and_one_that_fails_costs_only_a_note(tmp_p
         seen = [dict(child.result) for child in engine_pool.time_engines(children, 1 << 40, 300)]
     first, first_failed, refused, died, last_short, last = seen
     assert list(first["tokens_per_s"]) == ["decode x2 at 40"]
+    assert first["lm_head_screened"] is False and "lm_head_screened" not in last
     assert first_failed["failure"].startswith("while being timed")
     assert first_failed["tokens_per_s"] == first["tokens_per_s"]
     assert refused["failure"] == "while starting, ValueError: no such backend"

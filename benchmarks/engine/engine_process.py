@@ -61,6 +61,8 @@ def run(job: Job, folder: Path, pipe: Connection) -> None:
         timer = _start_engine(job, library, folder)
         timer.seconds(Batch(1, min(128, job.options["max_model_len"] // 2), 1))
         started = {"first_token_s": time.perf_counter() - began}
+        if job.peer is None:  # It depends on free memory, which other engines share.
+            started["lm_head_screened"] = timer.llm._client.ready.lm_head_screened
         for workload in job.workloads:
             workload.warm_up(timer)
         pipe.send((None, started))

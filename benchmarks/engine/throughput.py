@@ -36,7 +36,7 @@ from benchmarks.lib.common import (
     write_json,
 )
 from benchmarks.lib.models import CACHE_BYTES, MAX_STREAMS, MODELS
-from benchmarks.lib.roofline import SIZES
+from benchmarks.lib.roofline import BF16, SIZES
 
 # Each peer and the models that it runs. Humming comes first, as it wins the most cells.
 PEERS = [
@@ -127,6 +127,9 @@ def _job(
     if options["max_model_len"] == LONG_MODEL_LEN:
         config["max_position_embeddings"] = 131_072
     gpu_bytes = SIZES[model].weight_bytes + cache_bytes + WORKING_BYTES
+    head_weights, bytes_each = SIZES[model].head
+    if peer is None and bytes_each == BF16:  # Room for the int8 copy that a lone engine would make.
+        gpu_bytes += head_weights
     options = options | {"kv_cache_memory_bytes": cache_bytes}
     return Job(model, config, tuple(workloads), options, peer, gpu_bytes)
 
