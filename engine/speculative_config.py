@@ -6,7 +6,7 @@ from typing import Any
 
 from nibble.engine.errors import ConfigError
 
-METHODS: tuple[str, ...] = ()
+METHODS: tuple[str, ...] = ("ngram",)
 MAX_SPECULATIVE_TOKENS = 31
 DEFAULT_SPECULATIVE_TOKENS = 3  # where neither the user nor the draft's config.json gives a count
 _MAX_LOOKUP = 64

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -206,6 +206,20 @@ class GatedNorm:
     num_groups: int
     gate_first: bool
     start: int = 0
+
+
+@dataclass(frozen=True)
+class NgramLookup:
+    """Drafts the tokens that followed the longest earlier occurrence of a sequence's last tokens.
+
+    Of equally long ones it takes the latest. Where the continuation reaches the sequence's end, it
+    repeats. Without a match, the last token is repeated.
+    """
+
+    MAX_DRAFTS: ClassVar[int] = 32
+
+    shortest: int
+    longest: int
 
 
 @dataclass(frozen=True)

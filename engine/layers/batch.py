@@ -1,11 +1,13 @@
 """The inputs of one forward pass besides the token ids: the caches, and how to index them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from nibble.kernels.specs import AttentionMetadata, RecurrentMetadata
+
+Recurrence = Callable[[RecurrentMetadata], Tensor]
 
 
 @dataclass(frozen=True)
@@ -13,3 +15,5 @@ class Batch:
     caches: Mapping[str, Tensor]  # under the names that the blocks give in `cache_specs`
     attention: Mapping[str, AttentionMetadata]  # for each cache group, by `CacheSpec.group`
     recurrent: RecurrentMetadata  # shared by all recurrent blocks
+    # In a verify step, each recurrent block appends its recurrence, to run again on fewer tokens.
+    replays: list[Recurrence] | None = None

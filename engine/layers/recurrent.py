@@ -11,10 +11,17 @@ from torch import Tensor
 
 from nibble.engine.distributed.sharding import HeadShard, split_heads, to_slice
 from nibble.engine.layers.architecture import DeltaNetConfig, MambaConfig
-from nibble.engine.layers.batch import Batch
+from nibble.engine.layers.batch import Batch, Recurrence
 from nibble.engine.layers.builder import Builder, Projection, take_rows
 from nibble.kernels.dispatch.probes import recurrent as probes
-from nibble.kernels.specs import Convolution, DeltaRule, GatedNorm, Mamba, StateSpec
+from nibble.kernels.specs import (
+    Convolution,
+    DeltaRule,
+    GatedNorm,
+    Mamba,
+    RecurrentMetadata,
+    StateSpec,
+)
 
 
 class _RecurrentBlock:
@@ -93,17 +100,22 @@ class Mamba2Mixer(_RecurrentBlock):
         self.backend.declare(probes.GatedNormProbe(self.norm, self.norm_spans_ranks))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        backend, spec, metadata = self.backend, self.cache_spec, batch.recurrent
+        backend, spec = self.backend, self.cache_spec
         if not spec.num_heads:
             if self.norm_spans_ranks:
                 self.group.all_reduce(x.new_zeros(len(x), self.num_groups, dtype=torch.float32))
             return torch.zeros_like(x)
         conv_state, state = spec.split(batch.caches[self.name])
         z, conv_input, dt = self.inputs(x)
-        conv_out = backend.convolve(conv_input, conv_state, metadata, self.conv)
-        values, b, c = conv_out.split([self.value_width, self.key_width, self.key_width], dim=1)
-        b, c = _heads(b, spec.key_dim), _heads(c, spec.key_dim)
-        y = backend.mamba(_heads(values, spec.value_dim), b, c, dt, state, metadata, self.spec)
+
+        def recur(metadata: RecurrentMetadata) -> Tensor:
+            conv_out = backend.convolve(conv_input, conv_state, metadata, self.conv)
+            values, b, c = conv_out.split([self.value_width, self.key_width, self.key_width], dim=1)
+            values = _heads(values, spec.value_dim)
+            b, c = _heads(b, spec.key_dim), _heads(c, spec.key_dim)
+            return backend.mamba(values, b, c, dt, state, metadata, self.spec)
+
+        y = _run(recur, batch)
         sum_squares = None
         if self.norm_spans_ranks:
             sum_squares = self.group.all_reduce(backend.gated_squares(y, z, self.norm))
@@ -146,16 +158,25 @@ class GatedDeltaNet(_RecurrentBlock):
         self.backend.declare(probes.GatedNormProbe(self.norm))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        backend, spec, metadata = self.backend, self.cache_spec, batch.recurrent
+        backend, spec = self.backend, self.cache_spec
         if not spec.num_heads:
             return torch.zeros_like(x)
         conv_state, state = spec.split(batch.caches[self.name])
         conv_input, z, b, a = self.inputs(x)
-        conv_out = backend.convolve(conv_input, conv_state, metadata, self.conv)
-        q, k, v = conv_out.split([self.key_width, self.key_width, self.value_width], dim=1)
-        q, k, v = _heads(q, spec.key_dim), _heads(k, spec.key_dim), _heads(v, spec.value_dim)
-        y = backend.delta_rule(q, k, v, a, b, state, metadata, self.spec)
-        return self.out(backend.gated_norm(y, z, self.norm))
+
+        def recur(metadata: RecurrentMetadata) -> Tensor:
+            conv_out = backend.convolve(conv_input, conv_state, metadata, self.conv)
+            q, k, v = conv_out.split([self.key_width, self.key_width, self.value_width], dim=1)
+            q, k, v = _heads(q, spec.key_dim), _heads(k, spec.key_dim), _heads(v, spec.value_dim)
+            return backend.delta_rule(q, k, v, a, b, state, metadata, self.spec)
+
+        return self.out(backend.gated_norm(_run(recur, batch), z, self.norm))
+
+
+def _run(recurrence: Recurrence, batch: Batch) -> Tensor:
+    if batch.replays is not None:
+        batch.replays.append(recurrence)
+    return recurrence(batch.recurrent)
 
 
 def _interleaved_projections(

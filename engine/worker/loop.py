@@ -27,7 +27,9 @@ from nibble.engine.scheduler.grammar_masks import MaskManager, MatcherFactory
 from nibble.engine.scheduler.scheduler import Plan, Scheduler
 from nibble.engine.worker.divergence import DivergenceCheck
 from nibble.engine.worker.runner.model_runner import PendingResult
+from nibble.engine.worker.speculation.runner import SpeculativeRunner
 from nibble.engine.worker.startup.load_model import load_model
+from nibble.engine.worker.startup.load_speculation import load_speculation
 from nibble.engine.worker.startup.start import start_runner
 from nibble.kernels.dispatch.self_check import KernelFailure
 
@@ -51,13 +53,15 @@ class Engine:
         started = time.perf_counter()
         try:
             model = load_model(config, ranks, device, failed=failed_kernels, checking=True)
-            self.runner = start_runner(config, model, ranks, control)
+            speculation = load_speculation(config, model, ranks, control)
+            self.runner = start_runner(config, model, ranks, control, speculation)
         except KernelFailure as failure:
             raise KernelFault(
                 ", ".join(failure.failures), str(failure), failure.failures
             ) from failure
         limits, num_pages = self.runner.limits, self.runner.num_pages
-        self.scheduler = Scheduler(limits, num_pages, config.enable_prefix_caching)
+        policy = self.runner.draft_policy() if isinstance(self.runner, SpeculativeRunner) else None
+        self.scheduler = Scheduler(limits, num_pages, config.enable_prefix_caching, policy)
         self.ready = Ready(
             max_model_len=limits.max_model_len,
             vocab_size=model.vocab_size,

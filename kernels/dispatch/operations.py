@@ -20,11 +20,12 @@ from nibble.kernels.reference import gated_norm as reference_gated_norm
 from nibble.kernels.reference import gates as reference_gates
 from nibble.kernels.reference import lm_head as reference_lm_head
 from nibble.kernels.reference import mamba as reference_mamba
+from nibble.kernels.reference import ngram as reference_ngram
 from nibble.kernels.reference import norm as reference_norm
 from nibble.kernels.reference import routing as reference_routing
 from nibble.kernels.reference import sampling as reference_sampling
 from nibble.kernels.runtime.workspace import Workspace
-from nibble.kernels.sampling import sample
+from nibble.kernels.sampling import ngram, sample
 from nibble.kernels.sampling.state import SamplerInputs
 from nibble.kernels.specs import (
     Attention,
@@ -33,6 +34,7 @@ from nibble.kernels.specs import (
     DeltaRule,
     GatedNorm,
     Mamba,
+    NgramLookup,
     PendingNorm,
     RecurrentMetadata,
     Router,
@@ -166,6 +168,16 @@ class Operations:
         """Sample a token, int32 [S], from each row of logits. See `kernels/sampling/sample.py`."""
         kernel = sample if registry.SAMPLING in self.enabled else reference_sampling
         return kernel.sample(logits, rows, lengths, masks, settings, token_state)
+
+    def draft_ngrams(
+        self, history: Tensor, rows: Tensor, positions: Tensor, count: int, lookup: NgramLookup
+    ) -> Tensor:
+        """Draft tokens, int32 [S, count], by n-gram lookup. See `kernels/sampling/ngram.py`.
+
+        It needs no self-check, since a wrong draft cannot change the output.
+        """
+        kernel = ngram if registry.SAMPLING in self.enabled else reference_ngram
+        return kernel.draft_ngrams(history, rows, positions, count, lookup)
 
     def convolve(
         self, x: Tensor, tail: Tensor, recurrence: RecurrentMetadata, spec: Convolution

@@ -75,12 +75,13 @@ class InputBuffers:
         """Return the first `count` entries of a per-sample or per-sequence array."""
         return self._buffer[self._offsets[name] : self._offsets[name] + count]
 
-    def batch(self, bucket: Bucket, caches: Mapping[str, Tensor]) -> tuple[Tensor, Batch]:
-        """Return the model's arguments for the step that was uploaded last."""
-        stride = round_up(bucket.num_tokens, _ALIGN)
-        per_token = self._buffer.narrow(0, self._tokens_at, (3 + len(self._groups)) * stride)
-        arrays = per_token.view(-1, stride)[:, : bucket.num_tokens]
-        input_indices, _, positions, *slot_mappings = arrays
+    def tokens(self, bucket: Bucket) -> Tensor:
+        """Return the input ids of the step that was uploaded last."""
+        return self._buffer.index_select(0, self._per_token(bucket)[0])
+
+    def batch(self, bucket: Bucket, caches: Mapping[str, Tensor]) -> Batch:
+        """Return the rest of the model's arguments for that step."""
+        _, _, positions, *slot_mappings = self._per_token(bucket)
         query_start_loc = self.view("query_start_loc", bucket.num_seqs + 1)
         attention = {
             group.name: AttentionMetadata(
@@ -100,7 +101,12 @@ class InputBuffers:
             self.view("write_state_slots", bucket.num_seqs),
             bucket.decode_only,
         )
-        return self._buffer.index_select(0, input_indices), Batch(caches, attention, recurrent)
+        return Batch(caches, attention, recurrent)
+
+    def _per_token(self, bucket: Bucket) -> Tensor:
+        stride = round_up(bucket.num_tokens, _ALIGN)
+        arrays = self._buffer.narrow(0, self._tokens_at, (3 + len(self._groups)) * stride)
+        return arrays.view(-1, stride)[:, : bucket.num_tokens]
 
     def _fill(self, host: np.ndarray, step: Step) -> None:
         rows, counts, lengths = np.array([step.rows, step.query_lens, step.seq_lens], np.int32)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.decoder import Model
 from nibble.engine.scheduler.step import CacheGroup, Limits, Masks, PromptLogprobsSpan, Result, Step
 from nibble.engine.worker.runner import logprobs
@@ -109,7 +110,7 @@ class ModelRunner:
         self, step: Step, masks: Masks | None = None, variant: SampleVariant | None = None
     ) -> PendingResult:
         """Launch the LM head and the sampler after `forward`. Warm-up chooses the `variant`."""
-        tokens = done = None
+        tokens = None
         sample_logprobs = []
         if count := len(step.sample_indices):
             variant = variant or self._variant_of(step, masks)
@@ -117,12 +118,9 @@ class ModelRunner:
                 self._upload_masks(masks, variant.size)
             sampled_tokens, logits = self.graphs.run(variant, partial(self._sample, variant))
             if step.logprobs and self.returns_logprobs:
-                sample_logprobs = list(self._logprobs_of(logits, step.logprobs))
+                sample_logprobs = list(self._logprobs_of(logits, sampled_tokens, step.logprobs))
             tokens = sampled_tokens[:count].to("cpu", non_blocking=True)
-        if self.device.type == "cuda":
-            done = torch.cuda.Event()
-            done.record()
-        return PendingResult(tokens, sample_logprobs, self._prompt_logprobs, done)
+        return PendingResult(tokens, sample_logprobs, self._prompt_logprobs, self._record_event())
 
     def sample_variants(self) -> list[SampleVariant]:
         """Return every variant that a padded step can have, the smallest first."""
@@ -136,12 +134,7 @@ class ModelRunner:
 
     def captures(self) -> list[Callable[[], None]]:
         """Return a call for each CUDA graph that captures it, in the order in which to run them."""
-        calls: dict[Hashable, Call] = {}
-        for bucket in sorted(self.buckets.small(), reverse=True):
-            calls[bucket] = partial(self._forward, bucket)
-        for variant in reversed(self.sample_variants()):
-            calls[variant] = partial(self._sample, variant)
-        return [partial(self.graphs.capture, key, call) for key, call in calls.items()]
+        return [partial(self.graphs.capture, *item) for item in self._graph_calls().items()]
 
     def with_distinct_blocks(self) -> "ModelRunner":
         """Return a runner for `Model.with_distinct_blocks` with our buffers and no graphs."""
@@ -149,8 +142,27 @@ class ModelRunner:
         short.model, short.graphs = self.model.with_distinct_blocks(), CudaGraphs()
         return short
 
+    def _graph_calls(self) -> dict[Hashable, Call]:
+        calls: dict[Hashable, Call] = {}
+        for bucket in sorted(self.buckets.small(), reverse=True):
+            calls[bucket] = partial(self._forward, bucket)
+        for variant in reversed(self.sample_variants()):
+            calls[variant] = partial(self._sample, variant)
+        return calls
+
+    def _record_event(self) -> torch.cuda.Event | None:
+        if self.device.type != "cuda":
+            return None
+        event = torch.cuda.Event()
+        event.record()
+        return event
+
+    def _run_model(self, tokens: Tensor, batch: Batch) -> Tensor:
+        return self.model.forward(tokens, batch)
+
     def _forward(self, bucket: Bucket) -> tuple[Tensor]:
-        hidden = self.model.forward(*self._inputs.batch(bucket, self.caches))
+        inputs = self._inputs
+        hidden = self._run_model(inputs.tokens(bucket), inputs.batch(bucket, self.caches))
         last = self._inputs.view("logits_indices", bucket.num_seqs)
         torch.index_select(hidden, 0, last, out=self._hidden[: bucket.num_seqs])
         return (hidden,)
@@ -186,9 +198,8 @@ class ModelRunner:
         self._masks[:size].fill_(-1).index_put_((self._upload(masks.samples),), self._upload(bits))
 
     def _logprobs_of(
-        self, logits: Tensor, counts: Mapping[int, int]
+        self, logits: Tensor, token_ids: Tensor, counts: Mapping[int, int]
     ) -> Iterator[tuple[list[int], list[Piece]]]:
-        token_ids = self._inputs.view("sampled_tokens", len(logits))
         for samples in logprobs.group_by_count(counts):
             top = max(counts[sample] for sample in samples)
             yield samples, list(logprobs.compute(logits, self._upload(samples), token_ids, top))

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -14,10 +14,12 @@ from nibble.engine.distributed.control import Control
 from nibble.engine.distributed.group import Ranks
 from nibble.engine.errors import ConfigError
 from nibble.engine.layers.decoder import Model
-from nibble.engine.scheduler.step import Limits
+from nibble.engine.scheduler.step import CacheGroup, Limits
 from nibble.engine.worker.runner.buckets import Bucket, Buckets
 from nibble.engine.worker.runner.cuda_graphs import side_stream
 from nibble.engine.worker.runner.model_runner import ModelRunner
+from nibble.engine.worker.speculation.proposer import Speculation
+from nibble.engine.worker.speculation.runner import SpeculativeRunner
 from nibble.engine.worker.startup import memory, warmup
 from nibble.engine.worker.startup.check_kernels import check_kernels
 from nibble.kernels.dispatch.probes.case import StepLimits
@@ -25,11 +27,23 @@ from nibble.kernels.runtime.precompile import compiling_only
 
 logger = logging.getLogger(__name__)
 
+RunnerFactory = Callable[[Model, Limits, Mapping[CacheGroup, int], bool], ModelRunner]
 
-def start_runner(config: EngineConfig, model: Model, ranks: Ranks, control: Control) -> ModelRunner:
+
+def start_runner(
+    config: EngineConfig,
+    model: Model,
+    ranks: Ranks,
+    control: Control,
+    speculation: Speculation | None = None,
+) -> ModelRunner:
     """Build the model runner. Every rank runs the same steps here, as they have collectives."""
     backend = model.backend
     on_gpu = backend.device.type == "cuda"
+    model.draft_cache_specs = speculation.proposer.cache_specs if speculation else {}
+    new_runner: RunnerFactory = (
+        partial(SpeculativeRunner, speculation=speculation) if speculation else ModelRunner
+    )
     limits = memory.choose_limits(config, model.max_positions, on_gpu, model.cache_specs)
     all_triton = bool(control.all_min(int(backend.capturable)))
     capturable = all_triton and ranks.capturable
@@ -40,10 +54,11 @@ def start_runner(config: EngineConfig, model: Model, ranks: Ranks, control: Cont
     checked = StepLimits(largest, limits.page_size, limits.max_model_len)
     if all_triton:
         with _timed("Compiled the kernels"), ranks.without_collectives():
-            _compile(_minimal_runner(model.with_distinct_blocks(), limits), sweep, checked)
+            short = model.with_distinct_blocks()
+            _compile(_minimal_runner(new_runner, short, limits), sweep, checked)
     check_kernels(backend, checked, control)
     warmer = warmup.Warmer(ranks, control)
-    runner = _allocate(config, model, limits, control, warmer)
+    runner = _allocate(config, new_runner, model, limits, control, warmer)
     if on_gpu:
         graphs = capturable and not config.enforce_eager
         _warm_up(runner, sweep, config.max_logprobs, graphs, warmer)
@@ -51,12 +66,17 @@ def start_runner(config: EngineConfig, model: Model, ranks: Ranks, control: Cont
 
 
 def _allocate(
-    config: EngineConfig, model: Model, limits: Limits, control: Control, warmer: warmup.Warmer
+    config: EngineConfig,
+    new_runner: RunnerFactory,
+    model: Model,
+    limits: Limits,
+    control: Control,
+    warmer: warmup.Warmer,
 ) -> ModelRunner:
     """Build a runner with as much cache as there is room for."""
     sizes = memory.page_bytes(model.cache_specs, model.backend.dtype, limits.page_size)
     slot_bytes, state_bytes = memory.state_slot_bytes(model.cache_specs), 0
-    measure_room = cache(partial(_cache_budget, config, model, limits, control, warmer))
+    measure_room = cache(partial(_cache_budget, config, new_runner, model, limits, control, warmer))
     budget = config.kv_cache_memory_bytes or 0
     if not budget and (slot_bytes is not None or not config.num_gpu_blocks_override):
         budget = measure_room()
@@ -69,7 +89,7 @@ def _allocate(
     limits, num_pages = memory.plan_cache(config, limits, sizes, budget - state_bytes, control)
     kv_bytes = sum(sizes[group] * pages for group, pages in num_pages.items())
     try:
-        runner = ModelRunner(model, limits, num_pages, padded=model.backend.device.type == "cuda")
+        runner = new_runner(model, limits, num_pages, model.backend.device.type == "cuda")
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise ConfigError(
             f"There is no room for a KV cache of {(kv_bytes + state_bytes) / memory.GIB:.2f} GiB. "
@@ -113,13 +133,11 @@ def _screen_lm_head(
     return nbytes
 
 
-def _minimal_runner(model: Model, limits: Limits) -> ModelRunner:
+def _minimal_runner(new_runner: RunnerFactory, model: Model, limits: Limits) -> ModelRunner:
     """Build a runner with a minimal cache, for compiling and profiling."""
     groups = memory.page_bytes(model.cache_specs, model.backend.dtype, limits.page_size)
     # A view of a single state slot has another stride, for which kernels would be compiled in vain.
-    return ModelRunner(
-        model, replace(limits, num_state_slots=2), dict.fromkeys(groups, 1), padded=True
-    )
+    return new_runner(model, replace(limits, num_state_slots=2), dict.fromkeys(groups, 1), True)
 
 
 def _compile(runner: ModelRunner, large: list[Bucket], checked: StepLimits) -> None:
@@ -127,30 +145,44 @@ def _compile(runner: ModelRunner, large: list[Bucket], checked: StepLimits) -> N
     with compiling_only():
         backend.self_check.compile(checked)
         buckets = runner.buckets.small() + large
-        for step in warmup.bucket_steps(runner, buckets, runner.sample_variants()):
+        steps = warmup.bucket_steps(runner, buckets, runner.sample_variants())
+        for step in steps + warmup.verify_steps(runner):
             step()
 
 
 def _cache_budget(
-    config: EngineConfig, model: Model, limits: Limits, control: Control, warmer: warmup.Warmer
+    config: EngineConfig,
+    new_runner: RunnerFactory,
+    model: Model,
+    limits: Limits,
+    control: Control,
+    warmer: warmup.Warmer,
 ) -> int:
     device = model.backend.device
     if device.type != "cuda":
         return memory.cpu_budget(control)
 
     def profile() -> None:  # the runner's own buffers count too, and are freed afterwards
-        warmup.run_heaviest(_minimal_runner(model, limits), config.max_logprobs)
+        warmup.run_heaviest(_minimal_runner(new_runner, model, limits), config.max_logprobs)
 
     with _timed("Measured the largest step"):
-        warmer.rehearse([profile])
+        step_bytes = _peak_bytes([profile], device, warmer)
+        step_bytes += memory.graph_bytes(config, limits, step_bytes)
+        if new_runner is not ModelRunner:  # The graphs' pool must hold the largest verify step.
+            steps = warmup.verify_steps(_minimal_runner(new_runner, model, limits))
+            step_bytes += _peak_bytes(steps[-1:], device, warmer)
+            del steps
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_reserved(device)
-        warmer.run("profiling memory", [profile])
-        step_bytes = torch.cuda.max_memory_reserved(device) - before
-        torch.cuda.empty_cache()
-    step_bytes += memory.graph_bytes(config, limits, step_bytes)
     return memory.gpu_budget(device, config.gpu_memory_utilization, step_bytes, control)
+
+
+def _peak_bytes(steps: list[warmup.DummyStep], device: torch.device, warmer: warmup.Warmer) -> int:
+    warmer.rehearse(steps)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_reserved(device)
+    warmer.run("profiling memory", steps)
+    return torch.cuda.max_memory_reserved(device) - before
 
 
 def _warm_up(
@@ -163,9 +195,9 @@ def _warm_up(
     small, variants, ranks = runner.buckets.small(), runner.sample_variants(), warmer.ranks
     # This loads the same kernels as the whole model, and launch overhead dominates here.
     short = runner.with_distinct_blocks()
-    small_steps = warmup.bucket_steps(short, small, [])
+    small_steps = warmup.bucket_steps(short, small, []) + warmup.verify_steps(short)
     small_steps += warmup.bucket_steps(runner, [min(small), max(small)], variants)
-    graph_steps = warmup.bucket_steps(runner, small, variants)
+    graph_steps = warmup.bucket_steps(runner, small, variants) + warmup.verify_steps(runner)
     # The largest first: the allocator then serves the others from the same blocks.
     heaviest = partial(warmup.run_heaviest, runner, max_logprobs)
     large_steps: list[warmup.DummyStep] = [heaviest, *warmup.bucket_steps(short, large, [])]

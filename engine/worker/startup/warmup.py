@@ -19,6 +19,7 @@ from nibble.engine.worker.runner.model_runner import (
     ModelRunner,
     SampleVariant,
 )
+from nibble.engine.worker.speculation.runner import SpeculativeRunner, VerifyBucket
 
 DummyStep = Callable[[], None]  # leaves no work pending on the device
 
@@ -72,6 +73,18 @@ def bucket_steps(
         *(partial(_run_model, runner, bucket) for bucket in buckets),
         *(partial(_run_sampler, runner, variant) for variant in variants),
     ]
+
+
+def verify_steps(runner: ModelRunner) -> list[DummyStep]:
+    """Return a verify step for each bucket, the smallest first. There are none without drafts."""
+    buckets = runner.verify_buckets() if isinstance(runner, SpeculativeRunner) else []
+    return [partial(_run_verify, runner, bucket) for bucket in buckets]
+
+
+def _run_verify(runner: ModelRunner, bucket: VerifyBucket) -> None:
+    step = replace(_STEP, num_drafts=bucket.num_drafts)
+    runner.forward(step, Bucket(bucket.num_seqs, bucket.num_seqs, decode_only=True))
+    runner.sample(step).wait()
 
 
 def _run_model(runner: ModelRunner, bucket: Bucket) -> None:

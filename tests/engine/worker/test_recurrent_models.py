@@ -49,7 +49,7 @@ def test_chunks_mixed_batches_and_reused_slots_give_what_one_pass_gives(model, o
 
 def test_the_compile_pass_meets_the_strides_that_serving_will(model):
     runner = start(model).runner
-    minimal = _minimal_runner(runner.model, runner.limits)
+    minimal = _minimal_runner(type(runner), runner.model, runner.limits)
     strides = [
         [[part.stride() for part in spec.split(each.caches[name])] for each in (runner, minimal)]
         for name, spec in runner.model.cache_specs.items()

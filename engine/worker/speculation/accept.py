@@ -1,0 +1,54 @@
+"""Exact verification: sample each position, and accept the draft while it equals the sample.
+
+The sampler's noise depends only on the seed, the position and the token. So these are the very
+tokens that decoding one at a time would give, at any temperature.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nibble.engine.worker.runner.sampler import Sampler
+from nibble.engine.worker.speculation.proposer import Speculation
+
+_NUM_DRAWS = 4099  # a prime, so that rows and positions spread over all of them
+
+
+class Acceptor:
+    def __init__(self, sampler: Sampler, speculation: Speculation) -> None:
+        self._sampler, self._draws = sampler, None
+        if rates := speculation.synthetic_rates:
+            # How many drafts a step accepts, in the given proportions and alike on every rank.
+            quantiles = (np.random.default_rng(0).permutation(_NUM_DRAWS) + 0.5) / _NUM_DRAWS
+            draws = (quantiles[:, None] < np.array(rates)).sum(1)
+            self._draws = torch.from_numpy(draws).to(sampler.device)
+
+    def sample(
+        self, logits: Tensor, drafts: Tensor, rows: Tensor, lengths: Tensor, masks: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return each place's token, int32 [S, K + 1], and how many of them are kept, int32 [S].
+
+        logits   [S, K + 1, V], after the newest token and after each draft
+        drafts   int32 [S, K]; one below -1 is never accepted
+        rows     int32 [S], the sampler's rows; -1 for padding
+        lengths  int32 [K + 1 or more, S], the position of the token that each place samples
+        masks    the grammar masks of the first place
+
+        The places are sampled in turn, and a sequence drops out at its first mismatch. So its
+        penalties count exactly the tokens that it keeps.
+        """
+        forced = None
+        if self._draws is not None:
+            forced = self._draws.index_select(0, (lengths[0] + 1009 * rows) % _NUM_DRAWS)
+        tokens, reached = [self._sampler.sample(logits[:, 0], rows, lengths[0], masks)], []
+        dropped = torch.full_like(rows, -1)
+        for place, draft in enumerate(drafts.unbind(1), 1):
+            if forced is None:
+                is_accepted = tokens[-1] == draft
+            else:
+                is_accepted = (forced >= place) & (rows >= 0) & (draft >= 0)
+                tokens[-1] = torch.where(is_accepted, draft, tokens[-1])
+            reached.append(rows := torch.where(is_accepted, rows, dropped))
+            tokens.append(self._sampler.sample(logits[:, place], rows, lengths[place]))
+        accepted = (torch.stack(reached) >= 0).sum(0, dtype=torch.int32)
+        return torch.stack(tokens, dim=1), accepted + 1

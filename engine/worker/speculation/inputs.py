@@ -1,0 +1,61 @@
+"""The inputs that speculation adds to a step: one int32 buffer at a fixed address.
+
+    rows              each sequence's row; padding has the spare one, `max_num_seqs`
+
+For a verify step:
+
+    previous_samples  each sequence's sample in the previous step, if that one verified drafts which
+                      its length lacks; otherwise `max_num_seqs`
+    undrafted         1 for a sequence that may accept no draft
+
+For any other step:
+
+    last              the index of each sequence's last token
+    sample_places     that of each sample's last token; padding has the place after all tokens
+    next_tokens       the token after each token, as far as the host knows it
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nibble.engine.scheduler.step import Limits, Step
+from nibble.engine.worker.runner.buckets import Bucket, round_up
+
+_ARRAYS = ("rows", "previous_samples", "undrafted", "last", "sample_places", "next_tokens")
+
+
+class DraftInputs:
+    def __init__(self, limits: Limits, device: torch.device) -> None:
+        self._spare, self._stride = limits.max_num_seqs, round_up(limits.max_num_seqs, 4)
+        self._tokens_at = (len(_ARRAYS) - 1) * self._stride
+        size = self._tokens_at + round_up(limits.max_num_batched_tokens, 16) + 1
+        self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
+        self._previous_verified = False
+
+    def upload(self, step: Step, bucket: Bucket) -> None:
+        host = np.zeros(self._tokens_at + bucket.num_tokens, np.int32)
+        per_sequence = host[: self._tokens_at].reshape(-1, self._stride)
+        rows, previous_samples, undrafted, last, sample_places = per_sequence
+        tokens, count = np.array(step.tokens, np.int32), len(step.rows)
+        rows[:] = previous_samples[:] = self._spare
+        rows[:count] = step.rows
+        if step.num_drafts:
+            undrafted[step.undrafted] = 1
+            if self._previous_verified:
+                previous_samples[:count] = np.where(tokens < 0, ~tokens, self._spare)
+        else:
+            last[:count] = np.cumsum(step.query_lens) - 1
+            sample_places[:] = bucket.num_tokens
+            sample_places[: len(step.sample_indices)] = last[step.sample_indices]
+            next_tokens = host[self._tokens_at :]
+            next_tokens[: len(tokens) - 1] = tokens[1:].clip(min=0)
+            next_tokens[last[list(step.next_tokens)]] = list(step.next_tokens.values())
+        self._previous_verified = step.num_drafts > 0
+        staged = torch.from_numpy(host)
+        if self._buffer.is_cuda:  # A copy from pageable memory would wait for the device.
+            staged = staged.pin_memory()
+        self._buffer[: len(host)].copy_(staged, non_blocking=True)
+
+    def view(self, name: str, count: int) -> Tensor:
+        return self._buffer.narrow(0, _ARRAYS.index(name) * self._stride, count)
