@@ -6,7 +6,8 @@ A tool without `strict` promises no exact arguments, so its schema must never fa
 from collections.abc import Callable
 from typing import Any
 
-from nibble.server.parsers.value_types import Json, as_list, follow, mapping, stated_types
+from nibble.engine.frontend.text.fitting.json_schema import follow
+from nibble.server.parsers.value_types import Json, as_list, mapping, stated_types
 
 _MAX_SUBSCHEMAS = 500  # references are inlined, and may form a cycle
 _MAX_DEPTH = 8

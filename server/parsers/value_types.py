@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from nibble.engine.frontend.text.fitting.json_schema import follow
+
 Json = dict[str, Any]
 Types = frozenset[str] | None  # None if the schema does not say
 
@@ -54,17 +56,6 @@ def argument_types(schema: Json, key: str, earlier: Mapping[str, str]) -> ValueT
     walk = _Walk(schema, key, earlier)
     names = walk.argument(schema, 0)
     return ValueTypes(names or None, frozenset(walk.strings), walk.declared)
-
-
-def follow(root: Json, reference: Any) -> Any:
-    """Return the subschema that a local $ref points to, or None."""
-    target: Any = root if isinstance(reference, str) and reference.startswith("#") else None
-    for step in str(reference).split("/")[1:]:
-        step = step.replace("~1", "/").replace("~0", "~")
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        target = target.get(step) if isinstance(target, dict) else None
-    return target
 
 
 def stated_types(schema: Json) -> Types:

@@ -8,6 +8,7 @@ import functools
 import inspect
 import logging
 import os
+import reprlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,8 @@ logger = logging.getLogger(__name__)
 _RESERVED = {"self", "conversation", "conversations", "messages", "chat_template", "tokenize"}
 _RESERVED |= {"return_assistant_tokens_mask", "return_tensors", "return_dict", "tokenizer_kwargs"}
 _RESERVED |= {"sanitize_control_tokens"}
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _FIX = "restore the file, or give another template with --chat-template"
 
 
@@ -112,6 +114,8 @@ class ChatTemplate:
             rendered = self._tokenizer.apply_chat_template(source, escaped, options)
         except Exception as error:  # a template is a program, and may raise anything
             refusal = f"the chat template refused these messages: {_describe(error)}"
+            if others := [m["role"] for m in messages if m["role"] not in _USUAL_ROLES]:
+                refusal += f" (one has the role {reprlib.repr(others[0])})"
             raise RequestError(self._damage.get(source, refusal), "messages") from None
         prompt = escaper.finish(unicode("messages", rendered))
         # transformers has checked a message that is continued, and cut the prompt inside it.
@@ -184,8 +188,8 @@ def _variables(variables: Json) -> Json:
     if (effort := variables.get("reasoning_effort")) is None:
         return {name: value for name, value in variables.items() if name != "reasoning_effort"}
     # Most templates have a switch instead of levels, under one of two names.
-    given = (variables[name] for name in _THINKING_SWITCHES if name in variables)
-    return dict.fromkeys(_THINKING_SWITCHES, next(given, effort != "none")) | variables
+    given = (variables[name] for name in THINKING_SWITCHES if name in variables)
+    return dict.fromkeys(THINKING_SWITCHES, next(given, effort != "none")) | variables
 
 
 def _switches(options: Json) -> tuple[tuple[str, bool], ...]:

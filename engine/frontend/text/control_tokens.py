@@ -3,6 +3,9 @@
 Before rendering, a random sentinel is put inside each such spelling in the users' text. After
 rendering, the sentinels are removed and their offsets kept. The tokenizer encodes the text on each
 side of such an offset apart, so it cannot match the token. The template's own tokens have none.
+
+The assistant's text keeps its tokens. A second sentinel, which leaves no offset, hides the tags
+that it mentions from the template, which would cut the text at `</think>` or refuse it.
 """
 
 import itertools
@@ -12,15 +15,14 @@ from bisect import bisect_right
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Self
 
-from nibble.engine.frontend.text.messages import Json
+from nibble.engine.frontend.text.messages import Json, with_reasoning
 
 # Digits pass unchanged through a template's tojson, upper and escape filters.
-_SENTINEL = str(10**15 + secrets.randbelow(9 * 10**15))
+_SENTINEL, _TAG_SENTINEL = (str(10**15 + secrets.randbelow(9 * 10**15)) for _ in range(2))
 
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
-_HTML_TAG = re.compile(
-    r"</?(?!think>)[a-z][a-z0-9]*>"
-)  # Gemma's vocabulary adds `<table>` and more
+_HTML_TAG = re.compile(r"</?(?!think>)[a-z][a-z0-9]*>")  # Gemma's vocabulary has `<table>`
+_TAG_START = re.compile(r"<(?=[^<>\s]{1,40}>)")
 _DELIMITED_WORD = re.compile(r"[^\w\s].*[^\W\d_]")
 _FIRST_WORD = re.compile(r"[\W\d_]*[^\W\d_]+(?=[\W\d_])")
 # Templates look these keys up, so they must not change.
@@ -84,6 +86,10 @@ class Escaper:
     def escape_message(self, message: Json) -> Json:
         if message["role"] != "assistant":
             return {key: self.escape(value) for key, value in message.items()}
+        if not _is_unparsed_reply(message["content"]):
+            message = message | {"content": _hide_tags(message["content"])}
+        if reasoning := message.get("reasoning"):
+            message = with_reasoning(message, _hide_tags(reasoning))
         # What the model wrote stays, but ids and names must still equal the results' and tools'.
         calls = [
             call
@@ -109,7 +115,7 @@ class Escaper:
 
     def finish(self, rendered: str) -> ChatPrompt:
         """Remove the sentinels. Only those that lie inside a control token become breaks."""
-        pieces = rendered.split(_SENTINEL)
+        pieces = rendered.replace(_TAG_SENTINEL, "").split(_SENTINEL)
         text = "".join(pieces)
         offsets = dict.fromkeys(itertools.accumulate(map(len, pieces[:-1])))
         return ChatPrompt(text, [offset for offset in offsets if self._splits_token(text, offset)])
@@ -140,7 +146,21 @@ class Escaper:
 
 
 def without_sentinels(text: str) -> str:
-    return text.replace(_SENTINEL, "")
+    return text.replace(_SENTINEL, "").replace(_TAG_SENTINEL, "")
+
+
+def _is_unparsed_reply(content: str) -> bool:
+    """Return whether an assistant's text holds its reasoning, for the template to take out.
+
+    Such a text starts with a tag, or closes the prompt's `<think>` outside a sentence.
+    """
+    before, closed, _ = content.partition("</think>")
+    is_mentioned = "<think>" in before or before.endswith(tuple(" `'\"("))
+    return content.lstrip().startswith("<") or (bool(closed) and not is_mentioned)
+
+
+def _hide_tags(text: str) -> str:
+    return _TAG_START.sub(f"<{_TAG_SENTINEL}", text)
 
 
 def _with_sentinel(token: str) -> str:

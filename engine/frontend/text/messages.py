@@ -12,6 +12,7 @@ Json = dict[str, Any]
 
 _REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_REASONING_PARTS = ("thinking", "reasoning")
 
 
 def normalize(messages: Any) -> list[Json]:
@@ -44,8 +45,12 @@ def _normalize(message: Any) -> Json:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise refuse("messages", "a list of objects with a role", message)
     plain = {key: value for key, value in message.items() if value is not None and value != []}
-    plain["content"] = _text(message.get("content") or message.get("refusal"))
-    if reasoning := next(filter(None, map(plain.get, _REASONING_FIELDS)), None):
+    content, thoughts = message.get("content") or None, []
+    if plain["role"] == "assistant" and isinstance(content, list | tuple):
+        thoughts = [_thought(part) for part in content if _is_thought(part)]
+        content = [part for part in content if not _is_thought(part)]
+    plain["content"] = paragraphs(_text(content), _text(message.get("refusal") or None))
+    if reasoning := next(filter(None, map(plain.get, _REASONING_FIELDS)), thoughts):
         plain = with_reasoning(plain, _text(reasoning))
     calls = plain.get("tool_calls", [])
     if not isinstance(calls, list) or not all(map(_is_call, calls)):
@@ -70,6 +75,14 @@ def _part_text(part: Any) -> str:
     if kind not in _TEXT_PARTS:
         raise refuse("messages", "made of text parts (Nibble serves text only)", kind)
     return unicode("messages", part.get("refusal" if kind == "refusal" else "text"))
+
+
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _REASONING_PARTS
+
+
+def _thought(part: Json) -> str:
+    return _text(part.get(part["type"]) or part.get("text"))
 
 
 def _is_call(call: Any) -> bool:

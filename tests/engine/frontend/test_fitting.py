@@ -22,6 +22,7 @@ from tests.engine.frontend.templates import (
 from tests.stub import stub_folder
 
 TEXT = {"type": "string"}
+CUTS_AT_THINK = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}|{% endfor %}"
 ADDRESS = {"type": "object", "properties": {"zip": TEXT}}
 
 
@@ -277,3 +278,50 @@ def test_a_template_may_quote_a_message_and_remove_its_own_switches(render):
     )
     chat = [say("system", "/no_think"), say("user", '漢字漢字 "a"')]
     assert render(source, *chat) == '""' + json.dumps('漢字漢字 "A"')
+
+
+@pytest.mark.parametrize("source", [CUTS_AT_THINK, *real_templates()], ids=lambda s: "")
+def test_an_answer_that_mentions_a_marker_is_shown_whole(render, source):
+    source = source if isinstance(source, str) else source.read_text()
+    for answer in [
+        "Close it with `</think>` and go on.",
+        "For example:\n<think>\nHmm\n</think>\nYes",
+        "It starts with <|channel|>final<|message|> there.",
+    ]:
+        assert answer in render(source, ASK, say("assistant", answer, reasoning=answer), ASK)
+        assert answer in render(source, ASK, calls("a", reasoning=answer), result("a", "Rainy"))
+
+
+@pytest.mark.parametrize("reply", ["<think>Hmm</think>Yes", "Hmm\n</think>Yes"])
+def test_the_template_still_takes_the_reasoning_out_of_an_unparsed_reply(render, reply):
+    assert render(CUTS_AT_THINK, ASK, say("assistant", reply), ASK) == "Go|Yes|Go|"
+
+
+def test_names_are_shown_where_the_template_would_drop_them(render):
+    chat = [say("user", "Go", name="Ann"), say("assistant", "Done", name="Bot"), ASK]
+    assert render(ALTERNATING, *chat) == "user: [From Ann]\nGo|assistant: Done|user: Go|"
+    prompt = render(ALTERNATING, *chat, say("assistant", "No", name="Critic"))
+    assert "[From Bot]\nDone" in prompt and "[From Critic]\nNo" in prompt
+    shows_names = "{% for m in messages %}{{ m.name or m.role }}: {{ m.content }}|{% endfor %}"
+    assert render(shows_names, *chat) == "Ann: Go|Bot: Done|user: Go|"
+
+
+def test_reasoning_parts_and_a_refusal_beside_text_arrive(render):
+    parts = [{"type": "thinking", "thinking": "Hmm"}, {"type": "text", "text": "Partly"}]
+    prompt = render(TAGGED, ASK, calls("a", content=parts, refusal="Not all"), result("a", "Rainy"))
+    assert "(Hmm)Partly\n\nNot all<call a>" in prompt
+
+
+def test_a_role_that_the_template_raises_at_is_named(render):
+    with pytest.raises(RequestError, match=r"bad role.*'critic'"):
+        render(TAGGED, ASK, say("critic", "No"))
+
+
+def test_references_are_inlined_within_a_limit_for_all_tools_together(render):
+    long = {"type": "object", "properties": {"k" * 3000: TEXT}}
+    properties = {f"p{i}": {"$ref": "#/$defs/Long"} for i in range(20)}
+    schema = {"type": "object", "properties": properties, "$defs": {"Long": long}}
+    tools = [{"function": {"name": f"f{i}", "parameters": schema}} for i in range(30)]
+    shown = render(SIGNATURES, ASK, tools=tools).split("//")[1:]
+    counts = [each.count("k" * 3000) for each in shown]
+    assert (counts[0], counts[-1]) == (20, 1)

@@ -57,9 +57,9 @@ class CallFormat:
         call = call | {"function": function} | ({} if "type" in call else {"type": "function"})
         if self.ids == "short":
             return call | {"id": _short_id(call.get("id"))}
-        return (
-            call if self.ids == "any" else call | {"id": f"functions.{function['name']}:{number}"}
-        )
+        if self.ids == "any":
+            return call
+        return call | {"id": f"functions.{function['name']}:{number}"}
 
     def _arguments(self, function: Json) -> Any:
         given = function.get("arguments")
@@ -126,9 +126,8 @@ def probe_call_format(prober: Prober) -> CallFormat | None:
         return word("odd") in render(trial, *probe_round("a", arguments=arguments))
 
     samples = {str: '{"' + word("odd"), list: json.dumps([word("odd")])}
-    return replace(
-        form, other_arguments=tuple(kind for kind in samples if shows(kind, samples[kind]))
-    )
+    shown = tuple(kind for kind, sample in samples.items() if shows(kind, sample))
+    return replace(form, other_arguments=shown)
 
 
 def _short_id(id_: Any) -> str:

@@ -60,6 +60,7 @@ class Fitter:
         messages = pair_results(messages)
         if not self.works:
             return CallFormat().apply(messages), tools
+        messages = self._roles.fit_names(messages)
         notes = []  # for the system message
         if documents and isinstance(documents, list | tuple) and not self._shows_documents:
             notes.append(as_text("Use these documents:", list(documents)))
@@ -72,7 +73,7 @@ class Fitter:
         messages = self._roles.fit_order(self._roles.fit_system(messages))
         # Results may have become user messages, so the order is fitted once more.
         messages = self._roles.fit_order(self._calls.fit(messages))
-        return messages, [*map(self._tools.fit, tools)] if tools and self._tools else None
+        return messages, self._tools.fit(tools) if tools and self._tools else None
 
     def with_content_format(self, messages: list[Json]) -> list[Json]:
         return _as_parts(messages) if self._takes_parts else messages

@@ -9,20 +9,19 @@ from nibble.engine.frontend.text.messages import Json
 DEFINITIONS = ("$defs", "definitions")
 UNIONS = ("anyOf", "oneOf")
 
-_MAX_INLINED_CHARS = 2**16  # in one schema; nested references can grow exponentially
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 
 
 class Inliner:
     """Rewrites one schema as an equivalent one, with as few references and unions as it can.
 
-    A reference stays if it is recursive, points outside the schema or would exceed the size limit.
-    The definitions then stay too.
+    A reference stays if it is recursive, points outside the schema or would exceed `budget`, the
+    number of characters that may still be inlined. The definitions then stay too.
     """
 
-    def __init__(self, root: Json) -> None:
+    def __init__(self, root: Json, budget: int) -> None:
         self._root = root
-        self._budget = _MAX_INLINED_CHARS
+        self.budget = budget
         self._has_references = False
 
     def inlined(self) -> Json:
@@ -62,16 +61,22 @@ class Inliner:
     def _follow(self, reference: Any, parents: tuple[str, ...]) -> Json | None:
         if not isinstance(reference, str) or not reference.startswith("#/") or reference in parents:
             return None
-        target: Any = self._root
-        for step in unquote(reference).split("/")[1:]:
-            step = step.replace("~1", "/").replace("~0", "~")
-            if isinstance(target, list):
-                target = {str(index): item for index, item in enumerate(target)}
-            target = target.get(step) if isinstance(target, dict) else None
-        if self._budget < 0 or not isinstance(target, dict):
+        target = follow(self._root, reference)
+        if self.budget < 0 or not isinstance(target, dict):
             return None
-        self._budget -= len(json.dumps(target, default=str))
-        return target if self._budget >= 0 else None
+        self.budget -= len(json.dumps(target, default=str))
+        return target if self.budget >= 0 else None
+
+
+def follow(root: Json, reference: Any) -> Any:
+    """Return the subschema that a local $ref points to, or None."""
+    target: Any = root if isinstance(reference, str) and reference.startswith("#") else None
+    for step in unquote(str(reference)).split("/")[1:]:
+        step = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        target = target.get(step) if isinstance(target, dict) else None
+    return target
 
 
 def without_union(schema: Json) -> Json:

@@ -104,9 +104,8 @@ def _match(calls: list[Json], inputs: list[Json], earlier_names: dict[str, str])
         if waiting := by_name.get(str(inputs[position].get("name"))):
             index_of[position] = waiting.popleft()
     nameless = [position for position in unmatched if position not in index_of]
-    return index_of | dict(
-        zip(nameless, sorted(set(unanswered) - set(index_of.values())), strict=False)
-    )
+    remaining = sorted(set(unanswered) - set(index_of.values()))
+    return index_of | dict(zip(nameless, remaining, strict=False))
 
 
 def _call_id(call: Json) -> str:

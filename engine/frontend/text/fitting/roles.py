@@ -1,4 +1,4 @@
-"""Fits system and developer messages, and the order of roles, to what a template accepts."""
+"""Fits system messages, participants' names and the order of roles to what a template accepts."""
 
 import itertools
 from collections.abc import Callable
@@ -52,6 +52,11 @@ class Roles:
         self._developer = word("rule") in developer and not is_echoed
         self._late_roles = {role for role in SYSTEM_ROLES if shows_late(role)}
 
+        chat = [_SYSTEM] * self._system + [QUESTION, _ANSWER, _NEXT]
+        named = render(*(message | {"name": word(message["role"])} for message in chat))
+        roles = (*SYSTEM_ROLES, "user", "assistant")
+        self._nameless_roles = {role for role in roles if not has_all(named, [word(role)])}
+
         self._repeatable = {
             "user": prober.shows(QUESTION, _NEXT),
             "assistant": prober.shows(QUESTION, _ANSWER, say("assistant", "second"), _NEXT),
@@ -73,6 +78,15 @@ class Roles:
 
         turns = [turn, with_reasoning(turn, word("reasoning"))]
         self._user_keeps_prefix = self._user_may_follow["tool"] and all(map(keeps_prefix, turns))
+
+    def fit_names(self, messages: list[Json]) -> list[Json]:
+        """Put a participant's name above the message, if the template would not show it.
+
+        A model copies the headings of its own turns, so assistants get one only to tell them apart.
+        """
+        assistants = {str(m["name"]) for m in messages if m["role"] == "assistant" and "name" in m}
+        roles = self._nameless_roles - ({"assistant"} if len(assistants) < 2 else set())
+        return [_with_name_shown(m) if m["role"] in roles else m for m in messages]
 
     def fit_system(self, messages: list[Json]) -> list[Json]:
         """Put each system and developer message where the template shows it."""
@@ -131,3 +145,9 @@ class Roles:
                 else:
                     groups.append([folded])
         return list(map(merge, groups))
+
+
+def _with_name_shown(message: Json) -> Json:
+    if (name := message.get("name")) in (None, "", message["role"]):
+        return message
+    return message | {"content": f"[From {name}]\n{message['content']}"}

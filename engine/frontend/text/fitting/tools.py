@@ -25,6 +25,8 @@ from nibble.engine.frontend.text.fitting.probes import (
 )
 from nibble.engine.frontend.text.messages import Json
 
+# Nested references can grow exponentially. These bound one tool's, and one request's.
+_MAX_INLINED_CHARS, _MAX_INLINED_CHARS_IN_ALL = 2**16, 2**19
 # These say nothing about how to call a tool.
 _ANNOTATIONS = {"$schema", "$id", "$comment", "title"}
 # Gemma's template takes a property with one of these names for a keyword, and skips it.
@@ -111,21 +113,33 @@ class Tools:
         self._needs_text_defaults = not render(_object("p", number_default))
         self._needs_descriptions = not render(_object("p", {"type": "string"}))
 
-    def fit(self, definition: Any) -> Any:
-        function = definition.get("function") if isinstance(definition, dict) else None
-        if not isinstance(function, dict) or not (self._needs_all_fields or self._walks_schemas):
-            return definition
+    def fit(self, definitions: list[Any]) -> list[Any]:
+        if not (self._needs_all_fields or self._walks_schemas):
+            return definitions
+        fitted, budget = [], _MAX_INLINED_CHARS_IN_ALL
+        for definition in definitions:
+            function = definition.get("function") if isinstance(definition, dict) else None
+            if isinstance(function, dict):
+                function, num_inlined = self._fit(function, min(budget, _MAX_INLINED_CHARS))
+                definition, budget = definition | {"function": function}, budget - num_inlined
+            fitted.append(definition)
+        return fitted
+
+    def _fit(self, function: Json, budget: int) -> tuple[Json, int]:
+        """Return a function for the template, and how much of `budget` its references took."""
         function = {key: value for key, value in function.items() if value is not None}
         if self._needs_all_fields:
             function.setdefault("description", "")
             function["parameters"] = function.get("parameters") or _object_without_properties()
-        if self._walks_schemas and isinstance(function.get("parameters"), dict):
-            schema = Inliner(function["parameters"]).inlined()
-            function["parameters"] = self._simplified(schema, "root")
-            if rest := self._left_out(schema, "root"):
-                note = f"More of the parameters' JSON Schema: {_dumps(rest)}"
-                function["description"] = f"{function.get('description', '')} {note}".lstrip()
-        return definition | {"function": function}
+        if not (self._walks_schemas and isinstance(function.get("parameters"), dict)):
+            return function, 0
+        inliner = Inliner(function["parameters"], budget)
+        schema = inliner.inlined()
+        function["parameters"] = self._simplified(schema, "root")
+        if rest := self._left_out(schema, "root"):
+            note = f"More of the parameters' JSON Schema: {_dumps(rest)}"
+            function["description"] = f"{function.get('description', '')} {note}".lstrip()
+        return function, budget - inliner.budget
 
     def _simplified(self, schema: Json, place: str) -> Json:
         """Return a schema with one type, no union, and no value that makes the template raise."""
@@ -167,10 +181,8 @@ class Tools:
             if _says_nothing(key, value):
                 continue
             feature = "string enum" if key == "enum" and types[:1] == ["string"] else key
-            is_shown = (
-                place,
-                feature if feature in _FEATURES else "any other keyword",
-            ) in self._shown
+            feature = feature if feature in _FEATURES else "any other keyword"
+            is_shown = (place, feature) in self._shown
             if key == "type":
                 if len(types) > 1 and shown_type != types:
                     rest[key] = value
