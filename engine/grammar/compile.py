@@ -83,11 +83,11 @@ def checked(lark: str, name: str) -> Grammar:
 
 
 def _bounded(text: str, name: str) -> str:
-    _check_length(len(unicode(name, text)), name)
+    check_length(len(unicode(name, text)), name)
     return text
 
 
-def _check_length(length: int, name: str) -> None:
+def check_length(length: int, name: str) -> None:
     if length > MAX_GRAMMAR_CHARACTERS:
         raise RequestError(f"{name} makes a grammar over {MAX_GRAMMAR_CHARACTERS} characters", name)
 
@@ -102,7 +102,7 @@ def _choice(choices: Any) -> str:
     if not isinstance(choices, list | tuple) or not choices:
         raise refuse(_NAME, "given a list of at least one choice", choices)
     _check_count(len(choices), MAX_ALTERNATIVES, "choices", _NAME)
-    _check_length(sum(len(unicode(_NAME, choice)) for choice in choices), _NAME)
+    check_length(sum(len(unicode(_NAME, choice)) for choice in choices), _NAME)
     pattern = "|".join(choice.translate(_REGEX_ESCAPES) for choice in choices)
     return f"/({pattern})/"
 

@@ -138,9 +138,8 @@ class CallReader:
         self._events.call(name)
         text.take_recorded()
         if form.tags and tagged:
-            yield from TaggedArguments(self._spec, form.tags, text, name).read(
-                self._events.arguments
-            )
+            arguments = TaggedArguments(self._spec, form.tags, text, name)
+            yield from arguments.read(self._events.arguments)
         else:
             yield from self._arguments()
         yield from text.expect(form.end_call)

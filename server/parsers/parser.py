@@ -84,9 +84,9 @@ class Parser:
 
     def _ends_answer(self, call_markers: tuple[str, ...]) -> Reading[bool]:
         yield from self._text.space()
-        return (yield from self._text.cut_off()) or bool(
-            (yield from self._text.peek(*call_markers))
-        )
+        if (yield from self._text.cut_off()):
+            return True
+        return bool((yield from self._text.peek(*call_markers)))
 
     def _reasoning(self, form: ReasoningFormat) -> Reading[bool]:
         """Read the reasoning. Returns whether there was any, in the output or in the prompt."""

@@ -42,9 +42,9 @@ class AnswerStopStrings(StopStrings):
         if (parser := self._parser) is not None:
             parser.finish()
             text = self._release(parser, True)
-        return (
-            text if self.matched else text + self._early.flush() + self._undecided + super().flush()
-        )
+        if self.matched:
+            return text
+        return text + self._early.flush() + self._undecided + super().flush()
 
     def _release(self, parser: Parser, may_stop: bool) -> str:
         text, start = self._undecided, parser.answer_start

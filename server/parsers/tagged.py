@@ -71,7 +71,7 @@ class TaggedArguments:
         closings = (self._closing, tags.end.rstrip().removesuffix(">"))
         next_key, call_end = "\n" + tags.key, "\n" + form.call_ends[0]
         markers: tuple[str, ...] = closings
-        if not self._spec.constrained:  # a grammar ends a value at its first closing tag
+        if not self._spec.constrained:  # under a grammar, no tag is forgotten or nested
             markers += (self._opening, form.call or form.marker, next_key, call_end)
         depth, has_tags = 0, False  # of the elements in the value itself
         while marker := (yield from text.until(markers, sink)):

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 from nibble.engine import StructuredOutputsParams
+from nibble.engine.errors import RequestError
 from nibble.engine.grammar.compile import MAX_GRAMMAR_CHARACTERS
 from tests.server.parsers.replies import (
     ADDED,
     ADDED_IDS,
     CALLS,
+    CITY,
     EVERY,
     FIRST,
     HARMONY_THOUGHT,
@@ -19,6 +21,7 @@ from tests.server.parsers.replies import (
     SECOND,
     TOKEN,
     TOOLS,
+    WEATHER,
     chat_format,
     parse,
 )
@@ -30,6 +33,7 @@ EOS = 256
 SPELLING = [*(bytes([byte]) for byte in range(256)), b"<eos>", *map(str.encode, ADDED)]
 STRICT = [{"function": tool["function"] | {"strict": True}} for tool in TOOLS]
 NAMED = {"type": "function", "function": {"name": "weather"}}
+CLOSINGS = [b"</parameter>", b"</parameter>\n", b"\n</parameter>\n<", b"\n</parameter>\n<"]
 YES_NO = StructuredOutputsParams(choice=["yes", "no"])
 VOCABULARIES = pytest.mark.parametrize("added", [ADDED_IDS, {}], ids=["tokens", "text"])
 
@@ -77,7 +81,7 @@ def wander(plan, seed):
         if token == EOS:
             return output.decode()
         free = len(allowed) > 150 and draw.random() < 0.3 and b"<parameter" in output[-40:]
-        tokens = list(b"</parameter>") if free else [token]
+        tokens = list(draw.choice(CLOSINGS)) if free else [token]
         if matcher.validate_tokens(tokens) == len(tokens):
             matcher.consume_tokens(tokens)
             output += b"".join(SPELLING[token] for token in tokens)
@@ -194,3 +198,52 @@ def test_a_loose_tool_too_large_for_a_grammar_takes_any_object():
         "", [{"function": {"name": "weather", "parameters": schema}}], NAMED
     )
     assert accepts(plan, f"<tool_call>\n{FIRST}\n</tool_call>")
+
+
+@VOCABULARIES
+@pytest.mark.parametrize("name", ["qwen3_coder", "minimax_m2"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<list>\n  <parameter name="year">2031</parameter>\n</list>',
+        'CLOSE = "</parameter>"',
+        "one\n</parameter>\ntwo</parameter>",
+    ],
+)
+def test_a_closing_tag_in_a_value_stays_text_under_a_grammar(name, text, added):
+    form, reply = chat_format(name, added_ids=added), REPLIES[name].replace(CITY, text)
+    for plan in (form.plan_reply("", TOOLS, "required"), form.plan_reply("", STRICT)):
+        assert accepts(plan, reply, added)
+        assert json.loads(parse(plan, *reply)[2][0][1]) == {"city": text, "days": 2}
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "minimax_m2"])
+def test_a_model_that_would_skip_a_required_argument_is_steered_at_once(name):
+    schema = WEATHER | {"required": ["city", "days"]}
+    tools = [{"function": {"name": "weather", "parameters": schema}}]
+    matcher = matcher_of(chat_format(name, added_ids={}).plan_reply("", tools, "required"))
+    assert matcher.consume_tokens(list(REPLIES[name].partition("</parameter>")[0].encode()))
+    assert matcher.consume_tokens(list(b"</parameter>\n<"))
+    assert [byte for byte in range(256) if matcher.validate_tokens([byte])] == [ord("p")]
+
+
+@VOCABULARIES
+@pytest.mark.parametrize("name", REPLIES)
+def test_a_sentence_may_mention_the_marker_beside_a_strict_tool(name, added):
+    form = chat_format(name, added_ids=added)
+    plan, sentence = form.plan_reply("", STRICT), f"Calls start with `{form.tool_format.marker}`."
+    for reply, calls in [(sentence, []), (f"{sentence}\n{REPLIES[name]}", CALLS)]:
+        assert accepts(plan, reply, added) and parse(plan, reply)[1:] == (sentence, calls)
+    assert not accepts(plan, f"{sentence}\n{REPLIES[name].replace('city', 'town')}", added)
+
+
+def test_definitions_are_repeated_only_for_arguments_that_refer_to_them():
+    def plan(value):
+        definitions = {"n": {"type": "integer", "description": "a" * 2**18}}
+        schema = {"properties": {f"p{i}": value for i in range(500)}, "$defs": definitions}
+        tools = [{"function": {"name": "f", "parameters": schema, "strict": True}}]
+        return chat_format("qwen3_coder").plan_reply("", tools)
+
+    assert len(plan({"type": "integer"}).grammar.source) < 2**18
+    with pytest.raises(RequestError, match="tools makes a grammar over"):
+        plan({"$ref": "#/$defs/n"})
