@@ -134,26 +134,27 @@ class InputProcessor:
             tokenizer = self.need_tokenizer()
             tail = tokenizer.overflowing_tail(prompt, self._context)
             if tail and not keep:
-                raise self._too_long(f"over {self._context}")
+                count = len(tokenizer.encode(tail, False)) * len(prompt) // len(tail)
+                raise self._too_long(count, "The count is an estimate. ")
             prompt = tokenizer.encode(tail or prompt, add_special_tokens)
         if not hasattr(prompt, "__len__") or isinstance(prompt, dict | set | bytes):
             raise refuse("prompt", "text or a list of token ids", prompt)
         if keep:
             prompt = prompt[-keep:]
         if len(prompt) > longest:
-            raise self._too_long(str(len(prompt)))
+            raise self._too_long(len(prompt))
         if len(prompt) == 0:
             raise RequestError("the prompt is empty: it needs at least one token", "prompt")
         return self.check_ids("prompt", prompt)
 
-    def _too_long(self, count: str) -> RequestError:
+    def _too_long(self, count: int, note: str = "") -> RequestError:
         # Clients recognize an overflow by these words, and then compact the conversation:
         # LiteLLM by "this model's maximum context length is", LangChain by OpenAI's code, and
         # Claude Code by "prompt is too long: N tokens > M maximum".
         return RequestError(
             f"This model's maximum context length is {self._context} tokens, one of them for the "
             f"output, so the prompt is too long: {count} tokens > {self._context - 1} maximum "
-            "(context_length_exceeded). Shorten it, or set truncate_prompt_tokens.",
+            f"(context_length_exceeded). {note}Shorten the prompt, or set truncate_prompt_tokens.",
             "prompt",
         )
 

@@ -20,11 +20,13 @@ from nibble.server.routes.schemas import Json
 from nibble.server.serving.response import GenerationResponse
 from nibble.server.serving.service import Service
 
+BlockKind = Literal["reasoning", "text"] | ToolType
+
 
 @dataclass
 class Block:
     index: int
-    kind: Literal["reasoning", "text"] | ToolType
+    kind: BlockKind
     call_id: str = ""
     tool: ClientTool | None = None  # for a call
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -98,9 +100,7 @@ class BlocksResponse(GenerationResponse):
             return self._open(Block(len(blocks), tool.type, event.id, tool))
         events = ""
         if isinstance(event, Content | Reasoning):
-            kind: Literal["reasoning", "text"] = (
-                "text" if isinstance(event, Content) else "reasoning"
-            )
+            kind: BlockKind = "text" if isinstance(event, Content) else "reasoning"
             if not blocks or blocks[-1].kind != kind:
                 events = self._open(Block(len(blocks), kind))
         blocks[-1].pieces.append(event.text)
@@ -112,11 +112,15 @@ class BlocksResponse(GenerationResponse):
         return events + self.block_start(block)
 
 
-def parse_arguments(arguments: str) -> Json:
+def as_object(arguments: str) -> Json:
     """Parse as much of a call's arguments as is a JSON object. A call may have been cut short."""
     try:
-        value = from_json(arguments, allow_inf_nan=False, allow_partial=True)
-        json.dumps(value, allow_nan=False)  # 1e999 is JSON going in, but not coming out
-    except ValueError:
+        try:
+            value = json.loads(arguments, strict=False)  # models leave newlines unescaped
+        except ValueError:
+            value = from_json(arguments, allow_partial=True)
+        # 1e999 and a lone surrogate are JSON going in, but not coming out.
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}

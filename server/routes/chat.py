@@ -58,9 +58,8 @@ class ChatCompletion(ChoicesResponse):
         }
         if calls:
             message["tool_calls"] = [{k: v for k, v in c.items() if k != "index"} for c in calls]
-        return {"index": delta.index, "message": self._as_asked(message)} | self._choice_fields(
-            delta
-        )
+        fields = self._choice_fields(delta)
+        return {"index": delta.index, "message": self._as_asked(message), **fields}
 
     def stream_choice(self, delta: Delta, first: bool) -> str:
         chunks = self._role_chunk(delta.index) if first else ""

@@ -4,7 +4,10 @@ Chat templates know only functions. A tool in a namespace gets the namespace as 
 name, and a custom tool, which takes free text, becomes a function of one string.
 """
 
+import functools
 import json
+import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -15,6 +18,11 @@ from nibble.server.parsers.custom_input import INPUT_KEY, CustomInput
 from nibble.server.routes.schemas import Json
 
 ToolType = Literal["function", "custom", "tool_search"]
+
+logger = logging.getLogger(__name__)
+
+# The types of the providers' own tools that the client runs. Each has dated or preview versions.
+_CLIENT_RUN = ("local_shell", "shell", "apply_patch", "computer", "bash", "text_editor", "memory")
 
 
 @dataclass(frozen=True)
@@ -99,6 +107,26 @@ class ClientParser:
         rest = self._custom.feed("", last=True) if self._custom else ""
         self._custom = None
         return [Arguments(self.num_calls - 1, rest)] if rest else []
+
+
+def report_built_in(types: Iterable[Any]) -> None:
+    """Deal with tools that have a type but no definition, which only their provider's models know.
+
+    One that the provider would run, such as web search, is left out with a warning, since agents
+    offer those by default. One that the client runs is an error: the agent depends on it.
+    """
+    names = sorted({str(kind)[:50] for kind in types})
+    if needed := [name for name in names if name.startswith(_CLIENT_RUN)]:
+        message = f"the built-in tool {needed[0]!r} has no definition that the model could be shown"
+        raise RequestError(f"{message}: define it as a function with a schema", "tools")
+    if names:
+        _warn_once(tuple(names[:8]))
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_once(types: tuple[str, ...]) -> None:
+    names = ", ".join(map(repr, types))
+    logger.warning("Tools that only their provider can run are left out of the prompt: %s", names)
 
 
 def omitted(kind: Any) -> str:

@@ -14,6 +14,7 @@ from nibble.engine.outputs import Delta, Position
 from nibble.engine.params import refuse
 from nibble.server.config import MAX_SEQUENCES
 from nibble.server.routes.choices import ChoicesResponse, finite, likeliest_first
+from nibble.server.routes.conversation import limit_reasoning
 from nibble.server.routes.schemas import CompletionFields, Json
 from nibble.server.serving.request_size import check_size
 from nibble.server.serving.service import Service
@@ -64,7 +65,17 @@ def complete(service: Service, request: CompletionRequest) -> "Completion":
     for text in texts[1:]:
         prompts.append(client.with_prompt(first, text, request.add_special_tokens))
         size = check_size(prompts[-1], size)
+    if request.thinking_token_budget >= 0:
+        prompts = [_limited(service, prompt, request.thinking_token_budget) for prompt in prompts]
     return Completion(service, prompts, request)
+
+
+def _limited(service: Service, prompt: Prepared, num_tokens: int) -> Prepared:
+    """Apply a thinking budget. As in a chat, the prompt may have opened the reasoning."""
+    if not (service.chat_format and service.client.tokenizer):
+        return prompt
+    text = prompt.prompt or service.client.tokenizer.decode(prompt.prompt_token_ids)
+    return limit_reasoning(service, prompt, service.chat_format.plan_reply(text), num_tokens)
 
 
 def _split(prompt: Any) -> list[Any]:

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from nibble.engine.errors import RequestError
 from nibble.engine.frontend.input_processor import Prepared
+from nibble.engine.frontend.text.chat_template import THINKING_SWITCHES
 from nibble.engine.frontend.text.control_tokens import ChatPrompt
 from nibble.server.config import MAX_MESSAGES, MAX_TOOLS
 from nibble.server.parsers import ReplyPlan
@@ -37,7 +38,6 @@ class Conversation(Schema):
 class ChatRequest(Conversation, CompletionFields):
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
-    thinking_token_budget: int = Field(-1, ge=-1, le=2**31)  # -1 is no limit
     logprobs: bool = False
     top_logprobs: int = 0
 
@@ -50,7 +50,7 @@ def render(service: Service, chat: Conversation) -> ChatPrompt:
     fields = {"reasoning_effort": chat.reasoning_effort, "documents": chat.documents}
     variables = dict(config.default_chat_template_kwargs)
     if chat.reasoning_effort:  # it overrides the server's default for the thinking switch
-        variables = {k: v for k, v in variables.items() if k not in ("enable_thinking", "thinking")}
+        variables = {k: v for k, v in variables.items() if k not in THINKING_SWITCHES}
     variables |= {name: value for name, value in fields.items() if value}
     hide_tools = chat.tool_choice == "none" and config.exclude_tools_when_tool_choice_none
     requested = chat.add_generation_prompt
@@ -95,7 +95,15 @@ def prepare(service: Service, request: ChatRequest) -> tuple[Prepared, ReplyPlan
         priority=request.priority,
     )
     check_size(prepared)
-    num_tokens, tokenizer = request.thinking_token_budget, service.client.tokenizer
-    if num_tokens >= 0 and tokenizer and (budget := plan.thinking_budget(num_tokens, tokenizer)):
-        prepared = service.client.with_thinking_budget(prepared, budget)
+    prepared = limit_reasoning(service, prepared, plan, request.thinking_token_budget)
     return plan.apply(prepared), plan
+
+
+def limit_reasoning(
+    service: Service, prepared: Prepared, plan: ReplyPlan, num_tokens: int
+) -> Prepared:
+    """Give a request its thinking budget, if it has one and its reply can hold reasoning."""
+    tokenizer = service.client.tokenizer
+    if num_tokens >= 0 and tokenizer and (budget := plan.thinking_budget(num_tokens, tokenizer)):
+        return service.client.with_thinking_budget(prepared, budget)
+    return prepared

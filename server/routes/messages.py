@@ -1,14 +1,17 @@
 """Anthropic's /v1/messages, with its token count and its model cards."""
 
+import json
 from datetime import UTC, datetime
 from typing import Literal
 
 from pydantic import Field, SkipValidation
 from starlette.responses import Response
 
+from nibble.engine.frontend.text.chat_template import THINKING_SWITCHES
+from nibble.engine.frontend.text.messages import paragraphs
 from nibble.server.config import MAX_MESSAGES, MAX_TOOLS
-from nibble.server.routes.blocks import Block, BlocksResponse, parse_arguments
-from nibble.server.routes.client_tools import ClientTools
+from nibble.server.routes.blocks import Block, BlocksResponse, as_object
+from nibble.server.routes.client_tools import ClientTools, report_built_in
 from nibble.server.routes.conversation import ChatRequest, Conversation, Effort, render
 from nibble.server.routes.messages_input import ContentBlocks, Message, chat_messages
 from nibble.server.routes.request_body import validate
@@ -20,10 +23,16 @@ from nibble.server.serving.sse import json_response, sse_event
 
 
 class Tool(Schema):
+    type: str = "custom"
     name: str
     description: str = ""
-    input_schema: Json | None = None  # None for a tool that Anthropic would run itself
+    input_schema: Json | None = None
+    input_examples: SkipValidation[list[Json] | None] = None
     strict: bool = False
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.type != "custom" and self.input_schema is None
 
 
 class ToolChoice(Schema):
@@ -99,26 +108,28 @@ def _conversation(request: CountTokensRequest) -> Json:
         messages, prefilled = messages[:-1], False
     switches = {}
     if request.thinking:
-        switches = dict.fromkeys(
-            ("enable_thinking", "thinking"), request.thinking.type != "disabled"
-        )
-    tools = [_as_function(tool) for tool in request.tools if tool.input_schema is not None]
-    choice = request.tool_choice
-    named = {"type": "function", "function": {"name": choice.name}}
+        switches = dict.fromkeys(THINKING_SWITCHES, request.thinking.type != "disabled")
+    report_built_in(tool.type for tool in request.tools if tool.is_built_in)
+    tools = [_as_function(tool) for tool in request.tools if not tool.is_built_in]
+    named = {"type": "function", "function": {"name": request.tool_choice.name}}
+    choices = {"auto": None, "any": "required", "none": "none", "tool": named}
     return {
         "messages": messages,
         "continue_final_message": prefilled,
         "tools": tools or None,
-        "tool_choice": {"auto": None, "any": "required", "none": "none", "tool": named}[
-            choice.type
-        ],
+        "tool_choice": choices[request.tool_choice.type],
         "reasoning_effort": request.output_config.effort,
         "chat_template_kwargs": switches | request.chat_template_kwargs,
     }
 
 
 def _as_function(tool: Tool) -> Json:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+    description = tool.description
+    if tool.input_examples:
+        examples = json.dumps(tool.input_examples, ensure_ascii=False)
+        description = paragraphs(description, f"Examples of its input: {examples}")
+    schema = {"type": "object"} if tool.input_schema is None else tool.input_schema
+    function = {"name": tool.name, "description": description, "parameters": schema}
     return {"type": "function", "function": function | ({"strict": True} if tool.strict else {})}
 
 
@@ -189,7 +200,7 @@ _DELTAS = {
 
 def _content(block: Block) -> Json:
     if block.tool:
-        arguments = parse_arguments(block.text)
+        arguments = as_object(block.text)
         return {
             "type": "tool_use",
             "id": block.call_id,

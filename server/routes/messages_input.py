@@ -1,6 +1,7 @@
 """Converts the content blocks of Anthropic's Messages API to OpenAI's chat messages."""
 
 import json
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, SkipValidation
@@ -12,7 +13,7 @@ from nibble.server.routes.client_tools import omitted
 from nibble.server.routes.schemas import Json, Schema
 
 # Claude Code's first system block. It holds a new hash each time, which defeats the prefix cache.
-_BILLING_HEADER = "x-anthropic-billing-header"
+_BILLING_HEADER = re.compile(r"x-anthropic-billing-header.*\n*")
 
 
 class ContentBlock(Schema):
@@ -60,7 +61,9 @@ def chat_messages(turn: Message) -> list[Json]:
             results.append(_tool_message(block))
         elif block.type == "redacted_thinking":  # encrypted for Anthropic's own models
             continue
-        elif turn.role != "system" or not block.text.startswith(_BILLING_HEADER):
+        elif turn.role == "system" and (header := _BILLING_HEADER.match(block.text)):
+            texts += filter(None, [block.text[header.end() :]])
+        else:
             texts.append(_block_text(dict(block), in_result=False))
     if results and not (texts or thoughts or calls):
         return results
@@ -95,12 +98,9 @@ def _block_text(block: Json, in_result: bool) -> str:
     if kind == "search_result":
         body = _text(block.get("content"), in_result)
         return _titled(kind, body, title=block.get("title"), source=source)
-    if (
-        kind == "document"
-        and isinstance(source, dict)
-        and source.get("type") in ("text", "content")
-    ):
-        body = _text(source.get("data" if source["type"] == "text" else "content"), in_result)
+    document = source if kind == "document" and isinstance(source, dict) else {}
+    if document.get("type") in ("text", "content"):
+        body = _text(document.get("data" if document["type"] == "text" else "content"), in_result)
         return _titled(kind, body, title=block.get("title"), context=block.get("context"))
     if in_result and kind in ("image", "document"):
         return omitted(kind)

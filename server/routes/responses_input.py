@@ -7,7 +7,13 @@ from pydantic import Field, SkipValidation
 from nibble.engine.errors import RequestError
 from nibble.engine.params import refuse
 from nibble.server.config import MAX_TOOLS
-from nibble.server.routes.client_tools import ClientTool, ClientTools, ToolType, text_only_result
+from nibble.server.routes.client_tools import (
+    ClientTool,
+    ClientTools,
+    ToolType,
+    report_built_in,
+    text_only_result,
+)
 from nibble.server.routes.schemas import Json, Schema
 
 _TOOL_SEARCH = ClientTool("tool_search", "tool_search")
@@ -89,6 +95,7 @@ def chat_messages(instructions: str | None, items: list[Item], table: ClientTool
 
 
 def _flatten(tools: list[Json]) -> list[tuple[ClientTool, Json]]:
+    report_built_in(tool.get("type") for tool in tools if not can_show(tool))
     found = []
     for tool in filter(can_show, tools):
         if tool["type"] != "namespace":

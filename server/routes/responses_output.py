@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from nibble.engine.outputs import Delta
-from nibble.server.routes.blocks import Block, BlocksResponse, parse_arguments
+from nibble.server.routes.blocks import Block, BlocksResponse, as_object
 from nibble.server.routes.client_tools import ClientTools
 from nibble.server.routes.conversation import ChatRequest
 from nibble.server.routes.schemas import Json
@@ -166,7 +166,7 @@ def _item(block: Block, status: str, with_part: bool) -> Json:
         return item | {"type": "reasoning", "summary": []}
     item["call_id"] = block.call_id
     if block.kind == "tool_search":
-        arguments = parse_arguments(block.text)
+        arguments = as_object(block.text)
         return item | {"type": "tool_search_call", "execution": "client", "arguments": arguments}
     item["name"] = block.tool.name
     if block.tool.namespace:

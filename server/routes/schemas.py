@@ -94,6 +94,7 @@ class CompletionFields(GenerationFields):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
+    thinking_token_budget: int = Field(-1, ge=-1, le=2**31)  # -1 is no limit
     echo: bool = False
     prompt_logprobs: int | None = None
     stream_options: StreamOptions | None = None

@@ -182,13 +182,15 @@ def test_allowed_token_ids_reach_the_engine(served):
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
-def test_an_overflow_has_the_words_that_clients_compact_a_conversation_for(served, path):
-    messages = [{"role": "user", "content": "x" * 2000}]
+@pytest.mark.parametrize("length", [2000, 200_000])  # the longer is not tokenized to its end
+def test_an_overflow_has_the_words_that_clients_compact_a_conversation_for(served, path, length):
+    messages = [{"role": "user", "content": "x" * length}]
     response = served.post(path, messages=messages, input=messages, max_tokens=1)
     message = response.json()["error"]["message"]
     assert response.status_code == 400 and "context_length_exceeded" in message
     assert "This model's maximum context length is 1024" in message
-    assert re.search(r"prompt is too long: 20\d\d tokens > 1023 maximum", message)
+    count = re.search(r"prompt is too long: (\d+) tokens > 1023 maximum", message)[1]
+    assert int(count) == pytest.approx(length, rel=0.05)
 
 
 def test_stop_strings_spare_the_reasoning(served):
@@ -219,3 +221,12 @@ def test_a_thinking_budget_reaches_the_engine_unless_it_cannot_matter(served):
     expected = ThinkingBudget(5, "<think>", "</think>", list(b"</think>"))
     budgets = [request.sampling.thinking_budget for request in served.engine.requests]
     assert budgets == [expected, expected, expected, None, None]
+
+
+def test_a_completions_thinking_budget_follows_each_prompt(served):
+    prompts = ["Hi", "Hi<think>", "Hi<think></think>"]
+    for given in (prompts, [list(prompt.encode()) for prompt in prompts]):
+        served.engine.requests.clear()
+        served.complete(given, thinking_token_budget=5)
+        budgets = [request.sampling.thinking_budget for request in served.engine.requests]
+        assert [budget and budget.start for budget in budgets] == ["<think>", "", None]

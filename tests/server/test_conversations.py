@@ -5,6 +5,7 @@ import random
 import pytest
 import tokenizers
 
+from benchmarks.lib.live_server import HI
 from tests.engine.frontend.templates import SMALL_TEMPLATES, real_templates
 from tests.server.agent_conversations import Conversation
 from tests.server.servers import stub_server
@@ -76,3 +77,21 @@ def test_a_users_think_tag_does_not_make_the_reply_reasoning(tmp_path):
     with stub_server(tmp_path, {"chat_template": template}) as served:
         reply = served.http.post("/v1/chat/completions", json=chat).json()
     assert reply["choices"][0]["message"]["content"] == "Hello!"
+
+
+@pytest.mark.parametrize(
+    ("path", "hosted", "local"),
+    [
+        ("/v1/responses", "code_interpreter", "local_shell"),
+        ("/v1/messages", "web_fetch_20250910", "bash_20250124"),
+    ],
+)
+def test_a_built_in_tool_is_never_dropped_in_silence(served, caplog, path, hosted, local):
+    def post(kind):
+        tools = [{"type": kind, "name": "tool"}]
+        return served.post(path, input=HI, messages=HI, max_tokens=1, tools=tools)
+
+    assert post(hosted).status_code == post(hosted).status_code == 200
+    assert caplog.text.count(hosted) == 1
+    refusal = post(local)
+    assert refusal.status_code == 400 and local in refusal.json()["error"]["message"]

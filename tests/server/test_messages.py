@@ -4,7 +4,7 @@ from anthropic.types import Message, ModelInfo
 
 from benchmarks.lib.live_server import HI, MODEL, WEATHER
 from nibble.engine.ipc.protocol import EngineOutputs, SchedulerStats
-from tests.server.servers import AGENT_REPLY
+from tests.server.servers import AGENT_REPLY, hermes_call
 
 TOOLS = [{"name": "weather", "input_schema": WEATHER["parameters"]}]
 REQUEST = {"model": MODEL, "messages": HI, "max_tokens": 500}
@@ -167,3 +167,21 @@ def test_anthropics_client_gets_its_own_model_list(served):
     assert (card.id, card.max_input_tokens, page.has_more) == (MODEL, 1024, False)
     assert models.retrieve(MODEL).created_at == card.created_at
     assert "display_name" not in served.http.get("/v1/models").text
+
+
+def test_a_tool_needs_no_schema_and_its_examples_are_shown(served):
+    tools = [{"name": "clock"}, TOOLS[0] | {"input_examples": [{"city": "Bergen"}]}]
+    served.post("/v1/messages", **REQUEST, tools=tools)
+    assert "clock" in prompt_of(served) and "Bergen" in prompt_of(served)
+
+
+def test_text_below_the_billing_header_is_kept(served):
+    system = [{"type": "text", "text": "x-anthropic-billing-header: cch=1;\nBe brief"}]
+    served.post("/v1/messages", **REQUEST, system=system)
+    assert prompt_of(served).startswith("<|im_start|>system\nBe brief<|im_end|>")
+
+
+def test_a_bare_newline_in_a_string_does_not_cost_the_arguments(served):
+    served.engine.reply = hermes_call("weather", {"city": "a\nb"}).replace("\\n", "\n")
+    (call,) = served.post("/v1/messages", **REQUEST, tools=TOOLS).json()["content"]
+    assert call["input"] == {"city": "a\nb"}
