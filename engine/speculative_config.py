@@ -6,7 +6,8 @@ from typing import Any
 
 from nibble.engine.errors import ConfigError
 
-METHODS: tuple[str, ...] = ("ngram",)
+METHODS = ("ngram", "eagle3", "mtp", "dflash", "dspark")
+DRAFT_FORMATS = ("int4", "int8", "nvfp4", "mxfp4")
 MAX_SPECULATIVE_TOKENS = 31
 DEFAULT_SPECULATIVE_TOKENS = 3  # where neither the user nor the draft's config.json gives a count
 _MAX_LOOKUP = 64
@@ -48,6 +49,8 @@ def read_speculative_config(given: Mapping[str, Any]) -> SpeculativeConfig:
         raise ConfigError(f"prompt_lookup_min is {shortest}, above prompt_lookup_max, {longest}")
     if not isinstance(adaptive := given.get("adaptive", True), bool):
         raise ConfigError(f"adaptive must be true or false, not {adaptive!r}")
+    if given.get("quantization", DRAFT_FORMATS[0]) not in DRAFT_FORMATS:
+        raise ConfigError(f"quantization must be one of {', '.join(DRAFT_FORMATS)}")
     is_synthetic = given.get("rejection_sample_method") == "synthetic"
     return SpeculativeConfig(
         method=method,
@@ -55,7 +58,7 @@ def read_speculative_config(given: Mapping[str, Any]) -> SpeculativeConfig:
         revision=_text(given, "revision"),
         num_speculative_tokens=count,
         adaptive=adaptive,
-        quantization=_text(given, "quantization"),
+        quantization=given.get("quantization"),
         prompt_lookup_min=shortest,
         prompt_lookup_max=longest,
         synthetic_acceptance_rates=_synthetic_rates(given, count) if is_synthetic else None,
@@ -70,9 +73,7 @@ def _method(name: str | None, model: str | None) -> str | None:
     method = (name or "ngram").lower().removesuffix("_gpu")
     method = "mtp" if method.endswith("_mtp") else method  # such as qwen3_next_mtp
     if method not in METHODS:
-        raise ConfigError(
-            f"Nibble lacks the method {method}. It has {', '.join(METHODS) or 'none'}"
-        )
+        raise ConfigError(f"Nibble lacks the method {method}. It has {', '.join(METHODS)}")
     if model is None and method not in ("ngram", "mtp"):
         raise ConfigError(f"the method {method} needs a draft: give its name or folder as model")
     return method

@@ -153,6 +153,9 @@ class DummyWeights:
     def optional(self, name: str) -> Tensor | None:
         return None
 
+    def integers(self, name: str, size: int) -> Tensor:
+        return torch.zeros(size, dtype=torch.int64)
+
     def linear(self, module: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
         return self._weight(module, self.quant_config.declared(module), (), n, k, rows, columns)
 

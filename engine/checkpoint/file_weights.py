@@ -56,8 +56,9 @@ class FileWeights:
         target: Format | None,
         dtype: torch.dtype,
         device: torch.device,
+        mtp: bool = False,
     ) -> None:
-        self.checkpoint = Checkpoint(folder)
+        self.checkpoint = Checkpoint(folder, mtp)
         self.quant_config, self.target = quant_config, target
         self.dtype, self.device = dtype, device
         self.model_type = str(hf_config.get("model_type"))
@@ -85,6 +86,12 @@ class FileWeights:
             self.used.add(entry.name)
             return read([entry]).flatten().float()
         return None
+
+    def integers(self, name: str, size: int) -> Tensor:
+        entry = self.checkpoint.entry(name)
+        entry.expect(("I64", "I32"), (size,))
+        self.used.add(entry.name)
+        return read([entry])[0].long()
 
     def linear(self, module: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
         found = self.checkpoint.module(module)

@@ -12,8 +12,9 @@ SINGLE_FILE = "model.safetensors"
 IGNORED_FILES = ("consolidated*", "adapter*", "expected*", "optimizer*")
 
 # Some versions of transformers save Qwen3.5 with the wrapper's name three times over.
-_WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)(language_model\.)+")
+_WRAPPER = re.compile(r"^language_model\.|^model\.(?=mtp\.)|(?<=^model\.)(language_model\.)+")
 _BACKBONE = re.compile(r"^backbone\.")
+_DRAFT_LAYER = re.compile(r"^(model\.)?midlayer\.")  # EAGLE-3's only layer
 _BARE = re.compile(r"(layers|embed_tokens|norm)\.")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _OTHER_MODEL = re.compile(r"(model\.)?(mtp|vision_\w+|visual|mm_projector|multi_modal_projector)\.")
@@ -26,6 +27,7 @@ def text_name(name: str) -> str:
     """The name that a tensor would have in a checkpoint of the text model alone."""
     if name.startswith("model.layers."):  # the fast path, for nearly all of some 100,000 names
         return name
+    name = _DRAFT_LAYER.sub("layers.0.", name)
     name = f"model.{name}" if _BARE.match(name) else _WRAPPER.sub("", name, count=1)
     return _BACKBONE.sub("model.", name)
 
@@ -53,15 +55,25 @@ def is_text(name: str, mtp_indices: range) -> bool:
     return int(layer[1]) not in mtp_indices if layer else not _OTHER_MODEL.match(name)
 
 
-def read_index(folder: Path) -> dict[str, str]:
-    """Map each of the text model's tensors to its file. Without an index, the map is empty."""
+def is_mtp(name: str, mtp_indices: range) -> bool:
+    """Whether a tensor belongs to an MTP layer."""
+    name = text_name(name)
+    layer = _LAYER.match(name)
+    return int(layer[1]) in mtp_indices if layer else name.startswith("mtp.")
+
+
+def read_index(folder: Path, mtp: bool = False) -> dict[str, str]:
+    """Map each tensor of the text model, or else of the `mtp` layers, to its file.
+
+    Without an index, the map is empty.
+    """
     if not (folder / INDEX_FILE).exists():
         return {}
     files = read_json(folder / INDEX_FILE).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
         raise CheckpointError(f"{folder / INDEX_FILE} has no weight_map from tensors to file names")
-    mtp_indices = mtp_layers(folder)
-    return {name: file for name, file in files.items() if is_text(name, mtp_indices)}
+    mtp_indices, is_wanted = mtp_layers(folder), is_mtp if mtp else is_text
+    return {name: file for name, file in files.items() if is_wanted(name, mtp_indices)}
 
 
 def weight_files(folder: Path, index: dict[str, str]) -> list[Path]:

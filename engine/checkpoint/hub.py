@@ -16,9 +16,17 @@ SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
 
 
 def locate(
-    name: str, *, revision: str | None = None, download_dir: str | None = None, weights: bool
+    name: str,
+    *,
+    revision: str | None = None,
+    download_dir: str | None = None,
+    weights: bool,
+    mtp: bool = False,
 ) -> Path:
-    """The model's folder. For a hub repository, download its small files and perhaps `weights`."""
+    """The model's folder. For a hub repository, download its small files and perhaps `weights`.
+
+    The weights are those of the text model or, with `mtp`, those of its MTP layers.
+    """
     path = Path(name).expanduser()
     if name and path.is_dir():
         return path
@@ -36,9 +44,10 @@ def locate(
     folder = fetch(SMALL_FILES, ["*/*"])
     if not weights:
         return folder
-    logger.info("Downloading the weights of %s, unless they are cached", name)
+    what = "MTP layers" if mtp else "weights"
+    logger.info("Downloading the %s of %s, unless they are cached", what, name)
     folder = fetch(
-        [glob.escape(file) for file in sorted({*read_index(folder).values()})] or [SINGLE_FILE]
+        [glob.escape(file) for file in sorted({*read_index(folder, mtp).values()})] or [SINGLE_FILE]
     )
     if not any(folder.glob("*.safetensors")):
         folder = fetch(["*.safetensors"], ["*/*", *IGNORED_FILES])

@@ -32,15 +32,21 @@ class MetaWeights(DummyWeights):
     """Implements `Weights`. As in loading, the tensors overrule the config if they are there."""
 
     def __init__(
-        self, config: EngineConfig, folder: Path, hf_config: Mapping[str, Any], dtype: torch.dtype
+        self,
+        config: EngineConfig,
+        folder: Path,
+        hf_config: Mapping[str, Any],
+        dtype: torch.dtype,
+        mtp: bool = False,
+        target: Format | None = None,
     ) -> None:
         quant_config = read_quant_config(folder, hf_config)
-        target = format_on_load(config.quantization, quant_config)
+        target = target or format_on_load(config.quantization, quant_config)
         super().__init__(quant_config, hf_config, target, dtype, META, 0)
         self.model_type = str(hf_config.get("model_type"))
         self._cache: dict[tuple[Any, ...], QuantWeight] = {}
         try:
-            self.checkpoint: Checkpoint | None = Checkpoint(folder)
+            self.checkpoint: Checkpoint | None = Checkpoint(folder, mtp)
         except CheckpointError:  # not downloaded, or only in part
             self.checkpoint = None
 

@@ -22,6 +22,8 @@ from torch import Tensor
 
 from nibble.engine.checkpoint import holes
 from nibble.engine.checkpoint.files import (
+    INDEX_FILE,
+    is_mtp,
     is_text,
     mtp_layers,
     read_index,
@@ -46,16 +48,16 @@ class Module(NamedTuple):
 
 
 class Checkpoint:
-    """An index of the text model's tensors in a folder, keyed by `text_name`."""
+    """An index of the text model's tensors in a folder, or of the `mtp` layers', by `text_name`."""
 
-    def __init__(self, folder: Path) -> None:
-        self.index = read_index(folder)
+    def __init__(self, folder: Path, mtp: bool = False) -> None:
+        self.index = read_index(folder, mtp)
         self.files = weight_files(folder, self.index)
         self.entries: dict[str, Entry] = {}
-        mtp_indices = mtp_layers(folder)
+        mtp_indices, is_wanted = mtp_layers(folder), is_mtp if mtp else is_text
         for path in self.files:
             for entry in read_header(path):
-                if entry.name in self.index or is_text(entry.name, mtp_indices):
+                if entry.name in self.index or is_wanted(entry.name, mtp_indices):
                     self._add(entry)
         self._modules: dict[str, dict[str, Entry]] = {}
         for name, entry in self.entries.items():
@@ -94,6 +96,13 @@ class Checkpoint:
             self.entries[name] = entry
         elif entry.name not in self.index:
             raise entry.error(f"is also in {other.path.name}; remove the file that does not belong")
+
+
+def holds_mtp(folder: Path) -> bool:
+    """Whether a model has MTP layers. Many exports drop them, whatever their config.json says."""
+    if (folder / INDEX_FILE).exists():
+        return bool(read_index(folder, mtp=True))
+    return bool(Checkpoint(folder, mtp=True).entries)
 
 
 _Chunk = tuple[Entry, int, int]  # consecutive rows of an entry: their file offset and their number

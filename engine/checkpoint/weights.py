@@ -59,6 +59,9 @@ class Weights(Protocol):
     def optional(self, name: str) -> Tensor | None:
         """Read a small tensor of any shape, if it exists, as flat float32 on the host."""
 
+    def integers(self, name: str, size: int) -> Tensor:
+        """Read a vector of integers, as int64 on the host. Dummy weights give zeros."""
+
     def linear(self, module: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
         """Read a shard of the matrix [n, k]. Columns are cut at multiples of `shard_alignment`."""
 
@@ -98,13 +101,18 @@ def open_weights(
     hf_config: Mapping[str, Any],
     dtype: torch.dtype,
     device: torch.device,
+    mtp: bool = False,
+    target: Format | None = None,
 ) -> Weights:
-    """Open the checkpoint in `folder`, or dummy weights if --load-format asks for them."""
+    """Open the checkpoint in `folder`, or dummy weights if --load-format asks for them.
+
+    With `mtp`, it is the MTP layers that are read. `target` takes the place of --quantization.
+    """
     quant_config = read_quant_config(folder, hf_config)
-    target = format_on_load(config.quantization, quant_config)
+    target = target or format_on_load(config.quantization, quant_config)
     if config.load_format == "dummy":
         return DummyWeights(quant_config, hf_config, target, dtype, device, config.seed)
-    return FileWeights(folder, quant_config, hf_config, target, dtype, device)
+    return FileWeights(folder, quant_config, hf_config, target, dtype, device, mtp)
 
 
 def format_on_load(option: str | None, quant_config: QuantConfig) -> Format | None:

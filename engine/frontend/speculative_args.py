@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from nibble.engine.errors import ConfigError
-from nibble.engine.speculative_config import KEYS, read_speculative_config
+from nibble.engine.speculative_config import DRAFT_FORMATS, KEYS, read_speculative_config
 
 # vLLM's flags that each set one key.
 SHORTHANDS = {
@@ -55,6 +55,10 @@ def _as_json_object(value: Any) -> dict[str, Any]:
 def _drop_ignored_keys(options: dict[str, Any], random_weights: bool) -> dict[str, str]:
     """Remove the keys that will have no effect, and return the reason for each."""
     ignored = {key: "Nibble has no such setting" for key in options if key not in KEYS}
+    if options.get("quantization", DRAFT_FORMATS[0]) not in DRAFT_FORMATS:
+        ignored["quantization"] = (
+            f"a draft is loaded as it is stored, or rounded to one of {', '.join(DRAFT_FORMATS)}"
+        )
     sampling = options.get("rejection_sample_method", "standard")
     if not (sampling == "synthetic" and random_weights):
         why = "a draft is accepted only if it equals the model's own token"

@@ -34,6 +34,7 @@ class AttentionConfig:
     sinks: bool = False
     gated: bool = False  # q_proj also yields an output gate, whose sigmoid scales each head
     module: str = "self_attn"
+    input_size: int | None = None  # the width of its input, if that is not the hidden size
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class LatentAttentionConfig:
     value_dim: int
     scale: float
     bias: bool = False
+    input_size: int | None = None  # the width of its input, if that is not the hidden size
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,7 @@ class ModuleNames:
     embedding: tuple[str, ...] = ("model.embed_tokens",)  # the names it may have been saved under
     norms: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")  # one for each block
     final_norm: str = "model.norm"
+    layer: str = "model.layers.{}"  # with the layer's index filled in
 
 
 @dataclass(frozen=True)
@@ -133,7 +136,7 @@ class Architecture:
     names: ModuleNames = ModuleNames()
     norms_add_one: bool = False  # RMS norms multiply by 1 + weight
     tied: bool = False  # the LM head shares the embedding's weight
-    num_draft_layers: int = 0  # MTP layers, which are saved after the others and not loaded
+    num_draft_layers: int = 0  # MTP layers, which are saved after the others and are no part of it
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0

@@ -16,6 +16,7 @@ from nibble.kernels.specs import Attention, CacheSpec, PendingNorm
 class GroupedQueryAttention:
     def __init__(self, build: Builder, name: str, config: AttentionConfig) -> None:
         self.backend, self.group = build.backend, build.ranks.attention
+        self.hidden_size = build.hidden_size
         heads, kv_heads, dim = config.num_heads, config.num_kv_heads, config.head_dim
         alignment = build.weights.shard_alignment(f"{name}.o_proj")
         shard = split_heads(heads, kv_heads, dim, self.group.size, alignment)[self.group.rank]
@@ -27,32 +28,33 @@ class GroupedQueryAttention:
         self.name, self.cache_specs = name, {name: self.cache_spec}
         across_heads = config.qk_norm == "all_heads"
         self.qk_norm = AllHeadsQKNorm(build, name, config, shard) if across_heads else None
-        self.fuses_norm = bool(shard.queries)
+        self.fuses_norm = bool(shard.queries) and not config.input_size
+        self.kv_projections: list[Projection] = []  # none on a rank without heads
         if not shard.queries:
             build.weights.skip(f"{name}.")
             return
         q_rows, kv_rows = to_slice(shard.queries, dim), to_slice(shard.kv, dim)
-        parts = [
-            _query_projection(f"{name}.q_proj", config, shard.queries),
+        self.kv_projections = [
             Projection(f"{name}.k_proj", kv_heads * dim, kv_rows, config.qkv_bias),
             Projection(f"{name}.v_proj", kv_heads * dim, kv_rows, config.qkv_bias),
         ]
-        self.qkv = build.merged_linear(parts, build.hidden_size)
+        parts = [_query_projection(f"{name}.q_proj", config, shard.queries), *self.kv_projections]
+        self.qkv = build.merged_linear(parts, config.input_size or build.hidden_size)
         self.out = build.row_parallel_linear(f"{name}.o_proj", heads * dim, q_rows, config.out_bias)
         self.spec = _attention_spec(build, name, config, shard)
         self.backend.declare(AttentionProbe(self.spec, len(shard.queries), self.cache_spec))
-        self.backend.declare(NormLinearProbe(build.norm_outline(), self.qkv))
+        if self.fuses_norm:
+            self.backend.declare(NormLinearProbe(build.norm_outline(), self.qkv))
         if self.gated:
             self.backend.declare(OutputGateProbe(num_gates * dim))
 
     def __call__(self, x: Tensor | PendingNorm, batch: Batch) -> Tensor:
-        if isinstance(x, Tensor):  # This rank has no heads.
+        if isinstance(x, Tensor) and not self.kv_projections:
             if self.qk_norm:
                 self.qk_norm.join_all_reduce(x)
-            return torch.zeros_like(x)
-        heads = self.backend.norm_and_linear(x, self.qkv).unflatten(
-            1, (-1, self.cache_spec.head_dim)
-        )
+            return x.new_zeros(len(x), self.hidden_size)
+        qkv = self.qkv(x) if isinstance(x, Tensor) else self.backend.norm_and_linear(x, self.qkv)
+        heads = qkv.unflatten(1, (-1, self.cache_spec.head_dim))
         gate, q, k, v = heads.split(self.head_counts, dim=1)
         if self.qk_norm:
             q, k = self.qk_norm(q, k)
@@ -61,6 +63,12 @@ class GroupedQueryAttention:
         if self.gated:
             attn_out = self.backend.sigmoid_gate(attn_out, gate.flatten(1))
         return self.out(attn_out)
+
+    def cache_only(self, kv: Tensor, batch: Batch) -> None:
+        """Cache the outputs of `kv_projections`, side by side in `kv`, without attending."""
+        k, v = kv.unflatten(1, (2, -1, self.cache_spec.head_dim)).unbind(1)
+        cache, metadata = batch.caches[self.name], batch.attention[self.cache_spec.group]
+        self.backend.write_kv(k, v, cache, metadata, self.spec)
 
 
 class AllHeadsQKNorm:
@@ -122,9 +130,8 @@ def _attention_spec(
         q_norm = build.norm(f"{name}.q_norm", config.head_dim)
         k_norm = build.norm(f"{name}.k_norm", config.head_dim)
     if config.sinks:
-        sinks = build.vector(
-            f"{name}.sinks", config.num_heads, to_slice(shard.queries), torch.float32
-        )
+        stored = build.resolve([f"{name}.sinks", f"{name}.attention_sink_bias"])
+        sinks = build.vector(stored, config.num_heads, to_slice(shard.queries), torch.float32)
     return Attention(
         scale=config.scale,
         group_size=group_size,

@@ -59,7 +59,7 @@ class Builder:
         self.hidden_size, self.norm_eps = architecture.hidden_size, architecture.norm_eps
         self.norms_add_one, rope = architecture.norms_add_one, architecture.rope
         self.rotary = build_rotary(rope, backend.device) if rope.frequencies else None
-        self.cache_scales = CacheScales(weights, backend)
+        self.names, self.cache_scales = architecture.names, CacheScales(weights, backend)
         self.nbytes = 0
 
     def track(self, loaded: Sized) -> Sized:

@@ -59,7 +59,7 @@ class Block(Protocol):
 
 def load_block(build: Builder, index: int, config: BlockConfig) -> Block:
     """Load this rank's shard of one block of decoder layer `index`."""
-    layer = f"model.layers.{index}"
+    layer = build.names.layer.format(index)
     match config:
         case AttentionConfig():
             return GroupedQueryAttention(build, f"{layer}.{config.module}", config)
@@ -100,7 +100,7 @@ class Model:
         self.embedding = VocabParallelEmbedding(build, architecture)
         self.blocks = list(blocks)
         layers, names = range(len(architecture.layers)), architecture.names
-        norms = [f"model.layers.{index}.{norm}" for index in layers for norm in names.norms]
+        norms = [f"{names.layer.format(i)}.{norm}" for i in layers for norm in names.norms]
         self.norms = [build.norm(name, self.hidden_size) for name in [*norms, names.final_norm]]
         self.backend.declare(RmsNormProbe(self.norms[0]))
         self.backend.declare(SamplingProbe(self.vocab_size))

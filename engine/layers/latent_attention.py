@@ -24,6 +24,7 @@ class LatentAttention:
 
     def __init__(self, build: Builder, name: str, config: LatentAttentionConfig) -> None:
         self.backend, self.group, self.config = build.backend, build.ranks.attention, config
+        self.hidden_size = build.hidden_size
         alignment = build.weights.shard_alignment(f"{name}.o_proj")
         plan = split_heads(config.num_heads, 1, config.value_dim, self.group.size, alignment)
         heads = plan[self.group.rank].queries
@@ -45,7 +46,7 @@ class LatentAttention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         if not self.cache_spec.num_heads:
-            return torch.zeros_like(x)
+            return x.new_zeros(len(x), self.hidden_size)
         config, backend = self.config, self.backend
         q, kv, k_rope = self.inputs(x).tensor_split(
             [-config.kv_lora_rank - config.rope_dim, -config.rope_dim], dim=1
@@ -71,7 +72,7 @@ class LatentAttention:
         else:
             q = Projection(f"{name}.q_proj", n, rows)
         kv = Projection(f"{name}.kv_a_proj_with_mqa", width, slice(0, width), config.bias)
-        self.inputs = build.merged_linear([q, kv], build.hidden_size)
+        self.inputs = build.merged_linear([q, kv], config.input_size or build.hidden_size)
         self.kv_norm = build.vector(f"{name}.kv_a_layernorm.weight", config.kv_lora_rank)
 
     def _load_up_projections(self, build: Builder, name: str, heads: range) -> None:

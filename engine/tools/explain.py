@@ -3,10 +3,11 @@
 Every rank's share is built by the loader's own code, from tensors that have only a shape.
 """
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,7 @@ from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.registry import FAMILIES, describe
 from nibble.engine.scheduler.step import Limits
 from nibble.engine.worker.startup import memory
+from nibble.engine.worker.startup.load_draft import UNUSABLE_DRAFT, build_draft, find_draft
 from nibble.engine.worker.startup.load_model import build_model, choose_dtype, refusals
 from nibble.kernels.dispatch.backend import Backend, shape_key
 from nibble.kernels.dispatch.machine import Machine
@@ -34,6 +36,8 @@ from nibble.kernels.dispatch.selection import Choice
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import Format, QuantWeight, Scheme
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class RankMemory:
     kv_cache_tokens: int
     state_bytes: int  # for the recurrent states of running sequences and of cached prefixes
     lm_head_copy_bytes: int = 0  # for screening the LM head, if the cache can spare them
+    draft_bytes: int = 0  # the part of `weight_bytes` that is a draft model's
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,9 @@ def explain(config: EngineConfig, machine: Machine | None = None) -> Explanation
         backend.check_wanted()
     if not served:
         return Explanation(model_type, backend.machine, backend.commonest(routed=True))
+    draft_bytes = _add_draft(config, models)
     limits, ranks = _plan_ranks(config, models, backend)
+    ranks = [replace(rank, draft_bytes=size) for rank, size in zip(ranks, draft_bytes, strict=True)]
     # Unless the context is given, serving shortens it to what the cache holds.
     needed = config.max_model_len or 2
     return Explanation(
@@ -196,6 +203,26 @@ def _build_ranks(
         for ranks in (Ranks.unconnected(mesh, rank) for rank in range(mesh.world_size))
     )
     return [build_model(build, architecture, show_progress=False) for build in builders]
+
+
+def _add_draft(config: EngineConfig, models: list[Model]) -> list[int]:
+    """Add the draft's weights and caches to each rank's model. Return the bytes of its weights."""
+    if not config.speculation or config.speculation.method == "ngram":
+        return [0] * len(models)
+    mesh, open_weights = Mesh.of(config), partial(MetaWeights, dtype=models[0].backend.dtype)
+    try:
+        files = find_draft(config, models[0].architecture, weights=False)
+        drafts = [
+            build_draft(config, files, model, Ranks.unconnected(mesh, rank), open_weights)
+            for rank, model in enumerate(models)
+        ]
+    except UNUSABLE_DRAFT as error:
+        logger.warning("The model would be served without speculation: %s", error)
+        return [0] * len(models)
+    for model, (draft, build) in zip(models, drafts, strict=True):
+        model.weight_bytes += build.nbytes
+        model.draft_cache_specs = draft.cache_specs
+    return [build.nbytes for _, build in drafts]
 
 
 def _plan_ranks(

@@ -29,8 +29,7 @@ from nibble.engine.worker.divergence import DivergenceCheck
 from nibble.engine.worker.runner.model_runner import PendingResult
 from nibble.engine.worker.speculation.runner import SpeculativeRunner
 from nibble.engine.worker.startup.load_model import load_model
-from nibble.engine.worker.startup.load_speculation import load_speculation
-from nibble.engine.worker.startup.start import start_runner
+from nibble.engine.worker.startup.load_speculation import start_with_speculation
 from nibble.kernels.dispatch.self_check import KernelFailure
 
 logger = logging.getLogger(__name__)
@@ -53,8 +52,7 @@ class Engine:
         started = time.perf_counter()
         try:
             model = load_model(config, ranks, device, failed=failed_kernels, checking=True)
-            speculation = load_speculation(config, model, ranks, control)
-            self.runner = start_runner(config, model, ranks, control, speculation)
+            self.runner = start_with_speculation(config, model, ranks, control)
         except KernelFailure as failure:
             raise KernelFault(
                 ", ".join(failure.failures), str(failure), failure.failures

@@ -68,6 +68,17 @@ def attend_latent(
     return out
 
 
+def write_kv(
+    k: Tensor, v: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: Attention
+) -> None:
+    """Apply the K norm and RoPE, and write k and v [T, kv_heads, head_dim] to the cache."""
+    # The kernel also rotates queries. It is given one head of k as those, and a place for them.
+    geometry, unused = describe(1, cache, spec), k.new_empty(len(k), 1, k.shape[2])
+    cache = cache.view(torch.uint8) if geometry.fp8 else cache
+    keys = _strided(k)
+    _write_cache(keys, keys, _strided(v), cache, unused, unused, metadata, spec, geometry)
+
+
 def sm90_prefill_unsupported(cache: CacheSpec, dtype: torch.dtype) -> list[str]:
     """Why the Gluon prefill kernel would not serve a layer on Hopper, in a model of `dtype`.
 

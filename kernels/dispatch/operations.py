@@ -128,6 +128,13 @@ class Operations:
             )
         return reference_attention.attend(q, k, v, cache, paging, spec)
 
+    def write_kv(
+        self, k: Tensor, v: Tensor, cache: Tensor, paging: AttentionMetadata, spec: Attention
+    ) -> None:
+        """Apply the K norm and RoPE, and cache k and v as `attend` would, without attending."""
+        kernel = paged if registry.ATTENTION in self.enabled else reference_attention
+        kernel.write_kv(k, v, cache, paging, spec)
+
     def attend_latent(
         self, q: Tensor, latent: Tensor, cache: Tensor, paging: AttentionMetadata, spec: Attention
     ) -> Tensor:

@@ -45,6 +45,15 @@ def attend_latent(
     return out[..., :rank].to(q.dtype).contiguous()
 
 
+def write_kv(
+    k: Tensor, v: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: Attention
+) -> None:
+    k = _norm(k, spec.k_norm, spec).to(torch.float32, copy=True)
+    if spec.rotary:
+        _apply_rope(k[..., : 2 * spec.rotary.table.shape[2]], metadata.positions, spec.rotary)
+    _write(torch.stack([k.to(v.dtype), v], dim=1), cache, metadata, spec)
+
+
 def _norm(x: Tensor, weight: Tensor | None, spec: Attention) -> Tensor:
     if weight is None:
         return x
@@ -60,18 +69,24 @@ def _apply_rope(x: Tensor, positions: Tensor, rotary: Rotary) -> None:
     second.mul_(cos).add_(first_sin)
 
 
-def _write_and_attend(
-    q: Tensor, entries: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: Attention
-) -> Tensor:
-    starts, page_size = metadata.query_start_loc.tolist(), cache.shape[3]
-    slots = metadata.slot_mapping[: starts[-1]]
-    entries, fp8 = entries[: starts[-1]], cache.dtype if cache.itemsize == 1 else None
-    if fp8:
-        scales, largest = _fp8_range(fp8, spec, cache.shape[1])
-        entries = (entries / scales).clamp_(-largest, largest).to(fp8).view(torch.uint8)
+def _write(entries: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: Attention) -> None:
+    count, page_size = int(metadata.query_start_loc[-1]), cache.shape[3]
+    slots, entries = metadata.slot_mapping[:count], entries[:count]
+    if cache.itemsize == 1:
+        scales, largest = _fp8_range(cache.dtype, spec, cache.shape[1])
+        entries = (entries / scales).clamp_(-largest, largest).to(cache.dtype).view(torch.uint8)
         cache = cache.view(torch.uint8)  # torch does not index FP8 on every device
     cache[slots // page_size, :, :, slots % page_size] = entries
 
+
+def _write_and_attend(
+    q: Tensor, entries: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: Attention
+) -> Tensor:
+    _write(entries, cache, metadata, spec)
+    starts, page_size = metadata.query_start_loc.tolist(), cache.shape[3]
+    fp8 = cache.dtype if cache.itemsize == 1 else None
+    if fp8:
+        scales, cache = _fp8_range(fp8, spec, cache.shape[1])[0], cache.view(torch.uint8)
     out = torch.zeros_like(q)
     sequences = zip(
         starts, starts[1:], metadata.seq_lens.tolist(), metadata.rows.tolist(), strict=False

@@ -97,6 +97,8 @@ def _memory(answer: "Explanation") -> Iterator[str]:
         yield f"{index:>4}  {cells}  {rank.kv_cache_tokens:>10,}"
     if copy := max(rank.lm_head_copy_bytes for rank in answer.ranks):
         yield f"\nScreening the LM head takes another {copy / GIB:.2f} GiB on each rank."
+    if draft_bytes := max(rank.draft_bytes for rank in answer.ranks):
+        yield f"\nThe weights include up to {draft_bytes / GIB:.2f} GiB of the draft's."
     if answer.num_states:
         each = sum(rank.state_bytes for rank in answer.ranks) / answer.num_states
         yield f"\nA sequence's recurrent state takes {each / MIB:.1f} MiB."

@@ -113,6 +113,8 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
         yield from self._counters()
+        if self._client.config.speculative_config:
+            yield from self._speculation()
         names, values = list(self._labels), list(self._labels.values())
         for name, description, histogram in self._histograms:
             family = HistogramMetricFamily(f"vllm:{name}", description, labels=names)
@@ -163,4 +165,25 @@ class Metrics(Collector):
         )
         for reason, count in self.finished.items():
             family.add_metric([*values, reason], count)
+        yield family
+
+    def _speculation(self) -> Iterator[Metric]:
+        stats, prefix = self._client.stats, "vllm:spec_decode_num"
+        names, values = list(self._labels), list(self._labels.values())
+        accepted = stats.num_accepted_per_position
+        for name, description, value in [
+            ("drafts", "Drafts verified, one for each sequence and step.", stats.num_drafts),
+            ("draft_tokens", "Draft tokens verified.", stats.num_draft_tokens),
+            ("accepted_tokens", "Draft tokens accepted.", sum(accepted)),
+        ]:
+            family = CounterMetricFamily(f"{prefix}_{name}", description, labels=names)
+            family.add_metric(values, value)
+            yield family
+        family = CounterMetricFamily(
+            f"{prefix}_accepted_tokens_per_pos",
+            "Draft tokens accepted, by their place in the draft.",
+            labels=[*names, "position"],
+        )
+        for position, count in enumerate(accepted):
+            family.add_metric([*values, str(position)], count)
         yield family

@@ -19,6 +19,9 @@ class _Counters(NamedTuple):
     preemptions: float
     cache_queries: float
     cache_hits: float
+    drafts: float
+    draft_tokens: float
+    accepted_tokens: float
 
 
 class StatsLogger:
@@ -49,6 +52,11 @@ class StatsLogger:
             f"KV cache usage: {stats.cache_usage:.1%}",
             f"Prefix cache hit rate: {self._hit_rate:.1%}",
         ]
+        if change.draft_tokens:
+            fields += [
+                f"Mean acceptance length: {1 + change.accepted_tokens / change.drafts:.2f}",
+                f"Avg Draft acceptance rate: {change.accepted_tokens / change.draft_tokens:.1%}",
+            ]
         active = any(change[1:]) or self._client.num_unfinished > 0
         logger.log(logging.INFO if active or self._was_active else logging.DEBUG, ", ".join(fields))
         self._previous, self._was_active = current, active
@@ -63,4 +71,7 @@ class StatsLogger:
             stats.num_preemptions,
             stats.prefix_cache_queries,
             stats.prefix_cache_hits,
+            stats.num_drafts,
+            stats.num_draft_tokens,
+            sum(stats.num_accepted_per_position),
         )

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import itertools
 import logging
 import re
@@ -149,6 +150,41 @@ def test_the_periodic_line_reports_its_interval_and_falls_silent_when_idle(
         "KV cache usage: 12.5%, Prefix cache hit rate: 25.0%"
     )
     assert "generation throughput: 0.0" in idle
+
+
+def test_acceptance_is_logged_for_the_interval_and_exported_under_vllms_names(
+    served, logged, monkeypatch
+):
+    def counted(drafts, *accepted):
+        return SchedulerStats(
+            num_drafts=drafts, num_draft_tokens=2 * drafts, num_accepted_per_position=[*accepted]
+        )
+
+    client, metrics = served.client, Metrics(served.client, MODEL)
+    assert b"spec_decode" not in metrics.exposition()
+    config = dataclasses.replace(client.config, speculative_config={"model": "org/draft"})
+    monkeypatch.setattr(client, "config", config)
+    monkeypatch.setattr(client, "stats", counted(100, 1, 1))
+    stats = StatsLogger(client, metrics)
+    client.stats = counted(110, 10, 7)
+    stats.log()
+    assert logged("Mean acceptance length: 2.50, Avg Draft acceptance rate: 75.0%")
+    found = {
+        (
+            sample.name.removeprefix("vllm:spec_decode_num_"),
+            sample.labels.get("position"),
+        ): sample.value
+        for family in text_string_to_metric_families(metrics.exposition().decode())
+        for sample in family.samples
+        if "spec_decode" in sample.name
+    }
+    assert found == {
+        ("drafts_total", None): 110,
+        ("draft_tokens_total", None): 220,
+        ("accepted_tokens_total", None): 17,
+        ("accepted_tokens_per_pos_total", "0"): 10,
+        ("accepted_tokens_per_pos_total", "1"): 7,
+    }
 
 
 @pytest.mark.parametrize("disabled", [False, True])

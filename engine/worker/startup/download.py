@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from nibble.engine.checkpoint import hub
@@ -11,8 +12,9 @@ from nibble.engine.checkpoint.config_json import read_config
 from nibble.engine.checkpoint.files import read_index
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
-from nibble.engine.errors import ConfigError
+from nibble.engine.errors import ConfigError, NibbleError
 from nibble.engine.models.registry import describe
+from nibble.engine.worker.startup.load_draft import find_draft
 
 _SAMPLE_BYTES = 1 << 16
 
@@ -43,8 +45,13 @@ def _download(config: EngineConfig, weights: bool) -> Path:
         hub.locate, config.model, revision=config.revision, download_dir=config.download_dir
     )
     # A model that cannot be served is refused before its weights are fetched.
-    describe(read_config(locate(weights=False), config.hf_overrides), config.max_model_len)
-    return locate(weights=weights)
+    hf_config = read_config(locate(weights=False), config.hf_overrides)
+    architecture = describe(hf_config, config.max_model_len)
+    folder = locate(weights=weights)
+    if config.speculation and config.speculation.method != "ngram":
+        with suppress(NibbleError, OSError):  # Loading the draft meets it again, and reports it.
+            find_draft(config, architecture, weights)
+    return folder
 
 
 def _fingerprint(folder: Path, weights: bool) -> str:

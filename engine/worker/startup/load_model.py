@@ -15,6 +15,7 @@ from tqdm import tqdm
 from nibble.engine.checkpoint import hub
 from nibble.engine.checkpoint.config_json import read_config
 from nibble.engine.checkpoint.quant_methods import declares_fp8_cache
+from nibble.engine.checkpoint.safetensors import holds_mtp
 from nibble.engine.checkpoint.weights import open_weights
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.group import Ranks
@@ -22,6 +23,7 @@ from nibble.engine.errors import ConfigError
 from nibble.engine.layers.architecture import Architecture, LayerConfig
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.decoder import Block, Model, load_block
+from nibble.engine.models.drafts import mtp
 from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.registry import describe
 from nibble.kernels.dispatch.backend import Backend
@@ -32,6 +34,10 @@ logger = logging.getLogger(__name__)
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _PROGRESS_SECONDS = 5.0  # the least time between two progress lines
 _MAX_PROGRESS_LINES = 10
+_MTP_HINT = (
+    "This checkpoint has MTP layers. To decode faster with the same output, "
+    """add --speculative-config '{"method": "mtp"}'"""
+)
 
 
 def load_model(
@@ -77,6 +83,9 @@ def load_model(
             logger.info("%s", line)
         _log_cache_type(config, build, declares_fp8_cache(folder, hf_config))
         weights.finish()
+        may_have_mtp = hf_config["model_type"] in mtp.FAMILIES and config.load_format != "dummy"
+        if may_have_mtp and not config.speculation and holds_mtp(folder):
+            logger.info(_MTP_HINT)
     return model
 
 

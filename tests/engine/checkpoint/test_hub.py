@@ -144,7 +144,7 @@ def test_a_bad_config_is_named(tmp_path, text, cause):
 
 
 @pytest.mark.parametrize("prefix", ["", "language_model."])
-def test_shards_of_mtp_layers_alone_are_not_downloaded(hub, prefix):
+def test_shards_of_mtp_layers_alone_are_downloaded_only_for_speculation(hub, prefix):
     layers = {2: "draft.safetensors", 1: "last.safetensors", 20: "unknown.safetensors"}
     files = {f"{prefix}model.layers.{index}.a.weight": file for index, file in layers.items()}
     text = {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
@@ -153,3 +153,5 @@ def test_shards_of_mtp_layers_alone_are_not_downloaded(hub, prefix):
     hub.files["model.safetensors.index.json"] = json.dumps({"weight_map": files})
     locate("org/model", weights=True)
     assert hub.fetched & {*files.values()} == {"last.safetensors", "unknown.safetensors"}
+    locate("org/model", weights=True, mtp=True)
+    assert hub.fetched >= {*files.values()}

@@ -75,7 +75,9 @@ class Knowing(Proposer):
 
 def speculating(model, requests, expected, *args, adaptive=False, **options):
     speculation = Speculation(Knowing(requests, expected), 3, adaptive)
-    with mock.patch("nibble.engine.worker.loop.load_speculation", return_value=speculation):
+    with mock.patch(
+        "nibble.engine.worker.startup.load_speculation.load_speculation", return_value=speculation
+    ):
         return start(model, *args, **options)
 
 

@@ -34,7 +34,8 @@ def start(config, control, launch):
         start._warm_up(runner, runner.buckets.large(), 20, True, warmup.Warmer(ranks, control))
         return runner
 
-    loop.start_runner, start.side_stream = start_runner, lambda device: contextlib.nullcontext()
+    loop.start_with_speculation = start_runner
+    start.side_stream = lambda device: contextlib.nullcontext()
     return main.start_engine(config, control, launch)
 
 

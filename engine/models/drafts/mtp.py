@@ -1,0 +1,74 @@
+"""The multi-token prediction (MTP) layer that some families store beside the model.
+
+It is one more layer of the model's own family, so it is described by changing a few keys of the
+model's config.json. Where several are stored, the first drafts every token.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from nibble.engine.errors import ConfigError
+from nibble.engine.layers.architecture import Architecture
+from nibble.engine.layers.decoder import FINAL_TAP
+from nibble.engine.layers.drafts.architecture import DraftArchitecture, MTPConfig
+from nibble.engine.models import registry
+from nibble.engine.models.hf_config import HFConfig
+from nibble.engine.speculative_config import DEFAULT_SPECULATIVE_TOKENS
+
+
+def _deepseek(config: HFConfig, target: Architecture) -> tuple[Architecture, MTPConfig]:
+    layer = f"model.layers.{len(target.layers)}"
+    decoder = _describe(config, num_hidden_layers=1, first_k_dense_replace=0)
+    names = replace(decoder.names, layer=layer, final_norm=f"{layer}.shared_head.norm")
+    return replace(decoder, names=names), _usual_modules(layer)
+
+
+def _qwen(config: HFConfig, target: Architecture) -> tuple[Architecture, MTPConfig]:
+    decoder = _describe(
+        config, num_hidden_layers=1, layer_types=["full_attention"], mlp_only_layers=[]
+    )
+    names = replace(decoder.names, layer="mtp.layers.{}", final_norm="mtp.norm")
+    modules = MTPConfig("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc")
+    return replace(decoder, names=names), modules
+
+
+def _nemotron(config: HFConfig, target: Architecture) -> tuple[Architecture, MTPConfig]:
+    types = config.get_list("mtp_layers_block_type", str) or ["attention", "moe"]
+    pattern = config.values.get("mtp_hybrid_override_pattern") or "*E"
+    if pattern != "*E" or types not in (["attention", "moe"], ["full_attention", "moe"]):
+        raise ConfigError("the MTP layers are not attention and then experts, which Nibble needs")
+    decoder = _describe(config, layers_block_type=types)
+    names = replace(decoder.names, layer="mtp.layers.{}", final_norm="mtp.layers.1.final_layernorm")
+    return replace(decoder, names=names), _usual_modules("mtp.layers.0")
+
+
+FAMILIES: dict[str, Callable[[HFConfig, Architecture], tuple[Architecture, MTPConfig]]] = {
+    **dict.fromkeys(("deepseek_v3", "glm4_moe", "kimi_k2", "kimi_k25"), _deepseek),
+    **dict.fromkeys(("qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text"), _qwen),
+    "nemotron_h": _nemotron,
+}
+
+
+def describe(hf_config: Mapping[str, Any], target: Architecture) -> DraftArchitecture:
+    """Describe the MTP layer of the model that `hf_config` belongs to."""
+    model_type = str(hf_config.get("model_type"))
+    if model_type not in FAMILIES:
+        raise ConfigError(f"Nibble knows MTP layers for {', '.join(FAMILIES)}, not {model_type}")
+    decoder, modules = FAMILIES[model_type](HFConfig(hf_config), target)
+    return DraftArchitecture(
+        "mtp",
+        replace(decoder, rope=target.rope),
+        modules,
+        (FINAL_TAP,),
+        target.vocab_size,
+        DEFAULT_SPECULATIVE_TOKENS,
+    )
+
+
+def _describe(config: HFConfig, **overrides: Any) -> Architecture:
+    return registry.describe({**config.values, **overrides})
+
+
+def _usual_modules(layer: str) -> MTPConfig:
+    return MTPConfig(f"{layer}.enorm", f"{layer}.hnorm", f"{layer}.eh_proj")

@@ -1,0 +1,55 @@
+"""The proposers that run a draft model."""
+
+import torch
+from torch import Tensor
+
+from nibble.engine.layers.drafts.autoregressive import AutoregressiveDraft
+from nibble.engine.layers.drafts.block import BlockDraft
+from nibble.engine.scheduler.step import Limits
+from nibble.engine.worker.speculation.lookahead import Lookahead
+from nibble.engine.worker.speculation.proposer import Observation, Proposer
+
+
+class AutoregressiveProposer(Proposer):
+    """Drafts with EAGLE-3 or MTP. `observe` begins the first pass, and `propose` finishes it."""
+
+    def __init__(self, draft: AutoregressiveDraft) -> None:
+        self.draft, self.taps, self.cache_specs = draft, draft.architecture.taps, draft.cache_specs
+
+    def allocate(self, limits: Limits) -> None:
+        backend, shape = self.draft.backend, (limits.max_num_seqs + 1, self.draft.hidden_size)
+        # Each row's residual stream after the attention of its first pass.
+        self._streams = torch.zeros(shape, dtype=backend.dtype, device=backend.device)
+
+    def observe(self, step: Observation) -> None:
+        pending = self.draft.attend(step.next_tokens, self.draft.state_of(step.states), step.batch)
+        self._streams[step.rows] = (pending.x + pending.stream).index_select(0, step.last)
+
+    def propose(self, ahead: Lookahead, count: int) -> Tensor:
+        draft, batch = self.draft, ahead.batch(0)
+        pending = draft.before_block(draft.num_attending, self._streams.index_select(0, ahead.rows))
+        tokens, states = draft.predict(pending, batch)
+        drafts = [tokens]
+        for offset in range(count - 1):
+            batch = ahead.batch(offset)
+            tokens, states = draft.predict(draft.attend(tokens, states, batch), batch)
+            drafts.append(tokens)
+        return torch.stack(drafts, dim=1)
+
+
+class BlockProposer(Proposer):
+    """Drafts with DFlash or DSpark. It keeps nothing between steps but its KV cache."""
+
+    def __init__(self, draft: BlockDraft) -> None:
+        self.draft, self.taps, self.cache_specs = draft, draft.architecture.taps, draft.cache_specs
+
+    def allocate(self, limits: Limits) -> None:
+        pass
+
+    def observe(self, step: Observation) -> None:
+        self.draft.cache_context(step.states, step.batch)
+
+    def propose(self, ahead: Lookahead, count: int) -> Tensor:
+        kinds = sorted(set(self.draft.config.causal))
+        batches = {causal: ahead.batch(0, self.draft.length, causal) for causal in kinds}
+        return self.draft.draft(ahead.tokens, batches, count)
