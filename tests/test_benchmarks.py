@@ -10,10 +10,17 @@ from safetensors import safe_open
 
 from benchmarks.engine import engine_pool, report, throughput, timeline
 from benchmarks.engine.engine_process import Job, Peer
-from benchmarks.engine.workloads import Batch, LongContextDecode, LongRequests, ShortRequests
+from benchmarks.engine.workloads import (
+    Batch,
+    LongContextDecode,
+    LongRequests,
+    ShortRequests,
+    SpeculativeDecode,
+)
 from benchmarks.lib import models, random_files, roofline
 from benchmarks.lib.tiny import tiny_checkpoint
 from nibble.engine.checkpoint.config_json import read_config
+from nibble.engine.models.drafts.registry import describe_draft, flatten_sections
 from nibble.engine.models.registry import describe
 from nibble.server.cli.main import main
 from tests.engine import forward
@@ -49,6 +56,9 @@ def invented(job, speed):
         elif isinstance(workload, ShortRequests):
             cases = [*(f"decode x{n}" for n in workload.streams), "prefill"]
             result["tokens_per_s"] = dict.fromkeys(cases, speed)
+        elif isinstance(workload, SpeculativeDecode):
+            cases = [f"{workload.draft} x{n}" for n in workload.streams]
+            result["tokens_per_s"] = dict.fromkeys(cases, speed)
         else:
             cases = [f"decode x{n} at {prompt}" for n, prompt, _ in workload.batches]
             result["tokens_per_s"] = dict.fromkeys(cases, speed)
@@ -76,6 +86,21 @@ def test_the_report_has_eight_short_and_nine_long_cells_against_the_fastest_peer
     plain, fp8 = (row["limit_tokens_per_s"] for row in found["kv_cache"][1::2])
     assert 1.3 * plain < fp8 < 2 * plain
     report.show(found)
+
+
+def test_speculation_is_compared_with_vllms_and_other_drafts_with_plain_decoding():
+    jobs = throughput.plan(list(models.MODELS), ["speculation", "drafts"], ["marlin"], quick=False)
+    speculating = [job for job in jobs if "speculative_config" in job.options]
+    results = [invented(job, 6 if job in speculating and not job.peer else 2) for job in jobs]
+    found = report.build(results, [], PEAK)
+    assert [row["side_by_side"] for row in found["speculation"]] == [True] * 3 + [False] * 3
+    assert [row["speedup"] for row in found["speculation"][:4]] == [3, 3, 3, 6 / 521]
+    assert [row.get("speedup") for row in found["drafts"]] == ([None] * 3 + [3] * 6) * 2
+    report.show(found)
+    for job in speculating:
+        if job.draft_config:
+            draft = describe_draft(flatten_sections(job.draft_config), describe(job.config))
+            assert draft.method == job.options["speculative_config"]["method"]
 
 
 def test_a_peer_that_failed_or_was_left_out_is_never_a_gain():

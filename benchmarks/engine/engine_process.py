@@ -40,6 +40,7 @@ class Job:
     options: Row  # keywords for `LLM`
     peer: Peer | None = None  # None is Nibble
     gpu_bytes: float = 0
+    draft_config: Row | None = None  # the config.json of the draft that `options` speculate with
 
     @property
     def engine(self) -> str:
@@ -95,5 +96,9 @@ def _start_engine(job: Job, library: Any, folder: Path) -> Timer:
         if "linear_attention" in job.config.get("layer_types", ()):
             options["gdn_prefill_backend"] = "triton"  # the default needs FlashInfer
     (folder / "config.json").write_text(json.dumps(job.config))
+    if job.draft_config:
+        (draft := folder / "draft").mkdir()
+        (draft / "config.json").write_text(json.dumps(job.draft_config))
+        options["speculative_config"] = options["speculative_config"] | {"model": str(draft)}
     llm = library.LLM(str(folder), load_format="dummy", skip_tokenizer_init=True, **options)
     return Timer(llm, library.SamplingParams, token_range(job.config))

@@ -2,14 +2,21 @@
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
 from benchmarks.engine.engine_process import Job
-from benchmarks.engine.workloads import LongContextDecode, LongRequests, ShortRequests
+from benchmarks.engine.workloads import (
+    LongContextDecode,
+    LongRequests,
+    ShortRequests,
+    SpeculativeDecode,
+)
 from benchmarks.lib.common import RECORDED, Row
 from benchmarks.lib.roofline import roofline
 
 HEADLINE_MODELS = ("qwen3-30b-nvfp4", "gpt-oss-20b")  # their short cells are the eight `rows`
-TABLES = ("rows", "long", "other_models", "kv_cache")
+TABLES = ("rows", "long", "other_models", "kv_cache", "speculation", "drafts")
+NO_DRAFT = "no draft"
 
 PeakRates = tuple[float, float]  # bytes read a second, and FLOPs a second
 
@@ -27,6 +34,9 @@ def build(results: Sequence[tuple[Job, Row]], earlier: Sequence[Row], peak: Peak
             elif isinstance(workload, ShortRequests):
                 table = "rows" if job.model in HEADLINE_MODELS else "other_models"
                 found[table] += _short_rows(workload, result, peers, peak)
+            elif isinstance(workload, SpeculativeDecode):
+                table, rows = _draft_rows(workload, job, result, results, peers)
+                found[table] += rows
             else:
                 found["kv_cache"] += _kv_cache_rows(workload, result, peak)
     failures = [
@@ -51,6 +61,29 @@ def _short_rows(
     steps = {f"decode x{n}": (n, context, True) for n in workload.streams}
     steps["prefill"] = 8192, workload.prefill.prompt / 2, False
     return [_compare(row, "tokens_per_s", peers) for row in _rate_rows(result, steps, peak)]
+
+
+def _draft_rows(
+    workload: SpeculativeDecode,
+    job: Job,
+    result: Row,
+    results: Sequence[tuple[Job, Row]],
+    peers: Sequence[tuple[Row, str]],
+) -> tuple[str, list[Row]]:
+    """The rows and their table. They are compared with Nibble without a draft, or with vLLM."""
+    rates, repeats = result.get("tokens_per_s", {}), result.get("repeats", {})
+    rows = [
+        {"model": job.model, "case": case, "tokens_per_s": rate, "repeats": repeats.get(case)}
+        for case, rate in rates.items()
+    ]
+    if not workload.against_plain:
+        return "speculation", [_compare(row, "tokens_per_s", peers) for row in rows]
+    plain = job.model, (replace(workload, draft=NO_DRAFT),)
+    for other, timed in results:
+        if (other.model, other.workloads) == plain and other is not job:
+            for row, rate in zip(rows, timed.get("tokens_per_s", {}).values(), strict=False):
+                row |= {"peer": NO_DRAFT, "speedup": row["tokens_per_s"] / rate}
+    return "drafts", rows
 
 
 def _kv_cache_rows(workload: LongContextDecode, result: Row, peak: PeakRates) -> list[Row]:
@@ -117,7 +150,7 @@ def show(found: Row) -> None:
     for table in TABLES:
         for row in found[table]:
             print(f"{row['model']:22} {row['case']:19} {', '.join(_describe(row))}")
-        if table in ("rows", "long") and found[table]:
+        if table in ("rows", "long", "speculation") and found[table]:
             speedups = [row["speedup"] for row in found[table]]
             mean = statistics.geometric_mean(speedups)
             print(f"geometric mean of {len(speedups)} cells {mean:.3f}, lowest {min(speedups):.3f}")
@@ -132,6 +165,8 @@ def _describe(row: Row) -> list[str]:
         notes.append(f"{row['speedup']:.2f}x {row['peer']}")
     if "kv_cache_dtype" in row:
         notes.append(f"{row['kv_cache_dtype']} cache")
-    if is_rate:
+    if row.get("repeats") is not None:
+        notes.append(f"{row['repeats']:.0%} of tokens repeated")
+    if "limit_tokens_per_s" in row:
         notes.append(f"{row['tokens_per_s'] / row['limit_tokens_per_s']:.0%} of the roofline")
     return notes

@@ -1,7 +1,7 @@
 """Times the whole engine on random weights, beside vLLM on the same GPU.
 
-    python -m benchmarks.engine.throughput [--models NAME ...] [--cells short long kv-cache]
-        [--peers [MODEL:]NAME ...] [--peers-from FILE ...] [--json FILE]
+    python -m benchmarks.engine.throughput [--models NAME ...] [--peers [MODEL:]NAME ...]
+        [--cells short long kv-cache speculation drafts] [--peers-from FILE ...] [--json FILE]
 
 A backend of vLLM's that is not timed stands in with its recorded figures, and the results say so.
 The JSON is rewritten as each figure comes. docs/performance.md has the method.
@@ -14,7 +14,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,8 +26,10 @@ from benchmarks.engine.workloads import (
     LongContextDecode,
     LongRequests,
     ShortRequests,
+    SpeculativeDecode,
     Workload,
 )
+from benchmarks.lib import drafts
 from benchmarks.lib.common import (
     Row,
     ceilings,
@@ -79,6 +81,18 @@ KV_CACHE_MODEL = "qwen3-30b-nvfp4"
 KV_CACHE_WORKLOAD = LongContextDecode((Batch(1, 32_000, 128), Batch(24, 8192, 128)))
 KV_CACHE_BYTES = {"auto": 19 << 30, "fp8": 10 << 30}
 
+# The `speculation` cells, which vLLM runs too.
+SPECULATION = {"qwen3-30b-nvfp4": drafts.QWEN3_EAGLE3, "gpt-oss-20b": drafts.GPT_OSS_EAGLE3}
+SPECULATION_STREAMS, SPECULATION_CACHE_BYTES = (1, 8, 32), 5 << 29
+# The `drafts` cells, which are compared with Nibble's own rate without a draft.
+_NEVER_RIGHT = replace(drafts.QWEN3_EAGLE3, name="never right", tokens_per_step=1.0)
+OTHER_DRAFTS = {
+    "qwen3-30b-nvfp4": ((drafts.QWEN3_EAGLE3, _NEVER_RIGHT), (1, 32, 256)),
+    "qwen3.6-35b": ((drafts.QWEN3_6_MTP, drafts.QWEN3_6_DFLASH), (1, 8, 32)),
+}
+OTHER_DRAFTS_CACHE_BYTES, DRAFT_BYTES = 21 << 29, 2 << 30
+CELLS = ("short", "long", "kv-cache", "speculation", "drafts")
+
 WORKING_BYTES = 3.5 * 2**30  # an engine's CUDA context, graphs and largest step
 
 
@@ -91,12 +105,16 @@ def plan(
         options = {"kv_cache_dtype": dtype, "enable_prefix_caching": True}
         options |= {"max_model_len": 32_768, "max_num_seqs": 24}
         jobs.append(_job(KV_CACHE_MODEL, [KV_CACHE_WORKLOAD], cache_bytes, None, options))
-    jobs += [
-        _model_job(model, cells, peer, quick)
-        for peer, its_models in PEERS
-        for model in models
-        if model in its_models and {peer.name, f"{model}:{peer.name}"} & set(peers)
-    ]
+    speculating = [model for model in models if model in SPECULATION and "speculation" in cells]
+    jobs += [_speculation_job(model, None, quick) for model in speculating]
+    for model in models if "drafts" in cells else ():
+        jobs += _other_draft_jobs(model, quick)
+    for peer, its_models in PEERS:
+        for model in models:
+            if model in its_models and {peer.name, f"{model}:{peer.name}"} & set(peers):
+                jobs.append(_model_job(model, cells, peer, quick))
+                if model in speculating and not peer.prefill_only:
+                    jobs.append(_speculation_job(model, peer, quick))
     return [job for job in jobs if job.workloads]
 
 
@@ -118,6 +136,35 @@ def _model_job(model: str, cells: Sequence[str], peer: Peer | None, quick: bool)
         return _job(model, workloads, CACHE_BYTES[model], peer, options)
     options["max_model_len"] = LONG_MODEL_LEN
     return _job(model, [*workloads, long], cache_bytes, peer, options)
+
+
+def _speculation_job(model: str, peer: Peer | None, quick: bool) -> Job:
+    draft = SPECULATION[model]
+    workload = SpeculativeDecode(draft.name, SPECULATION_STREAMS, tries=2 if quick else 3)
+    return _draft_job(model, draft, workload, SPECULATION_CACHE_BYTES, peer)
+
+
+def _other_draft_jobs(model: str, quick: bool) -> Iterator[Job]:
+    its_drafts, streams = OTHER_DRAFTS.get(model, ((), ()))
+    for draft in (None, *its_drafts) if its_drafts else ():
+        name = draft.name if draft else report.NO_DRAFT
+        workload = SpeculativeDecode(name, streams, 128, 256, 2 if quick else 3, against_plain=True)
+        yield _draft_job(model, draft, workload, OTHER_DRAFTS_CACHE_BYTES, None)
+
+
+def _draft_job(
+    model: str,
+    draft: drafts.Draft | None,
+    workload: SpeculativeDecode,
+    cache_bytes: int,
+    peer: Peer | None,
+) -> Job:
+    options: Row = {"max_model_len": 2048, "max_num_seqs": max(workload.streams)}
+    if draft is None:
+        return _job(model, [workload], cache_bytes, peer, options)
+    options["speculative_config"] = draft.speculative_config
+    job = _job(model, [workload], cache_bytes, peer, options)
+    return replace(job, draft_config=draft.config, gpu_bytes=job.gpu_bytes + DRAFT_BYTES)
 
 
 def _job(
@@ -155,7 +202,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--json", type=Path, metavar="FILE")
     add("--models", nargs="+", choices=MODELS, default=list(LONG_CACHE_BYTES))
-    add("--cells", nargs="+", choices=["short", "long", "kv-cache"], default=["short", "long"])
+    add("--cells", nargs="+", choices=CELLS, default=["short", "long"])
     add(
         "--peers",
         nargs="+",
@@ -179,7 +226,10 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     if not (jobs := plan(args.models, args.cells, args.peers, args.quick)):
-        raise SystemExit(f"Only these models have long cells: {', '.join(LONG_CACHE_BYTES)}")
+        raise SystemExit(
+            f"These models have no such cells. Long ones are for {', '.join(LONG_CACHE_BYTES)}, "
+            f"speculation for {', '.join(SPECULATION)} and drafts for {', '.join(OTHER_DRAFTS)}"
+        )
     earlier = [result for results in args.peers_from for result in results]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the engines are killed
     timed, began = [], time.monotonic()

@@ -3,6 +3,7 @@
 import random
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from benchmarks.lib.common import Row
@@ -26,6 +27,7 @@ class Timer:
         # The lowest share of a batch's requests that ended on distinct tokens. It falls if they
         # collapse onto one token, which would skew the routing.
         self.distinct = 1.0
+        self.repeats = 0.0  # the share of the last batch's tokens that equal the one before
 
     def seconds(self, batch: Batch, sampling: Row = GREEDY, seed: int | None = None) -> float:
         """Run a batch once. Without a seed its prompts are new."""
@@ -43,6 +45,8 @@ class Timer:
         assert all(len(one.outputs[0].token_ids) == batch.output for one in done)
         last_tokens = {one.outputs[0].token_ids[-1] for one in done}
         self.distinct = min(self.distinct, len(last_tokens) / batch.requests)
+        pairs = [a == b for one in done for a, b in pairwise(one.outputs[0].token_ids)]
+        self.repeats = sum(pairs) / max(len(pairs), 1)
         return elapsed
 
     def best(self, batch: Batch, tries: int, **options: Any) -> float:
@@ -125,4 +129,29 @@ class LongContextDecode:
         return {"tokens_per_s": rates, "distinct_last_tokens": timer.distinct}
 
 
-Workload = ShortRequests | LongRequests | LongContextDecode
+@dataclass(frozen=True)
+class SpeculativeDecode:
+    """Decode throughput with the draft of this name, or for comparison with none."""
+
+    draft: str
+    streams: tuple[int, ...]
+    prompt: int = 128
+    output: int = 512
+    tries: int = 3
+    against_plain: bool = False  # it is compared with Nibble without a draft, and not with vLLM
+
+    def warm_up(self, timer: Timer) -> None:
+        for streams in self.streams:
+            timer.best(Batch(streams, self.prompt, 16), tries=2)
+
+    def measure(self, timer: Timer) -> Row:
+        rates, repeats = {}, {}
+        for streams in self.streams:
+            case = f"{self.draft} x{streams}"
+            rates[case] = timer.decode_rate(Batch(streams, self.prompt, self.output), self.tries)
+            # A repeated token is verified by the same experts, which flatters an engine.
+            repeats[case] = timer.repeats
+        return {"tokens_per_s": rates, "repeats": repeats, "distinct_last_tokens": timer.distinct}
+
+
+Workload = ShortRequests | LongRequests | LongContextDecode | SpeculativeDecode
