@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 
 from benchmarks.engine.engine_process import Job
 from benchmarks.engine.workloads import (
@@ -77,7 +78,14 @@ def _draft_rows(
         for case, rate in rates.items()
     ]
     if not workload.against_plain:
-        return "speculation", [_compare(row, "tokens_per_s", peers) for row in rows]
+        rows = [_compare(row, "tokens_per_s", peers) for row in rows]
+        for row, (peer, _) in product(rows, peers):
+            if (peer["model"], peer["engine"]) == (
+                job.model,
+                row.get("peer"),
+            ) and "repeats" in peer:
+                row["peer_repeats"] = peer["repeats"][row["case"]]
+        return "speculation", rows
     plain = job.model, (replace(workload, draft=NO_DRAFT),)
     for other, timed in results:
         if (other.model, other.workloads) == plain and other is not job:
@@ -167,6 +175,8 @@ def _describe(row: Row) -> list[str]:
         notes.append(f"{row['kv_cache_dtype']} cache")
     if row.get("repeats") is not None:
         notes.append(f"{row['repeats']:.0%} of tokens repeated")
+    if "peer_repeats" in row:
+        notes.append(f"{row['peer_repeats']:.0%} of the peer's")
     if "limit_tokens_per_s" in row:
         notes.append(f"{row['tokens_per_s'] / row['limit_tokens_per_s']:.0%} of the roofline")
     return notes

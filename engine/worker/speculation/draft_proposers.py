@@ -40,7 +40,8 @@ class AutoregressiveProposer(Proposer):
 class BlockProposer(Proposer):
     """Drafts with DFlash or DSpark. It keeps nothing between steps but its KV cache."""
 
-    def __init__(self, draft: BlockDraft) -> None:
+    def __init__(self, draft: BlockDraft, synthetic: bool = False) -> None:
+        self._synthetic = synthetic
         self.draft, self.taps, self.cache_specs = draft, draft.architecture.taps, draft.cache_specs
 
     def allocate(self, limits: Limits) -> None:
@@ -52,4 +53,10 @@ class BlockProposer(Proposer):
     def propose(self, ahead: Lookahead, count: int) -> Tensor:
         kinds = sorted(set(self.draft.config.causal))
         batches = {causal: ahead.batch(0, self.draft.length, causal) for causal in kinds}
-        return self.draft.draft(ahead.tokens, batches, count)
+        drafts = self.draft.draft(ahead.tokens, batches, count)
+        if not self._synthetic:
+            return drafts
+        # Random weights draft one token for every mask. Verifying that would touch few experts and
+        # flatter a benchmark, so the drafts are spread over the vocabulary.
+        spread = drafts + ahead.tokens[:, None] * ahead.lengths[:count].T
+        return spread % self.draft.architecture.decoder.vocab_size

@@ -14,7 +14,7 @@ from nibble.engine.distributed.group import Ranks
 from nibble.engine.errors import CheckpointError, ConfigError
 from nibble.engine.layers.decoder import Model
 from nibble.engine.layers.drafts.block import BlockDraft
-from nibble.engine.speculative_config import DEFAULT_SPECULATIVE_TOKENS
+from nibble.engine.speculative_config import DEFAULT_SPECULATIVE_TOKENS, SpeculativeConfig
 from nibble.engine.worker.runner.model_runner import ModelRunner
 from nibble.engine.worker.speculation.draft_proposers import AutoregressiveProposer, BlockProposer
 from nibble.engine.worker.speculation.ngram import NgramProposer
@@ -61,7 +61,7 @@ def load_speculation(
         return None
     found = problem = None
     try:
-        found = _load_proposer(config, model, ranks, logs=control.rank == 0)
+        found = _load_proposer(config, options, model, ranks, logs=control.rank == 0)
     except UNUSABLE_DRAFT as error:
         problem = str(error).encode(errors="backslashreplace").decode() or type(error).__name__
     problem = next(filter(None, control.all_gather(problem)), None)
@@ -72,10 +72,9 @@ def load_speculation(
 
 
 def _load_proposer(
-    config: EngineConfig, model: Model, ranks: Ranks, logs: bool
+    config: EngineConfig, options: SpeculativeConfig, model: Model, ranks: Ranks, logs: bool
 ) -> tuple[Proposer, int]:
-    options = config.speculation
-    if options and options.method == "ngram":
+    if options.method == "ngram":
         lookup = NgramProposer(model.backend, options.prompt_lookup_min, options.prompt_lookup_max)
         return lookup, options.num_speculative_tokens or DEFAULT_SPECULATIVE_TOKENS
     backend, has_files = model.backend, config.load_format != "dummy"
@@ -94,7 +93,7 @@ def _load_proposer(
                 logger.info("%s", line)
         build.weights.finish()
     if isinstance(draft, BlockDraft):
-        return BlockProposer(draft), count
+        return BlockProposer(draft, bool(options.synthetic_acceptance_rates)), count
     return AutoregressiveProposer(draft), count
 
 

@@ -66,6 +66,15 @@ def test_a_drafts_sliding_window_gets_pages_of_its_own(tmp_path, tmp_path_factor
     assert_idle(engine)
 
 
+def test_a_random_block_drafter_gives_a_benchmark_distinct_tokens_to_verify(tmp_path):
+    model = SimpleNamespace(folder=tiny_checkpoint(tmp_path / "target"))
+    random_drafts.dflash2(tmp_path / "draft")
+    synthetic = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 4}
+    options = {"model": str(tmp_path / "draft"), "num_speculative_tokens": 3} | synthetic | PINNED
+    engine = start(model, speculative_config=options, load_format="dummy")
+    assert len(set(run(engine, [Request(0, prompt(9), Sampling(40))])[0].tokens)) > 30
+
+
 def test_a_draft_that_leaves_too_little_cache_is_dropped(tmp_path, caplog):
     model = SimpleNamespace(folder=tiny_checkpoint(tmp_path / "target"))
     random_drafts.eagle3(tmp_path / "draft")
