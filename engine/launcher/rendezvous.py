@@ -36,6 +36,7 @@ _PER_HOST_OPTIONS = {
     "trust_control_tokens",
     "generation_config",
     "override_generation_config",
+    "speculative_config",  # The ranks compare it, and go without speculation if it differs.
 }
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from nibble.engine.checkpoint.files import MTP_LAYER_KEYS
 from nibble.engine.errors import ConfigError
 from nibble.engine.layers.architecture import Architecture
 from nibble.engine.layers.decoder import FINAL_TAP
@@ -15,6 +16,8 @@ from nibble.engine.layers.drafts.architecture import DraftArchitecture, MTPConfi
 from nibble.engine.models import registry
 from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.speculative_config import DEFAULT_SPECULATIVE_TOKENS
+
+_COUNT_KEYS = (*MTP_LAYER_KEYS, "mtp_num_hidden_layers")
 
 
 def _deepseek(config: HFConfig, target: Architecture) -> tuple[Architecture, MTPConfig]:
@@ -55,6 +58,8 @@ def describe(hf_config: Mapping[str, Any], target: Architecture) -> DraftArchite
     model_type = str(hf_config.get("model_type"))
     if model_type not in FAMILIES:
         raise ConfigError(f"Nibble knows MTP layers for {', '.join(FAMILIES)}, not {model_type}")
+    if empty := [key for key in _COUNT_KEYS if hf_config.get(key) == 0]:
+        raise ConfigError(f"the model has no MTP layers: its {empty[0]} is 0")
     decoder, modules = FAMILIES[model_type](HFConfig(hf_config), target)
     return DraftArchitecture(
         "mtp",

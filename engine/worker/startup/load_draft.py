@@ -10,7 +10,9 @@ import torch
 
 from nibble.engine.checkpoint import hub
 from nibble.engine.checkpoint.config_json import read_config
+from nibble.engine.checkpoint.files import INDEX_FILE
 from nibble.engine.checkpoint.rounded_weights import RoundedWeights
+from nibble.engine.checkpoint.safetensors import holds_mtp
 from nibble.engine.checkpoint.weights import Weights
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.group import Ranks
@@ -78,6 +80,9 @@ def find_draft(config: EngineConfig, target: Architecture, weights: bool) -> Dra
     count = options.num_speculative_tokens or min(architecture.num_tokens, MAX_SPECULATIVE_TOKENS)
     if weights:
         folder = locate(weights=True, mtp=is_mtp)
+    is_known = (folder / INDEX_FILE).exists() or any(folder.glob("*.safetensors"))
+    if is_mtp and is_known and config.load_format != "dummy" and not holds_mtp(folder):
+        raise CheckpointError(f"{name} has no MTP layers")
     return DraftFiles(folder, hf_config, replace(architecture, num_tokens=count))
 
 

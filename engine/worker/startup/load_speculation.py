@@ -2,16 +2,16 @@
 
 import gc
 import logging
+from dataclasses import replace
 from functools import partial
 
 import torch
 
-from nibble.engine.checkpoint.safetensors import holds_mtp
 from nibble.engine.checkpoint.weights import open_weights
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
 from nibble.engine.distributed.group import Ranks
-from nibble.engine.errors import CheckpointError, ConfigError
+from nibble.engine.errors import ConfigError
 from nibble.engine.layers.decoder import Model
 from nibble.engine.layers.drafts.block import BlockDraft
 from nibble.engine.speculative_config import DEFAULT_SPECULATIVE_TOKENS, SpeculativeConfig
@@ -57,6 +57,10 @@ def load_speculation(
 ) -> Speculation | None:
     """Load the draft on every rank, or on none: one that is unusable costs only a warning."""
     options = config.speculation
+    # A draft's folder may differ from host to host.
+    if len({*control.all_gather(repr(options and replace(options, model=None)))}) > 1:
+        _warn("the hosts differ in --speculative-config", control)
+        return None
     if options is None:
         return None
     found = problem = None
@@ -65,6 +69,9 @@ def load_speculation(
     except UNUSABLE_DRAFT as error:
         problem = str(error).encode(errors="backslashreplace").decode() or type(error).__name__
     problem = next(filter(None, control.all_gather(problem)), None)
+    shape = found and repr((found[0].taps, list(found[0].cache_specs), found[1]))
+    if len({*control.all_gather(shape)}) > 1:
+        problem = problem or "the hosts have different drafts"
     if problem or not found:
         _warn(problem, control)
         return None
@@ -80,8 +87,6 @@ def _load_proposer(
     backend, has_files = model.backend, config.load_format != "dummy"
     files = find_draft(config, model.architecture, weights=has_files)
     method, count = files.architecture.method, files.architecture.num_tokens
-    if method == "mtp" and has_files and not holds_mtp(files.folder):
-        raise CheckpointError(f"{files.folder} has no MTP layers")
     known_choices = backend.choices()
     opener = partial(open_weights, dtype=backend.dtype, device=backend.device)
     draft, build = build_draft(config, files, model, ranks, opener)

@@ -10,9 +10,12 @@ from safetensors.torch import load_file, save_file
 from benchmarks.lib.tiny import tiny_checkpoint
 from nibble.engine.checkpoint.config_json import read_config
 from nibble.engine.config import EngineConfig
+from nibble.engine.distributed.control import Control
+from nibble.engine.distributed.group import Ranks
 from nibble.engine.models.drafts.registry import describe_draft, read_draft_config
 from nibble.engine.models.registry import describe
 from nibble.engine.tools.explain import explain
+from nibble.engine.worker.startup.load_speculation import load_speculation
 from nibble.kernels.dispatch.machine import profile
 from tests.engine.drafts import random_drafts
 from tests.engine.drafts.teacher import load
@@ -77,6 +80,31 @@ def test_mtp_is_left_out_of_a_family_without_it(refusal):
 
 def test_mtp_is_left_out_where_the_export_dropped_it(refusal):
     assert "has no MTP layers" in refusal({"method": "mtp"}, "glm/layer")
+
+
+def test_mtp_is_left_out_where_the_config_counts_no_layer(folders, caplog):
+    how = {"load_format": "dummy", "hf_overrides": {"num_nextn_predict_layers": 0}}
+    assert load(folders / "glm", {"method": "mtp"}, **how)[1] is None
+    assert "its num_nextn_predict_layers is 0" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("others", "cause"),
+    [
+        (["None"], "the hosts differ in --speculative-config"),
+        ([..., "no such folder", None], "no such folder"),
+        ([..., None, "another shape"], "the hosts have different drafts"),
+    ],
+)
+def test_a_rank_speculates_only_if_every_other_does_alike(folders, caplog, others, cause):
+    """`others` has what another rank answers in turn, where an ellipsis agrees with this one."""
+    answers, control = iter(others), Control()
+    control.all_gather = lambda own: [own, own if (other := next(answers)) is ... else other]
+    config = EngineConfig(
+        str(folders / "target"), speculative_config={"model": str(folders / "eagle3")}
+    )
+    assert load_speculation(config, load(config.model, {})[0], Ranks(), control) is None
+    assert cause in caplog.text
 
 
 def test_the_log_mentions_mtp_layers_only_where_they_lie_unused(folders, caplog):
