@@ -44,25 +44,32 @@ def _run(client: HeavyClient, port: int) -> int:
     return client(Served(port), math.inf)
 
 
+def _cpu_seconds(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])
+
+
 def measure(served: Served, client: HeavyClient) -> tuple[str, bool]:
     """Run a client in another process, and time small requests beside it. Returns a table row."""
     http, rank = psutil.Process(served.process.pid), served.ranks[0]
-    waits, http_bytes, engine_bytes = [], 0, 0
+    slowest = busiest = 0.0
+    http_bytes = engine_bytes = 0
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pool.submit(names, 0).result()  # once it has imported the clients
-        cpu_before = sum(http.cpu_times()[:2])
+        cpu_before = _cpu_seconds(http)
         heavy, started = pool.submit(_run, client, served.port), time.monotonic()
         while not heavy.done():
-            asked = time.monotonic()
+            cpu_asked, asked = _cpu_seconds(http), time.monotonic()
             served.post("/tokenize", prompt="Hi").raise_for_status()
-            waits.append(time.monotonic() - asked)
+            slowest = max(slowest, time.monotonic() - asked)
+            # On a busy host, this says how much of a wait was the server's own doing.
+            busiest = max(busiest, _cpu_seconds(http) - cpu_asked)
             http_bytes = max(http_bytes, http.memory_info().rss)
             engine_bytes = max(engine_bytes, rank.memory_info().rss)
-            time.sleep(0.01)
-    seconds, slowest = time.monotonic() - started, max(waits, default=0.0)
-    cpu = sum(http.cpu_times()[:2]) - cpu_before
-    row = f"{client.__name__:20} {seconds:7.1f} {cpu:6.1f} {slowest:8.3f} {http_bytes // MIB:8}"
-    row += f" {engine_bytes // MIB:8}"
+            time.sleep(0.02)
+    seconds = time.monotonic() - started
+    cpu = _cpu_seconds(http) - cpu_before
+    row = f"{client.__name__:20} {seconds:7.1f} {cpu:6.1f} {slowest:8.3f} {busiest:11.2f}"
+    row += f" {http_bytes // MIB:8} {engine_bytes // MIB:8}"
     if error := heavy.exception():
         return f"{row}  FAILED: {error!r:.200}", False
     return f"{row} {heavy.result() / MIB:8.1f}", slowest <= MAX_WAIT_SECONDS
@@ -77,7 +84,7 @@ def main() -> int:
     chosen = parser.parse_args().only
     with tempfile.TemporaryDirectory() as scratch, capped_server(Path(scratch)) as served:
         served.chat(max_tokens=1).raise_for_status()  # the first chat imports the renderer
-        print(f"{'':20} seconds CPU, s  wait, s HTTP MiB rank MiB read MiB")
+        print(f"{'':20} seconds CPU, s  wait, s wait, CPU s HTTP MiB rank MiB read MiB")
         for name in chosen:
             row, fine = measure(served, by_name[name])
             print(row, flush=True)
