@@ -10,13 +10,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nibble.server.config import ServerConfig
 from nibble.server.http.middleware import route_path
+from nibble.server.serving.errors import CLIENT_CLOSED_REQUEST
 from nibble.server.serving.metrics import Metrics
 from nibble.server.serving.request_log import RequestRecord, quoted
 
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.INFO)  # As in vLLM, --uvicorn-log-level decides, not --log-level.
 
-_CLIENT_CLOSED_REQUEST = 499  # nginx's status for a client that left before any response
 _UNCOUNTED_PATHS = ("/health", "/metrics", "/version")
 _MAX_LOGGED_CHARACTERS = 256
 
@@ -64,7 +64,7 @@ class AccessLogMiddleware:
 
     def _report(self, scope: Scope, record: RequestRecord) -> None:
         path, latency = route_path(scope), time.monotonic() - record.arrived_at
-        status = record.status or (_CLIENT_CLOSED_REQUEST if record.disconnected else 500)
+        status = record.status or (CLIENT_CLOSED_REQUEST if record.disconnected else 500)
         if self._enabled and path not in self._unlogged_paths:
             logger.info("%s %d %s", _request_line(scope), status, _details(record, latency))
         if path not in _UNCOUNTED_PATHS:

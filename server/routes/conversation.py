@@ -12,6 +12,7 @@ from nibble.server.config import MAX_MESSAGES, MAX_TOOLS
 from nibble.server.parsers import ReplyPlan
 from nibble.server.routes.openapi import ChatMessage, ChatTool
 from nibble.server.routes.schemas import CompletionFields, Json, Schema
+from nibble.server.serving.request_pool import interruptible
 from nibble.server.serving.request_size import check_size
 from nibble.server.serving.service import Service
 
@@ -42,6 +43,7 @@ class ChatRequest(Conversation, CompletionFields):
     top_logprobs: int = 0
 
 
+@interruptible()
 def render(service: Service, chat: Conversation) -> ChatPrompt:
     if chat.chat_template:  # a template is a program, and could loop for ever
         message = "a request cannot bring a chat_template: start the server with --chat-template"
@@ -78,13 +80,14 @@ def prepare(service: Service, request: ChatRequest) -> tuple[Prepared, ReplyPlan
     )
     prompt = render(service, request)
     assert service.chat_format  # a server without one has no template, so render() has raised
-    plan = service.chat_format.plan_reply(
-        prompt.masked(),
-        tools=request.tools,
-        tool_choice=request.tool_choice,
-        parallel_tool_calls=request.parallel_tool_calls,
-        structured=request.constraint(),
-    )
+    with interruptible():
+        plan = service.chat_format.plan_reply(
+            prompt.masked(),
+            tools=request.tools,
+            tool_choice=request.tool_choice,
+            parallel_tool_calls=request.parallel_tool_calls,
+            structured=request.constraint(),
+        )
     prepared = service.client.prepare(
         prompt,
         params,

@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -35,10 +36,8 @@ async def handle_post(
     try:
         await body.read(request)
         arrived_at = time.monotonic()
-        pool = service.large_request_pool if body.counted else service.request_pool
-        response = await asyncio.get_running_loop().run_in_executor(
-            pool, _handle, service, body.content, schema, handler
-        )
+        work = partial(_handle, service, body.content, schema, handler)
+        response = await service.request_pool.run(work, body.counted > 0, request.is_disconnected)
     finally:
         service.large_body_bytes -= body.counted
     if isinstance(response, GenerationResponse):

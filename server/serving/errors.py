@@ -12,6 +12,8 @@ from nibble.server.serving.sse import json_response
 
 logger = logging.getLogger(__name__)
 
+CLIENT_CLOSED_REQUEST = 499  # nginx's status for a client that left before any response
+
 # For each status, the error's type in vLLM's API and in Anthropic's.
 _TYPES = {
     400: ("BadRequestError", "invalid_request_error"),

@@ -13,6 +13,7 @@ from nibble.server.serving.budget import MemoryBudget
 from nibble.server.serving.collector import LoopWaker, OutputCollector
 from nibble.server.serving.errors import ApiError
 from nibble.server.serving.metrics import Metrics
+from nibble.server.serving.request_pool import RequestPool
 from nibble.server.serving.response_store import ResponseStore
 
 
@@ -34,10 +35,7 @@ class Service:
                 tool_call_parser=config.tool_call_parser,
                 reasoning_parser=config.reasoning_parser,
             )
-        # Threads for parsing, templates and tokenizing. Large bodies have a pool of their own, so
-        # that they delay only each other.
-        self.request_pool = ThreadPoolExecutor(16, "nibble-request")
-        self.large_request_pool = ThreadPoolExecutor(2, "nibble-large-request")
+        self.request_pool = RequestPool()
         # A large response is encoded here after its first slice, so all of them together compete
         # for the GIL as one thread.
         self.large_response_pool = ThreadPoolExecutor(1, "nibble-large-response")
@@ -54,8 +52,8 @@ class Service:
             yield
         finally:
             self.client.on_step = None
-            for pool in (self.request_pool, self.large_request_pool, self.large_response_pool):
-                pool.shutdown(wait=False, cancel_futures=True)
+            self.request_pool.shutdown()
+            self.large_response_pool.shutdown(wait=False, cancel_futures=True)
 
     def check_health(self) -> None:
         if self.client.failure:
