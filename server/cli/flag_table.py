@@ -4,7 +4,7 @@ import argparse
 import difflib
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from nibble.server.cli.flag_values import json_or_text
@@ -13,24 +13,27 @@ _DOTTED = re.compile(r"(--?[A-Za-z][\w-]*)\.([\w.+-]+)(?:=(.*))?", re.DOTALL)
 
 
 class FlagTable:
-    """An argument parser, with a table of its flags by every name that they have."""
+    """An argument parser, with a table of its flags by every name that they have.
 
-    def __init__(self, parser: argparse.ArgumentParser) -> None:
-        self._parser = parser
+    The flags in `last_choices` never make the abbreviation of another flag ambiguous.
+    """
+
+    def __init__(self, parser: argparse.ArgumentParser, last_choices: Collection[str] = ()) -> None:
+        self._parser, self._last_choices = parser, last_choices
         self.actions: dict[str, argparse.Action] = {}
         self._first_choices: list[str] = []  # the flags that an abbreviation is matched with first
 
     def group(self, title: str, last_choice: bool = False) -> Callable[..., None]:
         """Start a section of the help, and return its `add_argument`.
 
-        With `last_choice`, its flags never make the abbreviation of another flag ambiguous.
+        With `last_choice`, all its flags count as `last_choices`.
         """
         section = self._parser.add_argument_group(title)
 
         def add_argument(*names: str, **how: Any) -> None:
             action = section.add_argument(*names, **how)
             self.actions |= dict.fromkeys(action.option_strings, action)
-            if not last_choice:
+            if not (last_choice or names[0] in self._last_choices):
                 self._first_choices += action.option_strings
 
         return add_argument

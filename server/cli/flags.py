@@ -30,6 +30,12 @@ from nibble.server.cli.flag_values import (
 )
 from nibble.server.config import ServerConfig
 
+# These would take away abbreviations that an earlier release accepted, such as --no-trust.
+_NEWER_FLAGS = """
+    --trust-control-tokens --max-buffered-bytes --max-stored-response-bytes --fully-sharded-loras
+    --mm-encoder-attn-dtype --data-parallel-size-local --data-parallel-start-rank
+"""
+
 
 @dataclasses.dataclass(frozen=True)
 class ServeArgs:
@@ -45,7 +51,7 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ServeArg
     parser.argument_default = argparse.SUPPRESS
     parser.usage = "%(prog)s MODEL [options]"
     parser.epilog = "vLLM's and SGLang's tuning flags are accepted too, and ignored with a warning."
-    table = FlagTable(parser)
+    table = FlagTable(parser, _NEWER_FLAGS.split())
     sections = _model, _capacity, _speculation, _parallel, _chat, _http, _logging, _vllm_only
     for add_arguments in sections:
         add_arguments(table)

@@ -127,6 +127,20 @@ def test_a_flag_that_only_tunes_another_server_gets_one_warning(flag):
     assert warning.startswith(flag.split()[0]) and args.engine == EngineConfig("m")
 
 
+@pytest.mark.parametrize(
+    ("short", "whole"),
+    [
+        ("--no-trust", "--no-trust-remote-code"),
+        ("--no-log", "--no-log-error-stack"),
+        ("--max-b 9", "--max-body-bytes 9"),
+        ("--data-parallel-s 1", "--data-parallel-size 1"),
+        ("--trust-c", "--trust-control-tokens"),
+    ],
+)
+def test_a_newer_flag_takes_no_abbreviation_from_an_older_one(short, whole):
+    assert parse(f"m {short}") == parse(f"m {whole}")
+
+
 def test_a_dotted_key_is_added_to_the_json_of_its_flag_or_of_the_config_file(tmp_path):
     whole = """--hf-overrides '{"layers": 4, "rope": {"type": "yarn", "factor": 2}}'"""
     dotted = "--hf-overrides.rope.factor=4 --hf_overrides.rope_theta 1e6"
