@@ -22,8 +22,11 @@ from nibble.server.serving.service import Service
 Body = TypeVar("Body", bound=Schema)
 Handler = Callable[[Service, Body], Response]
 
+# docs/server.md states these limits.
+_FREE_BYTES = 16 * 1024  # a body up to this size is never refused for lack of memory
 _LARGE_BYTES = 256 * 1024
 _LARGEST_BODIES_HELD = 16
+_RESERVED_BYTES = 256 * 2**20  # beyond those, for bodies that are not large
 _VALUE_BYTES = 64  # about what a parsed JSON value takes, besides its text
 
 
@@ -37,9 +40,9 @@ async def handle_post(
         await body.read(request)
         arrived_at = time.monotonic()
         work = partial(_handle, service, body.content, schema, handler)
-        response = await service.request_pool.run(work, body.counted > 0, request.is_disconnected)
+        response = await service.request_pool.run(work, body.is_large, request.is_disconnected)
     finally:
-        service.large_body_bytes -= body.counted
+        service.body_bytes -= body.counted
     if isinstance(response, GenerationResponse):
         response.arrived_at = arrived_at
     return response
@@ -56,12 +59,16 @@ def _handle(
 
 
 class _BodyReader:
-    """Reads one body. Large bodies share a budget, which bounds the memory that they take."""
+    """Reads one body. Bodies share a budget, which the large ones cannot use up."""
 
     def __init__(self, service: Service) -> None:
         self.content = bytearray()
         self.counted = 0
         self._service = service
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.content) > _LARGE_BYTES
 
     async def read(self, request: Request) -> None:
         self._check_size(int(request.headers.get("content-length", 0)))
@@ -80,10 +87,11 @@ class _BodyReader:
         service = self._service
         self.content += chunk
         self._check_size(len(self.content))
-        if len(self.content) > _LARGE_BYTES:
-            service.large_body_bytes += len(self.content) - self.counted
+        if len(self.content) > _FREE_BYTES:
+            service.body_bytes += len(self.content) - self.counted
             self.counted = len(self.content)
-            if service.large_body_bytes > _LARGEST_BODIES_HELD * service.config.max_body_bytes:
+            limit = _LARGEST_BODIES_HELD * service.config.max_body_bytes
+            if service.body_bytes > limit + (0 if self.is_large else _RESERVED_BYTES):
                 raise ApiError(429, "Too many large requests are waiting. Try again shortly.")
 
     def _check_size(self, num_bytes: int) -> None:

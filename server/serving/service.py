@@ -39,7 +39,7 @@ class Service:
         # A large response is encoded here after its first slice, so all of them together compete
         # for the GIL as one thread.
         self.large_response_pool = ThreadPoolExecutor(1, "nibble-large-response")
-        self.large_body_bytes = 0
+        self.body_bytes = 0  # of the bodies that are being read or prepared
         self._num_sequences = 0
         self._capacity = client.ready.max_num_seqs + config.max_queued_sequences
         self.budget = MemoryBudget(config.max_buffered_bytes, self._capacity)

@@ -1,5 +1,6 @@
 """Clients that hang up, stall or send too much, and a server that stops."""
 
+import contextlib
 import itertools
 import signal
 import threading
@@ -137,6 +138,17 @@ def test_large_prompts_hold_up_only_each_other_and_share_a_budget(serve, monkeyp
             go_on.set()
         assert {future.result().status_code for future in large} == {400, 429}
     assert served.complete("x" * 290_000).status_code == 400  # the budget is back
+
+
+def test_many_bodies_of_middling_size_share_a_budget_too(serve, monkeypatch):
+    monkeypatch.setattr("nibble.server.routes.request_body._RESERVED_BYTES", 100_000)
+    served, prompt = serve(max_body_bytes=100_000), "x" * 90_000
+    with contextlib.ExitStack() as stack:
+        for _ in range(17):
+            stack.enter_context(served.send_bytes("/tokenize", 100_000, b" " * 99_000))
+        until(lambda: served.post("/tokenize", prompt=prompt).status_code == 429)
+        assert served.complete().status_code == 200
+    until(lambda: served.post("/tokenize", prompt=prompt).status_code == 200)
 
 
 def test_a_full_queue_gets_429_until_there_is_room(serve):
