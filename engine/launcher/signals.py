@@ -1,4 +1,4 @@
-"""Ends one of Nibble's commands on SIGTERM or SIGINT, without relying on an exception.
+"""Ends one of Nibble's commands on a signal, without relying on an exception.
 
 An exception that a signal handler raises can be lost. Python's compiler discards one that is raised
 while it folds a constant, which happens in any import without bytecode. Finalizers discard them
@@ -17,8 +17,6 @@ from typing import NoReturn
 
 import psutil
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-
 _cleanups: list[Callable[[], object]] = []
 _exit_lock = threading.RLock()  # The watcher takes it on a signal, and never releases it.
 
@@ -26,11 +24,15 @@ _exit_lock = threading.RLock()  # The watcher takes it on a signal, and never re
 class SignalWatcher:
     """A context manager for the main thread, within which a signal ends the process.
 
-    The exit status is the shell's, 128 plus the signal's number, unless `sigterm_status` is given.
+    It watches SIGTERM, SIGINT and SIGHUP. The exit status is the shell's, 128 plus the signal's
+    number, unless `sigterm_status` is given.
     """
 
     def __init__(self, sigterm_status: int = 128 + signal.SIGTERM) -> None:
         self._sigterm_status = sigterm_status
+        self._signals = [signal.SIGTERM, signal.SIGINT]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+            self._signals.append(signal.SIGHUP)
         self._thread = threading.Thread(target=self._watch, name="nibble-signals", daemon=True)
 
     def __enter__(self) -> "SignalWatcher":
@@ -38,13 +40,13 @@ class SignalWatcher:
         self._read_fd, self._write_fd = os.pipe()
         os.set_blocking(self._write_fd, False)
         self._previous_fd = signal.set_wakeup_fd(self._write_fd)
-        self._previous = {number: signal.signal(number, lambda *_: None) for number in _SIGNALS}
+        self._previous = {one: signal.signal(one, lambda *_: None) for one in self._signals}
         self._thread.start()
         return self
 
     def hand_over(self, handler: Callable[[int, FrameType | None], object]) -> None:
         """Pass all later signals to `handler`. An earlier one still ends the process."""
-        for number in _SIGNALS:
+        for number in self._signals:
             signal.signal(number, handler)
         self._stop_watching()
 
@@ -64,7 +66,7 @@ class SignalWatcher:
 
     def _watch(self) -> None:
         while number := os.read(self._read_fd, 1)[0]:
-            if number in _SIGNALS:
+            if number in self._signals:
                 _exit(self._sigterm_status if number == signal.SIGTERM else 128 + number)
 
 

@@ -21,14 +21,15 @@ with SignalWatcher() as watcher, cleanup_on_signal(lambda: print("cleaned up")):
 """
 
 
-def run(body):
-    code = PRELUDE + textwrap.indent(textwrap.dedent(body), "    ")
+def run(body, on_hangup="SIG_DFL"):
+    code = f"import signal; signal.signal(signal.SIGHUP, signal.{on_hangup})"
+    code += PRELUDE + textwrap.indent(textwrap.dedent(body), "    ")
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
     assert done.stderr == ""
     return done.returncode, done.stdout.splitlines()
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_is_not_lost_in_code_that_discards_exceptions(number):
     body = f"""
     class Finalized:
@@ -47,6 +48,10 @@ def test_a_signal_that_another_thread_receives_ends_a_blocked_main_thread():
     threading.Event().wait()
     """
     assert run(body) == (143, ["cleaned up"])
+
+
+def test_a_command_under_nohup_outlives_its_terminal():
+    assert run("send(signal.SIGHUP)\nprint('done')", "SIG_IGN") == (0, ["done"])
 
 
 def test_a_deferred_block_finishes_first():
