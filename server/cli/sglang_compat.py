@@ -91,6 +91,9 @@ def check_sglang_args(given: dict[str, Any]) -> list[str]:
         warnings.append(f"--ep-size {ep_size} is ignored: it can only be 1 or the value of --tp.")
     if "dist-init-addr" in given:
         given["master_addr"], given["master_port"] = given["dist-init-addr"]
+    for name in ("tool_call_parser", "reasoning_parser"):
+        if given.get(name) == "auto":
+            del given[name]
     if given.get("sampling-defaults") == "openai":
         given.setdefault("generation_config", "vllm")
     return warnings + _translate_speculation(given)

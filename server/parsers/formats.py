@@ -105,7 +105,7 @@ HARMONY_REASONING = ReasoningFormat(
 )
 _THINK_NAMES = "qwen3 deepseek_r1 deepseek_v3 kimi_k2 glm45 minimax_m2 minimax_m2_append_think"
 _THINK_NAMES += " glm47 nemotron_v3 nano_v3 super_v3 step3 step3p5 deepseek-r1 deepseek-v3"
-_THINK_NAMES += " qwen3-thinking minimax minimax-append-think nemotron_3 mimo interns1"
+_THINK_NAMES += " qwen3-thinking minimax minimax-m2 minimax-append-think nemotron_3 mimo interns1"
 THINK = ReasoningFormat(tuple(_THINK_NAMES.split()), ("</think>",), "<think>", "</think>")
 
 # In both lists the first match wins.

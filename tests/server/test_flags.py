@@ -64,6 +64,8 @@ def test_every_option_of_the_engine_and_the_server_has_a_flag():
             {"tensor_parallel_size": 2, "enable_expert_parallel": True},
         ),
         ("m --ep 1 --dist-init-addr [::1]:5000", {"master_addr": "::1", "master_port": 5000}),
+        ("m --tool-call-parser auto --reasoning-parser auto", {}),
+        ("m --tool-call-parser minimax-m2 --reasoning-parser minimax-m2", {}),
         ("m --sampling-defaults openai", {"generation_config": "vllm"}),
         ("""m --json-model-override-args '{"a": 1}'""", {"hf_overrides": {"a": 1}}),
         ("m --no-enable-prefix-caching", {"enable_prefix_caching": False}),
