@@ -18,6 +18,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 MODEL = "tiny"
+ADDRESS_SPACE_BYTES = 8 * 2**30  # the `ulimit_v` of the checks that cap memory
 HI = [{"role": "user", "content": "Hi"}]
 WEATHER = {
     "name": "weather",

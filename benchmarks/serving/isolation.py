@@ -20,11 +20,10 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.lib.live_server import Served, real_server, until
+from benchmarks.lib.live_server import ADDRESS_SPACE_BYTES, Served, real_server, until
 from benchmarks.serving.heavy_clients import CLIENTS, CONTEXT, HeavyClient, names
 
 MIB = 2**20
-ADDRESS_SPACE_BYTES = 8 * 2**30
 MAX_WAIT_SECONDS = 0.2
 
 

@@ -23,9 +23,8 @@ import aiohttp
 import psutil
 from tqdm import tqdm
 
-from benchmarks.lib.live_server import Served, real_server
+from benchmarks.lib.live_server import ADDRESS_SPACE_BYTES, Served, real_server
 from benchmarks.lib.tiny import tiny_checkpoint
-from benchmarks.serving.isolation import ADDRESS_SPACE_BYTES
 from benchmarks.serving.traffic import BAD, GOOD, HEAVY, Connection, learn_answers
 
 MIB = 2**20

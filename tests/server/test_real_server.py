@@ -12,7 +12,15 @@ import psutil
 import pytest
 from pydantic import BaseModel
 
-from benchmarks.lib.live_server import HI, MODEL, WEATHER, command, real_server, until
+from benchmarks.lib.live_server import (
+    ADDRESS_SPACE_BYTES,
+    HI,
+    MODEL,
+    WEATHER,
+    command,
+    real_server,
+    until,
+)
 from benchmarks.lib.tiny import oracle_logits, tiny_checkpoint
 from nibble.engine.errors import ConfigError
 from nibble.server.cli.main import main
@@ -155,7 +163,8 @@ def test_a_second_host_runs_its_ranks_without_http_and_ends_with_the_first(model
 
 
 def test_sigterm_while_loading_leaves_nothing(model, tmp_path):
-    with command(tmp_path / "log", model, *FLAGS, "--port", 0) as process:
+    arguments = [model, *FLAGS, "--port", 0]
+    with command(tmp_path / "log", *arguments, ulimit_v=ADDRESS_SPACE_BYTES) as process:
         ranks = until(psutil.Process(process.pid).children)
         process.terminate()
         assert process.wait(60) == 0
@@ -188,6 +197,18 @@ def test_serve_warns_of_an_empty_key_and_of_an_open_address(monkeypatch, caplog,
     monkeypatch.setenv("VLLM_API_KEY", "")
     assert main(["serve", str(tmp_path)]) == 1
     assert "VLLM_API_KEY is empty" in caplog.text and "listens on :: with no API key" in caplog.text
+
+
+@pytest.mark.slow
+def test_an_empty_key_and_a_cut_download_are_named_and_the_server_starts(monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    weights, log = tiny_checkpoint(tmp_path / "model") / "model.safetensors", tmp_path / "log"
+    content = weights.read_bytes()
+    weights.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+    with real_server(log, weights.parent, *FLAGS, ulimit_v=ADDRESS_SPACE_BYTES) as served:
+        assert served.http.get("/v1/models").status_code == 200
+    for warning in ("VLLM_API_KEY is empty", f"{weights} looks damaged"):
+        assert f"WARNING {warning}" in log.read_text()
 
 
 def test_a_truncated_checkpoint_gets_one_message_and_a_failing_exit(tmp_path):

@@ -3,14 +3,16 @@
 import os
 import signal
 
+import psutil
 import pytest
 
+from benchmarks.lib.live_server import ADDRESS_SPACE_BYTES
 from benchmarks.lib.tiny import tiny_checkpoint
 from nibble.engine.errors import EngineError
 from nibble.engine.ipc.protocol import Request, Sampling, Submit
 from nibble.engine.ipc.rank_messages import Heartbeat
 from nibble.engine.launcher.watchdog import HEARTBEAT_SECONDS, Watchdog
-from tests.engine.launcher.launching import ask, free_port, running
+from tests.engine.launcher.launching import ask, eventually, free_port, running
 
 FAULTS = {
     "killed": ("signal", "SIGKILL", r"\(pid \d+\) died: it was killed by SIGKILL"),
@@ -113,6 +115,9 @@ def warming_up(launch, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_collective_that_hangs_in_warm_up_is_reported_with_its_step_and_advice(warming_up):
     engine = warming_up("stuck")
+    eventually(lambda: len(engine.pids) == 2)
+    for pid in engine.pids:
+        psutil.Process(pid).rlimit(psutil.RLIMIT_AS, (ADDRESS_SPACE_BYTES,) * 2)
     with pytest.raises(EngineError) as caught:
         engine.wait_ready()
     message = str(caught.value)
