@@ -32,12 +32,14 @@ def run(args: ServeArgs, signals: SignalWatcher) -> int:
         # These imports take a second or two, so they overlap the engine's start-up.
         from nibble.engine.frontend.client import Client
         from nibble.server.http.uvicorn_server import Server
+        from nibble.server.serving.request_pool import ignore_lost_interrupts
 
         client = Client(args.engine, engine)
         log_resolved(client)
         server = Server(client, args.server)
         gc.freeze()  # Otherwise each full collection walks every library while streams wait.
         sys.setswitchinterval(0.001)  # A thread that renders a template yields the GIL sooner.
+        sys.unraisablehook = ignore_lost_interrupts
         signals.hand_over(server.handle_exit)  # From here on there are requests to drain.
         server.run([sock])
         if client.failure:

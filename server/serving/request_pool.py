@@ -8,6 +8,7 @@ time is interrupted and starts again on the next level, where it delays only oth
 import asyncio
 import contextlib
 import ctypes
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -45,7 +46,10 @@ class _Job:
             self._clock = time.pthread_getcpuclockid(threading.get_ident())
         self._started_at = time.clock_gettime(self._clock)
         _current.job = self
-        return work()
+        try:
+            return work()
+        finally:  # An interrupt may have cut short the end of an `interruptible` block.
+            self.allow_interrupts(False)
 
     def allow_interrupts(self, allowed: bool) -> None:
         with self._lock:
@@ -73,6 +77,12 @@ def interruptible() -> Iterator[None]:
         job.allow_interrupts(False)
 
 
+def ignore_lost_interrupts(unraisable: "sys.UnraisableHookArgs") -> None:
+    """A `sys.unraisablehook`. An interrupt that lands in a finalizer is lost, and is sent again."""
+    if unraisable.exc_type is not _Interrupted:
+        sys.__unraisablehook__(unraisable)
+
+
 class RequestPool:
     def __init__(self) -> None:
         self._levels = [(seconds, asyncio.Semaphore(count)) for seconds, count in _LEVELS]
@@ -81,11 +91,13 @@ class RequestPool:
     async def run(self, work: Callable[[], T], large: bool, is_disconnected: IsDisconnected) -> T:
         """Call `work` in a thread, and again on the next level each time it is interrupted."""
         for seconds, slots in self._levels[1:] if large else self._levels:
+            queued = slots.locked()
             async with slots:
+                if queued:
+                    await _check_connected(is_disconnected)
                 with contextlib.suppress(_Interrupted):
                     return await self._attempt(work, seconds, is_disconnected)
-            if await is_disconnected():
-                raise ApiError(CLIENT_CLOSED_REQUEST, "The client has disconnected.")
+            await _check_connected(is_disconnected)
         raise RequestError(
             f"The messages and tools took over {seconds:g} s of CPU time to turn into a prompt. "
             "Send fewer messages or tool calls, or simpler schemas.",
@@ -108,3 +120,8 @@ class RequestPool:
             job.interrupt_after(0)
             raise
         return future.result()
+
+
+async def _check_connected(is_disconnected: IsDisconnected) -> None:
+    if await is_disconnected():
+        raise ApiError(CLIENT_CLOSED_REQUEST, "The client has disconnected.")

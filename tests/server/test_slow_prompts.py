@@ -3,7 +3,8 @@
 import contextlib
 import math
 import signal
-import threading
+import sys
+import traceback
 
 import pytest
 
@@ -20,23 +21,26 @@ ENDLESS = [{"role": "user", "content": "endless"}]
 CHAT = "/v1/chat/completions"
 
 
+def rendering():
+    """Whether any thread is inside a Jinja template."""
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    return any(frame.f_code.co_filename == "<template>" for stack in stacks for frame, _ in stack)
+
+
 @pytest.fixture
 def start(serve, monkeypatch):
-    """Starts a server with one thread a level. `rendering` has an item for each open render."""
+    """Starts a server with one thread a level. `attempts` has an item for each render."""
 
     def start(last_seconds):
         monkeypatch.setattr(request_pool, "_LEVELS", ((0.005, 1), (0.005, 1), (last_seconds, 1)))
         monkeypatch.setattr(request_pool, "_POLL_SECONDS", 0.005)
+        monkeypatch.setattr(sys, "unraisablehook", request_pool.ignore_lost_interrupts)
         served = serve({"chat_template": TEMPLATE})
-        render, served.rendering, served.attempts = served.client.render_chat, set(), []
+        render, served.attempts = served.client.render_chat, []
 
         def tracked(messages, **options):
-            try:
-                served.rendering.add(threading.get_ident())
-                served.attempts.append(messages[-1]["content"])
-                return render(messages, **options)
-            finally:
-                served.rendering.discard(threading.get_ident())
+            served.attempts.append(messages[-1]["content"])
+            return render(messages, **options)
 
         monkeypatch.setattr(served.client, "render_chat", tracked)
         return served
@@ -66,7 +70,7 @@ def test_slow_prompts_leave_the_threads_to_others_and_stop_when_their_clients_le
         assert served.complete("x" * 300_000, truncate_prompt_tokens=9).status_code == 200
     count = 'http_requests_total{handler="/v1/chat/completions",method="POST",status="4xx"} 4'
     until(lambda: count in served.http.get("/metrics").text)
-    assert not served.rendering
+    assert not rendering()
 
 
 def test_an_interrupted_request_starts_again_and_is_answered(start, monkeypatch):
@@ -81,9 +85,26 @@ def test_an_interrupted_request_starts_again_and_is_answered(start, monkeypatch)
     assert served.attempts == ["endless", "endless", "Hi"]
 
 
+def test_an_interrupt_that_a_finalizer_discards_is_sent_again_quietly(start, monkeypatch, capfd):
+    served = start(0.02)
+    render = served.client.render_chat
+
+    class Finalized:
+        def __del__(self):
+            render(ENDLESS)
+
+    def finalizing(messages, **options):
+        Finalized()
+        return render(messages, **options)
+
+    monkeypatch.setattr(served.client, "render_chat", finalizing)
+    assert served.chat(ENDLESS).status_code == 400
+    assert capfd.readouterr().err == ""
+
+
 def test_a_slow_prompt_does_not_keep_a_stopped_server_alive(start):
     served = start(math.inf)
     with served.send(CHAT, messages=ENDLESS):
-        until(lambda: len(served.attempts) == 3)
+        until(lambda: len(served.attempts) == 3 and rendering())
         served.server.handle_exit(signal.SIGTERM, None)
-        until(lambda: not served.thread.is_alive() and not served.rendering)
+        until(lambda: not served.thread.is_alive() and not rendering())
