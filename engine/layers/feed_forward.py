@@ -61,7 +61,8 @@ class MoE:
             self.backend.declare(SharedExpertSumProbe(build.hidden_size, gated))
 
     def __call__(self, x: Tensor | PendingNorm, batch: Batch) -> Tensor:
-        if isinstance(x, Tensor):  # This rank has no routed experts.
+        if isinstance(x, Tensor):
+            assert not self.fuses_norm, "a rank with routed experts takes a PendingNorm"
             out = torch.zeros_like(x)
         else:
             x, topk_ids, topk_weights = self.backend.norm_and_route(x, self.router)

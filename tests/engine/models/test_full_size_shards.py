@@ -11,7 +11,7 @@ from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.feed_forward import MoE
 from nibble.engine.models.registry import describe
 from nibble.kernels.dispatch.backend import Backend
-from nibble.kernels.specs import FeedForward
+from nibble.kernels.specs import FeedForward, PendingNorm
 from nibble.kernels.weight import Format, QuantWeight
 from tests.support import DEVICE, distance
 
@@ -107,7 +107,9 @@ def test_the_shards_of_a_layer_sum_to_the_whole(config, format):
     def term(rank, size, by_expert=False, moe_backend="auto"):
         group, backend = Group(rank, size), Backend(DEVICE, torch.bfloat16, moe_backend)
         build = Builder(architecture, weights, backend, Ranks(group, group), by_expert)
-        return MoE(build, "layer", shape, index=0)(x, batch=None).float()
+        block = MoE(build, "layer", shape, index=0)
+        pending = PendingNorm(x, None, torch.ones_like(x[0]), architecture.norm_eps)
+        return block(pending if block.fuses_norm else backend.apply_norm(pending), None).float()
 
     whole = term(0, 1)
     assert distance(whole, term(0, 1, moe_backend="reference")) < 0.01
