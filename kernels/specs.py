@@ -113,7 +113,7 @@ class Router:
 class Rotary:
     """Rotary position embedding (RoPE).
 
-    It rotates the first `2 * table.shape[2]` channels of a head or, in latent attention, the last.
+    It rotates the first `2 * table.shape[2]` channels of a head or, in MLA, of q_pe and k_pe.
     """
 
     table: Tensor  # float32 [positions, 2, pairs]: cosines, then sines
@@ -138,8 +138,30 @@ class Attention:
     norm_eps: float = 1e-6
     sinks: Tensor | None = None  # float32 [heads]: attention sinks, extra logits with no value
     # float32 [2, kv_heads]: k_scale and v_scale. An FP8 cache holds keys and values divided by
-    # these, which assume E4M3's range of 448 on every GPU. MLA's latent has one scale, given twice.
+    # these, which assume E4M3's range of 448 on every GPU.
     cache_scales: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class MLA:
+    """Causal multi-head latent attention on one rank's heads.
+
+    A token's `kv` is its latent and then k_pe. The cache holds the latent after its RMS norm, and
+    k_pe after RoPE. Head h has (k_nope, value) = kv_up[h] @ latent, and the key (k_nope, k_pe).
+    A query is likewise (q_nope, q_pe), and RoPE rotates q_pe.
+    """
+
+    scale: float
+    kv_up: Tensor  # [heads, nope_dim + value_dim, rank], contiguous: kv_b_proj
+    nope_dim: int
+    kv_norm: Tensor  # [rank]
+    norm_eps: float = 1e-6
+    rotary: Rotary | None = None
+    cache_scales: Tensor | None = None  # as in `Attention`, with the latent's scale given twice
+
+    @property
+    def value_dim(self) -> int:
+        return self.kv_up.shape[1] - self.nope_dim
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ of the cache or weights; the L2 cache is flushed before each replay. Consecutive
 programmatic dependent launch, as they do in a model. Nibble's time includes QK norm, RoPE, the
 cache write and paging, while torch's SDPA is given finished, contiguous keys and values. Where vLLM
 can be imported, its FlashAttention 3 is timed too, on a paged cache that is already written.
-Neither peer has sinks, and neither is timed with an FP8 cache.
+Neither peer has sinks, and neither is timed with an FP8 cache or for MLA.
 """
 
 import argparse
@@ -27,13 +27,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nibble.kernels.attention import paged
+from nibble.kernels.attention.mla import launcher as mla
 from nibble.kernels.elementwise import norm
 from nibble.kernels.moe import router as routing
 from nibble.kernels.reference import attention as paged_twin
+from nibble.kernels.reference import mla as mla_twin
 from nibble.kernels.reference import norm as norm_twin
 from nibble.kernels.reference import routing as routing_twin
 from nibble.kernels.runtime.workspace import Workspace
-from nibble.kernels.specs import Attention, AttentionMetadata, CacheSpec, Rotary, Router
+from nibble.kernels.specs import MLA, Attention, AttentionMetadata, CacheSpec, Rotary, Router
 
 DEVICE, DTYPE = torch.device("cuda"), torch.bfloat16
 WORKSPACE = Workspace(torch.device("cuda"))
@@ -57,6 +59,7 @@ class Model:
 MODELS = {
     "qwen3-30b": Model(32, CacheSpec(4, 128), 64, norm=True),
     "gpt-oss": Model(64, CacheSpec(8, 64), 32, sinks=True),
+    "kimi-tp8": Model(8, CacheSpec(1, 576, latent=True), 32),
     "mla-tp8": Model(16, CacheSpec(1, 576, latent=True), 32),
     "qwen3.6": Model(16, CacheSpec(2, 256), 32, norm=True),
     "nemotron": Model(32, CacheSpec(2, 128), 0),
@@ -65,8 +68,6 @@ MODELS |= {
     f"{name} fp8": replace(model, cache=replace(model.cache, dtype=torch.float8_e4m3fn))
     for name, model in MODELS.items()
 }
-DECODES = [(1, 256), (32, 256), (256, 256), (32, 8192), (1, 32768)]  # sequences, length
-PREFILLS = [(4, 2048), (1, 16384)]
 TOKENS = [1, 32, 256, 8192]
 
 
@@ -103,52 +104,77 @@ def checked_error(got: Tensor, expected: Tensor) -> float:
     return error
 
 
-class Step:
-    """Sequences of one length on shuffled pages, with one new token each or all of them new."""
+@dataclass(frozen=True)
+class Lengths:
+    """A step of equal sequences."""
 
-    def __init__(self, model: Model, count: int, length: int, decode: bool) -> None:
-        self.model, self.count, self.length, self.new = (
-            model,
-            count,
-            length,
-            1 if decode else length,
-        )
-        kv_heads, dim = model.cache.num_heads, model.cache.head_dim
-        table = torch.randperm(count * length // PAGE_SIZE, device=DEVICE).view(count, -1)
-        rows = torch.arange(count + 1, device=DEVICE)
-        positions = torch.arange(length - self.new, length, device=DEVICE)
+    count: int
+    length: int
+    new: int  # the tokens of each that are in this step
+
+    def __str__(self) -> str:
+        if self.new == 1:
+            return f"decode {self.count}x{self.length}"
+        context = f" after {self.length - self.new}" if self.new < self.length else ""
+        return f"prefill {self.count}x{self.new}{context}"
+
+    @property
+    def num_scores(self) -> float:
+        """The pairs of a query and a key that it sees, for one head."""
+        return self.count * self.new * (self.length - self.new / 2)
+
+    def metadata(self) -> AttentionMetadata:
+        """Describe the step, on shuffled pages."""
+        table = torch.randperm(self.count * self.length // PAGE_SIZE, device=DEVICE)
+        table, rows = table.view(self.count, -1), torch.arange(self.count + 1, device=DEVICE)
+        positions = torch.arange(self.length - self.new, self.length, device=DEVICE)
         slots = table[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-        self.metadata = AttentionMetadata(
+        return AttentionMetadata(
             query_start_loc=(rows * self.new).int(),
-            seq_lens=torch.full_like(rows[1:], length).int(),
+            seq_lens=torch.full_like(rows[1:], self.length).int(),
             rows=rows[:-1].int(),
             page_table=table.int(),
-            positions=positions.repeat(count).int(),
+            positions=positions.repeat(self.count).int(),
             slot_mapping=slots.flatten().int(),
-            decode_only=decode,
+            decode_only=self.new == 1,
         )
-        angles = 6 * torch.rand(length, model.pairs, device=DEVICE)
-        rotary = Rotary(torch.stack([angles.cos(), angles.sin()], 1), model.cache.latent)
-        fp8 = model.cache.dtype
+
+    def random_cache(self, spec: CacheSpec) -> Tensor:
+        shape = spec.shape(self.count * self.length // PAGE_SIZE, PAGE_SIZE)
+        return randn(*shape).to(spec.dtype or DTYPE)
+
+    def random_rotary(self, pairs: int, interleaved: bool) -> Rotary:
+        angles = 6 * torch.rand(self.length, pairs, device=DEVICE)
+        return Rotary(torch.stack([angles.cos(), angles.sin()], 1), interleaved)
+
+
+DECODES = [(1, 256), (32, 256), (256, 256), (12, 8192), (32, 8192), (1, 32768)]
+PREFILLS = [(4, 2048, 2048), (1, 16384, 16384), (1, 60000, 8192), (1, 60000, 512), (1, 60000, 32)]
+STEPS = [Lengths(*sizes, 1) for sizes in DECODES] + [Lengths(*sizes) for sizes in PREFILLS]
+
+
+class Step:
+    """The inputs of ordinary attention, which its peers are timed on too."""
+
+    def __init__(self, model: Model, lengths: Lengths) -> None:
+        self.model, self.metadata = model, lengths.metadata()
+        self.count, self.length, self.new = lengths.count, lengths.length, lengths.new
+        kv_heads, dim, fp8 = model.cache.num_heads, model.cache.head_dim, model.cache.dtype
         self.spec = Attention(
             scale=dim**-0.5,
             group_size=model.heads // kv_heads,
-            rotary=rotary if model.pairs else None,
+            rotary=lengths.random_rotary(model.pairs, False) if model.pairs else None,
             q_norm=randn(dim) if model.norm else None,
             k_norm=randn(dim) if model.norm else None,
             sinks=randn(model.heads).float() if model.sinks else None,
             cache_scales=torch.full((2, kv_heads), 0.9, device=DEVICE) if fp8 else None,
         )
-        projected = randn(count * self.new, model.heads + 2 * kv_heads, dim)
+        projected = randn(self.count * self.new, model.heads + 2 * kv_heads, dim)
         self.q, self.k, self.v = projected.split([model.heads, kv_heads, kv_heads], 1)
-        self.cache = randn(*model.cache.shape(table.numel(), PAGE_SIZE)).to(fp8 or DTYPE)
+        self.cache = lengths.random_cache(model.cache)
 
     def run(self, cache: Tensor, module: ModuleType = paged) -> Tensor:
         scratch = [WORKSPACE] if module is paged else []
-        if self.model.cache.latent:
-            return module.attend_latent(
-                self.q, self.k[:, 0], cache, self.metadata, self.spec, *scratch
-            )
         return module.attend(self.q, self.k, self.v, cache, self.metadata, self.spec, *scratch)
 
     def peer_microseconds(self, peer: SDPBackend) -> float | None:
@@ -204,19 +230,44 @@ def flash3() -> Callable[..., Tensor] | None:
     return flash_attn_varlen_func
 
 
-def attention_row(model: Model, count: int, length: int, decode: bool, peers: bool) -> Row:
-    step = Step(model, count, length, decode)
+def attention_row(model: Model, lengths: Lengths, peers: bool) -> Row:
+    step = Step(model, lengths)
     error = checked_error(step.run(step.cache), step.run(step.cache.clone(), paged_twin))
     time = microseconds(step.run, copies(step.cache))
-    row: Row = {"us": time, "error": error}
-    if decode:
-        row["gb_per_s"] = step.cache.nbytes / time / 1e3
-    else:
-        row["tflop_per_s"] = 2 * step.q.numel() * length / time / 1e6
-    if peers and not model.cache.latent and not model.cache.dtype:
-        row |= {f"{name}_us": step.peer_microseconds(peer) for name, peer in PEERS.items()}
+    flops = 4 * model.heads * model.cache.head_dim * lengths.num_scores
+    row = {"us": time, "error": error} | rate(lengths, time, step.cache.nbytes, flops)
+    if peers and not model.cache.dtype:
+        if lengths.new in (1, lengths.length):  # SDPA's causal mask starts at the first key.
+            row |= {f"{name}_us": step.peer_microseconds(peer) for name, peer in PEERS.items()}
         row["flash3_us"] = step.flash3_microseconds()
     return row
+
+
+def mla_row(model: Model, lengths: Lengths, peers: bool) -> Row:
+    """Time all of MLA between its projections. Operations are counted as in the expanded form."""
+    cache, metadata = lengths.random_cache(model.cache), lengths.metadata()
+    spec = MLA(
+        scale=192**-0.5,
+        kv_up=randn(model.heads, 256, 512) / 512**0.5,
+        nope_dim=128,
+        kv_norm=randn(512),
+        rotary=lengths.random_rotary(model.pairs, True),
+        cache_scales=torch.full((2, 1), 0.9, device=DEVICE) if model.cache.dtype else None,
+    )
+    q, kv = randn(len(metadata.positions), model.heads, 192), randn(len(metadata.positions), 576)
+
+    def run(cache: Tensor) -> Tensor:
+        return mla.attend_latent(q, kv, cache, metadata, spec, WORKSPACE)
+
+    error = checked_error(run(cache), mla_twin.attend_latent(q, kv, cache.clone(), metadata, spec))
+    time, flops = microseconds(run, copies(cache)), 640 * model.heads * lengths.num_scores
+    return {"us": time, "error": error} | rate(lengths, time, cache.nbytes, flops)
+
+
+def rate(lengths: Lengths, time: float, cache_bytes: int, flops: float) -> Row:
+    if lengths.new == 1:
+        return {"gb_per_s": cache_bytes / time / 1e3}
+    return {"tflop_per_s": flops / time / 1e6}
 
 
 def norm_row(tokens: int, hidden: int) -> Row:
@@ -241,10 +292,9 @@ def route_row(tokens: int, hidden: int, experts: int, top_k: int) -> Row:
 
 def cases(peers: bool) -> Iterator[tuple[str, Callable[[], Row]]]:
     for name, model in MODELS.items():
-        for kind, sizes in ("decode", DECODES), ("prefill", [] if model.cache.latent else PREFILLS):
-            for count, length in sizes:
-                case = model, count, length, kind == "decode", peers
-                yield f"{name} {kind} {count}x{length}", functools.partial(attention_row, *case)
+        row = mla_row if model.cache.latent else attention_row
+        for lengths in STEPS:
+            yield f"{name} {lengths}", functools.partial(row, model, lengths, peers)
     for tokens in TOKENS:
         yield f"qwen3-30b norm {tokens}", functools.partial(norm_row, tokens, 2048)
     for name, sizes in {"qwen3-30b": (2048, 128, 8), "gpt-oss": (2880, 32, 4)}.items():
@@ -266,7 +316,7 @@ def main() -> None:
         if re.search(args.only, name):
             row = measure()
             figures = (f"{key} {value:.4g}" for key, value in row.items() if value is not None)
-            print(f"{name:30}", "  ".join(figures), flush=True)
+            print(f"{name:42}", "  ".join(figures), flush=True)
             rows.append({"case": name} | row)
     if args.json:
         report = {"device": torch.cuda.get_device_name(), "rows": rows}

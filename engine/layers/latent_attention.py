@@ -1,26 +1,21 @@
 """Multi-head latent attention (MLA), sharded by heads. Each rank with heads caches the latent."""
 
-import torch
 from torch import Tensor
 
 from nibble.engine.distributed.sharding import split_heads, to_slice
 from nibble.engine.layers.architecture import LatentAttentionConfig
 from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder, Projection
-from nibble.kernels.dispatch.probes.attention import AttentionProbe
-from nibble.kernels.specs import Attention, CacheSpec
+from nibble.kernels.dispatch.probes.attention import MlaProbe
+from nibble.kernels.dispatch.probes.fused_norm import NormLinearProbe
+from nibble.kernels.specs import MLA, CacheSpec, PendingNorm
 
 # DeepSeek's own code and transformers both use this for the two inner norms, whatever the config.
 INNER_NORM_EPS = 1e-6
 
 
 class LatentAttention:
-    """MLA with absorbed weights, in prefill and decode alike.
-
-    `kv_b_proj` is applied to the queries and to the output, so keys and values are never expanded.
-    """
-
-    fuses_norm = False
+    """MLA's projections around `attend_latent`, which applies `kv_b_proj` itself."""
 
     def __init__(self, build: Builder, name: str, config: LatentAttentionConfig) -> None:
         self.backend, self.group, self.config = build.backend, build.ranks.attention, config
@@ -31,35 +26,41 @@ class LatentAttention:
         width, dtype = config.kv_lora_rank + config.rope_dim, self.backend.cache_dtype
         self.cache_spec = CacheSpec(min(len(heads), 1), width, latent=True, dtype=dtype)
         self.name, self.cache_specs = name, {name: self.cache_spec}
+        self.fuses_norm = bool(heads) and not config.input_size
         if not heads:
             build.weights.skip(f"{name}.")
             return
         self._load_input_projections(build, name, heads)
-        self._load_up_projections(build, name, heads)
+        kv_norm = build.vector(f"{name}.kv_a_layernorm.weight", config.kv_lora_rank)
+        kv_up = self._load_kv_up(build, name, heads)
         k, columns = config.num_heads * config.value_dim, to_slice(heads, config.value_dim)
         self.out = build.row_parallel_linear(f"{name}.o_proj", k, columns, config.bias)
-        scales = build.cache_scales.for_latent(name)
-        self.spec = Attention(
-            config.scale, config.num_heads, rotary=build.rotary, cache_scales=scales
+        self.spec = MLA(
+            config.scale,
+            kv_up,
+            config.nope_dim,
+            kv_norm,
+            INNER_NORM_EPS,
+            build.rotary,
+            build.cache_scales.for_latent(name),
         )
-        self.backend.declare(AttentionProbe(self.spec, len(heads), self.cache_spec))
+        self.backend.declare(MlaProbe(self.spec, self.cache_spec))
+        if self.fuses_norm:
+            self.backend.declare(NormLinearProbe(build.norm_outline(), self.inputs))
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        if not self.cache_spec.num_heads:
+    def __call__(self, x: Tensor | PendingNorm, batch: Batch) -> Tensor:
+        if isinstance(x, Tensor) and not self.cache_spec.num_heads:
             return x.new_zeros(len(x), self.hidden_size)
         config, backend = self.config, self.backend
-        q, kv, k_rope = self.inputs(x).tensor_split(
-            [-config.kv_lora_rank - config.rope_dim, -config.rope_dim], dim=1
+        projected = (
+            self.inputs(x) if isinstance(x, Tensor) else backend.norm_and_linear(x, self.inputs)
         )
+        q, kv = projected.tensor_split([-self.cache_spec.head_dim], dim=1)
         if config.q_lora_rank:
             q = self.q_up(backend.rms_norm(q, self.q_norm, INNER_NORM_EPS))
-        latent = torch.cat([backend.rms_norm(kv, self.kv_norm, INNER_NORM_EPS), k_rope], dim=1)
         q = q.unflatten(1, (-1, config.nope_dim + config.rope_dim))
-        absorbed = _per_head_matmul(q[..., : config.nope_dim], self.key_up)
-        q = torch.cat([absorbed, q[..., config.nope_dim :]], dim=2)
         cache, metadata = batch.caches[self.name], batch.attention[self.cache_spec.group]
-        attn_out = backend.attend_latent(q, latent, cache, metadata, self.spec)
-        return self.out(_per_head_matmul(attn_out, self.value_up.mT).flatten(1))
+        return self.out(backend.attend_latent(q, kv, cache, metadata, self.spec))
 
     def _load_input_projections(self, build: Builder, name: str, heads: range) -> None:
         config, width = self.config, self.cache_spec.head_dim
@@ -73,18 +74,10 @@ class LatentAttention:
             q = Projection(f"{name}.q_proj", n, rows)
         kv = Projection(f"{name}.kv_a_proj_with_mqa", width, slice(0, width), config.bias)
         self.inputs = build.merged_linear([q, kv], config.input_size or build.hidden_size)
-        self.kv_norm = build.vector(f"{name}.kv_a_layernorm.weight", config.kv_lora_rank)
 
-    def _load_up_projections(self, build: Builder, name: str, heads: range) -> None:
+    def _load_kv_up(self, build: Builder, name: str, heads: range) -> Tensor:
         config = self.config
         dim = config.nope_dim + config.value_dim
         n, rows = config.num_heads * dim, to_slice(heads, dim)
-        both = build.matrix(f"{name}.kv_b_proj", n, config.kv_lora_rank, rows)
-        self.key_up, self.value_up = both.unflatten(0, (-1, dim)).tensor_split([config.nope_dim], 1)
-
-
-def _per_head_matmul(x: Tensor, matrices: Tensor) -> Tensor:
-    """Multiply x [T, heads, K] by matrices [heads, K, N] into a contiguous [T, heads, N]."""
-    out = x.new_empty(*x.shape[:2], matrices.shape[2])
-    torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
-    return out
+        weight = build.matrix(f"{name}.kv_b_proj", n, config.kv_lora_rank, rows)
+        return weight.unflatten(0, (-1, dim)).contiguous()

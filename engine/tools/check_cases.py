@@ -1,7 +1,7 @@
 """What `nibble check` runs: the self-check's probes, on random layers of a typical size."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from nibble.engine.checkpoint.dummy import random_weight
 from nibble.kernels.dispatch.backend import Backend
 from nibble.kernels.dispatch.probes import elementwise, recurrent
-from nibble.kernels.dispatch.probes.attention import AttentionProbe
+from nibble.kernels.dispatch.probes.attention import AttentionProbe, MlaProbe
 from nibble.kernels.dispatch.probes.case import StepLimits
 from nibble.kernels.dispatch.probes.gemm import Example, GemmProbe, experts_example, linear_example
 from nibble.kernels.dispatch.probes.lm_head import LMHeadProbe
@@ -21,6 +21,7 @@ from nibble.kernels.dispatch.problem import Layer
 from nibble.kernels.dispatch.registry import AITER, REFERENCE, Kernel
 from nibble.kernels.runtime.launch import cdiv
 from nibble.kernels.specs import (
+    MLA,
     Attention,
     CacheSpec,
     Convolution,
@@ -101,16 +102,15 @@ def operation_cases(backend: Backend, sizes: Sizes) -> Iterator[CheckCase]:
 def _operations(backend: Backend, sizes: Sizes) -> dict[str, OperationProbe]:
     random, hidden, heads = Random(backend), sizes.hidden, sizes.num_heads
     per_head, per_channel = random.normal(heads, dtype=torch.float32), random.normal(hidden)
-    attention = partial(_attention, backend, sizes)
     return {
         "norm": elementwise.RmsNormProbe(per_channel),
         "routing": RouterProbe(Router(random.normal(sizes.num_experts, hidden), sizes.top_k)),
         "output gate": elementwise.OutputGateProbe(hidden),
         "shared expert's gate": elementwise.SharedExpertSumProbe(hidden, gated=True),
-        "attention": attention(),
-        "attention, FP8 cache": attention(fp8=True),
-        "latent attention": attention(latent=True),
-        "latent attention, FP8 cache": attention(latent=True, fp8=True),
+        "attention": _attention(backend, sizes),
+        "attention, FP8 cache": _attention(backend, sizes, fp8=True),
+        "latent attention": _latent_attention(backend, sizes),
+        "latent attention, FP8 cache": _latent_attention(backend, sizes, fp8=True),
         "convolution": recurrent.ConvolutionProbe(
             Convolution(random.normal(4, hidden), per_channel), StateSpec(hidden, 4, 0, 1, 1)
         ),
@@ -128,19 +128,33 @@ def _operations(backend: Backend, sizes: Sizes) -> dict[str, OperationProbe]:
     }
 
 
-def _attention(
-    backend: Backend, sizes: Sizes, latent: bool = False, fp8: bool = False
-) -> AttentionProbe:
-    heads = sizes.num_heads // (2 if latent else 1)
-    cache = CacheSpec(1, 576, latent=True) if latent else CacheSpec(cdiv(heads, 8), 128)
-    angles = Random(backend).normal(sizes.context, 32 if latent else 64, dtype=torch.float32)
+def _attention(backend: Backend, sizes: Sizes, fp8: bool = False) -> AttentionProbe:
+    cache = CacheSpec(cdiv(sizes.num_heads, 8), 128, dtype=backend.fp8_dtype if fp8 else None)
     spec = Attention(
         cache.head_dim**-0.5,
-        heads // cache.num_heads,
-        rotary=Rotary(torch.stack([angles.cos(), angles.sin()], dim=1), interleaved=latent),
-        cache_scales=angles.new_ones(2, cache.num_heads) if fp8 else None,
+        sizes.num_heads // cache.num_heads,
+        rotary=_rotary(backend, sizes, pairs=64, interleaved=False),
+        cache_scales=torch.ones(2, cache.num_heads, device=backend.device) if fp8 else None,
     )
-    return AttentionProbe(spec, heads, replace(cache, dtype=backend.fp8_dtype if fp8 else None))
+    return AttentionProbe(spec, sizes.num_heads, cache)
+
+
+def _latent_attention(backend: Backend, sizes: Sizes, fp8: bool = False) -> MlaProbe:
+    random = Random(backend)
+    spec = MLA(
+        scale=192**-0.5,
+        kv_up=random.normal(sizes.num_heads // 2, 256, 512),
+        nope_dim=128,
+        kv_norm=random.normal(512),
+        rotary=_rotary(backend, sizes, pairs=32, interleaved=True),
+        cache_scales=torch.ones(2, 1, device=backend.device) if fp8 else None,
+    )
+    return MlaProbe(spec, CacheSpec(1, 576, latent=True, dtype=backend.fp8_dtype if fp8 else None))
+
+
+def _rotary(backend: Backend, sizes: Sizes, pairs: int, interleaved: bool) -> Rotary:
+    angles = Random(backend).normal(sizes.context, pairs, dtype=torch.float32)
+    return Rotary(torch.stack([angles.cos(), angles.sin()], dim=1), interleaved)
 
 
 def _gemm_case(probe: GemmProbe, name: str, batches: Sequence[Sequence[Tensor]]) -> CheckCase:

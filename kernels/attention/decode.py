@@ -155,7 +155,7 @@ def attend_decode(
 ) -> None:
     """Apply QK norm and RoPE, cache k and v, and attend, for sequences with one new token.
 
-    q [T, heads, width]; k, v [T, kv_heads, width]; for a latent cache `v` is k_pe.
+    q [T, heads, width]; k, v [T, kv_heads, width]
     scales       float32 [2, kv_heads] if the cache is FP8, which is then given as bytes
     decode_rows  T in a decode-only step, where padding gives zeros. In a mixed step 0: the cache
                  is written already, and other sequences are left alone.
@@ -171,7 +171,7 @@ def attend_decode(
     not write the cache. Prefetching more tiles into L2 as well was slower.
     """
     MAIN: tl.constexpr = G.main
-    SECOND: tl.constexpr = G.second
+    VALUE: tl.constexpr = G.second
     PER_GROUP: tl.constexpr = (G.group + BLOCK_M - 1) // BLOCK_M
     HEAD_BLOCKS: tl.constexpr = G.kv_heads * PER_GROUP
     head_block, work_id = tl.program_id(0) % HEAD_BLOCKS, tl.program_id(0) // HEAD_BLOCKS
@@ -221,11 +221,14 @@ def attend_decode(
     rope_positions = tl.where(has_token, position, row_zeros)
     q_factors = load_rope_factors(cos_sin, rope_positions, q_norm, MAIN)
     k_factors = load_rope_factors(cos_sin, rope_positions, k_norm, MAIN)
-    second_factors = load_rope_factors(cos_sin, rope_positions, None, SECOND)
-    first, second = load_kv_tile(cache, last_pages, last_tile, bounds, G)
+    v_factors = load_rope_factors(cos_sin, rope_positions, None, VALUE)
+    last_keys, last_values = load_kv_tile(cache, last_pages, last_tile, bounds, G)
     # With masked loads instead, Triton would wait for the keys before it loads the values.
-    first, second = tl.where(any_cached, first, 0), tl.where(any_cached, second, 0)
-    first, second = upcast(first, q, G), upcast(second, q, G)
+    last_keys, last_values = (
+        tl.where(any_cached, last_keys, 0),
+        tl.where(any_cached, last_values, 0),
+    )
+    last_keys, last_values = upcast(last_keys, q, G), upcast(last_values, q, G)
 
     pdl_wait(PDL)
     pointers = (q + token * q_token_stride + heads.to(tl.int64) * q_head_stride)[:, None]
@@ -234,47 +237,41 @@ def attend_decode(
         k + token * k_token_stride + kv_head * k_head_stride + row_zeros, has_token, MAIN
     )
     raw_v = load_heads(
-        v + token * v_token_stride + kv_head * v_head_stride + row_zeros, has_token, SECOND
+        v + token * v_token_stride + kv_head * v_head_stride + row_zeros, has_token, VALUE
     )
-    raw_q_pe = load_heads(pointers + MAIN.width, valid[:, None] & has_token & G.latent, SECOND)
     queries = cast_queries(apply_norm_rope(raw_q, q_factors, q_norm, G.eps, MAIN), G)
-    q_pe = cast_queries(apply_norm_rope(raw_q_pe, second_factors, None, G.eps, SECOND), G)
     # The new token attends to its own key and value as the cache rounds them.
-    new_first = fake_quantize(apply_norm_rope(raw_k, k_factors, k_norm, G.eps, MAIN), k_scale, G)
-    new_second = fake_quantize(
-        apply_norm_rope(raw_v, second_factors, None, G.eps, SECOND), v_scale, G
-    )
+    new_key = fake_quantize(apply_norm_rope(raw_k, k_factors, k_norm, G.eps, MAIN), k_scale, G)
+    new_value = fake_quantize(apply_norm_rope(raw_v, v_factors, None, G.eps, VALUE), v_scale, G)
     writes = (slot >= 0) & (decode_rows > 0) & (split == 0) & (first_row == 0)
     is_first_row = tl.arange(0, BLOCK_M)[:, None] == 0
-    store_kv(cache + row_zeros, slot, new_first, new_second, writes & is_first_row, G)
+    store_kv(cache + row_zeros, slot, new_key, new_value, writes & is_first_row, G)
 
-    self_score = tl.sum(queries.to(tl.float32) * new_first.to(tl.float32), 1)
-    if G.pe.width > 0:
-        self_score += tl.sum(q_pe.to(tl.float32) * new_second.to(tl.float32), 1)
+    self_score = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1)
     self_score = tl.where(split == 0, self_score * scale, -float("inf"))
     new_max = tl.maximum(row_max, self_score)
     prob = tl.exp2(self_score - new_max)
     row_max, row_sum = new_max, row_sum * tl.exp2(row_max - new_max) + prob
-    acc = to_planes(prob[:, None] * (new_first if G.latent else new_second).to(tl.float32), G)
-    queries, q_pe = to_planes(queries, G), to_planes(q_pe, G)
+    acc = to_planes(prob[:, None] * new_value.to(tl.float32), G)
+    queries = to_planes(queries, G)
 
-    keys = last_tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    scores = qk_scores(queries, q_pe, first, second, G)
-    scores = tl.where((keys >= first_key) & (keys < length - 1), scores, -float("inf"))
-    row_max, row_sum, acc = online_softmax_update(
-        row_max, row_sum, acc, scores, first, second, scale, G
+    key_positions = last_tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    scores = qk_scores(queries, last_keys)
+    scores = tl.where(
+        (key_positions >= first_key) & (key_positions < length - 1), scores, -float("inf")
     )
+    row_max, row_sum, acc = online_softmax_update(row_max, row_sum, acc, scores, last_values, scale)
     if first_tile < last_tile:
         for tile in range(first_tile, last_tile):
-            tile_first, tile_second = load_kv_tile(cache, pages, tile, bounds, G)
-            tile_first, tile_second = upcast(tile_first, q, G), upcast(tile_second, q, G)
+            keys, values = load_kv_tile(cache, pages, tile, bounds, G)
+            keys, values = upcast(keys, q, G), upcast(values, q, G)
             pages = load_page_ids(table_row, tile + 1, bounds, True, BLOCK_N, G)
-            scores = qk_scores(queries, q_pe, tile_first, tile_second, G)
+            scores = qk_scores(queries, keys)
             if G.window > 0:
                 visible = tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :] >= first_key
                 scores = tl.where(visible, scores, -float("inf"))
             row_max, row_sum, acc = online_softmax_update(
-                row_max, row_sum, acc, scores, tile_first, tile_second, scale, G
+                row_max, row_sum, acc, scores, values, scale
             )
     row_sum = tl.maximum(row_sum, 1e-30)  # a split may have no keys
     acc = from_planes(acc, G) * (v_scale / row_sum)[:, None]

@@ -59,6 +59,15 @@ def to_fp8_bytes(x: tl.tensor, G: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def from_fp8_bytes(x: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    """The inverse of `to_fp8_bytes`."""
+    if G.fp8:
+        bits = x.to(tl.uint16)
+        x = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True)
+    return x
+
+
+@triton.jit
 def upcast(part: tl.tensor, q: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """Convert a loaded tile to planes of a type that can multiply the queries at `q`."""
     if G.fp8:

@@ -76,17 +76,13 @@ class Geometry:
 
 def describe(heads: int, cache: Tensor, spec: Attention) -> Geometry:
     """Derive the geometry from the number of query heads, the cache and the spec."""
-    _, parts, kv_heads, page_size, width = cache.shape
+    _, _, kv_heads, page_size, width = cache.shape
     if not cache[0].is_contiguous():
         raise ValueError("each page of the KV cache must be contiguous")
     pairs = spec.rotary.table.shape[2] if spec.rotary else 0
     interleaved = bool(spec.rotary and spec.rotary.interleaved)
-    if parts == 1:
-        main, pe = Span(width - 2 * pairs), Span(2 * pairs, pairs, interleaved)
-    else:
-        main, pe = Span(width, pairs, interleaved), Span(0)
     fp8 = cache.itemsize == 1
-    if fp8 and (main.width % 2 or spec.cache_scales is None):
+    if fp8 and (width % 2 or spec.cache_scales is None):
         raise ValueError("an FP8 cache needs scales, and heads of an even size")
     group, offset = (heads, 0) if kv_heads == 1 else (spec.group_size, spec.head_offset)
     return Geometry(
@@ -94,9 +90,9 @@ def describe(heads: int, cache: Tensor, spec: Attention) -> Geometry:
         kv_heads=kv_heads,
         group=group,
         offset=offset,
-        main=replace(main, planes=1 + fp8),
-        pe=replace(pe, planes=1 + fp8),
-        latent=parts == 1,
+        main=Span(width, pairs, interleaved, planes=1 + fp8),
+        pe=Span(0),
+        latent=False,
         window=spec.window or 0,
         page_size=page_size,
         page_stride=cache.stride(0),

@@ -6,7 +6,13 @@ from torch import Tensor
 from nibble.kernels.attention.decode import attend_decode
 from nibble.kernels.attention.geometry import Geometry, describe
 from nibble.kernels.attention.prefill import attend_prefill, write_cache
-from nibble.kernels.attention.tiles import SM90_PREFILL, decode_tiles, prefill_tiles
+from nibble.kernels.attention.tiles import (
+    SM90_PREFILL,
+    SM90_PREFILL_FP8,
+    block_seqs,
+    decode_tiles,
+    prefill_tiles,
+)
 from nibble.kernels.runtime.launch import (
     KNOWN_GLUON,
     cdiv,
@@ -39,33 +45,21 @@ def attend(
     the Triton prefill kernel serves on Hopper too, and Gluon is not imported.
     """
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
-    if out.numel():
-        inputs = _strided(q), _strided(k), _strided(v)
-        _launch(*inputs, cache, out, metadata, spec, workspace, sm90_prefill)
+    if not out.numel():
+        return out.flatten(1)
+    inputs, geometry = (_strided(q), _strided(k), _strided(v)), describe(q.shape[1], cache, spec)
+    use_sm90 = (
+        sm90_prefill and not metadata.decode_only and _sm90_prefill_serves(cache, spec, q.dtype)
+    )
+    if geometry.fp8:
+        cache = cache.view(torch.uint8)  # Triton lacks the FP8 type on some GPUs.
+    if not metadata.decode_only:
+        # The queries wait in `out`, in the type that multiplies the cache.
+        q_rotated = out.view(torch.float16) if geometry.fp8 and q.dtype == torch.bfloat16 else out
+        _write_cache(*inputs, cache, q_rotated, out, metadata, spec, geometry)
+        _prefill(q_rotated, cache, out, metadata, spec, geometry, workspace, use_sm90)
+    _decode(*inputs, cache, out, metadata, spec, geometry, workspace)
     return out.flatten(1)
-
-
-def attend_latent(
-    q: Tensor,
-    latent: Tensor,
-    cache: Tensor,
-    metadata: AttentionMetadata,
-    spec: Attention,
-    workspace: Workspace,
-    *,
-    sm90_prefill: bool = True,
-) -> Tensor:
-    """Like `attend`, for MLA with its up-projections absorbed: [T, heads, rank].
-
-    q is [T, heads, rank + rope] and latent [T, rank + rope]. RoPE rotates their last channels.
-    """
-    rank = q.shape[2] - (2 * spec.rotary.table.shape[2] if spec.rotary else 0)
-    out = q.new_empty((*q.shape[:2], rank))
-    if out.numel():
-        main = _strided(latent[:, None])
-        pe = _strided(latent[:, None, rank:]) if rank < q.shape[2] else main
-        _launch(_strided(q), main, pe, cache, out, metadata, spec, workspace, sm90_prefill)
-    return out
 
 
 def write_kv(
@@ -90,51 +84,24 @@ def sm90_prefill_unsupported(cache: CacheSpec, dtype: torch.dtype) -> list[str]:
     if dtype.itemsize != 2:
         name = str(dtype).removeprefix("torch.")
         reasons.append(f"the model's dtype is {name}, not bfloat16 or float16")
-    if cache.latent:
-        reasons.append("the cache holds MLA's latent, not keys and values")
-    elif cache.head_dim not in SM90_PREFILL:
+    if cache.head_dim not in SM90_PREFILL:
         reasons.append(f"the head size is {cache.head_dim}, not 64, 128 or 256")
-    elif cache.head_dim == 64 and cache.dtype is None:
-        reasons.append("the Triton kernel is faster for a head size of 64 unless the cache is FP8")
     return reasons
 
 
-def _sm90_prefill_serves(cache: Tensor, dtype: torch.dtype) -> bool:
+def _sm90_prefill_serves(cache: Tensor, spec: Attention, dtype: torch.dtype) -> bool:
     if not KNOWN_GLUON or nvidia_arch(cache.device) != 90:
         return False
-    _, parts, kv_heads, _, head_dim = cache.shape
+    _, _, kv_heads, _, head_dim = cache.shape
     fp8 = cache.dtype if cache.itemsize == 1 else None
-    return not sm90_prefill_unsupported(CacheSpec(kv_heads, head_dim, parts == 1, dtype=fp8), dtype)
+    layer = CacheSpec(kv_heads, head_dim, window=spec.window, dtype=fp8)
+    return not sm90_prefill_unsupported(layer, dtype)
 
 
 def _strided(x: Tensor) -> Strided:
     if x.stride(2) != 1:
         x = x.contiguous()
     return x, x.stride(0), x.stride(1)
-
-
-def _launch(
-    q: Strided,
-    k: Strided,
-    v: Strided,
-    cache: Tensor,
-    out: Tensor,
-    metadata: AttentionMetadata,
-    spec: Attention,
-    workspace: Workspace,
-    sm90_prefill: bool,
-) -> None:
-    geometry = describe(out.shape[1], cache, spec)
-    use_sm90 = sm90_prefill and not metadata.decode_only and _sm90_prefill_serves(cache, out.dtype)
-    if geometry.fp8:
-        cache = cache.view(torch.uint8)  # Triton lacks the FP8 type on some GPUs.
-    if not metadata.decode_only:
-        q_rotated = out.new_empty(q[0].shape) if geometry.latent else out
-        if geometry.fp8 and out.dtype == torch.bfloat16:
-            q_rotated = q_rotated.view(torch.float16)
-        _write_cache(q, k, v, cache, q_rotated, out, metadata, spec, geometry)
-        _prefill(q_rotated, cache, out, metadata, spec, geometry, workspace, use_sm90)
-    _decode(q, k, v, cache, out, metadata, spec, geometry, workspace)
 
 
 def _cos_sin(spec: Attention) -> Tensor | None:
@@ -144,11 +111,6 @@ def _cos_sin(spec: Attention) -> Tensor | None:
 def _sequence_arguments(metadata: AttentionMetadata) -> tuple[Tensor | int, ...]:
     pages = metadata.page_table
     return metadata.query_start_loc, metadata.seq_lens, metadata.rows, pages, pages.stride(0)
-
-
-def _block_seqs(count: int) -> int:
-    """Programs find their work by scanning all sequences. Usual batch sizes share one variant."""
-    return max(512, next_power_of_2(count))
 
 
 def _write_cache(
@@ -197,13 +159,12 @@ def _prefill(
     workspace: Workspace,
     use_sm90: bool,
 ) -> None:
-    if use_sm90:
-        tiles = SM90_PREFILL[geometry.width]
-    else:
-        tiles = prefill_tiles(geometry, out.dtype, nvidia_arch(out.device))
     num_seqs = len(metadata.seq_lens)
-    blocks = len(out) * geometry.group // tiles.block_m + max(1, min(num_seqs, len(out) // 2))
-    programs = blocks * geometry.kv_heads
+
+    def num_work_tiles(block_m: int) -> int:
+        short_blocks = max(1, min(num_seqs, len(out) // 2))
+        return (len(out) * geometry.group // block_m + short_blocks) * geometry.kv_heads
+
     arguments = (
         q,
         spec.sinks,
@@ -213,22 +174,19 @@ def _prefill(
         *_sequence_arguments(metadata),
         num_seqs,
     )
-    constants = {"BLOCK_SEQS": _block_seqs(num_seqs), "G": geometry, **pdl_options(out.device)}
+    constants = {"BLOCK_SEQS": block_seqs(num_seqs), "G": geometry, **pdl_options(out.device)}
     if use_sm90:
         from nibble.kernels.attention.sm90_prefill import attend_prefill_hopper
 
+        sm90_tiles = (SM90_PREFILL_FP8 if geometry.fp8 else SM90_PREFILL)[geometry.width]
+        grid = (min(num_work_tiles(sm90_tiles.block_m), num_sms(out.device)),)
         launch_kernel(
-            attend_prefill_hopper,
-            (min(programs, num_sms(out.device)),),
-            *arguments,
-            workspace.counters,
-            BLOCK_N=tiles.block_n,
-            STAGES=tiles.num_stages,
-            num_warps=tiles.num_warps,
-            **constants,
+            attend_prefill_hopper, grid, *arguments, workspace.counters, T=sm90_tiles, **constants
         )
     else:
-        launch_kernel(attend_prefill, (programs,), *arguments, **tiles.options, **constants)
+        tiles = prefill_tiles(geometry, out.dtype, nvidia_arch(out.device))
+        grid = (num_work_tiles(tiles.block_m),)
+        launch_kernel(attend_prefill, grid, *arguments, **tiles.options, **constants)
 
 
 def _merge_levels(split_budget: int) -> int:
@@ -278,7 +236,7 @@ def _decode(
         split_budget,
         partials,
         workspace.counters,
-        BLOCK_SEQS=_block_seqs(max(num_seqs, max_seqs)),
+        BLOCK_SEQS=block_seqs(max(num_seqs, max_seqs)),
         PARTIAL_ROWS=partial_rows,
         MERGE_ROWS=min(partial_rows, max(1, 256 * tiles.num_warps // block)),
         MERGE_LEVELS=_merge_levels(split_budget),

@@ -81,31 +81,26 @@ def write_cache(
 ) -> None:
     """Apply QK norm and RoPE to one token's queries and keys, and cache its keys and values.
 
-    The queries go to `q_rotated` [T, heads, width], HEADS at a time; it may be `out`. For a latent
-    cache `v` is k_pe. A padding token has its row of `out` zeroed, since nothing else writes it.
+    The queries go to `q_rotated` [T, heads, width], HEADS at a time; it may be `out`. A padding
+    token has its row of `out` zeroed, since nothing else writes it.
     """
     MAIN: tl.constexpr = G.main
-    SECOND: tl.constexpr = G.second
+    VALUE: tl.constexpr = G.second
     token = tl.program_id(0).to(tl.int64)
     pdl_wait(PDL)
     slot, position = tl.load(slot_mapping + token), tl.load(positions + token)
     if slot >= 0:
         heads = tl.arange(0, KV_HEADS)[:, None]
         valid, rope_positions = heads < G.kv_heads, position + tl.zeros_like(heads)
-        keys = k + token * k_token_stride + heads * k_head_stride
-        values = v + token * v_token_stride + heads * v_head_stride
-        second = load_with_norm_rope(values, valid, cos_sin, rope_positions, None, G.eps, SECOND)
-        first = load_with_norm_rope(keys, valid, cos_sin, rope_positions, k_norm, G.eps, MAIN)
+        k_rows = k + token * k_token_stride + heads * k_head_stride
+        v_rows = v + token * v_token_stride + heads * v_head_stride
+        values = load_with_norm_rope(v_rows, valid, cos_sin, rope_positions, None, G.eps, VALUE)
+        keys = load_with_norm_rope(k_rows, valid, cos_sin, rope_positions, k_norm, G.eps, MAIN)
         k_scale, v_scale = load_kv_scales(scales, tl.minimum(heads, G.kv_heads - 1), G)
-        first, second = fake_quantize(first, k_scale, G), fake_quantize(second, v_scale, G)
-        store_kv(cache + heads * G.head_stride, slot, first, second, valid, G)
+        keys, values = fake_quantize(keys, k_scale, G), fake_quantize(values, v_scale, G)
+        store_kv(cache + heads * G.head_stride, slot, keys, values, valid, G)
         source, target = q + token * q_token_stride, q_rotated + token * (G.heads * G.width)
         _norm_rope_queries(source, q_head_stride, target, cos_sin, position, q_norm, HEADS, MAIN, G)
-        if G.pe.width > 0:
-            source, target = source + MAIN.width, target + MAIN.width
-            _norm_rope_queries(
-                source, q_head_stride, target, cos_sin, position, None, HEADS, SECOND, G
-            )
     else:
         WIDTH: tl.constexpr = G.heads * G.main.width
         for start in range(0, WIDTH, 1024):
@@ -143,7 +138,7 @@ def attend_prefill(
 ) -> None:
     """Causal FlashAttention over the paged cache, for sequences with more than one new token.
 
-    q [T, heads, width] has its norm and RoPE; out [T, heads, main width] may be q. The cache
+    q [T, heads, width] has its norm and RoPE; out has its shape, and may be q. The cache
     already holds this step's tokens. An FP8 cache is given as bytes, with `scales` [2, kv_heads].
 
     GQA is packed: for one KV head, a sequence has a row for each token and query head of the group.
@@ -184,33 +179,23 @@ def attend_prefill(
 
     pdl_wait(PDL)
     pointers = (q + (tokens.to(tl.int64) * G.heads + heads) * G.width)[:, None]
-    channels, second_channels = (
-        tl.arange(0, G.main.block)[None, :],
-        tl.arange(0, G.pe.block)[None, :],
-    )
+    channels = tl.arange(0, G.main.block)[None, :]
     queries = tl.load(pointers + channels, valid[:, None] & (channels < G.main.width), 0.0)
-    q_pe = tl.load(
-        pointers + G.main.width + second_channels,
-        valid[:, None] & (second_channels < G.pe.width),
-        0.0,
-    )
-    queries, q_pe = to_planes(queries, G), to_planes(q_pe, G)
+    queries = to_planes(queries, G)
     cache += kv_head * G.head_stride
     # Masking is a branch in one loop. Separate loops for the edges would each refill the pipeline.
     # There is always a tile; if ptxas cannot tell, it may serialize the WGMMAs.
     for i in range(tl.maximum(last_position // BLOCK_N - first_key // BLOCK_N + 1, 1)):
         tile = first_key // BLOCK_N + i
-        first, second = load_kv_tile(cache, pages, tile, bounds, G)
-        first, second = upcast(first, q, G), upcast(second, q, G)
+        keys, values = load_kv_tile(cache, pages, tile, bounds, G)
+        keys, values = upcast(keys, q, G), upcast(values, q, G)
         pages = load_page_ids(table_row, tile + 1, bounds, True, BLOCK_N, G)
-        scores = qk_scores(queries, q_pe, first, second, G)
+        scores = qk_scores(queries, keys)
         if (tile * BLOCK_N + BLOCK_N - 1 > first_position) | (tile * BLOCK_N < last_window_start):
             diagonal = (context_len + q_offsets - tile * BLOCK_N)[:, None]
             visible = tl.arange(0, BLOCK_N)[None, :] <= diagonal
             if G.window > 0:
                 visible &= tl.arange(0, BLOCK_N)[None, :] > diagonal - G.window
             scores = tl.where(visible, scores, -float("inf"))
-        row_max, row_sum, acc = online_softmax_update(
-            row_max, row_sum, acc, scores, first, second, scale, G
-        )
+        row_max, row_sum, acc = online_softmax_update(row_max, row_sum, acc, scores, values, scale)
     store_output(out, tokens, heads, from_planes(acc, G) * (v_scale / row_sum)[:, None], valid, G)

@@ -1,93 +1,68 @@
 """Prefill attention for Hopper, in Gluon: a persistent, warp-specialized `attend_prefill`.
 
 It follows FlashAttention 3, with one program on each SM. A producer warpgroup claims work tiles,
-each 128 query rows of one sequence and KV head, and copies Q, K and V into pipelines in shared
+each BLOCK_M query rows of one sequence and KV head, and copies Q, K and V into pipelines in shared
 memory, running ahead into the next work tile. It uses cp.async, since pages may be too small for
-TMA, and upcasts an FP8 cache to float16 on the way. Two consumer warpgroups take 64 rows each, and
-compute a KV tile's softmax while the WGMMA of the previous tile's P @ V runs.
-
-A pipeline is (buffers, full, empty), with an mbarrier of each kind for each stage. Use number n of
-a pipeline of S stages is phase n // S of stage n % S. Consumers wait for that phase of `full`. The
-producer waits for the previous phase of `empty`, which a fresh barrier grants at once.
+TMA, and upcasts an FP8 cache to float16 on the way. Each consumer warpgroup runs the main loop on
+64 of the rows.
 """
+
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
-    fence_async_shared,
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
+from nibble.kernels.attention.sm90_mainloop import (
+    WARPGROUP_M,
+    KeyRange,
+    Softmax,
+    attend_tiles,
+    mma_layout,
+    scale_rows,
+    start_pingpong,
+)
+from nibble.kernels.attention.sm90_pipeline import (
+    PLAIN,
+    SWIZZLED,
+    Pipeline,
+    claim_work,
+    load_scalars,
+    make_pipeline,
+    store_scalars,
+    wait_empty,
+    wait_full,
+)
 from nibble.kernels.attention.softmax import INITIAL_MAX, LOG2_E
 from nibble.kernels.runtime.launch import pdl_wait
 
-WARPGROUP_M = gl.constexpr(64)  # query rows of each consumer warpgroup
 PRODUCER_THREADS = gl.constexpr(128)
-WORK_FIELDS = gl.constexpr(5)
-COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-FLAT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes for each thread
 
 
-@gluon.jit
-def _make_pipeline(buffers: gl.tensor, SIZE: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tuple:
-    full = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(SIZE):
-        mbarrier.init(full.index(stage), ARRIVALS)
-        mbarrier.init(empty.index(stage), 2)
-    return buffers, full, empty
+class Work(NamedTuple):
+    """A work tile. One without queries stops the consumers."""
+
+    query_len: Any
+    first_token: Any  # of the sequence
+    context_len: Any  # the sequence's tokens before this step
+    first_row: Any
+    kv_head: Any
 
 
-@gluon.jit
-def _wait_empty(pipeline: gl.tuple, count: gl.tensor) -> gl.tensor:
-    stage = count % pipeline[2].shape[0]
-    mbarrier.wait(pipeline[2].index(stage), (count // pipeline[2].shape[0] & 1) ^ 1)
-    return stage
-
-
-@gluon.jit
-def _wait_full(pipeline: gl.tuple, count: gl.tensor) -> gl.tensor:
-    stage = count % pipeline[1].shape[0]
-    mbarrier.wait(pipeline[1].index(stage), count // pipeline[1].shape[0] & 1)
-    return stage
-
-
-@gluon.jit
-def _release(pipeline: gl.tuple, stage: gl.tensor) -> None:
-    mbarrier.arrive(pipeline[2].index(stage))
-
-
-@gluon.jit
-def _copy_async(pipeline: gl.tuple, count: gl.tensor, pointers: gl.tensor) -> None:
-    stage = _wait_empty(pipeline, count)
-    async_copy.async_copy_global_to_shared(pipeline[0].index(stage), pointers)
-    async_copy.mbarrier_arrive(pipeline[1].index(stage), increment_count=False)
-
-
-@gluon.jit
-def _store_upcast(pipeline: gl.tuple, count: gl.tensor, codes: gl.tensor) -> None:
-    stage = _wait_empty(pipeline, count)
-    pipeline[0].index(stage).store(codes.to(gl.float8e4nv, bitcast=True).to(gl.float16))
-    fence_async_shared()
-    mbarrier.arrive(pipeline[1].index(stage))  # by one thread, after a barrier
+WORK_FIELDS = gl.constexpr(len(Work._fields))
 
 
 @gluon.jit
 def _query_rows(
-    work: gl.tuple, warpgroup: gl.constexpr, LAYOUT: gl.constexpr, G: gl.constexpr
+    work: Work, WARPGROUP: gl.constexpr, LAYOUT: gl.constexpr, G: gl.constexpr
 ) -> gl.tuple:
     """Each row's token within the sequence and its head, both clamped, and whether it is valid."""
-    _, query_len, _, first_row, kv_head = work
-    rows = (
-        first_row + warpgroup * WARPGROUP_M + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, LAYOUT))
-    )
-    heads = kv_head * G.group - G.offset + rows % G.group
-    valid = (rows < query_len * G.group) & (heads >= 0) & (heads < G.heads)
-    return gl.minimum(rows // G.group, query_len - 1), gl.where(valid, heads, 0), valid
+    rows = gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, LAYOUT))
+    rows += work.first_row + WARPGROUP * WARPGROUP_M
+    heads = work.kv_head * G.group - G.offset + rows % G.group
+    valid = (rows < work.query_len * G.group) & (heads >= 0) & (heads < G.heads)
+    return gl.minimum(rows // G.group, work.query_len - 1), gl.where(valid, heads, 0), valid
 
 
 @gluon.jit
@@ -99,44 +74,62 @@ def _head_pointers(
 
 
 @gluon.jit
-def _key_range(work: gl.tuple, G: gl.constexpr) -> gl.tuple:
-    """The first and last key that any row of a work tile sees, and those that all rows see."""
-    _, query_len, context_len, first_row, _ = work
-    first_position = context_len + first_row // G.group
-    last_position = context_len + gl.minimum(
-        (first_row + 2 * WARPGROUP_M - 1) // G.group, query_len - 1
-    )
-    first_key, last_window_start = first_position * 0, first_position * 0
-    if G.window > 0:
-        first_key = gl.maximum(first_position + 1 - G.window, 0)
-        last_window_start = last_position + 1 - G.window
-    return first_key, last_position, last_window_start, first_position
+def _positions(work: Work, BLOCK_M: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+    """The positions of a work tile's first and last query, and the first key that any row sees."""
+    first = work.context_len + work.first_row // G.group
+    last = gl.minimum((work.first_row + BLOCK_M - 1) // G.group, work.query_len - 1)
+    first_key = gl.maximum(first + 1 - G.window, 0) if G.window > 0 else first * 0
+    return first, work.context_len + last, first_key
 
 
 @gluon.jit
 def _push_work(
-    queries: gl.tuple,
-    work_queue: gl.tensor,
-    count: gl.tensor,
-    work: gl.tuple,
-    q: gl.tensor,
-    G: gl.constexpr,
+    queries: Pipeline, count: gl.tensor, work: Work, q: gl.tensor, G: gl.constexpr
 ) -> None:
-    """Hand a work tile and its queries to the consumers. With q None, it tells them to stop."""
-    stage = _wait_empty(queries, count)
-    for field in gl.static_range(WORK_FIELDS):
-        work_queue.index(stage * WORK_FIELDS + field).store(
-            gl.full([1], 0, gl.int32, FLAT) + work[field]
-        )
+    """Hand a work tile to the consumers, with its queries unless q is None."""
+    q_buffers, work_queue = queries.buffers
+    CONSUMERS: gl.constexpr = q_buffers.shape[0] // 2
+    stage = wait_empty(queries, count)
+    store_scalars(work_queue, stage, work)
     if q is not None:
-        for warpgroup in gl.static_range(2):
-            q_offsets, heads, _ = _query_rows(work, warpgroup, COPY, G)
-            pointers = _head_pointers(q, work[0] + q_offsets, heads, G)
-            async_copy.async_copy_global_to_shared(
-                queries[0].index(2 * stage + warpgroup), pointers
-            )
-    async_copy.mbarrier_arrive(queries[1].index(stage), increment_count=False)
-    mbarrier.arrive(queries[1].index(stage))  # This extra arrival publishes the stores.
+        for warpgroup in gl.static_range(CONSUMERS):
+            offsets, heads, _ = _query_rows(work, warpgroup, COPY, G)
+            pointers = _head_pointers(q, work.first_token + offsets, heads, G)
+            buffer = q_buffers.index(CONSUMERS * stage + warpgroup)
+            async_copy.async_copy_global_to_shared(buffer, pointers)
+    async_copy.mbarrier_arrive(queries.full.index(stage), increment_count=False)
+    mbarrier.arrive(queries.full.index(stage))  # This extra arrival publishes the stores.
+
+
+@gluon.jit
+def _copy_async(pipeline: Pipeline, count: gl.tensor, pointers: gl.tensor) -> None:
+    stage = wait_empty(pipeline, count)
+    async_copy.async_copy_global_to_shared(pipeline.buffers[0].index(stage), pointers)
+    async_copy.mbarrier_arrive(pipeline.full.index(stage), increment_count=False)
+
+
+@gluon.jit
+def _store_upcast(pipeline: Pipeline, count: gl.tensor, codes: gl.tensor) -> None:
+    stage = wait_empty(pipeline, count)
+    pipeline.buffers[0].index(stage).store(codes.to(gl.float8e4nv, bitcast=True).to(gl.float16))
+    fence_async_shared()
+    mbarrier.arrive(pipeline.full.index(stage))  # by one thread, after a barrier
+
+
+@gluon.jit
+def _key_pointers(
+    paging: gl.tuple, tile: gl.tensor, BLOCK_N: gl.constexpr, G: gl.constexpr
+) -> gl.tensor:
+    """Point at a tile's keys. Those out of range may hold NaN or have no page, and are clamped."""
+    cache, table_row, kv_head, first_key, last_key = paging
+    positions = tile * BLOCK_N + gl.arange(0, BLOCK_N, gl.SliceLayout(1, COPY))
+    positions = gl.minimum(positions, last_key)
+    if G.window > 0:
+        positions = gl.maximum(positions, first_key)
+    pages = gl.load(table_row + (positions >> G.page_bits)).to(gl.int64)
+    within = kv_head * G.head_stride + (positions & (G.page_size - 1)) * G.width
+    starts = cache + pages * G.page_stride + within
+    return starts[:, None] + gl.arange(0, G.width, gl.SliceLayout(0, COPY))[None, :]
 
 
 @gluon.jit
@@ -146,21 +139,22 @@ def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _producer(
-    pipelines: gl.tuple, inputs: gl.tuple, BLOCK_SEQS: gl.constexpr, G: gl.constexpr
+    pipelines: gl.tuple,
+    inputs: gl.tuple,
+    sequences: gl.tuple,
+    BLOCK_SEQS: gl.constexpr,
+    BLOCK_M: gl.constexpr,
+    G: gl.constexpr,
 ) -> None:
-    work_queue, queries, keys, values = pipelines
-    q, cache, query_start_loc, seq_lens, table_rows, page_table, row_stride, num_seqs, counter = (
-        inputs
-    )
-    BLOCK_N: gl.constexpr = keys[0].shape[1]
-    seqs = gl.arange(
-        0, BLOCK_SEQS, gl.BlockedLayout([BLOCK_SEQS // PRODUCER_THREADS], [32], [4], [0])
-    )
+    queries, keys, values = pipelines
+    q, cache, counter = inputs
+    query_start_loc, seq_lens, table_rows, page_table, row_stride, num_seqs = sequences
+    BLOCK_N: gl.constexpr = keys.buffers[0].shape[1]
+    PER_THREAD: gl.constexpr = BLOCK_SEQS // PRODUCER_THREADS
+    seqs = gl.arange(0, BLOCK_SEQS, gl.BlockedLayout([PER_THREAD], [32], [4], [0]))
     query_lens = gl.load(query_start_loc + seqs + 1, seqs < num_seqs, 0)
     query_lens -= gl.load(query_start_loc + seqs, seqs < num_seqs, 0)
-    blocks = gl.where(
-        query_lens > 1, (query_lens * G.group + 2 * WARPGROUP_M - 1) // (2 * WARPGROUP_M), 0
-    )
+    blocks = gl.where(query_lens > 1, (query_lens * G.group + BLOCK_M - 1) // BLOCK_M, 0)
     ends = gl.associative_scan(blocks, 0, _add)
     total = gl.sum(blocks, 0) * G.kv_heads
 
@@ -168,25 +162,17 @@ def _producer(
     while work_id < total:
         block, kv_head = (total - 1 - work_id) // G.kv_heads, work_id % G.kv_heads  # longest first
         seq = gl.sum((ends <= block).to(gl.int32), 0)
-        first_row = (block - gl.max(gl.where(ends <= block, ends, 0), 0)) * (2 * WARPGROUP_M)
+        first_row = (block - gl.max(gl.where(ends <= block, ends, 0), 0)) * BLOCK_M
         start = gl.load(query_start_loc + seq)
         query_len = gl.load(query_start_loc + seq + 1) - start
-        work = start, query_len, gl.load(seq_lens + seq) - query_len, first_row, kv_head
+        work = Work(query_len, start, gl.load(seq_lens + seq) - query_len, first_row, kv_head)
         table_row = page_table + gl.load(table_rows + seq).to(gl.int64) * row_stride
-        _push_work(queries, work_queue, num_pushed, work, q, G)
+        _push_work(queries, num_pushed, work, q, G)
         num_pushed += 1
-        first_key, last_position, _, _ = _key_range(work, G)
-        for tile in range(first_key // BLOCK_N, last_position // BLOCK_N + 1):
-            # Keys out of range may hold NaN or have no page, so positions are clamped.
-            key_positions = gl.minimum(
-                tile * BLOCK_N + gl.arange(0, BLOCK_N, gl.SliceLayout(1, COPY)), last_position
-            )
-            if G.window > 0:
-                key_positions = gl.maximum(key_positions, first_key)
-            pages = gl.load(table_row + (key_positions >> G.page_bits)).to(gl.int64)
-            within = kv_head * G.head_stride + (key_positions & (G.page_size - 1)) * G.width
-            rows = cache + pages * G.page_stride + within
-            pointers = rows[:, None] + gl.arange(0, G.width, gl.SliceLayout(0, COPY))[None, :]
+        _, last_key, first_key = _positions(work, BLOCK_M, G)
+        paging = cache, table_row, kv_head, first_key, last_key
+        for tile in range(first_key // BLOCK_N, last_key // BLOCK_N + 1):
+            pointers = _key_pointers(paging, tile, BLOCK_N, G)
             if G.fp8:
                 key_codes, value_codes = gl.load(pointers), gl.load(pointers + G.second_offset)
                 _store_upcast(keys, count, key_codes)
@@ -195,119 +181,67 @@ def _producer(
                 _copy_async(keys, count, pointers)
                 _copy_async(values, count, pointers + G.second_offset)
             count += 1
-        claimed = gl.atomic_add(counter, 1, sem="relaxed")
-        gl.store(counter, 0, claimed == total - 1)  # There is one claim for each work tile.
-        work_id = claimed + gl.num_programs(0)
-    _push_work(queries, work_queue, num_pushed, (0, 0, 0, 0, 0), None, G)
-
-
-@gluon.jit
-def _pop_work(queries: gl.tuple, work_queue: gl.tensor, count: gl.tensor) -> gl.tuple:
-    stage = _wait_full(queries, count)
-    work: gl.tuple = ()
-    for field in gl.static_range(WORK_FIELDS):
-        work += (gl.max(work_queue.index(stage * WORK_FIELDS + field).load(FLAT), 0),)
-    return work
-
-
-@gluon.jit
-def _softmax_step(
-    scores: gl.tensor,
-    row_max: gl.tensor,
-    row_sum: gl.tensor,
-    tile_start: gl.tensor,
-    positions: gl.tensor,
-    key_range: gl.tuple,
-    scale: gl.tensor,
-    G: gl.constexpr,
-) -> gl.tuple:
-    """A KV tile's probabilities, the factor that rescales acc, and the new row_max and row_sum."""
-    BLOCK_N: gl.constexpr = scores.shape[1]
-    if (tile_start + BLOCK_N - 1 > key_range[3]) | (tile_start < key_range[2]):
-        diagonal = (positions - tile_start)[:, None]
-        columns = gl.arange(0, BLOCK_N, gl.SliceLayout(0, scores.type.layout))[None, :]
-        visible = columns <= diagonal
-        if G.window > 0:
-            visible &= columns > diagonal - G.window
-        scores = gl.where(visible, scores, -float("inf"))
-    new_max = gl.maximum(row_max, gl.max(scores, 1) * scale)
-    probs, rescale = gl.exp2(scores * scale - new_max[:, None]), gl.exp2(row_max - new_max)
-    return probs, rescale, new_max, row_sum * rescale + gl.sum(probs, 1)
+        work_id = claim_work(counter, total)
+    _push_work(queries, num_pushed, Work(0, 0, 0, 0, 0), None, G)
 
 
 @gluon.jit
 def _consumer(
     pipelines: gl.tuple,
-    out: gl.tensor,
-    sinks: gl.tensor,
-    scales: gl.tensor,
-    warpgroup: gl.constexpr,
+    tensors: gl.tuple,
+    WARPGROUP: gl.constexpr,
+    T: gl.constexpr,
     G: gl.constexpr,
 ) -> None:
-    work_queue, queries, keys, values = pipelines
-    BLOCK_N: gl.constexpr = keys[0].shape[1]
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N, 16])
-    ACC: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, G.width, 16])
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, ACC, 2)
-    PER_ROW: gl.constexpr = gl.SliceLayout(1, ACC)
-    DTYPE: gl.constexpr = keys[0].dtype
-    unused = gl.full([WARPGROUP_M, BLOCK_N], 0, gl.float32, SCORES)
-
+    queries, keys, values = pipelines
+    out, sinks, scales = tensors
+    q_buffers, work_queue = queries.buffers
+    CONSUMERS: gl.constexpr = q_buffers.shape[0] // 2
+    PINGPONG: gl.constexpr = CONSUMERS * T.pingpong
+    BLOCK_N: gl.constexpr = keys.buffers[0].shape[1]
+    SCORES: gl.constexpr = mma_layout(BLOCK_N)
+    start_pingpong(WARPGROUP, PINGPONG)
     num_popped, count = 0, 0
-    work = _pop_work(queries, work_queue, num_popped)
-    while work[1] > 0:
-        q = queries[0].index(num_popped % 2 * 2 + warpgroup)
-        key_range = _key_range(work, G)
-        q_offsets, heads, _ = _query_rows(work, warpgroup, SCORES, G)
+    work = Work(*load_scalars(work_queue, wait_full(queries, num_popped), WORK_FIELDS))
+    while work.query_len > 0:
+        stage = num_popped % 2
+        q = q_buffers.index(stage * CONSUMERS + WARPGROUP)
+        first, last, first_key = _positions(work, CONSUMERS * WARPGROUP_M, G)
+        offsets, heads, _ = _query_rows(work, WARPGROUP, SCORES, G)
+        diagonal = work.context_len + offsets
+        key_range = KeyRange(
+            first_key // BLOCK_N * BLOCK_N, last, last + 1 - G.window, first, diagonal
+        )
         row_max = gl.full([WARPGROUP_M], INITIAL_MAX, gl.float32, gl.SliceLayout(1, SCORES))
         row_sum = gl.full([WARPGROUP_M], 0, gl.float32, gl.SliceLayout(1, SCORES))
         if sinks is not None:
             row_max = gl.maximum(gl.load(sinks + heads).to(gl.float32) * LOG2_E, row_max)
             row_sum += 1
-        scale = G.scale * gl.load(scales + work[4]) if G.fp8 else G.scale
-        positions, tile_start = work[2] + q_offsets, key_range[0] // BLOCK_N * BLOCK_N
-
-        k = _wait_full(keys, count)
-        scores = warpgroup_mma(q, keys[0].index(k).permute((1, 0)), unused, use_acc=False)
-        _release(keys, k)
-        probs, rescale, row_max, row_sum = _softmax_step(
-            scores, row_max, row_sum, tile_start, positions, key_range, scale, G
+        state = Softmax(
+            row_max, row_sum, gl.full([WARPGROUP_M, G.width], 0, gl.float32, mma_layout(G.width))
         )
-        p = gl.convert_layout(probs.to(DTYPE), OPERAND)
-        acc = gl.full([WARPGROUP_M, G.width], 0, gl.float32, ACC)
-        for key in range(tile_start + BLOCK_N, key_range[1] + 1, BLOCK_N):
-            k = _wait_full(keys, count + 1)
-            k_transposed = keys[0].index(k).permute((1, 0))
-            qk_in_flight = warpgroup_mma(q, k_transposed, unused, use_acc=False, is_async=True)
-            v = _wait_full(values, count)
-            pv_in_flight = warpgroup_mma(p, values[0].index(v), acc, is_async=True)
-            scores = warpgroup_mma_wait(1, deps=[qk_in_flight])
-            _release(keys, k)
-            probs, rescale, row_max, row_sum = _softmax_step(
-                scores, row_max, row_sum, key, positions, key_range, scale, G
-            )
-            # This passes at once. Without its branch, ptxas moves the next wait above the softmax.
-            _wait_full(values, count)
-            # Naming p keeps its registers from being reused while the WGMMA reads them.
-            acc, p, probs = warpgroup_mma_wait(0, deps=[pv_in_flight, p, probs])
-            _release(values, v)
-            acc *= gl.convert_layout(rescale, PER_ROW, assert_trivial=True)[:, None]
-            p = gl.convert_layout(probs.to(DTYPE), OPERAND)
-            count += 1
-        v = _wait_full(values, count)
-        pv_in_flight = warpgroup_mma(p, values[0].index(v), acc, is_async=True)
-        acc, p = warpgroup_mma_wait(0, deps=[pv_in_flight, p])
-        _release(values, v)
-        _release(queries, num_popped % 2)
-        count += 1
+        scale = G.scale * gl.load(scales + work.kv_head) if G.fp8 else G.scale
+        state, count = attend_tiles(
+            (q,),
+            queries,
+            stage,
+            keys,
+            values,
+            count,
+            state,
+            key_range,
+            scale,
+            G.window,
+            WARPGROUP,
+            PINGPONG,
+        )
+        v_scale = gl.load(scales + G.kv_heads + work.kv_head) if G.fp8 else 1.0
+        result = scale_rows(state.acc, v_scale / state.row_sum).to(out.dtype.element_ty)
+        out_offsets, out_heads, valid = _query_rows(work, WARPGROUP, COPY, G)
+        pointers = _head_pointers(out, work.first_token + out_offsets, out_heads, G)
+        gl.store(pointers, gl.convert_layout(result, COPY), valid[:, None])
         num_popped += 1
-
-        value_scale = gl.load(scales + G.kv_heads + work[4]) if G.fp8 else 1.0
-        acc *= gl.convert_layout(value_scale / row_sum, PER_ROW, assert_trivial=True)[:, None]
-        out_offsets, out_heads, valid = _query_rows(work, warpgroup, COPY, G)
-        result = gl.convert_layout(acc.to(out.dtype.element_ty), COPY)
-        gl.store(_head_pointers(out, work[0] + out_offsets, out_heads, G), result, valid[:, None])
-        work = _pop_work(queries, work_queue, num_popped)
+        work = Work(*load_scalars(work_queue, wait_full(queries, num_popped), WORK_FIELDS))
 
 
 @gluon.jit(
@@ -334,45 +268,49 @@ def attend_prefill_hopper(
     num_seqs: int,
     counter: gl.tensor,
     BLOCK_SEQS: gl.constexpr,
-    BLOCK_N: gl.constexpr,
-    STAGES: gl.constexpr,
+    T: gl.constexpr,
     G: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     """The contract of `attend_prefill`, for heads of 64, 128 or 256 channels, on any grid.
 
-    `counter` hands out the work tiles, and is zero before and after. A work tile is (first token,
-    query length, context length, first row, KV head).
+    `counter` hands out the work tiles, and is zero before and after. T is an `Sm90Tiles`.
     """
     DTYPE: gl.constexpr = q.dtype.element_ty
-    TILE: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
-    q_buffers = gl.allocate_shared_memory(DTYPE, [4, WARPGROUP_M, G.width], TILE)
-    k_buffers = gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_N, G.width], TILE)
-    v_buffers = gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_N, G.width], TILE)
+    BLOCK_M: gl.constexpr = T.block_m
+    STAGES: gl.constexpr = T.num_stages
+    CONSUMERS: gl.constexpr = BLOCK_M // WARPGROUP_M
+    KV_ARRIVALS: gl.constexpr = 1 if G.fp8 else PRODUCER_THREADS
+    q_buffers = gl.allocate_shared_memory(DTYPE, [2 * CONSUMERS, WARPGROUP_M, G.width], SWIZZLED)
+    k_buffers = gl.allocate_shared_memory(DTYPE, [STAGES, T.block_n, G.width], SWIZZLED)
+    v_buffers = gl.allocate_shared_memory(DTYPE, [STAGES, T.block_n, G.width], SWIZZLED)
+    work_queue = gl.allocate_shared_memory(gl.int32, [2 * WORK_FIELDS, 1], PLAIN)
     pipelines = (
-        gl.allocate_shared_memory(gl.int32, [2 * WORK_FIELDS, 1], PLAIN),
-        _make_pipeline(q_buffers, 2, PRODUCER_THREADS + 1),
-        _make_pipeline(k_buffers, STAGES, 1 if G.fp8 else PRODUCER_THREADS),
-        _make_pipeline(v_buffers, STAGES, 1 if G.fp8 else PRODUCER_THREADS),
+        make_pipeline((q_buffers, work_queue), 2, PRODUCER_THREADS + 1, CONSUMERS),
+        make_pipeline((k_buffers,), STAGES, KV_ARRIVALS, CONSUMERS),
+        make_pipeline((v_buffers,), STAGES, KV_ARRIVALS, CONSUMERS),
     )
-    inputs = (
-        q,
-        cache,
-        query_start_loc,
-        seq_lens,
-        table_rows,
-        page_table,
-        row_stride,
-        num_seqs,
-        counter,
-    )
+    sequences = query_start_loc, seq_lens, table_rows, page_table, row_stride, num_seqs
+    inputs, outputs = (q, cache, counter), (out, sinks, scales)
     pdl_wait(PDL)
-    gl.warp_specialize(
-        [
-            (_consumer, (pipelines, out, sinks, scales, gl.constexpr(0), G)),
-            (_consumer, (pipelines, out, sinks, scales, gl.constexpr(1), G)),
-            (_producer, (pipelines, inputs, BLOCK_SEQS, G)),
-        ],
-        [4, 4],
-        [208, 88] if G.fp8 else [216, 72],
-    )
+    if CONSUMERS == 2:
+        gl.warp_specialize(
+            [
+                (_consumer, (pipelines, outputs, gl.constexpr(0), T, G)),
+                (_consumer, (pipelines, outputs, gl.constexpr(1), T, G)),
+                (_producer, (pipelines, inputs, sequences, BLOCK_SEQS, BLOCK_M, G)),
+            ],
+            [4, 4],
+            [T.registers, 504 - 2 * T.registers],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consumer, (pipelines, outputs, gl.constexpr(0), T, G)),
+                (_consumer, (pipelines, outputs, gl.constexpr(1), T, G)),
+                (_consumer, (pipelines, outputs, gl.constexpr(2), T, G)),
+                (_producer, (pipelines, inputs, sequences, BLOCK_SEQS, BLOCK_M, G)),
+            ],
+            [4, 4, 4],
+            [T.registers, T.registers, 512 - 3 * T.registers],
+        )

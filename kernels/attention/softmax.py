@@ -31,15 +31,10 @@ def online_softmax_init(
 
 
 @triton.jit
-def qk_scores(
-    q: tl.tuple, q_pe: tl.tuple, first: tl.tuple, second: tl.tuple, G: tl.constexpr
-) -> tl.tensor:
-    """The unscaled scores [rows, keys] of a KV tile."""
-    scores = tl.zeros([q[0].shape[0], first[0].shape[0]], tl.float32)
+def qk_scores(q: tl.tuple, keys: tl.tuple, scores: tl.tensor = None) -> tl.tensor:
+    """The unscaled scores [rows, keys] of a KV tile, added to `scores` if given."""
     for plane in tl.static_range(len(q)):
-        scores = tl.dot(q[plane], tl.trans(first[plane]), scores, input_precision="ieee")
-        if G.pe.width > 0:
-            scores = tl.dot(q_pe[plane], tl.trans(second[plane]), scores, input_precision="ieee")
+        scores = tl.dot(q[plane], tl.trans(keys[plane]), scores, input_precision="ieee")
     return scores
 
 
@@ -49,13 +44,10 @@ def online_softmax_update(
     row_sum: tl.tensor,
     acc: tl.tuple,
     scores: tl.tensor,
-    first: tl.tuple,
-    second: tl.tuple,
+    values: tl.tuple,
     scale: tl.tensor,
-    G: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Update the state with one more KV tile, whose scores are not yet scaled."""
-    values = first if G.latent else second
     new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
     probs = tl.exp2(scores * scale - new_max[:, None])
     rescale = tl.exp2(row_max - new_max)

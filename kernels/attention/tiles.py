@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from nibble.kernels.attention.geometry import Geometry
+from nibble.kernels.runtime.launch import next_power_of_2
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,32 @@ class Tiles:
         return options | ({"maxnreg": self.max_registers} if self.max_registers else {})
 
 
+@dataclass(frozen=True)
+class Sm90Tiles:
+    """The tiles of the Gluon prefill kernel."""
+
+    block_m: int  # 64 query rows for each of two or three consumer warpgroups
+    block_n: int
+    num_stages: int
+    registers: int  # of a consumer thread; the producer gets the rest
+    pingpong: bool = False
+
+
 # These GPUs have the 227 KiB of shared memory that large tiles need. Small ones fit in 64.
 LARGE_SMEM_ARCHS = (90, 100, 103, 110)
 # Measured on an H100 with the heads of gpt-oss (64 channels), Qwen3-30B (128) and Qwen3.6 (256).
 HOPPER_PREFILL = {64: Tiles(128, 64, 8, 3, 1, 128), 128: Tiles(128, 64, 8, 2, 1, 128)}
-SM90_PREFILL = {64: Tiles(128, 128, 4, 4), 128: Tiles(128, 128, 4, 2), 256: Tiles(128, 32, 4, 2)}
+# With 64 channels the softmax takes longer than the matmuls, and a third warpgroup hides more.
+SM90_PREFILL = {
+    64: Sm90Tiles(192, 128, 4, 160),
+    128: Sm90Tiles(128, 128, 2, 216, pingpong=True),
+    256: Sm90Tiles(128, 32, 2, 216),
+}
+SM90_PREFILL_FP8 = {  # Upcasting takes more of the producer's registers.
+    64: Sm90Tiles(128, 128, 4, 208),
+    128: Sm90Tiles(128, 128, 2, 208),
+    256: Sm90Tiles(128, 32, 2, 208),
+}
 HOPPER_DECODE = {
     64: Tiles(8, 64, 4, 3, 2, 128),
     128: Tiles(8, 64, 4, 2, 2, 128),
@@ -41,13 +63,18 @@ HOPPER_DECODE_FP8 = {
 }
 
 
+def block_seqs(count: int) -> int:
+    """Programs find their work by scanning all sequences. Usual batch sizes share one variant."""
+    return max(512, next_power_of_2(count))
+
+
 @functools.cache
 def prefill_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
     """Choose the tiles of the Triton prefill kernel. `arch` is 0 on AMD."""
     block = geometry.main.block
     if dtype == torch.float32:
         return Tiles(16, 16, 4, 1)
-    if arch == 90 and geometry.width in HOPPER_PREFILL and not (geometry.latent or geometry.fp8):
+    if arch == 90 and geometry.width in HOPPER_PREFILL and not geometry.fp8:
         return HOPPER_PREFILL[block]
     if arch in LARGE_SMEM_ARCHS and block <= 256:
         return Tiles(128, 64 if block <= 128 else 32, 8, 3)
@@ -64,7 +91,7 @@ def decode_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
     block = geometry.main.block
     if dtype == torch.float32:
         return Tiles(16, 16, 4, 1, 2)
-    block_m = 16 if geometry.group <= 16 else 32  # 64 rows of a latent do not fit the registers
+    block_m = 16 if geometry.group <= 16 else 32
     measured = HOPPER_DECODE_FP8 if geometry.fp8 else HOPPER_DECODE
     if arch == 90 and block_m == 16 and block in measured:
         tiles = measured[block]

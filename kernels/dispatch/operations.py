@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nibble.kernels.attention import paged
+from nibble.kernels.attention.mla import launcher as mla
 from nibble.kernels.dispatch import registry
 from nibble.kernels.elementwise import gates, norm
 from nibble.kernels.gemm.dequant.layers import Linear
@@ -20,6 +21,7 @@ from nibble.kernels.reference import gated_norm as reference_gated_norm
 from nibble.kernels.reference import gates as reference_gates
 from nibble.kernels.reference import lm_head as reference_lm_head
 from nibble.kernels.reference import mamba as reference_mamba
+from nibble.kernels.reference import mla as reference_mla
 from nibble.kernels.reference import ngram as reference_ngram
 from nibble.kernels.reference import norm as reference_norm
 from nibble.kernels.reference import routing as reference_routing
@@ -28,6 +30,7 @@ from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.sampling import ngram, sample
 from nibble.kernels.sampling.state import SamplerInputs
 from nibble.kernels.specs import (
+    MLA,
     Attention,
     AttentionMetadata,
     Convolution,
@@ -136,19 +139,19 @@ class Operations:
         kernel.write_kv(k, v, cache, paging, spec)
 
     def attend_latent(
-        self, q: Tensor, latent: Tensor, cache: Tensor, paging: AttentionMetadata, spec: Attention
+        self, q: Tensor, kv: Tensor, cache: Tensor, paging: AttentionMetadata, spec: MLA
     ) -> Tensor:
-        """MLA with its up-projections absorbed: [T, heads, rank].
+        """Normalize and cache MLA's latents, apply RoPE, and attend: [T, heads * value_dim].
 
-        q [T, heads, rank + rope] and latent [T, rank + rope] get RoPE on their last channels. The
-        latent is cached, and serves every head whole as the key and up to `rank` as the value.
+        q [T, heads, nope + rope] and kv [T, rank + rope] may be views of projections' outputs.
+        Padding tokens give finite rows.
         """
         if registry.ATTENTION in self.enabled:
             sm90_prefill = registry.SM90_PREFILL_ATTENTION in self.enabled
-            return paged.attend_latent(
-                q, latent, cache, paging, spec, self.workspace, sm90_prefill=sm90_prefill
+            return mla.attend_latent(
+                q, kv, cache, paging, spec, self.workspace, sm90_prefill=sm90_prefill
             )
-        return reference_attention.attend_latent(q, latent, cache, paging, spec)
+        return reference_mla.attend_latent(q, kv, cache, paging, spec)
 
     def lm_head(self, x: Tensor, weight: Tensor) -> Tensor:
         """The logits x [S, K] @ weight [N, K].T of a 16-bit head, for S <= `gemv.MAX_SEQS`."""

@@ -3,8 +3,6 @@
 It works in float32, which is also the quick way on a CPU without 16-bit matrix instructions.
 """
 
-from dataclasses import replace
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,24 +23,9 @@ def attend(
         return q.flatten(1)
     qk = torch.cat([_norm(q, spec.q_norm, spec), _norm(k, spec.k_norm, spec)], dim=1).float()
     if spec.rotary:
-        _apply_rope(qk[..., : 2 * spec.rotary.table.shape[2]], metadata.positions, spec.rotary)
+        apply_rope(qk[..., : 2 * spec.rotary.table.shape[2]], metadata.positions, spec.rotary)
     entries = torch.stack([qk[:, heads:].to(v.dtype), v], dim=1)
-    return _write_and_attend(qk[:, :heads], entries, cache, metadata, spec).flatten(1).to(q.dtype)
-
-
-def attend_latent(
-    q: Tensor, latent: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: Attention
-) -> Tensor:
-    rank = q.shape[2] - (2 * spec.rotary.table.shape[2] if spec.rotary else 0)
-    if q.numel() == 0:
-        return q[..., :rank]
-    qk = torch.cat([q, latent[:, None]], dim=1).float()
-    if spec.rotary:
-        _apply_rope(qk[..., rank:], metadata.positions, spec.rotary)
-    entries = qk[:, None, -1:].to(latent.dtype)
-    spec = replace(spec, group_size=q.shape[1], head_offset=0)
-    out = _write_and_attend(qk[:, :-1], entries, cache, metadata, spec)
-    return out[..., :rank].to(q.dtype).contiguous()
+    return write_and_attend(qk[:, :heads], entries, cache, metadata, spec).flatten(1).to(q.dtype)
 
 
 def write_kv(
@@ -50,7 +33,7 @@ def write_kv(
 ) -> None:
     k = _norm(k, spec.k_norm, spec).to(torch.float32, copy=True)
     if spec.rotary:
-        _apply_rope(k[..., : 2 * spec.rotary.table.shape[2]], metadata.positions, spec.rotary)
+        apply_rope(k[..., : 2 * spec.rotary.table.shape[2]], metadata.positions, spec.rotary)
     _write(torch.stack([k.to(v.dtype), v], dim=1), cache, metadata, spec)
 
 
@@ -60,7 +43,7 @@ def _norm(x: Tensor, weight: Tensor | None, spec: Attention) -> Tensor:
     return F.rms_norm(x.float(), weight.shape, weight.float(), spec.norm_eps)
 
 
-def _apply_rope(x: Tensor, positions: Tensor, rotary: Rotary) -> None:
+def apply_rope(x: Tensor, positions: Tensor, rotary: Rotary) -> None:
     """Rotate all channels of x [T, heads, 2 * pairs] in place."""
     cos, sin = rotary.table.index_select(0, positions).chunk(2, dim=1)
     first, second = (x[..., 0::2], x[..., 1::2]) if rotary.interleaved else x.chunk(2, dim=2)
@@ -79,9 +62,10 @@ def _write(entries: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: At
     cache[slots // page_size, :, :, slots % page_size] = entries
 
 
-def _write_and_attend(
+def write_and_attend(
     q: Tensor, entries: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: Attention
 ) -> Tensor:
+    """Cache `entries` [T, parts, kv_heads, D], and attend with q [T, heads, D] in float32."""
     _write(entries, cache, metadata, spec)
     starts, page_size = metadata.query_start_loc.tolist(), cache.shape[3]
     fp8 = cache.dtype if cache.itemsize == 1 else None

@@ -23,6 +23,16 @@ class Workspace:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._scratch: dict[tuple[tuple[int, ...], torch.dtype], Tensor] = {}
+
+    def scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """An uninitialized buffer that is kept for later calls, so all CUDA graphs share one.
+
+        It suits a large buffer whose shape does not depend on the step.
+        """
+        if (shape, dtype) not in self._scratch:
+            self._scratch[shape, dtype] = torch.empty(shape, dtype=dtype, device=self.device)
+        return self._scratch[shape, dtype]
 
     @functools.cached_property
     def counters(self) -> Tensor:

@@ -1,16 +1,18 @@
-"""The probe of paged attention, with its QK norm, RoPE and cache write."""
+"""The probes of paged attention and of MLA, each with its norms, RoPE and cache write."""
 
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from nibble.kernels.attention.mla import launcher as mla
 from nibble.kernels.attention.paged import sm90_prefill_unsupported
 from nibble.kernels.dispatch.operations import Operations
+from nibble.kernels.dispatch.probes.case import StepLimits
 from nibble.kernels.dispatch.probes.operation import Call, OperationProbe, Random, Step
 from nibble.kernels.dispatch.registry import ATTENTION, SM90_PREFILL_ATTENTION, Kernel
 from nibble.kernels.runtime.launch import cdiv
-from nibble.kernels.specs import Attention, AttentionMetadata, CacheSpec
+from nibble.kernels.specs import MLA, Attention, AttentionMetadata, CacheSpec
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class AttentionProbe(OperationProbe):
     cache: CacheSpec
 
     def __str__(self) -> str:
-        kind = f"{'latent ' * self.cache.latent}attention of {self.num_heads} heads"
+        kind = f"attention of {self.num_heads} heads"
         window = f", a window of {self.attention.window}" if self.attention.window else ""
         return f"{kind} of {self.cache.head_dim}{window}{', an FP8 cache' * bool(self.cache.dtype)}"
 
@@ -52,13 +54,65 @@ class AttentionProbe(OperationProbe):
 
         def launch(on: Operations, qkv: Tensor = qkv, cache: Tensor = cache) -> Tensor:
             q, k, v = qkv.split(heads, dim=1)
-            if self.cache.latent:
-                return on.attend_latent(q, k[:, 0], cache, metadata, spec)
             return on.attend(q, k, v, cache, metadata, spec)
 
         def results(on: Operations) -> list[Tensor]:
             written = cache.clone()
             out = launch(on, qkv.clone(), written)
+            return [out[: step.num_real_tokens], written.float().transpose(1, 3).flatten(0, 1)]
+
+        return Call(launch, results)
+
+
+@dataclass(frozen=True)
+class MlaProbe(OperationProbe):
+    kernel = ATTENTION
+
+    spec: MLA
+    cache: CacheSpec
+
+    def __str__(self) -> str:
+        kind = f"latent attention of {len(self.spec.kv_up)} heads"
+        return f"{kind} of {self.cache.head_dim}{', an FP8 cache' * bool(self.cache.dtype)}"
+
+    @property
+    def query_width(self) -> int:
+        return self.spec.nope_dim + self.cache.head_dim - len(self.spec.kv_norm)
+
+    def steps(self, limits: StepLimits) -> list[Step]:
+        """The usual steps, where the prompt's later chunk has a context that must be split."""
+        *decoding, mixed = super().steps(limits)
+        seq_lens = *mixed.seq_lens[:-1], min(3500, limits.max_context)
+        return [*decoding, replace(mixed, seq_lens=seq_lens)]
+
+    def kernels(self, ops: Operations, step: Step) -> tuple[Kernel, ...]:
+        reasons = mla.sm90_prefill_unsupported(self.spec, self.query_width, ops.dtype)
+        if not (step.decode_only or reasons) and SM90_PREFILL_ATTENTION in ops.enabled:
+            return SM90_PREFILL_ATTENTION, ATTENTION
+        return (ATTENTION,)
+
+    def prepare(self, ops: Operations, step: Step, page_size: int) -> Call:
+        random, layer = Random(ops), self.spec
+        scales = layer.cache_scales
+        spec = replace(
+            layer,
+            kv_up=random.like(layer.kv_up, std=len(layer.kv_norm) ** -0.5),
+            kv_norm=random.like(layer.kv_norm, 1, 0.2),
+            cache_scales=None if scales is None else torch.full_like(scales, 0.5),
+        )
+        metadata, num_pages = step_metadata(random, step, page_size)
+        std = 1 / (layer.scale * self.query_width**0.5)  # The logits get a spread of about 1.
+        q = random.normal(step.num_tokens, len(layer.kv_up), self.query_width, std=std)
+        kv = random.normal(step.num_tokens, self.cache.head_dim)
+        pages = random.normal(*self.cache.shape(num_pages, page_size))
+        cache = pages.to(self.cache.dtype or ops.dtype)
+
+        def launch(on: Operations, cache: Tensor = cache) -> Tensor:
+            return on.attend_latent(q, kv, cache, metadata, spec)
+
+        def results(on: Operations) -> list[Tensor]:
+            written = cache.clone()
+            out = launch(on, written)
             return [out[: step.num_real_tokens], written.float().transpose(1, 3).flatten(0, 1)]
 
         return Call(launch, results)

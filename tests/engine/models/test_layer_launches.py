@@ -10,12 +10,13 @@ from tests.engine.forward import load, run
 
 ATTENTION = ["rms_norm", "linear", "attend", "linear"]
 GATED_ATTENTION = ["rms_norm", "linear", "attend", "sigmoid_gate", "linear"]
+MLA = ["rms_norm", "linear", "rms_norm", "linear", "attend_latent", "linear"]
 MAMBA = ["rms_norm", "linear", "convolve", "mamba", "gated_norm", "linear"]
 DELTA_NET = ["rms_norm", "linear", "convolve", "delta_rule", "gated_norm", "linear"]
 MLP = ["rms_norm", "mlp"]
 MOE = ["rms_norm", "route", "experts"]
 MOE_AND_SHARED = [*MOE, "mlp", "add_shared"]
-OPERATIONS = {*GATED_ATTENTION, *MAMBA, *DELTA_NET, *MOE_AND_SHARED}
+OPERATIONS = {*GATED_ATTENTION, *MLA, *MAMBA, *DELTA_NET, *MOE_AND_SHARED}
 
 
 class Launches(TorchDispatchMode):
@@ -53,6 +54,7 @@ class Launches(TorchDispatchMode):
         ("granitemoe", ["mul_", *2 * (ATTENTION + MOE)]),
         ("llama", 2 * (ATTENTION + MLP)),
         ("qwen2_moe", 2 * (ATTENTION + MOE_AND_SHARED)),  # its shared expert has another width
+        ("deepseek_v3", MLA + MLP + MLA + MOE),
         ("nemotron_h", MAMBA + MOE + ATTENTION + MLP + MAMBA),
         ("qwen3_next", DELTA_NET + MOE + GATED_ATTENTION + MOE + DELTA_NET + MOE),
         ("qwen3_5_moe_text", DELTA_NET + MOE + GATED_ATTENTION + MOE + DELTA_NET + MOE),

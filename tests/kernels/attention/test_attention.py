@@ -38,16 +38,13 @@ LAYERS = {
     "cut-groups": Layer(5, 3, 24, 6, group=3, offset=2, norm=True, page=4, dtype=torch.float32),
     "interleaved": Layer(2, 2, 80, 20, interleaved=True, sinks=True, page=64, dtype=torch.float16),
     "no-rope": Layer(20, 1, 256, 0, window=3, page=1),
-    "latent": Layer(16, 1, 576, 32, interleaved=True, latent=True),
-    "tiny-latent": Layer(3, 1, 32, 4, latent=True, page=8, dtype=torch.float32),
+    "one-kv-head": Layer(3, 1, 32, 4, page=8, dtype=torch.float32),
 }
 LAYERS |= {
     "gpt-oss-fp8": replace(LAYERS["gpt-oss"], fp8=FN),
     "cut-groups-fp8": replace(LAYERS["cut-groups"], window=70, fp8=FNUZ),
-    "latent-fp8": replace(LAYERS["latent"], dim=576 if ON_GPU else 96, fp8=FN),
 }
 if ON_GPU:  # wide tiles, which only Hopper and its like are given
-    LAYERS["latent-128"] = replace(LAYERS["latent"], heads=128)
     LAYERS["qwen3.6"] = Layer(16, 2, 256, 32, norm=True)
     LAYERS["nemotron"] = Layer(32, 2, 128, 0)
     LAYERS |= {f"{n}-fp8": replace(LAYERS[n], fp8=FN) for n in ("qwen", "qwen3.6", "nemotron")}
@@ -66,7 +63,7 @@ def make_spec(layer, positions):
     angles = 6 * torch.rand(positions, layer.pairs, device=DEVICE)
     rotary = Rotary(torch.stack([angles.cos(), angles.sin()], 1), layer.interleaved)
     q_norm, k_norm = (1 + 0.3 * torch.randn(2, layer.dim)).to(DEVICE, layer.dtype)
-    scales = (0.01 + 0.1 * torch.rand(1 if layer.latent else 2, layer.kv_heads)).expand(2, -1)
+    scales = 0.01 + 0.1 * torch.rand(2, layer.kv_heads)
     return Attention(
         scale=2 * layer.dim**-0.5,
         group_size=layer.group or layer.heads // layer.kv_heads,
@@ -76,7 +73,7 @@ def make_spec(layer, positions):
         q_norm=q_norm if layer.norm else None,
         k_norm=k_norm if layer.norm else None,
         sinks=3 + torch.randn(layer.heads, device=DEVICE) if layer.sinks else None,
-        cache_scales=scales.contiguous().to(DEVICE) if layer.fp8 else None,
+        cache_scales=scales.to(DEVICE) if layer.fp8 else None,
     )
 
 
@@ -118,8 +115,6 @@ def make_step(layer, sequences, padding=0, decode_only=False):
 def run(module, layer, projected, cache, metadata, spec, **keywords):
     q, k, v = projected.clone().split([layer.heads, layer.kv_heads, layer.kv_heads], 1)
     scratch = [WORKSPACE] if module is paged else []
-    if layer.latent:
-        return module.attend_latent(q, k[:, 0], cache, metadata, spec, *scratch, **keywords)
     return module.attend(q, k, v, cache, metadata, spec, *scratch, **keywords)
 
 
@@ -167,7 +162,7 @@ def test_a_prompt_of_several_tiles_matches_the_twin(name):
     assert_matches_twin(LAYERS[name], sequences)
 
 
-@pytest.mark.parametrize("name", ["qwen", *slow_to_interpret("cut-groups", "latent"), *FP8_LAYERS])
+@pytest.mark.parametrize("name", ["qwen", *slow_to_interpret("cut-groups"), *FP8_LAYERS])
 def test_long_sequences_are_split_and_merged(name, monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(paged, "num_sms", lambda device: 20)
@@ -175,7 +170,7 @@ def test_long_sequences_are_split_and_merged(name, monkeypatch):
     assert_matches_twin(LAYERS[name], sequences, decode_only=True)
 
 
-@pytest.mark.parametrize("name", slow_to_interpret("latent" if ON_GPU else "tiny-latent"))
+@pytest.mark.parametrize("name", slow_to_interpret("qwen" if ON_GPU else "one-kv-head"))
 def test_a_sequence_of_over_64_splits_is_merged_in_three_levels(name, monkeypatch):
     monkeypatch.setattr(paged, "num_sms", lambda device: 132)
     length = 30000 if ON_GPU else 16 * 3 * 113
@@ -225,14 +220,13 @@ def rounded(x, scales):
 def by_definition(layer, projected, spec):
     """A whole prompt in float64, with no cache."""
     q, k, v = projected.double().split([layer.heads, layer.kv_heads, layer.kv_heads], 1)
-    count, rank = len(q), layer.dim - 2 * layer.pairs
+    count = len(q)
 
     def prepared(x, norm):
         if norm is not None:
             x = x * (x.square().mean(-1, keepdim=True) + spec.norm_eps).rsqrt() * norm
         x, pair = x.clone(), torch.arange(layer.pairs)
         a, b = (2 * pair, 2 * pair + 1) if layer.interleaved else (pair, pair + layer.pairs)
-        a, b = (a + rank, b + rank) if layer.latent else (a, b)
         if layer.pairs:
             rotation = torch.complex(*spec.rotary.table[:, :, None].double().unbind(1))
             rotated = torch.complex(x[..., a], x[..., b]) * rotation
@@ -243,7 +237,7 @@ def by_definition(layer, projected, spec):
     if layer.fp8:
         k, v = rounded(k, spec.cache_scales[0]), rounded(v, spec.cache_scales[1])
     owners = (torch.arange(layer.heads) + spec.head_offset) // spec.group_size
-    k, v = k[:, owners], (k[..., :rank] if layer.latent else v)[:, owners]
+    k, v = k[:, owners], v[:, owners]
     age = (torch.arange(count)[:, None] - torch.arange(count)).to(DEVICE)
     probs = (torch.einsum("qhd,khd->hqk", q, k) * spec.scale).exp()
     probs *= (age >= 0) & (age < (layer.window or count))
@@ -342,14 +336,13 @@ def test_a_graph_follows_new_lengths_and_repeats_itself_exactly(decode_only):
         (LAYERS["qwen"], None),
         (LAYERS["no-rope"], None),
         (LAYERS["gpt-oss-fp8"], None),
-        (LAYERS["gpt-oss"], "faster"),
+        (LAYERS["gpt-oss"], None),
         (LAYERS["interleaved"], "head size is 80"),
-        (LAYERS["latent"], "latent"),
         (replace(LAYERS["qwen"], dtype=torch.float32), "float32"),
     ],
 )
 def test_hopper_launches_the_gluon_prefill_unless_there_is_a_reason(layer, reason, monkeypatch):
-    cache = CacheSpec(layer.kv_heads, layer.dim, layer.latent, dtype=layer.fp8)
+    cache = CacheSpec(layer.kv_heads, layer.dim, window=layer.window, dtype=layer.fp8)
     reasons = paged.sm90_prefill_unsupported(cache, layer.dtype)
     assert [reason in clause for clause in reasons] == ([True] if reason else [])
     monkeypatch.setattr(paged, "nvidia_arch", lambda device: 90)

@@ -16,13 +16,13 @@ pytestmark = pytest.mark.slow
 
 # Cards that get the same tiles share the kinds of head out between them, to keep this quick.
 LAYERS_BY_TARGET = {
-    "sm_80": ["qwen", "latent fp8"],
+    "sm_80": ["qwen", "nemotron fp8"],
     "sm_90": ["qwen3.6", "gpt-oss fp8"],
-    "sm_100": ["latent", "qwen3.6 fp8"],
+    "sm_100": ["gpt-oss", "qwen3.6 fp8"],
     "sm_110": ["qwen3.6", "nemotron fp8"],
-    "sm_120": ["latent", "qwen3.6 fp8"],
+    "sm_120": ["gpt-oss", "qwen3.6 fp8"],
     "sm_121": ["qwen3.6", "nemotron fp8"],
-    "gfx942": ["latent", "qwen3.6 fp8"],
+    "gfx942": ["gpt-oss", "qwen3.6 fp8"],
     "gfx950": ["qwen", "gpt-oss fp8"],
 }
 
@@ -31,28 +31,27 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def attend(layer, tokens=256, sequences=4, decode_only=False, **keywords):
+def empty_metadata(tokens, sequences, decode_only):
     sizes = [(sequences + 1,), (sequences,), (sequences,), (sequences, 512), (tokens,), (tokens,)]
-    metadata = AttentionMetadata(*(empty(*size, dtype=torch.int32) for size in sizes), decode_only)
+    return AttentionMetadata(*(empty(*size, dtype=torch.int32) for size in sizes), decode_only)
+
+
+def attend(layer, tokens=256, sequences=4, decode_only=False, **keywords):
+    metadata = empty_metadata(tokens, sequences, decode_only)
     layer, _, fp8 = layer.partition(" ")
     heads, kv_heads, dim, pairs, options = {
         "qwen": (32, 4, 128, 64, {"q_norm": empty(128), "k_norm": empty(128)}),
         "gpt-oss": (64, 8, 64, 32, {"sinks": empty(64, dtype=torch.float32), "window": 128}),
         "qwen3.6": (16, 2, 256, 32, {"q_norm": empty(256), "k_norm": empty(256)}),
         "nemotron": (32, 2, 128, 0, {}),
-        "latent": (16, 1, 576, 32, {}),
     }[layer]
-    rotary = Rotary(empty(99, 2, pairs, dtype=torch.float32), layer == "latent")
+    rotary = Rotary(empty(99, 2, pairs, dtype=torch.float32))
     options["cache_scales"] = empty(2, kv_heads, dtype=torch.float32) if fp8 else None
     spec = Attention(0.1, heads // kv_heads, rotary=rotary if pairs else None, **options)
     dtype = torch.float8_e4m3fn if fp8 else torch.bfloat16  # the kernels see bytes of either FP8
     q, k, v = empty(tokens, heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], 1)
-    if layer == "latent":
-        cache = empty(99, 1, 1, 16, dim, dtype=dtype)
-        paged.attend_latent(q, k[:, 0], cache, metadata, spec, WORKSPACE, **keywords)
-    else:
-        cache = empty(99, 2, kv_heads, 16, dim, dtype=dtype)
-        paged.attend(q, k, v, cache, metadata, spec, WORKSPACE, **keywords)
+    cache = empty(99, 2, kv_heads, 16, dim, dtype=dtype)
+    paged.attend(q, k, v, cache, metadata, spec, WORKSPACE, **keywords)
 
 
 def norm_and_route(tokens):
@@ -81,7 +80,7 @@ def loop_over_tiles(sass):
 
 
 def launches_with_both_prefills():
-    launches("qwen", "gpt-oss", "latent")
+    launches("qwen", "gpt-oss")
     attend("qwen", sm90_prefill=False)
     launches("qwen fp8")
     norm_and_route(1)

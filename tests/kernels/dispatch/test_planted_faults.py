@@ -14,7 +14,7 @@ from nibble.kernels.dispatch import operations
 from nibble.kernels.dispatch.backend import Backend
 from nibble.kernels.dispatch.machine import profile
 from nibble.kernels.dispatch.probes import elementwise, recurrent
-from nibble.kernels.dispatch.probes.attention import AttentionProbe
+from nibble.kernels.dispatch.probes.attention import AttentionProbe, MlaProbe
 from nibble.kernels.dispatch.probes.case import StepLimits
 from nibble.kernels.dispatch.probes.fused_norm import NormRouterProbe
 from nibble.kernels.dispatch.probes.lm_head import LMHeadProbe
@@ -24,7 +24,9 @@ from nibble.kernels.dispatch.registry import KERNELS, LM_HEAD, OPERATIONS
 from nibble.kernels.dispatch.self_check import KernelFailure
 from nibble.kernels.gemm.dequant import layers
 from nibble.kernels.reference import matmul
+from nibble.kernels.reference import mla as reference_mla
 from nibble.kernels.specs import (
+    MLA,
     Attention,
     CacheSpec,
     Convolution,
@@ -160,6 +162,19 @@ def test_a_fault_in_the_gluon_prefill_falls_back_to_the_triton_kernel(monkeypatc
     again = backend_with("paged_attention", machine=profile("h100"), failed=failures)
     assert list(again.self_check.verify(LIMITS)) == [KERNELS["paged_attention"]]
     assert again.capturable == ON_GPU
+
+
+@pytest.mark.parametrize("plant", [wrong_output, nothing_kept(2)])
+def test_a_fault_in_latent_attention_is_found(plant, monkeypatch):
+    # The twin stands in for the kernels, which are slow to interpret.
+    faulty = plant(lambda *args, **_: reference_mla.attend_latent(*args[:5]))
+    monkeypatch.setattr(operations.mla, "attend_latent", faulty)
+    backend = backend_with()
+    spec = MLA(0.2, ones(2, 32, 32, dtype=DTYPE), 16, ones(32, dtype=DTYPE))
+    backend.declare(MlaProbe(spec, CacheSpec(1, 40, latent=True)))
+    (name, failure), *others = failures_of(backend).items()
+    assert (name, others) == ("paged_attention", [])
+    assert "latent attention of 2 heads" in failure and "Error" not in failure
 
 
 @pytest.mark.parametrize("wrong", ["normed", "residual", "routing"])
