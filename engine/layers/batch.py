@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -17,3 +18,10 @@ class Batch:
     recurrent: RecurrentMetadata  # shared by all recurrent blocks
     # In a verify step, each recurrent block appends its recurrence, to run again on fewer tokens.
     replays: list[Recurrence] | None = None
+
+    @cached_property
+    def num_real_tokens(self) -> Tensor:
+        """The number of tokens before the padding: int32 [1], on the device."""
+        metadata: AttentionMetadata | RecurrentMetadata
+        metadata = next(iter(self.attention.values()), self.recurrent)
+        return metadata.query_start_loc[-1:]

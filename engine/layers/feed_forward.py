@@ -65,8 +65,8 @@ class MoE:
             assert not self.fuses_norm, "a rank with routed experts takes a PendingNorm"
             out = torch.zeros_like(x)
         else:
-            x, topk_ids, topk_weights = self.backend.norm_and_route(x, self.router)
-            out = self._routed(x, topk_ids, topk_weights)
+            x, ids, weights = self.backend.norm_and_route(x, self.router, batch.num_real_tokens)
+            out = self._routed(x, ids, weights)
         if self.shared:
             out = self.backend.add_shared(out, self.shared(x), x, self.shared_gate)
         return out

@@ -81,13 +81,15 @@ class Operations:
             return linear.after_norm(pending)
         return linear(self.apply_norm(pending))
 
-    def norm_and_route(self, pending: PendingNorm, router: Router) -> tuple[Tensor, Tensor, Tensor]:
+    def norm_and_route(
+        self, pending: PendingNorm, router: Router, num_real_tokens: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Return a norm's result, and what `route` gives for it."""
         may_fuse = self._may_fuse(pending) and registry.ROUTER in self.enabled
         if may_fuse and norm_router.suits(len(pending.x), router):
-            return norm_router.norm_and_route(pending, router)
+            return norm_router.norm_and_route(pending, router, num_real_tokens)
         x = self.apply_norm(pending)
-        return x, *self.route(x, router)
+        return x, *self.route(x, router, num_real_tokens)
 
     def _may_fuse(self, pending: PendingNorm) -> bool:
         return registry.FUSED_NORM in self.enabled and pending.residual is not None
@@ -104,11 +106,16 @@ class Operations:
         kernel = gates if registry.GATES in self.enabled else reference_gates
         return kernel.add_shared(routed, shared, x, gate_weight)
 
-    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
-        """Each token's experts, int32 [T, top_k], and their weights, float32 [T, top_k]."""
+    def route(
+        self, x: Tensor, router: Router, num_real_tokens: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each token's experts, int32 [T, top_k], and their weights, float32 [T, top_k].
+
+        Tokens from `num_real_tokens` (int32 [1]) on are padding, and get the first token's.
+        """
         if registry.ROUTER in self.enabled:
-            return routing.route(x, router, self.workspace)
-        return reference_routing.route(x, router)
+            return routing.route(x, router, self.workspace, num_real_tokens)
+        return reference_routing.route(x, router, num_real_tokens)
 
     def attend(
         self,

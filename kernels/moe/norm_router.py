@@ -30,7 +30,9 @@ def suits(num_tokens: int, router: Router) -> bool:
     return 0 < num_tokens <= MAX_TOKENS and rows * block * router.weight.itemsize <= MAX_BLOCK_BYTES
 
 
-def norm_and_route(norm: PendingNorm, router: Router) -> tuple[Tensor, Tensor, Tensor]:
+def norm_and_route(
+    norm: PendingNorm, router: Router, num_real_tokens: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Evaluate the norm and route its result. Return that result, topk_ids and topk_weights."""
     (num_tokens, hidden), weight = norm.x.shape, router.weight.contiguous()
     rows, block = _block_shape(weight)
@@ -49,7 +51,7 @@ def norm_and_route(norm: PendingNorm, router: Router) -> tuple[Tensor, Tensor, T
         num_warps=min(max(block // 512, 1), 16),
         **pdl_options(x.device),
     )
-    return normed, *select_experts(logits, router, max_splits=1)
+    return normed, *select_experts(logits, router, num_real_tokens, max_splits=1)
 
 
 def _block_shape(weight: Tensor) -> tuple[int, int]:

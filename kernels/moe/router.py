@@ -2,6 +2,9 @@
 
 A small batch takes one fused launch, with a program for each token and expert. A larger one takes
 a split-K GEMM for the logits, and then a top-k kernel with one warp for each token.
+
+A padded step gives `num_real_tokens`, int32 [1]. Later tokens are routed as the first is, so that
+no expert's weights are read for padding alone. It is loaded before the PDL wait.
 """
 
 from dataclasses import dataclass
@@ -103,6 +106,14 @@ def _load_biases(bias: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _routed_as(token: tl.tensor, num_real_tokens: tl.tensor) -> tl.tensor:
+    """The token whose logits choose this one's experts."""
+    if num_real_tokens is not None:
+        token = tl.where(token < tl.load(num_real_tokens), token, 0)
+    return token
+
+
+@triton.jit
 def _select_experts(
     logits: tl.tensor,
     choice_biases: tl.tensor,
@@ -137,9 +148,10 @@ def _select_experts(
         tl.store(topk_weights + C.top_k + shared, tl.sigmoid(gate) if C.shared_gate else 1.0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_real_tokens"])
 def router_fused(
     x: tl.tensor,
+    num_real_tokens: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     choice_bias: tl.tensor,
@@ -162,8 +174,9 @@ def router_fused(
     columns = tl.arange(0, BLOCK)
     row = tl.load(weight + expert * HIDDEN + columns, columns < HIDDEN, 0.0)
     biases, choice_biases = _load_biases(bias, C), _load_biases(choice_bias, C)
+    source = _routed_as(token, num_real_tokens)
     pdl_wait(PDL)
-    values = tl.load(x + token * x_stride + columns, columns < HIDDEN, 0.0)
+    values = tl.load(x + source * x_stride + columns, columns < HIDDEN, 0.0)
     logits += token * C.num_logits
     tl.store(logits + expert, tl.sum(values.to(tl.float32) * row.to(tl.float32)))
     if is_last_block(counters + token, C.num_logits):
@@ -225,9 +238,10 @@ def router_logits(
     tl.store(pointers, total, (tokens < num_tokens) & (experts < EXPERTS))
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["num_real_tokens", "splits"])
 def router_topk(
     logits: tl.tensor,
+    num_real_tokens: tl.tensor,
     bias: tl.tensor,
     choice_bias: tl.tensor,
     topk_ids: tl.tensor,
@@ -241,10 +255,11 @@ def router_topk(
     token = tl.program_id(0).to(tl.int64)
     experts = tl.arange(0, C.block)
     biased, choice_biases = _load_biases(bias, C), _load_biases(choice_bias, C)
+    source = _routed_as(token, num_real_tokens)
     pdl_wait(PDL)
     gate = 0.0
     for split in tl.static_range(MAX_SPLITS):
-        pointers = logits + (token * splits + split) * C.num_logits
+        pointers = logits + (source * splits + split) * C.num_logits
         biased += tl.load(pointers + experts, (experts < C.num_experts) & (split < splits), 0.0)
         if C.shared_gate:
             gate += tl.load(pointers + C.num_experts, split < splits, 0.0)
@@ -260,20 +275,22 @@ def router_topk(
     )
 
 
-def route(x: Tensor, router: Router, workspace: Workspace) -> tuple[Tensor, Tensor]:
+def route(
+    x: Tensor, router: Router, workspace: Workspace, num_real_tokens: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Route x [T, hidden]: topk_ids, int32, and topk_weights, float32, both [T, top_k + shared]."""
     (num_tokens, hidden), weight = x.shape, router.weight.contiguous()
     if x.stride(1) != 1:
         x = x.contiguous()
     if num_tokens > min(FUSED_MAX_TOKENS, max(1, FUSED_MAX_BYTES // weight.nbytes)):
-        return select_experts(_split_logits(x, weight), router)
+        return select_experts(_split_logits(x, weight), router, num_real_tokens)
     topk_ids, topk_weights = _outputs(x, router)
     if num_tokens:
         block = next_power_of_2(hidden)
         launch_kernel(
             router_fused,
             (len(weight), num_tokens),
-            *(x, weight, router.bias, router.choice_bias),
+            *(x, num_real_tokens, weight, router.bias, router.choice_bias),
             topk_weights.new_empty((num_tokens, len(weight))),
             *(workspace.counters, topk_ids, topk_weights, x.stride(0)),
             HIDDEN=hidden,
@@ -287,14 +304,15 @@ def route(x: Tensor, router: Router, workspace: Workspace) -> tuple[Tensor, Tens
 
 
 def select_experts(
-    logits: Tensor, router: Router, max_splits: int = MAX_SPLITS
+    logits: Tensor, router: Router, num_real_tokens: Tensor | None, max_splits: int = MAX_SPLITS
 ) -> tuple[Tensor, Tensor]:
     """Sum partial logits [T, splits, rows], and return what `route` does."""
     topk_ids, topk_weights = _outputs(logits, router)
     launch_kernel(
         router_topk,
         (len(logits),),
-        *(logits, router.bias, router.choice_bias, topk_ids, topk_weights, logits.shape[1]),
+        *(logits, num_real_tokens, router.bias, router.choice_bias),
+        *(topk_ids, topk_weights, logits.shape[1]),
         MAX_SPLITS=max_splits,
         C=_config(router),
         num_warps=1,

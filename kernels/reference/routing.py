@@ -7,7 +7,11 @@ from torch import Tensor
 from nibble.kernels.specs import Router
 
 
-def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+def route(
+    x: Tensor, router: Router, num_real_tokens: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    if num_real_tokens is not None and len(x) > 1:
+        x = x.where(torch.arange(len(x), device=x.device)[:, None] < num_real_tokens, x[0])
     logits, num_experts = F.linear(x.float(), router.weight.float()), router.num_experts
     ids, weights = _select_experts(logits[:, :num_experts], router)
     if not router.num_shared:

@@ -66,10 +66,11 @@ class NormRouterProbe(OperationProbe):
         # its weight undoes the signs. Powers of two keep the sum exact.
         weight = random.like(self.norm_weight).sign()
         x = tokens * weight.to(tokens.dtype)
+        num_real_tokens = random.ints([step.num_tokens - 1])
 
         def results(on: Operations) -> list[Tensor]:
             norm = PendingNorm(4 * x, 2 * x, weight, 1e-6, 0.5)
-            normed, *routing = on.norm_and_route(norm, router)
+            normed, *routing = on.norm_and_route(norm, router, num_real_tokens)
             return [normed, norm.stream, routing_matrix(router, *routing)]
 
         return Call(results, results)

@@ -37,10 +37,12 @@ class RouterProbe(OperationProbe):
         return router, tokens[torch.arange(step.num_tokens, device=random.device) % len(tokens)]
 
     def prepare(self, ops: Operations, step: Step, page_size: int) -> Call:
-        router, x = self.inputs(Random(ops), step)
+        random = Random(ops)
+        router, x = self.inputs(random, step)
+        num_real_tokens = random.ints([step.num_real_tokens])
         return Call(
-            lambda on: on.route(x, router),
-            lambda on: [routing_matrix(router, *on.route(x, router))],
+            lambda on: on.route(x, router, num_real_tokens),
+            lambda on: [routing_matrix(router, *on.route(x, router, num_real_tokens))],
         )
 
 

@@ -184,8 +184,8 @@ def test_a_fault_in_a_fused_norm_falls_back_to_the_separate_kernels(monkeypatch,
         backend.declare(NormRouterProbe(ones(32), PROBES["router"].router))
         return backend
 
-    def norm_and_route(pending, router):
-        normed, ids, weights = right(pending, router)
+    def norm_and_route(pending, router, num_real_tokens):
+        normed, ids, weights = right(pending, router, num_real_tokens)
         {"normed": normed, "residual": pending.stream, "routing": weights}[wrong].mul_(1.1)
         return normed, ids, weights
 

@@ -78,6 +78,19 @@ def test_many_experts_are_picked_of_hundreds(rows, options):
     assert_matches_twin(*make(rows, 64, HALF, HALF, options, routing.FUSED_MAX_TOKENS + 1))
 
 
+@pytest.mark.parametrize("tokens", [4, routing.FUSED_MAX_TOKENS + 1])
+@pytest.mark.parametrize(
+    "route", [partial(routing.route, workspace=WORKSPACE), twin.route], ids=["triton", "twin"]
+)
+def test_padding_tokens_go_to_the_experts_of_the_first_token(route, tokens):
+    x, router = make(*ROUTERS["gated-shared"], tokens)
+    query_start_loc = torch.tensor([0, 2], dtype=torch.int32, device=DEVICE)
+    ids, weights = route(x, router, num_real_tokens=query_start_loc[-1:])
+    expected_ids, expected_weights = twin.route(x[[0, 1] + [0] * (tokens - 2)], router)
+    assert torch.equal(ids, expected_ids)
+    assert distance(weights, expected_weights) < 1e-5
+
+
 def test_shared_experts_follow_the_picks_with_their_own_weight():
     x = torch.tensor([[0.2, 0.6, 0.4, 0.9]]).logit()
     router = Router(torch.eye(4), 2, "sigmoid", scale=2.0, num_shared=2, shared_gate=True)
