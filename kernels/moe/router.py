@@ -19,6 +19,7 @@ from nibble.kernels.runtime.launch import (
     launch_kernel,
     next_power_of_2,
     num_sms,
+    nvidia_arch,
     pdl_options,
     pdl_wait,
 )
@@ -30,6 +31,7 @@ FUSED_MAX_TOKENS = 8
 FUSED_MAX_BYTES = 8 << 20
 MAX_SPLITS = 8
 BLOCK_TOKENS = 64
+CUBLAS_MIN_WORK = 2**31  # multiply-adds. On an H100, it wins from about here on.
 SELECTED = tl.constexpr(-(2**31))  # below every sort key; marks an expert that is already selected
 
 
@@ -341,11 +343,15 @@ def _config(router: Router) -> RouterConfig:
 
 
 def _split_logits(x: Tensor, weight: Tensor) -> Tensor:
-    """Compute partial logits [T, splits, rows], with a fixed tile and split-K to fill the GPU."""
+    """Compute partial logits [T, splits, rows], by split-K where that is needed to fill the GPU."""
     (num_tokens, hidden), num_experts = x.shape, len(weight)
+    same_halves = x.dtype == weight.dtype != torch.float32
+    suits_cublas = num_tokens * weight.numel() >= CUBLAS_MIN_WORK and num_experts % 8 == 0
+    if same_halves and suits_cublas and x.is_cuda and nvidia_arch(x.device):
+        return torch.mm(x, weight.T, out_dtype=torch.float32)[:, None]
     block_e = 32 if num_experts <= 32 else 64
     block_k = 64 if x.dtype == torch.bfloat16 else 32
-    if x.dtype == weight.dtype != torch.float32:
+    if same_halves:
         block_k = 128
     tiles = cdiv(num_experts, block_e), cdiv(num_tokens, BLOCK_TOKENS)
     k_tiles = cdiv(hidden, block_k)

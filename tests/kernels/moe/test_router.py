@@ -78,6 +78,12 @@ def test_many_experts_are_picked_of_hundreds(rows, options):
     assert_matches_twin(*make(rows, 64, HALF, HALF, options, routing.FUSED_MAX_TOKENS + 1))
 
 
+@pytest.mark.gpu
+def test_logits_from_cublas_give_the_twin_s_routing(monkeypatch):
+    monkeypatch.setattr(routing, "CUBLAS_MIN_WORK", 0)
+    assert_matches_twin(*make(*ROUTERS["gpt-oss"], tokens=20))
+
+
 @pytest.mark.parametrize("tokens", [4, routing.FUSED_MAX_TOKENS + 1])
 @pytest.mark.parametrize(
     "route", [partial(routing.route, workspace=WORKSPACE), twin.route], ids=["triton", "twin"]
