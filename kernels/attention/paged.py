@@ -7,6 +7,7 @@ from nibble.kernels.attention.decode import attend_decode
 from nibble.kernels.attention.geometry import Geometry, describe
 from nibble.kernels.attention.prefill import attend_prefill, write_cache
 from nibble.kernels.attention.tiles import (
+    FIXED_MAX_MIN_TOKENS,
     SM90_PREFILL,
     SM90_PREFILL_FP8,
     block_seqs,
@@ -56,6 +57,8 @@ def attend(
     if not metadata.decode_only:
         # The queries wait in `out`, in the type that multiplies the cache.
         q_rotated = out.view(torch.float16) if geometry.fp8 and q.dtype == torch.bfloat16 else out
+        if use_sm90 and _fixes_max(q_rotated, geometry):
+            q_rotated = torch.empty_like(out)  # A work tile may need them a second time.
         _write_cache(*inputs, cache, q_rotated, out, metadata, spec, geometry)
         _prefill(q_rotated, cache, out, metadata, spec, geometry, workspace, use_sm90)
     _decode(*inputs, cache, out, metadata, spec, geometry, workspace)
@@ -96,6 +99,12 @@ def _sm90_prefill_serves(cache: Tensor, spec: Attention, dtype: torch.dtype) -> 
     fp8 = cache.dtype if cache.itemsize == 1 else None
     layer = CacheSpec(kv_heads, head_dim, window=spec.window, dtype=fp8)
     return not sm90_prefill_unsupported(layer, dtype)
+
+
+def _fixes_max(q_rotated: Tensor, geometry: Geometry) -> bool:
+    """Whether the Gluon kernel keeps the first KV tile's maximum, which a window may hide."""
+    long_enough = len(q_rotated) >= FIXED_MAX_MIN_TOKENS
+    return long_enough and q_rotated.dtype == torch.bfloat16 and not geometry.window
 
 
 def _strided(x: Tensor) -> Strided:
@@ -179,10 +188,17 @@ def _prefill(
         from nibble.kernels.attention.sm90_prefill import attend_prefill_hopper
 
         sm90_tiles = (SM90_PREFILL_FP8 if geometry.fp8 else SM90_PREFILL)[geometry.width]
-        grid = (min(num_work_tiles(sm90_tiles.block_m), num_sms(out.device)),)
-        launch_kernel(
-            attend_prefill_hopper, grid, *arguments, workspace.counters, T=sm90_tiles, **constants
-        )
+        overflowed = out.new_empty(num_work_tiles(sm90_tiles.block_m), dtype=torch.int32)
+        passes = [(True, 0), (False, 1)] if _fixes_max(q, geometry) else [(False, 0)]
+        for fixed_max, repeating in passes:
+            launch_kernel(
+                attend_prefill_hopper,
+                (min(len(overflowed), num_sms(out.device)),),
+                *(*arguments, workspace.counters, overflowed, repeating),
+                T=sm90_tiles,
+                FIXED_MAX=fixed_max,
+                **constants,
+            )
     else:
         tiles = prefill_tiles(geometry, out.dtype, nvidia_arch(out.device))
         grid = (num_work_tiles(tiles.block_m),)

@@ -3,6 +3,13 @@
 A warpgroup computes a KV tile's softmax while the WGMMA of the previous tile's P @ V runs. With
 ping-pong scheduling, the warpgroups also take turns to issue their WGMMAs, so that one's softmax
 overlaps another's matmuls.
+
+Softmax subtracts a row's maximum only to keep the exponentials in range. With FIXED_MAX, the first
+KV tile's maximum serves for all tiles, which spares the others their maxima and the rescaling of
+the accumulator. Probabilities may then exceed 1, so they must be bfloat16, which has the range of
+float32. The caller must repeat the work without FIXED_MAX if a row's sum exceeds MAX_ROW_SUM.
+
+On an H100, it was slower to hold Q in registers, or to compute some exponentials by a polynomial.
 """
 
 from typing import Any, NamedTuple
@@ -14,6 +21,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from nibble.kernels.attention.sm90_pipeline import Pipeline, release, wait_full
 
 WARPGROUP_M = gl.constexpr(64)  # query rows of each consumer warpgroup
+MAX_ROW_SUM = gl.constexpr(2.0**96)  # This leaves the accumulator room for values up to 2**31.
 _FIRST_TURN_BARRIER = gl.constexpr(8)  # Triton numbers its own named barriers from 0.
 
 
@@ -82,16 +90,10 @@ def _issue_qk(q: gl.tuple, keys: Pipeline, stage: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _softmax_step(
-    scores: gl.tensor,
-    row_max: gl.tensor,
-    row_sum: gl.tensor,
-    tile_start: gl.tensor,
-    key_range: KeyRange,
-    scale: gl.tensor,
-    WINDOW: gl.constexpr,
-) -> gl.tuple:
-    """A KV tile's probabilities, the factor that rescales acc, and the new row_max and row_sum."""
+def _mask(
+    scores: gl.tensor, tile_start: gl.tensor, key_range: KeyRange, WINDOW: gl.constexpr
+) -> gl.tensor:
+    """Hide the keys of a KV tile that a row may not see."""
     BLOCK_N: gl.constexpr = scores.shape[1]
     needs_mask = tile_start + BLOCK_N - 1 > key_range.last_unmasked
     if WINDOW > 0:
@@ -103,9 +105,23 @@ def _softmax_step(
         if WINDOW > 0:
             visible &= columns > diagonal - WINDOW
         scores = gl.where(visible, scores, -float("inf"))
+    return scores
+
+
+@gluon.jit
+def _softmax_step(
+    scores: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor, scale: gl.tensor
+) -> gl.tuple:
+    """A KV tile's probabilities, the factor that rescales acc, and the new row_max and row_sum."""
     new_max = gl.maximum(row_max, gl.max(scores, 1) * scale)
     probs, rescale = gl.exp2(scores * scale - new_max[:, None]), gl.exp2(row_max - new_max)
     return probs, rescale, new_max, row_sum * rescale + gl.sum(probs, 1)
+
+
+@gluon.jit
+def _thread_sums(probs: gl.tensor) -> gl.tensor:
+    """The sums [WARPGROUP_M, 4] within each of a row's four threads, which need no shuffles."""
+    return gl.sum(gl.sum(gl.reshape(probs, [WARPGROUP_M, probs.shape[1] // 8, 4, 2]), 1), 2)
 
 
 @gluon.jit
@@ -129,6 +145,7 @@ def attend_tiles(
     WINDOW: gl.constexpr,
     WARPGROUP: gl.constexpr,
     PINGPONG: gl.constexpr,
+    FIXED_MAX: gl.constexpr = False,
 ) -> tuple[Softmax, gl.tensor]:
     """Continue the online softmax over at least one KV tile, and release the queries.
 
@@ -140,9 +157,9 @@ def attend_tiles(
     k = wait_full(keys, count)
     scores = warpgroup_mma_wait(0, deps=[_issue_qk(q, keys, k)])
     release(keys, k)
-    probs, rescale, row_max, row_sum = _softmax_step(
-        scores, state.row_max, state.row_sum, key_range.first, key_range, scale, WINDOW
-    )
+    scores = _mask(scores, key_range.first, key_range, WINDOW)
+    probs, rescale, row_max, row_sum = _softmax_step(scores, state.row_max, state.row_sum, scale)
+    later_sums = gl.zeros_like(_thread_sums(probs))
     acc, p = scale_rows(state.acc, rescale), gl.convert_layout(probs.to(DTYPE), OPERAND)
     for tile_start in range(key_range.first + BLOCK_N, key_range.last + 1, BLOCK_N):
         k = wait_full(keys, count + 1)
@@ -155,19 +172,28 @@ def attend_tiles(
             _turn_barrier("arrive", (WARPGROUP + 1) % PINGPONG)
         scores = warpgroup_mma_wait(1, deps=[qk_in_flight])
         release(keys, k)
-        probs, rescale, row_max, row_sum = _softmax_step(
-            scores, row_max, row_sum, tile_start, key_range, scale, WINDOW
-        )
+        scores = _mask(scores, tile_start, key_range, WINDOW)
+        if FIXED_MAX:
+            probs = gl.exp2(scores * scale - row_max[:, None])
+            later_sums += _thread_sums(probs)
+        else:
+            probs, rescale, row_max, row_sum = _softmax_step(scores, row_max, row_sum, scale)
         # This passes at once. Without its branch, ptxas moves the next wait above the softmax.
         wait_full(values, count)
         # Naming p keeps its registers from being reused while the WGMMA reads them.
         acc, p, probs = warpgroup_mma_wait(0, deps=[pv_in_flight, p, probs])
         release(values, v)
-        acc, p = scale_rows(acc, rescale), gl.convert_layout(probs.to(DTYPE), OPERAND)
+        if not FIXED_MAX:
+            acc = scale_rows(acc, rescale)
+        p = gl.convert_layout(probs.to(DTYPE), OPERAND)
         count += 1
     release(q_pipeline, q_stage)
     v = wait_full(values, count)
     pv_in_flight = warpgroup_mma(p, values.buffers[0].index(v), acc, is_async=True)
+    if FIXED_MAX:
+        row_sum += gl.convert_layout(
+            gl.sum(later_sums, 1), row_sum.type.layout, assert_trivial=True
+        )
     acc, p = warpgroup_mma_wait(0, deps=[pv_in_flight, p])
     release(values, v)
     return Softmax(row_max, row_sum, acc), count + 1

@@ -11,9 +11,14 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+)
 
 from nibble.kernels.attention.sm90_mainloop import (
+    MAX_ROW_SUM,
     WARPGROUP_M,
     KeyRange,
     Softmax,
@@ -48,6 +53,7 @@ class Work(NamedTuple):
     context_len: Any  # the sequence's tokens before this step
     first_row: Any
     kv_head: Any
+    work_id: Any
 
 
 WORK_FIELDS = gl.constexpr(len(Work._fields))
@@ -138,18 +144,28 @@ def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _next_overflowed(overflowed: gl.tensor, work_id: gl.tensor, total: gl.tensor) -> gl.tensor:
+    """Stride by the grid from `work_id` to a work tile that has overflowed, or past the last."""
+    while gl.load(overflowed + work_id, work_id < total, 1) == 0:
+        work_id += gl.num_programs(0)
+    return work_id
+
+
+@gluon.jit
 def _producer(
     pipelines: gl.tuple,
     inputs: gl.tuple,
     sequences: gl.tuple,
     BLOCK_SEQS: gl.constexpr,
-    BLOCK_M: gl.constexpr,
+    T: gl.constexpr,
+    FIXED_MAX: gl.constexpr,
     G: gl.constexpr,
 ) -> None:
     queries, keys, values = pipelines
-    q, cache, counter = inputs
+    q, cache, counter, overflowed, repeating = inputs
     query_start_loc, seq_lens, table_rows, page_table, row_stride, num_seqs = sequences
     BLOCK_N: gl.constexpr = keys.buffers[0].shape[1]
+    BLOCK_M: gl.constexpr = T.block_m
     PER_THREAD: gl.constexpr = BLOCK_SEQS // PRODUCER_THREADS
     seqs = gl.arange(0, BLOCK_SEQS, gl.BlockedLayout([PER_THREAD], [32], [4], [0]))
     query_lens = gl.load(query_start_loc + seqs + 1, seqs < num_seqs, 0)
@@ -159,13 +175,18 @@ def _producer(
     total = gl.sum(blocks, 0) * G.kv_heads
 
     work_id, num_pushed, count = gl.program_id(0), 0, 0
+    if repeating:
+        work_id = _next_overflowed(overflowed, work_id, total)
     while work_id < total:
         block, kv_head = (total - 1 - work_id) // G.kv_heads, work_id % G.kv_heads  # longest first
         seq = gl.sum((ends <= block).to(gl.int32), 0)
         first_row = (block - gl.max(gl.where(ends <= block, ends, 0), 0)) * BLOCK_M
         start = gl.load(query_start_loc + seq)
         query_len = gl.load(query_start_loc + seq + 1) - start
-        work = Work(query_len, start, gl.load(seq_lens + seq) - query_len, first_row, kv_head)
+        context_len = gl.load(seq_lens + seq) - query_len
+        work = Work(query_len, start, context_len, first_row, kv_head, work_id)
+        if FIXED_MAX:
+            gl.store(overflowed + work_id, 0)
         table_row = page_table + gl.load(table_rows + seq).to(gl.int64) * row_stride
         _push_work(queries, num_pushed, work, q, G)
         num_pushed += 1
@@ -181,8 +202,11 @@ def _producer(
                 _copy_async(keys, count, pointers)
                 _copy_async(values, count, pointers + G.second_offset)
             count += 1
-        work_id = claim_work(counter, total)
-    _push_work(queries, num_pushed, Work(0, 0, 0, 0, 0), None, G)
+        if repeating:
+            work_id = _next_overflowed(overflowed, work_id + gl.num_programs(0), total)
+        else:
+            work_id = claim_work(counter, total)
+    _push_work(queries, num_pushed, Work(0, 0, 0, 0, 0, 0), None, G)
 
 
 @gluon.jit
@@ -191,10 +215,11 @@ def _consumer(
     tensors: gl.tuple,
     WARPGROUP: gl.constexpr,
     T: gl.constexpr,
+    FIXED_MAX: gl.constexpr,
     G: gl.constexpr,
 ) -> None:
     queries, keys, values = pipelines
-    out, sinks, scales = tensors
+    out, sinks, scales, overflowed = tensors
     q_buffers, work_queue = queries.buffers
     CONSUMERS: gl.constexpr = q_buffers.shape[0] // 2
     PINGPONG: gl.constexpr = CONSUMERS * T.pingpong
@@ -234,7 +259,11 @@ def _consumer(
             G.window,
             WARPGROUP,
             PINGPONG,
+            FIXED_MAX,
         )
+        if FIXED_MAX:
+            flags = overflowed + work.work_id + gl.zeros_like(offsets)
+            gl.store(flags, 1, state.row_sum > MAX_ROW_SUM)
         v_scale = gl.load(scales + G.kv_heads + work.kv_head) if G.fp8 else 1.0
         result = scale_rows(state.acc, v_scale / state.row_sum).to(out.dtype.element_ty)
         out_offsets, out_heads, valid = _query_rows(work, WARPGROUP, COPY, G)
@@ -252,6 +281,7 @@ def _consumer(
         "page_table",
         "row_stride",
         "num_seqs",
+        "repeating",
     ]
 )
 def attend_prefill_hopper(
@@ -267,14 +297,21 @@ def attend_prefill_hopper(
     row_stride: int,
     num_seqs: int,
     counter: gl.tensor,
+    overflowed: gl.tensor,
+    repeating: int,
     BLOCK_SEQS: gl.constexpr,
     T: gl.constexpr,
+    FIXED_MAX: gl.constexpr,
     G: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     """The contract of `attend_prefill`, for heads of 64, 128 or 256 channels, on any grid.
 
     `counter` hands out the work tiles, and is zero before and after. T is an `Sm90Tiles`.
+
+    With FIXED_MAX, which the main loop describes, `overflowed` (int32) gets a flag for each work
+    tile. A second launch without it, and with `repeating`, must compute the flagged ones again.
+    So `out` may then not be q.
     """
     DTYPE: gl.constexpr = q.dtype.element_ty
     BLOCK_M: gl.constexpr = T.block_m
@@ -291,14 +328,14 @@ def attend_prefill_hopper(
         make_pipeline((v_buffers,), STAGES, KV_ARRIVALS, CONSUMERS),
     )
     sequences = query_start_loc, seq_lens, table_rows, page_table, row_stride, num_seqs
-    inputs, outputs = (q, cache, counter), (out, sinks, scales)
+    inputs, outputs = (q, cache, counter, overflowed, repeating), (out, sinks, scales, overflowed)
     pdl_wait(PDL)
     if CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (_consumer, (pipelines, outputs, gl.constexpr(0), T, G)),
-                (_consumer, (pipelines, outputs, gl.constexpr(1), T, G)),
-                (_producer, (pipelines, inputs, sequences, BLOCK_SEQS, BLOCK_M, G)),
+                (_consumer, (pipelines, outputs, gl.constexpr(0), T, FIXED_MAX, G)),
+                (_consumer, (pipelines, outputs, gl.constexpr(1), T, FIXED_MAX, G)),
+                (_producer, (pipelines, inputs, sequences, BLOCK_SEQS, T, FIXED_MAX, G)),
             ],
             [4, 4],
             [T.registers, 504 - 2 * T.registers],
@@ -306,10 +343,10 @@ def attend_prefill_hopper(
     else:
         gl.warp_specialize(
             [
-                (_consumer, (pipelines, outputs, gl.constexpr(0), T, G)),
-                (_consumer, (pipelines, outputs, gl.constexpr(1), T, G)),
-                (_consumer, (pipelines, outputs, gl.constexpr(2), T, G)),
-                (_producer, (pipelines, inputs, sequences, BLOCK_SEQS, BLOCK_M, G)),
+                (_consumer, (pipelines, outputs, gl.constexpr(0), T, FIXED_MAX, G)),
+                (_consumer, (pipelines, outputs, gl.constexpr(1), T, FIXED_MAX, G)),
+                (_consumer, (pipelines, outputs, gl.constexpr(2), T, FIXED_MAX, G)),
+                (_producer, (pipelines, inputs, sequences, BLOCK_SEQS, T, FIXED_MAX, G)),
             ],
             [4, 4, 4],
             [T.registers, T.registers, 512 - 3 * T.registers],

@@ -51,6 +51,8 @@ SM90_PREFILL_FP8 = {  # Upcasting takes more of the producer's registers.
     128: Sm90Tiles(128, 128, 2, 208),
     256: Sm90Tiles(128, 32, 2, 208),
 }
+# From this many tokens on, a step uses the fixed maximum. Its second launch takes 3 us on an H100.
+FIXED_MAX_MIN_TOKENS = 256
 HOPPER_DECODE = {
     64: Tiles(8, 64, 4, 3, 2, 128),
     128: Tiles(8, 64, 4, 2, 2, 128),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nibble.kernels.attention.mla import launcher as mla
 from nibble.kernels.attention.paged import sm90_prefill_unsupported
+from nibble.kernels.attention.tiles import FIXED_MAX_MIN_TOKENS
 from nibble.kernels.dispatch.operations import Operations
 from nibble.kernels.dispatch.probes.case import StepLimits
 from nibble.kernels.dispatch.probes.operation import Call, OperationProbe, Random, Step
@@ -27,6 +28,13 @@ class AttentionProbe(OperationProbe):
         kind = f"attention of {self.num_heads} heads"
         window = f", a window of {self.attention.window}" if self.attention.window else ""
         return f"{kind} of {self.cache.head_dim}{window}{', an FP8 cache' * bool(self.cache.dtype)}"
+
+    def steps(self, limits: StepLimits) -> list[Step]:
+        """The usual steps, and a mixed one too short for the fixed maximum if theirs is not."""
+        steps = super().steps(limits)
+        if steps[-1].num_tokens >= FIXED_MAX_MIN_TOKENS:
+            steps.append(Step((1, 41), (1, steps[-1].seq_lens[-1])))
+        return steps
 
     def kernels(self, ops: Operations, step: Step) -> tuple[Kernel, ...]:
         suits = not step.decode_only and not sm90_prefill_unsupported(self.cache, ops.dtype)

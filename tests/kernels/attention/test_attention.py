@@ -162,6 +162,21 @@ def test_a_prompt_of_several_tiles_matches_the_twin(name):
     assert_matches_twin(LAYERS[name], sequences)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("every", [1, 500])
+def test_scores_far_above_those_of_the_first_keys_do_not_overflow(dim, every):
+    layer = Layer(16, 2, dim, 0, sinks=dim == 64)
+    spec = make_spec(layer, 3000)
+    projected, cache, metadata = make_step(layer, [(0, 2500), (5, 1), (2700, 300)], padding=1)
+    projected[::every, : layer.heads] *= 64  # The scores of these tokens have a spread of 128.
+    expected = run(twin, layer, projected, cache.clone(), metadata, spec)[:-1].float()
+    out = run(paged, layer, projected, cache, metadata, spec)[:-1]
+    errors = (out - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < LIMITS[layer.dtype]
+    assert not WORKSPACE.counters.any()
+
+
 @pytest.mark.parametrize("name", ["qwen", *slow_to_interpret("cut-groups"), *FP8_LAYERS])
 def test_long_sequences_are_split_and_merged(name, monkeypatch):
     if not ON_GPU:
