@@ -309,6 +309,11 @@ class AttentionMetadata:
     decode_only: bool  # sequence i has token i and no other, or is padding
     run_len: int = 1  # above 1 in a verify step, where a kernel may read a run's keys only once
 
+    @property
+    def may_prefill(self) -> bool:
+        """Whether a sequence may have more than one new token."""
+        return not self.decode_only and self.run_len == 1
+
 
 @dataclass(frozen=True)
 class StateSpec:

@@ -49,9 +49,7 @@ def attend(
     if not out.numel():
         return out.flatten(1)
     inputs, geometry = (_strided(q), _strided(k), _strided(v)), describe(q.shape[1], cache, spec)
-    use_sm90 = (
-        sm90_prefill and not metadata.decode_only and _sm90_prefill_serves(cache, spec, q.dtype)
-    )
+    use_sm90 = sm90_prefill and metadata.may_prefill and _sm90_prefill_serves(cache, spec, q.dtype)
     if geometry.fp8:
         cache = cache.view(torch.uint8)  # Triton lacks the FP8 type on some GPUs.
     if not metadata.decode_only:
@@ -60,7 +58,8 @@ def attend(
         if use_sm90 and _fixes_max(q_rotated, geometry):
             q_rotated = torch.empty_like(out)  # A work tile may need them a second time.
         _write_cache(*inputs, cache, q_rotated, out, metadata, spec, geometry)
-        _prefill(q_rotated, cache, out, metadata, spec, geometry, workspace, use_sm90)
+        if metadata.may_prefill:
+            _prefill(q_rotated, cache, out, metadata, spec, geometry, workspace, use_sm90)
     _decode(*inputs, cache, out, metadata, spec, geometry, workspace)
     return out.flatten(1)
 

@@ -105,7 +105,7 @@ class _Call:
             min_split_tiles=tiles.min_split_tiles,
         )
         num_chunks = 0
-        if not metadata.decode_only and len(q) >= policy.min_expanded_len:
+        if metadata.may_prefill and len(q) >= policy.min_expanded_len:
             # There is room for the longest context, and for new prompts beside it.
             max_len = min(metadata.page_table.shape[1], len(cache)) * geometry.page_size
             kv_tiles = cdiv(max_len + len(q), TILE.value) + len(q) // policy.min_expanded_len
