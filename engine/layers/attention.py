@@ -16,7 +16,10 @@ from nibble.kernels.specs import Attention, CacheSpec, PendingNorm
 class GroupedQueryAttention:
     def __init__(self, build: Builder, name: str, config: AttentionConfig) -> None:
         self.backend, self.group = build.backend, build.ranks.attention
-        self.hidden_size = build.hidden_size
+        self.hidden_size, self.input_size = (
+            build.hidden_size,
+            config.input_size or build.hidden_size,
+        )
         heads, kv_heads, dim = config.num_heads, config.num_kv_heads, config.head_dim
         alignment = build.weights.shard_alignment(f"{name}.o_proj")
         shard = split_heads(heads, kv_heads, dim, self.group.size, alignment)[self.group.rank]
@@ -39,7 +42,7 @@ class GroupedQueryAttention:
             Projection(f"{name}.v_proj", kv_heads * dim, kv_rows, config.qkv_bias),
         ]
         parts = [_query_projection(f"{name}.q_proj", config, shard.queries), *self.kv_projections]
-        self.qkv = build.merged_linear(parts, config.input_size or build.hidden_size)
+        self.qkv = build.merged_linear(parts, self.input_size)
         self.out = build.row_parallel_linear(f"{name}.o_proj", heads * dim, q_rows, config.out_bias)
         self.spec = _attention_spec(build, name, config, shard)
         self.backend.declare(AttentionProbe(self.spec, len(shard.queries), self.cache_spec))

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from nibble.engine.layers.attention import GroupedQueryAttention
 from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.drafts.architecture import DraftArchitecture, Eagle3Config, MTPConfig
@@ -18,29 +19,51 @@ from nibble.kernels.specs import PendingNorm
 
 
 class AutoregressiveDraft(DraftDecoder, ABC):
-    """A pass is `attend`, which fills the KV cache, and `predict`, which only drafting needs."""
-
     feeds_back_normed = True
 
-    @property
-    def num_attending(self) -> int:
-        """The number of blocks up to the last one that has a cache."""
-        return max(index + 1 for index, block in enumerate(self.blocks) if block.cache_specs)
+    def __init__(
+        self, build: Builder, architecture: DraftArchitecture, vocabulary: DraftVocabulary
+    ) -> None:
+        super().__init__(build, architecture, vocabulary)
+        first, caching = self.blocks[0], [bool(block.cache_specs) for block in self.blocks]
+        self._num_caching = len(caching) - caching[::-1].index(True)
+        # The usual draft has one layer, whose keys and values can be had without attending.
+        self._first = (
+            first if isinstance(first, GroupedQueryAttention) and sum(caching) == 1 else None
+        )
+        self._kv = None
+        if self._first and self._first.kv_projections:
+            self._kv = build.merged_linear(self._first.kv_projections, self._first.input_size)
 
     def state_of(self, taps: Tensor) -> Tensor:
         """Map the target's tapped states [T, taps * hidden] to the draft's states [T, hidden]."""
         return taps
 
     @abstractmethod
-    def attend(self, tokens: Tensor, states: Tensor, batch: Batch) -> PendingNorm:
-        """Run the first `num_attending` blocks on tokens [T] and the states before them."""
+    def join(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the first block's normed input, and the residual stream that its output joins."""
 
-    def predict(self, pending: PendingNorm, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Run the other blocks. Return the drafted tokens [T], and the next pass's states."""
-        pending = self.run_blocks(range(self.num_attending, len(self.blocks)), pending, batch)
+    def cache_context(self, tokens: Tensor, states: Tensor, batch: Batch) -> None:
+        """Fill the KV cache for tokens [T] and the states before them, and do no more than that."""
+        x, stream = self.join(tokens, states)
+        if self._first is None:
+            self._run(x, stream, batch, self._num_caching)
+        elif self._kv:
+            self._first.cache_only(self._kv(x), self.with_own_caches(batch))
+
+    def draft(self, tokens: Tensor, states: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Run a pass. Return the drafted tokens [T], and the next pass's states."""
+        pending = self._run(*self.join(tokens, states), batch, len(self.blocks))
         hidden = self.backend.apply_norm(pending)
         tokens = self.vocabulary.target_ids(self.vocabulary.logits(hidden).argmax(1))
         return tokens, hidden if self.feeds_back_normed else pending.stream
+
+    def _run(self, x: Tensor, stream: Tensor, batch: Batch, num_blocks: int) -> PendingNorm:
+        batch, first = self.with_own_caches(batch), self.blocks[0]
+        output = first.group.all_reduce(first(x, batch))
+        # The sum is made in `output`, since `stream` may be the caller's states.
+        pending = PendingNorm(stream, output, self.norms[1], self.eps)
+        return self.run_blocks(range(1, num_blocks), pending, batch)
 
 
 class Eagle3(AutoregressiveDraft):
@@ -74,15 +97,10 @@ class Eagle3(AutoregressiveDraft):
             taps = torch.cat(list(map(self.norm, parts, self.tap_norms)), dim=1)
         return self.fc(taps)
 
-    def attend(self, tokens: Tensor, states: Tensor, batch: Batch) -> PendingNorm:
-        batch, attention = self.with_own_caches(batch), self.blocks[0]
+    def join(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         embeddings = self.norm(self.vocabulary.embed(tokens), self.norms[0])
         normed = self.norm(states, self.state_norm)
-        output = attention.group.all_reduce(attention(torch.cat([embeddings, normed], 1), batch))
-        # The sum is made in `output`, so the caller's states are left as they are.
-        residual = normed if self.norm_before_residual else states
-        pending = PendingNorm(residual, output, self.norms[1], self.eps)
-        return self.run_blocks(range(1, self.num_attending), pending, batch)
+        return torch.cat([embeddings, normed], 1), normed if self.norm_before_residual else states
 
 
 class MTP(AutoregressiveDraft):
@@ -104,8 +122,7 @@ class MTP(AutoregressiveDraft):
         for copy in ("embed_tokens", "shared_head.head"):
             build.weights.skip(f"{architecture.decoder.names.layer.format(0)}.{copy}")
 
-    def attend(self, tokens: Tensor, states: Tensor, batch: Batch) -> PendingNorm:
+    def join(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         embeddings = self.norm(self.vocabulary.embed(tokens), self.embedding_norm)
         stream = self.projection(torch.cat([embeddings, self.norm(states, self.state_norm)], 1))
-        pending = self.before_block(0, stream)
-        return self.run_blocks(range(self.num_attending), pending, self.with_own_caches(batch))
+        return self.norm(stream, self.norms[0]), stream

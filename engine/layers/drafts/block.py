@@ -16,6 +16,7 @@ from nibble.engine.layers.drafts.architecture import BlockDraftConfig, DraftArch
 from nibble.engine.layers.drafts.decoder import DraftDecoder, replicated_linear
 from nibble.engine.layers.drafts.dflash2 import CandidateSelector, ConvolvedBlock
 from nibble.engine.layers.drafts.vocabulary import DraftVocabulary
+from nibble.kernels.specs import PendingNorm
 
 
 class BlockDraft(DraftDecoder):
@@ -71,7 +72,9 @@ class BlockDraft(DraftDecoder):
         tokens = anchors.new_full((len(anchors), self.length), self.config.mask_token)
         tokens[:, 0] = anchors
         batches = {causal: self.with_own_caches(batch) for causal, batch in batches.items()}
-        pending = self.before_block(0, self.vocabulary.embed(tokens.flatten()))
+        pending = PendingNorm(
+            self.vocabulary.embed(tokens.flatten()), None, self.norms[0], self.eps
+        )
         for layer, causal in enumerate(self.config.causal):
             pending = self.run_blocks(range(2 * layer, 2 * layer + 2), pending, batches[causal])
         hidden = self.backend.apply_norm(pending).unflatten(0, tokens.shape)

@@ -43,10 +43,6 @@ class DraftDecoder:
         caches = {name.removeprefix(_CACHE_PREFIX): batch.caches[name] for name in self.cache_specs}
         return replace(batch, caches=caches)
 
-    def before_block(self, index: int, stream: Tensor) -> PendingNorm:
-        """Make a residual stream the input of a block. The blocks after it will overwrite it."""
-        return PendingNorm(stream, None, self.norms[index], self.eps)
-
     def run_blocks(self, indices: range, pending: PendingNorm, batch: Batch) -> PendingNorm:
         for index in indices:
             block = self.blocks[index]

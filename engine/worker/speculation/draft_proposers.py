@@ -11,28 +11,25 @@ from nibble.engine.worker.speculation.proposer import Observation, Proposer
 
 
 class AutoregressiveProposer(Proposer):
-    """Drafts with EAGLE-3 or MTP. `observe` begins the first pass, and `propose` finishes it."""
+    """Drafts with EAGLE-3 or MTP."""
 
     def __init__(self, draft: AutoregressiveDraft) -> None:
         self.draft, self.taps, self.cache_specs = draft, draft.architecture.taps, draft.cache_specs
 
     def allocate(self, limits: Limits) -> None:
         backend, shape = self.draft.backend, (limits.max_num_seqs + 1, self.draft.hidden_size)
-        # Each row's residual stream after the attention of its first pass.
-        self._streams = torch.zeros(shape, dtype=backend.dtype, device=backend.device)
+        # Each row's state before its newest token.
+        self._states = torch.zeros(shape, dtype=backend.dtype, device=backend.device)
 
     def observe(self, step: Observation) -> None:
-        pending = self.draft.attend(step.next_tokens, self.draft.state_of(step.states), step.batch)
-        self._streams[step.rows] = (pending.x + pending.stream).index_select(0, step.last)
+        states = self.draft.state_of(step.states)
+        self._states[step.rows] = states.index_select(0, step.last)
+        self.draft.cache_context(step.next_tokens, states, step.batch)
 
     def propose(self, ahead: Lookahead, count: int) -> Tensor:
-        draft, batch = self.draft, ahead.batch(0)
-        pending = draft.before_block(draft.num_attending, self._streams.index_select(0, ahead.rows))
-        tokens, states = draft.predict(pending, batch)
-        drafts = [tokens]
-        for offset in range(count - 1):
-            batch = ahead.batch(offset)
-            tokens, states = draft.predict(draft.attend(tokens, states, batch), batch)
+        tokens, states, drafts = ahead.tokens, self._states.index_select(0, ahead.rows), []
+        for offset in range(-1, count - 1):  # A pass has the position of its state.
+            tokens, states = self.draft.draft(tokens, states, ahead.batch(offset))
             drafts.append(tokens)
         return torch.stack(drafts, dim=1)
 

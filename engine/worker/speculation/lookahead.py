@@ -35,27 +35,27 @@ class Lookahead:
         """`decode` describes a decode step at lengths that are too short by `accepted` [S]."""
         self.tokens, self.rows, self._decode = tokens, rows, decode
         first = next(iter(decode.attention.values()))
-        # One array, so that `batch` transposes all of it in one launch.
-        self._grid = tokens.new_empty(3 + len(decode.attention), width, len(tokens))
-        positions, self.lengths, table_rows, *slots = self._grid
+        # One array, so that `batch` transposes all of it in one launch. It starts at offset -1.
+        self._grid = tokens.new_empty(3 + len(decode.attention), 1 + width, len(tokens))
+        positions, lengths, table_rows, *slots = self._grid
         is_padding = first.seq_lens == 0
-        offsets = torch.arange(width, dtype=torch.int32, device=tokens.device)
-        torch.add(first.positions + accepted, offsets[:, None], out=positions)
-        torch.add(positions, 1, out=self.lengths).masked_fill_(is_padding, 0)
+        offsets = torch.arange(-1, width, dtype=torch.int32, device=tokens.device)
+        torch.add(first.positions + accepted, offsets[:, None], out=positions).clamp_(min=0)
+        torch.add(positions, 1, out=lengths).masked_fill_(is_padding, 0)
         table_rows.copy_(first.rows)
         page_index, offset = positions // page_size, positions % page_size
         for out, metadata in zip(slots, decode.attention.values(), strict=True):
             pages = metadata.page_table[table_rows, page_index]
             torch.add(offset, pages, alpha=page_size, out=out).masked_fill_(is_padding, -1)
-        self.positions = positions[0]
+        self.positions, self.lengths = positions[1], lengths[1:]
 
     def batch(self, offset: int, query_len: int = 1, causal: bool = True) -> Batch:
         """Describe a pass over `query_len` tokens of each sequence, from `positions + offset` on.
 
         Its tokens are [S * query_len], a sequence's together. Unless `causal`, each of them attends
-        to all the others. `offset + query_len` is at most `Speculation.max_drafts + 1`.
+        to all the others. `offset` is at least -1, and `offset + query_len` is at most `width`.
         """
-        grid = self._grid[:, offset : offset + query_len]
+        grid = self._grid.narrow(1, 1 + offset, query_len)
         starts = self._decode.recurrent.query_start_loc
         positions, lengths, rows, *slots = grid.transpose(1, 2).flatten(1)
         if query_len > 1:
