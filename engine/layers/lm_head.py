@@ -55,3 +55,9 @@ class LMHead:
         if screen_for is None or self._copy is None:
             return self._backend.lm_head(x, self._matrix)
         return self._backend.screened_lm_head(x, self._matrix, self._copy, self._first, screen_for)
+
+    def estimate(self, x: Tensor) -> Tensor:
+        """Return logits that are good enough for a draft: the int8 copy's, where that serves."""
+        if self._copy is None or not 0 < len(x) <= gemv.MAX_SEQS:
+            return self(x)
+        return self._backend.estimate_logits(x.contiguous(), self._copy)

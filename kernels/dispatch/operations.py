@@ -173,6 +173,13 @@ class Operations:
             return screen.screened_logits(x, weight, copy, first, sampler, self.workspace)
         return self.lm_head(x, weight)
 
+    def estimate_logits(self, x: Tensor, copy: bounds.Int8Copy) -> Tensor:
+        """The logits of x [S, K] by an LM head's int8 copy, for a few sequences."""
+        if registry.SCREENED_LM_HEAD not in self.enabled:
+            return (x.float() @ copy.codes.float().T * copy.scale).to(x.dtype)
+        lower, upper = bounds.bound_logits(x, copy)
+        return lower.lerp_(upper, 0.5)
+
     def sample(
         self,
         logits: Tensor,

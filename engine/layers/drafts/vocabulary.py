@@ -38,7 +38,7 @@ class DraftVocabulary:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Map hidden states [S, hidden] to logits [S, head_size], which every rank gets whole."""
-        shard = self._head(hidden) if self._head else hidden.new_empty(len(hidden), 0)
+        shard = self._head.estimate(hidden) if self._head else hidden.new_empty(len(hidden), 0)
         return self.group.all_gather(shard, self._widths)
 
     def target_ids(self, indices: Tensor) -> Tensor:
