@@ -158,7 +158,8 @@ def attend_decode(
     q [T, heads, width]; k, v [T, kv_heads, width]
     scales       float32 [2, kv_heads] if the cache is FP8, which is then given as bytes
     decode_rows  T in a decode-only step, where padding gives zeros. In a mixed step 0: the cache
-                 is written already, and other sequences are left alone.
+                 is written already, a token attends to its first `seq_lens` entries whatever its
+                 own position, and sequences with more tokens are left alone.
     partials     float32 scratch: the splits' outputs [split_budget, head blocks, PARTIAL_ROWS,
                  main block], followed by each row's logsumexp
 
@@ -205,13 +206,15 @@ def attend_decode(
     last_tile = first_tile + tiles * (split + 1) // splits - 1
     first_tile += tiles * split // splits
     first_key, has_token = window_start(length - 1, G), length > 0
-    bounds = first_key, length - 2  # the cached keys
+    is_unwritten = decode_rows > 0  # whether the token's own key is missing from the cache
+    num_cached = length - is_unwritten.to(tl.int32)
+    bounds = first_key, num_cached - 1
 
     kv_head, first_row = head_block // PER_GROUP, head_block % PER_GROUP * BLOCK_M
     cache += kv_head * G.head_stride
     k_scale, v_scale = load_kv_scales(scales, kv_head, G)
     scale = G.scale * k_scale
-    any_cached = first_key <= length - 2
+    any_cached = first_key < num_cached
     last_pages = load_page_ids(table_row, last_tile, bounds, any_cached, BLOCK_N, G)
     pages = load_page_ids(table_row, first_tile, bounds, any_cached, BLOCK_N, G)
     heads, valid = _query_heads(kv_head, first_row + tl.arange(0, BLOCK_M), G)
@@ -243,12 +246,12 @@ def attend_decode(
     # The new token attends to its own key and value as the cache rounds them.
     new_key = fake_quantize(apply_norm_rope(raw_k, k_factors, k_norm, G.eps, MAIN), k_scale, G)
     new_value = fake_quantize(apply_norm_rope(raw_v, v_factors, None, G.eps, VALUE), v_scale, G)
-    writes = (slot >= 0) & (decode_rows > 0) & (split == 0) & (first_row == 0)
+    writes = (slot >= 0) & is_unwritten & (split == 0) & (first_row == 0)
     is_first_row = tl.arange(0, BLOCK_M)[:, None] == 0
     store_kv(cache + row_zeros, slot, new_key, new_value, writes & is_first_row, G)
 
     self_score = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1)
-    self_score = tl.where(split == 0, self_score * scale, -float("inf"))
+    self_score = tl.where(is_unwritten & (split == 0), self_score * scale, -float("inf"))
     new_max = tl.maximum(row_max, self_score)
     prob = tl.exp2(self_score - new_max)
     row_max, row_sum = new_max, row_sum * tl.exp2(row_max - new_max) + prob
@@ -258,7 +261,7 @@ def attend_decode(
     key_positions = last_tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     scores = qk_scores(queries, last_keys)
     scores = tl.where(
-        (key_positions >= first_key) & (key_positions < length - 1), scores, -float("inf")
+        (key_positions >= first_key) & (key_positions < num_cached), scores, -float("inf")
     )
     row_max, row_sum, acc = online_softmax_update(row_max, row_sum, acc, scores, last_values, scale)
     if first_tile < last_tile:

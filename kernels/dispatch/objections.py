@@ -75,6 +75,11 @@ def against_gluon(layer: Layer | None, machine: Machine, options: Options) -> It
         yield Reason("missing", f"it is written for Triton {known}, not {machine.triton}")
 
 
+def against_nvrtc(layer: Layer | None, machine: Machine, options: Options) -> Iterator[Reason]:
+    """The one objection to a CUDA kernel that takes every checkpoint."""
+    return _against_nvrtc(machine)
+
+
 def against_triton(layer: Layer | None, machine: Machine, options: Options) -> Iterator[Reason]:
     """The one objection to a portable Triton kernel."""
     if machine.gpu.arch.name == "cpu":

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from nibble.kernels.attention import paged
+from nibble.kernels.attention import paged, sm90_decode
 from nibble.kernels.attention.mla import launcher as mla
 from nibble.kernels.dispatch import registry
 from nibble.kernels.elementwise import gates, norm
@@ -131,6 +131,9 @@ class Operations:
         q [T, heads, head_dim], k and v [T, kv_heads, head_dim] may be views of one projection's
         output, and may be overwritten. Padding tokens give finite rows.
         """
+        has_sm90_decode = registry.SM90_DECODE_ATTENTION in self.enabled
+        if has_sm90_decode and sm90_decode.serves(q, cache, paging, spec):
+            return sm90_decode.attend(q, k, v, cache, paging, spec, self.workspace)
         if registry.ATTENTION in self.enabled:
             sm90_prefill = registry.SM90_PREFILL_ATTENTION in self.enabled
             return paged.attend(

@@ -115,7 +115,13 @@ def _portable(name: str, *fast_paths: Kernel) -> Kernel:
 SM90_PREFILL_ATTENTION = Kernel(
     "sm90_prefill_attention", objections=objections.against_gluon, applies=_is_hopper
 )
-ATTENTION = _portable("paged_attention", SM90_PREFILL_ATTENTION)
+SM90_DECODE_ATTENTION = Kernel(
+    "sm90_decode_attention",
+    objections=objections.against_nvrtc,
+    applies=_is_hopper,
+    library="NVRTC",
+)
+ATTENTION = _portable("paged_attention", SM90_PREFILL_ATTENTION, SM90_DECODE_ATTENTION)
 CONVOLUTION = _portable("causal_conv1d")
 MAMBA = _portable("mamba")
 DELTA_RULE = _portable("delta_rule")

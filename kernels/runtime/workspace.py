@@ -11,7 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nibble.kernels.runtime.launch import num_sms
+
 NUM_COUNTERS = 4096
+MAILBOX_WORDS = 6144  # for each SM
 
 
 class Workspace:
@@ -38,6 +41,12 @@ class Workspace:
     def counters(self) -> Tensor:
         """int32 [NUM_COUNTERS], allocated on first use. CUDA graphs keep the address."""
         return torch.zeros(NUM_COUNTERS, dtype=torch.int32, device=self.device)
+
+    @functools.cached_property
+    def mailboxes(self) -> Tensor:
+        """Zeroed int32 words, through which blocks that run at the same time exchange results."""
+        size = MAILBOX_WORDS * num_sms(self.device)
+        return torch.zeros(size, dtype=torch.int32, device=self.device)
 
 
 @triton.jit

@@ -51,7 +51,8 @@ def start_runner(
     sweep = Buckets(limits, padded=True).large() if capturable else []
 
     largest = max(bucket.num_tokens for bucket in Buckets(limits, padded=True).small() + sweep)
-    checked = StepLimits(largest, limits.page_size, limits.max_model_len)
+    run_lens = tuple(range(2, speculation.max_drafts + 2)) if speculation else ()
+    checked = StepLimits(largest, limits.page_size, limits.max_model_len, run_lens)
     if all_triton:
         with _timed("Compiled the kernels"), ranks.without_collectives():
             short = model.with_distinct_blocks()

@@ -5,13 +5,19 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from nibble.kernels.attention import sm90_decode
 from nibble.kernels.attention.mla import launcher as mla
 from nibble.kernels.attention.paged import sm90_prefill_unsupported
 from nibble.kernels.attention.tiles import FIXED_MAX_MIN_TOKENS
 from nibble.kernels.dispatch.operations import Operations
 from nibble.kernels.dispatch.probes.case import StepLimits
 from nibble.kernels.dispatch.probes.operation import Call, OperationProbe, Random, Step
-from nibble.kernels.dispatch.registry import ATTENTION, SM90_PREFILL_ATTENTION, Kernel
+from nibble.kernels.dispatch.registry import (
+    ATTENTION,
+    SM90_DECODE_ATTENTION,
+    SM90_PREFILL_ATTENTION,
+    Kernel,
+)
 from nibble.kernels.runtime.launch import cdiv
 from nibble.kernels.specs import MLA, Attention, AttentionMetadata, CacheSpec
 
@@ -36,7 +42,30 @@ class AttentionProbe(OperationProbe):
             steps.append(Step((1, 41), (1, steps[-1].seq_lens[-1])))
         return steps
 
+    def extra_steps(self, ops: Operations, limits: StepLimits) -> list[Step]:
+        """A decode batch that is left to the Triton kernel, and a verify step for each run_len."""
+        one_stream = self.steps(limits)[0]
+        if not self._uses_sm90_decode(ops, one_stream):
+            return []
+        (length,) = one_stream.seq_lens
+        steps = [Step((1, 1), (length, 1), padding=sm90_decode.MAX_SPLIT_RUNS)]
+        for run_len in (n for n in limits.run_lens if n <= length):
+            contexts = 0, length - run_len
+            seq_lens = tuple(cached + i + 1 for cached in contexts for i in range(run_len))
+            steps.append(Step((1,) * len(seq_lens), seq_lens, padding=run_len, run_len=run_len))
+        return steps
+
+    def _uses_sm90_decode(self, ops: Operations, step: Step) -> bool:
+        shape = step.num_tokens, self.cache.num_heads, step.decode_only, step.run_len
+        return (
+            SM90_DECODE_ATTENTION in ops.enabled
+            and sm90_decode.takes_layer(self.attention, self.cache.head_dim, ops.dtype)
+            and sm90_decode.takes_step(*shape, ops.device)
+        )
+
     def kernels(self, ops: Operations, step: Step) -> tuple[Kernel, ...]:
+        if self._uses_sm90_decode(ops, step):
+            return SM90_DECODE_ATTENTION, ATTENTION
         suits = not step.decode_only and not sm90_prefill_unsupported(self.cache, ops.dtype)
         if suits and SM90_PREFILL_ATTENTION in ops.enabled:
             return SM90_PREFILL_ATTENTION, ATTENTION
@@ -128,22 +157,24 @@ class MlaProbe(OperationProbe):
 
 def step_metadata(random: Random, step: Step, page_size: int) -> tuple[AttentionMetadata, int]:
     """Describe a step whose pages lie in reverse order, and say how many pages it needs."""
-    counts = [cdiv(length, page_size) for length in step.seq_lens]
+    counts = [cdiv(length, page_size) for length in step.seq_lens[step.run_len - 1 :: step.run_len]]
+    rows = [seq // step.run_len for seq in range(len(step.seq_lens))]
     free, width = list(range(sum(counts))), 16 * cdiv(max(counts), 16)
     table = [[free.pop() if i < count else 0 for i in range(width)] for count in counts]
     positions, slots = [], []
-    for pages, new, length in zip(table, step.query_lens, step.seq_lens, strict=True):
+    for row, new, length in zip(rows, step.query_lens, step.seq_lens, strict=True):
         for position in range(length - new, length):
             positions.append(position)
-            slots.append(pages[position // page_size] * page_size + position % page_size)
+            slots.append(table[row][position // page_size] * page_size + position % page_size)
     zeros = [0] * step.padding
     metadata = AttentionMetadata(
         query_start_loc=random.ints(step.query_start_loc),
         seq_lens=random.ints([*step.seq_lens, *zeros]),
-        rows=random.ints([*range(len(table)), *zeros]),
+        rows=random.ints(rows + zeros),
         page_table=random.ints(table),
         positions=random.ints(positions + zeros),
         slot_mapping=random.ints(slots + [-1] * step.padding),
         decode_only=step.decode_only,
+        run_len=step.run_len,
     )
     return metadata, sum(counts)

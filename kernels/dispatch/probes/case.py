@@ -15,6 +15,7 @@ class StepLimits:
     max_tokens: int
     page_size: int = 16
     max_context: int = 1 << 30
+    run_lens: tuple[int, ...] = ()  # Those of the verify steps, with speculative decoding.
 
 
 @dataclass(frozen=True)

@@ -26,10 +26,11 @@ class Step:
     query_lens: tuple[int, ...]
     seq_lens: tuple[int, ...]
     padding: int = 0  # So many more tokens, and as many more sequences, as a CUDA graph has.
+    run_len: int = 1  # In a verify step, so many consecutive sequences are the tokens of one.
 
     @property
     def decode_only(self) -> bool:
-        return max(self.query_lens) == 1
+        return max(self.query_lens) == self.run_len == 1
 
     @property
     def num_real_tokens(self) -> int:
@@ -44,7 +45,8 @@ class Step:
         return list(itertools.accumulate([0, *self.query_lens, *[0] * self.padding]))
 
     def __str__(self) -> str:
-        return f"a {'decode' if self.decode_only else 'mixed'} batch of {self.num_tokens}"
+        kind = "decode" if self.decode_only else "verify" if self.run_len > 1 else "mixed"
+        return f"a {kind} batch of {self.num_tokens}"
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,10 @@ class OperationProbe(ABC):
             Step((prompt, 1, chunk), (prompt, min(37, short), short), padding=2),
         ]
 
+    def extra_steps(self, ops: Operations, limits: StepLimits) -> list[Step]:
+        """The steps that are needed too because of the fast paths that `ops` has."""
+        return []
+
     def kernels(self, ops: Operations, step: Step) -> tuple[Kernel, ...]:
         """The kernels that a step launches, with the fast paths first."""
         return (self.kernel,)
@@ -127,7 +133,8 @@ class BoundProbe:
     ops: Operations
 
     def cases(self, limits: StepLimits) -> Iterator[Case]:
-        return (self.case(step, limits.page_size) for step in self.probe.steps(limits))
+        steps = *self.probe.steps(limits), *self.probe.extra_steps(self.ops, limits)
+        return (self.case(step, limits.page_size) for step in steps)
 
     def case(self, step: Step, page_size: int) -> Case:
         call = cache(partial(self.probe.prepare, self.ops, step, page_size))

@@ -112,6 +112,21 @@ def make_step(layer, sequences, padding=0, decode_only=False):
     )
 
 
+def make_verify_step(layer, contexts, run_len, padding=0, causal=True):
+    """Each context has a run of new tokens, listed as sequences. `padding` counts runs."""
+    sequences = [(cached, run_len) for cached in contexts]
+    projected, cache, runs = make_step(layer, sequences, padding * run_len)
+    lengths = [n + (i + 1 if causal else run_len) for n in contexts for i in range(run_len)]
+    metadata = replace(
+        runs,
+        query_start_loc=ints(min(i, len(lengths)) for i in range(len(projected) + 1)),
+        seq_lens=ints(lengths + [0] * padding * run_len),
+        rows=runs.rows[: len(contexts) + padding].repeat_interleave(run_len),
+        run_len=run_len,
+    )
+    return projected, cache, metadata
+
+
 def run(module, layer, projected, cache, metadata, spec, **keywords):
     q, k, v = projected.clone().split([layer.heads, layer.kv_heads, layer.kv_heads], 1)
     scratch = [WORKSPACE] if module is paged else []
@@ -199,6 +214,16 @@ def test_many_ragged_prompts_with_cut_groups_match_the_twin(dim, fp8):
     layer = Layer(9, 3, dim, 16, group=5, offset=3, sinks=True, window=300, page=4, fp8=fp8)
     sequences = [(0, 2500), (900, 2), (77, 1), (127, 130), *((n, n + 2) for n in range(0, 200, 9))]
     assert_matches_twin(layer, sequences, padding=5)
+
+
+@pytest.mark.parametrize("causal", [True, False], ids=["causal", "block"])
+def test_a_verify_step_matches_the_twin(causal):
+    layer = replace(LAYERS["gpt-oss"], heads=4, kv_heads=1)
+    spec = make_spec(layer, 65)
+    projected, cache, metadata = make_verify_step(layer, [62], 3, padding=1, causal=causal)
+    expected = run(twin, layer, projected, cache.clone(), metadata, spec)
+    out = run(paged, layer, projected, cache, metadata, spec)
+    assert distance(out, expected) < LIMITS[layer.dtype]
 
 
 def test_a_split_window_counts_its_sink_once(monkeypatch):

@@ -9,7 +9,7 @@ from benchmarks.lib.tiny import tiny_checkpoint
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.group import Ranks
 from nibble.engine.worker.startup.load_model import load_model
-from nibble.kernels.attention import paged
+from nibble.kernels.attention import paged, sm90_decode
 from nibble.kernels.dispatch import operations
 from nibble.kernels.dispatch.backend import Backend
 from nibble.kernels.dispatch.machine import profile
@@ -23,6 +23,7 @@ from nibble.kernels.dispatch.probes.sampling import SamplingProbe
 from nibble.kernels.dispatch.registry import KERNELS, LM_HEAD, OPERATIONS
 from nibble.kernels.dispatch.self_check import KernelFailure
 from nibble.kernels.gemm.dequant import layers
+from nibble.kernels.reference import attention as attention_twin
 from nibble.kernels.reference import matmul
 from nibble.kernels.reference import mla as reference_mla
 from nibble.kernels.specs import (
@@ -160,7 +161,8 @@ def test_a_fault_in_the_gluon_prefill_falls_back_to_the_triton_kernel(monkeypatc
     failures = failures_of(backend_with("paged_attention", machine=profile("h100")))
     assert list(failures) == ["sm90_prefill_attention"]
     again = backend_with("paged_attention", machine=profile("h100"), failed=failures)
-    assert list(again.self_check.verify(LIMITS)) == [KERNELS["paged_attention"]]
+    checked = again.self_check.verify(LIMITS).keys() - {KERNELS["sm90_decode_attention"]}
+    assert checked == {KERNELS["paged_attention"]}
     assert again.capturable == ON_GPU
 
 
@@ -175,6 +177,26 @@ def test_a_fault_in_latent_attention_is_found(plant, monkeypatch):
     (name, failure), *others = failures_of(backend).items()
     assert (name, others) == ("paged_attention", [])
     assert "latent attention of 2 heads" in failure and "Error" not in failure
+
+
+@pytest.mark.parametrize("faulty_run_len", [1, 3])
+def test_a_fault_in_hoppers_decode_attention_falls_back_to_the_triton_kernel(
+    monkeypatch, faulty_run_len
+):
+    def attend(q, k, v, cache, metadata, spec, workspace):
+        out = attention_twin.attend(q, k, v, cache, metadata, spec)
+        return out * 1.1 if metadata.run_len == faulty_run_len else out
+
+    monkeypatch.setattr(sm90_decode, "attend", attend)
+    monkeypatch.setattr(sm90_decode, "nvidia_arch", lambda device: 90)
+    monkeypatch.setattr(sm90_decode, "takes_layer", lambda *_: True)
+    monkeypatch.setattr(paged, "attend", lambda *args, **_: attention_twin.attend(*args[:6]))
+    limits = dataclasses.replace(LIMITS, run_lens=(3,))
+    failures = failures_of(backend_with("paged_attention", machine=profile("h100")), limits)
+    assert list(failures) == ["sm90_decode_attention"]
+    assert ("a verify batch" in failures["sm90_decode_attention"]) == (faulty_run_len > 1)
+    again = backend_with("paged_attention", machine=profile("h100"), failed=failures)
+    assert KERNELS["sm90_decode_attention"] not in again.self_check.verify(limits)
 
 
 @pytest.mark.parametrize("wrong", ["normed", "residual", "routing"])

@@ -258,9 +258,12 @@ def test_attention_falls_from_gluon_to_triton_to_its_twin():
         return choice.kernel.name, fast_paths(choice)
 
     h100 = profile("h100")
-    assert chosen(h100) == ("paged_attention", {"sm90_prefill_attention"})
-    assert chosen(h100, "sm90_prefill_attention") == ("paged_attention", set())
-    assert chosen(replace(h100, triton="3.9.0")) == ("paged_attention", set())
+    prefill, decode = "sm90_prefill_attention", "sm90_decode_attention"
+    assert chosen(h100) == ("paged_attention", {prefill, decode})
+    assert chosen(h100, prefill) == ("paged_attention", {decode})
+    assert chosen(h100, decode) == ("paged_attention", {prefill})
+    assert chosen(replace(h100, triton="3.9.0")) == ("paged_attention", {decode})
+    assert chosen(replace(h100, nvrtc=None)) == ("paged_attention", {prefill})
     assert chosen(h100, "paged_attention") == ("reference", set())
 
 
