@@ -207,7 +207,7 @@ def attend_decode(
     first_tile += tiles * split // splits
     first_key, has_token = window_start(length - 1, G), length > 0
     is_unwritten = decode_rows > 0  # whether the token's own key is missing from the cache
-    num_cached = length - is_unwritten.to(tl.int32)
+    num_cached = tl.where(is_unwritten, length - 1, length)
     bounds = first_key, num_cached - 1
 
     kv_head, first_row = head_block // PER_GROUP, head_block % PER_GROUP * BLOCK_M

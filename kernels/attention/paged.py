@@ -230,6 +230,9 @@ def _decode(
     partials = out.new_empty(
         split_budget * head_blocks * partial_rows * (block + 1), dtype=torch.float32
     )
+    pdl = pdl_options(out.device)
+    if metadata.run_len > 1:  # Its prologue reads the cache, which the kernel just before writes.
+        pdl.pop("launch_pdl", None)
     launch_kernel(
         attend_decode,
         ((max_seqs + split_budget) * head_blocks,),
@@ -257,5 +260,5 @@ def _decode(
         MERGE_LEVELS=_merge_levels(split_budget),
         G=geometry,
         **tiles.options,
-        **pdl_options(out.device),
+        **pdl,
     )

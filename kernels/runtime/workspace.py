@@ -18,9 +18,9 @@ MAILBOX_WORDS = 6144  # for each SM
 
 
 class Workspace:
-    """The arrival counters for the kernels of one CUDA stream.
+    """The arrival counters and mailboxes for the kernels of one CUDA stream.
 
-    Every kernel leaves the counters at zero, so kernels that run in order can share a workspace.
+    Every kernel leaves both at zero, so kernels that run in order can share a workspace.
     Work that may run at the same time on another stream needs a workspace of its own.
     """
 

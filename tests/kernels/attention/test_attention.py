@@ -226,6 +226,14 @@ def test_a_verify_step_matches_the_twin(causal):
     assert distance(out, expected) < LIMITS[layer.dtype]
 
 
+def test_a_verify_step_does_not_read_the_cache_while_it_is_being_written(monkeypatch):
+    monkeypatch.setattr(paged, "pdl_options", lambda device: {"PDL": True, "launch_pdl": True})
+    layer, overlaps = LAYERS["qwen"], []
+    with dry_run(lambda kernel, grid, args, kwargs: overlaps.append("launch_pdl" in kwargs)):
+        run(paged, layer, *make_verify_step(layer, [5], 2), make_spec(layer, 7))
+    assert overlaps == [True, False]
+
+
 def test_a_split_window_counts_its_sink_once(monkeypatch):
     monkeypatch.setattr(paged, "num_sms", lambda device: 12)
     assert_matches_twin(replace(LAYERS["gpt-oss"], window=128), [(290, 1)], decode_only=True)
