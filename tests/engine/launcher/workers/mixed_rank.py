@@ -11,7 +11,7 @@ def start(config, control, launch):
     torch.__version__ = type(torch.__version__)("9.9.9")
     engine = main.start_engine(config, control, launch)
     logits = engine.runner.model.logits
-    engine.runner.model.logits = lambda hidden: -logits(hidden)
+    engine.runner.model.logits = lambda *inputs: -logits(*inputs)
     return engine
 
 
