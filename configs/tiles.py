@@ -151,7 +151,7 @@ def _parse(path: Path) -> TileFile:
 
 
 def _table(stored: Table, convert: Callable[[str], str] = str) -> Table:
-    """A single entry that is not a tile does not spoil the file. It is refused when it is used."""
+    """Convert a stored table's entries. One that is not a tile is refused only when it is used."""
     return {
         problem: {tokens: convert(str(tile)) for tokens, tile in tiles.items()}
         for problem, tiles in stored.items()

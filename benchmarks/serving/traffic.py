@@ -78,7 +78,7 @@ def _words(rng: random.Random) -> str:
 
 
 async def greedy(to: Connection) -> None:
-    """Neither preemption nor its neighbours may change an answer."""
+    """Check that neither preemption nor other requests change a greedy answer."""
     prompt, length = to.rng.choice(list(to.answers)), to.length()
     chunks = await to.post(
         "/v1/completions",

@@ -114,7 +114,10 @@ class GrammarMatcher(Matcher):
 
     @cached_property
     def _text_stops(self) -> tuple[np.ndarray, np.ndarray]:
-        """A grammar may name a special token that also stops. It may not run into one as text."""
+        """The sparse mask of the stop tokens that are ordinary text.
+
+        A grammar may name a special token that also stops. It may not run into one as text.
+        """
         stop_ids = self.request.sampling.stop_token_ids
         return _sparse_mask([token for token in stop_ids if token not in self._special_ids])
 

@@ -56,7 +56,10 @@ class SignalWatcher:
         self._stop_watching()
 
     def _stop_watching(self) -> None:
-        """After a signal this never returns, which hides the errors that the clean-ups cause."""
+        """End the watcher's thread.
+
+        After a signal this never returns, which hides the errors that the clean-ups cause.
+        """
         if self._thread.is_alive():
             signal.set_wakeup_fd(self._previous_fd)
             os.write(self._write_fd, b"\0")

@@ -47,7 +47,7 @@ class GroupedQueryAttention:
         self.spec = _attention_spec(build, name, config, shard)
         self.backend.declare(AttentionProbe(self.spec, len(shard.queries), self.cache_spec))
         if self.fuses_norm:
-            self.backend.declare(NormLinearProbe(build.norm_outline(), self.qkv))
+            self.backend.declare(NormLinearProbe(build.meta_norm_weight(), self.qkv))
         if self.gated:
             self.backend.declare(OutputGateProbe(num_gates * dim))
 

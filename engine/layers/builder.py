@@ -83,8 +83,8 @@ class Builder:
             return self.vector(f"{module}.weight", size, dtype=torch.float32) + 1
         return self.vector(f"{module}.weight", size)
 
-    def norm_outline(self) -> Tensor:
-        """A tensor with the shape and dtype of a block's norm weight, for a probe."""
+    def meta_norm_weight(self) -> Tensor:
+        """A meta tensor with the shape and dtype of a block's norm weight, for a probe."""
         dtype = torch.float32 if self.norms_add_one else self.backend.dtype
         return torch.empty(self.hidden_size, dtype=dtype, device="meta")
 

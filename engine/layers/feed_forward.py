@@ -55,7 +55,7 @@ class MoE:
         self.fuses_norm = bool(self.stacks)
         if self.stacks:
             self.backend.declare(RouterProbe(router))
-            self.backend.declare(NormRouterProbe(build.norm_outline(), router))
+            self.backend.declare(NormRouterProbe(build.meta_norm_weight(), router))
         if self.shared:
             gated = self.shared_gate is not None
             self.backend.declare(SharedExpertSumProbe(build.hidden_size, gated))

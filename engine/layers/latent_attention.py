@@ -46,7 +46,7 @@ class LatentAttention:
         )
         self.backend.declare(MlaProbe(self.spec, self.cache_spec))
         if self.fuses_norm:
-            self.backend.declare(NormLinearProbe(build.norm_outline(), self.inputs))
+            self.backend.declare(NormLinearProbe(build.meta_norm_weight(), self.inputs))
 
     def __call__(self, x: Tensor | PendingNorm, batch: Batch) -> Tensor:
         if isinstance(x, Tensor) and not self.cache_spec.num_heads:

@@ -22,7 +22,10 @@ class LMHead:
     def __init__(
         self, backend: Backend, weight: QuantWeight, ids: range, widths: Sequence[int]
     ) -> None:
-        """`weight` has the rows of the tokens `ids`, and `widths` has every rank's row count."""
+        """Build the shard whose `weight` has the rows of the tokens `ids`.
+
+        `widths` has every rank's row count.
+        """
         self._backend, self._first = backend, ids.start
         self._matrix: Tensor | None = None  # The weight, if the head's own kernels serve.
         self._copy: bounds.Int8Copy | None = None

@@ -76,7 +76,7 @@ class MaskManager:
             self._paused.remove(seq)
             seq.paused = False
             if not seq.ended:
-                self._settle(seq)
+                self._finish_or_mask(seq)
 
     def wait(self) -> None:
         """Wait a moment for a late mask. The loop calls this when it has nothing to run."""
@@ -92,7 +92,7 @@ class MaskManager:
         bits = np.zeros((len(masked), self._mask_words), np.int32)  # an empty mask samples nothing
         for mask, (index, seq) in zip(bits, masked.items(), strict=True):
             if _matcher(seq).ready:
-                self._settle(seq, mask)
+                self._finish_or_mask(seq, mask)
             else:
                 self._scheduler.cancel_sample(plan, index)
                 self._paused.add(seq)
@@ -133,7 +133,7 @@ class MaskManager:
             sampling = replace(request.sampling, grammar=None)
             self._scheduler.add(replace(request, sampling=sampling), matcher)
 
-    def _settle(self, seq: Sequence, mask: np.ndarray | None = None) -> None:
+    def _finish_or_mask(self, seq: Sequence, mask: np.ndarray | None = None) -> None:
         """End the sequence if its matcher has finished or failed, and otherwise fill `mask`."""
         matcher = _matcher(seq)
         try:

@@ -289,7 +289,7 @@ def _room(
 def _guess_experts(
     hf_config: Mapping[str, Any], weights: MetaWeights, backend: _PlanningBackend
 ) -> None:
-    """Looks for experts in every layer, under the names that families give them."""
+    """Look for experts in every layer, under the names that families give them."""
     keys = HFConfig(hf_config)
     count_key = keys.resolve_alias("n_routed_experts", "num_experts", "num_local_experts")
     if not (count := keys.get_int(count_key, 0, minimum=0)):

@@ -205,7 +205,10 @@ def _prefill(
 
 
 def _merge_levels(split_budget: int) -> int:
-    """Two levels merge 64 splits. With few KV heads, one long sequence needs more to fill a GPU."""
+    """The depth of the tree that merges split-KV outputs.
+
+    Two levels merge 64 splits. With few KV heads, one long sequence needs more to fill a GPU.
+    """
     return 3 if split_budget >= 128 else 2
 
 

@@ -66,7 +66,10 @@ HOPPER_DECODE_FP8 = {
 
 
 def block_seqs(count: int) -> int:
-    """Programs find their work by scanning all sequences. Usual batch sizes share one variant."""
+    """The padded number of sequences that a program scans to find its work.
+
+    Usual batch sizes share one compiled variant.
+    """
     return max(512, next_power_of_2(count))
 
 

@@ -1,4 +1,4 @@
-"""The one door to the kernels: a model's layers get every operation from a `Backend`."""
+"""The interface between layers and kernels: a model gets every operation from a `Backend`."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace

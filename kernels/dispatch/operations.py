@@ -207,14 +207,14 @@ class Operations:
         return kernel.draft_ngrams(history, rows, positions, count, lookup)
 
     def convolve(
-        self, x: Tensor, tail: Tensor, recurrence: RecurrentMetadata, spec: Convolution
+        self, x: Tensor, conv_state: Tensor, recurrence: RecurrentMetadata, spec: Convolution
     ) -> Tensor:
         """The causal convolution and SiLU of x [T, channels], whose rows may be strided.
 
-        `tail` [slots, taps - 1, channels] keeps each sequence's last inputs, the oldest first.
+        `conv_state` [slots, taps - 1, channels] keeps each sequence's last inputs, oldest first.
         """
         kernel = conv if registry.CONVOLUTION in self.enabled else reference_conv
-        return kernel.convolve(x, tail, recurrence, spec)
+        return kernel.convolve(x, conv_state, recurrence, spec)
 
     def mamba(
         self,

@@ -58,7 +58,7 @@ def _has_plain(layer: Layer) -> bool:
 
 
 def _aiter_applies(layer: Layer, machine: Machine, options: Options) -> bool:
-    """AITER is AMD's library for experts. On NVIDIA cards it is mentioned only if asked for."""
+    """Whether AITER is a candidate: for experts, and on NVIDIA cards only if it is asked for."""
     nvidia = machine.gpu.arch.vendor is Vendor.NVIDIA
     return layer.routed and (options.wanted == "aiter" or not nvidia)
 

@@ -102,7 +102,7 @@ class SelfCheck:
         return KernelFailure({failure_key(kernel.name, layer): message})
 
     def _device_works(self) -> bool:
-        """After an illegal access every later launch fails, and would be blamed wrongly."""
+        """Whether the device still runs. After an illegal access, every later launch fails too."""
         try:
             return torch.ones(1, device=self.device).item() == 1
         except RuntimeError:

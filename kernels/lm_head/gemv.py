@@ -64,7 +64,10 @@ def _lm_head_gemv(
     BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The programs take tiles of BLOCK_N rows in turn, so any grid covers a list of any length."""
+    """Compute the logits of all rows of the head, or of the listed ones.
+
+    The programs take tiles of BLOCK_N rows in turn, so any grid covers a list of any length.
+    """
     pdl_wait(PDL)
     count = tl.load(listed, has_list != 0, n)
     seqs = tl.arange(0, SEQS)[None, :]

@@ -125,7 +125,10 @@ def moe_sort(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each program scans the tokens for one expert, which a token selects at most once."""
+    """Sort the routes by expert, with one program for each local expert.
+
+    A program scans the tokens for its expert, which a token selects at most once.
+    """
     local = tl.program_id(0)
     expert = tl.load(GLOBAL_IDS + local)
     choices = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
@@ -156,7 +159,10 @@ def moe_sum(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each program sums BLOCK columns of one token, in float32 and in a fixed order."""
+    """Sum each token's routes by their weights, in float32 and in a fixed order.
+
+    A program takes BLOCK columns of one token.
+    """
     token = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     pdl_wait(PDL)

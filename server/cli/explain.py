@@ -20,7 +20,7 @@ MIB, GIB = 1 << 20, 1 << 30
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
-    """It takes every flag of `nibble serve`, so that a launch line can be explained as it is."""
+    """Run `nibble explain`, which takes the flags of `serve` so that it can reuse a launch line."""
     own = argparse.ArgumentParser(parser.prog, add_help=False, allow_abbrev=False)
     for each in (own, parser):
         gpu_help = f"{', '.join(CARDS)}; by default, this machine"

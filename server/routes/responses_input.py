@@ -37,7 +37,7 @@ class Item(Schema):
 
     @property
     def is_reference(self) -> bool:
-        """A reference to a stored item may leave its type out."""
+        """Whether it refers to a stored item. Such a reference may leave its type out."""
         return self.type == "item_reference" or self.model_fields_set == {"id"}
 
     def as_json(self) -> Json:

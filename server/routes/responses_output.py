@@ -25,8 +25,11 @@ _LARGE_REQUEST_BYTES = 2**22
 
 
 class ResponsesResponse(BlocksResponse):
-    """`settings` are the request's fields that the body repeats. `items_to_store` is the whole
-    input, which is stored with the finished response; None stores nothing."""
+    """A response of the Responses API.
+
+    `settings` are the request's fields that the body repeats. `items_to_store` is the whole input,
+    which is stored with the finished response; None stores nothing.
+    """
 
     id_prefix = "resp"
 
@@ -128,7 +131,7 @@ class ResponsesResponse(BlocksResponse):
         }
 
     def _sliced(self, body: Json) -> Any:
-        """A body repeats the request's instructions, tools and metadata, which may be huge."""
+        """Defer encoding the body for a large request, as it repeats its instructions and tools."""
         return self.deferred.value(body) if self.request_bytes > _LARGE_REQUEST_BYTES else body
 
     def _event(self, kind: str, **fields: Any) -> str:

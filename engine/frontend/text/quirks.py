@@ -56,7 +56,10 @@ def loadable_folder(folder: Path, trust_remote_code: bool) -> Iterator[Path]:
 
 
 def is_mislabelled_as_llama(hf: Any, folder: Path) -> bool:
-    """DeepSeek labels byte-level vocabularies as Llama's, a class that would drop their spaces."""
+    """Whether a byte-level vocabulary is labelled as Llama's, as DeepSeek's are.
+
+    That class would drop its spaces.
+    """
     path = folder / "tokenizer.json"
     is_llama = type(hf).__name__ == "LlamaTokenizer"
     return is_llama and path.exists() and "ByteLevel" in decoder_types(read_json(path))

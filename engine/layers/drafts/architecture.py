@@ -38,7 +38,7 @@ class BlockDraftConfig:
 
     mask_token: int
     causal: tuple[bool, ...]  # for each layer; otherwise the pass's tokens all see each other
-    sample_from_anchor: bool = False  # each place predicts the next token, and not its own
+    sample_from_anchor: bool = False  # each position predicts the next token, and not its own
     markov_rank: int = 0  # of DSpark's logit bias from the previous token
     dflash2: DFlash2Config | None = None
 

@@ -67,7 +67,7 @@ class AutoregressiveDraft(DraftDecoder, ABC):
 
 
 class Eagle3(AutoregressiveDraft):
-    """Its first attention reads the normed embedding and the normed state side by side."""
+    """An EAGLE-3 draft, whose first attention reads the normed embedding and state side by side."""
 
     def __init__(
         self,

@@ -88,7 +88,7 @@ class BlockDraft(DraftDecoder):
 
 
 class MarkovHead:
-    """DSpark's low-rank bias on each place's logits, from the token drafted before it."""
+    """DSpark's low-rank bias on each position's logits, from the token drafted before it."""
 
     def __init__(self, build: Builder, architecture: DraftArchitecture, rank: int) -> None:
         self.table = build.matrix("markov_head.markov_w1", architecture.decoder.vocab_size, rank)

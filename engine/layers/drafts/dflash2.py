@@ -47,7 +47,7 @@ def _convolve(x: Tensor, weights: Tensor) -> Tensor:
 
 
 class CandidateSelector:
-    """Chooses among each place's best few tokens, by how well each follows the one before."""
+    """Chooses among each position's best few tokens, by how well each follows the one before."""
 
     def __init__(
         self, build: Builder, architecture: DraftArchitecture, config: DFlash2Config
@@ -72,8 +72,8 @@ class CandidateSelector:
         context = self.projection(hidden).unflatten(0, logits.shape[:2])
         successors = (self.successors[candidates] * context[:, :, None]).float()
         scores, tokens = scores.float(), [anchors[:, None]]
-        for place in range(logits.shape[1]):
+        for position in range(logits.shape[1]):
             previous = self.predecessors[tokens[-1]].float().mT  # [S, rank, 1]
-            total = scores[:, place, :, None].baddbmm(successors[:, place], previous)
-            tokens.append(candidates[:, place].gather(1, total.argmax(1)))
+            total = scores[:, position, :, None].baddbmm(successors[:, position], previous)
+            tokens.append(candidates[:, position].gather(1, total.argmax(1)))
         return torch.cat(tokens[1:], dim=1)

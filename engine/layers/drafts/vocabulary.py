@@ -20,7 +20,10 @@ class DraftVocabulary:
     def __init__(
         self, build: Builder, target: Model, head_size: int, target_weights: Weights | None
     ) -> None:
-        """With `target_weights`, a head that would be shared is loaded from them once more."""
+        """Load the draft's own embedding and head, or share the target's.
+
+        With `target_weights`, a head that would be shared is loaded from them once more.
+        """
         self.group, self.hidden_size = build.ranks.attention, build.hidden_size
         self._embedding = _load_embedding(build, target)
         plan = split_channels(head_size, self.group.size)

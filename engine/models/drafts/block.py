@@ -78,7 +78,7 @@ def _read_layers(config: HFConfig, target: Architecture) -> Architecture:
 
 
 def _read_causal(config: HFConfig, depth: int) -> tuple[bool, ...]:
-    """Unless the config says otherwise, only the layers of the sliding type are causal."""
+    """Read whether each layer is causal. By default, only those of the sliding type are."""
     if config.has(key := config.resolve_alias("is_causal", "causal")):
         return (config.get_bool(key),) * depth
     types = config.get_list("layer_types", str)

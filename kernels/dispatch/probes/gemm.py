@@ -71,7 +71,7 @@ class GemmProbe:
         return routing[0].shape[1] if routing else 1
 
     def cases(self, limits: StepLimits) -> Iterator[Case]:
-        """Tiles change with each power of two of tokens, so these meet all serving variants."""
+        """A case for each power of two of tokens, which meets every tile that will serve."""
         most = limits.max_tokens
         for size in sorted({*(1 << i for i in range(most.bit_length())), most}):
             if size == 1 or size * self.example.expected.shape[1] <= MAX_OUTPUTS:
@@ -125,7 +125,10 @@ def experts_example(
     dtype: torch.dtype,
     rounds: bool,
 ) -> Example:
-    """The experts are spread over the stack and include its last, where offsets overflow first."""
+    """Route a few tokens to some of the experts, and compute the reference's output.
+
+    The experts are spread over the stack and include its last, where offsets overflow first.
+    """
     step = max(1, len(local_experts) // max(NUM_EXPERTS, top_k))
     some = slice((len(local_experts) - 1) % step, None, step)
     pool = list(local_experts[some])

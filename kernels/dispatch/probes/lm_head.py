@@ -22,7 +22,7 @@ _MAX_ROWS = 5000
 
 @dataclass(frozen=True)
 class LMHeadProbe(OperationProbe):
-    """Its step of one sequence runs the GEMV alone, and its larger steps are screened."""
+    """Checks the GEMV alone in a step of one sequence, and screening in larger steps."""
 
     kernel = LM_HEAD
 

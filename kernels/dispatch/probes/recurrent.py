@@ -124,7 +124,10 @@ def _stateful_call(
     state: StateSpec,
     part: int = _SSM_STATE,
 ) -> Call:
-    """Sequence i writes slot i. Unless it is new, it starts from the last slot, which all share."""
+    """Make a call that runs a recurrence, and gives its output and the state that it leaves.
+
+    Sequence i writes slot i. Unless it is new, it starts from the last slot, which all share.
+    """
     count, padding = len(step.seq_lens), [-1] * step.padding
     lengths = zip(step.query_lens, step.seq_lens, strict=True)
     metadata = RecurrentMetadata(

@@ -31,7 +31,7 @@ class Variant:
 
     @property
     def m_unit(self) -> int:
-        """There is an MMA for each multiple of this many tokens. Each adds to the compile time."""
+        """The step, in tokens, between the compiled MMA widths. Each width adds compile time."""
         return 8 if self.max_block_m == SMALL_M else 16
 
     @property

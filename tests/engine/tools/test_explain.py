@@ -199,7 +199,7 @@ def test_every_published_config_is_explained(ask):
 
 
 @pytest.mark.parametrize(
-    ("name", "layers", "floats"),  # of recurrent layers, and of each one's state and tail
+    ("name", "layers", "floats"),  # of recurrent layers, and of each one's two states
     [
         ("NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4", 23, 64 * 64 * 128 + 3 * 6144),
         ("NVIDIA-Nemotron-3-Super-120B-A12B-NVFP4", 40, 128 * 64 * 128 + 3 * 10240),
