@@ -369,6 +369,7 @@ class RecurrentMetadata:
     read_slots: Tensor  # [S], the state slot that holds the initial state; -1 for zeros
     write_slots: Tensor  # [S], the state slot that receives the final state
     decode_only: bool  # sequence i has token i and no other, or is padding
+    run_len: int = 1  # above 1 in a verify step, where no sequence has more tokens than this
 
 
 def _align_128_bytes(num_floats: int) -> int:

@@ -2,7 +2,7 @@
 
 conv_state holds each sequence's last inputs, and only its first few tokens in a step read them. One
 program computes those tokens and updates conv_state, so none can overwrite what another has yet to
-read. A decode-only step needs that kernel alone.
+read. A decode-only step or a verify step needs that kernel alone.
 """
 
 import torch
@@ -12,8 +12,10 @@ from torch import Tensor
 
 from nibble.kernels.recurrent.sequences import (
     METADATA_ARGUMENTS,
+    has_prefill,
     load_sequence,
     metadata_arguments,
+    stepped_len,
     with_token_stride,
     zero_padding,
 )
@@ -102,17 +104,17 @@ def conv_first_tokens(
     num_tokens: int,
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Convolve each sequence's first tokens, update its conv_state, and zero the padding tokens.
+    """Convolve each sequence's first OUTPUTS tokens, update its conv_state, and zero the padding.
 
     x [T, WIDTH], rows strided; out [T, WIDTH]; conv_state [slots, TAPS - 1, WIDTH], float32
 
     conv_state is read before the PDL wait, so the kernel just before this one must not write it.
     """
     STATE_LEN: tl.constexpr = TAPS - 1
-    OUTPUTS: tl.constexpr = STATE_LEN if STATE_LEN > 0 else 1
     seq, channels = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     start, query_len, read_slot, write_slot = load_sequence(
         query_start_loc, read_slots, write_slots, seq
@@ -162,7 +164,7 @@ def convolve(
     num_tokens, width = x.shape
     tensors = *with_token_stride(x), spec.weight.contiguous(), spec.bias, out
     constants = {"WIDTH": width, "TAPS": len(spec.weight), **pdl_options(x.device)}
-    if not metadata.decode_only:
+    if has_prefill(metadata):
         tiles = triton.cdiv(num_tokens, TILE_TOKENS) * triton.cdiv(width, TILE_CHANNELS)
         launch_kernel(
             conv_all_tokens,
@@ -181,6 +183,7 @@ def convolve(
         conv_state.stride(0),
         *metadata_arguments(metadata),
         num_tokens,
+        OUTPUTS=max(len(spec.weight) - 1, stepped_len(metadata)),
         BLOCK=STATE_CHANNELS,
         **constants,
     )

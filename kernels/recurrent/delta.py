@@ -8,7 +8,12 @@ from torch import Tensor
 
 from nibble.kernels.recurrent.delta_scan import delta_scan, delta_solve
 from nibble.kernels.recurrent.delta_step import delta_step
-from nibble.kernels.recurrent.sequences import metadata_arguments, with_token_stride
+from nibble.kernels.recurrent.sequences import (
+    has_prefill,
+    metadata_arguments,
+    stepped_len,
+    with_token_stride,
+)
 from nibble.kernels.runtime.launch import (
     launch_kernel,
     next_power_of_2,
@@ -88,7 +93,7 @@ def delta_rule(
     grid = heads * triton.cdiv(value_dim, STEP_ROWS), len(metadata.read_slots)
     launch_kernel(
         delta_step,
-        grid if metadata.decode_only else _grid(*grid, STEP_PROGRAMS, v.device),
+        _grid(*grid, STEP_PROGRAMS, v.device) if has_prefill(metadata) else grid,
         *_strided([q, k, v, a, b]),
         spec.a_log,
         spec.dt_bias,
@@ -96,12 +101,13 @@ def delta_rule(
         out,
         *metadata_arguments(metadata),
         num_tokens,
+        TOKENS=stepped_len(metadata),
         ROWS=STEP_ROWS,
         G=geometry,
         num_warps=1,  # No reduction then crosses warps.
         **pdl_options(v.device),
     )
-    if num_tokens > 1 and not metadata.decode_only:
+    if num_tokens > 1 and has_prefill(metadata):
         tiles = choose_tiles(geometry, v.dtype, nvidia_arch(v.device))
         chunk_matrices = _solve([q, k, a, b], metadata, spec, geometry, tiles)
         _scan([q, k, v], chunk_matrices, ssm_state, out, metadata, geometry, tiles)

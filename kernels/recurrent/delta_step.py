@@ -5,6 +5,7 @@ import triton.language as tl
 
 from nibble.kernels.recurrent.sequences import (
     METADATA_ARGUMENTS,
+    is_stepped,
     load_sequence,
     softplus,
     zero_padding,
@@ -52,11 +53,12 @@ def delta_step(
     write_slots: tl.tensor,
     num_seqs: int,
     num_tokens: int,
+    TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     G: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Apply the recurrence to the sequences that have exactly one token.
+    """Apply the recurrence to the sequences that have from 1 to TOKENS tokens.
 
     q, k       [T, key heads, key_dim]             tokens may be strided, as in v, a and b
     ssm_state  [slots, heads, value_dim, key_dim]  float32, read and written once
@@ -78,31 +80,38 @@ def delta_step(
     ssm_state += head * G.value_dim * G.key_dim
     if PDL and G.value_dim % ROWS == 0 and G.key_dim % 4 == 0 and G.slot_stride % 4 == 0:
         one = tl.zeros([1], tl.int32)
-        wanted = (query_len == 1) & (read_slot >= one)
+        wanted = is_stepped(query_len, TOKENS) & (read_slot >= one)
         tile = ssm_state + read_slot * G.slot_stride + first_row * G.key_dim
         prefetch(tile + one, wanted, ROWS * G.key_dim)
     pdl_wait(PDL)
     out += head * G.value_dim + rows
     for seq in tl.range(first_seq, num_seqs, seq_stride, disable_licm=True):
-        if query_len == 1:
+        if is_stepped(query_len, TOKENS):
             offsets, valid = rows[:, None] * G.key_dim + columns, row_mask[:, None] & column_mask
             state = tl.load(
                 ssm_state + read_slot * G.slot_stride + offsets, valid & (read_slot >= 0), 0.0
             )
-            query = tl.load(q + token * q_stride + channels, column_mask, 0.0).to(tl.float32)
-            key = tl.load(k + token * k_stride + channels, column_mask, 0.0).to(tl.float32)
-            value = tl.load(v + token * v_stride + head * G.value_dim + rows, row_mask, 0.0)
-            gates = a + token * a_stride + head, b + token * b_stride + head
-            log_decay, beta = load_gates(*gates, True, rate, bias)
-            key *= inv_l2_norms(key, G)[:, None]
-            query *= inv_l2_norms(query, G)[:, None] * G.scale
-            state *= tl.exp(log_decay)
-            delta = (value.to(tl.float32) - tl.sum(state * key, 1)) * beta
-            state += delta[:, None] * key
-            tl.store(
-                ssm_state + write_slot * G.slot_stride + offsets, state, valid & (write_slot >= 0)
-            )
-            tl.store(out + token * G.width, tl.sum(state * query, 1), row_mask)
+            outputs: tl.tuple = ()
+            for i in tl.static_range(TOKENS):
+                at, is_real = token + i, True if i == 0 else i < query_len
+                query = tl.load(q + at * q_stride + channels, column_mask & is_real, 0.0)
+                key = tl.load(k + at * k_stride + channels, column_mask & is_real, 0.0)
+                values = v + at * v_stride + head * G.value_dim + rows
+                value = tl.load(values, row_mask & is_real, 0.0)
+                gates = a + at * a_stride + head, b + at * b_stride + head
+                log_decay, beta = load_gates(*gates, is_real, rate, bias)
+                key = key.to(tl.float32) * inv_l2_norms(key, G)[:, None]
+                query = query.to(tl.float32) * (inv_l2_norms(query, G)[:, None] * G.scale)
+                state *= tl.exp(log_decay)
+                delta = (value.to(tl.float32) - tl.sum(state * key, 1)) * beta
+                state += delta[:, None] * key
+                if i == TOKENS - 1:
+                    targets = ssm_state + write_slot * G.slot_stride + offsets
+                    tl.store(targets, state, valid & (write_slot >= 0))
+                outputs += (tl.sum(state * query, 1),)
+            # Stored only now, so that no token's loads have to wait behind a store.
+            for i in tl.static_range(TOKENS):
+                tl.store(out + (token + i) * G.width, outputs[i], row_mask & (i < query_len))
         if seq + seq_stride < num_seqs:
             token, query_len, read_slot, write_slot = load_sequence(
                 query_start_loc, read_slots, write_slots, seq + seq_stride

@@ -1,4 +1,4 @@
-"""Launches Mamba-2: one kernel for prefill, and one for sequences with a single token."""
+"""Launches Mamba-2: one kernel for prefill, and one for decoding and for verify steps."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,12 @@ from nibble.kernels.recurrent.mamba_kernels import (
     mamba_chunk_scan,
     mamba_state_update,
 )
-from nibble.kernels.recurrent.sequences import metadata_arguments, with_token_stride
+from nibble.kernels.recurrent.sequences import (
+    has_prefill,
+    metadata_arguments,
+    stepped_len,
+    with_token_stride,
+)
 from nibble.kernels.runtime.launch import launch_kernel, num_sms, nvidia_arch, pdl_options
 from nibble.kernels.specs import Mamba, RecurrentMetadata
 
@@ -95,7 +100,7 @@ def scan(
             **pdl_options(x.device),
         )
 
-    if num_tokens > 1 and not metadata.decode_only:
+    if num_tokens > 1 and has_prefill(metadata):
         usual, dominant = chunk_tiles(geometry, x.dtype, arch, sm_count)
         max_len = num_tokens * 3 // 4 if dominant else num_tokens
         launch_prefill(usual, 1, max_len, num_seqs)
@@ -107,6 +112,7 @@ def scan(
         (heads * triton.cdiv(head_dim, tiles.rows), num_seqs),
         *arguments,
         num_tokens,
+        TOKENS=stepped_len(metadata),
         ROWS=tiles.rows,
         G=geometry,
         num_warps=tiles.warps,

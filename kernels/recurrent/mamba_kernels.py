@@ -20,6 +20,7 @@ import triton.language as tl
 
 from nibble.kernels.recurrent.sequences import (
     METADATA_ARGUMENTS,
+    is_stepped,
     load_sequence,
     softplus,
     zero_padding,
@@ -80,11 +81,12 @@ def mamba_state_update(
     write_slots: tl.tensor,
     num_seqs: int,
     num_tokens: int,
+    TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     G: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Update the sequences that have one token, all in float32, and zero the padding tokens.
+    """Update the sequences that have 1 to TOKENS tokens, in float32, and zero the padding tokens.
 
     The states are read before the PDL wait, so the kernel just before this one must not write them.
     """
@@ -100,24 +102,33 @@ def mamba_state_update(
     )
     padding = tl.load(query_start_loc + num_seqs)
     rate, skip, bias = tl.load(a + head), tl.load(d + head), tl.load(dt_bias + head)
-    mask = row_mask & (columns < G.state_dim) & (query_len == 1)
+    is_served = is_stepped(query_len, TOKENS)
+    mask = row_mask & (columns < G.state_dim) & is_served
     ssm_state += channels * G.state_dim + columns
     state = tl.load(ssm_state + read_slot * slot_stride, mask & (read_slot >= 0), 0.0)
 
     pdl_wait(PDL)
     # Inside the branch below, ptxas would issue these loads one after another.
-    raw = tl.load(dt + token * dt_stride + head, query_len == 1, 0.0)
-    values = tl.load(x + token * x_stride + channels, row_mask & (query_len == 1), 0.0)
-    keys = tl.load(b + token * b_stride + group + columns, mask, 0.0)
-    queries = tl.load(c + token * c_stride + group + columns, mask, 0.0)
+    inputs: tl.tuple = ()
+    for i in tl.static_range(TOKENS):
+        at, is_real = token + i, is_served if i == 0 else is_served & (i < query_len)
+        inputs += (
+            tl.load(dt + at * dt_stride + head, is_real, 0.0),
+            tl.load(x + at * x_stride + channels, row_mask & is_real, 0.0),
+            tl.load(b + at * b_stride + group + columns, mask & is_real, 0.0),
+            tl.load(c + at * c_stride + group + columns, mask & is_real, 0.0),
+        )
     tl.debug_barrier()  # in a small tile, several warps read the same part of the state
-    if query_len == 1:
-        time_step = _time_step(raw, bias, G)
-        state *= tl.exp(time_step * rate)
-        state += (values.to(tl.float32) * time_step) * keys.to(tl.float32)
-        tl.store(ssm_state + write_slot * slot_stride, state, mask & (write_slot >= 0))
-        y = tl.sum(state * queries.to(tl.float32), 1, keep_dims=True) + skip * values.to(tl.float32)
-        tl.store(out + token * WIDTH + channels, y, row_mask)
+    if is_served:
+        for i in tl.static_range(TOKENS):
+            values, keys = inputs[4 * i + 1].to(tl.float32), inputs[4 * i + 2].to(tl.float32)
+            time_step = tl.where(i < query_len, _time_step(inputs[4 * i], bias, G), 0.0)
+            state *= tl.exp(time_step * rate)
+            state += (values * time_step) * keys
+            if i == TOKENS - 1:
+                tl.store(ssm_state + write_slot * slot_stride, state, mask & (write_slot >= 0))
+            y = tl.sum(state * inputs[4 * i + 3].to(tl.float32), 1, keep_dims=True) + skip * values
+            tl.store(out + (token + i) * WIDTH + channels, y, row_mask & (i < query_len))
     zero_padding(out + channels, row_mask, padding + seq, num_seqs, num_tokens, WIDTH)
 
 

@@ -8,6 +8,7 @@ from nibble.kernels.specs import RecurrentMetadata
 
 # These change from step to step, in value or in alignment, so Triton must not specialize on them.
 METADATA_ARGUMENTS = ["query_start_loc", "read_slots", "write_slots", "num_seqs", "num_tokens"]
+MAX_STEPPED_LEN = 8  # Longer runs of a verify step go to the prefill kernels.
 
 
 def metadata_arguments(metadata: RecurrentMetadata) -> tuple[Tensor, Tensor, Tensor, int]:
@@ -17,6 +18,16 @@ def metadata_arguments(metadata: RecurrentMetadata) -> tuple[Tensor, Tensor, Ten
         metadata.write_slots,
         len(metadata.read_slots),
     )
+
+
+def stepped_len(metadata: RecurrentMetadata) -> int:
+    """The most tokens of a sequence that the decode kernels take, in an unrolled loop."""
+    return metadata.run_len if metadata.run_len <= MAX_STEPPED_LEN else 1
+
+
+def has_prefill(metadata: RecurrentMetadata) -> bool:
+    """Whether a sequence may have more tokens than `stepped_len`."""
+    return not metadata.decode_only and stepped_len(metadata) == 1
 
 
 def with_token_stride(x: Tensor) -> tuple[Tensor, int]:
@@ -35,6 +46,12 @@ def load_sequence(
     query_len = tl.load(query_start_loc + seq + 1) - start
     read_slot, write_slot = tl.load(read_slots + seq), tl.load(write_slots + seq)
     return start.to(tl.int64), query_len, read_slot.to(tl.int64), write_slot.to(tl.int64)
+
+
+@triton.jit
+def is_stepped(query_len: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
+    """Whether a decode kernel that takes up to TOKENS tokens serves a sequence."""
+    return (query_len >= 1) & (query_len <= TOKENS)
 
 
 @triton.jit

@@ -166,13 +166,13 @@ class SpeculativeRunner(ModelRunner):
             ahead.lengths,
             self._masks[:size],
         )
-        if self.limits.num_state_slots:
-            states.commit(batch, self._inputs.view("write_state_slots", size), kept)
-
+        commits = states.commits(batch, self._inputs.view("write_state_slots", size), kept)
         tokens, accepted = self._valid_ids(sampled).flatten(), self._accepted[:size]
         torch.sub(kept, 1, out=accepted)
         last = accepted + torch.arange(0, len(tokens), width, dtype=kept.dtype, device=self.device)
         torch.index_select(tokens, 0, last, out=self._inputs.view("sampled_tokens", size))
+        for commit in commits:
+            commit()
         taps = self._states[: len(tokens)].flatten(1)
         self._proposer.observe(
             Observation(batch, taps, tokens, ahead.rows, last, ahead.positions + kept)

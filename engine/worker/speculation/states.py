@@ -5,7 +5,9 @@ leaves its recurrence in `Batch.replays`. Once the drafts are judged, those run 
 tokens that were kept, and write. This takes no state slots besides a sequence's own.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,13 +19,17 @@ from nibble.kernels.specs import RecurrentMetadata
 def without_writes(batch: Batch, width: int) -> Batch:
     """Widen a decode step's recurrent metadata to `width` tokens a sequence, and write nothing."""
     starts, slots = batch.recurrent.query_start_loc, batch.recurrent.read_slots
-    metadata = RecurrentMetadata(starts * width, slots, torch.full_like(slots, -1), False)
+    metadata = RecurrentMetadata(starts * width, slots, torch.full_like(slots, -1), False, width)
     return replace(batch, recurrent=metadata, replays=[])
 
 
-def commit(batch: Batch, write_slots: Tensor, kept: Tensor) -> None:
-    """Advance each sequence's states over the first `kept` [S] of its tokens in `batch`."""
-    assert batch.replays is not None
+def commits(batch: Batch, write_slots: Tensor, kept: Tensor) -> list[Callable[[], Tensor]]:
+    """Return calls that advance each sequence's states over the first `kept` [S] of its tokens.
+
+    The caller launches another kernel first, as theirs read the metadata before their PDL wait.
+    """
+    if not batch.replays:
+        return []
     read = batch.recurrent
     starts, no_slots = read.query_start_loc, read.write_slots
     # The rejected tokens of each sequence become a sequence of their own, which has no state.
@@ -34,8 +40,7 @@ def commit(batch: Batch, write_slots: Tensor, kept: Tensor) -> None:
         read_slots=_interleave(read.read_slots, no_slots),
         write_slots=_interleave(write_slots, no_slots),
     )
-    for replay in batch.replays:
-        replay(metadata)
+    return [partial(replay, metadata) for replay in batch.replays]
 
 
 def _interleave(first: Tensor, second: Tensor) -> Tensor:

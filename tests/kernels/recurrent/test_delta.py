@@ -116,6 +116,18 @@ def test_a_padded_decoding_step_follows_the_definition(rule, sizes, dtype):
     assert_follows_definition(step, rule)
 
 
+@pytest.mark.parametrize("run_len", [4, 9])  # The prefill kernels take the second.
+@pytest.mark.parametrize(("sizes", "dtype"), [(ODD, torch.float32), (SMALL, HALF)], ids=str)
+def test_a_verify_step_follows_the_definition_and_may_leave_a_state_alone(sizes, dtype, run_len):
+    step = make([run_len, 1, 0, 3, 0], sizes, dtype, padding=2)
+    step.metadata = replace(step.metadata, run_len=run_len)
+    assert_follows_definition(step, delta.delta_rule)
+    before = step.state.clone()
+    step.metadata.write_slots.fill_(-1)
+    step.run(delta.delta_rule)
+    assert step.state.equal(before)
+
+
 @BOTH
 def test_a_new_sequence_ignores_its_slot_and_several_may_start_from_one_saved_state(rule):
     step = make([1, 70, 1, 3, 1, 5], read_slots=[-1, -1, 6, 6, 6, 6])

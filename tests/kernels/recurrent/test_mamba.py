@@ -30,7 +30,10 @@ MIXED = [
     (0, 0, -1),
 ]
 DECODING = [(1, 3, 3), (1, -1, 0), (1, SAVED, 2), (1, SAVED, 5), (0, -1, -1), (0, 0, -1)]
-steps = pytest.mark.parametrize("sequences", [MIXED, DECODING], ids=["mixed", "decoding"])
+VERIFY = [(6, 3, -1), (2, 0, 0), (4, -1, -1), (6, SAVED, 2), (0, -1, -1), (1, 5, 5), (0, 0, -1)]
+steps = pytest.mark.parametrize(
+    "sequences", [MIXED, DECODING, VERIFY], ids=["mixed", "decoding", "verify"]
+)
 
 
 @pytest.fixture(params=["kernel", "twin"])
@@ -46,7 +49,8 @@ def describe(sequences):
     counts, read_slots, write_slots = zip(*sequences, strict=True)
     columns = [0, *accumulate(counts)], read_slots, write_slots
     tensors = (torch.tensor(each, dtype=torch.int32, device=DEVICE) for each in columns)
-    return RecurrentMetadata(*tensors, decode_only=max(counts) == 1)
+    run_len = max(counts) if sequences is VERIFY else 1
+    return RecurrentMetadata(*tensors, decode_only=max(counts) == 1, run_len=run_len)
 
 
 def projection(sequences, widths, dtype):
@@ -75,7 +79,7 @@ def token_by_token(advance, sequences, saved, shape):
         state = before[read_slot] if read_slot >= 0 else torch.zeros_like(before[0])
         for token in range(start, start + count):
             state, out[token] = advance(state, token)
-        if count:
+        if count and write_slot >= 0:
             after[write_slot] = state
         start += count
     return out, after

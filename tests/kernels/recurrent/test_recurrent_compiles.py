@@ -47,11 +47,15 @@ def delta_layer(tokens, metadata, dtype):
 LAYERS = [delta_layer, mamba_layer]
 
 
-def launches(dtype=torch.bfloat16, tokens=256, sequences=4):
+def launches(dtype=torch.bfloat16, tokens=256, sequences=4, run_len=1):
     sizes = sequences + 1, sequences, sequences
     indices = empty(sum(sizes), dtype=torch.int32).split(sizes)
     for layer in LAYERS:
-        layer(tokens, RecurrentMetadata(*indices, decode_only=tokens == sequences), dtype)
+        layer(tokens, RecurrentMetadata(*indices, tokens == sequences, run_len), dtype)
+
+
+def verify_step():
+    launches(tokens=32, run_len=8)
 
 
 def steps_of_many_sizes():
@@ -84,3 +88,9 @@ def test_every_card_gets_tiles_that_fit_and_are_safe(gpu):
 def test_other_dtypes_fit_in_the_least_shared_memory(dtype):
     kernels = compile_launches(launches, "sm_120", dtype)
     assert kernels and all(kernel.fits for kernel in kernels), kernels
+
+
+@pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])
+def test_a_verify_step_needs_only_the_decode_kernels_and_they_spill_nothing(gpu):
+    kernels = compile_launches(verify_step, gpu)
+    assert not any("scan" in kernel.name or kernel.spilled_bytes for kernel in kernels)
