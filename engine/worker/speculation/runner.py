@@ -35,6 +35,7 @@ class VerifyBucket:
 
     num_seqs: int
     num_drafts: int
+    screened: bool = False  # whether the LM head computes only the logits that can affect a sample
 
     @property
     def num_tokens(self) -> int:
@@ -86,6 +87,7 @@ class SpeculativeRunner(ModelRunner):
     def verify_buckets(self) -> list[VerifyBucket]:
         """Return every bucket that a padded verify step can have, the smallest first."""
         buckets = [VerifyBucket(n, k) for n, counts in self._draft_counts.items() for k in counts]
+        buckets += [replace(b, screened=True) for b in buckets if self._can_screen(b.num_tokens)]
         return sorted(buckets, key=lambda bucket: bucket.num_tokens)
 
     def forward(self, step: Step, bucket: Bucket | None = None) -> None:
@@ -102,7 +104,7 @@ class SpeculativeRunner(ModelRunner):
         self, step: Step, masks: Masks | None = None, variant: SampleVariant | None = None
     ) -> PendingResult:
         if step.num_drafts:
-            return self._launch_verify(step, masks)
+            return self._launch_verify(step, masks, variant)
         pending = super().sample(step, masks, variant)
         self.graphs.run(("observe", self._bucket), partial(self._observe, self._bucket))
         return replace(pending, done=self._record_event())
@@ -137,12 +139,23 @@ class SpeculativeRunner(ModelRunner):
         self._proposer.observe(observation)
         return ()
 
-    def _launch_verify(self, step: Step, masks: Masks | None) -> PendingResult:
-        bucket, width = VerifyBucket(self._bucket.num_seqs, step.num_drafts), step.num_drafts + 1
+    def _launch_verify(
+        self, step: Step, masks: Masks | None, variant: SampleVariant | None
+    ) -> PendingResult:
+        size, width = self._bucket.num_seqs, step.num_drafts + 1
+        variant = variant or self._variant_of(step, masks)
+        # Screening sees all places at once, before any token of theirs is counted for penalties.
+        screened = (
+            variant.screened
+            and self._can_screen(size * width)
+            and not variant.masked
+            and not any(self._sampler.penalized[row] for row in step.rows)
+        )
+        bucket = VerifyBucket(size, step.num_drafts, screened)
         if masks and masks.samples:
-            self._upload_masks(masks, bucket.num_seqs)
+            self._upload_masks(masks, size)
         else:
-            self._masks[: bucket.num_seqs].fill_(-1)
+            self._masks[:size].fill_(-1)
         outcome, tokens, logits = self.graphs.run(bucket, partial(self._verify, bucket))
         counts = {i * width + j: top for i, top in step.logprobs.items() for j in range(width)}
         pieces = list(self._logprobs_of(logits, tokens, counts)) if self.returns_logprobs else []
@@ -158,11 +171,17 @@ class SpeculativeRunner(ModelRunner):
         if self.limits.num_state_slots:
             batch = states.without_writes(batch, width)
         hidden = self._run_model(torch.column_stack([ahead.tokens, drafts]).flatten(), batch)
-        logits = self.model.logits(hidden)
+        rows, screen_for = self._inputs.view("sample_rows", size), None
+        if bucket.screened:
+            lengths = ahead.lengths[:width].T.flatten()
+            screen_for = self._sampler.inputs(
+                torch.column_stack([rows] * width).flatten(), lengths, None
+            )
+        logits = self.model.logits(hidden, screen_for)
         sampled, kept = self._acceptor.sample(
             logits.unflatten(0, (size, width)),
             drafts.masked_fill(self._draft_inputs.view("undrafted", size)[:, None] != 0, -2),
-            self._inputs.view("sample_rows", size),
+            rows,
             ahead.lengths,
             self._masks[:size],
         )

@@ -84,7 +84,7 @@ def verify_steps(runner: ModelRunner) -> list[DummyStep]:
 def _run_verify(runner: ModelRunner, bucket: VerifyBucket) -> None:
     step = replace(_STEP, num_drafts=bucket.num_drafts)
     runner.forward(step, Bucket(bucket.num_seqs, bucket.num_seqs, decode_only=True))
-    runner.sample(step).wait()
+    runner.sample(step, None, SampleVariant(bucket.num_seqs, False, bucket.screened)).wait()
 
 
 def _run_model(runner: ModelRunner, bucket: Bucket) -> None:

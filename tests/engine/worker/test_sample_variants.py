@@ -13,6 +13,9 @@ from nibble.engine.distributed.group import Ranks
 from nibble.engine.ipc.protocol import Sampling
 from nibble.engine.scheduler.step import Admission, Masks, Step
 from nibble.engine.worker.runner.model_runner import SampleVariant
+from nibble.engine.worker.speculation.ngram import NgramProposer
+from nibble.engine.worker.speculation.proposer import Speculation
+from nibble.engine.worker.speculation.runner import SpeculativeRunner, VerifyBucket
 from nibble.engine.worker.startup.load_model import load_model
 from nibble.engine.worker.startup.start import start_runner
 from nibble.kernels.dispatch.machine import profile
@@ -108,3 +111,22 @@ def test_logprobs_come_from_the_steps_own_logits_and_only_for_those_who_ask(runn
     assert list(result.logprobs) == [2] and entry.rank == 1
     exact = runners[0].model.logits(runners[0]._hidden[2:3])[0].float().log_softmax(0)
     torch.testing.assert_close(torch.tensor(entry.top_logprobs), exact[entry.top_ids].cpu())
+
+
+@pytest.mark.parametrize("penalty", [0, 0.5])
+def test_a_verify_step_is_screened_unless_a_penalty_links_its_places(runners, penalty):
+    sampling = Sampling(9, 3, temperature=1.0, frequency_penalty=penalty)
+    admitted = Step([Admission(0, sampling, [7], [])], [0], [0], [0], [1], [1], tokens=[7])
+    verify = Step(rows=[0], query_lens=[1], seq_lens=[2], tokens=[7], sample_indices=[0])
+    keys, results = [], []
+    for plain in runners:
+        proposer = NgramProposer(plain.model.backend, 1, 2)
+        speculation = Speculation(proposer, 2, synthetic_rates=(1, 0))
+        runner = SpeculativeRunner(plain.model, plain.limits, plain.num_pages, True, speculation)
+        runner.graphs.run = lambda key, call: keys.append(key) or call()
+        for step in (admitted, replace(verify, num_drafts=2)):
+            runner.forward(step)
+            results.append(runner.sample(step).read())
+    verified = [key for key in keys if isinstance(key, VerifyBucket)]
+    assert verified == [VerifyBucket(1, 2, screened=not penalty), VerifyBucket(1, 2)]
+    assert results[1] == results[3] and len(results[1].tokens[0]) == 2
