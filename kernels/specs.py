@@ -370,6 +370,7 @@ class RecurrentMetadata:
     write_slots: Tensor  # [S], the state slot that receives the final state
     decode_only: bool  # sequence i has token i and no other, or is padding
     run_len: int = 1  # above 1 in a verify step, where no sequence has more tokens than this
+    states_only: bool = False  # a scan's output is not read, so it may be left unwritten
 
 
 def _align_128_bytes(num_floats: int) -> int:

@@ -91,9 +91,13 @@ def delta_rule(
     grouping = spec.group_size, spec.head_offset
     geometry = Geometry(heads, value_dim, k.shape[2], *grouping, ssm_state.stride(0), spec.norm_eps)
     grid = heads * triton.cdiv(value_dim, STEP_ROWS), len(metadata.read_slots)
+    if has_prefill(metadata):
+        grid = _grid(*grid, STEP_PROGRAMS, v.device)
+    elif metadata.states_only:  # Every other sequence is skipped, so an odd stride evens the work.
+        grid = grid[0], grid[1] // 2 | 1
     launch_kernel(
         delta_step,
-        _grid(*grid, STEP_PROGRAMS, v.device) if has_prefill(metadata) else grid,
+        grid,
         *_strided([q, k, v, a, b]),
         spec.a_log,
         spec.dt_bias,
@@ -102,6 +106,7 @@ def delta_rule(
         *metadata_arguments(metadata),
         num_tokens,
         TOKENS=stepped_len(metadata),
+        STATES_ONLY=metadata.states_only,
         ROWS=STEP_ROWS,
         G=geometry,
         num_warps=1,  # No reduction then crosses warps.

@@ -54,6 +54,7 @@ def delta_step(
     num_seqs: int,
     num_tokens: int,
     TOKENS: tl.constexpr,
+    STATES_ONLY: tl.constexpr,
     ROWS: tl.constexpr,
     G: tl.constexpr,
     PDL: tl.constexpr,
@@ -80,13 +81,13 @@ def delta_step(
     ssm_state += head * G.value_dim * G.key_dim
     if PDL and G.value_dim % ROWS == 0 and G.key_dim % 4 == 0 and G.slot_stride % 4 == 0:
         one = tl.zeros([1], tl.int32)
-        wanted = is_stepped(query_len, TOKENS) & (read_slot >= one)
+        wanted = is_stepped(query_len, write_slot, TOKENS, STATES_ONLY) & (read_slot >= one)
         tile = ssm_state + read_slot * G.slot_stride + first_row * G.key_dim
         prefetch(tile + one, wanted, ROWS * G.key_dim)
     pdl_wait(PDL)
     out += head * G.value_dim + rows
     for seq in tl.range(first_seq, num_seqs, seq_stride, disable_licm=True):
-        if is_stepped(query_len, TOKENS):
+        if is_stepped(query_len, write_slot, TOKENS, STATES_ONLY):
             offsets, valid = rows[:, None] * G.key_dim + columns, row_mask[:, None] & column_mask
             state = tl.load(
                 ssm_state + read_slot * G.slot_stride + offsets, valid & (read_slot >= 0), 0.0
@@ -110,7 +111,7 @@ def delta_step(
                     tl.store(targets, state, valid & (write_slot >= 0))
                 outputs += (tl.sum(state * query, 1),)
             # Stored only now, so that no token's loads have to wait behind a store.
-            for i in tl.static_range(TOKENS):
+            for i in tl.static_range(0 if STATES_ONLY else TOKENS):
                 tl.store(out + (token + i) * G.width, outputs[i], row_mask & (i < query_len))
         if seq + seq_stride < num_seqs:
             token, query_len, read_slot, write_slot = load_sequence(

@@ -113,6 +113,7 @@ def scan(
         *arguments,
         num_tokens,
         TOKENS=stepped_len(metadata),
+        STATES_ONLY=metadata.states_only,
         ROWS=tiles.rows,
         G=geometry,
         num_warps=tiles.warps,

@@ -82,6 +82,7 @@ def mamba_state_update(
     num_seqs: int,
     num_tokens: int,
     TOKENS: tl.constexpr,
+    STATES_ONLY: tl.constexpr,
     ROWS: tl.constexpr,
     G: tl.constexpr,
     PDL: tl.constexpr,
@@ -102,7 +103,7 @@ def mamba_state_update(
     )
     padding = tl.load(query_start_loc + num_seqs)
     rate, skip, bias = tl.load(a + head), tl.load(d + head), tl.load(dt_bias + head)
-    is_served = is_stepped(query_len, TOKENS)
+    is_served = is_stepped(query_len, write_slot, TOKENS, STATES_ONLY)
     mask = row_mask & (columns < G.state_dim) & is_served
     ssm_state += channels * G.state_dim + columns
     state = tl.load(ssm_state + read_slot * slot_stride, mask & (read_slot >= 0), 0.0)
@@ -128,7 +129,8 @@ def mamba_state_update(
             if i == TOKENS - 1:
                 tl.store(ssm_state + write_slot * slot_stride, state, mask & (write_slot >= 0))
             y = tl.sum(state * inputs[4 * i + 3].to(tl.float32), 1, keep_dims=True) + skip * values
-            tl.store(out + (token + i) * WIDTH + channels, y, row_mask & (i < query_len))
+            if not STATES_ONLY:
+                tl.store(out + (token + i) * WIDTH + channels, y, row_mask & (i < query_len))
     zero_padding(out + channels, row_mask, padding + seq, num_seqs, num_tokens, WIDTH)
 
 

@@ -49,9 +49,12 @@ def load_sequence(
 
 
 @triton.jit
-def is_stepped(query_len: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
+def is_stepped(
+    query_len: tl.tensor, write_slot: tl.tensor, TOKENS: tl.constexpr, STATES_ONLY: tl.constexpr
+) -> tl.tensor:
     """Whether a decode kernel that takes up to TOKENS tokens serves a sequence."""
-    return (query_len >= 1) & (query_len <= TOKENS)
+    fits = (query_len >= 1) & (query_len <= TOKENS)
+    return fits & (write_slot >= 0) if STATES_ONLY else fits
 
 
 @triton.jit

@@ -39,6 +39,7 @@ def commits(batch: Batch, write_slots: Tensor, kept: Tensor) -> list[Callable[[]
         query_start_loc=torch.cat([starts[:1], _interleave(cuts, starts[1:])]),
         read_slots=_interleave(read.read_slots, no_slots),
         write_slots=_interleave(write_slots, no_slots),
+        states_only=True,
     )
     return [partial(replay, metadata) for replay in batch.replays]
 

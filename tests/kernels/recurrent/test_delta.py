@@ -121,11 +121,13 @@ def test_a_padded_decoding_step_follows_the_definition(rule, sizes, dtype):
 def test_a_verify_step_follows_the_definition_and_may_leave_a_state_alone(sizes, dtype, run_len):
     step = make([run_len, 1, 0, 3, 0], sizes, dtype, padding=2)
     step.metadata = replace(step.metadata, run_len=run_len)
+    expected = step.state.clone()
+    again = replace(step, state=expected.clone(), metadata=replace(step.metadata, states_only=True))
     assert_follows_definition(step, delta.delta_rule)
-    before = step.state.clone()
-    step.metadata.write_slots.fill_(-1)
-    step.run(delta.delta_rule)
-    assert step.state.equal(before)
+    expected[[0, 3]] = step.state[[0, 3]]
+    again.metadata.write_slots[1] = -1
+    again.run(delta.delta_rule)
+    torch.testing.assert_close(again.state, expected)
 
 
 @BOTH

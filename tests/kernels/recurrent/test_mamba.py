@@ -275,3 +275,11 @@ def test_ranks_may_cut_through_norm_groups(backend):
     squares = sum(backend.gated_squares(*rank) for rank in ranks)
     out = torch.cat([backend.gated_norm(*rank, squares) for rank in ranks], 1)
     assert distance(out, plain_norm(x, z, whole)) < LIMITS[torch.float32]
+
+
+def test_a_scan_for_the_states_only_leaves_the_same_states(backend):
+    inputs, state, spec = mamba_case(VERIFY, torch.float32)
+    expected, metadata = state.clone(), describe(VERIFY)
+    backend.mamba(*inputs, expected, metadata, spec)
+    backend.mamba(*inputs, state, replace(metadata, states_only=True), spec)
+    torch.testing.assert_close(state, expected, equal_nan=True)

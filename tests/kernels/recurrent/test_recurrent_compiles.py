@@ -47,15 +47,16 @@ def delta_layer(tokens, metadata, dtype):
 LAYERS = [delta_layer, mamba_layer]
 
 
-def launches(dtype=torch.bfloat16, tokens=256, sequences=4, run_len=1):
+def launches(dtype=torch.bfloat16, tokens=256, sequences=4, **verify):
     sizes = sequences + 1, sequences, sequences
     indices = empty(sum(sizes), dtype=torch.int32).split(sizes)
     for layer in LAYERS:
-        layer(tokens, RecurrentMetadata(*indices, tokens == sequences, run_len), dtype)
+        layer(tokens, RecurrentMetadata(*indices, tokens == sequences, **verify), dtype)
 
 
 def verify_step():
-    launches(tokens=32, run_len=8)
+    for states_only in (False, True):
+        launches(tokens=32, run_len=8, states_only=states_only)
 
 
 def steps_of_many_sizes():
