@@ -23,6 +23,11 @@ class Matcher(ABC):
     idle = False  # it will allow every token for the next several steps, which need no mask
     finished = False  # once ready: the output must end with the last token
 
+    @property
+    def free_until(self) -> int | None:
+        """A token until which, for the next several steps, it allows every token; or None."""
+        return None
+
     @abstractmethod
     def accept(self, token: int) -> None:
         """Move past a sampled token that is not a stop token."""
@@ -64,6 +69,10 @@ class GrammarMatcher(Matcher):
         self._recent = deque[int](maxlen=len(self._after))
         self._bits = b""
         self._error: NibbleError | None = None
+
+    @property
+    def free_until(self) -> int | None:
+        return self._after[-1] if self._recent != self._after else None
 
     def accept(self, token: int) -> None:
         if self._recent != self._after:

@@ -115,8 +115,15 @@ class BudgetedThinking(_Filter):
 
     @property
     def idle(self) -> bool:  # type: ignore[override]
+        return self._inner.idle and self._is_far_from_closing()
+
+    @property
+    def free_until(self) -> int | None:
+        return self._inner.free_until if self._is_far_from_closing() else None
+
+    def _is_far_from_closing(self) -> bool:
         far = self._state in ("before", "inside") and self._left > _MARGIN
-        return self._inner.idle and (far or self._state == "done")
+        return far or self._state == "done"
 
     def _advance(self, token: int) -> None:
         budget = self._budget

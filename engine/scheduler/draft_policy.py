@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 PROBE_STEPS = 2  # how many steps a probe measures; one more may be in flight by then
 PROBE_SHARE = 0.01  # of the time, that probes may lose
-SWITCH_COST = 0.2  # in steps: the device idles while the host reads the last verify step
+SWITCH_COST = 0.3  # in steps: the device idles while the host reads the last verify step
 DECAY = 0.93  # the weight that earlier evidence of acceptance keeps after each verify step
+HOPELESS_BELOW = 0.05  # the share of first drafts that are accepted
 NUM_TIMES = 5  # a step's time is the median of this many
 
 
@@ -43,6 +44,11 @@ class DraftPolicy:
         self._reached, self._accepted = [1.0] * max_drafts, [0.5] * max_drafts
         self._num_steps = self._probe_ends_at = 0
         self._credit = 0.0  # the steps' worth of time that probes may still lose
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether so few drafts are right that a draft model need not follow decode steps."""
+        return self._accepted[0] < HOPELESS_BELOW * self._reached[0]
 
     def choose(self, num_seqs: int) -> int:
         return self._chosen[bisect.bisect_left(self._sizes, num_seqs)].count

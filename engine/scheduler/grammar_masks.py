@@ -19,7 +19,7 @@ from nibble.engine.grammar.token_filters import with_filters
 from nibble.engine.ipc.protocol import Request, RequestFailure
 from nibble.engine.scheduler.scheduler import Plan, Scheduler
 from nibble.engine.scheduler.sequence import Sequence
-from nibble.engine.scheduler.step import Masks, Result
+from nibble.engine.scheduler.step import ANY_TOKEN, Masks, Result
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +97,8 @@ class MaskManager:
                 self._scheduler.cancel_sample(plan, index)
                 self._paused.add(seq)
                 seq.paused = True
-        return Masks(list(masked), bits.tobytes())
+        last_tokens = _limit_drafts(plan, masked) if plan.step.num_drafts else {}
+        return Masks(list(masked), bits.tobytes(), last_tokens)
 
     def advance(self, plan: Plan, result: Result) -> None:
         """Give a step's tokens to the matchers. The scheduler has taken the result."""
@@ -163,6 +164,19 @@ class MaskManager:
             logger.error("A request's matcher failed", exc_info=error)
             failure = RequestFailure(f"the grammar failed: {error!r}")
         self._scheduler.fail(request_id, failure)
+
+
+def _limit_drafts(plan: Plan, masked: dict[int, Sequence]) -> dict[int, int]:
+    """Return a verify step's `Masks.last_tokens`, and note the samples that can accept no draft."""
+    last_tokens = {}
+    for index, seq in masked.items():
+        matcher, is_cancelled = _matcher(seq), index in plan.cancelled_samples
+        if is_cancelled or (not matcher.idle and matcher.free_until is None):
+            last_tokens[index] = ANY_TOKEN
+            plan.undrafted_samples.add(index)
+        elif matcher.free_until is not None:
+            last_tokens[index] = matcher.free_until
+    return last_tokens
 
 
 def _matcher(seq: Sequence) -> Matcher:

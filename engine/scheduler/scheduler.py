@@ -45,6 +45,7 @@ class Plan:
     sampling_seqs: list[Sequence] = field(default_factory=list)  # one for each sample
     prompt_logprobs_seqs: list[Sequence] = field(default_factory=list)  # one for each span
     cancelled_samples: set[int] = field(default_factory=set)  # samples whose results are ignored
+    undrafted_samples: set[int] = field(default_factory=set)  # their masks rule out every draft
     budget_exhausted: bool = False  # the token budget has cut a chunk short
     scheduled_at: float = field(default_factory=time.perf_counter)
 
@@ -119,6 +120,8 @@ class Scheduler:
             budget = min(budget, self._limits.max_tokens_while_decoding or budget)
         if self._schedule_running(plan, budget):
             self._schedule_waiting(plan, budget)
+        if self._draft_policy and self._draft_policy.is_hopeless:
+            plan.step.skips_draft_model = _only_decodes(plan.step)
         return plan if plan.step.rows else None
 
     def cancel_sample(self, plan: Plan, sample: int) -> None:
@@ -177,26 +180,23 @@ class Scheduler:
         if max(ends.values()) > self._limits.max_model_len or not self.cache.has_room(ends):
             return None
         plan = Plan(Step(num_drafts=count))
-        for sample, (seq, end) in enumerate(ends.items()):
+        for seq, end in ends.items():
             if end > seq.allocated_len:
                 self.cache.extend(seq, end, plan.step)
             self._add_chunk(plan, seq, seq.num_known)
-            if seq.matcher and not seq.matcher.idle:  # The host cannot mask drafts it has not seen.
-                plan.step.undrafted.append(sample)
-            else:
-                seq.num_unverified += count
+            seq.num_unverified += count
         self._num_verifying += 1
         return plan
 
     def _confirm_lengths(self, plan: Plan, result: Result) -> None:
         """Add a verify step's accepted drafts to its sequences' lengths, and to the statistics."""
         self._num_verifying -= 1
-        count, undrafted = plan.step.num_drafts, set(plan.step.undrafted)
+        count = plan.step.num_drafts
         for sample, (seq, tokens) in enumerate(zip(plan.sampling_seqs, result.tokens, strict=True)):
-            if seq.ended or sample in undrafted:
+            seq.num_unverified -= count
+            if seq.ended or sample in plan.undrafted_samples:
                 continue
             accepted = len(tokens) - 1
-            seq.num_unverified -= count
             seq.num_known += accepted
             seq.num_computed += accepted
             seq.chunk_start += accepted
@@ -207,10 +207,9 @@ class Scheduler:
 
     def _record_step(self, policy: DraftPolicy, plan: Plan, result: Result) -> None:
         started, self._updated_at = max(plan.scheduled_at, self._updated_at), time.perf_counter()
-        step = plan.step
-        if len(step.tokens) == len(step.sample_indices) and not step.admissions:
+        if _only_decodes(plan.step):
             accepted = [len(tokens) - 1 for tokens in result.tokens]
-            policy.record(step.num_drafts, accepted, self._updated_at - started)
+            policy.record(plan.step.num_drafts, accepted, self._updated_at - started)
 
     def _schedule_running(self, plan: Plan, budget: int) -> bool:
         """Schedule a chunk of every running sequence. Return False if any had to be preempted."""
@@ -366,3 +365,7 @@ class Scheduler:
         self.cache.release(seq, corrupt)
         self._free_rows.append(seq.row)
         seq.row = None
+
+
+def _only_decodes(step: Step) -> bool:
+    return len(step.tokens) == len(step.sample_indices) and not step.admissions

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from nibble.engine.ipc.codec import message
 from nibble.engine.ipc.protocol import Sampling, TokenLogprobs
 
+ANY_TOKEN = -1
+
 
 @dataclass(frozen=True)
 class CacheGroup:
@@ -104,7 +106,7 @@ class Step:
     prompt_logprobs: list[PromptLogprobsSpan] = field(default_factory=list)
     has_masks: bool = False  # a `Masks` message follows, between the forward pass and sampling
     num_drafts: int = 0
-    undrafted: list[int] = field(default_factory=list)  # the samples that may accept no draft
+    skips_draft_model: bool = False  # its cache gets a gap, as its drafts are hardly ever right
     # For each sequence that is not sampled, by index: the token after its chunk, for a draft model.
     next_tokens: dict[int, int] = field(default_factory=dict)
     # Of the tokens of each earlier step that rank 0 has read since it sent the previous step.
@@ -118,6 +120,9 @@ class Masks:
 
     samples: list[int]
     bits: bytes  # int32 [len(samples), ceil(vocab_size / 32)]
+    # A verify step masks only its first position. So it accepts no draft that equals a sample's
+    # entry here: the token after which its mask may change, or `ANY_TOKEN`.
+    last_tokens: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ class Acceptor:
     def __init__(self, sampler: Sampler, speculation: Speculation) -> None:
         self._sampler, self._draws = sampler, None
         if rates := speculation.synthetic_rates:
-            # How many drafts a step accepts, in the given proportions and alike on every rank.
+            # Which drafts a step accepts, in the given proportions and alike on every rank.
             quantiles = (np.random.default_rng(0).permutation(_NUM_DRAWS) + 0.5) / _NUM_DRAWS
-            draws = (quantiles[:, None] < np.array(rates)).sum(1)
+            draws = quantiles[:, None] < np.array(rates)
             self._draws = torch.from_numpy(draws).to(sampler.device)
 
     def sample(
@@ -39,14 +39,15 @@ class Acceptor:
         """
         forced = None
         if self._draws is not None:
-            forced = self._draws.index_select(0, (lengths[0] + 1009 * rows) % _NUM_DRAWS)
+            draws = self._draws.index_select(0, lengths[0].add(rows, alpha=1009) % _NUM_DRAWS)
+            forced = draws[:, : drafts.shape[1]] & (drafts >= 0)
         tokens, reached = [self._sampler.sample(logits[:, 0], rows, lengths[0], masks)], []
         dropped = torch.full_like(rows, -1)
         for place, draft in enumerate(drafts.unbind(1), 1):
             if forced is None:
                 is_accepted = tokens[-1] == draft
             else:
-                is_accepted = (forced >= place) & (rows >= 0) & (draft >= 0)
+                is_accepted = forced[:, place - 1]
                 tokens[-1] = torch.where(is_accepted, draft, tokens[-1])
             reached.append(rows := torch.where(is_accepted, rows, dropped))
             tokens.append(self._sampler.sample(logits[:, place], rows, lengths[place]))

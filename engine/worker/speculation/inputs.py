@@ -6,7 +6,7 @@ For a verify step:
 
     previous_samples  each sequence's sample in the previous step, if that one verified drafts which
                       its length lacks; otherwise `max_num_seqs`
-    undrafted         1 for a sequence that may accept no draft
+    last_tokens       each sequence's entry in `Masks.last_tokens`, or a number that is no token
 
 For any other step:
 
@@ -19,10 +19,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nibble.engine.scheduler.step import Limits, Step
+from nibble.engine.scheduler.step import ANY_TOKEN, Limits, Masks, Step
 from nibble.engine.worker.runner.buckets import Bucket, round_up
 
-_ARRAYS = ("rows", "previous_samples", "undrafted", "last", "sample_places", "next_tokens")
+_ARRAYS = ("rows", "previous_samples", "last_tokens", "last", "sample_places", "next_tokens")
 
 
 class DraftInputs:
@@ -31,18 +31,19 @@ class DraftInputs:
         self._tokens_at = (len(_ARRAYS) - 1) * self._stride
         size = self._tokens_at + round_up(limits.max_num_batched_tokens, 16) + 1
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
-        self._previous_verified = False
 
-    def upload(self, step: Step, bucket: Bucket) -> None:
+    def upload(self, step: Step, bucket: Bucket, masks: Masks | None, follows_verify: bool) -> None:
         host = np.zeros(self._tokens_at + bucket.num_tokens, np.int32)
         per_sequence = host[: self._tokens_at].reshape(-1, self._stride)
-        rows, previous_samples, undrafted, last, sample_places = per_sequence
+        rows, previous_samples, last_tokens, last, sample_places = per_sequence
         tokens, count = np.array(step.tokens, np.int32), len(step.rows)
         rows[:] = previous_samples[:] = self._spare
         rows[:count] = step.rows
         if step.num_drafts:
-            undrafted[step.undrafted] = 1
-            if self._previous_verified:
+            last_tokens[:] = ANY_TOKEN - 1
+            if masks:
+                last_tokens[list(masks.last_tokens)] = list(masks.last_tokens.values())
+            if follows_verify:
                 previous_samples[:count] = np.where(tokens < 0, ~tokens, self._spare)
         else:
             last[:count] = np.cumsum(step.query_lens) - 1
@@ -51,7 +52,6 @@ class DraftInputs:
             next_tokens = host[self._tokens_at :]
             next_tokens[: len(tokens) - 1] = tokens[1:].clip(min=0)
             next_tokens[last[list(step.next_tokens)]] = list(step.next_tokens.values())
-        self._previous_verified = step.num_drafts > 0
         staged = torch.from_numpy(host)
         if self._buffer.is_cuda:  # A copy from pageable memory would wait for the device.
             staged = staged.pin_memory()

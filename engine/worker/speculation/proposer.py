@@ -54,6 +54,7 @@ class Proposer(ABC):
         """Bring its caches and its rows up to date.
 
         This also runs while the engine drafts nothing, so work that can wait belongs in `propose`.
+        A proposer with taps misses the decode steps while its drafts are hardly ever right.
         """
 
     @abstractmethod

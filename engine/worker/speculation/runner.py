@@ -14,7 +14,7 @@ from torch import Tensor
 from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.decoder import Model, Taps
 from nibble.engine.scheduler.draft_policy import DraftPolicy
-from nibble.engine.scheduler.step import CacheGroup, Limits, Masks, Result, Step
+from nibble.engine.scheduler.step import ANY_TOKEN, CacheGroup, Limits, Masks, Result, Step
 from nibble.engine.worker.runner import logprobs
 from nibble.engine.worker.runner.buckets import Bucket, round_up
 from nibble.engine.worker.runner.cuda_graphs import Call
@@ -78,6 +78,7 @@ class SpeculativeRunner(ModelRunner):
         # The drafts that each sample of the last verify step accepted. The last entry stays 0.
         self._accepted = self._masks.new_zeros(limits.max_num_seqs + 1)
         self._bucket = Bucket(1, 1, True)  # of the last step
+        self._has_verified = False  # in the last step
 
     def draft_policy(self) -> DraftPolicy:
         """Return a policy for the scheduler that asks only for verify steps with a bucket."""
@@ -98,11 +99,14 @@ class SpeculativeRunner(ModelRunner):
         else:
             super().forward(step, bucket)
             self._proposer.admit(step.admissions)
-        self._draft_inputs.upload(step, bucket)
 
     def sample(
         self, step: Step, masks: Masks | None = None, variant: SampleVariant | None = None
     ) -> PendingResult:
+        follows_verify, self._has_verified = self._has_verified, step.num_drafts > 0
+        if step.skips_draft_model and self._proposer.taps:
+            return super().sample(step, masks, variant)
+        self._draft_inputs.upload(step, self._bucket, masks, follows_verify)
         if step.num_drafts:
             return self._launch_verify(step, masks, variant)
         pending = super().sample(step, masks, variant)
@@ -178,9 +182,10 @@ class SpeculativeRunner(ModelRunner):
                 torch.column_stack([rows] * width).flatten(), lengths, None
             )
         logits = self.model.logits(hidden, screen_for)
+        last_tokens = self._draft_inputs.view("last_tokens", size)[:, None]
         sampled, kept = self._acceptor.sample(
             logits.unflatten(0, (size, width)),
-            drafts.masked_fill(self._draft_inputs.view("undrafted", size)[:, None] != 0, -2),
+            drafts.masked_fill((drafts == last_tokens) | (last_tokens == ANY_TOKEN), -2),
             rows,
             ahead.lengths,
             self._masks[:size],

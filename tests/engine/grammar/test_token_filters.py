@@ -10,6 +10,7 @@ from nibble.engine.ipc.protocol import (
     ThinkingBudget,
 )
 from tests.engine.worker.test_loop import exact_logprobs, prompt, run, start, tiny_model
+from tests.support import ON_GPU
 
 CLOSE = list(b"</t>")
 
@@ -21,7 +22,10 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(model):
-    engine = start(model)
+    return with_vocabulary(start(model))
+
+
+def with_vocabulary(engine):
     tokens = [bytes([byte]) for byte in range(256)] + [b"<a>", b"<b>", b"<c>"]
     engine.handle(GrammarVocabulary(tokens, [256, 257, 258]))
     return engine
@@ -92,3 +96,25 @@ def test_steps_far_from_the_budget_need_no_masks(engine, monkeypatch):
     monkeypatch.setattr(engine.runner, "sample", lambda s, m: masks.append(m) or sample(s, m))
     generate(engine, 100, logit_bias=LETTERS, thinking_budget=ThinkingBudget(85, "", "</t>", CLOSE))
     assert not any(masks[:15]) and all(masks[25:89]) and not any(masks[95:])
+
+
+@pytest.mark.skipif(ON_GPU, reason="in 16 bits, the batch changes the logits by a little")
+def test_drafts_run_freely_up_to_a_budget_or_a_grammar_and_never_past_them(engine, model):
+    pytest.importorskip("llguidance")
+    ngram = {"method": "ngram", "num_speculative_tokens": 5, "adaptive": False}
+    drafting = with_vocabulary(start(model, speculative_config=ngram))
+    budget = ThinkingBudget(85, "", "</t>", CLOSE)
+    for options in (
+        {"thinking_budget": budget},
+        {"grammar": Grammar('start: "ok"', CLOSE), "thinking_budget": budget},
+    ):
+        before = drafting.scheduler.stats.num_accepted_per_position[-1]
+        plain, drafted = (
+            generate(each, 99, logit_bias={97: 100.0}, **options) for each in (engine, drafting)
+        )
+        assert (drafted.tokens, drafted.end) == (plain.tokens, plain.end)
+        assert set(plain.tokens) != {97}
+        assert drafting.scheduler.stats.num_accepted_per_position[-1] > before
+    ends_inside_the_drafts = Grammar('start: "ok"', [97] * 3)
+    seen = generate(drafting, 9, logit_bias={97: 100.0}, grammar=ends_inside_the_drafts)
+    assert bytes(seen.tokens) == b"aaaok"

@@ -49,7 +49,7 @@ class FakeRunner:
         assert 0 <= self.table[cell] < list(self.num_pages.values())[group]
         return group, self.table[cell], offset
 
-    def run(self, step):
+    def run(self, step, undrafted=()):
         step = codec.decode(codec.encode(step))
         assert sum(step.query_lens) == len(step.tokens) <= self.limits.max_num_batched_tokens
         assert len(set(step.rows)) == len(step.rows) and min(step.query_lens) > 0
@@ -58,7 +58,7 @@ class FakeRunner:
         for new in step.admissions:
             self.texts[new.row] = new.prompt_ids + new.output_ids
         if step.num_drafts:
-            self.accept_drafts(step)
+            self.accept_drafts(step, undrafted)
         else:
             assert not any(token < 0 and self.accepted[~token] for token in step.tokens)
             self.accepted = [0] * len(step.sample_indices)
@@ -113,16 +113,14 @@ class FakeRunner:
             assert self.states[source] == self.texts[row][: length - count]
             self.states[target] = self.texts[row][:length]
 
-    def accept_drafts(self, step):
+    def accept_drafts(self, step, undrafted):
         """Rewrite a verify step as chunks of its accepted tokens, and spoil the later slots."""
         assert step.sample_indices == list(range(len(step.tokens))) and not step.admissions
         tokens, accepted = [], []
         for i, (row, token) in enumerate(zip(step.rows, step.tokens, strict=True)):
             start = step.seq_lens[i] - 1 + (self.accepted[~token] if token < 0 else 0)
             text = [*self.texts[row][:start], self.sampled[~token] if token < 0 else token]
-            count = (
-                0 if i in step.undrafted or BAD in text else self.rng.randint(0, step.num_drafts)
-            )
+            count = 0 if i in undrafted or BAD in text else self.rng.randint(0, step.num_drafts)
             for _ in range(count):
                 text.append(next_token(text))
             assert start + self.max_drafts < self.limits.max_model_len
@@ -169,7 +167,10 @@ class Harness:
 
     def step(self, overlap=True):
         plan = self.scheduler.schedule()
-        launched = plan and (plan, self.runner.run(plan.step))
+        for sample, seq in enumerate(plan.sampling_seqs if plan else []):
+            if seq.matcher and not seq.matcher.idle:
+                plan.undrafted_samples.add(sample)
+        launched = plan and (plan, self.runner.run(plan.step, plan.undrafted_samples))
         self.num_steps += bool(plan)
         if self.in_flight:
             self.scheduler.update(*self.in_flight)

@@ -72,3 +72,17 @@ def test_a_queue_that_cannot_be_admitted_does_not_stop_the_drafting():
         harness.add(0, [1] * 30, 50)
         harness.add(1, [2] * 90, 5)
         assert all(step.num_drafts for step in [harness.step() for _ in range(8)][2:])
+
+
+def test_a_draft_model_skips_decode_steps_only_while_it_is_hardly_ever_right():
+    harness = Harness(drafts=3)
+    policy = harness.scheduler._draft_policy = DraftPolicy(COUNTS, 3, adaptive=True)
+    speed(policy, 1, 0.5, DEAR)
+    assert not policy.is_hopeless
+    speed(policy, 1, 0, CHEAP)
+    policy.choose = lambda _: 0
+    harness.add(0, [1] * 40, 9)
+    assert [harness.step().skips_draft_model for _ in range(4)] == [False, False, True, True]
+    del policy.choose
+    speed(policy, 1, 0.3, CHEAP)
+    assert not policy.is_hopeless

@@ -33,7 +33,7 @@ def test_under_any_traffic_every_request_ends_right_and_nothing_leaks(seed, monk
     if harness.policy and rng.random() < 0.5:
         harness.policy.choose = lambda _: rng.randint(0, harness.policy.max_drafts)
     harness.is_late = lambda: rng.random() < 0.15
-    requests, aborted, texts = [], set(), [[]]
+    requests, aborted, texts, sometimes_idle = [], set(), [[]], SimpleNamespace(idle=True)
     for request_id in range(30):
         stem = rng.choice(texts)[: rng.randint(0, 60)]
         request = harness.add(
@@ -44,11 +44,12 @@ def test_under_any_traffic_every_request_ends_right_and_nothing_leaks(seed, monk
             priority=rng.choice([0, 0, -1, 1]),
             stop_token_ids=rng.choice([[], [], [0]]),
             prompt_logprobs=rng.choice([None, None, 0, 3]),
-            matcher=rng.choice([None, None, None, MATCHER, SimpleNamespace(idle=True)]),
+            matcher=rng.choice([None, None, None, MATCHER, sometimes_idle]),
         )
         requests.append(request)
         texts.append(request.prompt_token_ids + expected_output(request))
         for _ in range(rng.choice([0, 0, 1, 2, 9])):
+            sometimes_idle.idle = rng.random() < 0.6
             harness.step(overlap)
         if rng.random() < 0.2:
             aborted.add(victim := rng.randint(max(0, request_id - 5), request_id))
