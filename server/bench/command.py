@@ -12,9 +12,6 @@ from datetime import datetime
 from pathlib import Path
 
 from nibble.engine.errors import ConfigError
-from nibble.server.bench.options import add_arguments
-
-__all__ = ["add_arguments", "run"]
 
 
 def run(args: argparse.Namespace) -> int:

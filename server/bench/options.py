@@ -7,15 +7,19 @@ from collections.abc import Callable
 from typing import Any
 
 METRICS = ("ttft", "tpot", "itl", "e2el")
+# These would take away abbreviations that an earlier release accepted, such as --save.
+NEWER_FLAGS = ("--disable-shuffle", "--max-turns", "--no-oversample", "--save-detailed")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(group: Callable[[str], Callable[..., object]]) -> None:
+    """Add the flags. `group` starts a section of the help, and returns its `add_argument`."""
+    add = group("server")
     # With this, a `vllm bench serve` line needs only its first word changed.
-    parser.add_argument("mode", nargs="?", choices=["serve"], help=argparse.SUPPRESS)
-    _add_server(parser.add_argument_group("server").add_argument)
-    _add_load(parser.add_argument_group("load (a list such as 1,8,64 is a sweep)").add_argument)
-    _add_prompts(parser.add_argument_group("prompts").add_argument)
-    _add_results(parser.add_argument_group("results").add_argument)
+    add("mode", nargs="?", choices=["serve"], help=argparse.SUPPRESS)
+    _add_server(add)
+    _add_load(group("load (a list such as 1,8,64 is a sweep)"))
+    _add_prompts(group("prompts"))
+    _add_results(group("results"))
 
 
 def _add_server(add: Callable[..., object]) -> None:

@@ -78,7 +78,7 @@ class FlagTable:
         return arguments
 
     def _parse(self, arguments: Sequence[str]) -> dict[str, Any]:
-        namespace, unknown = self._parser.parse_known_args(list(map(self._normalize, arguments)))
+        namespace, unknown = self._parser.parse_known_args(list(map(self.normalize, arguments)))
         if unknown:
             flag = unknown[0].partition("=")[0]
             close = difflib.get_close_matches(flag, self.actions, n=1, cutoff=0.8)
@@ -89,7 +89,7 @@ class FlagTable:
             given["model"] = model
         return given
 
-    def _normalize(self, argument: str) -> str:
+    def normalize(self, argument: str) -> str:
         """Convert --max_model_len, -O3, --disable-X and abbreviations to names in the table."""
         if match := re.fullmatch(r"-O(\d)", argument):
             return f"--optimization-level={match[1]}"

@@ -74,11 +74,21 @@ def tune(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     return 0
 
 
+def parse_bench_args(
+    parser: argparse.ArgumentParser, arguments: Sequence[str]
+) -> argparse.Namespace:
+    from nibble.server.bench import options
+    from nibble.server.cli.flag_table import FlagTable
+
+    table = FlagTable(parser, options.NEWER_FLAGS)
+    options.add_arguments(table.group)
+    return parser.parse_args([*map(table.normalize, arguments)])
+
+
 def bench(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     from nibble.server.bench import command
 
-    command.add_arguments(parser)
-    return command.run(parser.parse_args(arguments)) or 0
+    return command.run(parse_bench_args(parser, arguments)) or 0
 
 
 Command = Callable[[argparse.ArgumentParser, Sequence[str]], int]

@@ -13,6 +13,7 @@ from benchmarks.lib.tiny import write_tokenizer
 from nibble.engine.errors import ConfigError
 from nibble.server.bench import command, plot
 from nibble.server.bench.stream import Stream
+from nibble.server.cli.main import parse_bench_args
 
 
 class Mock:
@@ -98,9 +99,7 @@ def mock():
 
 
 def parse(line, *more):
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    return parser.parse_args([*line.split(), *map(str, more)])
+    return parse_bench_args(argparse.ArgumentParser(), [*line.split(), *map(str, more)])
 
 
 @pytest.fixture
@@ -119,6 +118,20 @@ def write_prompts(tmp_path, *prompts):
     path = tmp_path / "prompts.jsonl"
     path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
     return path
+
+
+@pytest.mark.parametrize(
+    ("short", "whole"),
+    [
+        ("--max 4", "--max-concurrency 4"),
+        ("--save", "--save-result"),
+        ("--disable", "--disable-tqdm"),
+        ("--no", "--no-ignore-eos"),
+        ("--max-t 4", "--max-turns 4"),
+    ],
+)
+def test_a_newer_flag_takes_no_abbreviation_from_an_older_one(short, whole):
+    assert parse(short) == parse(whole) != parse("")
 
 
 @pytest.mark.parametrize("backend", ["openai", "openai-chat"])
