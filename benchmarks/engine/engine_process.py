@@ -66,6 +66,9 @@ def run(job: Job, folder: Path, pipe: Connection) -> None:
             started["lm_head_screened"] = timer.llm._client.ready.lm_head_screened
         for workload in job.workloads:
             workload.warm_up(timer)
+        speculates = job.peer is None and "speculative_config" in job.options
+        if speculates and not timer.llm._client.stats.num_drafts:
+            raise RuntimeError("Nibble drafted nothing; a warning in its log says why")
         pipe.send((None, started))
         for workload in job.workloads:
             pipe.recv()
