@@ -140,8 +140,8 @@ def attend(
 def _shared_bytes(geometry: Geometry, tiles: Tiles) -> int:
     """The size of the kernel's `Shared`."""
     dim = geometry.width
-    tile = 2 * TILE_KEYS * (dim * (1 if geometry.fp8 else 2) + 16)
-    warp = max(tiles.num_stages * tile, tiles.rows * (4 * dim + 24))
+    tile = 2 * TILE_KEYS * dim * (1 if geometry.fp8 else 2)
+    warp = max(tiles.num_stages * tile, 128 * cdiv(tiles.rows * (4 * dim + 24), 128))
     return tiles.num_warps * warp + tile + tiles.rows * (2 * dim + 16)
 
 

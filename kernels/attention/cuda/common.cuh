@@ -31,16 +31,20 @@ constexpr int THREADS = 32 * WARPS;
 constexpr int ROWS = 8 * ROW_TILES;
 constexpr int ROW_BLOCKS = (RUN_LEN * GROUP + ROWS - 1) / ROWS;
 constexpr int HEAD_BLOCKS = KV_HEADS * ROW_BLOCKS;
-// A KV tile is 16 keys and then their values. In shared memory, each is padded to other banks.
+// A KV tile is 16 keys and then their values.
 constexpr int TILE_KEYS = 16;
 constexpr int KEY_BYTES = HEAD_DIM * (IS_FP8 ? 1 : 2);
-constexpr int KEY_PITCH = KEY_BYTES + 16;
-constexpr int TILE_BYTES = 2 * TILE_KEYS * KEY_PITCH;
+constexpr int TILE_BYTES = 2 * TILE_KEYS * KEY_BYTES;
 constexpr int HEAD_BYTES = PAGE_SIZE * KEY_BYTES;  // of one head's keys in a page
 // An FP8 cache is upcast to float16, whatever the model's type.
 constexpr bool MMA_IS_BF16 = IS_BF16 && !IS_FP8;
 // This is finite, so that a row which has seen no key yet gives no NaN.
 constexpr float INITIAL_MAX = -1e30f;
+
+// In shared memory, a key's 16-byte chunks are permuted by XOR, so that eight keys' chunks of the
+// same channels lie in different banks. Tiles are aligned to 128 bytes.
+INLINE u32 swizzle(u32 key) { return 16 * (KEY_BYTES < 128 ? key / 2 % 4 : key % 8); }
+INLINE u32 tile_offset(u32 key, u32 byte) { return key * KEY_BYTES + (byte ^ swizzle(key)); }
 
 INLINE int lane_id() { return threadIdx.x % 32; }
 INLINE int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }

@@ -28,7 +28,7 @@ struct TileLoader {
       const u32 first = tile * TILE_KEYS;
       const char* start = head + tile_page * p.page_stride + first % PAGE_SIZE * KEY_BYTES + 16 * lane;
       asm("" : "+l"(start));  // The copies then add constant offsets to one register.
-      buffer += lane / KEY_LANES * KEY_PITCH + lane % KEY_LANES * 16;
+      buffer += tile_offset(lane / KEY_LANES, lane % KEY_LANES * 16);
       UNROLL for (int i = 0; i < TILE_KEYS; i += PASS_KEYS) {
         const u32 key = first + i + lane / KEY_LANES;
         const bool is_real = key >= context.first_key && key < context.num_cached;
@@ -36,8 +36,9 @@ struct TileLoader {
         if (!ONE_PAGE)
           from = head + (is_real ? table[key / PAGE_SIZE] : 0) * p.page_stride +
                  key % PAGE_SIZE * KEY_BYTES + lane % KEY_LANES * 16;
-        copy_async(buffer + i * KEY_PITCH, from, is_real);
-        copy_async(buffer + (TILE_KEYS + i) * KEY_PITCH, from + KV_HEADS * HEAD_BYTES, is_real);
+        const u32 to = (buffer ^ swizzle(i)) + i * KEY_BYTES;
+        copy_async(to, from, is_real);
+        copy_async(to + TILE_KEYS * KEY_BYTES, from + KV_HEADS * HEAD_BYTES, is_real);
       }
     }
     commit_copies();
@@ -50,9 +51,12 @@ struct TileLoader {
 template <bool VALUES> INLINE void load_fragments(u32 tile, int step, uint4 (&a)[2]) {
   const int lane = lane_id(), late = VALUES && !IS_FP8 ? lane / 16 : lane / 8 % 2;
   const int chunk = VALUES && !IS_FP8 ? lane / 8 % 2 : lane / 16;
-  const u32 address = tile + (VALUES * TILE_KEYS + 8 * late + lane % 8) * KEY_PITCH + 16 * chunk;
+  const u32 start = tile + tile_offset(8 * late + lane % 8, 16 * chunk);
+  auto load = [=](u32 byte) {
+    return ldmatrix<VALUES>((start ^ byte % 128) + byte / 128 * 128 + VALUES * TILE_KEYS * KEY_BYTES);
+  };
   if (IS_FP8) {
-    const uint4 r = ldmatrix<VALUES>(address + 32 * step);
+    const uint4 r = load(32 * step);
     UNROLL for (int i = 0; i < 2; ++i) {
       const u32 early = i ? r.z : r.x, late = i ? r.w : r.y;  // keys 0 to 7, and 8 to 15
       if (VALUES) {  // Bytes were transposed in pairs, so rows g and g + 8 get channels 2g and 2g + 1.
@@ -64,7 +68,7 @@ template <bool VALUES> INLINE void load_fragments(u32 tile, int step, uint4 (&a)
       }
     }
   } else {
-    UNROLL for (int i = 0; i < 2; ++i) a[i] = ldmatrix<VALUES>(address + 64 * step + 32 * i);
+    UNROLL for (int i = 0; i < 2; ++i) a[i] = load(64 * step + 32 * i);
   }
 }
 

@@ -105,8 +105,8 @@ struct NewTokens {
     UNROLL for (int i = 0; i < WARP_ROWS; ++i)
       if (ROWS % WARPS == 0 || index(i) < ROWS) store_query(queries[i].x, staged_queries[index(i)]);
     UNROLL for (int i = 0; i < WARP_TOKENS; ++i) {
-      store_entry(keys[i].x, k_scale, new_tile + index(i) * KEY_PITCH);
-      store_entry(values[i], v_scale, new_tile + (TILE_KEYS + index(i)) * KEY_PITCH);
+      store_entry(keys[i].x, k_scale, new_tile, index(i));
+      store_entry(values[i], v_scale, new_tile + TILE_KEYS * KEY_BYTES, index(i));
     }
   }
 
@@ -120,10 +120,11 @@ struct NewTokens {
   }
 
   // A token attends to its own key and value as the cache rounds them.
-  static INLINE void store_entry(const u16 (&x)[LANE_CHANNELS], float scale, char* to) {
+  static INLINE void store_entry(const u16 (&x)[LANE_CHANNELS], float scale, char* tile, int key) {
     UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) {
-      if (IS_FP8) to[32 * i + lane_id()] = to_saturated_fp8(to_float(x[i]) * (1 / scale));
-      else ((u16*)to)[32 * i + lane_id()] = x[i];
+      char* to = tile + tile_offset(key, (32 * i + lane_id()) * (IS_FP8 ? 1 : 2));
+      if (IS_FP8) *to = to_saturated_fp8(to_float(x[i]) * (1 / scale));
+      else *(u16*)to = x[i];
     }
   }
 };
@@ -153,9 +154,9 @@ struct CacheWriter {
       const u32 slot = slots[pass], is_value = chunk(pass) / KEY_CHUNKS % 2;
       char* head = p.cache + slot / PAGE_SIZE * p.page_stride +
                    (is_value * KV_HEADS + work.kv_head) * HEAD_BYTES;
-      const char* from = new_tile + (is_value * TILE_KEYS + token(pass)) * KEY_PITCH;
-      const u32 column = chunk(pass) % KEY_CHUNKS;
-      ((uint4*)(head + slot % PAGE_SIZE * KEY_BYTES))[column] = ((const uint4*)from)[column];
+      const u32 byte = chunk(pass) % KEY_CHUNKS * 16;
+      const char* from = new_tile + tile_offset(is_value * TILE_KEYS + token(pass), byte);
+      *(uint4*)(head + slot % PAGE_SIZE * KEY_BYTES + byte) = *(const uint4*)from;
     }
   }
 };

@@ -11,7 +11,7 @@
 #include "merge.cuh"
 
 struct Shared {
-  union alignas(16) {
+  union alignas(128) {
     char ring[STAGES][TILE_BYTES];
     WarpResult result;
   } warps[WARPS];
@@ -22,8 +22,8 @@ static_assert(sizeof(Shared) == SHARED_BYTES);
 
 // The rows past the step's tokens get probabilities of zero, which must not meet a NaN.
 INLINE void clear_unused_values(Shared& s) {
-  constexpr int USED = NewTokens::WARP_TOKENS * WARPS, CHUNKS = (TILE_KEYS - USED) * KEY_PITCH / 16;
-  uint4* unused = (uint4*)(s.new_tile + (TILE_KEYS + USED) * KEY_PITCH);
+  constexpr int USED = NewTokens::WARP_TOKENS * WARPS, CHUNKS = (TILE_KEYS - USED) * KEY_BYTES / 16;
+  uint4* unused = (uint4*)(s.new_tile + (TILE_KEYS + USED) * KEY_BYTES);
   UNROLL for (int first = 0; first < CHUNKS; first += THREADS)
     if (first + threadIdx.x < CHUNKS) unused[first + threadIdx.x] = {};
 }
@@ -41,7 +41,7 @@ INLINE Piece merge_warps(const Shared& s, u32 index) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
 sm90_decode(const __grid_constant__ DecodeParams p) {
-  extern __shared__ uint4 shared_memory[];
+  extern __shared__ __align__(128) uint4 shared_memory[];
   Shared& s = *reinterpret_cast<Shared*>(shared_memory);
   const Work work = find_work(p);
   if (work.run >= p.num_runs) return;
