@@ -13,6 +13,8 @@ MAX_BUCKET = 8192
 
 # The weights and biases of the projections that one GEMM computes.
 Projections = tuple[list[QuantWeight], list[Tensor | None]]
+# Says whether one GEMM can multiply by both of two weights.
+CanJoin = Callable[[QuantWeight, QuantWeight], bool]
 
 
 def bucket(num_tokens: int) -> int:
@@ -20,9 +22,20 @@ def bucket(num_tokens: int) -> int:
     return min(1 << round(math.log2(max(num_tokens, 1))), MAX_BUCKET)
 
 
-def gate_up_projections(
-    spec: FeedForward, can_join: Callable[[QuantWeight, QuantWeight], bool]
+def linear_projections(
+    weights: Sequence[QuantWeight], biases: Sequence[Tensor | None], can_join: CanJoin
 ) -> list[Projections]:
+    """Group a linear layer's projections into GEMMs. Neighbours share one if they can."""
+    groups: list[Projections] = []
+    for weight, bias in zip(weights, biases, strict=True):
+        if not groups or not can_join(groups[-1][0][0], weight):
+            groups.append(([], []))
+        groups[-1][0].append(weight)
+        groups[-1][1].append(bias)
+    return groups
+
+
+def gate_up_projections(spec: FeedForward, can_join: CanJoin) -> list[Projections]:
     """Group gate and up into GEMMs: one, unless the two weights cannot be joined."""
     if spec.gate is None:
         return [([spec.up], [spec.up_bias])]

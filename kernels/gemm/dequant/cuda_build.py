@@ -55,12 +55,16 @@ class FormatSpec:
 
 
 def build_kernel(
-    name: str, spec: FormatSpec, threads: int, generated: Mapping[str, str]
+    name: str, spec: FormatSpec, threads: int, generated: Mapping[str, str], folder: Path = _SOURCES
 ) -> CudaKernel:
-    """The kernel of cuda/NAME.cu. It may include that folder's headers and the `generated` ones."""
-    headers = {path.name: path.read_text() for path in sorted(_SOURCES.glob("*.cuh"))}
+    """The kernel of NAME.cu in `folder`.
+
+    It finds a header among the `generated` ones, or else in that folder, or else in cuda/.
+    """
+    paths = (path for source in (_SOURCES, folder) for path in sorted(source.glob("*.cuh")))
+    headers = {path.name: path.read_text() for path in paths}
     headers |= {"format.cuh": _format_header(spec), **generated}
-    return CudaKernel(name, (_SOURCES / f"{name}.cu").read_text(), threads, headers)
+    return CudaKernel(name, (folder / f"{name}.cu").read_text(), threads, headers)
 
 
 def constants(**values: int | str) -> str:

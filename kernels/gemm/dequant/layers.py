@@ -10,7 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nibble.kernels.gemm.common import Projections, bucket, concat_outputs, gate_up_projections
+from nibble.kernels.gemm.common import (
+    CanJoin,
+    bucket,
+    concat_outputs,
+    gate_up_projections,
+    linear_projections,
+)
 from nibble.kernels.gemm.dequant import (
     dense_gemv,
     grouped_gemm,
@@ -151,15 +157,10 @@ class Linear:
         dtype: torch.dtype,
         workspace: Workspace,
         disabled: frozenset[str] = frozenset(),
+        can_join: CanJoin = can_join,
     ) -> None:
-        groups: list[Projections] = []
-        for weight, bias in zip(weights, biases, strict=True):
-            if not groups or not can_join(groups[-1][0][0], weight):
-                groups.append(([], []))
-            groups[-1][0].append(weight)
-            groups[-1][1].append(bias)
         self.parts: list[Gemm | PlainGemm] = []
-        for joined, joined_biases in groups:
+        for joined, joined_biases in linear_projections(weights, biases, can_join):
             kind = PlainGemm if joined[0].format is Format.PLAIN else Gemm
             self.parts.append(kind(joined, joined_biases, dtype, workspace, disabled=disabled))
         self.gemms = [gemm for part in self.parts for gemm in part.gemms]
@@ -198,6 +199,7 @@ class GateUp:
         workspace: Workspace,
         num_experts: int,
         disabled: frozenset[str],
+        can_join: CanJoin,
     ) -> None:
         self.activation = spec.activation
         groups = gate_up_projections(spec, can_join)
@@ -224,8 +226,9 @@ class MLP:
         dtype: torch.dtype,
         workspace: Workspace,
         disabled: frozenset[str] = frozenset(),
+        can_join: CanJoin = can_join,
     ) -> None:
-        self.gate_up = GateUp(spec, dtype, workspace, 1, disabled)
+        self.gate_up = GateUp(spec, dtype, workspace, 1, disabled, can_join)
         self.down = Linear([spec.down], [spec.down_bias], dtype, workspace, disabled)
         self.gemms = [*self.gate_up.gemms, *self.down.gemms]
         self.nbytes = self.gate_up.nbytes + self.down.nbytes
@@ -250,8 +253,9 @@ class Experts:
         dtype: torch.dtype,
         workspace: Workspace,
         disabled: frozenset[str] = frozenset(),
+        can_join: CanJoin = can_join,
     ) -> None:
-        self.gate_up = GateUp(spec, dtype, workspace, num_experts, disabled)
+        self.gate_up = GateUp(spec, dtype, workspace, num_experts, disabled, can_join)
         self.down = Gemm(
             [spec.down], [spec.down_bias], dtype, workspace, None, num_experts, True, disabled
         )

@@ -183,9 +183,9 @@ def _gemm_params(
     layout, k_tiles = weight.layout, weight.layout.k // BLOCK_K
     k_splits = next(n for n in range(min(max_k_splits, k_tiles), 0, -1) if k_tiles % n == 0)
     return GemmParams(
-        codes=_tensor_map(weight.codes, spec.code_words),
-        scales=_tensor_map(weight.scales, spec.scale_words),
-        zeros=_tensor_map(weight.zeros, spec.zero_words),
+        codes=tensor_map(weight.codes, spec.code_words),
+        scales=tensor_map(weight.scales, spec.scale_words),
+        zeros=tensor_map(weight.zeros, spec.zero_words),
         alpha=weight.alpha.data_ptr(),
         bias=_address(weight.bias),
         n=layout.n,
@@ -198,7 +198,7 @@ def _gemm_params(
     )
 
 
-def _tensor_map(tensor: Tensor | None, box_words: int) -> nvrtc.TensorMap:
+def tensor_map(tensor: Tensor | None, box_words: int) -> nvrtc.TensorMap:
     """Describe a packed tensor to TMA as [strips of all experts, words], in boxes of 16 strips."""
     if tensor is None or tensor.is_meta:  # A meta weight's launch is only compiled.
         return nvrtc.TensorMap()
@@ -217,14 +217,14 @@ def _pipeline_sizes(
     """A batch's block_m, number of stages and bytes of shared memory. Experts have no `dense_n`."""
     block_m = cdiv(max(1, min(tile.block_m, num_tokens, LARGE_M)), unit) * unit
     if dense_n is not None and num_tokens:
-        block_m = _dense_block_m(num_tokens, block_m, unit, dense_n, sms)
+        block_m = dense_block_m(num_tokens, block_m, unit, dense_n, sms)
     stage_bytes = x_offset + 2 * BLOCK_K * block_m
     fitting = (nvrtc.MAX_SHARED_BYTES - STAGES_OFFSET) // stage_bytes
     num_stages = max(2, min(tile.num_stages, MAX_STAGES, fitting))
     return block_m, num_stages, STAGES_OFFSET + num_stages * stage_bytes
 
 
-def _dense_block_m(num_tokens: int, max_block_m: int, unit: int, n: int, sms: int) -> int:
+def dense_block_m(num_tokens: int, max_block_m: int, unit: int, n: int, sms: int) -> int:
     """Choose block_m against wave quantization: a smaller one may avoid a last, half-empty wave."""
 
     def cost(block_m: int) -> int:

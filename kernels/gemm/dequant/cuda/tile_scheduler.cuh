@@ -5,19 +5,6 @@
 #include "producers.cuh"
 #include "work_tiles.cuh"
 
-// In a fused launch, blocks wait for each other's tiles. A block that is not yet resident must
-// therefore own none, so even the first work id is claimed from the counter.
-INLINE int first_work_id(const KernelParams& p) {
-  return is_fused(p) && threadIdx.x == 0 ? atomicInc(&p.counters->next_work_id, FULL_MASK)
-                                         : blockIdx.x;
-}
-
-// An unfused launch claims once after each tile, so the last claim wraps the counter to zero.
-INLINE int claim_work_id(const KernelParams& p, int num_tiles) {
-  const u32 claimed = atomicInc(&p.counters->next_work_id, is_fused(p) ? FULL_MASK : num_tiles - 1);
-  return is_fused(p) ? claimed : gridDim.x + claimed;
-}
-
 INLINE void schedule_tiles(const KernelParams& p, SharedStorage& s, int work_id, int lane) {
   const int chunk_end =
       warp_inclusive_scan(32 * lane < p.num_experts ? s.tile_ends[32 * lane + 31] : 0, lane);

@@ -1,4 +1,4 @@
-// Numbers the work tiles of a batch, and maps a number to its expert, rows and routes.
+// Numbers and claims the work tiles of a batch, and maps a number to its expert, rows and routes.
 #pragma once
 
 #include "pipeline.cuh"
@@ -41,6 +41,19 @@ INLINE void count_m_tiles(const KernelParams& p, SharedStorage& s, int lane) {
       s.counts[e] = p.expert_counts ? __ldcg(p.expert_counts + e) : p.num_tokens;
     s.tile_ends[e] = warp_inclusive_scan(ceil_div(s.counts[e], p.block_m), lane);
   }
+}
+
+// In a fused launch, blocks wait for each other's tiles. A block that is not yet resident must
+// therefore own none, so even the first work id is claimed from the counter.
+INLINE int first_work_id(const KernelParams& p) {
+  return is_fused(p) && threadIdx.x == 0 ? atomicInc(&p.counters->next_work_id, FULL_MASK)
+                                         : blockIdx.x;
+}
+
+// An unfused launch claims once after each tile, so the last claim wraps the counter to zero.
+INLINE int claim_work_id(const KernelParams& p, int num_tiles) {
+  const u32 claimed = atomicInc(&p.counters->next_work_id, is_fused(p) ? FULL_MASK : num_tiles - 1);
+  return is_fused(p) ? claimed : gridDim.x + claimed;
 }
 
 // A work tile has its expert's routes from `first` to `first + count`. The expert has `m_tiles`.
