@@ -25,7 +25,8 @@ def round_inputs(x: Tensor, weight: QuantWeight) -> Tensor:
         k = weight.k
         size = min(weight.group_size or k, k) if weight.format is Format.FP8 else k
         groups = F.pad(x.abs(), (0, -k % size)).unflatten(1, (-1, size))
-        scale = (groups.amax(-1) / largest).clamp(min=_MIN_SCALE)
+        # A GPU multiplies by the reciprocal of a Python number, which would move the many ties.
+        scale = (groups.amax(-1) / x.new_full((), largest)).clamp(min=_MIN_SCALE)
         scale = scale.repeat_interleave(size, dim=1)[:, :k]
     x = x / scale
     return (
