@@ -9,6 +9,7 @@ each scored on its own. The standard error comes from the two runs' differences,
 import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +17,11 @@ from benchmarks.lib.common import write_json
 from nibble.engine import LLM, SamplingParams
 
 
-def score(args: argparse.Namespace, cache: str) -> np.ndarray:
+def score(model: str, args: argparse.Namespace, **options: Any) -> np.ndarray:
     """The negative log likelihood of every token but each window's first."""
-    options = {"dtype": args.dtype, "kv_cache_dtype": cache, "max_model_len": args.window + 1}
+    options |= {"dtype": args.dtype, "max_model_len": args.window + 1}
     text = args.text.read_text("utf-8-sig") if args.text else "\n".join(topics.values())
-    with LLM(args.model, **options) as llm:
+    with LLM(model, **options) as llm:
         ids = llm.get_tokenizer().encode(text)[: args.tokens]
         windows = [ids[start : start + args.window] for start in range(0, len(ids), args.window)]
         params = SamplingParams(max_tokens=1, prompt_logprobs=0)
@@ -34,23 +35,34 @@ def score(args: argparse.Namespace, cache: str) -> np.ndarray:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def compare(before: np.ndarray, after: np.ndarray) -> dict[str, float]:
+    """The change in perplexity between two runs' scores, with its standard error."""
+    change = after - before
+    return {
+        "change_percent": float(100 * np.expm1(change.mean())),
+        "standard_error_percent": float(100 * change.std() / len(change) ** 0.5),
+    }
+
+
+def parse_args(doc: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
     parser.add_argument("text", nargs="?", type=Path, metavar="TEXT_FILE")
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--tokens", type=int, default=8192, help="the most to take from the text")
     parser.add_argument("--window", type=int, default=2048)
     parser.add_argument("--json", type=Path, metavar="FILE")
-    args = parser.parse_args()
-    auto, fp8 = score(args, "auto"), score(args, "fp8")
-    change = fp8 - auto
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_args(__doc__)
+    auto, fp8 = (score(args.model, args, kv_cache_dtype=cache) for cache in ("auto", "fp8"))
     report = {
         "tokens": len(auto),
         "perplexity_auto": float(np.exp(auto.mean())),
         "perplexity_fp8": float(np.exp(fp8.mean())),
-        "change_percent": float(100 * np.expm1(change.mean())),
-        "standard_error_percent": float(100 * change.std() / len(change) ** 0.5),
+        **compare(auto, fp8),
     }
     write_json(args.json, report)
     for name, value in report.items():
