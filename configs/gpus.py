@@ -24,6 +24,7 @@ class GpuArch:
 
     name: str  # sm_90, gfx950; or cpu, or interpreter for Triton's
     shared_kib: int = 64  # the shared memory that one thread block may use
+    fp8: bool = False  # whether it has FP8 tensor cores
     block_scaled: Sequence[str] = ()  # the formats of its block-scaled MMA instructions
     since_triton: str = "0"  # the first version of Triton known to emit those instructions
 

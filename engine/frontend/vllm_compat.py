@@ -121,7 +121,7 @@ _ENGINE_FIELDS = [field.name for field in dataclasses.fields(EngineConfig)]
 ENGINE_ARGS = (*_ENGINE_FIELDS, *_ROPE, *SHORTHANDS, "hf_token")
 
 _SAFETENSORS_LOADERS = ("runai_streamer", "fastsafetensors", "instanttensor", "hf")
-_MOE_BACKENDS = ("auto", "aiter", "native", "dequant", "reference")
+_MOE_BACKENDS = ("auto", "aiter", "native", "fp8", "dequant", "reference")
 # The name of each of vLLM's MoE backends holds one of these words. Any other name is refused.
 _VLLM_MOE_WORDS = ("triton", "gemm", "cutlass", "flashinfer", "marlin", "humming", "flydsl", "hpc")
 

@@ -14,7 +14,7 @@ from nibble.engine.worker.startup.load_model import choose_dtype
 from nibble.kernels.dispatch.backend import Backend
 from nibble.kernels.dispatch.machine import AITER_SWITCHES, describe_error
 from nibble.kernels.dispatch.problem import Layer
-from nibble.kernels.dispatch.registry import AITER, DEQUANT, NATIVE, Kernel
+from nibble.kernels.dispatch.registry import AITER, DEQUANT, FP8, NATIVE, Kernel
 from nibble.kernels.dispatch.selection import all_objections
 from nibble.kernels.runtime.precompile import compiling_only
 from nibble.kernels.runtime.timing import time_graph
@@ -22,7 +22,12 @@ from nibble.kernels.weight import Format, Scheme
 
 _NVFP4, _MXFP4 = Scheme(Format.NVFP4, 4), Scheme(Format.MXFP4, 4)
 # The least proven come last: after a fault on the device, nothing more runs.
-_SCHEMES = {DEQUANT: [*map(Scheme, Format)], NATIVE: [_NVFP4, _MXFP4], AITER: [_MXFP4]}
+_SCHEMES = {
+    DEQUANT: [*map(Scheme, Format)],
+    FP8: [Scheme(Format.FP8, 8)],
+    NATIVE: [_NVFP4, _MXFP4],
+    AITER: [_MXFP4],
+}
 _CPU_SIZES = Sizes(hidden=512, width=256, num_experts=8, top_k=2, context=64)
 
 

@@ -12,7 +12,13 @@ from nibble.kernels.dispatch.backend import Backend
 from nibble.kernels.dispatch.probes import elementwise, recurrent
 from nibble.kernels.dispatch.probes.attention import AttentionProbe, MlaProbe
 from nibble.kernels.dispatch.probes.case import StepLimits
-from nibble.kernels.dispatch.probes.gemm import Example, GemmProbe, experts_example, linear_example
+from nibble.kernels.dispatch.probes.gemm import (
+    Example,
+    GemmProbe,
+    examples,
+    experts_example,
+    linear_example,
+)
 from nibble.kernels.dispatch.probes.lm_head import LMHeadProbe
 from nibble.kernels.dispatch.probes.operation import BoundProbe, OperationProbe, Random, Step
 from nibble.kernels.dispatch.probes.router import RouterProbe
@@ -73,8 +79,9 @@ def gemm_cases(backend: Backend, scheme: Scheme, sizes: Sizes) -> Iterator[Check
     choice = backend.choose(Layer.feed_forward(spec, True, dtype))
     # The reference itself is held to what it gives in float32.
     exact = torch.float32 if choice.kernel is REFERENCE else dtype
-    example = experts_example(spec, range(count), count, sizes.top_k, exact, choice.rounds)
-    probe = GemmProbe(choice, backend.experts(spec, range(count), count), _cast(example, dtype))
+    make = partial(experts_example, spec, range(count), count, sizes.top_k, exact)
+    both = examples(choice, lambda rounds: _cast(make(rounds), dtype))
+    probe = GemmProbe(choice, backend.experts(spec, range(count), count), *both)
     for tokens in (1, sizes.context):
         # Each call takes other experts, or L2 would serve their weights.
         batches = [_spread(probe.example, tokens, count) for _ in range(16 if tokens == 1 else 1)]
@@ -82,10 +89,11 @@ def gemm_cases(backend: Backend, scheme: Scheme, sizes: Sizes) -> Iterator[Check
     if choice.kernel is not AITER:
         weights = [weight(4, 2 * hidden, hidden)]
         choice = backend.choose(Layer.linear(weights, dtype))
-        example = _cast(linear_example(weights, [None], exact, choice.rounds), dtype)
-        probe = GemmProbe(choice, backend.linear(weights), example)
+        make = partial(linear_example, weights, [None], exact)
+        both = examples(choice, lambda rounds: _cast(make(rounds), dtype))
+        probe = GemmProbe(choice, backend.linear(weights), *both)
         for tokens in (1, sizes.context):
-            yield _gemm_case(probe, f"linear {scheme}", [example.batch(tokens)] * 4)
+            yield _gemm_case(probe, f"linear {scheme}", [probe.example.batch(tokens)] * 4)
 
 
 def operation_cases(backend: Backend, sizes: Sizes) -> Iterator[CheckCase]:
@@ -161,7 +169,7 @@ def _gemm_case(probe: GemmProbe, name: str, batches: Sequence[Sequence[Tensor]])
     tokens, calls = len(batches[0][0]), [partial(probe.layer, *batch) for batch in batches]
     kernels = [REFERENCE] if probe.choice.kernel is REFERENCE else probe.case(tokens).kernels
     return CheckCase(
-        kernels, name, tokens, calls, partial(probe.example.error, probe.layer, tokens)
+        kernels, name, tokens, calls, partial(probe.example_for(tokens).error, probe.layer, tokens)
     )
 
 

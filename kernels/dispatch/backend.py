@@ -138,7 +138,7 @@ class Backend(Operations):
         arguments = weights, biases or [None] * len(weights), self.dtype
         if choice.kernel is REFERENCE:
             return reference_matmul.Linear(*arguments, round_activations=choice.rounds)
-        example = partial(gemm.linear_example, *arguments, choice.rounds)
+        example = partial(gemm.linear_example, *arguments)
         return self._build(choice, "Linear", arguments, example)
 
     def mlp(self, spec: FeedForward) -> Dense:
@@ -146,7 +146,7 @@ class Backend(Operations):
         choice = self.choose(Layer.feed_forward(spec, False, self.dtype))
         if choice.kernel is REFERENCE:
             return reference_matmul.MLP(spec, self.dtype, round_activations=choice.rounds)
-        example = partial(gemm.mlp_example, spec, self.dtype, choice.rounds)
+        example = partial(gemm.mlp_example, spec, self.dtype)
         return self._build(choice, "MLP", (spec, self.dtype), example)
 
     def experts(
@@ -160,7 +160,7 @@ class Backend(Operations):
         if choice.kernel is REFERENCE:
             return reference_matmul.Experts(spec, local_experts, dtype, choice.rounds)
         experts = spec, local_experts, num_experts
-        example = partial(gemm.experts_example, *experts, top_k, dtype, choice.rounds)
+        example = partial(gemm.experts_example, *experts, top_k, dtype)
         return self._build(choice, "Experts", (*experts, dtype), example)
 
     def choose(self, layer: Layer) -> Choice:
@@ -174,16 +174,17 @@ class Backend(Operations):
         choice: Choice,
         class_name: str,
         arguments: tuple[Any, ...],
-        make_example: Callable[[], gemm.Example],
+        make_example: Callable[[bool], gemm.Example],
     ) -> Any:
         """Build a layer on its kernel. The first of each shape becomes a probe."""
         key, probes = (choice.kernel, shape_key(arguments)), self.self_check.probes
-        example = make_example() if self.checking and key not in probes else None
+        is_probe = self.checking and key not in probes
+        examples = gemm.examples(choice, make_example) if is_probe else None
         with self.self_check.blaming(choice.kernel, choice.layer, gemm.describe(choice)):
             build = getattr(choice.kernel.layers, class_name)
             layer = build(*arguments, self.workspace, disabled=choice.disabled)
-        if example:
-            probes[key] = gemm.GemmProbe(choice, layer, example)
+        if examples:
+            probes[key] = gemm.GemmProbe(choice, layer, *examples)
         return layer
 
     def _detect(self, device: torch.device) -> Machine:

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from nibble.kernels.dispatch.machine import AITER_ARCH, AITER_SWITCHES, Machine
-from nibble.kernels.dispatch.problem import Layer, Options, Reason
+from nibble.kernels.dispatch.problem import Layer, Options, Reason, failure_key
+from nibble.kernels.gemm.fp8.layers import W8A8
 from nibble.kernels.runtime.launch import GLUON_VERSIONS
 from nibble.kernels.weight import Format
 
@@ -53,6 +54,39 @@ def against_native(layer: Layer, machine: Machine, options: Options) -> Iterator
     yield from _against_checkpoint(layer, (Format.NVFP4, Format.MXFP4))
 
 
+def against_fp8(layer: Layer, machine: Machine, options: Options) -> Iterator[Reason]:
+    if not (arch := machine.gpu.arch).fp8:
+        known = "has no FP8 tensor cores" if arch.known else "is not known to have FP8 tensor cores"
+        yield _card_lacks(machine, known)
+    # A linear layer may have weight-only projections too, such as an unquantized gate.
+    is_linear = layer.activation is None
+    others = [s for s in layer.schemes if s != W8A8 and (s.activation_bits < 16 or not is_linear)]
+    if others or W8A8 not in layer.schemes:
+        yield from _against_checkpoint(layer, (Format.FP8,), 8)
+    yield from layer.against_fp8
+    if arch.name == "sm_90" and options.wanted != "fp8":
+        for reason in _without_sm90_fp8_gemm(layer, machine, options):
+            clause = f"on Hopper it is faster only with sm90_fp8_gemm, and {reason.detail}"
+            yield Reason(reason.cause, clause)
+    if options.emulate_activations:
+        yield Reason("user", "--emulate-activations is set, and it does not round small batches")
+    if "dequant" in options.disabled:
+        yield Reason("user", "--disable-kernels names dequant, which runs its small batches")
+
+
+def against_sm90_fp8_gemm(layer: Layer, machine: Machine, options: Options) -> Iterator[Reason]:
+    yield from _against_nvrtc(machine)
+    yield from layer.against_sm90_fp8_gemm
+
+
+def _without_sm90_fp8_gemm(layer: Layer, machine: Machine, options: Options) -> Iterator[Reason]:
+    yield from against_sm90_fp8_gemm(layer, machine, options)
+    if "sm90_fp8_gemm" in options.disabled:
+        yield Reason("user", "--disable-kernels names that")
+    if failure := options.failed.get(failure_key("sm90_fp8_gemm", layer)):
+        yield Reason("self-check", f"that failed {failure}")
+
+
 def against_dequant(layer: Layer, machine: Machine, options: Options) -> Iterator[Reason]:
     yield from against_triton(layer, machine, options)
     if options.emulate_activations and layer.rounds:
@@ -91,16 +125,19 @@ def _against_nvrtc(machine: Machine) -> Iterator[Reason]:
         yield Reason("missing", "there is no NVRTC to compile it; torch's CUDA builds bring one")
 
 
-def _against_checkpoint(layer: Layer, formats: Sequence[Format]) -> Iterator[Reason]:
+def _against_checkpoint(
+    layer: Layer, formats: Sequence[Format], needed: int = 4
+) -> Iterator[Reason]:
     present = list(dict.fromkeys(scheme.format for scheme in layer.schemes))
     if others := [format for format in present if format not in formats]:
         found = " and ".join("unquantized" if f is Format.PLAIN else f for f in others)
         yield Reason("checkpoint", f"the weights are {found}, not {' or '.join(formats)}")
     elif len(present) > 1:
         yield Reason("checkpoint", "the projections differ in format")
-    elif (bits := max(scheme.activation_bits for scheme in layer.schemes)) != 4:
+    elif bits := max({scheme.activation_bits for scheme in layer.schemes} - {needed}, default=0):
         kind = "weight-only" if bits == 16 else f"made for {bits}-bit activations"
-        yield Reason("checkpoint", f"the checkpoint is {kind}, and this needs 4-bit activations")
+        needs = f"this needs {needed}-bit activations"
+        yield Reason("checkpoint", f"the checkpoint is {kind}, and {needs}")
 
 
 def _card_lacks(machine: Machine, what: str) -> Reason:

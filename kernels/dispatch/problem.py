@@ -1,12 +1,14 @@
 """The inputs of kernel selection: what is to be computed, and what the user has asked for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import torch
 
 from nibble.kernels.gemm.dequant import sm90_gemv, sm90_persistent_gemm
+from nibble.kernels.gemm.fp8 import activations, sm90_gemm
+from nibble.kernels.gemm.fp8.layers import W8A8
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import QuantWeight, Scheme
 
@@ -38,21 +40,21 @@ class Layer:
     # Why each of Hopper's CUDA kernels takes none of its projections, if that is so.
     against_sm90_gemm: tuple[Reason, ...] = ()
     against_sm90_gemv: tuple[Reason, ...] = ()
+    # What the shapes of its W8A8 projections have against `fp8`, and against its Hopper GEMM.
+    against_fp8: tuple[Reason, ...] = ()
+    against_sm90_fp8_gemm: tuple[Reason, ...] = ()
 
     @classmethod
     def linear(cls, weights: Sequence[QuantWeight], dtype: torch.dtype) -> "Layer":
         sizes = weights[0].k, sum(weight.n for weight in weights)
-        gemm, gemv = _against_sm90(weights, dtype)
-        return cls(_schemes(weights), False, *sizes, None, False, dtype, gemm, gemv)
+        return cls(_schemes(weights), False, *sizes, dtype=dtype, **_objections(weights, dtype))
 
     @classmethod
     def feed_forward(cls, spec: FeedForward, routed: bool, dtype: torch.dtype) -> "Layer":
         weights, sizes = weights_of(spec), (spec.up.k, spec.up.n)
         biased = any(bias is not None for bias in (spec.gate_bias, spec.up_bias, spec.down_bias))
-        gemm, gemv = _against_sm90(weights, dtype)
-        return cls(
-            _schemes(weights), routed, *sizes, spec.activation.name, biased, dtype, gemm, gemv
-        )
+        name, against = spec.activation.name, _objections(weights, dtype)
+        return cls(_schemes(weights), routed, *sizes, name, biased, dtype, **against)
 
     @property
     def scheme(self) -> str:
@@ -103,11 +105,23 @@ def _schemes(weights: Sequence[QuantWeight]) -> tuple[Scheme, ...]:
     return tuple(dict.fromkeys(weight.scheme for weight in weights))
 
 
-def _against_sm90(weights: Sequence[QuantWeight], dtype: torch.dtype) -> list[tuple[Reason, ...]]:
-    """The objections of Hopper's GEMM and of its GEMV. A kernel that takes one weight has none."""
-    result = []
-    for kernel in sm90_persistent_gemm, sm90_gemv:
-        found = [kernel.unsupported(weight, dtype) for weight in weights]
-        reasons = (Reason(cast(Cause, cause), text) for each in found for cause, text in each)
-        result.append(tuple(dict.fromkeys(reasons)) if all(found) else ())
-    return result
+def _objections(weights: Sequence[QuantWeight], dtype: torch.dtype) -> dict[str, Any]:
+    """A layer's `against_` fields.
+
+    `fp8` must take every W8A8 projection. A fast path has no objection if it takes one.
+    """
+    w8a8 = [weight for weight in weights if weight.scheme == W8A8]
+    against = {"against_fp8": _reasons(map(activations.unsupported, w8a8))}
+    for name, kernel, candidates in (
+        ("against_sm90_gemm", sm90_persistent_gemm, weights),
+        ("against_sm90_gemv", sm90_gemv, weights),
+        ("against_sm90_fp8_gemm", sm90_gemm, w8a8),
+    ):
+        found = [kernel.unsupported(weight, dtype) for weight in candidates]
+        against[name] = _reasons(found) if all(found) else ()
+    return against
+
+
+def _reasons(found: Iterable[list[tuple[str, str]]]) -> tuple[Reason, ...]:
+    """The distinct reasons among each weight's causes and clauses."""
+    return tuple(dict.fromkeys(Reason(cast(Cause, c), text) for each in found for c, text in each))

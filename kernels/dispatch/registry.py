@@ -1,7 +1,7 @@
 """Every kernel that selection can pick, with its objections, its tolerance and its fallback.
 
-    aiter -> native -> dequant -> reference        linear layers, MLPs and experts
-    paged_attention -> reference                   and likewise for each other operation
+    aiter -> native -> fp8 -> dequant -> reference     linear layers, MLPs and experts
+    paged_attention -> reference                       and likewise for each other operation
 
 A kernel's fast paths serve some batch sizes or some cards, on the same weights in memory. Their
 fallback is the kernel that they belong to.
@@ -18,6 +18,7 @@ from nibble.kernels.dispatch.machine import AITER_SWITCHES, Machine
 from nibble.kernels.dispatch.problem import Layer, Options, Reason
 from nibble.kernels.gemm import aiter
 from nibble.kernels.gemm.dequant import layers as dequant_layers
+from nibble.kernels.gemm.fp8 import layers as fp8_layers
 from nibble.kernels.gemm.native import layers as native_layers
 from nibble.kernels.weight import Format
 
@@ -39,6 +40,8 @@ class Kernel:
     # For a GEMM: the module with its `Linear`, `MLP` and `Experts`.
     layers: ModuleType | None = None
     rounds_activations: bool = False
+    # Whether it rounds them only in batches that are larger than its layers' `unrounded_tokens`.
+    skips_small_batches: bool = False
 
     def chain(self) -> list["Kernel"]:
         """This kernel and its fallbacks, in order."""
@@ -55,6 +58,12 @@ def _is_quantized(layer: Layer) -> bool:
 
 def _has_plain(layer: Layer) -> bool:
     return any(scheme.format is Format.PLAIN for scheme in layer.schemes)
+
+
+def _fp8_applies(layer: Layer, machine: Machine, options: Options) -> bool:
+    """It is mentioned only for FP8 weights, or if it is asked for."""
+    has_fp8 = any(scheme.format is Format.FP8 for scheme in layer.schemes)
+    return has_fp8 or (layer.routed and options.wanted == "fp8")
 
 
 def _aiter_applies(layer: Layer, machine: Machine, options: Options) -> bool:
@@ -83,10 +92,29 @@ DEQUANT = Kernel(
     objections.against_dequant,
     layers=dequant_layers,
 )
+# A small difference tips an activation to the next FP8 value, which shows if it is an outlier.
+SM90_FP8_GEMM = Kernel(
+    "sm90_fp8_gemm",
+    objections=objections.against_sm90_fp8_gemm,
+    applies=_is_hopper,
+    library="NVRTC",
+    tolerance=0.06,
+)
+FP8 = Kernel(
+    "fp8",
+    DEQUANT,
+    (SM90_FP8_GEMM, *DEQUANT.fast_paths),  # Small batches run on `dequant`'s kernels.
+    objections.against_fp8,
+    _fp8_applies,
+    tolerance=0.06,
+    layers=fp8_layers,
+    rounds_activations=True,
+    skips_small_batches=True,
+)
 # Small differences tip a few 4-bit activations to the next value: about 0.03 at real sizes.
 NATIVE = Kernel(
     "native",
-    DEQUANT,
+    FP8,
     (Kernel("native_small_m", tolerance=0.12),),
     objections.against_native,
     tolerance=0.12,

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from nibble.kernels.dispatch.machine import Machine, aiter_switches
 from nibble.kernels.dispatch.objections import NEEDS_GPU
 from nibble.kernels.dispatch.problem import Layer, Options, Reason, failure_key
-from nibble.kernels.dispatch.registry import GEMMS, KERNELS, OPERATIONS, REFERENCE, Kernel
+from nibble.kernels.dispatch.registry import FP8, GEMMS, KERNELS, OPERATIONS, REFERENCE, Kernel
+from nibble.kernels.gemm.fp8.layers import W8A8
 from nibble.kernels.weight import Format, Scheme
 
 MOE_BACKENDS = [kernel.name for kernel in GEMMS]
@@ -46,6 +47,8 @@ class Choice:
     def headline(self) -> str:
         unrounded = self.layer and self.layer.rounds and not self.rounds
         note = ", without rounding activations" if unrounded else ""
+        if self.kernel.skips_small_batches:
+            note = ", rounding activations except in small batches"
         return f"{self.subject} runs on {self.kernel.name}{note}"
 
     def __str__(self) -> str:
@@ -103,7 +106,7 @@ def check_wanted(machine: Machine, options: Options) -> None:
     if options.wanted != "auto":
         kernel = KERNELS[options.wanted]
         scheme = Scheme(Format.MXFP4, 4 if kernel.rounds_activations else 16)
-        easiest = Layer((scheme,), True, 1024, 1024, "silu")
+        easiest = Layer((W8A8 if kernel is FP8 else scheme,), True, 1024, 1024, "silu")
         if reasons := list(all_objections(kernel, easiest, machine, options)):
             raise _refusal(kernel.name, "cannot run", reasons)
 

@@ -137,7 +137,7 @@ def _model(table: FlagTable) -> None:
     add("--generation-config", metavar="SOURCE", help="sampling defaults: auto, vllm or a folder")
     add("--override-generation-config", type=json_object, metavar="JSON")
     add("--quantization", "-q", metavar="FORMAT", help="nvfp4, mxfp4, int4 or int8, on load")
-    add("--moe-backend", metavar="KERNEL", help="auto, aiter, native, dequant or reference")
+    add("--moe-backend", metavar="KERNEL", help="auto, aiter, native, fp8, dequant or reference")
     add("--disable-kernels", metavar="NAMES", help="kernels not to use, separated by commas")
     add("--emulate-activations", action=BooleanOptionalAction, help="round as W4A4 cards do; slow")
     add("--dtype", help="auto, bfloat16, float16 or float32")

@@ -64,11 +64,17 @@ class GemmProbe:
     choice: Choice
     layer: Any  # A kernel's Linear, MLP or Experts.
     example: Example
+    unrounded: Example | None = None  # For the small batches that a rounding kernel does not round.
 
     @property
     def top_k(self) -> int:
         _, *routing = self.example.inputs
         return routing[0].shape[1] if routing else 1
+
+    def example_for(self, size: int) -> Example:
+        if self.unrounded and size <= self.layer.unrounded_tokens(self.top_k):
+            return self.unrounded
+        return self.example
 
     def cases(self, limits: StepLimits) -> Iterator[Case]:
         """A case for each power of two of tokens, which meets every tile that will serve."""
@@ -86,8 +92,13 @@ class GemmProbe:
             choice.layer,
             f"{describe(choice)}, in a batch of {size}",
             lambda: self.layer(*self.example.batch(size)),
-            partial(self.example.error, self.layer, size),
+            partial(self.example_for(size).error, self.layer, size),
         )
+
+
+def examples(choice: Choice, make: Callable[[bool], Example]) -> tuple[Example, Example | None]:
+    """A `GemmProbe`'s examples. `make` is told whether to round activations."""
+    return make(choice.rounds), make(False) if choice.kernel.skips_small_batches else None
 
 
 def describe(choice: Choice) -> str:

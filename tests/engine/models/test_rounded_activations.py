@@ -9,6 +9,7 @@ from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.group import Ranks
 from nibble.engine.worker.startup.load_model import load_model
 from nibble.kernels.dispatch.machine import profile
+from nibble.kernels.gemm.fp8 import layers as fp8_layers
 from tests.engine.forward import CPU, load, run, run_split
 from tests.support import ON_GPU, distance, shared
 
@@ -56,6 +57,18 @@ def test_the_native_kernels_give_them_too(name):
     folder, expected = fixture(name)
     config = EngineConfig(str(folder), dtype="float32")
     model = load_model(config, Ranks(), CPU, machine=profile("b200"))
+    logits = run(model, expected["input_ids"][:1, :3])
+    assert distance(logits, expected["logits_act_quant"][:1, :3]) < 0.001
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ON_GPU, reason="needs Triton's interpreter")
+def test_the_fp8_kernels_give_them_too(monkeypatch):
+    monkeypatch.setattr(fp8_layers, "dense_w8a16_tokens", lambda _: 0)
+    folder, expected = fixture("nemotron_h-modelopt-mixed_w4a16")
+    config = EngineConfig(str(folder), dtype="float32")
+    model = load_model(config, Ranks(), CPU, machine=profile("l40s"))
+    assert any("fp8 w8a8 runs on fp8" in line for line in model.backend.choices())
     logits = run(model, expected["input_ids"][:1, :3])
     assert distance(logits, expected["logits_act_quant"][:1, :3]) < 0.001
 

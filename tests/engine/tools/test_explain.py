@@ -128,7 +128,7 @@ def test_schemes_come_commonest_first(ask, tmp_path):
     answer = ask(write(tmp_path, quantization_config=mixed), "--gpu h100 -tp 4")
     assert summary(answer) == [
         ("nvfp4 w4a4", "dequant", {"native": ["hardware"]}),
-        ("fp8 w8a8", "dequant", {"native": ["hardware", "checkpoint"]}),
+        ("fp8 w8a8", "fp8", {"native": ["hardware", "checkpoint"]}),
     ]
     assert len(answer["ranks"]) == 4 and answer["fits"] is True
 
@@ -193,8 +193,8 @@ def test_a_family_that_is_not_served_still_gets_kernels_and_reasons(ask, tmp_pat
 def test_every_published_config_is_explained(ask):
     for folder in shared("published").glob("*/"):
         answer = ask(folder, "--gpu b200")
-        w4a4 = answer["moe"][0]["scheme"] == "nvfp4 w4a4"
-        assert answer["moe"][0]["kernel"] == ("native" if w4a4 else "dequant"), folder
+        kernel = {"nvfp4 w4a4": "native", "fp8 w8a8": "fp8"}.get(answer["moe"][0]["scheme"])
+        assert answer["moe"][0]["kernel"] == (kernel or "dequant"), folder
         assert ("nvfp4" in answer["moe"][0]["scheme"]) == ("NVFP4" in folder.name), folder
 
 

@@ -23,9 +23,11 @@ from nibble.kernels.weight import Format, Scheme
 from tests.kernels.weights import random_weight
 
 NVFP4, MXFP4 = Scheme(Format.NVFP4, 4), Scheme(Format.MXFP4, 4)
-SCHEMES = [NVFP4, MXFP4, Scheme(Format.FP8, 8), *map(Scheme, Format)]
+W8A8 = Scheme(Format.FP8, 8)
+SCHEMES = [NVFP4, MXFP4, W8A8, *map(Scheme, Format)]
 BLACKWELL = {"b200", "b300", "gb200", "gb300", "thor", "rtx-5090", "rtx-pro-6000", "spark"}
 CDNA4 = {"mi350x", "mi355x"}
+NO_FP8 = {"a100", "a100-40gb", "a10", "rtx-3090", "cpu"}
 TOO_OLD = {("thor", "3.6.0"), ("spark", "3.6.0"), ("spark", "3.7.1")}
 
 
@@ -45,12 +47,18 @@ def expected_causes(scheme, card, triton, aiter, switched_off, wanted):
             "hardware": card not in CDNA4,
             "missing": card in CDNA4 and not aiter,
             "checkpoint": scheme != MXFP4,
-            "user": switched_off or wanted in ("native", "dequant", "reference"),
+            "user": switched_off or wanted in ("native", "fp8", "dequant", "reference"),
         },
         "native": {
             "hardware": not has_cores,
             "missing": (card, triton) in TOO_OLD,
             "checkpoint": scheme not in (NVFP4, MXFP4),
+            "user": wanted in ("fp8", "dequant", "reference"),
+        },
+        "fp8": {
+            "hardware": card in NO_FP8,
+            "missing": card in ("h100", "h200") and wanted != "fp8",  # The test gives no NVRTC.
+            "checkpoint": scheme != W8A8,
             "user": wanted in ("dequant", "reference"),
         },
         "dequant": {"hardware": card == "cpu", "user": wanted == "reference"},
@@ -58,6 +66,8 @@ def expected_causes(scheme, card, triton, aiter, switched_off, wanted):
     }
     if wanted != "aiter" and not card.startswith(("mi3", "cpu")):
         del table["aiter"]
+    if wanted != "fp8" and scheme.format is not Format.FP8:
+        del table["fp8"]
     return {kernel: {c for c, applies in row.items() if applies} for kernel, row in table.items()}
 
 
