@@ -114,6 +114,28 @@ def find_m_tile(
     )
 
 
+@triton.jit
+def _find_routes(
+    TOPK_IDS: tl.tensor,
+    expert: tl.tensor,
+    tokens: tl.tensor,
+    num_tokens: tl.int32,
+    TOP_K: tl.constexpr,
+) -> tl.tensor:
+    """Each token's route to `expert`, or -1."""
+    if TOP_K & (TOP_K - 1) == 0:
+        routes = tokens[:, None] * TOP_K + tl.arange(0, TOP_K)[None, :]
+        ids = tl.load(TOPK_IDS + routes, tokens[:, None] < num_tokens, -1)
+        found = tl.max(tl.where(ids == expert, routes, -1), 1)
+    else:  # Loads of such rows are not vectorized, and a row would be spread over many threads.
+        found = tl.full(tokens.shape, -1, tl.int32)
+        for choice in tl.static_range(TOP_K):
+            route = tokens * TOP_K + choice
+            chosen = tl.load(TOPK_IDS + route, tokens < num_tokens, -1)
+            found = tl.where(chosen == expert, route, found)
+    return found
+
+
 @triton.jit(do_not_specialize=["num_tokens"])
 def moe_sort(
     TOPK_IDS: tl.tensor,
@@ -131,14 +153,11 @@ def moe_sort(
     """
     local = tl.program_id(0)
     expert = tl.load(GLOBAL_IDS + local)
-    choices = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
     pdl_wait(PDL)
     count = 0
     for start in range(0, num_tokens, BLOCK):
-        tokens = start + tl.arange(0, BLOCK)[:, None]
-        routes = tokens * TOP_K + choices
-        ids = tl.load(TOPK_IDS + routes, (tokens < num_tokens) & (choices < TOP_K), -1)
-        route = tl.max(tl.where(ids == expert, routes, -1), 1)
+        tokens = start + tl.arange(0, BLOCK)
+        route = _find_routes(TOPK_IDS, expert, tokens, num_tokens, TOP_K)
         found = (route >= 0).to(tl.int32)
         pointers = SORTED_ROUTES + local * num_tokens + count + tl.cumsum(found, 0) - 1
         tl.store(pointers, route, route >= 0)
