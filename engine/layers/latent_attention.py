@@ -57,7 +57,9 @@ class LatentAttention:
         )
         q, kv = projected.tensor_split([-self.cache_spec.head_dim], dim=1)
         if config.q_lora_rank:
-            q = self.q_up(backend.rms_norm(q, self.q_norm, INNER_NORM_EPS))
+            q = backend.fused_norm_linear(
+                PendingNorm(q, None, self.q_norm, INNER_NORM_EPS), self.q_up
+            )
         q = q.unflatten(1, (-1, config.nope_dim + config.rope_dim))
         cache, metadata = batch.caches[self.name], batch.attention[self.cache_spec.group]
         return self.out(backend.attend_latent(q, kv, cache, metadata, self.spec))
@@ -70,6 +72,7 @@ class LatentAttention:
             q = Projection(f"{name}.q_a_proj", q_width, slice(0, q_width), config.bias)
             self.q_norm = build.vector(f"{name}.q_a_layernorm.weight", q_width)
             self.q_up = build.merged_linear([Projection(f"{name}.q_b_proj", n, rows)], q_width)
+            self.backend.declare(NormLinearProbe(self.q_norm, self.q_up, has_residual=False))
         else:
             q = Projection(f"{name}.q_proj", n, rows)
         kv = Projection(f"{name}.kv_a_proj_with_mqa", width, slice(0, width), config.bias)

@@ -73,11 +73,14 @@ class Operations:
 
     def norm_and_linear(self, pending: PendingNorm, linear: Callable[[Tensor], Tensor]) -> Tensor:
         """Apply a linear layer to a norm's result, in one launch where the layer's kernel can."""
-        if (
-            self._may_fuse(pending)
-            and isinstance(linear, Linear)
-            and linear.fuses_norm(len(pending.x))
-        ):
+        if pending.residual is None:  # One launch in a step is not worth another kernel variant.
+            return linear(self.apply_norm(pending))
+        return self.fused_norm_linear(pending, linear)
+
+    def fused_norm_linear(self, pending: PendingNorm, linear: Callable[[Tensor], Tensor]) -> Tensor:
+        """Like `norm_and_linear`, but also fuse a norm without a residual, as inside MLA."""
+        enabled = registry.FUSED_NORM in self.enabled
+        if enabled and isinstance(linear, Linear) and linear.fuses_norm(len(pending.x)):
             return linear.after_norm(pending)
         return linear(self.apply_norm(pending))
 
@@ -85,14 +88,12 @@ class Operations:
         self, pending: PendingNorm, router: Router, num_real_tokens: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return a norm's result, and what `route` gives for it."""
-        may_fuse = self._may_fuse(pending) and registry.ROUTER in self.enabled
+        enabled = {registry.FUSED_NORM, registry.ROUTER} <= self.enabled
+        may_fuse = enabled and pending.residual is not None
         if may_fuse and norm_router.suits(len(pending.x), router):
             return norm_router.norm_and_route(pending, router, num_real_tokens)
         x = self.apply_norm(pending)
         return x, *self.route(x, router, num_real_tokens)
-
-    def _may_fuse(self, pending: PendingNorm) -> bool:
-        return registry.FUSED_NORM in self.enabled and pending.residual is not None
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         """x * sigmoid(gate), both [T, width]. The gate's rows may be strided."""

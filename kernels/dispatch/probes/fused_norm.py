@@ -25,6 +25,7 @@ class NormLinearProbe(OperationProbe):
 
     norm_weight: Tensor
     linear: Any  # A `Dense`.
+    has_residual: bool = True
 
     def __str__(self) -> str:
         return f"a norm of {len(self.norm_weight)} channels before a linear layer"
@@ -39,9 +40,11 @@ class NormLinearProbe(OperationProbe):
         x, residual = (random.normal(step.num_tokens, len(weight), std=3) for _ in range(2))
 
         def results(on: Operations) -> list[Tensor]:
-            norm = PendingNorm(x, residual.clone(), weight, 1e-6, 0.5)
+            norm = PendingNorm(x, None, weight, 1e-6)
+            if self.has_residual:
+                norm.residual, norm.scale = residual.clone(), 0.5
             # What the real weights spoil is no fault of the kernel's.
-            return [on.norm_and_linear(norm, self.linear).nan_to_num(0, 0, 0), norm.stream]
+            return [on.fused_norm_linear(norm, self.linear).nan_to_num(0, 0, 0), norm.stream]
 
         return Call(results, results)
 

@@ -84,8 +84,9 @@ def launch(
         tensors |= {"topk_ids": routes.topk_ids, "topk_weights": routes.topk_weights}
         tensors |= {"expert_map": routes.expert_map}
     if norm:
-        residual, new_residual = norm.replace_residual()
-        tensors |= {"residual": residual, "new_residual": new_residual, "norm_weight": norm.weight}
+        tensors["norm_weight"] = norm.weight
+        if norm.residual is not None:
+            tensors["residual"], tensors["new_residual"] = norm.replace_residual()
     params = GemvParams(
         **{name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None},
         x_stride=x.stride(0) * x.itemsize,
@@ -102,7 +103,9 @@ def launch(
         FormatSpec.of(layout, activation, x.dtype),
         norm.weight.dtype if norm else None,
     )
-    variant = _Variant(spec, layout, strip_words, tile, top_k, down, norm_dtype)
+    variant = _Variant(
+        spec, layout, strip_words, tile, top_k, down, norm_dtype, "residual" in tensors
+    )
     blocks = layout.num_strips * cdiv(len(out), tile.block_m)
     launch_kernel(_kernel(variant), (blocks,), params, variant.shared_bytes, x.device)
     return out
@@ -119,6 +122,7 @@ class _Variant:
     top_k: int  # It is 0 for a dense layer.
     down: bool
     norm_dtype: torch.dtype | None  # of the fused norm's weight
+    has_residual: bool
 
     @property
     def routes_per_output(self) -> int:
@@ -145,6 +149,7 @@ def _kernel(variant: _Variant) -> nvrtc.CudaKernel:
         IS_DOWN=int(variant.down),
         TOP_K=max(variant.top_k, 1),
         FUSED_NORM=int(variant.norm_dtype is not None),
+        HAS_RESIDUAL=int(variant.has_residual),
         NORM_IS_FP32=int(variant.norm_dtype == torch.float32),
         BLOCK_M=tile.block_m,
         SPLIT_K=tile.split_k,

@@ -74,6 +74,15 @@ def test_a_fused_norm_gives_the_output_and_the_residual_of_a_separate_one(kind, 
         assert distance(got, expected) < LIMITS[BF16] and pending.stream.equal(residual)
 
 
+@pytest.mark.parametrize("tile", TILES[:2])
+def test_a_fused_norm_without_a_residual_takes_strided_rows(tile):
+    weights, gain = [random_weight("plain", 256, 1088, dtype=BF16)], randn(1088)
+    linear = forced(layers.Linear(weights, [None], BF16, WORKSPACE), tile)
+    x = (20 * randn(3, 1088 + 576))[:, :1088]
+    expected = twins.Linear(weights, [None], torch.float32)(rms_norm(x, gain, 1e-6).float())
+    assert distance(linear.after_norm(PendingNorm(x, None, gain, 1e-6)), expected) < LIMITS[BF16]
+
+
 @pytest.mark.parametrize(
     ("kind", "activation", "biased", "local"),
     [

@@ -13,8 +13,9 @@
 //   up        the token of one route      the same, for that route
 //   down      the TOP_K routes of a token the routes' weighted sum
 //
-// With FUSED_NORM, the input is rms_norm(residual + x * residual_scale). The norm's weight is
-// applied as the activations are staged, and its scalar factor in the epilogue.
+// With FUSED_NORM, the input is rms_norm(residual + x * residual_scale), where the residual is zero
+// unless HAS_RESIDUAL. The norm's weight is applied as the activations are staged, and its scalar
+// factor in the epilogue.
 //
 // Prefetching into L2 gained nothing on an H100, whether of a warp's later tiles or of the next
 // layer's weights during attention.
@@ -199,7 +200,7 @@ struct InputStager {
       UNROLL for (int pass = 0; pass < PASSES; ++pass)
         if (m < num_rows && is_real(pass)) {
           x[m][pass] = ((const uint4*)(p.x + u64(first_row + m) * p.x_stride))[chunk(pass)];
-          if (FUSED_NORM) residual[m][pass] = p.residual[(first_row + m) * (K / 8) + chunk(pass)];
+          if (HAS_RESIDUAL) residual[m][pass] = p.residual[(first_row + m) * (K / 8) + chunk(pass)];
         }
     UNROLL for (int m = 0; m < BLOCK_M; ++m) {
       squares[m] = 0;
@@ -207,7 +208,7 @@ struct InputStager {
         if (FUSED_NORM) {
           squares[m] +=
               add_and_scale(x[m][pass], residual[m][pass], norm_weights[pass], p.residual_scale);
-          if (writes_residual && m < num_rows && is_real(pass))
+          if (HAS_RESIDUAL && writes_residual && m < num_rows && is_real(pass))
             p.new_residual[(first_row + m) * (K / 8) + chunk(pass)] = residual[m][pass];
         }
         if (is_staged(pass)) to[m][32 * pass + lane] = x[m][pass];
