@@ -96,7 +96,8 @@ def pdl_wait(PDL: tl.constexpr, RELEASE: tl.constexpr = True) -> None:
 def pdl_launch_dependents(PDL: tl.constexpr) -> None:
     """Let the next kernel start its prologue.
 
-    Call it only after `pdl_wait`, because that prologue may read what older kernels wrote.
+    Call it after `pdl_wait`, unless that prologue is known to read nothing that older kernels may
+    still be writing.
     """
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()

@@ -32,7 +32,7 @@ from nibble.kernels.attention.softmax import (
     online_softmax_update,
     qk_scores,
 )
-from nibble.kernels.runtime.launch import pdl_wait, prefetch
+from nibble.kernels.runtime.launch import pdl_launch_dependents, pdl_wait, prefetch
 
 
 @triton.jit
@@ -162,7 +162,12 @@ def mla_project_absorbed(
 
     A program takes BLOCK_M value channels of one head, and strides over blocks of tokens. The merge
     is itself attention, BLOCK_N partials at a time: a token's scores are its own logsumexps.
+
+    The next kernel may start at once, so before its own wait it must not read `out` or the
+    partials. The output projection then loads its weights during attention. Started after the wait
+    here, those loads held this kernel's up, and a layer of Kimi-K2 took 7 us longer on an H100.
     """
+    pdl_launch_dependents(PDL)
     RANK: tl.constexpr = G.main.width
     PER_HEAD: tl.constexpr = (G.v.width + BLOCK_M - 1) // BLOCK_M
     head = tl.program_id(0) // PER_HEAD
