@@ -25,7 +25,6 @@ from nibble.kernels.attention.sm90_mainloop import (
     attend_tiles,
     mma_layout,
     scale_rows,
-    start_pingpong,
 )
 from nibble.kernels.attention.sm90_pipeline import (
     PLAIN,
@@ -214,7 +213,6 @@ def _consumer(
     pipelines: gl.tuple,
     tensors: gl.tuple,
     WARPGROUP: gl.constexpr,
-    T: gl.constexpr,
     FIXED_MAX: gl.constexpr,
     G: gl.constexpr,
 ) -> None:
@@ -222,10 +220,8 @@ def _consumer(
     out, sinks, scales, overflowed = tensors
     q_buffers, work_queue = queries.buffers
     CONSUMERS: gl.constexpr = q_buffers.shape[0] // 2
-    PINGPONG: gl.constexpr = CONSUMERS * T.pingpong
     BLOCK_N: gl.constexpr = keys.buffers[0].shape[1]
     SCORES: gl.constexpr = mma_layout(BLOCK_N)
-    start_pingpong(WARPGROUP, PINGPONG)
     num_popped, count = 0, 0
     work = Work(*load_scalars(work_queue, wait_full(queries, num_popped), WORK_FIELDS))
     while work.query_len > 0:
@@ -258,8 +254,8 @@ def _consumer(
             scale,
             G.window,
             WARPGROUP,
-            PINGPONG,
-            FIXED_MAX,
+            PINGPONG=0,
+            FIXED_MAX=FIXED_MAX,
         )
         if FIXED_MAX:
             flags = overflowed + work.work_id + gl.zeros_like(offsets)
@@ -333,8 +329,8 @@ def attend_prefill_hopper(
     if CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (_consumer, (pipelines, outputs, gl.constexpr(0), T, FIXED_MAX, G)),
-                (_consumer, (pipelines, outputs, gl.constexpr(1), T, FIXED_MAX, G)),
+                (_consumer, (pipelines, outputs, gl.constexpr(0), FIXED_MAX, G)),
+                (_consumer, (pipelines, outputs, gl.constexpr(1), FIXED_MAX, G)),
                 (_producer, (pipelines, inputs, sequences, BLOCK_SEQS, T, FIXED_MAX, G)),
             ],
             [4, 4],
@@ -343,9 +339,9 @@ def attend_prefill_hopper(
     else:
         gl.warp_specialize(
             [
-                (_consumer, (pipelines, outputs, gl.constexpr(0), T, FIXED_MAX, G)),
-                (_consumer, (pipelines, outputs, gl.constexpr(1), T, FIXED_MAX, G)),
-                (_consumer, (pipelines, outputs, gl.constexpr(2), T, FIXED_MAX, G)),
+                (_consumer, (pipelines, outputs, gl.constexpr(0), FIXED_MAX, G)),
+                (_consumer, (pipelines, outputs, gl.constexpr(1), FIXED_MAX, G)),
+                (_consumer, (pipelines, outputs, gl.constexpr(2), FIXED_MAX, G)),
                 (_producer, (pipelines, inputs, sequences, BLOCK_SEQS, T, FIXED_MAX, G)),
             ],
             [4, 4, 4],

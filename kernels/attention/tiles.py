@@ -33,17 +33,16 @@ class Sm90Tiles:
     block_n: int
     num_stages: int
     registers: int  # of a consumer thread; the producer gets the rest
-    pingpong: bool = False
 
 
 # These GPUs have the 227 KiB of shared memory that large tiles need. Small ones fit in 64.
 LARGE_SMEM_ARCHS = (90, 100, 103, 110)
 # Measured on an H100 with the heads of gpt-oss (64 channels), Qwen3-30B (128) and Qwen3.6 (256).
 HOPPER_PREFILL = {64: Tiles(128, 64, 8, 3, 1, 128), 128: Tiles(128, 64, 8, 2, 1, 128)}
-# With 64 channels the softmax takes longer than the matmuls, and a third warpgroup hides more.
+# More rows load less KV from L2 for each operation. Ping-pong gained nothing with three warpgroups.
 SM90_PREFILL = {
     64: Sm90Tiles(192, 128, 4, 160),
-    128: Sm90Tiles(128, 128, 2, 216, pingpong=True),
+    128: Sm90Tiles(192, 64, 3, 160),
     256: Sm90Tiles(128, 32, 2, 216),
 }
 SM90_PREFILL_FP8 = {  # Upcasting takes more of the producer's registers.
