@@ -25,7 +25,10 @@ class Pipeline(NamedTuple):
 def make_pipeline(
     buffers: gl.tuple, STAGES: gl.constexpr, ARRIVALS: gl.constexpr, CONSUMERS: gl.constexpr
 ) -> Pipeline:
-    """A stage is full after ARRIVALS arrivals, and empty when all CONSUMERS have released it."""
+    """Allocate and initialize a pipeline's mbarriers.
+
+    A stage is full after ARRIVALS arrivals, and empty when all CONSUMERS have released it.
+    """
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):

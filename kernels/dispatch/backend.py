@@ -100,7 +100,7 @@ class Backend(Operations):
         """Whether the layers built so far never wait for the device, as a CUDA graph requires."""
         twins = self._declared - self.enabled
         waits = any(kernel in twins for kernel in _TWINS_SYNCHRONIZE) or any(
-            choice.kernel is REFERENCE and (layer.routed or choice.rounds)
+            choice.kernel is REFERENCE and (layer.routed or choice.rounds_activations)
             for layer, choice in self._gemms.items()
         )
         return self.device.type == "cuda" and self.triton and not waits
@@ -137,7 +137,7 @@ class Backend(Operations):
         choice = self.choose(Layer.linear(weights, self.dtype))
         arguments = weights, biases or [None] * len(weights), self.dtype
         if choice.kernel is REFERENCE:
-            return reference_matmul.Linear(*arguments, round_activations=choice.rounds)
+            return reference_matmul.Linear(*arguments, round_activations=choice.rounds_activations)
         example = partial(gemm.linear_example, *arguments)
         return self._build(choice, "Linear", arguments, example)
 
@@ -145,7 +145,9 @@ class Backend(Operations):
         """Build a dense feed-forward layer."""
         choice = self.choose(Layer.feed_forward(spec, False, self.dtype))
         if choice.kernel is REFERENCE:
-            return reference_matmul.MLP(spec, self.dtype, round_activations=choice.rounds)
+            return reference_matmul.MLP(
+                spec, self.dtype, round_activations=choice.rounds_activations
+            )
         example = partial(gemm.mlp_example, spec, self.dtype)
         return self._build(choice, "MLP", (spec, self.dtype), example)
 
@@ -158,7 +160,7 @@ class Backend(Operations):
         """
         choice, dtype = self.choose(Layer.feed_forward(spec, True, self.dtype)), self.dtype
         if choice.kernel is REFERENCE:
-            return reference_matmul.Experts(spec, local_experts, dtype, choice.rounds)
+            return reference_matmul.Experts(spec, local_experts, dtype, choice.rounds_activations)
         experts = spec, local_experts, num_experts
         example = partial(gemm.experts_example, *experts, top_k, dtype)
         return self._build(choice, "Experts", (*experts, dtype), example)

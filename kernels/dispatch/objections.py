@@ -89,7 +89,7 @@ def _without_sm90_fp8_gemm(layer: Layer, machine: Machine, options: Options) -> 
 
 def against_dequant(layer: Layer, machine: Machine, options: Options) -> Iterator[Reason]:
     yield from against_triton(layer, machine, options)
-    if options.emulate_activations and layer.rounds:
+    if options.emulate_activations and layer.has_quantized_activations:
         yield Reason("user", "--emulate-activations is set, and it does not round activations")
 
 

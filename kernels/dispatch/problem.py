@@ -61,7 +61,7 @@ class Layer:
         return " + ".join(map(str, self.schemes))
 
     @property
-    def rounds(self) -> bool:
+    def has_quantized_activations(self) -> bool:
         """Whether its checkpoint was made for quantized activations."""
         return any(scheme.activation_bits < 16 for scheme in self.schemes)
 

@@ -31,7 +31,7 @@ class Choice:
     passed_over: dict[str, list[Reason]]  # The faster kernels, by name.
     fast_paths: tuple[Kernel, ...]  # Those of `kernel` that may run.
     fast_paths_passed_over: dict[str, list[Reason]]
-    rounds: bool = False  # Whether activations are rounded as the checkpoint describes.
+    rounds_activations: bool = False  # Whether they are quantized as the checkpoint describes.
 
     @property
     def disabled(self) -> frozenset[str]:
@@ -45,7 +45,9 @@ class Choice:
 
     @property
     def headline(self) -> str:
-        unrounded = self.layer and self.layer.rounds and not self.rounds
+        unrounded = (
+            self.layer and self.layer.has_quantized_activations and not self.rounds_activations
+        )
         note = ", without rounding activations" if unrounded else ""
         if self.kernel.skips_small_batches:
             note = ", rounding activations except in small batches"
@@ -146,7 +148,7 @@ def _choose(
         passed_over,
         tuple(path for path, reasons in fast_paths.items() if not reasons),
         {path.name: reasons for path, reasons in fast_paths.items() if reasons},
-        rounds and layer is not None and layer.rounds,
+        rounds and layer is not None and layer.has_quantized_activations,
     )
 
 

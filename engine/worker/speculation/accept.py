@@ -26,15 +26,15 @@ class Acceptor:
     def sample(
         self, logits: Tensor, drafts: Tensor, rows: Tensor, lengths: Tensor, masks: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return each place's token, int32 [S, K + 1], and how many of them are kept, int32 [S].
+        """Return each position's token, int32 [S, K + 1], and how many are kept, int32 [S].
 
         logits   [S, K + 1, V], after the newest token and after each draft
         drafts   int32 [S, K]; one below -1 is never accepted
         rows     int32 [S], the sampler's rows; -1 for padding
-        lengths  int32 [K + 1 or more, S], the position of the token that each place samples
-        masks    the grammar masks of the first place
+        lengths  int32 [K + 1 or more, S], the position of each token that is sampled
+        masks    the grammar masks of the first position
 
-        The places are sampled in turn, and a sequence drops out at its first mismatch. So its
+        The positions are sampled in turn, and a sequence drops out at its first mismatch. So its
         penalties count exactly the tokens that it keeps.
         """
         forced = None
@@ -43,13 +43,13 @@ class Acceptor:
             forced = draws[:, : drafts.shape[1]] & (drafts >= 0)
         tokens, reached = [self._sampler.sample(logits[:, 0], rows, lengths[0], masks)], []
         dropped = torch.full_like(rows, -1)
-        for place, draft in enumerate(drafts.unbind(1), 1):
+        for offset, draft in enumerate(drafts.unbind(1), 1):
             if forced is None:
                 is_accepted = tokens[-1] == draft
             else:
-                is_accepted = forced[:, place - 1]
+                is_accepted = forced[:, offset - 1]
                 tokens[-1] = torch.where(is_accepted, draft, tokens[-1])
             reached.append(rows := torch.where(is_accepted, rows, dropped))
-            tokens.append(self._sampler.sample(logits[:, place], rows, lengths[place]))
+            tokens.append(self._sampler.sample(logits[:, offset], rows, lengths[offset]))
         accepted = (torch.stack(reached) >= 0).sum(0, dtype=torch.int32)
         return torch.stack(tokens, dim=1), accepted + 1

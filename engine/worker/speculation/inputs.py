@@ -11,7 +11,7 @@ For a verify step:
 For any other step:
 
     last              the index of each sequence's last token
-    sample_places     that of each sample's last token; padding has the place after all tokens
+    logits_indices    that of each sample's last token; padding has the index after all tokens
     next_tokens       the token after each token, as far as the host knows it
 """
 
@@ -22,7 +22,7 @@ from torch import Tensor
 from nibble.engine.scheduler.step import ANY_TOKEN, Limits, Masks, Step
 from nibble.engine.worker.runner.buckets import Bucket, round_up
 
-_ARRAYS = ("rows", "previous_samples", "last_tokens", "last", "sample_places", "next_tokens")
+_ARRAYS = ("rows", "previous_samples", "last_tokens", "last", "logits_indices", "next_tokens")
 
 
 class DraftInputs:
@@ -35,7 +35,7 @@ class DraftInputs:
     def upload(self, step: Step, bucket: Bucket, masks: Masks | None, follows_verify: bool) -> None:
         host = np.zeros(self._tokens_at + bucket.num_tokens, np.int32)
         per_sequence = host[: self._tokens_at].reshape(-1, self._stride)
-        rows, previous_samples, last_tokens, last, sample_places = per_sequence
+        rows, previous_samples, last_tokens, last, logits_indices = per_sequence
         tokens, count = np.array(step.tokens, np.int32), len(step.rows)
         rows[:] = previous_samples[:] = self._spare
         rows[:count] = step.rows
@@ -47,8 +47,8 @@ class DraftInputs:
                 previous_samples[:count] = np.where(tokens < 0, ~tokens, self._spare)
         else:
             last[:count] = np.cumsum(step.query_lens) - 1
-            sample_places[:] = bucket.num_tokens
-            sample_places[: len(step.sample_indices)] = last[step.sample_indices]
+            logits_indices[:] = bucket.num_tokens
+            logits_indices[: len(step.sample_indices)] = last[step.sample_indices]
             next_tokens = host[self._tokens_at :]
             next_tokens[: len(tokens) - 1] = tokens[1:].clip(min=0)
             next_tokens[last[list(step.next_tokens)]] = list(step.next_tokens.values())

@@ -15,12 +15,12 @@ from nibble.kernels.specs import AttentionMetadata
 
 
 class Lookahead:
-    """Each sequence's newest token, which is not cached yet, and the `width - 1` places after it.
+    """Each sequence's newest token, not cached yet, and the `width - 1` positions after it.
 
     tokens     int32 [S], the newest token
     positions  int32 [S], its position
     rows       int32 [S], each sequence's row; padding has the spare row, `Limits.max_num_seqs`
-    lengths    int32 [width, S], the length up to and including each place; 0 for padding
+    lengths    int32 [width, S], the length up to and including each position; 0 for padding
     """
 
     def __init__(

@@ -43,16 +43,16 @@ class VerifyBucket:
 
 
 class PendingVerification(PendingResult):
-    """A verify step's results. A row of `tokens` has each place's token, then how many are kept."""
+    """A verify step's results. A row of `tokens` has each position's, then how many are kept."""
 
     def read(self) -> Result:
         self.wait()
         assert self.tokens is not None
         tokens, width = [row[: row[-1]] for row in self.tokens.tolist()], self.tokens.shape[1] - 1
         result = Result(tokens)
-        for places, pieces in self.logprobs:
-            for place, entry in zip(places, logprobs.unpack(pieces), strict=True):
-                result.logprobs.setdefault(place // width, []).append(entry)
+        for indices, pieces in self.logprobs:
+            for index, entry in zip(indices, logprobs.unpack(pieces), strict=True):
+                result.logprobs.setdefault(index // width, []).append(entry)
         return result
 
 
@@ -131,7 +131,7 @@ class SpeculativeRunner(ModelRunner):
         view, size = self._draft_inputs.view, bucket.num_seqs
         next_tokens = view("next_tokens", bucket.num_tokens + 1)  # Padding writes to the last.
         sampled = self._valid_ids(self._inputs.view("sampled_tokens", size))
-        next_tokens[view("sample_places", size)] = sampled
+        next_tokens[view("logits_indices", size)] = sampled
         observation = Observation(
             self._inputs.batch(bucket, self.caches),
             self._states[: bucket.num_tokens].flatten(1),
@@ -148,7 +148,7 @@ class SpeculativeRunner(ModelRunner):
     ) -> PendingResult:
         size, width = self._bucket.num_seqs, step.num_drafts + 1
         variant = variant or self._variant_of(step, masks)
-        # Screening sees all places at once, before any token of theirs is counted for penalties.
+        # Screening sees all positions at once, before any of their tokens is counted for penalties.
         screened = (
             variant.screened
             and self._can_screen(size * width)
@@ -167,7 +167,7 @@ class SpeculativeRunner(ModelRunner):
         return PendingVerification(on_host, pieces, [], self._record_event())
 
     def _verify(self, bucket: VerifyBucket) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the rows of a `PendingVerification`, and each place's token and logits."""
+        """Return the rows of a `PendingVerification`, and each position's token and logits."""
         size, width = bucket.num_seqs, bucket.num_drafts + 1
         ahead = self._look_ahead(Bucket(size, size, True))
         drafts = self._valid_ids(self._proposer.propose(ahead, bucket.num_drafts))

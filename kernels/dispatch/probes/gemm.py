@@ -98,7 +98,8 @@ class GemmProbe:
 
 def examples(choice: Choice, make: Callable[[bool], Example]) -> tuple[Example, Example | None]:
     """A `GemmProbe`'s examples. `make` is told whether to round activations."""
-    return make(choice.rounds), make(False) if choice.kernel.skips_small_batches else None
+    example = make(choice.rounds_activations)
+    return example, make(False) if choice.kernel.skips_small_batches else None
 
 
 def describe(choice: Choice) -> str:

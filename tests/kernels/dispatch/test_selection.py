@@ -156,7 +156,7 @@ def test_a_failed_kernel_is_passed_over_unless_it_is_forced():
 def test_emulation_takes_the_reference_only_where_there_is_rounding_to_do():
     options = Options(emulate_activations=True)
     choice = choose_gemm(experts(NVFP4), profile("h100"), options)
-    assert (choice.kernel.name, choice.rounds, causes(choice)["dequant"]) == (
+    assert (choice.kernel.name, choice.rounds_activations, causes(choice)["dequant"]) == (
         "reference",
         True,
         {"user"},
