@@ -29,6 +29,7 @@ from nibble.kernels.runtime.timing import time_graph
 
 NUM_LAYERS = 8  # Their weights are several times the size of L2.
 PAGE_SIZE = 16
+CARVEOUTS = 43, 57  # An H100 then keeps 100 or 132 KiB of shared memory.
 
 
 class Layers:
@@ -78,6 +79,8 @@ def search(layers: Layers) -> None:
             tiles = candidates(gemms[0].problem(top_k), layers.num_tokens)
             tiles = [tile for tile in tiles if isinstance(tile, RegisterGemvTile)]
             tiles += [replace(t, late_pdl=True, early_unpack=t.num_stages <= 4) for t in tiles]
+            if gemms[0].num_experts == 1:
+                tiles += [replace(t, carveout=percent) for t in tiles for percent in CARVEOUTS]
             options[key] = [gemms[0].tile(layers.num_tokens, top_k), *tiles]
             for tile in [*options[key], None]:
                 use(gemms, tile)

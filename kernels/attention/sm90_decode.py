@@ -1,6 +1,6 @@
 """Launches Hopper's decode attention, a fast path over decode.py for small batches.
 
-cuda/sm90_decode.cu describes the kernel. NVRTC compiles it for each layer geometry and run length.
+cuda/sm90_decode.cu describes the kernel. NVRTC compiles it for each layer, run length and tile.
 """
 
 import ctypes
@@ -21,7 +21,7 @@ from nibble.kernels.specs import Attention, AttentionMetadata
 HEAD_DIMS = 64, 128, 256
 TILE_KEYS = 16  # The new tokens of a sequence must fit in one tile.
 MAX_SPLIT_RUNS = 32  # With more sequences, the kernel splits none.
-MAX_SPLITS = 128
+MAX_SPLITS = 128  # of all heads together
 MAX_BLOCK_OUTPUTS = 4096  # rows times channels, which a warp keeps in registers
 
 _SOURCES = Path(__file__).with_name("cuda")
@@ -38,7 +38,6 @@ class DecodeParams(ctypes.Structure):
         ("page_stride", c_int64),
         *((f"{name}_{axis}_stride", c_int) for name in "qkv" for axis in ("token", "head")),
         *((name, c_int) for name in ("row_stride", "num_runs", "split_budget")),
-        *((name, c_int) for name in ("max_unsplit_tiles", "min_split_tiles")),
         *((name, c_float) for name in ("scale", "eps")),
     )
 
@@ -49,18 +48,30 @@ class Tiles:
     num_warps: int
     num_stages: int
     min_blocks: int = 1  # of `__launch_bounds__`, which limits the registers
-    late_pdl: bool = False  # whether the next kernel starts only after the main loop
-    max_unsplit_tiles: int = 16  # A longer context is split,
-    min_split_tiles: int = 8  # into parts of at least about this length.
 
 
 @functools.cache
-def choose_tiles(geometry: Geometry, run_len: int) -> Tiles:
-    """Share a KV head's rows evenly among the fewest blocks, each with up to 128 KiB of tiles."""
-    needed = run_len * geometry.group
-    blocks = cdiv(needed, min(32, MAX_BLOCK_OUTPUTS // geometry.width))
-    key_bytes = geometry.width * (1 if geometry.fp8 else 2)
-    return Tiles(8 * cdiv(needed, 8 * blocks), 8, min(4, 512 // key_bytes))
+def choose_tiles(geometry: Geometry, run_len: int, num_runs: int, sms: int) -> Tiles:
+    """Choose between a large block for each SM and, for more sequences, several small ones.
+
+    Both were measured on an H100, in whole layers of Qwen3-30B-A3B and gpt-oss-20b and alone.
+    """
+    needed, dim = run_len * geometry.group, geometry.width
+    stages = {64: 4, 128: 3, 256: 2, 512: 1}[dim * (1 if geometry.fp8 else 2)]
+
+    def even_share(most_rows: int) -> int:
+        return 8 * cdiv(needed, 8 * cdiv(needed, most_rows))
+
+    rows = even_share(16)
+    if 2 * num_runs * geometry.kv_heads * cdiv(needed, rows) > sms:
+        return Tiles(even_share(min(32, MAX_BLOCK_OUTPUTS // dim)), 4, stages)
+    # With 80 registers, a block fits beside those of the projections before and after it.
+    return Tiles(rows, 8, stages, 3 if rows == 8 and dim == 128 and not geometry.fp8 else 1)
+
+
+def max_decode_batch(kv_heads: int, device: torch.device) -> int:
+    """The largest decode-only step that the kernel serves. Beyond it, Triton's is about as fast."""
+    return min(MAX_SPLIT_RUNS, num_sms(device) // kv_heads)
 
 
 def takes_layer(spec: Attention, head_dim: int, dtype: torch.dtype) -> bool:
@@ -73,11 +84,11 @@ def takes_layer(spec: Attention, head_dim: int, dtype: torch.dtype) -> bool:
 def takes_step(
     num_tokens: int, kv_heads: int, decode_only: bool, run_len: int, device: torch.device
 ) -> bool:
-    """Whether the kernel serves a step. The Triton kernel is as fast for large decode batches."""
+    """Whether the kernel serves a step on this device."""
     if nvidia_arch(device) != 90 or not num_tokens * kv_heads:
         return False
     if decode_only:
-        return num_tokens <= MAX_SPLIT_RUNS and num_tokens * kv_heads <= num_sms(device)
+        return num_tokens <= max_decode_batch(kv_heads, device)
     return 1 < run_len <= TILE_KEYS and num_tokens % run_len == 0
 
 
@@ -101,9 +112,10 @@ def attend(
     q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     geometry, run_len = describe(q.shape[1], cache, spec), metadata.run_len
-    tiles, num_runs = choose_tiles(geometry, run_len), len(out) // run_len
+    num_runs, sms = len(out) // run_len, num_sms(out.device)
+    tiles = choose_tiles(geometry, run_len, num_runs, sms)
     head_blocks = geometry.kv_heads * cdiv(run_len * geometry.group, tiles.rows)
-    split_budget = min(max(num_sms(out.device) // head_blocks, 1), MAX_SPLITS)
+    split_budget = max(min(sms, MAX_SPLITS) // head_blocks, 1)
     partials = workspace.mailboxes
     tensors = {"q": q, "k": k, "v": v, "q_norm": spec.q_norm, "k_norm": spec.k_norm}
     tensors |= {"cos_sin": spec.rotary.table.contiguous() if spec.rotary else None}
@@ -124,8 +136,6 @@ def attend(
         row_stride=metadata.page_table.stride(0),
         num_runs=num_runs,
         split_budget=split_budget,
-        max_unsplit_tiles=tiles.max_unsplit_tiles,
-        min_split_tiles=tiles.min_split_tiles,
         scale=geometry.scale,
         eps=geometry.eps,
     )
@@ -174,7 +184,6 @@ def _kernel(
         "WARPS": tiles.num_warps,
         "STAGES": tiles.num_stages,
         "MIN_BLOCKS": tiles.min_blocks,
-        "LATE_PDL": tiles.late_pdl,
         "SHARED_BYTES": _shared_bytes(geometry, tiles),
     }
     headers = {path.name: path.read_text() for path in sorted(_SOURCES.glob("*.cuh"))}

@@ -48,14 +48,20 @@ def version() -> tuple[int, ...] | None:
 class CudaKernel:
     """The kernel `name` of `source`, whose one argument is a struct that is passed by value.
 
-    `headers` maps the names that the source may include to their text.
+    `headers` maps the names that the source may include to their text. `carveout` is the
+    percentage of an SM's shared memory to keep from its L1 cache, or 0 for the driver's choice.
     """
 
     def __init__(
-        self, name: str, source: str, threads: int, headers: Mapping[str, str] | None = None
+        self,
+        name: str,
+        source: str,
+        threads: int,
+        headers: Mapping[str, str] | None = None,
+        carveout: int = 0,
     ) -> None:
         self.name, self.source, self.threads = name, source, threads
-        self.headers = dict(headers or {})
+        self.headers, self.carveout = dict(headers or {}), carveout
         self._lock = threading.Lock()
         self._cubin = b""
         self._functions: dict[int, Any] = {}  # by device index
@@ -89,6 +95,9 @@ class CudaKernel:
         (function,) = _call(driver.cuModuleGetFunction, module, self.name.encode())
         shared_size = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _call(driver.cuFuncSetAttribute, function, shared_size, MAX_SHARED_BYTES)
+        if self.carveout:
+            share = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            _call(driver.cuFuncSetAttribute, function, share, self.carveout)
         return function
 
     def _cached(self) -> bytes:

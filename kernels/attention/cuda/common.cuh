@@ -20,7 +20,7 @@ struct DecodeParams {
   uint2* partial_stats;
   i64 page_stride;  // in bytes
   int q_token_stride, q_head_stride, k_token_stride, k_head_stride, v_token_stride, v_head_stride;
-  int row_stride, num_runs, split_budget, max_unsplit_tiles, min_split_tiles;
+  int row_stride, num_runs, split_budget;
   float scale, eps;
 };
 #include "layout.cuh"  // Generated: it asserts that Python lays the struct out alike.
@@ -91,7 +91,8 @@ INLINE void upcast_fp8(u32 bytes, u32& low, u32& high) {
       : "r"(bytes));
 }
 
-// Copies 16 bytes to shared memory, or writes zeros there without reading `from`.
+// Copies 16 bytes to shared memory, or writes zeros there without reading `from`. It has no L2
+// cache hint, with which ptxas gave some variants an illegal instruction.
 INLINE void copy_async(u32 to, const char* from, bool is_real) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :: "r"(to), "l"(from), "r"(is_real ? 16 : 0) : "memory");

@@ -7,6 +7,9 @@
 //
 // With few sequences, the time goes to chains of dependent loads. So a block finds its work and fills
 // its pipeline before the PDL wait, and the kernel just before this one must not write the cache.
+//
+// On an H100, these lost or gained nothing: prefetching later tiles into L2, letting the next kernel
+// start only after the main loop, and padding the tiles instead of swizzling them.
 #include "mainloop.cuh"
 #include "merge.cuh"
 
@@ -66,7 +69,7 @@ sm90_decode(const __grid_constant__ DecodeParams p) {
   const Slice slice(work);
 
   pdl_wait();
-  if (!LATE_PDL) pdl_launch_dependents();
+  pdl_launch_dependents();
   tokens.stage(p, k_scale, v_scale, s.queries, s.new_tile);
   __syncthreads();
 
@@ -85,7 +88,6 @@ sm90_decode(const __grid_constant__ DecodeParams p) {
   }
   softmax.store(s.warps[work.warp].result);
   __syncthreads();
-  if (LATE_PDL) pdl_launch_dependents();
 
   _Pragma("unroll 1") for (u32 index = threadIdx.x; index < PIECES; index += THREADS) {
     if (!work.has(index / ROW_PIECES)) continue;

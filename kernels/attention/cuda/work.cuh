@@ -17,6 +17,9 @@ struct Context {
   }
 };
 
+// Merging splits takes about a microsecond, which a short context does not win back.
+constexpr int MAX_UNSPLIT_TILES = 16, MIN_SPLIT_TILES = 8;
+
 struct Work {
   int warp;
   int run, length, table_row;
@@ -51,7 +54,7 @@ INLINE Work find_work(const DecodeParams& p) {
     const int table_row = is_run ? p.rows[last_token(lane)] : 0;
     const u32 tiles = Context(length).num_tiles;
     const int share = tiles * p.split_budget / max(__reduce_add_sync(FULL_MASK, tiles), 1u);
-    const int useful = tiles > p.max_unsplit_tiles ? ceil_div(tiles, p.min_split_tiles) : 1;
+    const int useful = tiles > MAX_UNSPLIT_TILES ? ceil_div(tiles, MIN_SPLIT_TILES) : 1;
     const int splits = is_run ? max(min(share, useful), 1) : 0;
     int end = splits;
     UNROLL for (int distance = 1; distance < 32; distance *= 2) {

@@ -18,7 +18,7 @@ from nibble.kernels.dispatch.registry import (
     SM90_PREFILL_ATTENTION,
     Kernel,
 )
-from nibble.kernels.runtime.launch import cdiv
+from nibble.kernels.runtime.launch import cdiv, num_sms
 from nibble.kernels.specs import MLA, Attention, AttentionMetadata, CacheSpec
 
 
@@ -43,16 +43,16 @@ class AttentionProbe(OperationProbe):
         return steps
 
     def extra_steps(self, ops: Operations, limits: StepLimits) -> list[Step]:
-        """A decode batch that is left to the Triton kernel, and a verify step for each run_len."""
+        """Steps for both tiles of Hopper's decode kernel, and one that it leaves to Triton."""
         one_stream = self.steps(limits)[0]
         if not self._uses_sm90_decode(ops, one_stream):
             return []
         (length,) = one_stream.seq_lens
-        steps = [Step((1, 1), (length, 1), padding=sm90_decode.MAX_SPLIT_RUNS)]
+        largest = sm90_decode.max_decode_batch(self.cache.num_heads, ops.device)
+        steps = [replace(one_stream, padding=padding) for padding in (largest - 1, largest)]
         for run_len in (n for n in limits.run_lens if n <= length):
-            contexts = 0, length - run_len
-            seq_lens = tuple(cached + i + 1 for cached in contexts for i in range(run_len))
-            steps.append(Step((1,) * len(seq_lens), seq_lens, padding=run_len, run_len=run_len))
+            run = Step((1,) * run_len, tuple(range(length - run_len + 1, length + 1)), 0, run_len)
+            steps += run, replace(run, padding=run_len * num_sms(ops.device))
         return steps
 
     def _uses_sm90_decode(self, ops: Operations, step: Step) -> bool:

@@ -55,7 +55,12 @@ class FormatSpec:
 
 
 def build_kernel(
-    name: str, spec: FormatSpec, threads: int, generated: Mapping[str, str], folder: Path = _SOURCES
+    name: str,
+    spec: FormatSpec,
+    threads: int,
+    generated: Mapping[str, str],
+    folder: Path = _SOURCES,
+    carveout: int = 0,
 ) -> CudaKernel:
     """The kernel of NAME.cu in `folder`.
 
@@ -64,7 +69,7 @@ def build_kernel(
     paths = (path for source in (_SOURCES, folder) for path in sorted(source.glob("*.cuh")))
     headers = {path.name: path.read_text() for path in paths}
     headers |= {"format.cuh": _format_header(spec), **generated}
-    return CudaKernel(name, (folder / f"{name}.cu").read_text(), threads, headers)
+    return CudaKernel(name, (folder / f"{name}.cu").read_text(), threads, headers, carveout)
 
 
 def constants(**values: int | str) -> str:

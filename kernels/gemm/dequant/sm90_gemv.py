@@ -160,4 +160,4 @@ def _kernel(variant: _Variant) -> nvrtc.CudaKernel:
     )
     generated = {"gemv_config.cuh": config, "gemv_layout.cuh": nvrtc.layout_assertions(GemvParams)}
     threads = 32 * variant.routes_per_output * tile.split_k
-    return build_kernel(tile.kernel, variant.spec, threads, generated)
+    return build_kernel(tile.kernel, variant.spec, threads, generated, carveout=tile.carveout)

@@ -33,6 +33,9 @@ class RegisterGemvTile:
     num_stages: int = 4  # the tiles that a warp holds in registers
     late_pdl: bool = False  # Let the next kernel start only after the main loop.
     early_unpack: bool = False  # Dequantize the first tiles before the PDL wait.
+    # The percentage of shared memory to keep from L1, or 0 for the driver's choice. Beside
+    # attention, which needs much of it, about half is fastest.
+    carveout: int = 0
 
 
 @dataclass(frozen=True)

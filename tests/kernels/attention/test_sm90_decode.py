@@ -76,6 +76,7 @@ def assert_matches_twin(layer, contexts, run_len=1, **options):
 def test_a_decoding_step_matches_the_twin(name):
     assert_matches_twin(LAYERS[name], [0, 15, 16, 17, 300, 2047])
     assert_matches_twin(LAYERS[name], [9000], padding=0)
+    assert_matches_twin(LAYERS[name], [3000, *range(0, 230, 10)])
 
 
 @on_hopper
@@ -85,7 +86,8 @@ def test_a_decoding_step_matches_the_twin(name):
     [("qwen", 4), ("gpt-oss", 3), ("qwen3.6", 2), ("qwen-fp8", 8), ("cut-groups", 16)],
 )
 def test_a_verify_step_matches_the_twin(name, run_len, causal):
-    assert_matches_twin(LAYERS[name], [0, 14, 1500], run_len, causal=causal)
+    assert_matches_twin(LAYERS[name], [1500], run_len, causal=causal)
+    assert_matches_twin(LAYERS[name], [1500, *range(20)], run_len, causal=causal)
 
 
 @on_hopper
@@ -166,9 +168,9 @@ def test_hopper_launches_it_for_small_batches_and_verify_steps(
 
 
 def launches(cases):
-    for name, run_len in cases:
+    for name, run_len, num_runs in cases:
         layer = LAYERS[name]
-        projected, cache, metadata = step_of(layer, [1], run_len)
+        projected, cache, metadata = step_of(layer, [1] * num_runs, run_len)
         q, k, v = projected.split([layer.heads, layer.kv_heads, layer.kv_heads], 1)
         sm90_decode.attend(q, k, v, cache, metadata, make_spec(layer, 20), Workspace(q.device))
 
@@ -177,7 +179,9 @@ def launches(cases):
 @pytest.mark.skipif(not nvrtc.version(), reason="needs NVRTC")
 def test_every_variant_fits_and_requests_its_keys_before_the_pdl_wait():
     cases = [("qwen", 1), ("gpt-oss", 1), ("qwen", 4), ("qwen3.6", 2), ("cut-groups-fp8", 16)]
-    for kernel in compile_launches(launches, "sm_90", cases):
+    kernels = compile_launches(launches, "sm_90", [(*case, n) for case in cases for n in (1, 20)])
+    assert [kernel.num_warps for kernel in kernels] == [8, 4] * len(cases)
+    for kernel in kernels:
         before, _, after = kernel.sass.partition("ACQBULK")
         assert kernel.fits and kernel.spilled_bytes <= 16
         assert "LDGSTS" in before and "HMMA" in after and not re.search(r"\bSTG", before)

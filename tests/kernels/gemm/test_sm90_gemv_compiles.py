@@ -55,4 +55,4 @@ def test_nothing_spills_and_weights_are_requested_before_the_pdl_wait(model):
     qkv, out, _, down = kernels  # The up projection needs the router's result first.
     for kernel in qkv, out, down:
         before, _, after = kernel.sass.partition("ACQBULK")
-        assert len(re.findall(r"\bLDG", before)) >= 8 and "HMMA" in after
+        assert len(re.findall(r"\bLDG\S*LTC128B", before)) >= 4 and "HMMA" in after

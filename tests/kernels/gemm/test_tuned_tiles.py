@@ -86,7 +86,9 @@ def test_a_version_1_entry_yields_to_a_shipped_one_and_the_log_says_so_once(use_
     stored = tuned.read(VERSION_1).tiles["nvfp4/16 5120x2048"]["1"]
     assert from_text(stored) == GemvTile(prefetch=True, late_pdl=True)
     for disabled in (frozenset(), frozenset({"dense_gemv"})):  # two problems, so two lookups
-        assert dense("nvfp4", 5120, 2048, disabled).tile(1) == RegisterGemvTile(1, 16, 2)
+        assert dense("nvfp4", 5120, 2048, disabled).tile(1) == RegisterGemvTile(
+            1, 8, 4, carveout=57
+        )
     (message,) = {record: record.getMessage() for record in caplog.records}.values()
     assert all(part in message for part in (str(VERSION_1), "(nvfp4/16 5120x2048)", "nibble tune"))
 
