@@ -85,7 +85,8 @@ class Tuner:
         count = max(
             2, min(int(COLD_BYTES / active_bytes), int(6 * COLD_BYTES / job.layer.nbytes), 24)
         )
-        copies = [copy.deepcopy(job.layer) for _ in range(count)]
+        workspace = job.layer.gemms[0].workspace  # The copies share it.
+        copies = [copy.deepcopy(job.layer, {id(workspace): workspace}) for _ in range(count)]
         used: list[AnyTile] = []
         for tokens in job.buckets:
             measure = _measurer(job, copies, tokens)

@@ -114,7 +114,7 @@ def test_a_deep_random_model_keeps_streams_distinct_and_routing_spread(tmp_path,
     (tmp_path / "config.json").write_text(json.dumps(config))
     model = load(tmp_path, load_format="dummy", quantization=format)
     picks, route = [], model.backend.route
-    model.backend.route = lambda x, router: picks.append(route(x, router)) or picks[-1]
+    model.backend.route = lambda *arguments: picks.append(route(*arguments)) or picks[-1]
     logits = run(model, torch.randint(8192, (64, 4)))
     assert len(logits[:, -1].argmax(-1).unique()) > 56
     load_of_last_layer = picks[-1][0].flatten().bincount(minlength=16)

@@ -1,6 +1,7 @@
 """The shards of a published model's MoE layer, run in turn and summed, equal the whole layer."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -103,13 +104,14 @@ def test_the_shards_of_a_layer_sum_to_the_whole(config, format):
     shape = architecture.layers[-1][-1]
     weights = RandomLayer(format, biased=shape.router.bias)
     x = torch.randn(TOKENS, architecture.hidden_size, device=DEVICE).bfloat16()
+    batch = SimpleNamespace(num_real_tokens=None)  # no padding
 
     def term(rank, size, by_expert=False, moe_backend="auto"):
         group, backend = Group(rank, size), Backend(DEVICE, torch.bfloat16, moe_backend)
         build = Builder(architecture, weights, backend, Ranks(group, group), by_expert)
         block = MoE(build, "layer", shape, index=0)
         pending = PendingNorm(x, None, torch.ones_like(x[0]), architecture.norm_eps)
-        return block(pending if block.fuses_norm else backend.apply_norm(pending), None).float()
+        return block(pending if block.fuses_norm else backend.apply_norm(pending), batch).float()
 
     whole = term(0, 1)
     assert distance(whole, term(0, 1, moe_backend="reference")) < 0.01

@@ -161,7 +161,7 @@ def test_dummy_weights_take_the_declared_formats_and_keep_streams_distinct(
 ):
     seen, linear = [], Backend.linear
 
-    def noting(self, weights, biases):
+    def noting(self, weights, biases=None):
         seen.extend(weight.format for weight in weights)
         return linear(self, weights, biases)
 
@@ -172,7 +172,7 @@ def test_dummy_weights_take_the_declared_formats_and_keep_streams_distinct(
     assert {format: seen.count(format) for format in seen} == formats
     assert "Experts: nvfp4" in str(model.backend.choices())
     picks, route = [], model.backend.route
-    model.backend.route = lambda x, router: picks.append(route(x, router)) or picks[-1]
+    model.backend.route = lambda *arguments: picks.append(route(*arguments)) or picks[-1]
     logits = run(model, torch.randint(4096, (64, 4), generator=torch.Generator().manual_seed(0)))
     assert len(logits[:, -1].argmax(-1).unique()) > 56
     load_of_last_layer = picks[-1][0][:, :4].flatten().bincount(minlength=32)
