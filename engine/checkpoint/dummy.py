@@ -20,6 +20,9 @@ from nibble.kernels.weight import Format, QuantWeight
 # Embeddings have a standard deviation of 1, and a matrix scales its input by this. The embedding
 # then outweighs what all layers add to it, so sequences stay distinct and routing stays uniform.
 GAIN = 0.15
+# An EAGLE-3 draft repeats its token unless its layer moves the state that `fc` gives it. With this
+# gain, a quarter of the output repeats under synthetic acceptance, as it does in vLLM.
+_OTHER_GAINS = {"lm_head": 1, "fc": 0.04}
 # The root mean square of the values that random bytes stand for.
 _CODE_RMS = {
     Format.NVFP4: 2.93,
@@ -253,7 +256,7 @@ class DummyWeights:
             zero_points=scheme.zero_points,
             act_order=scheme.act_order,
             activation_bits=scheme.activation_bits,
-            std=(1 if module == "lm_head" else GAIN) * k**-0.5,
+            std=_OTHER_GAINS.get(module, GAIN) * k**-0.5,
             seed=self._seed(module, rows, columns),
         )
         return weight.columns(lead, shape[-1]).map(Tensor.contiguous)
