@@ -22,6 +22,7 @@ _RANGES = {  # every other whole number is at least 1
     "seed": (-(2**63), 2**63 - 1),
     "max_logprobs": (-1, 2**63 - 1),
     "node_rank": (0, 2**63 - 1),
+    "data_parallel_start_rank": (0, 2**63 - 1),
     "master_port": (1, 65535),
 }
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
@@ -72,10 +73,15 @@ class EngineConfig:
 
     # Ranks
     tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
     enable_expert_parallel: bool = False
     distributed_backend: str = "auto"  # nccl on GPUs, else gloo; with gloo, ranks may share a GPU
     nnodes: int = 1
     node_rank: int = 0
+    # In place of those two: this host's number of replicas, and the first of them.
+    data_parallel_size_local: int | None = None
+    data_parallel_start_rank: int = 0
     master_addr: str = "127.0.0.1"
     master_port: int = 29501
     distributed_timeout_seconds: float = 300.0
@@ -88,12 +94,33 @@ class EngineConfig:
             value = _to_builtin(option.name, getattr(self, option.name), option.type)
             object.__setattr__(self, option.name, value)
             _check_value(option.name, value)
+        self._check_hosts()
         self._check_together()
 
     @property
     def world_size(self) -> int:
         """The number of ranks on all hosts. `distributed.mesh.Mesh` says how they are arranged."""
-        return self.tensor_parallel_size
+        return self.pipeline_parallel_size * self.data_parallel_size * self.tensor_parallel_size
+
+    @property
+    def local_ranks(self) -> range:
+        """The ranks of this host."""
+        if self.data_parallel_size_local is None:
+            return self.ranks_of(self.node_rank)
+        each = self.world_size // self.data_parallel_size
+        first = self.data_parallel_start_rank * each
+        return range(first, first + self.data_parallel_size_local * each)
+
+    @property
+    def spans_hosts(self) -> bool:
+        return len(self.local_ranks) < self.world_size
+
+    @property
+    def size_flags(self) -> str:
+        """The flags that decide `world_size`, with their values, for a message."""
+        axes = ("pipeline_parallel_size", "data_parallel_size", "tensor_parallel_size")
+        given = [name for name in axes if getattr(self, name) > 1] or [axes[-1]]
+        return " with ".join(f"{flag(name)} {getattr(self, name)}" for name in given)
 
     @property
     def speculation(self) -> SpeculativeConfig | None:
@@ -101,20 +128,41 @@ class EngineConfig:
         return read_speculative_config(self.speculative_config) if self.speculative_config else None
 
     def ranks_of(self, node_rank: int) -> range:
-        """Return a host's ranks. Where they do not divide evenly, the first hosts take one more."""
+        """Return a host's ranks under --nnodes. If they divide unevenly, the first get one more."""
         share, extra = divmod(self.world_size, self.nnodes)
         first = node_rank * share + min(node_rank, extra)
         return range(first, first + share + (node_rank < extra))
 
-    def _check_together(self) -> None:
-        if self.node_rank >= self.nnodes:
+    def _check_hosts(self) -> None:
+        local, start = self.data_parallel_size_local, self.data_parallel_start_rank
+        if local is None and start:
+            raise ConfigError("--data-parallel-start-rank needs --data-parallel-size-local")
+        if local is not None:
+            if self.nnodes > 1 or self.node_rank not in (0, start):
+                raise ConfigError(
+                    "--data-parallel-size-local takes the place of --nnodes and --node-rank; "
+                    "give one or the other"
+                )
+            if start + local > self.data_parallel_size:
+                raise ConfigError(
+                    f"--data-parallel-size-local {local} from --data-parallel-start-rank {start} "
+                    f"goes beyond --data-parallel-size {self.data_parallel_size}"
+                )
+            object.__setattr__(self, "node_rank", start)  # Its first replica numbers a host.
+        elif self.node_rank >= self.nnodes:
             raise ConfigError(
                 f"--node-rank {self.node_rank} must be below --nnodes, which is {self.nnodes}"
             )
         if self.nnodes > self.world_size:
             raise ConfigError(
-                f"--nnodes {self.nnodes} needs a --tensor-parallel-size of at least that, not "
-                f"{self.tensor_parallel_size}: it counts the ranks of all hosts together"
+                f"--nnodes {self.nnodes} needs at least that many ranks, and {self.size_flags} "
+                f"gives {self.world_size}: the sizes count the ranks of all hosts together"
+            )
+
+    def _check_together(self) -> None:
+        if self.pipeline_parallel_size > 1:
+            raise ConfigError(
+                f"--pipeline-parallel-size {self.pipeline_parallel_size} is not supported"
             )
         if self.distributed_backend == "nccl" and self.device == "cpu":
             raise ConfigError("--distributed-backend nccl needs GPUs; with --device cpu use gloo")

@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 from nibble.engine.ipc import codec
 from nibble.engine.ipc.channel import Channel
+from nibble.engine.ipc.endpoints import Listener, connect
 from nibble.engine.ipc.rank_messages import Heartbeat, Suspect
 
 
@@ -23,9 +24,11 @@ class Control:
         size: int = 1,
         peers: Sequence[Channel] = (),
         supervisor: Channel | None = None,
+        address: str = "127.0.0.1",
     ) -> None:
         self.rank = rank
         self.size = size
+        self.address = address  # this host's, as the other hosts reach it
         self._peers = peers
         self._supervisor = supervisor
         self._depth = 0
@@ -58,6 +61,25 @@ class Control:
 
     def barrier(self) -> None:
         self.all_gather(None)
+
+    def link(self, others: Sequence[int]) -> list[Channel]:
+        """Open a channel of its own to each of these ranks. All ranks call this together.
+
+        A rank must be listed by each rank that it lists.
+        """
+        with closing(Listener(self.address)) as listener:
+            endpoints = self.all_gather(listener.endpoint)
+            with self.watched_at_startup("connecting the ranks"):
+                links = {i: connect(endpoints[i], self.rank) for i in others if i < self.rank}
+                links |= listener.accept(len(others) - len(links))
+        return [links[rank] for rank in others]
+
+    def split(self, groups: Sequence[Sequence[int]]) -> "Control":
+        """Return the control plane of this rank's group, in which its first rank is rank 0."""
+        (members,) = (group for group in groups if self.rank in group)
+        rank = members.index(self.rank)
+        peers = self.link(members[:1] if rank else members[1:])
+        return _GroupControl(self, rank, len(members), peers)
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -96,3 +118,16 @@ class Control:
         """Name the kernel to blame, or none, if this rank dies. On ROCm a bad address aborts."""
         if self._supervisor:
             self._supervisor.send(Suspect(kernel, advice))
+
+
+class _GroupControl(Control):
+    """The control plane of some of the ranks. Heartbeats still come from that of all ranks."""
+
+    def __init__(self, world: Control, rank: int, size: int, peers: Sequence[Channel]) -> None:
+        super().__init__(rank, size, peers, address=world.address)
+        self._world = world
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        with self._world.watched():
+            yield

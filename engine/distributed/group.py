@@ -13,7 +13,8 @@ from nibble.engine.distributed.mesh import Mesh
 
 CommBackend = Literal["nccl", "gloo"]  # torch calls RCCL "nccl" too
 
-# torch 2.13 renamed it, and warns about the old name.
+# torch 2.13 renamed these, and warns about the old names.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
@@ -59,12 +60,29 @@ class Group:
         if self.skipping:
             return x.new_zeros(len(x), sum(widths))
         padded = torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
-        if self.backend == "gloo":  # it supports only some collectives on GPU tensors
-            padded = padded.cpu()
-        parts = padded.new_empty(self.size * len(x), padded.shape[1])
-        _all_gather(parts, padded, group=self.handle)
-        pieces = parts.to(x.device).view(self.size, *padded.shape)
+        pieces = self.all_gather_rows(padded).view(self.size, *padded.shape)
         return torch.cat([piece[:, :width] for piece, width in zip(pieces, widths, strict=True)], 1)
+
+    def all_gather_rows(self, x: Tensor) -> Tensor:
+        """Concatenate every rank's contiguous `x` [T, width], in rank order: [size * T, width]."""
+        if self.size == 1:
+            return x
+        if self.skipping:
+            return x.repeat(self.size, 1)
+        # gloo supports only some collectives on GPU tensors.
+        own = x.cpu() if self.backend == "gloo" else x
+        parts = own.new_empty(self.size * len(x), x.shape[1])
+        _all_gather(parts, own, group=self.handle)
+        return parts.to(x.device)
+
+    def reduce_scatter_rows(self, x: Tensor) -> Tensor:
+        """Sum `x` [size * T, width] over the ranks, and return this rank's T rows of the sum."""
+        if self.size == 1 or self.skipping:
+            return x.chunk(self.size)[self.rank]
+        terms = x.to("cpu", torch.float32) if self.backend == "gloo" else x
+        total = terms.new_empty(len(x) // self.size, x.shape[1])
+        _reduce_scatter(total, terms.contiguous(), group=self.handle)
+        return total.to(x)
 
     def wait_for_pending(self) -> None:
         """Wait until torch's NCCL watchdog thread has retired every collective issued so far.
@@ -82,6 +100,7 @@ class Ranks:
 
     attention: Group = field(default_factory=Group)  # also shards everything else but MoE blocks
     experts: Group = field(default_factory=Group)
+    data: Group = field(default_factory=Group)  # its ranks exchange tokens around the experts
 
     @classmethod
     def unconnected(cls, mesh: Mesh, rank: int) -> "Ranks":
@@ -89,17 +108,24 @@ class Ranks:
         return cls(
             Group.containing(rank, mesh.attention_groups),
             Group.containing(rank, mesh.expert_groups),
+            Group.containing(rank, mesh.data_groups),
         )
 
     @property
+    def groups(self) -> tuple[Group, ...]:
+        return self.attention, self.experts, self.data
+
+    @property
     def capturable(self) -> bool:
-        return self.attention.capturable and self.experts.capturable
+        return all(group.capturable for group in self.groups)
 
     @contextmanager
     def without_collectives(self) -> Iterator[None]:
         """Let this rank run the model alone. It launches its usual kernels, with wrong results."""
-        self.attention.skipping = self.experts.skipping = True
+        for group in self.groups:
+            group.skipping = True
         try:
             yield
         finally:
-            self.attention.skipping = self.experts.skipping = False
+            for group in self.groups:
+                group.skipping = False

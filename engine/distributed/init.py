@@ -51,7 +51,7 @@ def set_up_rank(
         return config, Ranks(), device
 
     differences = describe_differences(control.all_gather(_platform(device)))
-    if differences and control.rank == config.ranks_of(config.node_rank)[0]:
+    if differences and control.rank == config.local_ranks[0]:
         logger.warning(
             "The ranks differ: %s. If that makes them sample different tokens, the engine stops",
             "; ".join(differences),
@@ -63,7 +63,7 @@ def set_up_rank(
     logger.info("%d ranks on %s, joined by %s", control.size, device.type, backend)
     if num_gpus and backend == "gloo":
         if control.rank == 0:
-            local = len(config.ranks_of(0))
+            local = len(config.local_ranks)
             sharing = f"{local} ranks share {num_gpus} GPU(s). " if local > num_gpus else ""
             logger.warning("%sgloo goes through host memory, without CUDA graphs: slow", sharing)
         config = dataclasses.replace(config, enforce_eager=True)
@@ -99,7 +99,7 @@ def _wants_gpu(config: EngineConfig) -> bool:
 
 
 def choose_device(config: EngineConfig, rank: int, num_gpus: int) -> torch.device:
-    local = config.ranks_of(config.node_rank)
+    local = config.local_ranks
     if num_gpus == 0:
         if config.device == "cuda" or config.distributed_backend == "nccl":
             option = "--device cuda" if config.device == "cuda" else "--distributed-backend nccl"
@@ -110,7 +110,7 @@ def choose_device(config: EngineConfig, rank: int, num_gpus: int) -> torch.devic
         return torch.device("cpu")
     if len(local) > num_gpus and config.distributed_backend != "gloo":
         raise ConfigError(
-            f"--tensor-parallel-size {config.tensor_parallel_size} needs {len(local)} GPUs on this "
+            f"{config.size_flags} needs {len(local)} GPUs on this "
             f"host, which has {num_gpus}; lower it, add hosts with --nnodes, or let ranks share a "
             "GPU, slowly, with --distributed-backend gloo"
         )
@@ -144,6 +144,8 @@ def split_world(world: Group, mesh: Mesh, device: torch.device) -> Ranks:
     def subgroup(groups: list[range]) -> Group:
         if len(groups) == 1:
             return world
+        if len(groups) == world.size:
+            return Group()
         members = [list(group) for group in groups]
         handle, _ = dist.new_subgroups_by_enumeration(members, timeout=_NO_TIMEOUT)
         own = Group.containing(world.rank, groups)
@@ -151,13 +153,14 @@ def split_world(world: Group, mesh: Mesh, device: torch.device) -> Ranks:
 
     attention = subgroup(mesh.attention_groups)
     same = mesh.expert_groups == mesh.attention_groups
-    return Ranks(attention, attention if same else subgroup(mesh.expert_groups))
+    experts = attention if same else subgroup(mesh.expert_groups)
+    return Ranks(attention, experts, subgroup(mesh.data_groups))
 
 
 def _warmed_up(group: Group, device: torch.device) -> Group:
     """Run each collective once, since its first use must not fall inside a graph capture."""
     ones = torch.ones(1, 1, device=device)
-    group.all_gather(group.all_reduce(ones), [1] * group.size).cpu()
+    group.reduce_scatter_rows(group.all_gather_rows(group.all_reduce(ones))).cpu()
     return group
 
 

@@ -22,8 +22,9 @@ class Mesh:
 
     @classmethod
     def of(cls, config: EngineConfig) -> "Mesh":
-        """No option sets the pipeline size or the data size, so both are 1."""
-        return cls(tensor=config.tensor_parallel_size)
+        return cls(
+            config.pipeline_parallel_size, config.data_parallel_size, config.tensor_parallel_size
+        )
 
     @property
     def world_size(self) -> int:
@@ -38,6 +39,21 @@ class Mesh:
     def expert_groups(self) -> list[range]:
         """All ranks of each stage: its replicas hold one copy of the experts between them."""
         return self._consecutive(self.data * self.tensor)
+
+    @property
+    def data_groups(self) -> list[range]:
+        """The ranks of a stage that hold the same shard of attention, one from each replica."""
+        shards = range(self.tensor)
+        return [stage[shard :: self.tensor] for stage in self.expert_groups for shard in shards]
+
+    @property
+    def replicas(self) -> list[list[int]]:
+        """The ranks that follow each scheduler, in all stages. The first of them runs it."""
+        groups = self.attention_groups
+        return [
+            [rank for group in groups[replica :: self.data] for rank in group]
+            for replica in range(self.data)
+        ]
 
     def _consecutive(self, size: int) -> list[range]:
         return [range(first, first + size) for first in range(0, self.world_size, size)]

@@ -7,6 +7,7 @@ import struct
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from nibble.engine.ipc import codec
@@ -22,6 +23,7 @@ class Channel:
     def __init__(self, sock: socket.socket, max_message_bytes: int | None = None) -> None:
         sock.setblocking(True)
         self.socket = sock
+        self._descriptor = sock.fileno()  # Another thread may close the socket during a poll.
         self._max_message_bytes = max_message_bytes
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
@@ -73,6 +75,19 @@ class Channel:
                 return False
             self._read()
         return True
+
+    @staticmethod
+    def poll_any(channels: Sequence["Channel"], timeout: float | None) -> list["Channel"]:
+        """Wait until `poll` holds for any of the channels, and return those for which it does."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not (ready := [channel for channel in channels if channel.poll()]):
+            readable = select.poll()
+            for channel in channels:
+                readable.register(channel._descriptor, select.POLLIN)
+            left = None if deadline is None else 1000 * max(0.0, deadline - time.monotonic())
+            if not readable.poll(left):
+                break
+        return ready
 
     def receive(self) -> Any:
         """Wait for the next message. Raises EOFError once the channel is closed and drained."""

@@ -68,6 +68,8 @@ class Hello:
 class Start:
     """Every host has joined."""
 
+    num_first_ranks: int = 1  # on host 0
+
 
 @message
 @dataclass(frozen=True)

@@ -20,9 +20,14 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _MAX_MESSAGE_BYTES = 1 << 20
+# A host sends its ranks among its options. A field of `Hello` would keep an older release from
+# reading the message, and so from reporting that the versions differ.
+_RANKS = "ranks"
 # Hosts may differ in these: they describe the host, or only host 0's client reads them.
 _PER_HOST_OPTIONS = {
     "node_rank",
+    "data_parallel_size_local",
+    "data_parallel_start_rank",
     "master_addr",
     "master_port",
     "download_dir",
@@ -43,6 +48,7 @@ _PER_HOST_OPTIONS = {
 @dataclass
 class Connections:
     hosts: dict[int, Channel] = field(default_factory=dict)  # by node rank
+    host_ranks: dict[int, range] = field(default_factory=dict)  # of those hosts, and of this one
     remote_ranks: dict[int, Channel] = field(default_factory=dict)  # by rank: its link with rank 0
     address: str = "127.0.0.1"
     master_address: str = "127.0.0.1"
@@ -50,7 +56,8 @@ class Connections:
 
 def join_hosts(config: EngineConfig, connections: Connections, cancelled: threading.Event) -> None:
     """Join the other hosts and fill `connections`, which the caller closes, even on error."""
-    if config.nnodes > 1:
+    connections.host_ranks[config.node_rank] = config.local_ranks
+    if config.spans_hosts:
         (_join_master if config.node_rank else _accept_hosts)(config, connections, cancelled)
 
 
@@ -60,17 +67,17 @@ def _accept_hosts(
     deadline = time.monotonic() + config.distributed_timeout_seconds
     pending: list[Channel] = []
     with _listen(config) as listener:
-        logger.info("Waiting for %d more host(s) at %s", config.nnodes - 1, _endpoint(config))
+        awaited = _missing_hosts(config, connections)
+        logger.info("Waiting at %s for the host(s) with %s", _endpoint(config), awaited)
         try:
             while (missing := _missing_hosts(config, connections)) and not cancelled.is_set():
                 if time.monotonic() > deadline:
                     raise EngineError(
-                        f"no host with --node-rank {', '.join(map(str, missing))} joined "
-                        f"{_endpoint(config)} {_within(config)}"
+                        f"no host with {missing} joined {_endpoint(config)} {_within(config)}"
                     )
                 with contextlib.suppress(TimeoutError, ConnectionError):
                     pending.append(_channel(listener.accept()[0]))
-                _drop_departed(config, connections)
+                _drop_departed(connections)
                 for channel in [channel for channel in pending if channel.poll()]:
                     pending.remove(channel)
                     _register(channel, config, connections)
@@ -78,11 +85,10 @@ def _accept_hosts(
             for channel in pending:
                 channel.close()
     if not missing:
-        connections.address = connections.master_address = connections.hosts[
-            1
-        ].socket.getsockname()[0]
+        second = connections.hosts[min(connections.hosts)]
+        connections.address = connections.master_address = second.socket.getsockname()[0]
         for host in connections.hosts.values():
-            host.send(Start())
+            host.send(Start(len(config.local_ranks)))
 
 
 def _listen(config: EngineConfig) -> socket.socket:
@@ -100,23 +106,30 @@ def _listen(config: EngineConfig) -> socket.socket:
     return listener
 
 
-def _missing_hosts(config: EngineConfig, connections: Connections) -> list[int]:
-    return [
-        node
-        for node in range(1, config.nnodes)
-        if node not in connections.hosts
-        or set(config.ranks_of(node)) - set(connections.remote_ranks)
-    ]
+def _missing_hosts(config: EngineConfig, connections: Connections) -> str:
+    """Name the hosts whose ranks have not all joined, by their flag. It is empty if none is left."""
+    missing = set(range(config.world_size)).difference(config.local_ranks, connections.remote_ranks)
+    if config.data_parallel_size_local is None:
+        nodes = [node for node in range(config.nnodes) if missing & set(config.ranks_of(node))]
+    else:  # A host may bring any number of replicas, so only the start of each gap is known.
+        each = config.world_size // config.data_parallel_size
+        nodes = [rank // each for rank in sorted(missing) if rank - 1 not in missing]
+    return f"{_host_flag(config)} {', '.join(map(str, nodes))}" if nodes else ""
 
 
-def _drop_departed(config: EngineConfig, connections: Connections) -> None:
+def _host_flag(config: EngineConfig) -> str:
+    by_replica = config.data_parallel_size_local is not None
+    return "--data-parallel-start-rank" if by_replica else "--node-rank"
+
+
+def _drop_departed(connections: Connections) -> None:
     """Drop hosts that have left, so that they can rejoin.
 
     A host sends nothing between `Hello` and `Start`, so a readable socket is a closed one.
     """
     for node in [node for node, host in connections.hosts.items() if host.poll()]:
         connections.hosts.pop(node).close()
-        for rank in connections.remote_ranks.keys() & config.ranks_of(node):
+        for rank in connections.remote_ranks.keys() & connections.host_ranks.pop(node):
             connections.remote_ranks.pop(rank).close()
 
 
@@ -124,18 +137,25 @@ def _register(channel: Channel, config: EngineConfig, connections: Connections) 
     try:
         hello = channel.receive()
         node, rank, options = int(hello.node_rank), hello.rank, dict(json.loads(hello.options_json))
+        ranks = range(*options.pop(_RANKS, [0]))
     except Exception:  # a port probe, or a client that has mistaken the port
         channel.close()
         return
     problem = _differences(_shared_options(config), options, node)
     if rank is None and node in connections.hosts:
-        problem = problem or f"two hosts have --node-rank {node}; give each its own"
+        problem = problem or f"two hosts have {_host_flag(config)} {node}; give each its own"
+    for other, taken in connections.host_ranks.items():
+        if other != node and max(taken.start, ranks.start) < min(taken.stop, ranks.stop):
+            problem = problem or (
+                f"the hosts with {_host_flag(config)} {other} and {node} have replicas in common; "
+                "let each start after the --data-parallel-size-local of the one before"
+            )
     if problem:
         channel.send(Stop(problem))
         channel.close()
         raise ConfigError(problem)
     if rank is None:
-        connections.hosts[node] = channel
+        connections.hosts[node], connections.host_ranks[node] = channel, ranks
         logger.info("Host %d has joined", node)
     elif node in connections.hosts:
         connections.remote_ranks[rank] = channel
@@ -148,14 +168,15 @@ def _join_master(
 ) -> None:
     deadline = time.monotonic() + config.distributed_timeout_seconds
     logger.info("Joining the first host at %s", _endpoint(config))
-    options = json.dumps(_shared_options(config))
+    ranks = config.local_ranks
+    options = json.dumps(_shared_options(config) | {_RANKS: [ranks.start, ranks.stop]})
     while 0 not in connections.hosts:
         try:
             connections.hosts[0] = _connect(config, Hello(config.node_rank, None, options))
         except (OSError, UnicodeError) as error:
             if time.monotonic() > deadline:
                 raise EngineError(
-                    f"the host with --node-rank 0 did not answer at {_endpoint(config)} "
+                    f"the host with {_host_flag(config)} 0 did not answer at {_endpoint(config)} "
                     f"{_within(config)}: {error}"
                 ) from None
             if cancelled.wait(_POLL_SECONDS):
@@ -164,15 +185,17 @@ def _join_master(
     with contextlib.suppress(OSError):  # host 0 has rejected us, and its answer says why
         connections.address = master.socket.getsockname()[0]
         connections.master_address = master.socket.getpeername()[0]
-        for rank in config.ranks_of(config.node_rank):
+        for rank in ranks:
             connections.remote_ranks[rank] = _connect(
                 config, Hello(config.node_rank, rank, options)
             )
-    _await_start(master, config, cancelled)
+    _await_start(config, connections, cancelled)
 
 
-def _await_start(master: Channel, config: EngineConfig, cancelled: threading.Event) -> None:
-    deadline = time.monotonic() + config.distributed_timeout_seconds
+def _await_start(
+    config: EngineConfig, connections: Connections, cancelled: threading.Event
+) -> None:
+    master, deadline = connections.hosts[0], time.monotonic() + config.distributed_timeout_seconds
     while not master.poll(_POLL_SECONDS):
         if cancelled.is_set():
             return
@@ -187,6 +210,7 @@ def _await_start(master: Channel, config: EngineConfig, cancelled: threading.Eve
         ) from None
     if not isinstance(answer, Start):
         raise EngineError(answer.failure or "the first host stopped before every host had joined")
+    connections.host_ranks[0] = range(answer.num_first_ranks)
 
 
 def _connect(config: EngineConfig, hello: Hello) -> Channel:

@@ -62,7 +62,7 @@ def start_ranks(
     failed_kernels: dict[str, str],
 ) -> Iterator[RankProcess]:
     """Start this host's ranks. Linux kills them when the calling thread ends, so it must last."""
-    ranks = config.ranks_of(config.node_rank)
+    ranks = config.local_ranks
     # We keep no copy of a rank's sockets, so that its death closes them.
     peers = {rank: [channel.socket] for rank, channel in connections.remote_ranks.items()}
     if 0 in ranks:

@@ -265,7 +265,7 @@ class Supervisor:
             host.send(message)
 
     def _describe_host(self, node: int) -> str:
-        ranks = self._config.ranks_of(node)
+        ranks = self._connections.host_ranks[node]
         span = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]} to {ranks[-1]}"
         return f"host {node} ({span})"
 

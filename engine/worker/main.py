@@ -65,7 +65,7 @@ def main(start: Callable[[EngineConfig, Control, Launch], Any] = start_engine) -
     log.hide_progress_bars_if_redirected()
     config = EngineConfig(**json.loads(launch.config_json))
     peers = [Channel.inherit(descriptor) for descriptor in launch.peer_descriptors]
-    control = Control(launch.rank, config.world_size, peers, supervisor_channel)
+    control = Control(launch.rank, config.world_size, peers, supervisor_channel, launch.address)
     client = None if launch.client_descriptor is None else Channel.inherit(launch.client_descriptor)
     heartbeat = threading.Thread(
         target=_send_heartbeats, args=(supervisor_channel, control), daemon=True

@@ -23,15 +23,15 @@ def fetch_model(config: EngineConfig, control: Control) -> EngineConfig:
     """Let this host's first rank download the model. Return the config with its local folder."""
     if control.size == 1:
         return config
-    first = config.ranks_of(config.node_rank)[0]
+    first = config.local_ranks[0]
     weights = config.load_format != "dummy"
     found = None
     if control.rank == first:
         folder = _download(config, weights)
-        found = [bytes(folder), _fingerprint(folder, weights) if config.nnodes > 1 else None]
+        fingerprint = _fingerprint(folder, weights) if config.spans_hosts else None
+        found = [bytes(folder), fingerprint, config.node_rank]
     by_rank = control.all_gather(found)
-    for node in range(1, config.nnodes):
-        path, fingerprint = by_rank[config.ranks_of(node)[0]]
+    for path, fingerprint, node in filter(None, by_rank):
         if fingerprint != by_rank[0][1]:
             raise ConfigError(
                 f"the hosts must load the same model, but {os.fsdecode(by_rank[0][0])} on host 0 "

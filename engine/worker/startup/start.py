@@ -209,7 +209,7 @@ def _warm_up(
             warmer.run("warming up small steps", small_steps)
         if graphs:
             with _timed("Captured CUDA graphs"):
-                waits = [group.wait_for_pending for group in (ranks.attention, ranks.experts)]
+                waits = [group.wait_for_pending for group in ranks.groups]
                 warmer.run("capturing CUDA graphs", [*waits, *runner.captures()])
                 # A graph's first replay is slow, since it uploads the graph.
                 warmer.run("replaying CUDA graphs", graph_steps)

@@ -17,14 +17,16 @@ def test_attention_is_sharded_within_a_replica_and_experts_within_a_stage(pipeli
         assert list(chain(*groups)) == list(range(mesh.world_size))
     places = product(range(pipeline), range(data), range(tensor))
     for rank, (_, replica, shard) in enumerate(places):
-        expected = Ranks(Group(shard, tensor), Group(replica * tensor + shard, data * tensor))
+        experts = Group(replica * tensor + shard, data * tensor)
+        expected = Ranks(Group(shard, tensor), experts, Group(replica, data))
         assert Ranks.unconnected(mesh, rank) == expected
+        assert [rank in members for members in mesh.replicas] == [i == replica for i in range(data)]
 
 
-@given(sizes)
-def test_a_configs_mesh_has_its_world_size(size):
-    config = EngineConfig("model", tensor_parallel_size=size)
-    assert Mesh.of(config).world_size == config.world_size == size
+@given(sizes, sizes)
+def test_a_configs_mesh_has_its_world_size(data, tensor):
+    config = EngineConfig("model", data_parallel_size=data, tensor_parallel_size=tensor)
+    assert Mesh.of(config).world_size == config.world_size == data * tensor
 
 
 def test_only_gloo_keeps_collectives_out_of_cuda_graphs():
