@@ -23,6 +23,7 @@ from nibble.engine.config import EngineConfig
 from nibble.engine.errors import EngineError, NibbleError, RequestError
 from nibble.engine.frontend.input_processor import InputProcessor, Prepared
 from nibble.engine.frontend.output_processor import ChoiceState, OnDelta, RequestHandle
+from nibble.engine.frontend.replicas import EngineHandle, launch_engine
 from nibble.engine.frontend.text.control_tokens import ChatPrompt
 from nibble.engine.frontend.text.model_files import load_model_files
 from nibble.engine.frontend.text.tokenizer import vocabulary_of
@@ -37,7 +38,6 @@ from nibble.engine.ipc.protocol import (
     SchedulerStats,
     ThinkingBudget,
 )
-from nibble.engine.launcher.process import EngineProcess
 from nibble.engine.outputs import Delta
 from nibble.engine.params import SamplingParams, refuse
 
@@ -52,15 +52,15 @@ class Client:
     template    the ChatTemplate; None with skip_tokenizer_init
     model_type  as in config.json
     defaults    the SamplingParams fields that generation_config.json sets
-    stats       the engine's latest protocol.SchedulerStats
+    replica_stats  each data-parallel replica's latest protocol.SchedulerStats
     failure     the EngineError that stopped the engine, or None
     on_step     set it to be called, in the reader thread, after each step's deltas and after a
                 failure: the place to wake an event loop once for all streams
     """
 
-    def __init__(self, config: EngineConfig, engine: EngineProcess | None = None) -> None:
+    def __init__(self, config: EngineConfig, engine: EngineHandle | None = None) -> None:
         self.config = config
-        self._engine = engine or EngineProcess(config)
+        self._engine = engine or launch_engine(config)
         try:
             text = load_model_files(config)  # while the engine loads its weights
             self.ready = self._engine.wait_ready()
@@ -69,7 +69,7 @@ class Client:
             raise
         self.tokenizer, self.template = text.tokenizer, text.template
         self.model_type, self.defaults = text.model_type, text.defaults
-        self.stats = SchedulerStats()
+        self.replica_stats = [SchedulerStats()] * config.data_parallel_size
         self.failure: EngineError | None = None
         self.on_step: Callable[[], object] | None = None
         self._processor = InputProcessor(config, self.ready, text.tokenizer, text.eos_token_ids)
@@ -80,6 +80,11 @@ class Client:
         self._vocabulary_lock, self._vocabulary_sent = threading.Lock(), False
         self._reader = threading.Thread(target=self._read, name="nibble-reader", daemon=True)
         self._reader.start()
+
+    @property
+    def stats(self) -> SchedulerStats:
+        """The latest statistics of all replicas together."""
+        return SchedulerStats.total(self.replica_stats)
 
     @property
     def num_unfinished(self) -> int:
@@ -251,11 +256,12 @@ class Client:
         self._end_step()
 
     def _process_outputs(self, outputs: EngineOutputs) -> None:
-        self.stats = outputs.stats
+        self.replica_stats[outputs.replica] = outputs.stats
         choices, finished, logprobs = self._choices, outputs.finished, outputs.logprobs
         for request_id, num_cached in outputs.scheduled.items():
             if choice := choices.get(request_id):
                 choice.handle.start(num_cached, time.monotonic())
+                choice.handle.replicas[choice.index] = outputs.replica
         for request_id, packed in outputs.prompt_logprobs.items():
             if choice := choices.get(request_id):
                 choice.handle.set_prompt_logprobs(packed)

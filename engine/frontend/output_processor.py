@@ -26,6 +26,7 @@ class RequestHandle:
         self.prepared = prepared
         self.on_delta = on_delta
         self.request_ids = request_ids  # one for each choice
+        self.replicas = [0] * len(request_ids)  # that run them; known once they are scheduled
         self.submitted_at = time.monotonic()
         self.started_at: float | None = None
         self.num_cached_tokens = 0

@@ -11,6 +11,7 @@ from typing import Any
 
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
+from nibble.engine.frontend.parallel_args import HOST_ARGS, resolve_parallel_args
 from nibble.engine.frontend.speculative_args import SHORTHANDS, resolve_speculative_args
 
 # In these tables, a flag's aliases follow its name, after a slash.
@@ -52,7 +53,7 @@ IGNORED_VALUES = """
     show-hidden-metrics-for-version
     kv-cache-metrics-sample custom-histogram-buckets jit-monitor-mode watchdog-config
     renderer-num-workers pt-load-map-location safetensors-prefetch-num-threads
-    safetensors-prefetch-block-size cpu-distributed-timeout-seconds data-parallel-backend
+    safetensors-prefetch-block-size cpu-distributed-timeout-seconds data-parallel-backend/-dpb
     dcp-comm-backend dcp-kv-cache-interleave-size cp-kv-cache-interleave-size ubatch-size
     dbo-schedule dbo-decode-token-threshold dbo-prefill-token-threshold offload-backend
     offload-group-size offload-num-in-group offload-prefetch-step max-num-scheduled-tokens
@@ -81,7 +82,10 @@ _WHY_IGNORED = dict.fromkeys(
     PARSER_PLUGINS, "the file is not run, and Nibble uses its built-in parser."
 )
 
-_ONE_REPLICA = "Nibble has no data parallelism. Use -tp, and --nnodes for several hosts."
+_ONE_PORT = (
+    "Nibble balances the load itself, behind the first host's port. Give each further host "
+    "--headless, --data-parallel-size-local and --data-parallel-start-rank."
+)
 _NO_LORA = "Nibble has no LoRA adapters. Merge the adapter into the model."
 _GENERATES = "Nibble only generates text."
 # For each flag, the values that ask for what Nibble does, and why any other is refused.
@@ -106,19 +110,18 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "enable-prompt-embeds": ((), "Prompts are text or token ids."),
     "kv-transfer-config": ((), "Nibble does not send its cache to other servers."),
     "device-ids": ((), "Choose the GPUs with CUDA_VISIBLE_DEVICES."),
-    "headless": ((), "Leave it out: a host with --node-rank above 0 serves no HTTP anyway."),
     **{
-        f"data-parallel-{name}": ((), _ONE_REPLICA)
-        for name in ("size-local", "rank", "start-rank", "address", "rpc-port", "hybrid-lb")
+        f"data-parallel-{name}": ((), _ONE_PORT)
+        for name in ("rank", "hybrid-lb", "external-lb", "multi-port-external-lb")
     },
     "uds": ((), "Nibble listens on TCP only. Use --host and --port."),
 }
-PARALLEL = ("data-parallel-size/-dp/--dp/--dp-size", "pipeline-parallel-size/-pp/--pp-size")
+PARALLEL = ("pipeline-parallel-size/-pp/--pp-size",)
 
 _ROPE = ("rope_scaling", "rope_theta")
 _ENGINE_FIELDS = [field.name for field in dataclasses.fields(EngineConfig)]
 # All the arguments that `build_engine_config` applies.
-ENGINE_ARGS = (*_ENGINE_FIELDS, *_ROPE, *SHORTHANDS, "hf_token")
+ENGINE_ARGS = (*_ENGINE_FIELDS, *_ROPE, *SHORTHANDS, *HOST_ARGS, "hf_token")
 
 _SAFETENSORS_LOADERS = ("runai_streamer", "fastsafetensors", "instanttensor", "hf")
 _MOE_BACKENDS = ("auto", "aiter", "native", "fp8", "dequant", "reference")
@@ -154,6 +157,7 @@ def check_vllm_args(given: dict[str, Any]) -> list[str]:
             value = f" {given[name]}" if allowed else ""
             raise ConfigError(f"--{name}{value} is not supported. {reason}")
     _refuse_other_parallelism(given)
+    resolve_parallel_args(given)
 
     ignored = [name for entry in _IGNORED if (name := entry.partition("/")[0]) in given]
     warnings = [

@@ -3,9 +3,12 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+from statistics import fmean
 from typing import Any, Literal
 
 from nibble.engine.ipc.codec import message
+from nibble.engine.ipc.endpoints import Endpoint
 
 
 @message
@@ -142,7 +145,7 @@ class ResetPrefixCache:
 @message
 @dataclass(frozen=True)
 class Ready:
-    """The engine's first message: it can serve, with these sizes."""
+    """The engine's first message: it can serve, with these sizes in each replica."""
 
     max_model_len: int
     vocab_size: int
@@ -152,6 +155,7 @@ class Ready:
     device: str
     weight_bytes: int  # on the first rank
     lm_head_screened: bool = False
+    other_replicas: list[Endpoint] = field(default_factory=list)  # They wait for the client there.
 
 
 @message
@@ -181,6 +185,17 @@ class SchedulerStats:
     num_draft_tokens: int = 0
     num_accepted_per_position: list[int] = field(default_factory=list)  # empty without speculation
 
+    @classmethod
+    def total(cls, replicas: Sequence["SchedulerStats"]) -> "SchedulerStats":
+        """Sum the counts of several replicas, and average their shares."""
+
+        def combine(values: list[Any]) -> Any:
+            if isinstance(values[0], list):
+                return [*map(sum, zip_longest(*values, fillvalue=0))]
+            return fmean(values) if isinstance(values[0], float) else sum(values)
+
+        return cls(**{name: combine([vars(one)[name] for one in replicas]) for name in vars(cls())})
+
 
 @message
 @dataclass(frozen=True)
@@ -207,3 +222,4 @@ class EngineOutputs:
     prompt_logprobs: dict[int, bytes] = field(default_factory=dict)
     finished: dict[int, str] = field(default_factory=dict)  # stop (the token is sent) or length
     errors: dict[int, RequestFailure] = field(default_factory=dict)  # these requests have ended too
+    replica: int = 0

@@ -6,6 +6,7 @@ from typing import Any
 from nibble.engine import log
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import EngineError
+from nibble.engine.ipc.channel import Channel
 from nibble.engine.ipc.protocol import EngineOutputs, Ready
 from nibble.engine.launcher.supervisor import Supervisor
 
@@ -25,6 +26,11 @@ class EngineProcess:
     def pids(self) -> list[int]:
         """The process ids of this host's ranks that have been started, in rank order."""
         return [child.process.pid for child in self._supervisor.children]
+
+    @property
+    def channel(self) -> Channel:
+        """The channel to rank 0, for a caller that waits on others too."""
+        return self._supervisor.channel
 
     def wait_ready(self) -> Ready:
         self._supervisor.ready_or_ended.wait()

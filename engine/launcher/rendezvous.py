@@ -107,7 +107,7 @@ def _listen(config: EngineConfig) -> socket.socket:
 
 
 def _missing_hosts(config: EngineConfig, connections: Connections) -> str:
-    """Name the hosts whose ranks have not all joined, by their flag. It is empty if none is left."""
+    """Name the hosts whose ranks have not all joined, by their flag, or return no text."""
     missing = set(range(config.world_size)).difference(config.local_ranks, connections.remote_ranks)
     if config.data_parallel_size_local is None:
         nodes = [node for node in range(config.nnodes) if missing & set(config.ranks_of(node))]

@@ -140,3 +140,7 @@ class Architecture:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(block, MoEConfig) for layer in self.layers for block in layer)

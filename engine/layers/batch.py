@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from nibble.kernels.specs import AttentionMetadata, RecurrentMetadata
@@ -25,3 +26,10 @@ class Batch:
         metadata: AttentionMetadata | RecurrentMetadata
         metadata = next(iter(self.attention.values()), self.recurrent)
         return metadata.query_start_loc[-1:]
+
+    @cached_property
+    def is_padding(self) -> Tensor:
+        """Whether each token is padding: bool [T, 1]."""
+        positions = next(iter(self.attention.values())).positions
+        indices = torch.arange(len(positions), dtype=torch.int32, device=positions.device)
+        return (indices >= self.num_real_tokens)[:, None]

@@ -97,6 +97,8 @@ class Model:
         self.backend, self.architecture = build.backend, architecture
         self.vocab_size, self.hidden_size = architecture.vocab_size, architecture.hidden_size
         self.max_positions = architecture.rope.max_positions
+        # The replicas that share the experts, and so must run every step together.
+        self.num_replicas = build.ranks.data.size if architecture.has_experts else 1
         self.embedding = VocabParallelEmbedding(build, architecture)
         self.blocks = list(blocks)
         layers, names = range(len(architecture.layers)), architecture.names

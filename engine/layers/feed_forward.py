@@ -11,6 +11,7 @@ from nibble.engine.layers.architecture import PROJECTIONS, MLPConfig, MoEConfig,
 from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder, Projection
 from nibble.engine.layers.shared_expert import fuse_shared_expert
+from nibble.engine.layers.token_exchange import across_replicas, taking_padding
 from nibble.kernels.dispatch.backend import Dense
 from nibble.kernels.dispatch.probes.elementwise import SharedExpertSumProbe
 from nibble.kernels.dispatch.probes.fused_norm import NormRouterProbe
@@ -32,8 +33,14 @@ class MLP:
 
 
 class MoE:
+    """Routed experts, which are spread over the ranks of all replicas, and a shared expert.
+
+    The rest belongs to one replica, like attention: the router, the shared expert and the output.
+    """
+
     def __init__(self, build: Builder, layer: str, config: MoEConfig, index: int) -> None:
-        self.backend, self.group = build.backend, build.ranks.experts
+        self.backend, self.group = build.backend, build.ranks.attention
+        self.replicas = build.ranks.data
         self.cache_specs: dict[str, CacheSpec] = {}
         name = build.resolve([f"{layer}.{module}" for module in config.modules])
         self.router = _load_router(build, name, config.router)
@@ -44,7 +51,7 @@ class MoE:
         self.latent = _load_latent(build, name, config, shard)
         stacks = _read_experts(build, f"{name}.experts", config, shard)
         shared = config.shared and _read_mlp(build, name, config.shared, self.group)
-        may_fuse = stacks and not self.latent
+        may_fuse = stacks and not self.latent and self.replicas.size == 1
         if shared and may_fuse and (fused := fuse_shared_expert(stacks[0][1], shared)):
             extra = self._route_to_shared(shared.up.n // fused.up.n)
             stacks[0], shared = ([*stacks[0][0], *extra], fused), None
@@ -52,8 +59,10 @@ class MoE:
         router = self.router
         sizes = router.num_experts + router.num_shared, router.top_k + router.num_shared
         self.stacks = [build.track(self.backend.experts(s, held, *sizes)) for held, s in stacks]
-        self.fuses_norm = bool(self.stacks)
-        if self.stacks:
+        if self.replicas.size > 1:
+            self.stacks = [*map(taking_padding, self.stacks)]
+        self.fuses_norm = bool(self.stacks) or self.replicas.size > 1  # It routes tokens.
+        if self.fuses_norm:
             self.backend.declare(RouterProbe(router))
             self.backend.declare(NormRouterProbe(build.meta_norm_weight(), router))
         if self.shared:
@@ -62,11 +71,11 @@ class MoE:
 
     def __call__(self, x: Tensor | PendingNorm, batch: Batch) -> Tensor:
         if isinstance(x, Tensor):
-            assert not self.fuses_norm, "a rank with routed experts takes a PendingNorm"
+            assert not self.fuses_norm, "a rank that routes takes a PendingNorm"
             out = torch.zeros_like(x)
         else:
             x, ids, weights = self.backend.norm_and_route(x, self.router, batch.num_real_tokens)
-            out = self._routed(x, ids, weights)
+            out = self._routed(x, ids, weights, batch)
         if self.shared:
             out = self.backend.add_shared(out, self.shared(x), x, self.shared_gate)
         return out
@@ -79,13 +88,22 @@ class MoE:
             self.router = replace(self.router, weight=weight, shared_gate=True)
         return range(self.router.num_experts, self.router.num_experts + count)
 
-    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, batch: Batch) -> Tensor:
         if self.latent:
             x = self.latent[0](x)
+        if self.replicas.size == 1:
+            out = self._experts(x, ids, weights)
+        else:
+            out = across_replicas(self._experts, self.replicas, x, ids, weights, batch.is_padding)
+        return self.latent[1](out) if self.latent else out
+
+    def _experts(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        if not self.stacks:
+            return torch.zeros_like(x)
         out = self.stacks[0](x, ids, weights)
         for stack in self.stacks[1:]:
             out += stack(x, ids, weights)
-        return self.latent[1](out) if self.latent else out
+        return out
 
 
 def _read_mlp(build: Builder, parent: str, config: MLPConfig, group: Group) -> FeedForward | None:
@@ -143,15 +161,17 @@ def _expert_shard(build: Builder, name: str, config: MoEConfig, index: int) -> E
 def _load_latent(
     build: Builder, block: str, config: MoEConfig, shard: ExpertShard
 ) -> tuple[Dense, Dense] | None:
-    """Load the projections into and out of the latent size, replicated on ranks with experts."""
+    """Load the projections into and out of the latent size, replicated on ranks that route."""
     names = f"{block}.fc1_latent_proj", f"{block}.fc2_latent_proj"
     if not config.latent:
         return None
     for name in names:
         build.weights.skip(f"{name}.")
-    if not shard:
-        return None
     hidden, first = build.hidden_size, shard.experts.start == shard.channels.start == 0
+    if build.ranks.data.size > 1:  # Each replica projects its own tokens.
+        first = build.ranks.attention.rank == 0
+    elif not shard:
+        return None
     down = Projection(names[0], config.latent, slice(0, config.latent), config.latent_bias)
     up = Projection(names[1], hidden, slice(0, hidden), config.latent_bias and first)
     return build.merged_linear([down], hidden), build.merged_linear([up], config.latent)

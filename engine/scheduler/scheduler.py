@@ -47,6 +47,7 @@ class Plan:
     cancelled_samples: set[int] = field(default_factory=set)  # samples whose results are ignored
     undrafted_samples: set[int] = field(default_factory=set)  # their masks rule out every draft
     budget_exhausted: bool = False  # the token budget has cut a chunk short
+    sets_pace: bool = True  # False if it is padded further, to another replica's size
     scheduled_at: float = field(default_factory=time.perf_counter)
 
 
@@ -76,7 +77,7 @@ class Scheduler:
         self._blocked: tuple[Sequence, list[int]] | None = None
         self._num_preemptions = self._num_queries = self._num_hits = 0
         self._outputs = EngineOutputs(SchedulerStats())
-        self._draft_policy = draft_policy
+        self.draft_policy = draft_policy
         self._num_verifying = 0  # verify steps in flight
         self._updated_at = 0.0
         self._num_drafts = self._num_draft_tokens = 0
@@ -111,16 +112,25 @@ class Scheduler:
 
     def schedule(self) -> Plan | None:
         """Plan the next step. Return None if there is none, or a result must be read first."""
-        if self._draft_policy and (verify_plan := self._schedule_verify(self._draft_policy)):
-            return verify_plan
-        if self._num_verifying:
-            return None
+        if self.draft_policy and (seqs := self.verify_candidates()):
+            count = self.draft_policy.choose(len(seqs))
+            if count and (ends := self.room_to_verify(seqs)):
+                return self.schedule_verify(ends, count)
+        return None if self.is_verifying else self.schedule_plain()
+
+    @property
+    def is_verifying(self) -> bool:
+        """Whether a verify step is in flight."""
+        return self._num_verifying > 0
+
+    def schedule_plain(self) -> Plan | None:
+        """Plan a step that verifies no drafts. The caller has checked `is_verifying`."""
         plan, budget = Plan(), self._limits.max_num_batched_tokens
         if any(seq.prompt_len < seq.num_known < seq.max_len for seq in self._running):
             budget = min(budget, self._limits.max_tokens_while_decoding or budget)
         if self._schedule_running(plan, budget):
             self._schedule_waiting(plan, budget)
-        if self._draft_policy and self._draft_policy.is_hopeless:
+        if self.draft_policy and self.draft_policy.is_hopeless:
             plan.step.skips_draft_model = _only_decodes(plan.step)
         return plan if plan.step.rows else None
 
@@ -136,8 +146,8 @@ class Scheduler:
             self._preempt(seq)
 
     def update(self, plan: Plan, result: Result) -> None:
-        if self._draft_policy:
-            self._record_step(self._draft_policy, plan, result)
+        if self.draft_policy:
+            self._record_step(self.draft_policy, plan, result)
         if plan.step.num_drafts:
             self._confirm_lengths(plan, result)
         for seq, packed in zip(plan.prompt_logprobs_seqs, result.prompt_logprobs, strict=True):
@@ -167,18 +177,24 @@ class Scheduler:
         changed = outputs.tokens or outputs.scheduled or outputs.finished or outputs.errors
         return replace(outputs, stats=stats) if changed or outputs.stats != stats else None
 
-    def _schedule_verify(self, policy: DraftPolicy) -> Plan | None:
-        """Plan a verify step, if it pays and needs no prefill, admission or preemption."""
+    def verify_candidates(self) -> list[Sequence] | None:
+        """Return the sequences that a verify step would hold, or None if one could be admitted."""
         if self._waiting and self._free_rows and not self._is_blocked(self._waiting[0]):
             return None
-        seqs = [seq for seq in self._running if seq.num_known < seq.max_len and not seq.paused]
-        count = policy.choose(len(seqs)) if seqs else 0
-        if not count or any(seq.num_known > seq.num_computed + 1 for seq in seqs):
+        return [seq for seq in self._running if seq.num_known < seq.max_len and not seq.paused]
+
+    def room_to_verify(self, seqs: list[Sequence]) -> dict[Sequence, int] | None:
+        """Return the length that each may reach, or None if that needs prefill or preemption."""
+        policy = self.draft_policy
+        if not policy or any(seq.num_known > seq.num_computed + 1 for seq in seqs):
             return None
         # A block drafter writes its whole block, however few of its drafts are verified.
         ends = {seq: seq.num_known + seq.num_unverified + policy.max_drafts for seq in seqs}
-        if max(ends.values()) > self._limits.max_model_len or not self.cache.has_room(ends):
-            return None
+        fits = max(ends.values(), default=0) <= self._limits.max_model_len
+        return ends if fits and self.cache.has_room(ends) else None
+
+    def schedule_verify(self, ends: Mapping[Sequence, int], count: int) -> Plan:
+        """Plan a step that verifies `count` drafts, with what `room_to_verify` has returned."""
         plan = Plan(Step(num_drafts=count))
         for seq, end in ends.items():
             if end > seq.allocated_len:
@@ -207,7 +223,7 @@ class Scheduler:
 
     def _record_step(self, policy: DraftPolicy, plan: Plan, result: Result) -> None:
         started, self._updated_at = max(plan.scheduled_at, self._updated_at), time.perf_counter()
-        if _only_decodes(plan.step):
+        if _only_decodes(plan.step) and plan.sets_pace:
             accepted = [len(tokens) - 1 for tokens in result.tokens]
             policy.record(plan.step.num_drafts, accepted, self._updated_at - started)
 

@@ -76,6 +76,16 @@ class PromptLogprobsSpan:
 
 
 @message
+@dataclass(frozen=True)
+class Shape:
+    """What decides a step's padded size, and so its kernels and its CUDA graph."""
+
+    num_tokens: int
+    num_seqs: int
+    decode_only: bool
+
+
+@message
 @dataclass
 class Step:
     """One forward pass, and the changes to the device's state that come before it.
@@ -111,6 +121,15 @@ class Step:
     next_tokens: dict[int, int] = field(default_factory=dict)
     # Of the tokens of each earlier step that rank 0 has read since it sent the previous step.
     token_checksums: list[int] = field(default_factory=list)
+    # The shape that data-parallel replicas have agreed on. Such a step may have no sequence.
+    padded_to: Shape | None = None
+
+    @property
+    def shape(self) -> Shape:
+        # A newly admitted sequence may read a page that another writes in the same step. The decode
+        # kernel writes the cache and attends in one launch, so it cannot take such a step.
+        decode_only = len(self.tokens) == len(self.rows) and not self.admissions
+        return self.padded_to or Shape(len(self.tokens), len(self.rows), decode_only)
 
 
 @message

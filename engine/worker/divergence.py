@@ -14,7 +14,8 @@ from nibble.engine.errors import EngineError
 class DivergenceCheck:
     """Pairs the two ranks' checksums step by step. Either may be a step or two ahead."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_rank: int = 0) -> None:
+        self._first_rank = first_rank  # A data-parallel replica's first rank is its rank 0.
         self.rank_0: deque[int] = deque()
         self.own: deque[int] = deque()
 
@@ -22,7 +23,8 @@ class DivergenceCheck:
         while self.rank_0 and self.own:
             if self.rank_0.popleft() != self.own.popleft():
                 raise EngineError(
-                    "it sampled other tokens than rank 0, so the engine stops instead of giving "
-                    "wrong output. Give all ranks the same GPU model and the same versions of "
-                    "torch and Triton; if they have them, check the GPUs for hardware errors"
+                    f"it sampled other tokens than rank {self._first_rank}, so the engine stops "
+                    "instead of giving wrong output. Give all ranks the same GPU model and the "
+                    "same versions of torch and Triton; if they have them, check the GPUs for "
+                    "hardware errors"
                 )

@@ -72,7 +72,7 @@ class Engine:
         )
         # On a CPU a step has finished when its launch returns, so overlap would only waste work.
         self.overlap = device.type == "cuda"
-        self._control = control
+        self._control, self._first_rank = control, 0
         self._grammars = GrammarPool(limits.max_running)
         self._masks = MaskManager(self.scheduler, self._grammars, model.vocab_size, make_matcher)
         self._in_flight: tuple[Plan, PendingResult] | None = None
@@ -89,7 +89,7 @@ class Engine:
         while True:
             idle_seconds = _GRAMMAR_POLL_SECONDS if self._masks.compiling else None
             timeout = 0 if self.has_work else idle_seconds
-            while channel.poll(timeout):
+            while self._poll(channel, timeout):
                 try:
                     self.handle(channel.receive())
                 except EOFError:
@@ -104,7 +104,7 @@ class Engine:
         """Run rank 0's steps until it exits. All ranks sample alike, so no tokens are sent."""
         gc.freeze()
         self.runner.returns_logprobs = False
-        previous, divergence = None, DivergenceCheck()
+        previous, divergence = None, DivergenceCheck(self._first_rank)
         while True:
             try:
                 step = self._control.receive()
@@ -141,7 +141,7 @@ class Engine:
 
     def step(self) -> EngineOutputs | None:
         self._masks.poll()
-        plan = self.scheduler.schedule()
+        plan = self._schedule()
         if not plan and not self._in_flight:
             self._masks.wait()
         launched = self._launch(plan) if plan else None
@@ -150,6 +150,12 @@ class Engine:
         if not self.overlap:
             self._collect()
         return self.scheduler.take_outputs()
+
+    def _poll(self, channel: Channel, timeout: float | None) -> bool:
+        return channel.poll(timeout)
+
+    def _schedule(self) -> Plan | None:
+        return self.scheduler.schedule()
 
     def _launch(self, plan: Plan) -> tuple[Plan, PendingResult]:
         plan.step.token_checksums, self._unsent_checksums = self._unsent_checksums, []

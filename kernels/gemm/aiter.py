@@ -36,6 +36,8 @@ def version() -> str:
 class Experts:
     """A rank's routed experts on AITER's `fused_moe`, with weights in its shuffled layout."""
 
+    takes_padding = False  # Its sort indexes by every expert id, so none may be -1.
+
     def __init__(
         self,
         spec: FeedForward,

@@ -190,11 +190,17 @@ def _speculation(table: FlagTable) -> None:
 def _parallel(table: FlagTable) -> None:
     add = table.group("several GPUs")
     add("--tensor-parallel-size", "-tp", "--tp", "--tp-size", type=size, metavar="N")
+    add("--data-parallel-size", "-dp", "--dp", "--dp-size", type=size, metavar="N", help="replicas")
     add("--enable-expert-parallel", "-ep", action=BooleanOptionalAction, help="split by expert")
     add("--nnodes", "-n", type=size, metavar="N", help="the number of hosts")
     add("--node-rank", "-r", type=between(0), metavar="N", help="only host 0 serves HTTP")
     add("--master-addr", metavar="HOST", help="host 0")
     add("--master-port", type=between(1, 65535), metavar="PORT")
+    add("--data-parallel-size-local", "-dpl", type=between(0), metavar="N", help="on this host")
+    add("--data-parallel-start-rank", "-dpr", type=between(0), metavar="N", help="its first one")
+    add("--headless", action=BooleanOptionalAction, help="on every host but the first")
+    add("--data-parallel-address", "-dpa", metavar="HOST", help="the same as --master-addr")
+    add("--data-parallel-rpc-port", "-dpp", type=between(1, 65535), metavar="PORT")
     add("--distributed-backend", choices=["auto", "nccl", "gloo"], help="gloo can share a GPU")
     add("--distributed-timeout-seconds", type=between(1, kind=float), metavar="SECONDS")
 

@@ -6,9 +6,10 @@ import resource
 import ssl
 import sys
 from collections.abc import Iterator
+from typing import TypeVar
 
-from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
+from nibble.engine.frontend.replicas import EngineHandle, launch_engine
 from nibble.engine.launcher.process import EngineProcess
 from nibble.engine.launcher.signals import SignalWatcher, cleanup_on_signal
 from nibble.server.cli.flags import ServeArgs
@@ -16,19 +17,21 @@ from nibble.server.cli.startup_log import log_options, log_resolved
 from nibble.server.config import ServerConfig
 from nibble.server.http.address import bind, warn_if_exposed
 
+Engine = TypeVar("Engine", bound=EngineHandle)
+
 
 def run(args: ServeArgs, signals: SignalWatcher) -> int:
     log_options(args)
     if args.engine.node_rank > 0:
-        with _running_engine(args.engine) as engine:
-            engine.wait()
+        with _running(EngineProcess(args.engine)) as ranks:
+            ranks.wait()
         return 0
 
     _check_certificates(args.server)
     _raise_open_file_limit()
     with bind(args.server) as sock, contextlib.ExitStack() as stack:
         warn_if_exposed(args.server, sock.getsockname()[0])
-        engine = stack.enter_context(_running_engine(args.engine))
+        engine = stack.enter_context(_running(launch_engine(args.engine)))
         # These imports take a second or two, so they overlap the engine's start-up.
         from nibble.engine.frontend.client import Client
         from nibble.server.http.uvicorn_server import Server
@@ -48,8 +51,7 @@ def run(args: ServeArgs, signals: SignalWatcher) -> int:
 
 
 @contextlib.contextmanager
-def _running_engine(config: EngineConfig) -> Iterator[EngineProcess]:
-    engine = EngineProcess(config)
+def _running(engine: Engine) -> Iterator[Engine]:
     with cleanup_on_signal(engine.close), contextlib.closing(engine):
         yield engine
 

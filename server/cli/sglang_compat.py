@@ -31,7 +31,7 @@ IGNORED_VALUES = """
     hicache-ratio hicache-size hicache-write-policy hicache-io-backend hicache-mem-layout
     tokenizer-worker-num watchdog-timeout nccl-port decode-log-interval log-level-http
     log-requests-level speculative-attention-mode speculative-draft-attention-backend
-    speculative-moe-runner-backend
+    speculative-moe-runner-backend load-balance-method
 """
 IGNORED_LISTS = "cuda-graph-bs cuda-graph-bs-decode cuda-graph-bs-prefill numa-node"
 # These follow `--speculative-`. Each sets a key of --speculative-config, but for the last two.
@@ -62,6 +62,7 @@ def add_arguments(table: FlagTable) -> None:
     for name in _SPECULATIVE_KEYS:
         add(f"speculative-{name}")
     add("ep-size", "--ep", "--expert-parallel-size", type=size)
+    add("attn-dp-size", "--attention-data-parallel-size", type=size)
     add("dist-init-addr", "--nccl-init-addr", type=_host_and_port)
     add("json-model-override-args", dest="hf_overrides", type=json_object)
     add("dist-timeout", dest="distributed_timeout_seconds", type=between(1, kind=float))
@@ -76,12 +77,7 @@ def add_arguments(table: FlagTable) -> None:
 def check_sglang_args(given: dict[str, Any]) -> list[str]:
     """Add Nibble's equivalents to `given`, and return a warning for each flag that is ignored."""
     tp_size = given.get("tensor_parallel_size", 1)
-    # SGLang splits the tensor-parallel GPUs among the replicas, so the count of GPUs stays.
-    if "enable-dp-attention" in given and given.get("data-parallel-size", 1) > 1:
-        raise ConfigError(
-            "--enable-dp-attention is not supported. "
-            f"Leave it and --dp out to run on the same {tp_size} GPUs."
-        )
+    _translate_dp_attention(given)
     names = f"{IGNORED_SWITCHES} {IGNORED_VALUES} {IGNORED_LISTS}".split()
     ignored = [name for name in names if name in given]
     warnings = [f"--{name} is ignored: Nibble has no such setting." for name in ignored]
@@ -97,6 +93,23 @@ def check_sglang_args(given: dict[str, Any]) -> list[str]:
     if given.get("sampling-defaults") == "openai":
         given.setdefault("generation_config", "vllm")
     return warnings + _translate_speculation(given)
+
+
+def _translate_dp_attention(given: dict[str, Any]) -> None:
+    """SGLang's sizes cover all replicas of attention together, and vLLM's each of them."""
+    if "enable-dp-attention" in given:
+        given.setdefault("attn-dp-size", given.pop("data_parallel_size", 1))
+    if (replicas := given.get("attn-dp-size", 1)) == 1:
+        return
+    if (tp_size := given.get("tensor_parallel_size", 1)) % replicas:
+        raise ConfigError(
+            f"SGLang's data-parallel attention divides the GPUs of --tp {tp_size} among {replicas} "
+            "replicas, so --tp must be a multiple of that."
+        )
+    given["data_parallel_size"] = given.get("data_parallel_size", 1) * replicas
+    for name in ("tensor_parallel_size", "max_num_seqs", "max_num_batched_tokens"):
+        if given.get(name):
+            given[name] = max(1, given[name] // replicas)
 
 
 def _translate_speculation(given: dict[str, Any]) -> list[str]:

@@ -13,7 +13,7 @@ from nibble.engine.frontend.client import Client
 from nibble.engine.frontend.input_processor import Prepared
 from nibble.engine.frontend.output_processor import RequestHandle
 from nibble.engine.outputs import Delta, DeltaBuffer
-from nibble.server.serving.metrics import Metrics
+from nibble.server.serving.metrics import Metrics, RequestMetrics
 from nibble.server.serving.request_log import GenerationStats
 
 _PAUSE_SHARE = 0.5  # of the time that a round of sends took
@@ -116,8 +116,10 @@ class OutputCollector:
         for handle in self.handles:
             handle.on_delta = _discard  # breaks a cycle that would hold the prompts in memory
         self._waiting = {}
-        if self.handles:
-            self._metrics.finished["error" if self.error else "abort"] += self._num_unfinished
+        replicas = (replica for handle in self.handles for replica in handle.replicas)
+        for replica, progress in zip(replicas, self._progress, strict=False):
+            if not progress.finish_reason:
+                self._metrics.replicas[replica].finished["error" if self.error else "abort"] += 1
 
     def stats(self) -> GenerationStats:
         """Summarize a submitted request. Unfinished choices count as aborted, or as failed."""
@@ -186,7 +188,9 @@ class OutputCollector:
                 self._waker.due.append(self._ready)
 
     def _record(self, prompt_index: int, delta: Delta) -> None:
-        metrics, progress, now = self._metrics, self._progress[delta.index], time.monotonic()
+        handle, progress = self.handles[prompt_index], self._progress[delta.index]
+        metrics = self._metrics.replicas[handle.replicas[delta.index % self.n]]
+        now = time.monotonic()
         metrics.generation_tokens += len(delta.token_ids)
         if progress.first_at:
             metrics.between_tokens.observe(now - progress.last_at)
@@ -195,19 +199,20 @@ class OutputCollector:
             metrics.first_token.observe(now - self._arrived_at)
             if delta.index % self.n == 0:
                 metrics.prompt_tokens += len(self.prompts[prompt_index].prompt_token_ids)
-                metrics.prompt_tokens_cached += self.handles[prompt_index].num_cached_tokens
+                metrics.prompt_tokens_cached += handle.num_cached_tokens
                 self._unscored.discard(prompt_index)
         progress.last_at, progress.num_tokens = now, delta.num_tokens
         if delta.finish_reason:
             metrics.finished[delta.finish_reason] += 1
-            self._record_finished(self.handles[prompt_index], progress)
+            self._record_finished(metrics, handle, progress)
             progress.finish_reason = delta.finish_reason
             choices = self._progress[prompt_index * self.n : (prompt_index + 1) * self.n]
             if all(choice.finish_reason for choice in choices):
                 metrics.longest.observe(max(choice.num_tokens for choice in choices))
 
-    def _record_finished(self, handle: RequestHandle, progress: _Progress) -> None:
-        metrics = self._metrics
+    def _record_finished(
+        self, metrics: RequestMetrics, handle: RequestHandle, progress: _Progress
+    ) -> None:
         started_at = handle.started_at or progress.first_at
         decoding = progress.last_at - progress.first_at
         metrics.latency.observe(progress.last_at - self._arrived_at)

@@ -6,8 +6,9 @@ every token.
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
+from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import (
@@ -68,16 +69,15 @@ class HttpMetrics(Collector):
         yield from (requests, durations)
 
 
-class Metrics(Collector):
-    def __init__(self, client: Client, model_name: str) -> None:
-        self._client = client
-        self._labels = {"engine": "0", "model_name": model_name}
+class RequestMetrics:
+    """The counters and histograms of the requests that one data-parallel replica has run."""
+
+    def __init__(self) -> None:
         self.prompt_tokens = 0
         self.prompt_tokens_cached = 0
         self.generation_tokens = 0
         self.finished = dict.fromkeys(["stop", "length", "abort", "error"], 0)
-        self.http = HttpMetrics()
-        self._histograms: list[tuple[str, str, Histogram]] = []
+        self.histograms: list[tuple[str, str, Histogram]] = []
         add = self._add_histogram
         self.first_token = add("time_to_first_token_seconds", "Arrival to first token.")
         self.between_tokens = add("inter_token_latency_seconds", "Token to token.")
@@ -90,17 +90,34 @@ class Metrics(Collector):
         self.prompt_length = add("request_prompt_tokens", "Tokens in a prompt.", _TOKEN_BUCKETS)
         self.output_length = add("request_generation_tokens", "Tokens generated.", _TOKEN_BUCKETS)
         self.longest = add("request_max_num_generation_tokens", "Longest choice.", _TOKEN_BUCKETS)
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        self._registry.register(self.http)
-        ProcessCollector(registry=self._registry)
 
     def _add_histogram(
         self, name: str, description: str, bounds: Sequence[float] = _SECONDS_BUCKETS
     ) -> Histogram:
         histogram = Histogram(bounds)
-        self._histograms.append((name, description, histogram))
+        self.histograms.append((name, description, histogram))
         return histogram
+
+
+class _Sample(NamedTuple):
+    """One replica's value of a metric."""
+
+    name: str  # without `vllm:`
+    description: str
+    value: float | Histogram
+    labels: Mapping[str, str] = {}  # besides the replica's and the model's
+
+
+class Metrics(Collector):
+    """All of a server's metrics. The label `engine` has the index of a data-parallel replica."""
+
+    def __init__(self, client: Client, model_name: str) -> None:
+        self._client, self._model_name = client, model_name
+        self.replicas = [RequestMetrics() for _ in client.replica_stats]
+        self.http = HttpMetrics()
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
 
     @property
     def num_waiting(self) -> int:
@@ -111,19 +128,31 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._gauges()
-        yield from self._counters()
+        yield from self._families(GaugeMetricFamily, self._gauges)
+        yield from self._families(CounterMetricFamily, self._counters)
         if self._client.config.speculative_config:
-            yield from self._speculation()
-        names, values = list(self._labels), list(self._labels.values())
-        for name, description, histogram in self._histograms:
-            family = HistogramMetricFamily(f"vllm:{name}", description, labels=names)
-            histogram.add_to(family, values)
-            yield family
+            yield from self._families(CounterMetricFamily, self._speculation)
+        yield from self._families(HistogramMetricFamily, self._histograms)
+        yield from self.http.collect()
 
-    def _gauges(self) -> Iterator[Metric]:
+    def _families(self, kind: Any, samples: Callable[[int], Iterable[_Sample]]) -> Iterable[Metric]:
+        """Group the samples of every replica by their names."""
+        families = {}
+        for replica in range(len(self.replicas)):
+            for name, description, value, extra in samples(replica):
+                labels = {"engine": str(replica), "model_name": self._model_name, **extra}
+                if name not in families:
+                    families[name] = kind(f"vllm:{name}", description, labels=list(labels))
+                if isinstance(value, Histogram):
+                    value.add_to(families[name], list(labels.values()))
+                else:
+                    families[name].add_metric(list(labels.values()), value)
+        return families.values()
+
+    def _gauges(self, replica: int) -> list[_Sample]:
         client = self._client
-        stats = client.stats
+        stats = client.replica_stats[replica]
+        waiting = self.num_waiting if len(self.replicas) == 1 else stats.num_waiting
         cache = {
             "block_size": str(client.ready.page_size),
             "cache_dtype": client.config.kv_cache_dtype,
@@ -131,59 +160,47 @@ class Metrics(Collector):
             "enable_prefix_caching": str(client.config.enable_prefix_caching),
             "gpu_memory_utilization": str(client.config.gpu_memory_utilization),
         }
-        gauges: list[tuple[str, str, float, dict[str, str]]] = [
-            ("num_requests_running", "Sequences in the batch.", stats.num_running, {}),
-            ("num_requests_waiting", "Sequences in the queue.", self.num_waiting, {}),
-            ("kv_cache_usage_perc", "KV cache in use, 0 to 1.", stats.cache_usage, {}),
-            ("gpu_cache_usage_perc", "Old name of kv_cache_usage_perc.", stats.cache_usage, {}),
-            ("cache_config_info", "The cache's settings, as labels.", 1, cache),
+        return [
+            _Sample("num_requests_running", "Sequences in the batch.", stats.num_running),
+            _Sample("num_requests_waiting", "Sequences in the queue.", waiting),
+            _Sample("kv_cache_usage_perc", "KV cache in use, 0 to 1.", stats.cache_usage),
+            _Sample("gpu_cache_usage_perc", "Old name of kv_cache_usage_perc.", stats.cache_usage),
+            _Sample("cache_config_info", "The cache's settings, as labels.", 1, cache),
         ]
-        for name, description, value, extra in gauges:
-            labels = self._labels | extra
-            family = GaugeMetricFamily(f"vllm:{name}", description, labels=list(labels))
-            family.add_metric(list(labels.values()), value)
-            yield family
 
-    def _counters(self) -> Iterator[Metric]:
-        stats = self._client.stats
-        names, values = list(self._labels), list(self._labels.values())
+    def _counters(self, replica: int) -> Iterator[_Sample]:
+        stats, requests = self._client.replica_stats[replica], self.replicas[replica]
         for name, description, value in [
-            ("prompt_tokens", "Prompt tokens, cached or not.", self.prompt_tokens),
-            ("prompt_tokens_cached", "Prompt tokens not computed.", self.prompt_tokens_cached),
-            ("generation_tokens", "Tokens generated.", self.generation_tokens),
+            ("prompt_tokens", "Prompt tokens, cached or not.", requests.prompt_tokens),
+            ("prompt_tokens_cached", "Prompt tokens not computed.", requests.prompt_tokens_cached),
+            ("generation_tokens", "Tokens generated.", requests.generation_tokens),
             ("num_preemptions", "Sequences put back in the queue.", stats.num_preemptions),
             ("prefix_cache_queries", "Tokens looked up in the cache.", stats.prefix_cache_queries),
             ("prefix_cache_hits", "Tokens found in the cache.", stats.prefix_cache_hits),
             ("gpu_prefix_cache_queries", "Old name of the queries.", stats.prefix_cache_queries),
             ("gpu_prefix_cache_hits", "Old name of the hits.", stats.prefix_cache_hits),
         ]:
-            family = CounterMetricFamily(f"vllm:{name}", description, labels=names)
-            family.add_metric(values, value)
-            yield family
-        family = CounterMetricFamily(
-            "vllm:request_success", "Sequences that have ended.", labels=[*names, "finished_reason"]
-        )
-        for reason, count in self.finished.items():
-            family.add_metric([*values, reason], count)
-        yield family
+            yield _Sample(name, description, value)
+        for reason, count in requests.finished.items():
+            labels = {"finished_reason": reason}
+            yield _Sample("request_success", "Sequences that have ended.", count, labels)
 
-    def _speculation(self) -> Iterator[Metric]:
-        stats, prefix = self._client.stats, "vllm:spec_decode_num"
-        names, values = list(self._labels), list(self._labels.values())
+    def _speculation(self, replica: int) -> Iterator[_Sample]:
+        stats, prefix = self._client.replica_stats[replica], "spec_decode_num"
         accepted = stats.num_accepted_per_position
         for name, description, value in [
             ("drafts", "Drafts verified, one for each sequence and step.", stats.num_drafts),
             ("draft_tokens", "Draft tokens verified.", stats.num_draft_tokens),
             ("accepted_tokens", "Draft tokens accepted.", sum(accepted)),
         ]:
-            family = CounterMetricFamily(f"{prefix}_{name}", description, labels=names)
-            family.add_metric(values, value)
-            yield family
-        family = CounterMetricFamily(
-            f"{prefix}_accepted_tokens_per_pos",
-            "Draft tokens accepted, by their place in the draft.",
-            labels=[*names, "position"],
-        )
+            yield _Sample(f"{prefix}_{name}", description, value)
         for position, count in enumerate(accepted):
-            family.add_metric([*values, str(position)], count)
-        yield family
+            yield _Sample(
+                f"{prefix}_accepted_tokens_per_pos",
+                "Draft tokens accepted, by their place in the draft.",
+                count,
+                {"position": str(position)},
+            )
+
+    def _histograms(self, replica: int) -> list[_Sample]:
+        return [_Sample(*histogram) for histogram in self.replicas[replica].histograms]

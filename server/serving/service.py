@@ -41,7 +41,8 @@ class Service:
         self.large_response_pool = ThreadPoolExecutor(1, "nibble-large-response")
         self.body_bytes = 0  # of the bodies that are being read or prepared
         self._num_sequences = 0
-        self._capacity = client.ready.max_num_seqs + config.max_queued_sequences
+        running = client.ready.max_num_seqs * client.config.data_parallel_size
+        self._capacity = running + config.max_queued_sequences
         self.budget = MemoryBudget(config.max_buffered_bytes, self._capacity)
 
     @contextlib.asynccontextmanager

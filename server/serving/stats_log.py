@@ -62,12 +62,12 @@ class StatsLogger:
         self._previous, self._was_active = current, active
 
     def _read(self) -> _Counters:
-        metrics, stats = self._metrics, self._client.stats
+        replicas, stats = self._metrics.replicas, self._client.stats
         return _Counters(
             time.monotonic(),
-            metrics.prompt_tokens - metrics.prompt_tokens_cached,
-            metrics.generation_tokens,
-            sum(metrics.finished.values()),
+            sum(each.prompt_tokens - each.prompt_tokens_cached for each in replicas),
+            sum(each.generation_tokens for each in replicas),
+            sum(sum(each.finished.values()) for each in replicas),
             stats.num_preemptions,
             stats.prefix_cache_queries,
             stats.prefix_cache_hits,

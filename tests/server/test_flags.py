@@ -201,6 +201,35 @@ def test_the_manual_lists_exactly_the_flags_that_are_ignored(heading, module):
     assert (args.engine, args.server) == (plain.engine, plain.server)
 
 
+@pytest.mark.parametrize(
+    ("line", "replicas", "shards", "local_ranks"),
+    [
+        ("-dp 3 -tp 2 -ep", 3, 2, range(6)),
+        ("--tp 2 --dp 4", 4, 2, range(8)),
+        ("--tp 8 --dp 8 --enable-dp-attention", 8, 1, range(8)),
+        ("--tp 8 --enable-dp-attention", 1, 8, range(8)),
+        ("--tp 16 --attn-dp-size 4 --nnodes 2 --node-rank 1", 4, 4, range(8, 16)),
+        ("-dp 16 -dpl 8 -dpa 127.0.0.1 -dpp 13345", 16, 1, range(8)),
+        ("-dp 3 -tp 2 --headless -dpl 1 -dpr 2", 3, 2, range(4, 6)),
+        ("-dp 4 -tp 4 -dpl 2 --nnodes 2 --node-rank 1 --headless", 4, 4, range(8, 16)),
+    ],
+)
+def test_data_parallel_lines_take_the_gpus_that_they_would_there(
+    line, replicas, shards, local_ranks
+):
+    engine = parse(f"m {line}").engine
+    assert (engine.data_parallel_size, engine.tensor_parallel_size) == (replicas, shards)
+    assert engine.local_ranks == local_ranks and bool(engine.node_rank) == bool(local_ranks.start)
+    assert engine.master_port == (13345 if "-dpp" in line else 29501)
+
+
+def test_sglangs_limits_are_divided_among_the_replicas():
+    limits = "--max-running-requests 512 --chunked-prefill-size 16384"
+    args = parse(f"m --tp 8 --dp 4 --enable-dp-attention --ep 8 {limits}")
+    assert (args.engine.max_num_seqs, args.engine.max_num_batched_tokens) == (128, 4096)
+    assert args.engine.enable_expert_parallel and not args.warnings
+
+
 def test_the_manual_lists_every_flag_that_is_refused():
     assert documented("## Refused flags") >= names_in(*vllm_compat.REFUSED, *vllm_compat.PARALLEL)
 
@@ -217,12 +246,16 @@ def test_vllms_short_and_dotted_tuning_flags_are_taken_too():
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("m --data-parallel-size 4", "-tp 4"),
-        ("m -tp 2 --pipeline-parallel-size 2 -dp 2", "-tp 8"),
+        ("m -tp 2 --pipeline-parallel-size 2", "-tp 4"),
         ("m --kv-cache-dtype fp8_e5m2", "--kv-cache-dtype must be fp8 "),
         ("m --kv-cache-dtype nvfp4", "--kv-cache-dtype must be one of auto, fp8"),
-        ("m --tp 8 --dp 8 --enable-dp-attention", "the same 8 GPUs"),
-        ("m --data-parallel-rank 1", "no data parallelism"),
+        ("m --tp 8 --dp 3 --enable-dp-attention", "--tp must be a multiple"),
+        ("m -dp 2 --data-parallel-rank 1", "Give each further host --headless"),
+        ("m -dp 4 -dpl 2 -dpr 2", "needs --headless"),
+        ("m -dp 4 -dpl 2 --headless", "the first host serves HTTP"),
+        ("m -dp 4 -dpr 2 --headless", "needs --data-parallel-size-local"),
+        ("m -dp 4 -dpl 3 -dpr 2 --headless", "goes beyond --data-parallel-size 4"),
+        ("m -dp 4 -dpl 0", "start the server on a host with GPUs"),
         ("m --reasoning-parser-plugin own.py --reasoning-parser own", "no parser plug-ins, so"),
         ("m --enable-lora", "LoRA"),
         ("m --device-ids 2,3", "CUDA_VISIBLE_DEVICES"),

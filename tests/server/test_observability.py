@@ -136,11 +136,12 @@ def test_the_periodic_line_reports_its_interval_and_falls_silent_when_idle(
     clock = types.SimpleNamespace(monotonic=itertools.count(0, 2).__next__)
     monkeypatch.setattr("nibble.server.serving.stats_log.time", clock)
     metrics = Metrics(served.client, MODEL)
-    monkeypatch.setattr(served.client, "stats", SchedulerStats(prefix_cache_queries=1000))
+    monkeypatch.setattr(served.client, "replica_stats", [SchedulerStats(prefix_cache_queries=1000)])
     stats = StatsLogger(served.client, metrics)
-    metrics.prompt_tokens, metrics.prompt_tokens_cached, metrics.generation_tokens = 40, 10, 9
-    metrics.finished["stop"] = 2
-    served.client.stats = SchedulerStats(3, 0, 0.125, 1, 1040, 10)
+    (counts,) = metrics.replicas
+    counts.prompt_tokens, counts.prompt_tokens_cached, counts.generation_tokens = 40, 10, 9
+    counts.finished["stop"] = 2
+    served.client.replica_stats = [SchedulerStats(3, 0, 0.125, 1, 1040, 10)]
     for _ in range(3):
         stats.log()
     busy, idle = logged("Avg prompt")
@@ -164,9 +165,9 @@ def test_acceptance_is_logged_for_the_interval_and_exported_under_vllms_names(
     assert b"spec_decode" not in metrics.exposition()
     config = dataclasses.replace(client.config, speculative_config={"model": "org/draft"})
     monkeypatch.setattr(client, "config", config)
-    monkeypatch.setattr(client, "stats", counted(100, 1, 1))
+    monkeypatch.setattr(client, "replica_stats", [counted(100, 1, 1)])
     stats = StatsLogger(client, metrics)
-    client.stats = counted(110, 10, 7)
+    client.replica_stats = [counted(110, 10, 7)]
     stats.log()
     assert logged("Mean acceptance length: 2.50, Avg Draft acceptance rate: 75.0%")
     found = {

@@ -193,7 +193,7 @@ def test_serve_warns_of_an_empty_key_and_of_an_open_address(monkeypatch, caplog,
 
     beyond_loopback = mock.MagicMock(**{"__enter__.return_value.getsockname": lambda: ("::", 80)})
     monkeypatch.setattr("nibble.server.cli.serve.bind", lambda config: beyond_loopback)
-    monkeypatch.setattr("nibble.server.cli.serve.EngineProcess", no_engine)
+    monkeypatch.setattr("nibble.server.cli.serve.launch_engine", no_engine)
     monkeypatch.setenv("VLLM_API_KEY", "")
     assert main(["serve", str(tmp_path)]) == 1
     assert "VLLM_API_KEY is empty" in caplog.text and "listens on :: with no API key" in caplog.text

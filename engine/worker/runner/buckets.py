@@ -38,10 +38,8 @@ class Buckets:
         self._mixed_buckets = sorted({min(n, self._max_tokens) for n in buckets})
 
     def of(self, step: Step) -> Bucket:
-        num_tokens, num_seqs = len(step.tokens), len(step.rows)
-        # A newly admitted sequence may read a page that another writes in the same step. The decode
-        # kernel writes the cache and attends in one launch, so it cannot take such a step.
-        decode_only = num_tokens == num_seqs and not step.admissions
+        shape = step.shape
+        num_tokens, num_seqs, decode_only = shape.num_tokens, shape.num_seqs, shape.decode_only
         if not self.padded:
             return Bucket(num_tokens, num_seqs, decode_only)
         if decode_only:

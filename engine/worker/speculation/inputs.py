@@ -50,7 +50,7 @@ class DraftInputs:
             logits_indices[:] = bucket.num_tokens
             logits_indices[: len(step.sample_indices)] = last[step.sample_indices]
             next_tokens = host[self._tokens_at :]
-            next_tokens[: len(tokens) - 1] = tokens[1:].clip(min=0)
+            next_tokens[: len(tokens[1:])] = tokens[1:].clip(min=0)
             next_tokens[last[list(step.next_tokens)]] = list(step.next_tokens.values())
         staged = torch.from_numpy(host)
         if self._buffer.is_cuda:  # A copy from pageable memory would wait for the device.

@@ -88,7 +88,7 @@ class SpeculativeRunner(ModelRunner):
     def verify_buckets(self) -> list[VerifyBucket]:
         """Return every bucket that a padded verify step can have, the smallest first."""
         buckets = [VerifyBucket(n, k) for n, counts in self._draft_counts.items() for k in counts]
-        buckets += [replace(b, screened=True) for b in buckets if self._can_screen(b.num_tokens)]
+        buckets += [replace(b, screened=True) for b in buckets if self._screens(b.num_tokens)]
         return sorted(buckets, key=lambda bucket: bucket.num_tokens)
 
     def forward(self, step: Step, bucket: Bucket | None = None) -> None:
@@ -112,6 +112,10 @@ class SpeculativeRunner(ModelRunner):
         pending = super().sample(step, masks, variant)
         self.graphs.run(("observe", self._bucket), partial(self._observe, self._bucket))
         return replace(pending, done=self._record_event())
+
+    def _screens(self, num_tokens: int) -> bool:
+        """Whether a verify step may screen. Replicas' do not, as all must replay one graph."""
+        return self.model.num_replicas == 1 and self._can_screen(num_tokens)
 
     def _graph_calls(self) -> dict[Hashable, Call]:
         calls: dict[Hashable, Call] = {
@@ -151,7 +155,7 @@ class SpeculativeRunner(ModelRunner):
         # Screening sees all positions at once, before any of their tokens is counted for penalties.
         screened = (
             variant.screened
-            and self._can_screen(size * width)
+            and self._screens(size * width)
             and not variant.masked
             and not any(self._sampler.penalized[row] for row in step.rows)
         )

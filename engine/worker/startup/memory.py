@@ -48,8 +48,13 @@ class GpuMemory:
 
 
 def choose_limits(
-    config: EngineConfig, max_positions: int, on_gpu: bool, specs: Specs | None = None
+    config: EngineConfig,
+    max_positions: int,
+    on_gpu: bool,
+    specs: Specs | None = None,
+    num_replicas: int = 1,
 ) -> Limits:
+    """Fill in the limits that the user has left open. `num_replicas` is as in `Model`."""
     num_seqs = config.max_num_seqs or (256 if on_gpu else 64)
     num_tokens = config.max_num_batched_tokens or max(num_seqs, 8192 if on_gpu else 512)
     if config.max_num_seqs and num_seqs > num_tokens:
@@ -59,6 +64,8 @@ def choose_limits(
     # On an H100, steps of 2048 prompt tokens are nearly as efficient as steps of 8192, and stall
     # decoding sequences a quarter as long. A budget that the user has set is kept as it is.
     while_decoding = None if config.max_num_batched_tokens else max(2048, 2 * num_seqs)
+    if while_decoding and num_replicas > 1:  # Any step may stall another replica's sequences.
+        num_tokens = min(num_tokens, while_decoding)
     num_tokens = min(num_tokens, num_seqs * length)
     return Limits(length, num_seqs, num_tokens, _page_size(config, specs or {}), while_decoding)
 

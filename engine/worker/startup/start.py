@@ -14,6 +14,7 @@ from nibble.engine.distributed.control import Control
 from nibble.engine.distributed.group import Ranks
 from nibble.engine.errors import ConfigError
 from nibble.engine.layers.decoder import Model
+from nibble.engine.layers.token_exchange import MAX_GATHERED_TOKENS
 from nibble.engine.scheduler.step import CacheGroup, Limits
 from nibble.engine.worker.runner.buckets import Bucket, Buckets
 from nibble.engine.worker.runner.cuda_graphs import side_stream
@@ -44,13 +45,16 @@ def start_runner(
     new_runner: RunnerFactory = (
         partial(SpeculativeRunner, speculation=speculation) if speculation else ModelRunner
     )
-    limits = memory.choose_limits(config, model.max_positions, on_gpu, model.cache_specs)
+    limits = memory.choose_limits(
+        config, model.max_positions, on_gpu, model.cache_specs, model.num_replicas
+    )
     all_triton = bool(control.all_min(int(backend.capturable)))
     capturable = all_triton and ranks.capturable
     # With gloo or the reference kernels, a sweep of the large buckets would take minutes.
     sweep = Buckets(limits, padded=True).large() if capturable else []
 
     largest = max(bucket.num_tokens for bucket in Buckets(limits, padded=True).small() + sweep)
+    largest = max(largest, min(largest * model.num_replicas, MAX_GATHERED_TOKENS))
     run_lens = tuple(range(2, speculation.max_drafts + 2)) if speculation else ()
     checked = StepLimits(largest, limits.page_size, limits.max_model_len, run_lens)
     if all_triton:

@@ -22,7 +22,7 @@ HI = [{"role": "user", "content": "hi"}]
 @pytest.fixture
 def engine(monkeypatch):
     engine = StubEngine(lambda request: request.prompt_token_ids[::-1])
-    monkeypatch.setattr("nibble.engine.frontend.client.EngineProcess", lambda config: engine)
+    monkeypatch.setattr("nibble.engine.frontend.client.launch_engine", lambda config: engine)
     return engine
 
 

@@ -1,0 +1,55 @@
+"""A data-parallel rank that serves one model after another, so that they share its start-up."""
+
+import contextlib
+import dataclasses
+import os
+
+from nibble.engine.ipc.endpoints import Listener
+from nibble.engine.ipc.protocol import Ready
+from nibble.engine.worker import main
+
+
+class SuccessiveEngines:
+    ready = Ready(64, 256, 4, 16, 16, "cpu", 0)
+
+    def __init__(self, config, control, launch):
+        # Ranks that share a GPU must look to NCCL like different hosts.
+        os.environ.update(NCCL_HOSTID=f"host{control.rank}", NCCL_NET="Socket", NCCL_IB_DISABLE="1")
+        from nibble.engine.distributed.init import set_up_rank
+
+        self.control = control
+        self.config, self.ranks, self.device = set_up_rank(
+            config, control, launch.address, launch.master_address
+        )
+
+    def serve(self, channel):
+        while True:
+            self.control.broadcast(order := channel.receive())
+            with self.engine(*order) as engine, contextlib.closing(Listener("127.0.0.1")) as port:
+                channel.send([engine.ready, port.endpoint, len(engine.runner.graphs)])
+                engine.serve(port.accept(1)[0])
+
+    def follow(self):
+        while True:
+            with self.engine(*self.control.receive()) as engine:
+                engine.follow()
+
+    @contextlib.contextmanager
+    def engine(self, options, overlap):
+        from nibble.engine.worker.replica import ReplicaEngine
+
+        config = dataclasses.replace(self.config, **options)
+        engine = ReplicaEngine(config, self.ranks, self.control, self.device)
+        engine.overlap |= overlap
+        engine.runner.buckets.padded |= overlap
+        with contextlib.suppress(EOFError):  # Another replica has lost its client first.
+            yield engine
+        for peer in [
+            *engine._control._peers,
+            *(engine._lockstep.peers if engine._lockstep else ()),
+        ]:
+            peer.close()
+
+
+if __name__ == "__main__":
+    main.main(SuccessiveEngines)
