@@ -162,7 +162,8 @@ class EngineConfig:
     def _check_together(self) -> None:
         if self.pipeline_parallel_size > 1:
             raise ConfigError(
-                f"--pipeline-parallel-size {self.pipeline_parallel_size} is not supported"
+                f"--pipeline-parallel-size {self.pipeline_parallel_size} is not supported. "
+                "Use --tensor-parallel-size or --data-parallel-size."
             )
         if self.distributed_backend == "nccl" and self.device == "cpu":
             raise ConfigError("--distributed-backend nccl needs GPUs; with --device cpu use gloo")

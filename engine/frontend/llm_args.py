@@ -47,5 +47,4 @@ def _given_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 def _as_keywords(message: str) -> str:
     """Rewrite the flags that a message names as the keywords of `LLM`."""
-    message = message.replace(" -tp ", " tensor_parallel_size=")
     return re.sub(r"--(?:no-)?([a-z][\w-]*)", lambda flag: flag[1].replace("-", "_"), message)

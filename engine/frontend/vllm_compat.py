@@ -116,7 +116,6 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     },
     "uds": ((), "Nibble listens on TCP only. Use --host and --port."),
 }
-PARALLEL = ("pipeline-parallel-size/-pp/--pp-size",)
 
 _ROPE = ("rope_scaling", "rope_theta")
 _ENGINE_FIELDS = [field.name for field in dataclasses.fields(EngineConfig)]
@@ -131,7 +130,7 @@ _VLLM_MOE_WORDS = ("triton", "gemm", "cutlass", "flashinfer", "marlin", "humming
 
 def is_vllm_only(name: str) -> bool:
     """Tell whether the tables list a flag, whose `name` lacks the two leading dashes."""
-    entries = [*ALWAYS_ON.split(), *_IGNORED, *REFUSED, *PARALLEL]
+    entries = [*ALWAYS_ON.split(), *_IGNORED, *REFUSED]
     return any(name == entry.partition("/")[0] for entry in entries)
 
 
@@ -156,7 +155,6 @@ def check_vllm_args(given: dict[str, Any]) -> list[str]:
         if name in given and given[name] not in allowed:
             value = f" {given[name]}" if allowed else ""
             raise ConfigError(f"--{name}{value} is not supported. {reason}")
-    _refuse_other_parallelism(given)
     resolve_parallel_args(given)
 
     ignored = [name for entry in _IGNORED if (name := entry.partition("/")[0]) in given]
@@ -179,15 +177,3 @@ def check_vllm_args(given: dict[str, Any]) -> list[str]:
             f"Nibble's are {', '.join(_MOE_BACKENDS)}."
         )
     return warnings + resolve_speculative_args(given)
-
-
-def _refuse_other_parallelism(given: dict[str, Any]) -> None:
-    names = [entry.partition("/")[0] for entry in PARALLEL]
-    asked = {name: given[name] for name in names if given.get(name, 1) > 1}
-    if not asked:
-        return
-    gpus = given.get("tensor_parallel_size", 1)
-    for count in asked.values():
-        gpus *= count
-    flags = " with ".join(f"--{name} {count}" for name, count in asked.items())
-    raise ConfigError(f"{flags} is not supported. Use -tp {gpus} to run on the same {gpus} GPUs.")

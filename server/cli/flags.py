@@ -191,6 +191,7 @@ def _parallel(table: FlagTable) -> None:
     add = table.group("several GPUs")
     add("--tensor-parallel-size", "-tp", "--tp", "--tp-size", type=size, metavar="N")
     add("--data-parallel-size", "-dp", "--dp", "--dp-size", type=size, metavar="N", help="replicas")
+    add("--pipeline-parallel-size", "-pp", "--pp-size", type=size, metavar="N")
     add("--enable-expert-parallel", "-ep", action=BooleanOptionalAction, help="split by expert")
     add("--nnodes", "-n", type=size, metavar="N", help="the number of hosts")
     add("--node-rank", "-r", type=between(0), metavar="N", help="only host 0 serves HTTP")
@@ -289,5 +290,3 @@ def _vllm_only(table: FlagTable) -> None:
         add(entry, nargs="+")
     for entry, (allowed, _) in vllm_compat.REFUSED.items():
         add(entry, **({} if allowed else {"nargs": "*"}))
-    for entry in vllm_compat.PARALLEL:
-        add(entry, type=int)

@@ -76,7 +76,7 @@ def test_a_queue_that_cannot_be_admitted_does_not_stop_the_drafting():
 
 def test_a_draft_model_skips_decode_steps_only_while_it_is_hardly_ever_right():
     harness = Harness(drafts=3)
-    policy = harness.scheduler._draft_policy = DraftPolicy(COUNTS, 3, adaptive=True)
+    policy = harness.scheduler.draft_policy = DraftPolicy(COUNTS, 3, adaptive=True)
     speed(policy, 1, 0.5, DEAR)
     assert not policy.is_hopeless
     speed(policy, 1, 0, CHEAP)
