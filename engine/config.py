@@ -71,6 +71,11 @@ class EngineConfig:
     num_gpu_blocks_override: int | None = None
     enable_prefix_caching: bool = True
 
+    # The host's memory
+    kv_offloading_size: float | None = None  # GiB for the cache's host tier, over all its ranks
+    kv_offloading_ratio: float | None = None  # or else its size as a multiple of the device's cache
+    kv_events_config: dict[str, Any] = field(default_factory=dict)  # see `ipc.kv_events_config`
+
     # Ranks
     tensor_parallel_size: int = 1
     data_parallel_size: int = 1
@@ -215,6 +220,8 @@ def _check_value(name: str, value: Any) -> None:
         need = "above 0 and at most 1"
     elif name == "distributed_timeout_seconds" and not value > 0:
         need = "above 0"
+    elif "offload" in name and value is not None and not 0 <= value < 2**63:
+        need = "a number of at least 0"
     elif name == "block_size" and (value < 1 or value & (value - 1)):
         need = "a power of two"
     elif type(value) is int:

@@ -2,8 +2,8 @@
 
     python -m benchmarks.serving.soak [--requests 20000] [--connections 1000]
 
-The exit status is 1 unless every request got the right response, the cache ran short and ends
-empty, and memory stayed flat. docs/clients.md has the method.
+The exit status is 1 unless every request got the right response, the cache ran short, both of
+its tiers end free, and memory stayed flat. docs/clients.md has the method.
 """
 
 import argparse
@@ -30,6 +30,7 @@ from benchmarks.serving.traffic import BAD, GOOD, HEAVY, Connection, learn_answe
 MIB = 2**20
 # 64 sequences of about 5 pages each compete for 128.
 FLAGS = "--device cpu --max-model-len 512 --max-num-seqs 64 --num-gpu-blocks-override 128"
+HOST_TIER = "--kv-offloading-ratio 4"
 BOTH_KINDS_OF_PAGE = {
     "layer_types": ["sliding_attention", "full_attention"],
     "use_sliding_window": True,
@@ -58,6 +59,8 @@ class Outcome:
         found += [f"{name} is still {self.metrics[name]}" for name in _GAUGES if self.metrics[name]]
         if not self.metrics["num_preemptions_total"]:
             found.append("nothing was preempted")
+        if not self.metrics["kv_offload_load_bytes_total"]:
+            found.append("nothing came back from the host tier")
         _, second, _, last = self.quarters()  # the first is for allocators and threads to settle
         if last - second > ALLOWED_GROWTH:
             found.append(f"memory grew by {(last - second) / MIB:.1f} MiB")
@@ -66,8 +69,10 @@ class Outcome:
         return found
 
 
-_GAUGES = ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting")
+_GAUGES = ("kv_cache_usage_perc", "kv_offload_cpu_cache_usage_perc")
+_GAUGES += ("num_requests_running", "num_requests_waiting")
 _COUNTERS = ("num_preemptions_total", "generation_tokens_total", "prefix_cache_hits_total")
+_COUNTERS += ("external_prefix_cache_hits_total", "kv_offload_load_bytes_total")
 
 
 def soak(requests: int, connections: int, seed: int = 0) -> Outcome:
@@ -76,7 +81,7 @@ def soak(requests: int, connections: int, seed: int = 0) -> Outcome:
     with tempfile.TemporaryDirectory() as scratch:
         model = tiny_checkpoint(Path(scratch, "model"), "qwen2_moe", **BOTH_KINDS_OF_PAGE)
         log = Path(scratch, "log")
-        flags = ["--dtype", "float32", *FLAGS.split()]
+        flags = ["--dtype", "float32", *FLAGS.split(), *HOST_TIER.split()]
         with real_server(log, model, *flags, ulimit_v=ADDRESS_SPACE_BYTES) as served:
             outcome = asyncio.run(_load(served, requests, connections, seed))
             deadline = time.monotonic() + 30  # the last hang-ups have yet to reach the engine

@@ -11,6 +11,7 @@ from typing import Any
 
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import ConfigError
+from nibble.engine.frontend.offload_args import resolve_offload_args
 from nibble.engine.frontend.parallel_args import HOST_ARGS, resolve_parallel_args
 from nibble.engine.frontend.speculative_args import SHORTHANDS, resolve_speculative_args
 
@@ -39,7 +40,7 @@ IGNORED_SWITCHES = """
 IGNORED_VALUES = """
     attention-backend attention-config/-ac compilation-config/-cc optimization-level/-O
     kernel-config linear-backend all2all-backend performance-mode swap-space cpu-offload-gb
-    kv-offloading-size kv-offloading-backend distributed-executor-backend
+    kv-offloading-backend distributed-executor-backend
     max-parallel-loading-workers num-scheduler-steps scheduler-delay-factor scheduling-policy
     preemption-mode max-num-partial-prefills max-long-partial-prefills long-prefill-token-threshold
     max-seq-len-to-capture max-cudagraph-capture-size cuda-graph-max-bs prefix-caching-hash-algo
@@ -47,7 +48,7 @@ IGNORED_VALUES = """
     stream-interval chat-template-content-format limit-mm-per-prompt mm-processor-kwargs
     mm-processor-cache-gb mm-processor-cache-type mm-encoder-tp-mode allowed-local-media-path
     media-io-kwargs model-loader-extra-config safetensors-load-strategy eplb-config
-    expert-placement-strategy kv-events-config profiler-config max-loras max-lora-rank max-cpu-loras
+    expert-placement-strategy profiler-config max-loras max-lora-rank max-cpu-loras
     code-revision decode-context-parallel-size/-dcp mamba-ssm-cache-dtype mamba-cache-mode
     h11-max-incomplete-event-size h11-max-header-count additional-config logging-config
     show-hidden-metrics-for-version
@@ -80,7 +81,7 @@ _IGNORED = f"{IGNORED_SWITCHES} {IGNORED_VALUES} {IGNORED_LISTS} {SERVER_ONLY}".
 PARSER_PLUGINS = ("tool-parser-plugin", "reasoning-parser-plugin")
 _WHY_IGNORED = dict.fromkeys(
     PARSER_PLUGINS, "the file is not run, and Nibble uses its built-in parser."
-)
+) | {"kv-offloading-backend": "Nibble offloads to the host's memory by itself."}
 
 _ONE_PORT = (
     "Nibble balances the load itself, behind the first host's port. Give each further host "
@@ -108,7 +109,6 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "tool-server": ((), "Nibble does not run tools; the client does."),
     "trust-request-chat-template": ((), "Give the template with --chat-template."),
     "enable-prompt-embeds": ((), "Prompts are text or token ids."),
-    "kv-transfer-config": ((), "Nibble does not send its cache to other servers."),
     "device-ids": ((), "Choose the GPUs with CUDA_VISIBLE_DEVICES."),
     **{
         f"data-parallel-{name}": ((), _ONE_PORT)
@@ -120,7 +120,7 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
 _ROPE = ("rope_scaling", "rope_theta")
 _ENGINE_FIELDS = [field.name for field in dataclasses.fields(EngineConfig)]
 # All the arguments that `build_engine_config` applies.
-ENGINE_ARGS = (*_ENGINE_FIELDS, *_ROPE, *SHORTHANDS, *HOST_ARGS, "hf_token")
+ENGINE_ARGS = (*_ENGINE_FIELDS, *_ROPE, *SHORTHANDS, *HOST_ARGS, "hf_token", "kv_transfer_config")
 
 _SAFETENSORS_LOADERS = ("runai_streamer", "fastsafetensors", "instanttensor", "hf")
 _MOE_BACKENDS = ("auto", "aiter", "native", "fp8", "dequant", "reference")
@@ -156,6 +156,8 @@ def check_vllm_args(given: dict[str, Any]) -> list[str]:
             value = f" {given[name]}" if allowed else ""
             raise ConfigError(f"--{name}{value} is not supported. {reason}")
     resolve_parallel_args(given)
+    if given.get("kv-offloading-backend") == "native":
+        del given["kv-offloading-backend"]
 
     ignored = [name for entry in _IGNORED if (name := entry.partition("/")[0]) in given]
     warnings = [
@@ -176,4 +178,4 @@ def check_vllm_args(given: dict[str, Any]) -> list[str]:
             f"--moe-backend {given.pop('moe_backend')} is ignored: "
             f"Nibble's are {', '.join(_MOE_BACKENDS)}."
         )
-    return warnings + resolve_speculative_args(given)
+    return warnings + resolve_speculative_args(given) + resolve_offload_args(given)

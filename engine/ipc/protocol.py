@@ -156,6 +156,7 @@ class Ready:
     weight_bytes: int  # on the first rank
     lm_head_screened: bool = False
     other_replicas: list[Endpoint] = field(default_factory=list)  # They wait for the client there.
+    num_host_pages: int = 0  # in the cache's host tier
 
 
 @message
@@ -184,6 +185,13 @@ class SchedulerStats:
     num_drafts: int = 0
     num_draft_tokens: int = 0
     num_accepted_per_position: list[int] = field(default_factory=list)  # empty without speculation
+    # The cache's host tier. The counts are from start-up.
+    host_usage: float = 0.0  # the share of its pages that loads hold
+    host_fill: float = 0.0  # the share that holds a cached prefix
+    host_queries: int = 0  # prompt tokens that the device's cache lacked
+    host_hits: int = 0
+    host_stored_bytes: int = 0
+    host_loaded_bytes: int = 0
 
     @classmethod
     def total(cls, replicas: Sequence["SchedulerStats"]) -> "SchedulerStats":

@@ -42,6 +42,9 @@ _PER_HOST_OPTIONS = {
     "generation_config",
     "override_generation_config",
     "speculative_config",  # The ranks compare it, and go without speculation if it differs.
+    "kv_offloading_size",  # Host 0's holds for all, as its ratio does.
+    "kv_offloading_ratio",
+    "kv_events_config",
 }
 
 

@@ -1,15 +1,20 @@
 """The KV cache manager: it allocates pages to sequences, and finds cached prefixes.
 
 The device runs steps in order, and every scheduled step is run. So a page may be freed, or entered
-in the prefix cache, as soon as the step that last reads or writes it has been scheduled.
+in the prefix cache, as soon as the step that last reads or writes it has been scheduled. Copies to
+and from the host run beside the steps, and `host_tier.py` orders those.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 
+from nibble.engine.scheduler.kv_events import KVEventLog
 from nibble.engine.scheduler.page_pool import PagePool
 from nibble.engine.scheduler.sequence import Sequence
-from nibble.engine.scheduler.state_cache import StateCache
+from nibble.engine.scheduler.state_cache import TEMPLATE_TAIL_TOKENS, StateCache
 from nibble.engine.scheduler.step import CacheGroup, Limits, Step
+
+# The host tier keeps one sliding window in this many, and at most one in this many tokens.
+RESUME_EVERY_WINDOWS, RESUME_EVERY_TOKENS = 8, 2048
 
 
 class KVCacheManager:
@@ -24,6 +29,8 @@ class KVCacheManager:
         self.pools = [PagePool(size, group.window) for group, size in num_pages.items()]
         self.states = StateCache(limits, prefix_caching) if limits.num_state_slots else None
         self.all_pools = [*self.pools, self.states.pool] if self.states else self.pools
+        self.page_size = limits.page_size
+        self.events: KVEventLog | None = None
         self._limits, self._prefix_caching = limits, prefix_caching
 
     @property
@@ -36,31 +43,83 @@ class KVCacheManager:
 
     def admit(self, seq: Sequence, row: int, step: Step) -> bool:
         """Start `seq` on its longest cached prefix, if there is room for all its known tokens."""
-        num_hits, num_kv_hits = self._find_longest_hit(
-            seq, seq.max_cached // self._limits.page_size
-        )
-        num_cached = num_hits * self._limits.page_size
-        fits = not self.states or self.states.pool.num_free > 0
-        for pool in self.pools:
-            first = self._first_page(pool, num_cached)
-            held = {index: pool.by_hash[seq.page_hashes[index]] for index in range(first, num_hits)}
-            seq.pages.append(held)
-            for page in held.values():
-                pool.retain(page)
-            peak = self._limits.peak_pages(seq.num_known, pool.window)
-            fits &= (
-                min(peak, self._limits.pages(seq.num_known) - first) - len(held) <= pool.num_free
-            )
-        if not fits:
+        num_hits, num_kv_hits = self.find_longest_hit(seq)
+        spans = self.pages_of_hit(num_hits)[: len(self.pools)]
+        seq.pages = self.retain_cached(seq, spans)
+        has_slot = not self.states or self.states.pool.num_free > self.states.pool.num_promised
+        if not (has_slot and self.has_room_besides(self.pages_needed(seq, spans), seq.pages)):
             self.release(seq)
             return False
-        seq.row, seq.num_computed = row, num_cached
+        seq.row, seq.num_computed = row, num_hits * self._limits.page_size
         seq.num_pages = seq.num_cached_pages = num_hits
         for group, held in enumerate(seq.pages):
             self._add_table_writes(step, group, row, held)
         if self.states:
             self.states.admit(seq, num_kv_hits * self._limits.page_size)
         return True
+
+    def find_longest_hit(
+        self, seq: Sequence, cached: Iterable[Container[bytes]] | None = None
+    ) -> tuple[int, int]:
+        """Return the length in pages of the longest prefix hit, and of the longest KV-only hit.
+
+        A hit needs every page that the next token attends to, in every group, and with recurrent
+        layers a state checkpoint. A KV-only hit may lack the checkpoint. `cached` stands in for
+        the hashes that each of `all_pools` has.
+        """
+        if not self._prefix_caching:
+            return 0, 0
+        hashes = list(cached or (pool.by_hash for pool in self.all_pools))
+        max_pages = seq.max_cached // self.page_size
+        seq.extend_hashes(max_pages, self.page_size)
+        runs = [0] * len(self.pools)  # for each group, where its run of cached pages begins
+        best = kv_only = 0
+        for end, page_hash in enumerate(seq.page_hashes[:max_pages], 1):
+            usable = True
+            for group, pool in enumerate(self.pools):
+                if page_hash not in hashes[group]:
+                    if pool.window is None:
+                        return best, kv_only
+                    runs[group] = end
+                usable &= runs[group] <= self._first_page(pool, end * self.page_size)
+            if usable:
+                kv_only = end
+                if not self.states or page_hash in hashes[-1]:
+                    best = end
+        return best, kv_only
+
+    def pages_of_hit(self, num_hits: int) -> list[range]:
+        """Return the indices of the hashes that a hit needs in each of `all_pools`."""
+        length = num_hits * self.page_size
+        spans = [range(self._first_page(pool, length), num_hits) for pool in self.pools]
+        return [*spans, range(max(0, num_hits - 1), num_hits)] if self.states else spans
+
+    def retain_cached(self, seq: Sequence, spans: list[range]) -> list[dict[int, int]]:
+        """Take a reference to each cached page of these spans. Return the pages by index."""
+        hashes, retained = seq.page_hashes, []
+        for pool, span in zip(self.all_pools, spans, strict=False):
+            held = {i: pool.by_hash[hashes[i]] for i in span if hashes[i] in pool.by_hash}
+            for page in held.values():
+                pool.retain(page)
+            pool.transient.difference_update(held.values())
+            retained.append(held)
+        return retained
+
+    def pages_needed(self, seq: Sequence, spans: list[range]) -> list[int]:
+        """Return the most pages of each pool that `seq` holds while it computes what it knows."""
+        limits, length = self._limits, seq.num_known
+        needs = [
+            min(limits.peak_pages(length, pool.window), limits.pages(length) - span.start)
+            for pool, span in zip(self.pools, spans, strict=False)
+        ]
+        return needs + [1] * (len(spans) - len(needs))  # a state slot
+
+    def has_room_besides(self, needs: list[int], held: list[dict[int, int]]) -> bool:
+        """Whether the pools can supply what a sequence needs beyond the pages that it holds."""
+        return all(
+            need - len(pages) <= max(0, pool.num_free - pool.num_promised)
+            for pool, need, pages in zip(self.all_pools, needs, held, strict=False)
+        )
 
     def has_room(self, lengths: Mapping[Sequence, int]) -> bool:
         """Whether all these sequences can be extended to these lengths."""
@@ -95,6 +154,7 @@ class KVCacheManager:
             for page in reversed(held.values()):  # so that a prefix is evicted from its end
                 if corrupt:
                     pool.evict(page)
+                pool.transient.discard(page)  # A next turn resumes from here.
                 pool.release(page)
         seq.pages = []
         seq.num_computed = seq.num_pages = seq.num_cached_pages = seq.allocated_len = 0
@@ -102,6 +162,8 @@ class KVCacheManager:
     def reset_prefix_cache(self) -> None:
         for pool in self.all_pools:
             pool.evict_all()
+        if self.events:
+            self.events.clear()
 
     def _add_table_writes(self, step: Step, group: int, row: int, pages: dict[int, int]) -> None:
         start = (group * self._limits.max_num_seqs + row) * self._limits.table_width
@@ -126,33 +188,25 @@ class KVCacheManager:
         if not self._prefix_caching or end <= seq.num_cached_pages:
             return
         seq.extend_hashes(end, self._limits.page_size)
+        if self.events:
+            self.events.describe(seq, range(seq.num_cached_pages, end))
         for pool, held in zip(self.pools, seq.pages, strict=True):
             for index in range(seq.num_cached_pages, end):
                 if index in held:
-                    pool.cache(held[index], seq.page_hashes[index])
+                    transient = not self._is_resume_page(seq, pool, index)
+                    pool.cache(held[index], seq.page_hashes[index], transient)
         seq.num_cached_pages = end
 
-    def _find_longest_hit(self, seq: Sequence, max_pages: int) -> tuple[int, int]:
-        """Return the length in pages of the longest prefix hit, and of the longest KV-only hit.
+    def _is_resume_page(self, seq: Sequence, pool: PagePool, index: int) -> bool:
+        """Whether a later hit is likely to need this page, and so the host tier should keep it.
 
-        A hit needs every page that the next token attends to, in every group, and with recurrent
-        layers a state checkpoint. A KV-only hit may lack the checkpoint.
+        In a sliding-window group, a hit needs only the window before its end. The likely ends are
+        the prompt's, where a chat template may rewrite what follows, and some regular ones.
         """
-        if not self._prefix_caching:
-            return 0, 0
-        seq.extend_hashes(max_pages, self._limits.page_size)
-        runs = [0] * len(self.pools)  # for each group, where its run of cached pages begins
-        best = kv_only = 0
-        for end, page_hash in enumerate(seq.page_hashes[:max_pages], 1):
-            usable = True
-            for group, pool in enumerate(self.pools):
-                if page_hash not in pool.by_hash:
-                    if pool.window is None:
-                        return best, kv_only
-                    runs[group] = end
-                usable &= runs[group] <= self._first_page(pool, end * self._limits.page_size)
-            if usable:
-                kv_only = end
-                if not self.states or page_hash in self.states.pool.by_hash:
-                    best = end
-        return best, kv_only
+        if pool.window is None:
+            return True
+        pages, tail = self._limits.pages, TEMPLATE_TAIL_TOKENS + self.page_size
+        if self._first_page(pool, seq.prompt_len - tail) <= index < pages(seq.prompt_len):
+            return True
+        period = pages(max(RESUME_EVERY_WINDOWS * pool.window, RESUME_EVERY_TOKENS))
+        return index % period >= period - pages(pool.window)

@@ -16,11 +16,14 @@ from nibble.engine.ipc.protocol import (
     TokenLogprobs,
 )
 from nibble.engine.scheduler.draft_policy import DraftPolicy
+from nibble.engine.scheduler.host_tier import HostTier
 from nibble.engine.scheduler.kv_cache import KVCacheManager
+from nibble.engine.scheduler.kv_events import KVEventLog
 from nibble.engine.scheduler.sequence import Sequence
 from nibble.engine.scheduler.step import (
     Admission,
     CacheGroup,
+    HostPool,
     Limits,
     PromptLogprobsSpan,
     Result,
@@ -52,7 +55,7 @@ class Plan:
 
 
 class Scheduler:
-    """Continuous batching with chunked prefill, prefix caching and preemption by recomputation.
+    """Continuous batching with chunked prefill, prefix caching and preemption.
 
     `schedule` may run one step ahead of `update`. With a `draft_policy`, a step in which every
     sequence decodes may be a verify step. Only another verify step runs ahead of one, so admission,
@@ -65,8 +68,10 @@ class Scheduler:
         num_pages: Mapping[CacheGroup, int],
         prefix_caching: bool,
         draft_policy: DraftPolicy | None = None,
+        host_pools: list[HostPool] | None = None,
     ) -> None:
         self.cache = KVCacheManager(limits, num_pages, prefix_caching)
+        self.host_tier = HostTier(self.cache, host_pools) if host_pools else None
         self.sequences: dict[int, Sequence] = {}
         self._limits = limits
         self._running: list[Sequence] = []  # both are sorted by priority, then by arrival
@@ -109,6 +114,24 @@ class Scheduler:
     def finish(self, seq: Sequence, reason: str) -> None:
         self._outputs.finished[seq.id] = reason
         self._end(seq)
+
+    def reset_prefix_cache(self) -> None:
+        self.cache.reset_prefix_cache()
+        if self.host_tier:
+            self.host_tier.evict_all()
+
+    def start_event_log(self) -> KVEventLog:
+        """Record KV events from now on. The caller takes them after every `schedule`."""
+        pools, tier = self.cache.pools, self.host_tier
+        group = next((index for index, pool in enumerate(pools) if pool.window is None), 0)
+        host = tier.pools[group] if tier else None
+        self.cache.events = KVEventLog(pools[group], host, self._limits.page_size)
+        return self.cache.events
+
+    def complete_transfers(self, count: int) -> None:
+        """Note that the host tier's first `count` transfers are complete."""
+        if self.host_tier and self.host_tier.complete(count):
+            self._blocked = None
 
     def schedule(self) -> Plan | None:
         """Plan the next step. Return None if there is none, or a result must be read first."""
@@ -158,7 +181,7 @@ class Scheduler:
 
     @property
     def stats(self) -> SchedulerStats:
-        return SchedulerStats(
+        stats = SchedulerStats(
             len(self._running),
             len(self._waiting),
             self.cache.usage,
@@ -169,6 +192,7 @@ class Scheduler:
             num_draft_tokens=self._num_draft_tokens,
             num_accepted_per_position=list(self._num_accepted),
         )
+        return self.host_tier.add_stats(stats) if self.host_tier else stats
 
     def take_outputs(self) -> EngineOutputs | None:
         """Return what has happened since the last call, or None if nothing has."""
@@ -179,7 +203,9 @@ class Scheduler:
 
     def verify_candidates(self) -> list[Sequence] | None:
         """Return the sequences that a verify step would hold, or None if one could be admitted."""
-        if self._waiting and self._free_rows and not self._is_blocked(self._waiting[0]):
+        waiting = itertools.islice(self._waiting, len(self._free_rows))
+        first = next((seq for seq in waiting if not self._is_loading(seq)), None)
+        if first and not self._is_blocked(first):
             return None
         return [seq for seq in self._running if seq.num_known < seq.max_len and not seq.paused]
 
@@ -266,30 +292,44 @@ class Scheduler:
 
     def _schedule_waiting(self, plan: Plan, budget: int) -> None:
         step, states = plan.step, self.cache.states
-        # Sequences that wait for a mask or a checkpoint are skipped, and a row is kept for each.
+        # Sequences that wait for a mask, a checkpoint or a load are skipped. Each keeps a row.
         skipped = 0
         while skipped < min(len(self._waiting), len(self._free_rows)):
             seq = self._waiting[skipped]
-            if plan.budget_exhausted or len(step.tokens) >= budget:
+            is_full = plan.budget_exhausted or len(step.tokens) >= budget
+            if is_full and not self.host_tier:  # A load starts even if this step has no room.
                 return
-            if seq.paused or (states and states.is_checkpoint_planned(seq)):
+            if seq.paused or (states and states.is_checkpoint_planned(seq)) or self._load(seq):
                 skipped += 1
                 continue
-            if not self._try_admit(seq, step):
+            if is_full or not self._try_admit(seq, step):
                 return
+            seq.num_loads = 0
             del self._waiting[skipped]
             bisect.insort(self._running, seq, key=_order)
             if not seq.started:
                 seq.start()
                 self._outputs.scheduled[seq.id] = seq.num_computed
                 self._num_queries += seq.prompt_len
-                self._num_hits += seq.num_computed
+                from_host = self.host_tier.count_hits(seq) if self.host_tier else 0
+                self._num_hits += seq.num_computed - from_host
             prompt, output = seq.tokens[: seq.prompt_len], seq.tokens[seq.prompt_len :]
             step.admissions.append(Admission(self._free_rows.pop(), seq.sampling, prompt, output))
             length = seq.num_computed + self._chunk_size(plan, seq, budget - len(step.tokens))
             extended = self.cache.extend(seq, length, step)
             assert extended
             self._add_chunk(plan, seq, length)
+
+    def _is_loading(self, seq: Sequence) -> bool:
+        return self.host_tier is not None and self.host_tier.is_loading(seq)
+
+    def _load(self, seq: Sequence) -> bool:
+        """Return whether `seq` should wait for its prefix, which this may start to load."""
+        if self.host_tier is None:
+            return False
+        return self._is_loading(seq) or (
+            not self._is_blocked(seq) and self.host_tier.load_prefix(seq)
+        )
 
     def _try_admit(self, seq: Sequence, step: Step) -> bool:
         # Looking up a long prompt is slow, so one that did not fit waits until there is more room.
@@ -379,6 +419,8 @@ class Scheduler:
         assert seq.row is not None
         del self._running[bisect.bisect_left(self._running, seq.order, key=_order)]
         self.cache.release(seq, corrupt)
+        if corrupt and self.host_tier:
+            self.host_tier.evict(seq.page_hashes)
         self._free_rows.append(seq.row)
         seq.row = None
 

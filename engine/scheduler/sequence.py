@@ -55,6 +55,10 @@ class Sequence:
         self.checkpoint_lengths: list[int] = []  # where it is yet to save a checkpoint, ascending
         self.last_checkpoint_len = 0  # of its newest checkpoint that is not a rolling one
 
+        # Maintained by the host tier, if there is one.
+        self.num_loads = 0  # since it last ran
+        self.num_device_hits: int | None = None  # the tokens that were cached before any load
+
     def start(self) -> None:
         """Build what a running sequence needs. A queued one holds little memory of its own."""
         self.tokens, self.stop_ids = list(self.tokens), frozenset(self.sampling.stop_token_ids)

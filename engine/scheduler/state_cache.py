@@ -56,10 +56,11 @@ class StateCache:
         if start:
             seq.read_state_slot = self.pool.by_hash[self._hash_at(seq, start)]
             self.pool.retain(seq.read_state_slot)
+            self.pool.transient.discard(seq.read_state_slot)
         if self.pool.num_free:
             seq.write_state_slot = self.pool.allocate()
         else:  # the only free slot was the checkpoint's own, so the sequence overwrites it
-            self.pool.evict(seq.read_state_slot)
+            self.pool.overwrite(seq.read_state_slot)
             seq.write_state_slot = seq.read_state_slot
         if self._prefix_caching:
             self._plan_checkpoints(seq, shared_len)
@@ -102,7 +103,8 @@ class StateCache:
         # With a step in flight, the state may already include an unknown token or a stop token.
         if seq.chunk_start < seq.num_computed < len(seq.tokens):
             self._save(seq, releasing=True)
-        self._rolling.pop(seq, None)
+        if (rolling := self._rolling.pop(seq, None)) in self.pool.by_hash:  # It stays now.
+            self.pool.transient.discard(self.pool.by_hash[rolling])
         self._drop_planned(seq, seq.max_len)
         self._release_read_slot(seq)
         self.pool.release(seq.write_state_slot)
@@ -142,7 +144,7 @@ class StateCache:
         if crowded and not permanent and seq not in self._rolling:
             return False
         self._discard(self._rolling.pop(seq, None))
-        self.pool.cache(seq.write_state_slot, page_hash)
+        self.pool.cache(seq.write_state_slot, page_hash, transient=not permanent)
         if permanent:
             seq.last_checkpoint_len = length
         else:

@@ -32,6 +32,7 @@ class Limits:
     max_tokens_while_decoding: int | None = None  # a lower token budget while any sequence decodes
     num_state_slots: int = 0  # for recurrent states, if the model has any
     num_reserved_state_slots: int = 0  # of those, the ones that only checkpoints may use
+    has_host_tier: bool = False  # the runners then lay their caches out for copying
 
     @property
     def max_running(self) -> int:
@@ -142,6 +143,34 @@ class Masks:
     # A verify step masks only its first position. So it accepts no draft that equals a sample's
     # entry here: the token after which its mask may change, or `ANY_TOKEN`.
     last_tokens: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class HostPool:
+    """The host tier's counterpart of a cache group's pages, or of the state slots."""
+
+    size: int
+    page_bytes: int  # of all ranks
+    num_ranks: int = 1
+
+
+@message
+@dataclass(frozen=True)
+class Transfer:
+    """Copies between the device's cache and the host tier. It is sent between two steps.
+
+    The copies start once the steps before them are done, the stores first. Transfers that have
+    copies are numbered from 1, and run one after another.
+    """
+
+    # For each cache group, and then for the state slots: host page to device page.
+    stores: list[dict[int, int]]
+    loads: list[dict[int, int]]
+    wait_for: int  # later steps start once the transfers up to this number are done
+
+    @property
+    def has_copies(self) -> bool:
+        return any(self.stores) or any(self.loads)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import torch
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
 from nibble.engine.distributed.group import Ranks
+from nibble.engine.distributed.mesh import Mesh
 from nibble.engine.errors import KernelFault
 from nibble.engine.grammar.pool import GrammarPool
 from nibble.engine.ipc.channel import Channel
@@ -25,9 +26,12 @@ from nibble.engine.ipc.protocol import (
 )
 from nibble.engine.scheduler.grammar_masks import MaskManager, MatcherFactory
 from nibble.engine.scheduler.scheduler import Plan, Scheduler
+from nibble.engine.scheduler.step import Transfer
 from nibble.engine.worker.divergence import DivergenceCheck
+from nibble.engine.worker.offloading import Offloading
 from nibble.engine.worker.runner.model_runner import PendingResult
 from nibble.engine.worker.speculation.runner import SpeculativeRunner
+from nibble.engine.worker.startup.host_tier import open_host_tier
 from nibble.engine.worker.startup.load_model import load_model
 from nibble.engine.worker.startup.load_speculation import start_with_speculation
 from nibble.kernels.dispatch.self_check import KernelFailure
@@ -59,7 +63,12 @@ class Engine:
             ) from failure
         limits, num_pages = self.runner.limits, self.runner.num_pages
         policy = self.runner.draft_policy() if isinstance(self.runner, SpeculativeRunner) else None
-        self.scheduler = Scheduler(limits, num_pages, config.enable_prefix_caching, policy)
+        copier, host_pools = open_host_tier(config, self.runner, ranks, control) or (None, None)
+        caching = config.enable_prefix_caching
+        self.scheduler = Scheduler(limits, num_pages, caching, policy, host_pools)
+        self.offloading = Offloading(self.scheduler, copier)
+        if control.rank == Mesh.of(config).replicas[ranks.data.rank][0]:
+            self.offloading.start_events(config, ranks.data.rank)
         self.ready = Ready(
             max_model_len=limits.max_model_len,
             vocab_size=model.vocab_size,
@@ -69,6 +78,7 @@ class Engine:
             device=device.type,
             weight_bytes=model.weight_bytes,
             lm_head_screened=any(variant.screened for variant in self.runner.sample_variants()),
+            num_host_pages=max(p.size for p in host_pools[: len(num_pages)]) if host_pools else 0,
         )
         # On a CPU a step has finished when its launch returns, so overlap would only waste work.
         self.overlap = device.type == "cuda"
@@ -81,7 +91,7 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.sequences or self._in_flight)
+        return bool(self.scheduler.sequences or self._in_flight or self.offloading.is_busy)
 
     def serve(self, channel: Channel) -> None:
         """Run rank 0's loop until the client's channel closes."""
@@ -109,6 +119,9 @@ class Engine:
             try:
                 step = self._control.receive()
                 with self._control.watched():
+                    if isinstance(step, Transfer) and self.offloading.copier:
+                        self.offloading.copier.run(step)
+                        continue
                     self.runner.forward(step)
                 masks = self._control.receive() if step.has_masks else None
             except EOFError:
@@ -135,16 +148,20 @@ class Engine:
             case GrammarVocabulary():
                 self._grammars.set_vocabulary(message)
             case ResetPrefixCache():
-                self.scheduler.cache.reset_prefix_cache()
+                self.scheduler.reset_prefix_cache()
             case _:
                 raise TypeError(f"the engine does not take {type(message).__name__} messages")
 
     def step(self) -> EngineOutputs | None:
         self._masks.poll()
+        self.offloading.poll()
         plan = self._schedule()
+        self.offloading.start_transfer(self._control)
         if not plan and not self._in_flight:
             self._masks.wait()
+            self.offloading.wait()
         launched = self._launch(plan) if plan else None
+        self.offloading.publish_events()
         self._collect()
         self._in_flight = launched
         if not self.overlap:

@@ -52,8 +52,8 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ServeArg
     parser.usage = "%(prog)s MODEL [options]"
     parser.epilog = "vLLM's and SGLang's tuning flags are accepted too, and ignored with a warning."
     table = FlagTable(parser, _NEWER_FLAGS.split())
-    sections = _model, _capacity, _speculation, _parallel, _chat, _http, _logging, _vllm_only
-    for add_arguments in sections:
+    engine = _model, _capacity, _offloading, _speculation, _parallel
+    for add_arguments in (*engine, _chat, _http, _logging, _vllm_only):
         add_arguments(table)
     sglang_compat.add_arguments(table)
 
@@ -178,6 +178,14 @@ def _capacity(table: FlagTable) -> None:
         help=argparse.SUPPRESS,
     )
     add("--max-logprobs", type=between(-1), metavar="N", help="top logprobs a request may ask for")
+
+
+def _offloading(table: FlagTable) -> None:
+    add = table.group("the host's memory")
+    add("--kv-offloading-size", metavar="GIB", help="a second tier of the cache, for all ranks")
+    add("--kv-offloading-ratio", metavar="RATIO", help="or as a multiple of the GPUs' cache")
+    add("--kv-transfer-config", type=json_or_text, metavar="JSON", help="an offloading connector")
+    add("--kv-events-config", type=json_or_text, metavar="JSON", help="publish KV events by ZeroMQ")
 
 
 def _speculation(table: FlagTable) -> None:

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from nibble.engine.errors import ConfigError
+from nibble.engine.frontend import offload_args
 from nibble.server.cli.flag_table import FlagTable
 from nibble.server.cli.flag_values import between, json_object, size
 
@@ -15,7 +16,7 @@ IGNORED_SWITCHES = """
     disable-shared-experts-fusion disable-overlap-schedule enable-mixed-chunk enable-dp-lm-head
     enable-two-batch-overlap enable-single-batch-overlap disable-cuda-graph-padding
     disable-piecewise-cuda-graph enable-piecewise-cuda-graph disable-prefill-cuda-graph
-    disable-chunked-prefix-cache disable-hybrid-swa-memory enable-hierarchical-cache
+    disable-chunked-prefix-cache disable-hybrid-swa-memory
     skip-server-warmup sleep-on-idle weight-loader-disable-mmap enable-multimodal
 """
 IGNORED_VALUES = """
@@ -28,12 +29,14 @@ IGNORED_VALUES = """
     cuda-graph-max-bs-decode cuda-graph-max-bs-prefill torch-compile-max-bs max-prefill-tokens
     max-total-tokens max-queued-requests schedule-policy schedule-conservativeness
     num-continuous-decode-steps scheduler-recv-interval swa-full-tokens-ratio radix-eviction-policy
-    hicache-ratio hicache-size hicache-write-policy hicache-io-backend hicache-mem-layout
+    hicache-write-policy hicache-io-backend hicache-mem-layout
     tokenizer-worker-num watchdog-timeout nccl-port decode-log-interval log-level-http
     log-requests-level speculative-attention-mode speculative-draft-attention-backend
     speculative-moe-runner-backend load-balance-method
 """
 IGNORED_LISTS = "cuda-graph-bs cuda-graph-bs-decode cuda-graph-bs-prefill numa-node"
+_HICACHE_SIZES = ("hicache-size", "hicache-ratio")
+_DEFAULT_HICACHE_RATIO = 2.0
 # These follow `--speculative-`. Each sets a key of --speculative-config, but for the last two.
 _SPECULATIVE_KEYS = {
     "algorithm": "method",
@@ -54,7 +57,8 @@ def add_arguments(table: FlagTable) -> None:
 
     for name in f"{ALWAYS_ON} {IGNORED_SWITCHES} enable-dp-attention".split():
         add(name, action="store_true")
-    for name in IGNORED_VALUES.split():
+    add("enable-hierarchical-cache", action="store_true")
+    for name in [*IGNORED_VALUES.split(), *_HICACHE_SIZES]:
         add(name)
     for name in IGNORED_LISTS.split():
         add(name, nargs="+")
@@ -92,7 +96,26 @@ def check_sglang_args(given: dict[str, Any]) -> list[str]:
             del given[name]
     if given.get("sampling-defaults") == "openai":
         given.setdefault("generation_config", "vllm")
-    return warnings + _translate_speculation(given)
+    return warnings + _translate_speculation(given) + _translate_hicache(given)
+
+
+def _translate_hicache(given: dict[str, Any]) -> list[str]:
+    """Turn the flags of the hierarchical cache into --kv-offloading-size or its ratio."""
+    names = [name for name in _HICACHE_SIZES if name in given]
+    if "enable-hierarchical-cache" not in given:
+        return [f"--{name} is ignored: it needs --enable-hierarchical-cache." for name in names]
+    sizes, warnings = {}, []
+    for name in names:
+        try:
+            sizes[name] = offload_args.amount(given[name])
+        except ConfigError as error:
+            warnings.append(f"--{name} is ignored: {error}.")
+    if gigabytes := sizes.get("hicache-size"):  # for each rank
+        ranks = offload_args.ranks_per_replica(given)
+        given.setdefault("kv_offloading_size", ranks * gigabytes * 1e9 / offload_args.GIB)
+    elif "kv_offloading_size" not in given:
+        given.setdefault("kv_offloading_ratio", sizes.get("hicache-ratio", _DEFAULT_HICACHE_RATIO))
+    return warnings
 
 
 def _translate_dp_attention(given: dict[str, Any]) -> None:

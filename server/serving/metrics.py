@@ -132,6 +132,9 @@ class Metrics(Collector):
         yield from self._families(CounterMetricFamily, self._counters)
         if self._client.config.speculative_config:
             yield from self._families(CounterMetricFamily, self._speculation)
+        if self._client.ready.num_host_pages:
+            yield from self._families(GaugeMetricFamily, self._host_tier_gauges)
+            yield from self._families(CounterMetricFamily, self._host_tier_counters)
         yield from self._families(HistogramMetricFamily, self._histograms)
         yield from self.http.collect()
 
@@ -157,6 +160,7 @@ class Metrics(Collector):
             "block_size": str(client.ready.page_size),
             "cache_dtype": client.config.kv_cache_dtype,
             "num_gpu_blocks": str(client.ready.num_pages),
+            "num_cpu_blocks": str(client.ready.num_host_pages),
             "enable_prefix_caching": str(client.config.enable_prefix_caching),
             "gpu_memory_utilization": str(client.config.gpu_memory_utilization),
         }
@@ -184,6 +188,18 @@ class Metrics(Collector):
         for reason, count in requests.finished.items():
             labels = {"finished_reason": reason}
             yield _Sample("request_success", "Sequences that have ended.", count, labels)
+
+    def _host_tier_gauges(self, replica: int) -> Iterator[_Sample]:
+        stats, prefix = self._client.replica_stats[replica], "kv_offload_cpu_cache"
+        yield _Sample(f"{prefix}_usage_perc", "Host tier held by loads, 0 to 1.", stats.host_usage)
+        yield _Sample(f"{prefix}_fill_perc", "Host tier with a prefix, 0 to 1.", stats.host_fill)
+
+    def _host_tier_counters(self, replica: int) -> Iterator[_Sample]:
+        stats, prefix = self._client.replica_stats[replica], "external_prefix_cache"
+        yield _Sample(f"{prefix}_queries", "Tokens looked up on the host.", stats.host_queries)
+        yield _Sample(f"{prefix}_hits", "Tokens loaded from the host.", stats.host_hits)
+        yield _Sample("kv_offload_store_bytes", "Copied to the host.", stats.host_stored_bytes)
+        yield _Sample("kv_offload_load_bytes", "Copied from the host.", stats.host_loaded_bytes)
 
     def _speculation(self, replica: int) -> Iterator[_Sample]:
         stats, prefix = self._client.replica_stats[replica], "spec_decode_num"

@@ -22,6 +22,8 @@ class _Counters(NamedTuple):
     drafts: float
     draft_tokens: float
     accepted_tokens: float
+    host_queries: float
+    host_hits: float
 
 
 class StatsLogger:
@@ -52,6 +54,9 @@ class StatsLogger:
             f"KV cache usage: {stats.cache_usage:.1%}",
             f"Prefix cache hit rate: {self._hit_rate:.1%}",
         ]
+        if change.host_queries:
+            rate = change.host_hits / change.host_queries
+            fields.append(f"External prefix cache hit rate: {rate:.1%}")
         if change.draft_tokens:
             fields += [
                 f"Mean acceptance length: {1 + change.accepted_tokens / change.drafts:.2f}",
@@ -74,4 +79,6 @@ class StatsLogger:
             stats.num_drafts,
             stats.num_draft_tokens,
             sum(stats.num_accepted_per_position),
+            stats.host_queries,
+            stats.host_hits,
         )

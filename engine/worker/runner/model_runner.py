@@ -1,7 +1,6 @@
 """The model runner: it runs steps on one rank's device. Only `PendingResult.wait` ever blocks."""
 
 import copy
-import math
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -17,11 +16,11 @@ from nibble.engine.layers.decoder import Model
 from nibble.engine.scheduler.step import CacheGroup, Limits, Masks, PromptLogprobsSpan, Result, Step
 from nibble.engine.worker.runner import logprobs
 from nibble.engine.worker.runner.buckets import Bucket, Buckets
+from nibble.engine.worker.runner.caches import allocate_caches, zeros
 from nibble.engine.worker.runner.cuda_graphs import Call, CudaGraphs
 from nibble.engine.worker.runner.input_buffers import InputBuffers
 from nibble.engine.worker.runner.logprobs import Piece
 from nibble.engine.worker.runner.sampler import Sampler
-from nibble.kernels.specs import CacheSpec, StateSpec
 
 PROMPT_LOGPROBS_ROWS = 128  # rows of logits at a time: a whole prompt's would take gigabytes
 
@@ -80,16 +79,20 @@ class ModelRunner:
         self.limits, self.num_pages = limits, num_pages
         self.buckets, self.graphs = Buckets(limits, padded), CudaGraphs()
         dtype = model.backend.dtype
+        self.cache_stacks = allocate_caches(
+            model.cache_specs, limits, num_pages, dtype, self.device
+        )
         self.caches = {
-            name: _zeros(*_layout(spec, limits, num_pages, dtype), self.device)
-            for name, spec in model.cache_specs.items()
+            name: cache
+            for stack in self.cache_stacks
+            for name, cache in zip(stack.names, stack.tensor, strict=True)
         }
         self._inputs = InputBuffers(limits, list(num_pages), self.device)
         self._sampler = Sampler(limits.max_num_seqs, model.vocab_size, model.backend)
         # Each sample's final hidden state, which `forward` writes and `sample` reads.
-        self._hidden = _zeros((limits.max_num_seqs, model.hidden_size), dtype, self.device)
+        self._hidden = zeros((limits.max_num_seqs, model.hidden_size), dtype, self.device)
         mask_shape = limits.max_num_seqs, -(-model.vocab_size // 32)
-        self._masks = _zeros(mask_shape, torch.int32, self.device)
+        self._masks = zeros(mask_shape, torch.int32, self.device)
         self.returns_logprobs = True  # only rank 0's are read
         self._prompt_logprobs: list[list[Piece]] = []
 
@@ -222,23 +225,3 @@ class ModelRunner:
         if self.device.type != "cuda":
             return host
         return host.pin_memory().to(self.device, non_blocking=True)
-
-
-def _layout(
-    spec: CacheSpec | StateSpec,
-    limits: Limits,
-    num_pages: Mapping[CacheGroup, int],
-    dtype: torch.dtype,
-) -> tuple[tuple[int, ...], torch.dtype]:
-    if isinstance(spec, StateSpec):
-        return spec.shape(limits.num_state_slots), torch.float32
-    (count,) = (count for group, count in num_pages.items() if group.name == spec.group)
-    return spec.shape(count, limits.page_size), spec.dtype or dtype
-
-
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    if device.type != "cpu" or 0 in shape:
-        return torch.zeros(shape, dtype=dtype, device=device)
-    # Unlike torch's, numpy's zeros take no memory until they are written.
-    memory = np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)
-    return torch.from_numpy(memory).view(dtype).view(shape)

@@ -16,6 +16,7 @@ from nibble.engine.errors import ConfigError
 from nibble.engine.layers.decoder import Model
 from nibble.engine.layers.token_exchange import MAX_GATHERED_TOKENS
 from nibble.engine.scheduler.step import CacheGroup, Limits
+from nibble.engine.worker.runner import cache_copier
 from nibble.engine.worker.runner.buckets import Bucket, Buckets
 from nibble.engine.worker.runner.cuda_graphs import side_stream
 from nibble.engine.worker.runner.model_runner import ModelRunner
@@ -23,6 +24,7 @@ from nibble.engine.worker.speculation.proposer import Speculation
 from nibble.engine.worker.speculation.runner import SpeculativeRunner
 from nibble.engine.worker.startup import memory, warmup
 from nibble.engine.worker.startup.check_kernels import check_kernels
+from nibble.engine.worker.startup.host_tier import wants_host_tier
 from nibble.kernels.dispatch.probes.case import StepLimits
 from nibble.kernels.runtime.precompile import compiling_only
 
@@ -48,6 +50,7 @@ def start_runner(
     limits = memory.choose_limits(
         config, model.max_positions, on_gpu, model.cache_specs, model.num_replicas
     )
+    limits = replace(limits, has_host_tier=wants_host_tier(config, backend.device, control))
     all_triton = bool(control.all_min(int(backend.capturable)))
     capturable = all_triton and ranks.capturable
     # With gloo or the reference kernels, a sweep of the large buckets would take minutes.
@@ -178,6 +181,8 @@ def _cache_budget(
             step_bytes += _peak_bytes(steps[-1:], device, warmer)
             del steps
         torch.cuda.empty_cache()
+    if limits.has_host_tier:
+        step_bytes += cache_copier.device_bytes(memory.state_slot_bytes(model.cache_specs) or 0)
     return memory.gpu_budget(device, config.gpu_memory_utilization, step_bytes, control)
 
 

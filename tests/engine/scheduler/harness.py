@@ -2,7 +2,7 @@
 
 import random
 import struct
-from collections import defaultdict
+from collections import defaultdict, deque
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +11,7 @@ from nibble.engine.ipc import codec
 from nibble.engine.ipc.protocol import Request, Sampling
 from nibble.engine.scheduler.draft_policy import DraftPolicy
 from nibble.engine.scheduler.scheduler import Scheduler
-from nibble.engine.scheduler.step import CacheGroup, Limits, Result
+from nibble.engine.scheduler.step import CacheGroup, HostPool, Limits, Result
 
 VOCAB = 5
 BAD = 99  # after this token the logits are not finite
@@ -133,6 +133,51 @@ class FakeRunner:
         step.tokens, self.accepted = tokens, accepted
 
 
+class FakeCopier:
+    """Runs transfers in order, a page at a time, as early or as late as the steps allow."""
+
+    def __init__(self, runner):
+        self.runner, self.rng = runner, random.Random(0)
+        self.host, self.queue = {}, deque()
+        self.num_launched = self.num_complete = 0
+        self.speed = 10**9  # the most pages that it copies between two steps
+
+    def run(self, transfer):
+        transfer = codec.decode(codec.encode(transfer))
+        for copy, pools in [(self.store, transfer.stores), (self.load, transfer.loads)]:
+            for pool, pages in enumerate(pools):
+                self.queue += [(copy, pool, *pair) for pair in pages.items()]
+        if transfer.has_copies:
+            self.num_launched += 1
+            self.queue.append(None)
+        assert transfer.wait_for <= self.num_launched
+        while self.num_complete < transfer.wait_for:
+            self.copy_next()
+
+    def advance(self):
+        for _ in range(min(len(self.queue), self.rng.randint(0, self.speed))):
+            self.copy_next()
+
+    def copy_next(self):
+        if entry := self.queue.popleft():
+            entry[0](*entry[1:])
+        else:
+            self.num_complete += 1
+
+    def cells(self, pool, page):
+        if pool == len(self.runner.num_pages):
+            return self.runner.states, [page]
+        return self.runner.slots, [(pool, page, i) for i in range(self.runner.limits.page_size)]
+
+    def store(self, pool, host, device):
+        memory, cells = self.cells(pool, device)
+        self.host[pool, host] = [memory[cell] for cell in cells]
+
+    def load(self, pool, host, device):
+        memory, cells = self.cells(pool, device)
+        memory.update(zip(cells, self.host[pool, host], strict=True))
+
+
 class Harness:
     def __init__(
         self,
@@ -144,13 +189,17 @@ class Harness:
         drafts=0,
         slots=0,
         context=128,
+        host=None,
     ):
         limits = Limits(context, rows, budget, page_size, num_state_slots=slots)
         by_window = pages or {None: 100}
         pages = {CacheGroup(f"window_{size}", size): count for size, count in by_window.items()}
         self.policy = DraftPolicy({rows: [drafts]}, drafts, adaptive=False) if drafts else None
-        self.scheduler = Scheduler(limits, pages, caching, self.policy)
+        host_pools = host and [HostPool(size, 1) for size in host]
+        self.scheduler = Scheduler(limits, pages, caching, self.policy, host_pools)
         self.runner = FakeRunner(limits, pages, drafts)
+        self.copier = FakeCopier(self.runner)
+        self.after_schedule = lambda: None
         self.in_flight = None
         self.is_late = lambda: False  # whether a grammar's mask is
         self.num_steps = 0
@@ -166,7 +215,12 @@ class Harness:
         return request
 
     def step(self, overlap=True):
-        plan = self.scheduler.schedule()
+        self.scheduler.complete_transfers(self.copier.num_complete)
+        plan, tier = self.scheduler.schedule(), self.scheduler.host_tier
+        if tier and (transfer := tier.take_transfer()):
+            self.copier.run(transfer)
+        self.copier.advance()
+        self.after_schedule()
         for sample, seq in enumerate(plan.sampling_seqs if plan else []):
             if seq.matcher and not seq.matcher.idle:
                 plan.undrafted_samples.add(sample)
@@ -194,10 +248,16 @@ class Harness:
     def drain(self, overlap=True):
         for _ in range(20_000):
             self.step(overlap)
-            if not self.scheduler.sequences and not self.in_flight:
+            tier = self.scheduler.host_tier
+            if not (self.scheduler.sequences or self.in_flight or (tier and tier.is_busy)):
                 assert self.held() == [0] * len(self.held())
                 return
         pytest.fail("a request never ended")
 
+    @property
+    def pools(self):
+        tier = self.scheduler.host_tier
+        return [*self.scheduler.cache.all_pools, *(tier.pools if tier else [])]
+
     def held(self):
-        return [pool.size - pool.num_free for pool in self.scheduler.cache.all_pools]
+        return [pool.size - pool.num_free + pool.num_promised for pool in self.pools]

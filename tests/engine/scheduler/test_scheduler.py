@@ -17,11 +17,15 @@ MAX_PROMPT_LOGPROBS = "nibble.engine.scheduler.scheduler.MAX_PROMPT_LOGPROBS_PER
 
 @pytest.mark.parametrize("seed", range(300))
 def test_under_any_traffic_every_request_ends_right_and_nothing_leaks(seed, monkeypatch):
+    check_random_traffic(seed, monkeypatch)
+
+
+def check_random_traffic(seed, monkeypatch, build=Harness):
     monkeypatch.setattr(MAX_PROMPT_LOGPROBS, 20)
     rng = random.Random(seed)
     page_size, rows, overlap = rng.choice([1, 4, 8]), rng.randint(1, 6), rng.random() < 0.8
     windows = rng.choice([[None], [None, 6], [1, None], [9], [3, None, 17]])
-    harness = Harness(
+    harness = build(
         {window: rng.choice([40, 64, 100, 400]) // page_size for window in windows},
         rows,
         budget=rng.randint(rows, 30),
@@ -55,7 +59,7 @@ def test_under_any_traffic_every_request_ends_right_and_nothing_leaks(seed, monk
             aborted.add(victim := rng.randint(max(0, request_id - 5), request_id))
             harness.scheduler.abort(victim)
         if rng.random() < 0.03:
-            harness.scheduler.cache.reset_prefix_cache()
+            harness.scheduler.reset_prefix_cache()
     harness.drain(overlap)
 
     for request in requests:
@@ -73,8 +77,9 @@ def test_under_any_traffic_every_request_ends_right_and_nothing_leaks(seed, monk
             assert (got, harness.ends[request.id]) == (expected, "stop" if stopped else "length")
             if request.sampling.prompt_logprobs is not None:
                 assert harness.scores[request.id] == list(enumerate(ids))[1:]
-    for pool in harness.scheduler.cache.all_pools:
+    for pool in harness.pools:
         assert sorted(pool.allocate() for _ in range(pool.size)) == list(range(pool.size))
+    return harness
 
 
 def test_a_long_prompt_leaves_every_decoding_sequence_its_token_whatever_its_priority():
