@@ -28,7 +28,7 @@ from nibble.engine.worker.loop import Engine
 # A kernel that is in none of these gets a row under its own name.
 ROWS = {
     "norms": "_rms_norm",
-    "attention": "attend_.*|write_cache|_sigmoid_gate",
+    "attention": "attend_.*|write_cache|_output_gate",
     "routing": "(norm_)?router_.*|moe_sort",
     "sums of experts": "moe_sum|_add_shared",
     "recurrence": "_?(delta|mamba|conv|gated_norm).*",

@@ -114,7 +114,7 @@ def tiny_checkpoint(
     settings = transformers.AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | config)
     with torch.random.fork_rng(devices=[]):
         model = transformers.AutoModelForCausalLM.from_config(settings)
-    _randomize(model, torch.Generator().manual_seed(seed))
+    randomize(model, torch.Generator().manual_seed(seed))
     model.to(dtype).save_pretrained(folder)
     write_tokenizer(folder)
     return folder
@@ -159,7 +159,7 @@ def write_tokenizer(folder: Path) -> None:
     Path(folder, "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def _randomize(model: torch.nn.Module, generator: torch.Generator) -> None:
+def randomize(model: torch.nn.Module, generator: torch.Generator) -> None:
     """Randomize every tensor to affect the logits, whose standard deviation is about 3."""
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)

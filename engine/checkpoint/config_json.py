@@ -53,7 +53,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dic
 
 def _flatten_text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     outer = dict(config)
-    text = outer.pop("text_config", None)
+    text = outer.pop("text_config", None) or outer.pop("llm_config", None)
     if not isinstance(text, dict):
         return outer
     if outer.get("tie_word_embeddings"):  # lm_head belongs to the multimodal wrapper

@@ -40,10 +40,12 @@ def find_experts(
         return [checkpoint.module(f"{prefix}.{expert}.{name}") for expert in range(count)]
 
     def fused(module: Module, half: Literal[0, 1] | None = None) -> Projection:
-        transposed = gpt_oss and "weight" in module.tensors
+        transposed = "weight" in module.tensors and (gpt_oss or _are_transposed(gate_up, down))
         return Projection(_split(module, count), half, gpt_oss, transposed)
 
     gate_up, down = fused_modules(checkpoint, prefix)
+    if stacked_gate := _stacked(checkpoint, prefix, "gate_proj"):
+        return fused(stacked_gate), fused(gate_up), fused(down)
     if gate_up.tensors or down.tensors:
         if names[0] is None:
             return None, fused(gate_up), fused(down)
@@ -64,7 +66,9 @@ def find_experts(
 
 
 def fused_modules(checkpoint: Checkpoint, prefix: str) -> tuple[Module, Module]:
-    """The gate_up and down modules, if one tensor holds all experts. Otherwise they are empty."""
+    """The gate_up (or up) and down modules if one tensor holds all experts, or else empty ones."""
+    if up := _stacked(checkpoint, prefix, "up_proj"):
+        return up, checkpoint.module(up.name.removesuffix("up_proj") + "down_proj")
     block = prefix.removesuffix(".experts")
     granite = (
         checkpoint.module(f"{block}.input_linear"),
@@ -83,6 +87,22 @@ def fused_modules(checkpoint: Checkpoint, prefix: str) -> tuple[Module, Module]:
 
     ungated = parameter("up_proj")
     return ungated if ungated.tensors else parameter("gate_up_proj"), parameter("down_proj")
+
+
+def _stacked(checkpoint: Checkpoint, prefix: str, name: str) -> Module | None:
+    """A projection of all experts that lies directly in the MoE block, as Step's do."""
+    module = checkpoint.module(f"{prefix.removesuffix('.experts')}.{name}")
+    return module if any(len(entry.shape) == 3 for entry in module.tensors.values()) else None
+
+
+def _are_transposed(gate_up: Module, down: Module) -> bool:
+    """Whether fused experts are [E, K, N], as Qwen3-VL's are. Only one order fits both shapes."""
+    match [
+        module.tensors["weight"].shape for module in (gate_up, down) if "weight" in module.tensors
+    ]:
+        case [(_, hidden, both_widths), (_, width, outputs)]:
+            return hidden == outputs and both_widths == 2 * width
+    return False
 
 
 def _split(module: Module, count: int) -> list[Module]:

@@ -42,6 +42,7 @@ _MATRIX_TENSORS = {
 # These may go unused: scales for activations and the KV cache, and RoPE's precomputed tables.
 _OPTIONAL = re.compile(
     r"\.((input|output|[qkv]|kv|prob)_(global_scale|scale|zero_point)|rotary_emb\.\w+)$"
+    r"|[._]activation_scale$"
 )
 
 

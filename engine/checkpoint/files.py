@@ -17,7 +17,9 @@ _BACKBONE = re.compile(r"^backbone\.")
 _DRAFT_LAYER = re.compile(r"^(model\.)?midlayer\.")  # EAGLE-3's only layer
 _BARE = re.compile(r"(layers|embed_tokens|norm)\.")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
-_OTHER_MODEL = re.compile(r"(model\.)?(mtp|vision_\w+|visual|mm_projector|multi_modal_projector)\.")
+_OTHER_MODEL = re.compile(
+    r"(model\.)?(mtp|(vision|audio|sound)_\w+|visual|embed_(vision|audio)|\w+_projector|mlp1)\."
+)
 # The config keys that may give the number of multi-token prediction (MTP) layers.
 MTP_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
 _SHARD = re.compile(r"(.+)-\d+-of-(\d+)\.safetensors")

@@ -22,6 +22,15 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class OutputGate:
+    """A gate on attention's output, computed from the block's input."""
+
+    module: str | None = None  # None if q_proj holds it, with each head's gate after its query
+    per_head: bool = False  # one value for each head, and not for each channel
+    softplus: bool = False  # in place of the sigmoid
+
+
+@dataclass(frozen=True)
 class AttentionConfig:
     num_heads: int
     num_kv_heads: int
@@ -32,9 +41,20 @@ class AttentionConfig:
     out_bias: bool = False
     qk_norm: Literal["per_head", "all_heads"] | None = None
     sinks: bool = False
-    gated: bool = False  # q_proj also yields an output gate, whose sigmoid scales each head
+    gate: OutputGate | None = None
+    rope: Rope | None = None  # the layer's own frequencies, if not the model's
+    value_dim: int | None = None  # the size of a value head, if it is less than `head_dim`
+    value_scale: float = 1.0
     module: str = "self_attn"
     input_size: int | None = None  # the width of its input, if that is not the hidden size
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """Multiplies queries by 1 + beta * log(1 + position // period), as in Llama 4."""
+
+    beta: float
+    period: int
 
 
 @dataclass(frozen=True)
@@ -47,6 +67,7 @@ class LatentAttentionConfig:
     value_dim: int
     scale: float
     bias: bool = False
+    query_scaling: QueryScaling | None = None
     input_size: int | None = None  # the width of its input, if that is not the hidden size
 
 
@@ -91,7 +112,7 @@ class RouterConfig:
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     renormalize: bool = True
     bias: bool = False
-    choice_bias: str | None = None  # the name of the score correction bias within the block
+    choice_bias: tuple[str, ...] = ()  # the score correction bias's names within the block
     num_groups: int = 1
     top_groups: int = 1
     scale: float = 1.0
@@ -105,6 +126,7 @@ class MoEConfig:
     projections: Projections = PROJECTIONS
     activation: Activation = field(default_factory=Activation)
     shared: MLPConfig | None = None  # the shared expert, which every token goes through
+    shared_modules: tuple[str, ...] = ()  # its names within the layer, if not `shared.module`
     shared_gate: str | None = None  # the module whose sigmoid scales the shared expert
     latent: int | None = None  # the routed experts' hidden size, between two projections
     latent_bias: bool = False

@@ -1,5 +1,7 @@
 """Grouped-query attention, sharded by heads."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,8 @@ from nibble.kernels.dispatch.probes.elementwise import OutputGateProbe
 from nibble.kernels.dispatch.probes.fused_norm import NormLinearProbe
 from nibble.kernels.specs import Attention, CacheSpec, PendingNorm
 
+_ROW_ALIGNMENT = 64  # 128 bytes of 16-bit outputs
+
 
 class GroupedQueryAttention:
     def __init__(self, build: Builder, name: str, config: AttentionConfig) -> None:
@@ -21,10 +25,9 @@ class GroupedQueryAttention:
             config.input_size or build.hidden_size,
         )
         heads, kv_heads, dim = config.num_heads, config.num_kv_heads, config.head_dim
+        self.config, value_dim = config, config.value_dim or dim
         alignment = build.weights.shard_alignment(f"{name}.o_proj")
-        shard = split_heads(heads, kv_heads, dim, self.group.size, alignment)[self.group.rank]
-        self.gated, num_gates = config.gated, len(shard.queries) * config.gated
-        self.head_counts = [num_gates, len(shard.queries), len(shard.kv), len(shard.kv)]
+        shard = split_heads(heads, kv_heads, value_dim, self.group.size, alignment)[self.group.rank]
         self.cache_spec = CacheSpec(
             len(shard.kv), dim, window=config.window, dtype=self.backend.cache_dtype
         )
@@ -36,35 +39,38 @@ class GroupedQueryAttention:
         if not shard.queries:
             build.weights.skip(f"{name}.")
             return
-        q_rows, kv_rows = to_slice(shard.queries, dim), to_slice(shard.kv, dim)
-        self.kv_projections = [
-            Projection(f"{name}.k_proj", kv_heads * dim, kv_rows, config.qkv_bias),
-            Projection(f"{name}.v_proj", kv_heads * dim, kv_rows, config.qkv_bias),
-        ]
-        parts = [_query_projection(f"{name}.q_proj", config, shard.queries), *self.kv_projections]
-        self.qkv = build.merged_linear(parts, self.input_size)
-        self.out = build.row_parallel_linear(f"{name}.o_proj", heads * dim, q_rows, config.out_bias)
+        self._load_input_projections(build, name, shard)
+        columns = to_slice(shard.queries, value_dim)
+        self.out = build.row_parallel_linear(
+            f"{name}.o_proj", heads * value_dim, columns, config.out_bias
+        )
         self.spec = _attention_spec(build, name, config, shard)
         self.backend.declare(AttentionProbe(self.spec, len(shard.queries), self.cache_spec))
         if self.fuses_norm:
             self.backend.declare(NormLinearProbe(build.meta_norm_weight(), self.qkv))
-        if self.gated:
-            self.backend.declare(OutputGateProbe(num_gates * dim))
+        if gate := config.gate:
+            width = len(shard.queries) * value_dim
+            self.backend.declare(OutputGateProbe(width, width // self.num_gates, gate.softplus))
 
     def __call__(self, x: Tensor | PendingNorm, batch: Batch) -> Tensor:
         if isinstance(x, Tensor) and not self.kv_projections:
             if self.qk_norm:
                 self.qk_norm.join_all_reduce(x)
             return x.new_zeros(len(x), self.hidden_size)
+        config = self.config
         qkv = self.qkv(x) if isinstance(x, Tensor) else self.backend.norm_and_linear(x, self.qkv)
-        heads = qkv.unflatten(1, (-1, self.cache_spec.head_dim))
-        gate, q, k, v = heads.split(self.head_counts, dim=1)
+        heads = qkv[:, self.gate_width :].unflatten(1, (-1, config.head_dim))
+        q, k, v = heads.split(self.head_counts, dim=1)
         if self.qk_norm:
             q, k = self.qk_norm(q, k)
         cache, metadata = batch.caches[self.name], batch.attention[self.cache_spec.group]
         attn_out = self.backend.attend(q, k, v, cache, metadata, self.spec)
-        if self.gated:
-            attn_out = self.backend.sigmoid_gate(attn_out, gate.flatten(1))
+        if config.value_dim or config.value_scale != 1:
+            values = attn_out.view(q.shape)[..., : config.value_dim]
+            attn_out = (values * config.value_scale).flatten(1)
+        if config.gate:
+            gate = qkv[:, : self.num_gates]
+            attn_out = self.backend.output_gate(attn_out, gate, config.gate.softplus)
         return self.out(attn_out)
 
     def cache_only(self, kv: Tensor, batch: Batch) -> None:
@@ -72,6 +78,28 @@ class GroupedQueryAttention:
         k, v = kv.unflatten(1, (2, -1, self.cache_spec.head_dim)).unbind(1)
         cache, metadata = batch.caches[self.name], batch.attention[self.cache_spec.group]
         self.backend.write_kv(k, v, cache, metadata, self.spec)
+
+    def _load_input_projections(self, build: Builder, name: str, shard: HeadShard) -> None:
+        """Build one layer that gives the output gates, if any, and then q, k and v."""
+        config, dim = self.config, self.config.head_dim
+        n, rows = config.num_kv_heads * dim, to_slice(shard.kv, dim)
+        self.kv_projections = [
+            Projection(f"{name}.k_proj", n, rows, config.qkv_bias),
+            _value_projection(f"{name}.v_proj", config, shard.kv),
+        ]
+        parts = [_query_projection(f"{name}.q_proj", config, shard.queries), *self.kv_projections]
+        self.head_counts = [len(shard.queries), len(shard.kv), len(shard.kv)]
+        self.num_gates = self.gate_width = 0
+        if gate := config.gate:
+            per_head = 1 if gate.per_head else dim
+            self.num_gates = self.gate_width = len(shard.queries) * per_head
+            if gate.module:
+                # A few rows are repeated, so that the heads after them stay aligned.
+                self.gate_width += -self.num_gates % _ROW_ALIGNMENT
+                padded = _padded(to_slice(shard.queries, per_head), self.gate_width)
+                n = config.num_heads * per_head
+                parts.insert(0, Projection(f"{name}.{gate.module}", n, padded))
+        self.qkv = build.merged_linear(parts, self.input_size)
 
 
 class AllHeadsQKNorm:
@@ -113,15 +141,31 @@ class AllHeadsQKNorm:
 
 
 def _query_projection(module: str, config: AttentionConfig, heads: range) -> Projection:
-    """Select q_proj's rows: the output gates, if any, and then the queries.
+    """Select q_proj's rows: the output gates, if it holds them, and then the queries.
 
     In the checkpoint, each head's query is followed by its gate.
     """
     n, dim = config.num_heads * config.head_dim, config.head_dim
-    if not config.gated:
+    if not config.gate or config.gate.module:
         return Projection(module, n, to_slice(heads, dim), config.qkv_bias)
     starts = [(2 * head + is_gate) * dim for is_gate in (1, 0) for head in heads]
     return Projection(module, 2 * n, [slice(at, at + dim) for at in starts], config.qkv_bias)
+
+
+def _value_projection(module: str, config: AttentionConfig, heads: range) -> Projection:
+    """Select the values' rows. A head that is smaller than a key is padded to a key's size."""
+    dim = config.value_dim or config.head_dim
+    n = config.num_kv_heads * dim
+    if dim == config.head_dim:
+        return Projection(module, n, to_slice(heads, dim), config.qkv_bias)
+    each = (_padded(slice(head * dim, (head + 1) * dim), config.head_dim) for head in heads)
+    return Projection(module, n, list(chain.from_iterable(each)), config.qkv_bias)
+
+
+def _padded(rows: slice, count: int) -> list[slice]:
+    """Repeat some rows until there are `count`. The caller ignores the repeats' outputs."""
+    size = rows.stop - rows.start
+    return [slice(rows.start, rows.start + min(size, count - at)) for at in range(0, count, size)]
 
 
 def _attention_spec(
@@ -135,15 +179,18 @@ def _attention_spec(
     if config.sinks:
         stored = build.resolve([f"{name}.sinks", f"{name}.attention_sink_bias"])
         sinks = build.vector(stored, config.num_heads, to_slice(shard.queries), torch.float32)
+    cache_scales = build.cache_scales.for_heads(name, config.num_kv_heads, to_slice(shard.kv))
+    if cache_scales is not None:
+        cache_scales[1] /= config.value_scale  # It was calibrated on scaled values.
     return Attention(
         scale=config.scale,
         group_size=group_size,
         head_offset=shard.queries.start % group_size,
         window=config.window,
-        rotary=build.rotary,
+        rotary=build.layer_rotary(config.rope),
         q_norm=q_norm,
         k_norm=k_norm,
         norm_eps=build.norm_eps,
         sinks=sinks,
-        cache_scales=build.cache_scales.for_heads(name, config.num_kv_heads, to_slice(shard.kv)),
+        cache_scales=cache_scales,
     )

@@ -1,7 +1,7 @@
 """Loads one rank's shard of each weight, and builds the backend's linear layers from it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import TypeVar
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nibble.engine.checkpoint.weights import Weights
 from nibble.engine.distributed.group import Ranks
-from nibble.engine.layers.architecture import Architecture, Rope
+from nibble.engine.layers.architecture import Architecture, QueryScaling, Rope
 from nibble.engine.layers.cache_scales import CacheScales
 from nibble.kernels.dispatch.backend import Backend, Dense, Experts
 from nibble.kernels.specs import Rotary
@@ -57,8 +57,10 @@ class Builder:
         self.weights, self.backend, self.ranks = weights, backend, ranks
         self.expert_parallel = expert_parallel
         self.hidden_size, self.norm_eps = architecture.hidden_size, architecture.norm_eps
-        self.norms_add_one, rope = architecture.norms_add_one, architecture.rope
-        self.rotary = build_rotary(rope, backend.device) if rope.frequencies else None
+        self.norms_add_one, self.rope = architecture.norms_add_one, architecture.rope
+        self.rotary = build_rotary(self.rope, backend.device) if self.rope.frequencies else None
+        self._rotaries = {self.rope: self.rotary}
+        self._query_scales: dict[QueryScaling, Tensor] = {}
         self.names, self.cache_scales = architecture.names, CacheScales(weights, backend)
         self.nbytes = 0
 
@@ -66,6 +68,24 @@ class Builder:
         """Count a tensor or layer that the model keeps towards the weights' memory."""
         self.nbytes += loaded.nbytes
         return loaded
+
+    def layer_rotary(self, rope: Rope | None) -> Rotary | None:
+        """Return the table for a layer's own RoPE, if it has one. Equal ones share a table."""
+        rope = replace(rope or self.rope, max_positions=self.rope.max_positions)
+        if rope not in self._rotaries:
+            self._rotaries[rope] = rotary = build_rotary(rope, self.backend.device)
+            self.track(rotary.table)
+        return self._rotaries[rope]
+
+    def query_scales(self, scaling: QueryScaling | None) -> Tensor | None:
+        """Return the factor on the queries at each position, in float32. Layers share it."""
+        if scaling is None:
+            return None
+        if scaling not in self._query_scales:
+            positions = torch.arange(self.rope.max_positions, device=self.backend.device)
+            scales = 1 + scaling.beta * (positions // scaling.period).float().log1p()
+            self._query_scales[scaling] = self.track(scales)
+        return self._query_scales[scaling]
 
     def resolve(self, names: Sequence[str]) -> str:
         """Return the first name that the checkpoint has. If it has none, return the first name,

@@ -25,7 +25,7 @@ class MLP:
     def __init__(self, build: Builder, layer: str, config: MLPConfig) -> None:
         self.group = build.ranks.attention
         self.cache_specs: dict[str, CacheSpec] = {}
-        spec = _read_mlp(build, layer, config, self.group)
+        spec = _read_mlp(build, f"{layer}.{config.module}", config, self.group)
         self.shard = spec and build.track(build.backend.mlp(spec))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -50,7 +50,11 @@ class MoE:
         shard = _expert_shard(build, f"{name}.experts", config, index)
         self.latent = _load_latent(build, name, config, shard)
         stacks = _read_experts(build, f"{name}.experts", config, shard)
-        shared = config.shared and _read_mlp(build, name, config.shared, self.group)
+        shared = None
+        if config.shared:
+            names = [f"{layer}.{module}" for module in config.shared_modules]
+            shared_name = build.resolve(names or [f"{name}.{config.shared.module}"])
+            shared = _read_mlp(build, shared_name, config.shared, self.group)
         may_fuse = stacks and not self.latent and self.replicas.size == 1
         if shared and may_fuse and (fused := fuse_shared_expert(stacks[0][1], shared)):
             extra = self._route_to_shared(shared.up.n // fused.up.n)
@@ -106,9 +110,9 @@ class MoE:
         return out
 
 
-def _read_mlp(build: Builder, parent: str, config: MLPConfig, group: Group) -> FeedForward | None:
+def _read_mlp(build: Builder, name: str, config: MLPConfig, group: Group) -> FeedForward | None:
     """Load this rank's shard of an MLP, or return None if the shard is empty."""
-    weights, hidden, name = build.weights, build.hidden_size, f"{parent}.{config.module}"
+    weights, hidden = build.weights, build.hidden_size
     gate, up, down = (f"{name}.{projection}" for projection in PROJECTIONS)
     plan = split_channels(
         config.width, group.size, weights.shard_alignment(down), weights.group_size(down)
@@ -136,7 +140,8 @@ def _load_router(build: Builder, block: str, config: RouterConfig) -> Router:
     dtype = torch.float32 if config.float32 else None
     choice_bias = None
     if config.choice_bias:
-        choice_bias = build.vector(f"{block}.{config.choice_bias}", count, dtype=torch.float32)
+        stored = build.resolve([f"{block}.{bias}" for bias in config.choice_bias])
+        choice_bias = build.vector(stored, count, dtype=torch.float32)
     return Router(
         weight=build.matrix(name, count, build.hidden_size, dtype=dtype),
         top_k=config.top_k,

@@ -44,6 +44,7 @@ class LatentAttention:
             build.rotary,
             build.cache_scales.for_latent(name),
         )
+        self.query_scales = build.query_scales(config.query_scaling)
         self.backend.declare(MlaProbe(self.spec, self.cache_spec))
         if self.fuses_norm:
             self.backend.declare(NormLinearProbe(build.meta_norm_weight(), self.inputs))
@@ -62,6 +63,8 @@ class LatentAttention:
             )
         q = q.unflatten(1, (-1, config.nope_dim + config.rope_dim))
         cache, metadata = batch.caches[self.name], batch.attention[self.cache_spec.group]
+        if self.query_scales is not None:
+            q *= self.query_scales.index_select(0, metadata.positions)[:, None, None]
         return self.out(backend.attend_latent(q, kv, cache, metadata, self.spec))
 
     def _load_input_projections(self, build: Builder, name: str, heads: range) -> None:

@@ -92,16 +92,32 @@ def read_router(config: HFConfig, *aliases: str) -> RouterConfig:
     return RouterConfig(count, top_k)
 
 
-def read_grouped_feed_forwards(config: HFConfig) -> list[MLPConfig | MoEConfig]:
+def read_sigmoid_router(config: HFConfig, *aliases: str) -> RouterConfig:
+    """Read a top-k router with sigmoid scores, no groups, and weights that sum to 1."""
+    return replace(read_router(config, *aliases), scoring="sigmoid")
+
+
+def read_sparse_layers(config: HFConfig, otherwise: Callable[[int], bool]) -> list[bool]:
+    """Whether each layer has experts, by `mlp_layer_types` or else by `otherwise(index)`."""
+    indices, types = layer_indices(config), config.get_list("mlp_layer_types", str)
+    if types and (len(types) < len(indices) or not set(types) <= {"dense", "sparse"}):
+        config.reject("mlp_layer_types", f"dense or sparse for each of {len(indices)} layers")
+    return [types[i] == "sparse" if types else otherwise(i) for i in indices]
+
+
+def read_grouped_feed_forwards(
+    config: HFConfig, router: RouterConfig | None = None
+) -> list[MLPConfig | MoEConfig]:
     """Each layer's MLP or MoE as in DeepSeek-V3: a few dense layers first, then MoE layers."""
     width = config.get_int("moe_intermediate_size")
     shared_width = width * config.get_int("n_shared_experts", 0, minimum=0)
     shared = MLPConfig(shared_width, "shared_experts") if shared_width else None
-    moe = MoEConfig(read_grouped_router(config), width, shared=shared)
+    moe = MoEConfig(router or read_grouped_router(config), width, shared=shared)
     mlp = MLPConfig(config.get_int("intermediate_size"))
     first = config.get_int("first_k_dense_replace", 0, minimum=0)
     every = config.get_int("moe_layer_freq", 1)
-    return [moe if i >= first and i % every == 0 else mlp for i in layer_indices(config)]
+    sparse = read_sparse_layers(config, lambda i: i >= first and i % every == 0)
+    return [moe if is_sparse else mlp for is_sparse in sparse]
 
 
 def read_grouped_router(config: HFConfig) -> RouterConfig:
@@ -120,7 +136,7 @@ def read_grouped_router(config: HFConfig) -> RouterConfig:
         router,
         scoring="sigmoid",
         renormalize=config.get_bool("norm_topk_prob"),
-        choice_bias="gate.e_score_correction_bias",
+        choice_bias=("gate.e_score_correction_bias",),
         num_groups=groups,
         top_groups=top_groups,
         scale=config.get_positive("routed_scaling_factor"),

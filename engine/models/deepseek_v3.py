@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.architecture import Architecture, LatentAttentionConfig
+from nibble.engine.layers.architecture import Architecture, LatentAttentionConfig, RouterConfig
 from nibble.engine.models.common import read_architecture, read_grouped_feed_forwards
 from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.rope import softmax_scale_factor
@@ -34,10 +34,14 @@ DEFAULTS = {
 
 
 def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
+    return assemble(config, read_latent_attention(config), None, max_model_len)
+
+
+def read_latent_attention(config: HFConfig) -> LatentAttentionConfig:
     nope_dim, rope_dim = config.get_int("qk_nope_head_dim"), config.get_int("qk_rope_head_dim")
     if rope_dim % 2:
         config.reject("qk_rope_head_dim", "even")
-    attention = LatentAttentionConfig(
+    return LatentAttentionConfig(
         num_heads=config.get_int("num_attention_heads"),
         q_lora_rank=config.get_int("q_lora_rank", 0, minimum=0) or None,
         kv_lora_rank=config.get_int("kv_lora_rank"),
@@ -47,6 +51,15 @@ def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
         scale=(nope_dim + rope_dim) ** -0.5 * softmax_scale_factor(config),
         bias=config.get_bool("attention_bias"),
     )
-    layers = [(attention, each) for each in read_grouped_feed_forwards(config)]
-    model = read_architecture(config, layers, rope_dim, max_model_len)
+
+
+def assemble(
+    config: HFConfig,
+    attention: LatentAttentionConfig,
+    router: RouterConfig | None,
+    max_model_len: int | None,
+) -> Architecture:
+    """Describe a model of this attention, with DeepSeek's router unless another is given."""
+    layers = [(attention, each) for each in read_grouped_feed_forwards(config, router)]
+    model = read_architecture(config, layers, attention.rope_dim, max_model_len)
     return replace(model, rope=replace(model.rope, interleaved=config.get_bool("rope_interleave")))

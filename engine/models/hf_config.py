@@ -21,6 +21,9 @@ class HFConfig:
     def with_defaults(self, defaults: Mapping[str, Any]) -> "HFConfig":
         return HFConfig({**defaults, **self.values}, self.prefix)
 
+    def with_values(self, **values: Any) -> "HFConfig":
+        return HFConfig({**self.values, **values}, self.prefix)
+
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
@@ -63,6 +66,20 @@ class HFConfig:
         if not (isinstance(value, list) and all(type(item) is kind for item in value)):
             self.reject(key, f"a list of {kind.__name__}")
         return value
+
+    def for_layer(self, key: str, index: int) -> "HFConfig":
+        """Return the config with one layer's item in place of `key`, if that is a list."""
+        value = self.values.get(key)
+        if not isinstance(value, list):
+            return self
+        if index >= len(value):
+            self.reject(key, f"a list with an item for each of at least {index + 1} layers")
+        return self.with_values(**{key: value[index]})
+
+    def require(self, key: str, supported: Any) -> None:
+        """Refuse a variant that Nibble does not build, which would be wrong in silence."""
+        if self.has(key) and self.values[key] != supported:
+            self.reject(key, f"{str(supported).lower()}, the only kind that Nibble supports")
 
     def section(self, key: str) -> "HFConfig":
         value = self._get(key, {})

@@ -31,7 +31,7 @@ def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
     if config.get_bool("use_qk_norm"):
         attention = replace(attention, qk_norm="all_heads")
     moe = read_moe(config)
-    choice_bias = "e_score_correction_bias" if config.get_bool("use_routing_bias") else None
+    choice_bias = ("e_score_correction_bias",) if config.get_bool("use_routing_bias") else ()
     router = replace(moe.router, float32=True, scoring="sigmoid", choice_bias=choice_bias)
     moe = replace(moe, router=router)
     layers = [(attention, moe) for _ in layer_indices(config)]

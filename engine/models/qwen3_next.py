@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.architecture import Architecture, DeltaNetConfig
+from nibble.engine.layers.architecture import Architecture, DeltaNetConfig, OutputGate
 from nibble.engine.models.common import (
     read_architecture,
     read_attention,
@@ -39,8 +39,8 @@ DEFAULTS = {
 def describe(
     config: HFConfig, max_model_len: int | None, interleaved_qkvz: bool = True
 ) -> Architecture:
-    gated = config.get_bool("attn_output_gate")
-    attention = replace(read_attention(config), qk_norm="per_head", gated=gated)
+    gate = OutputGate() if config.get_bool("attn_output_gate") else None
+    attention = replace(read_attention(config), qk_norm="per_head", gate=gate)
     config.get_choice("output_gate_type", ("silu", "swish"), "silu")
     delta_net = DeltaNetConfig(
         *read_grouped_heads(config, "linear_num_value_heads", "linear_num_key_heads"),

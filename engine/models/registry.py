@@ -8,10 +8,15 @@ from nibble.engine.models import (
     common,
     deepseek_v3,
     glm4_moe,
+    glm4_moe_lite,
     gpt_oss,
     granitemoe,
+    hy_v3,
+    laguna,
     llama,
+    mimo_v2_flash,
     minimax_m2,
+    mistral4,
     mixtral,
     nemotron_h,
     qwen2_moe,
@@ -19,18 +24,24 @@ from nibble.engine.models import (
     qwen3_5_moe,
     qwen3_moe,
     qwen3_next,
+    qwen3_vl_moe,
 )
 from nibble.engine.models.hf_config import HFConfig
 
 FAMILIES = {
     "deepseek_v3": deepseek_v3,
     "glm4_moe": glm4_moe,
+    "glm4_moe_lite": glm4_moe_lite,
     "gpt_oss": gpt_oss,
     "granitemoe": granitemoe,
+    "hy_v3": hy_v3,
     "kimi_k2": deepseek_v3,
     "kimi_k25": deepseek_v3,
+    "laguna": laguna,
     "llama": llama,
+    "mimo_v2_flash": mimo_v2_flash,
     "minimax_m2": minimax_m2,
+    "mistral4": mistral4,
     "mixtral": mixtral,
     "nemotron_h": nemotron_h,
     "qwen2_moe": qwen2_moe,
@@ -39,6 +50,8 @@ FAMILIES = {
     "qwen3_5_moe_text": qwen3_5_moe,
     "qwen3_moe": qwen3_moe,
     "qwen3_next": qwen3_next,
+    "qwen3_vl_moe": qwen3_vl_moe,
+    "qwen3_vl_moe_text": qwen3_vl_moe,
 }
 
 

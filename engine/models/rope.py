@@ -4,6 +4,8 @@ import functools
 import logging
 import math
 import os
+from collections.abc import Mapping
+from typing import Any
 
 from nibble.engine.errors import ConfigError
 from nibble.engine.layers.architecture import Rope
@@ -41,6 +43,32 @@ def read_rope(config: HFConfig, head_dim: int, max_model_len: int | None) -> Rop
         f * (1 - ramp + ramp / factor) for f, ramp in zip(inv_freqs, interpolation, strict=True)
     )
     return Rope(tuple(scaled), max_model_len or limit, attention_factor)
+
+
+def for_layer_type(config: HFConfig, layer_type: str, default: Mapping[str, Any]) -> HFConfig:
+    """Return the config with one layer type's RoPE settings as its only ones, for `read_rope`.
+
+    They are that type's section of `rope_parameters`. Without one, they are the settings given for
+    all layers, and otherwise `default`.
+    """
+    rope = config.section("rope_parameters")
+    own = rope.section(layer_type).values
+    if own and rope.values.get("rope_type", "default") not in ("default", own.get("rope_type")):
+        _warn_once(
+            f"The rope scaling given for all layers does not apply to {layer_type} layers, "
+            f"which follow rope_parameters.{layer_type}."
+        )
+    chosen = dict(own or (rope.values if rope.has("rope_theta") else {**default, **rope.values}))
+    if rope.has(share := "partial_rotary_factor"):
+        chosen.setdefault(share, rope.values[share])
+    if "type" in chosen:
+        chosen.setdefault("rope_type", chosen["type"])
+    return with_rope(config, chosen)
+
+
+def with_rope(config: HFConfig, parameters: Mapping[str, Any]) -> HFConfig:
+    """Return the config with other `rope_parameters`, which alone say how much is rotated."""
+    return config.with_values(rope_parameters=parameters, partial_rotary_factor=None)
 
 
 def without_rope(config: HFConfig, max_model_len: int | None) -> Rope:

@@ -43,7 +43,7 @@ logger = logging.getLogger(__name__)
 
 SHARD_BYTES = 2 << 30
 _DENSE = re.compile(r"(.+\.(?:mlp|mixer))\.down_proj\.weight")
-_EXPERT = re.compile(r"(.+)\.(?:experts\.(\d+)?|(?:in|out)put_linear\.)")
+_EXPERT = re.compile(r"(.+)\.(?:experts\.(\d+)?|(?:in|out)put_linear\.|(?<=\.moe\.)up_proj\.)")
 _STAGING = ".nibble-partial-"
 
 

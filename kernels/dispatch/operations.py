@@ -95,10 +95,10 @@ class Operations:
         x = self.apply_norm(pending)
         return x, *self.route(x, router, num_real_tokens)
 
-    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
-        """x * sigmoid(gate), both [T, width]. The gate's rows may be strided."""
+    def output_gate(self, x: Tensor, gate: Tensor, softplus: bool = False) -> Tensor:
+        """x [T, width] * sigmoid(gate), or softplus. `gate` is [T, width] or [T, heads], a view."""
         kernel = gates if registry.GATES in self.enabled else reference_gates
-        return kernel.sigmoid_gate(x, gate)
+        return kernel.output_gate(x, gate, softplus)
 
     def add_shared(
         self, routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor | None

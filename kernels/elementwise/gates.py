@@ -1,4 +1,4 @@
-"""Sigmoid gates: on attention's output, and on a shared expert."""
+"""Gates: on attention's output, and on a shared expert."""
 
 import torch
 import triton
@@ -11,23 +11,34 @@ GATE_BLOCK = 1024
 
 
 @triton.jit
-def _sigmoid_gate(
+def _output_gate(
     x: tl.tensor,
     gate: tl.tensor,
     out: tl.tensor,
     gate_stride: int,
     WIDTH: tl.constexpr,
+    CHANNELS_PER_GATE: tl.constexpr,
+    SOFTPLUS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """out = x * sigmoid(gate), all [T, WIDTH]. Only the gate's rows may be strided."""
+    """out = x * sigmoid(gate), or x * softplus(gate).
+
+    x, out  [T, WIDTH]                      contiguous
+    gate    [T, WIDTH / CHANNELS_PER_GATE]  rows may be strided
+    """
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < WIDTH
     pdl_wait(PDL)
     values = tl.load(x + row * WIDTH + columns, mask, 0.0).to(tl.float32)
-    logits = tl.load(gate + row * gate_stride + columns, mask, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, values * tl.sigmoid(logits), mask)
+    gate_columns = columns if CHANNELS_PER_GATE == 1 else columns // CHANNELS_PER_GATE
+    logits = tl.load(gate + row * gate_stride + gate_columns, mask, 0.0).to(tl.float32)
+    if SOFTPLUS:
+        factors = tl.maximum(logits, 0.0) + tl.log(1 + tl.exp(-tl.abs(logits)))
+    else:
+        factors = tl.sigmoid(logits)
+    tl.store(out + row * WIDTH + columns, values * factors, mask)
 
 
 @triton.jit
@@ -59,21 +70,23 @@ def _add_shared(
     tl.store(out + offsets, routed_row + shared_row, mask)
 
 
-def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    """Compute x * sigmoid(gate), both [T, width]. The gate's rows may be strided."""
+def output_gate(x: Tensor, gate: Tensor, softplus: bool = False) -> Tensor:
+    """Scale x [T, width] by the sigmoid or softplus of a gate for each channel or each head."""
     num_tokens, width = x.shape
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     if gate.stride(1) != 1:
         gate = gate.contiguous()
     if out.numel():
         launch_kernel(
-            _sigmoid_gate,
+            _output_gate,
             (num_tokens, triton.cdiv(width, GATE_BLOCK)),
             x.contiguous(),
             gate,
             out,
             gate.stride(0),
             WIDTH=width,
+            CHANNELS_PER_GATE=width // gate.shape[1],
+            SOFTPLUS=softplus,
             BLOCK=GATE_BLOCK,
             **pdl_options(x.device),
         )

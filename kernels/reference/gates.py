@@ -1,10 +1,13 @@
-"""Sigmoid gates in plain torch."""
+"""Gates in plain torch."""
 
+import torch.nn.functional as F
 from torch import Tensor
 
 
-def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    return (x.float() * gate.float().sigmoid()).to(x.dtype)
+def output_gate(x: Tensor, gate: Tensor, softplus: bool = False) -> Tensor:
+    factors = F.softplus(gate.float()) if softplus else gate.float().sigmoid()
+    channels_per_gate = x.shape[1] // max(gate.shape[1], 1)
+    return (x.float() * factors.repeat_interleave(channels_per_gate, dim=1)).to(x.dtype)
 
 
 def add_shared(routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor | None) -> Tensor:

@@ -106,11 +106,19 @@ HARMONY_REASONING = ReasoningFormat(
 _THINK_NAMES = "qwen3 deepseek_r1 deepseek_v3 kimi_k2 glm45 minimax_m2 minimax_m2_append_think"
 _THINK_NAMES += " glm47 nemotron_v3 nano_v3 super_v3 step3 step3p5 deepseek-r1 deepseek-v3"
 _THINK_NAMES += " qwen3-thinking minimax minimax-m2 minimax-append-think nemotron_3 mimo interns1"
+_THINK_NAMES += " hy_v3 poolside_v1"
+_HY3_SUFFIX = ":opensource"  # Hy3 adds it to every tag, and Hy3-preview does not.
 THINK = ReasoningFormat(tuple(_THINK_NAMES.split()), ("</think>",), "<think>", "</think>")
 
 # In both lists the first match wins.
 REASONING_FORMATS = (
     HARMONY_REASONING,
+    ReasoningFormat(
+        names=("hy_v3",),
+        template_hints=("</think", _HY3_SUFFIX),
+        open=f"<think{_HY3_SUFFIX}>",
+        close=f"</think{_HY3_SUFFIX}>",
+    ),
     ReasoningFormat(("glm45", "glm47"), ("</think>", "<arg_key>"), "\n<think>", "</think>"),
     ReasoningFormat(
         names=("granite",),
@@ -154,6 +162,49 @@ _DEEPSEEK_V31 = ToolCallFormat(
     between="",
 )
 _MISTRAL = ToolCallFormat(("mistral",), ("[TOOL_CALLS]",), "[TOOL_CALLS][", "]", id_style="short")
+_GLM47 = ToolCallFormat(
+    names=("glm47",),
+    template_hints=("<tool_call>{function-name}<arg_key>",),
+    open="<tool_call>",
+    close="</tool_call>",
+    call="",
+    after_name="",
+    end_call="",
+    between="</tool_call><tool_call>",
+    tags=ArgumentTags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
+    model_types=("glm4_moe_lite",),
+)
+_QWEN3_CODER = ToolCallFormat(
+    names=("qwen3_coder", "qwen3_xml", "step3p5"),
+    template_hints=("<function=", "<parameter="),
+    open="<tool_call>\n",
+    close="</tool_call>",
+    call="<function=",
+    after_name=">\n",
+    end_call="</function>\n",
+    between="</tool_call>\n<tool_call>\n",
+    tags=ArgumentTags("<parameter=", ">\n", "\n</parameter>\n"),
+    model_types=("nemotron_h", "qwen3_5_moe", "qwen3_5_moe_text"),
+)
+
+
+def _hy3(suffix: str) -> ToolCallFormat:
+    def tags(text: str) -> str:
+        return text.replace(">", f"{suffix}>")
+
+    return ToolCallFormat(
+        names=("hy_v3",),
+        template_hints=("<tool_sep", "<arg_key", suffix),
+        open=tags("<tool_calls>\n"),
+        close=tags("</tool_calls>"),
+        call=tags("<tool_call>"),
+        after_name=tags("<tool_sep>\n"),
+        end_call=tags("</tool_call>\n"),
+        between="",
+        tags=ArgumentTags(*map(tags, ("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"))),
+        model_types=("hy_v3",),
+    )
+
 
 TOOL_CALL_FORMATS = (
     HARMONY,
@@ -192,19 +243,13 @@ TOOL_CALL_FORMATS = (
         tags=ArgumentTags('<parameter name="', '">', "</parameter>\n"),
         model_types=("minimax_m2",),
     ),
+    _hy3(_HY3_SUFFIX),
+    _hy3(""),
+    _GLM47,
+    # Newer Laguna templates write GLM-4.7's calls, and the first ones GLM-4.5's.
+    replace(_GLM47, names=("poolside_v1",), template_hints=('"</arg_key>"',), model_types=()),
     ToolCallFormat(
-        names=("glm47",),
-        template_hints=("<tool_call>{function-name}<arg_key>",),
-        open="<tool_call>",
-        close="</tool_call>",
-        call="",
-        after_name="",
-        end_call="",
-        between="</tool_call><tool_call>",
-        tags=ArgumentTags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
-    ),
-    ToolCallFormat(
-        names=("glm45", "glm"),
+        names=("glm45", "glm", "poolside_v1"),
         template_hints=("<arg_key>",),
         open="<tool_call>",
         close="</tool_call>",
@@ -213,20 +258,16 @@ TOOL_CALL_FORMATS = (
         end_call="",
         between="</tool_call>\n<tool_call>",
         tags=ArgumentTags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
-        model_types=("glm4_moe",),
+        model_types=("glm4_moe", "laguna"),
     ),
-    ToolCallFormat(
-        names=("qwen3_coder", "qwen3_xml", "step3p5"),
-        template_hints=("<function=", "<parameter="),
-        open="<tool_call>\n",
-        close="</tool_call>",
-        call="<function=",
-        after_name=">\n",
-        end_call="</function>\n",
-        between="</tool_call>\n<tool_call>\n",
-        tags=ArgumentTags("<parameter=", ">\n", "\n</parameter>\n"),
-        model_types=("nemotron_h", "qwen3_5_moe", "qwen3_5_moe_text"),
+    replace(
+        _QWEN3_CODER,
+        names=("mimo",),
+        template_hints=("<function=", "<parameter=", "You are MiMo"),
+        tags=ArgumentTags("<parameter=", ">", "</parameter>\n"),  # Line breaks belong to the value.
+        model_types=("mimo_v2_flash",),
     ),
+    _QWEN3_CODER,
     ToolCallFormat(("nemotron_json",), ("<TOOLCALL>",), "<TOOLCALL>[", "]</TOOLCALL>"),
     replace(
         _MISTRAL,
@@ -237,6 +278,7 @@ TOOL_CALL_FORMATS = (
         after_name="[ARGS]",
         end_call="",
         between="[TOOL_CALLS]",
+        model_types=("mistral4",),
     ),
     replace(_MISTRAL, model_types=("mixtral", "mistral")),
     ToolCallFormat(
@@ -254,7 +296,7 @@ TOOL_CALL_FORMATS = (
         open="<tool_call>\n",
         close="\n</tool_call>",
         between="\n</tool_call>\n<tool_call>\n",
-        model_types=("qwen3", "qwen3_moe", "qwen3_next", "qwen2_moe"),
+        model_types=("qwen3", "qwen3_moe", "qwen3_next", "qwen2_moe", "qwen3_vl_moe_text"),
     ),
     ToolCallFormat(
         names=("llama3_json", "llama3"),

@@ -56,5 +56,4 @@ def read_head_size(config: HFConfig, target: Architecture) -> int:
 def require_defaults(config: HFConfig, defaults: Mapping[str, Any]) -> None:
     """Refuse a variant that Nibble does not build, which would draft badly in silence."""
     for key, value in defaults.items():
-        if config.has(key) and config.values[key] != value:
-            config.reject(key, f"{str(value).lower()}, the only kind that Nibble supports")
+        config.require(key, value)

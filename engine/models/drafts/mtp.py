@@ -22,8 +22,23 @@ _COUNT_KEYS = (*MTP_LAYER_KEYS, "mtp_num_hidden_layers")
 
 def _deepseek(config: HFConfig, target: Architecture) -> tuple[Architecture, MTPConfig]:
     layer = f"model.layers.{len(target.layers)}"
-    decoder = _describe(config, num_hidden_layers=1, first_k_dense_replace=0)
+    decoder = _describe(config, num_hidden_layers=1, mlp_layer_types=["sparse"])
     names = replace(decoder.names, layer=layer, final_norm=f"{layer}.shared_head.norm")
+    return replace(decoder, names=names), _usual_modules(layer)
+
+
+def _hy(config: HFConfig, target: Architecture) -> tuple[Architecture, MTPConfig]:
+    decoder, modules = _deepseek(config, target)
+    names = replace(decoder.names, final_norm=f"{decoder.names.layer}.final_layernorm")
+    return replace(decoder, names=names), modules
+
+
+def _mimo(config: HFConfig, target: Architecture) -> tuple[Architecture, MTPConfig]:
+    decoder = _describe(
+        config, num_hidden_layers=1, layer_types=["sliding_attention"], mlp_layer_types=["dense"]
+    )
+    layer, norms = "mtp.layers.0", ("input_layernorm", "pre_mlp_layernorm")
+    names = replace(decoder.names, layer=layer, norms=norms, final_norm=f"{layer}.final_layernorm")
     return replace(decoder, names=names), _usual_modules(layer)
 
 
@@ -47,8 +62,10 @@ def _nemotron(config: HFConfig, target: Architecture) -> tuple[Architecture, MTP
 
 
 FAMILIES: dict[str, Callable[[HFConfig, Architecture], tuple[Architecture, MTPConfig]]] = {
-    **dict.fromkeys(("deepseek_v3", "glm4_moe", "kimi_k2", "kimi_k25"), _deepseek),
+    **dict.fromkeys(("deepseek_v3", "glm4_moe", "glm4_moe_lite", "kimi_k2", "kimi_k25"), _deepseek),
     **dict.fromkeys(("qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text"), _qwen),
+    "hy_v3": _hy,
+    "mimo_v2_flash": _mimo,
     "nemotron_h": _nemotron,
 }
 

@@ -1,4 +1,4 @@
-"""The probes of the RMS norm and the sigmoid gates."""
+"""The probes of the RMS norm and the gates."""
 
 from dataclasses import dataclass
 
@@ -35,17 +35,20 @@ class OutputGateProbe(OperationProbe):
     kernel = registry.GATES
 
     width: int
+    channels_per_gate: int = 1
+    softplus: bool = False
 
     def __str__(self) -> str:
         return f"an output gate of {self.width} channels"
 
     def prepare(self, ops: Operations, step: Step, page_size: int) -> Call:
         x, gate = Random(ops).normal(2, step.num_tokens, self.width)
+        gate = gate[:, : self.width // self.channels_per_gate]
 
         def results(on: Operations) -> list[Tensor]:
-            return [on.sigmoid_gate(x.clone(), gate)]
+            return [on.output_gate(x.clone(), gate, self.softplus)]
 
-        return Call(lambda on: on.sigmoid_gate(x, gate), results)
+        return Call(lambda on: on.output_gate(x, gate, self.softplus), results)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from nibble.kernels.dispatch.backend import Backend
 from tests.engine.forward import load, run
 
 ATTENTION = ["rms_norm", "linear", "attend", "linear"]
-GATED_ATTENTION = ["rms_norm", "linear", "attend", "sigmoid_gate", "linear"]
+GATED_ATTENTION = ["rms_norm", "linear", "attend", "output_gate", "linear"]
 MLA = ["rms_norm", "linear", "rms_norm", "linear", "attend_latent", "linear"]
 MAMBA = ["rms_norm", "linear", "convolve", "mamba", "gated_norm", "linear"]
 DELTA_NET = ["rms_norm", "linear", "convolve", "delta_rule", "gated_norm", "linear"]

@@ -110,7 +110,7 @@ FAULTS = [
     ("gated_norm", "gated_norm", "gated_norm", wrong_output),
     ("router", "routing", "route", wrong_experts),
     ("rms_norm", "norm", "rms_norm", wrong_output),
-    ("gates", "gates", "sigmoid_gate", wrong_output),
+    ("gates", "gates", "output_gate", wrong_output),
     ("sampling", "sample", "sample", wrong_output),
     ("sampling", "sample", "sample", nothing_kept(5)),
 ]
@@ -251,14 +251,14 @@ def test_a_faulty_lm_head_falls_back_one_step(monkeypatch, module, function, pla
 
 def test_all_faults_are_found_in_one_start(monkeypatch):
     monkeypatch.setattr(operations.norm, "rms_norm", raises(None))
-    monkeypatch.setattr(operations.gates, "sigmoid_gate", lambda x, gate: x)
+    monkeypatch.setattr(operations.gates, "output_gate", lambda x, *_: x)
     assert set(failures_of(backend_with("rms_norm", "router", "gates"))) == {"rms_norm", "gates"}
 
 
 def test_a_fault_that_ruins_the_device_is_not_blamed_on_later_kernels(monkeypatch):
     backend = backend_with("rms_norm", "gates")
     monkeypatch.setattr(operations.norm, "rms_norm", raises(None))
-    monkeypatch.setattr(operations.gates, "sigmoid_gate", raises(None))
+    monkeypatch.setattr(operations.gates, "output_gate", raises(None))
     monkeypatch.setattr(backend.self_check, "_device_works", lambda: False)
     assert list(failures_of(backend)) == ["rms_norm"]
 

@@ -17,7 +17,7 @@ def backend(request):
 def test_a_gate_may_be_part_of_a_wider_projection(backend, width, dtype):
     x = torch.randn(4, width).to(DEVICE, dtype)
     gate = (3 * torch.randn(4, 2 * width)).to(DEVICE, dtype)[:, width:]
-    out = backend.sigmoid_gate(x, gate)
+    out = backend.output_gate(x, gate)
     assert out.dtype == dtype
     assert distance(out, x.double() * gate.double().sigmoid()) < LIMITS[dtype]
 
@@ -36,4 +36,14 @@ def test_the_shared_expert_is_added_by_its_gate(backend, width, dtype):
 
 def test_a_rank_without_heads_gates_nothing(backend):
     x = torch.empty(4, 0, device=DEVICE)
-    assert backend.sigmoid_gate(x, x).shape == (4, 0)
+    assert backend.output_gate(x, x).shape == (4, 0)
+
+
+@pytest.mark.parametrize("softplus", [False, True])
+def test_one_gate_may_serve_a_whole_head(backend, softplus):
+    x, gate = torch.randn(4, 11, 96).to(DEVICE), 4 * torch.randn(4, 20).to(DEVICE)[:, :11]
+    gate[0, :2] = torch.tensor([200, -200])
+    factors = torch.nn.functional.softplus(gate) if softplus else gate.sigmoid()
+    out = backend.output_gate(x.flatten(1), gate, softplus)
+    assert distance(out[1:], (x * factors[..., None]).flatten(1)[1:]) < 1e-6
+    assert distance(out[0], (x * factors[..., None]).flatten(1)[0]) < 1e-6

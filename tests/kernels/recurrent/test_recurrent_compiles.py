@@ -41,7 +41,7 @@ def delta_layer(tokens, metadata, dtype):
     q, k, v = empty(tokens, 64, 128, dtype=dtype).split([16, 16, 32], 1)
     b, a = empty(tokens, 64, dtype=dtype).chunk(2, 1)
     y = delta.delta_rule(q, k, v, a, b, ssm_state, metadata, DeltaRule(per_head, per_head, 2))
-    gates.add_shared(gates.sigmoid_gate(y, y), y, y, y[0])
+    gates.add_shared(gates.output_gate(y, y), y, y, y[0])
 
 
 LAYERS = [delta_layer, mamba_layer]

@@ -55,6 +55,17 @@ REPLIES = {
         f"<tool_call>weather<arg_key>city</arg_key><arg_value>{CITY}</arg_value>"
         "<arg_key>days</arg_key><arg_value>2</arg_value></tool_call><tool_call>now</tool_call>"
     ),
+    "hy_v3": (
+        "<tool_calls>\n<tool_call>weather<tool_sep>\n"
+        f"<arg_key>city</arg_key>\n<arg_value>{CITY}</arg_value>\n"
+        "<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>\n"
+        "<tool_call>now<tool_sep>\n</tool_call>\n</tool_calls>"
+    ).replace(">", ":opensource>"),
+    "mimo": (
+        f"<tool_call>\n<function=weather>\n<parameter=city>{CITY}</parameter>\n"
+        "<parameter=days>2</parameter>\n</function>\n</tool_call>\n"
+        "<tool_call>\n<function=now>\n</function>\n</tool_call>"
+    ),
     "minimax_m2": (
         f'<minimax:tool_call>\n<invoke name="weather">\n<parameter name="city">{CITY}</parameter>\n'
         '<parameter name="days">2</parameter>\n</invoke>\n'
@@ -71,7 +82,8 @@ EVERY = REPLIES | ONE_CALL
 
 # The markers that the families' vocabularies have as tokens.
 TOKEN = re.compile(
-    r"(<\|\w+\|>|<｜\S+?｜>|\[[A-Z_]+\]|</?(?:think|tool_call|minimax:tool_call|arg_key|arg_value)>)"
+    r"(<\|\w+\|>|<｜\S+?｜>|\[[A-Z_]+\]|</?(?:think|tool_call|minimax:tool_call|arg_key|arg_value)>"
+    r"|</?\w+:opensource>)"
 )
 ADDED = sorted({*TOKEN.findall("".join(EVERY.values())), "<think>", "</think>", "<|user|>"})
 ADDED_IDS = {token: id_ for id_, token in enumerate(ADDED, 257)}
@@ -79,7 +91,7 @@ ADDED_IDS = {token: id_ for id_, token in enumerate(ADDED, 257)}
 
 def chat_format(name, reasoning="qwen3", added_ids=ADDED_IDS):
     """`name` is a key of EVERY, or None for a model with no tool format."""
-    template = "[TOOL_CALLS][ARGS]" if name == "mistral" else ""
+    template = EVERY[name] if name in ("mistral", "hy_v3") else ""
     tokenizer = SimpleNamespace(added_ids=added_ids)
     return ChatFormat.detect(tokenizer, template, "", name and name.split()[0], reasoning)
 

@@ -11,8 +11,32 @@ from tests.server.parsers.replies import ADDED_IDS, EVERY, TOKEN, TOOLS, chat_fo
 @pytest.mark.parametrize("name", EVERY)
 def test_a_template_that_writes_a_format_selects_it(name):
     hint = {"glm47": "<tool_call>{function-name}<arg_key>", "llama3_json": "<|start_header_id|>"}
+    hint["mimo"] = "You are MiMo"
     found = ChatFormat.detect(None, EVERY[name] + hint.get(name, ""), "llama")
     assert found.tool_format is chat_format(name).tool_format
+
+
+@pytest.mark.parametrize(
+    ("template", "parser", "after_name", "reasoning"),
+    [
+        (
+            "':opensource' '</think{}>' '<tool_sep{}>' '<arg_key{}>'",
+            "hy_v3",
+            "<tool_sep:opensource>\n",
+            ":opensource>",
+        ),
+        ("</think> <tool_sep> <arg_key>", "hy_v3", "<tool_sep>\n", ">"),
+        ('</think> "<arg_key>" ~ k ~ "</arg_key>"', "poolside_v1", "", ">"),
+        ('</think> "<arg_key>" ~ k ~ "</arg_key>\\n"', "poolside_v1", "\n", ">"),
+    ],
+)
+def test_the_template_picks_among_the_spellings_of_one_parser(
+    template, parser, after_name, reasoning
+):
+    for name in (None, parser):
+        found = ChatFormat.detect(None, template, "", name, name)
+        assert found.tool_format.after_name == after_name
+        assert found.reasoning_format.close == "</think" + reasoning
 
 
 def test_without_a_hint_in_the_template_the_type_and_vocabulary_decide():

@@ -1,0 +1,224 @@
+"""Families whose published keys or names differ from those that transformers writes."""
+
+import functools
+import json
+import logging
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from benchmarks.lib.tiny import VOCAB_SIZE, oracle_logits, tiny_checkpoint
+from nibble.engine.checkpoint.config_json import read_config
+from nibble.engine.config import EngineConfig
+from nibble.engine.errors import CheckpointError
+from nibble.engine.ipc.protocol import Request, Sampling
+from nibble.engine.models.registry import describe
+from nibble.engine.tools.explain import explain
+from nibble.engine.tools.quantize import quantize_checkpoint
+from nibble.kernels.dispatch.machine import profile
+from tests.engine.drafts.test_draft_models import IDS as DRAFT_IDS
+from tests.engine.drafts.test_draft_models import chain, first_drafts, rms_norm
+from tests.engine.forward import load, run, run_split
+from tests.engine.models.published_layouts import LAYOUTS, add_mtp_layer, edit_tensors, write
+from tests.engine.worker import test_loop as loop
+from tests.support import DEVICE, LOGIT_LIMITS, distance, shared
+
+IDS = torch.randint(VOCAB_SIZE, (2, 21), generator=torch.Generator().manual_seed(0))
+EXACT = 1e-4
+SLOW = pytest.mark.slow
+# For each family, where its checkpoints keep the tensors of the MTP layer.
+MTP_NAMES = {
+    "glm4_moe_lite": {
+        "model.layers.0": "model.layers.2",
+        "model.norm": "model.layers.2.shared_head.norm",
+    },
+    "hy_v3": {"model.layers.0": "model.layers.2", "model.norm": "model.layers.2.final_layernorm"},
+    "mimo_v2_flash": {
+        "model.layers.0.post_attention": "model.mtp.layers.0.pre_mlp",
+        "model.layers.0": "model.mtp.layers.0",
+        "model.norm": "model.mtp.layers.0.final_layernorm",
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    return functools.cache(lambda family: write(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(autouse=True)
+def every_tensor_is_used(caplog):
+    yield
+    ours = (record for record in caplog.get_records("call") if record.name.startswith("nibble"))
+    assert [record.getMessage() for record in ours if record.levelno > logging.INFO] == []
+
+
+@torch.no_grad()
+def expected(model):
+    return model.oracle(IDS, use_cache=False).logits
+
+
+@pytest.mark.parametrize("family", LAYOUTS)
+def test_chunks_decoding_and_three_ranks_match_transformers(written, family):
+    model = written(family)
+    logits = expected(model)
+    assert distance(run(load(model.folder), IDS, [11, 8, 1, 1]), logits) < EXACT
+    assert distance(run_split(model.folder, IDS, 3, [20, 1]), logits) < EXACT
+    assert distance(run(load(model.resaved), IDS), logits) < EXACT
+
+
+@SLOW
+@pytest.mark.parametrize("family", LAYOUTS)
+def test_idle_ranks_and_expert_parallelism_match_transformers(written, family):
+    model = written(family)
+    for size, by_expert in [(7, False), (3, True), (7, True)]:
+        logits = run_split(model.folder, IDS, size, enable_expert_parallel=by_expert)
+        assert distance(logits, expected(model)) < EXACT
+
+
+@SLOW
+@pytest.mark.parametrize("family", LAYOUTS)
+def test_experts_are_quantized_alike_on_load_and_by_the_tool(written, tmp_path, family):
+    model = written(family)
+    alone = run(load(model.folder, quantization="mxfp4"), IDS)
+    assert EXACT < distance(alone, expected(model)) < 0.5
+    assert distance(run_split(model.folder, IDS, 3, quantization="mxfp4"), alone) < EXACT
+    quantize_checkpoint(str(model.folder), tmp_path / "out", "mxfp4")
+    assert distance(run(load(tmp_path / "out"), IDS), alone) < EXACT
+
+
+@pytest.mark.parametrize("family", LAYOUTS)
+def test_an_fp8_cache_stays_close(written, family):
+    model = written(family)
+    logits = run(load(model.folder, kv_cache_dtype="fp8"), IDS, [20, 1])
+    assert EXACT < distance(logits, expected(model)) < 0.25
+
+
+@SLOW
+@pytest.mark.parametrize("family", LAYOUTS)
+def test_the_engine_reuses_a_prefix_and_decodes_as_transformers_does(written, family):
+    model = written(family)
+    engine = loop.start(model, block_size=16)
+    for index, length in enumerate([60, 70]):
+        requests = [Request(index, loop.prompt(length), Sampling(8))]
+        seen = loop.run(engine, requests)
+        loop.assert_greedy(model, requests, seen)
+    assert seen[1].cached == 48
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", LAYOUTS)
+def test_the_kernels_match_transformers(written, family):
+    model = written(family)
+    logits = run(load(model.folder, torch.float16, DEVICE), IDS[:1], [11, 8, 1, 1])
+    assert distance(logits, expected(model)[:1]) < 2 * LOGIT_LIMITS[torch.float16]
+
+
+@pytest.mark.parametrize("family", MTP_NAMES)
+def test_the_mtp_layer_is_a_layer_of_its_family_after_the_projection(tmp_path, family):
+    model = write(tmp_path, family, num_nextn_predict_layers=1)
+    layer, (embedding_norm, state_norm, projection) = add_mtp_layer(
+        model, family, MTP_NAMES[family]
+    )
+    target = model.oracle
+
+    def step(tokens, states):
+        embeddings = rms_norm(target.get_input_embeddings()(tokens), embedding_norm, 1e-5)
+        joined = torch.cat([embeddings, rms_norm(states, state_norm, 1e-5)], 2) @ projection.T
+        hidden = layer.model(inputs_embeds=joined, use_cache=False).last_hidden_state
+        return target.lm_head(hidden), hidden
+
+    drafts = chain(step, target.model(DRAFT_IDS, use_cache=False).last_hidden_state)
+    assert first_drafts(model.folder, {"method": "mtp"}, size=2)[0] == drafts
+
+
+@pytest.mark.parametrize("family", LAYOUTS)
+def test_absent_keys_take_the_defaults_of_transformers(tmp_path, family):
+    def read(config):
+        (tmp_path / "config.json").write_text(json.dumps(config | unlike))
+        return describe(read_config(tmp_path))
+
+    unlike = {"tie_word_embeddings": False} if "vl" in family else {}  # It is the wrapper's key.
+    spelled_out = json.loads(transformers.AutoConfig.for_model(family).to_json_string(False))
+    assert read({"model_type": family}) == read(spelled_out)
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("laguna", "moe_router_logit_softcapping", 30.0),
+        ("laguna", "moe_apply_router_weight_on_input", True),
+        ("laguna", "gating", False),
+        ("laguna", "num_attention_heads_per_layer", [48]),
+        ("hy_v3", "mlp_layer_types", ["sparse"]),
+        ("mimo_v2_flash", "v_head_dim", 256),
+        ("mimo_v2_flash", "hybrid_layer_pattern", [2] * 48),
+        ("mistral4", "scoring_func", "sigmoid"),
+    ],
+)
+def test_a_variant_that_is_not_built_is_refused_by_its_key(family, key, value):
+    with pytest.raises(CheckpointError, match=f"{key} is "):
+        describe({"model_type": family, key: value})
+
+
+def test_lagunas_gate_may_have_a_value_for_each_channel(tmp_path):
+    model = write(tmp_path, "laguna", gating="per-element", attention_bias=True)
+    assert distance(run_split(model.folder, IDS, 3), expected(model)) < EXACT
+
+
+def test_mistrals_softmax_scale_can_be_made_that_of_its_native_format(written):
+    native = {"rope_parameters": {"mscale_all_dim": 0, "attention_factor": 1.0}}
+    architecture = describe(read_config(written("mistral4").folder, native))
+    assert (architecture.layers[0][0].scale, architecture.rope.attention_factor) == (64**-0.5, 1)
+
+
+def test_mistrals_fp8_has_one_scale_for_each_matrix(written, tmp_path):
+    def quantized(tensors):
+        for name in [name for name in tensors if "layers." in name and "language" in name]:
+            if "_proj" in name and tensors[name].ndim > 1:
+                fused = tensors[name].ndim == 3
+                scale = tensors[name].abs().amax((-2, -1), keepdim=fused) / 448
+                tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+                stem = f"{name}_" if fused else name.removesuffix("weight")
+                tensors |= {f"{name}_scale_inv": scale, f"{stem}activation_scale": scale.squeeze()}
+        return tensors
+
+    model = written("mistral4")
+    shutil.copytree(model.folder, tmp_path, dirs_exist_ok=True)
+    edit_tensors(tmp_path, quantized)
+    scheme = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    logits = run_split(tmp_path, IDS, 2, hf_overrides={"quantization_config": scheme})
+    assert EXACT < distance(logits, expected(model)) < 0.25
+
+
+def test_nemotrons_text_model_is_read_out_of_its_wrapper(tmp_path):
+    logits = oracle_logits(tiny_checkpoint(tmp_path, "nemotron_h"), IDS)
+    text = json.loads((tmp_path / "config.json").read_text())
+    wrapper = {"model_type": "NemotronH_Nano_Omni_Reasoning_V3", "llm_config": text}
+    (tmp_path / "config.json").write_text(json.dumps(wrapper))
+    towers = "mlp1.0", "vision_model.radio_model", "sound_encoder.encoder", "sound_projection.norm"
+    edit_tensors(
+        tmp_path,
+        lambda tensors: (
+            {f"language_model.{name}": t for name, t in tensors.items()}
+            | {f"{tower}.weight": torch.ones(2) for tower in towers}
+        ),
+    )
+    assert distance(run(load(tmp_path), IDS), logits) < EXACT
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("Qwen--Qwen3-VL-30B-A3B-Instruct", 2 * 30.5),
+        ("XiaomiMiMo--MiMo-V2-Flash", 309),
+        ("poolside--Laguna-S-2.1-FP8", 121),
+    ],
+)
+def test_explain_plans_a_published_config(name, billions):
+    config = EngineConfig(str(shared("published-new", name)), max_model_len=4096)
+    plan = explain(config, profile("h100"))
+    assert plan.ranks[0].weight_bytes == pytest.approx(billions * 1e9, rel=0.06)
