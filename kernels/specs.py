@@ -16,11 +16,13 @@ class Activation:
     """The activation function of an MLP or an expert.
 
     silu            silu(gate) * up
+    limited_silu    min(silu(gate), limit) * clamp(up, -limit, limit)
+    gelu_tanh       gelu(gate) * up, with GELU's tanh approximation
     relu2           relu(up) ** 2, with no gate
     clamped_swiglu  a * sigmoid(1.702 a) * (clamp(up, -limit, limit) + 1), with a = min(gate, limit)
     """
 
-    name: Literal["silu", "clamped_swiglu", "relu2"] = "silu"
+    name: Literal["silu", "clamped_swiglu", "relu2", "limited_silu", "gelu_tanh"] = "silu"
     limit: float = 7.0
 
     def apply(self, gate: Tensor | None, up: Tensor) -> Tensor:
@@ -29,6 +31,10 @@ class Activation:
             return F.relu(up).square()
         if self.name == "silu":
             return F.silu(gate) * up
+        if self.name == "limited_silu":
+            return F.silu(gate).clamp(max=self.limit) * up.clamp(-self.limit, self.limit)
+        if self.name == "gelu_tanh":
+            return F.gelu(gate, approximate="tanh") * up
         gate = gate.clamp(max=self.limit)
         return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-self.limit, self.limit) + 1)
 

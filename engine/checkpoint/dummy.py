@@ -33,6 +33,7 @@ _CODE_RMS = {
 }
 # The mean and standard deviation of a recurrent head's constants, for a memory of 5 to 500 tokens.
 _HEAD_CONSTANTS = {"A_log": (1.0, 0.7), "dt_bias": (-5.0, 1.0), "D": (1.0, 0.1)}
+_HEAD_CONSTANTS |= dict.fromkeys(("scale", "per_expert_scale", "layer_scalar"), (1.0, 0.0))  # Gemma
 
 
 def random_weight(

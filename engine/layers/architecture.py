@@ -45,6 +45,9 @@ class AttentionConfig:
     rope: Rope | None = None  # the layer's own frequencies, if not the model's
     value_dim: int | None = None  # the size of a value head, if it is less than `head_dim`
     value_scale: float = 1.0
+    value_norm: bool = False  # an RMS norm without a weight on each value head
+    value_module: str = "v_proj"
+    output_norm: str | None = None  # the layer's module that norms the block's output
     module: str = "self_attn"
     input_size: int | None = None  # the width of its input, if that is not the hidden size
 
@@ -132,8 +135,22 @@ class MoEConfig:
     latent_bias: bool = False
 
 
+@dataclass(frozen=True)
+class ParallelFeedForwardConfig:
+    """An MLP beside routed experts, if any, each between norms of its own, as in Gemma 4."""
+
+    mlp: MLPConfig
+    moe: MoEConfig | None
+
+
 BlockConfig = (
-    AttentionConfig | LatentAttentionConfig | MambaConfig | DeltaNetConfig | MLPConfig | MoEConfig
+    AttentionConfig
+    | LatentAttentionConfig
+    | MambaConfig
+    | DeltaNetConfig
+    | MLPConfig
+    | MoEConfig
+    | ParallelFeedForwardConfig
 )
 LayerConfig = tuple[BlockConfig, ...]
 
@@ -160,8 +177,10 @@ class Architecture:
     tied: bool = False  # the LM head shares the embedding's weight
     num_draft_layers: int = 0  # MTP layers, which are saved after the others and are no part of it
     embedding_scale: float = 1.0
+    rounds_embedding_scale: bool = False  # to the model's dtype, before it multiplies
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
 
     @property
     def has_experts(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from nibble.engine.distributed.group import Group
@@ -18,12 +19,14 @@ from nibble.engine.layers.architecture import (
     MambaConfig,
     MLPConfig,
     MoEConfig,
+    ParallelFeedForwardConfig,
 )
 from nibble.engine.layers.attention import GroupedQueryAttention
 from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.feed_forward import MLP, MoE
 from nibble.engine.layers.latent_attention import LatentAttention
+from nibble.engine.layers.post_norm import NormedAttention, ParallelFeedForward
 from nibble.engine.layers.recurrent import GatedDeltaNet, Mamba2Mixer
 from nibble.engine.layers.vocabulary import VocabParallelEmbedding
 from nibble.kernels.dispatch.probes.elementwise import RmsNormProbe
@@ -62,7 +65,10 @@ def load_block(build: Builder, index: int, config: BlockConfig) -> Block:
     layer = build.names.layer.format(index)
     match config:
         case AttentionConfig():
-            return GroupedQueryAttention(build, f"{layer}.{config.module}", config)
+            attention = GroupedQueryAttention(build, f"{layer}.{config.module}", config)
+            if config.output_norm:
+                return NormedAttention(build, attention, f"{layer}.{config.output_norm}")
+            return attention
         case LatentAttentionConfig():
             return LatentAttention(build, f"{layer}.self_attn", config)
         case MambaConfig():
@@ -73,6 +79,8 @@ def load_block(build: Builder, index: int, config: BlockConfig) -> Block:
             return MLP(build, layer, config)
         case MoEConfig():
             return MoE(build, layer, config, index)
+        case ParallelFeedForwardConfig():
+            return ParallelFeedForward(build, layer, config, index)
 
 
 FINAL_TAP = -1
@@ -100,6 +108,11 @@ class Model:
         # The replicas that share the experts, and so must run every step together.
         self.num_replicas = build.ranks.data.size if architecture.has_experts else 1
         self.embedding = VocabParallelEmbedding(build, architecture)
+        self.embedding_scale = architecture.embedding_scale
+        if architecture.rounds_embedding_scale:
+            self.embedding_scale = float(
+                torch.tensor(self.embedding_scale, dtype=self.backend.dtype, device="cpu")
+            )
         self.blocks = list(blocks)
         layers, names = range(len(architecture.layers)), architecture.names
         norms = [f"{names.layer.format(i)}.{norm}" for i in layers for norm in names.norms]
@@ -119,8 +132,8 @@ class Model:
     def forward(self, tokens: Tensor, batch: Batch, taps: Taps | None = None) -> Tensor:
         """Map token ids, int32 [T], to the hidden states [T, hidden] after the final norm."""
         residual = self.embedding.group.all_reduce(self.embedding.embed(tokens))
-        if self.architecture.embedding_scale != 1:
-            residual *= self.architecture.embedding_scale
+        if self.embedding_scale != 1:
+            residual *= self.embedding_scale
         eps, scale = self.architecture.norm_eps, self.architecture.residual_scale
         pending = PendingNorm(residual, None, self.norms[0], eps)
         for index, (block, next_norm) in enumerate(zip(self.blocks, self.norms[1:], strict=True)):
@@ -138,8 +151,9 @@ class Model:
 
         With `screen_for`, they are good only for sampling with those inputs; see `LMHead`.
         """
-        scale = self.architecture.logit_scale
-        return self.embedding.logits(hidden if scale == 1 else hidden * scale, screen_for)
+        scale, cap = self.architecture.logit_scale, self.architecture.logit_cap
+        logits = self.embedding.logits(hidden if scale == 1 else hidden * scale, screen_for)
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def with_distinct_blocks(self) -> "Model":
         """Return a copy that keeps only the first block of each config, for compiling and warm-up.

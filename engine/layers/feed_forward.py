@@ -43,13 +43,13 @@ class MoE:
         self.replicas = build.ranks.data
         self.cache_specs: dict[str, CacheSpec] = {}
         name = build.resolve([f"{layer}.{module}" for module in config.modules])
-        self.router = _load_router(build, name, config.router)
+        self.router = load_router(build, name, config.router)
         self.shared_gate = None
         if config.shared_gate:
             self.shared_gate = build.matrix(f"{name}.{config.shared_gate}", 1, build.hidden_size)[0]
-        shard = _expert_shard(build, f"{name}.experts", config, index)
+        shard = expert_shard(build, f"{name}.experts", config, index)
         self.latent = _load_latent(build, name, config, shard)
-        stacks = _read_experts(build, f"{name}.experts", config, shard)
+        stacks = read_experts(build, f"{name}.experts", config, shard)
         shared = None
         if config.shared:
             names = [f"{layer}.{module}" for module in config.shared_modules]
@@ -134,7 +134,7 @@ def _read_mlp(build: Builder, name: str, config: MLPConfig, group: Group) -> Fee
     )
 
 
-def _load_router(build: Builder, block: str, config: RouterConfig) -> Router:
+def load_router(build: Builder, block: str, config: RouterConfig) -> Router:
     name = build.resolve([f"{block}.{module}" for module in config.modules])
     count = config.num_experts
     dtype = torch.float32 if config.float32 else None
@@ -155,7 +155,7 @@ def _load_router(build: Builder, block: str, config: RouterConfig) -> Router:
     )
 
 
-def _expert_shard(build: Builder, name: str, config: MoEConfig, index: int) -> ExpertShard:
+def expert_shard(build: Builder, name: str, config: MoEConfig, index: int) -> ExpertShard:
     weights, group, count = build.weights, build.ranks.experts, config.router.num_experts
     cuts = weights.shard_alignment(name), weights.group_size(name)
     plan = split_experts(count, config.width, group.size, build.expert_parallel, *cuts)
@@ -182,7 +182,7 @@ def _load_latent(
     return build.merged_linear([down], hidden), build.merged_linear([up], config.latent)
 
 
-def _read_experts(
+def read_experts(
     build: Builder, name: str, config: MoEConfig, shard: ExpertShard
 ) -> list[tuple[list[int], FeedForward]]:
     """Load this rank's experts as (expert ids, stacked weights), one stack for each format."""

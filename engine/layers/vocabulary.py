@@ -19,6 +19,8 @@ class VocabParallelEmbedding:
         plan = split_channels(architecture.vocab_size, self.group.size)
         self.ids, self.widths = plan[self.group.rank], [len(ids) for ids in plan]
         self.lm_head = self._load(build, architecture) if self.ids else None
+        if self.lm_head and architecture.logit_cap:
+            self.lm_head.screening_bytes = 0  # The screen's bounds assume uncapped logits.
         for name in (*architecture.names.embedding, LM_HEAD):
             if architecture.tied or not self.ids:
                 build.weights.skip(f"{name}.")

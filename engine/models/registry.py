@@ -7,6 +7,7 @@ from nibble.engine.layers.architecture import Architecture
 from nibble.engine.models import (
     common,
     deepseek_v3,
+    gemma4,
     glm4_moe,
     glm4_moe_lite,
     gpt_oss,
@@ -25,11 +26,14 @@ from nibble.engine.models import (
     qwen3_moe,
     qwen3_next,
     qwen3_vl_moe,
+    step3p5,
 )
 from nibble.engine.models.hf_config import HFConfig
 
 FAMILIES = {
     "deepseek_v3": deepseek_v3,
+    "gemma4": gemma4,
+    "gemma4_text": gemma4,
     "glm4_moe": glm4_moe,
     "glm4_moe_lite": glm4_moe_lite,
     "gpt_oss": gpt_oss,
@@ -52,6 +56,8 @@ FAMILIES = {
     "qwen3_next": qwen3_next,
     "qwen3_vl_moe": qwen3_vl_moe,
     "qwen3_vl_moe_text": qwen3_vl_moe,
+    "step3p5": step3p5,
+    "step3p7": step3p5,
 }
 
 

@@ -13,7 +13,7 @@ from nibble.engine.models.hf_config import HFConfig
 
 logger = logging.getLogger(__name__)
 
-ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "proportional")
 _ALLOW_LONG = ("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
 
 
@@ -26,6 +26,11 @@ def read_rope(config: HFConfig, head_dim: int, max_model_len: int | None) -> Rop
     dim = _rotary_dim(config, rope, head_dim)
     limit = _longest_context(rope, trained)
     _check_length(max_model_len, limit, "give the model a rope scaling")
+    if rope_type == "proportional":
+        # The pairs span the whole head, and all but the fastest stand still.
+        factor, channels = rope.get_positive("factor", 1.0), range(0, head_dim, 2)
+        spans = (theta ** (-at / head_dim) / factor if at < dim else 0.0 for at in channels)
+        return Rope(tuple(spans), max_model_len or limit)
     if rope_type == "dynamic":
         # Cached keys cannot be rotated again, so the base is fixed by the context that is served.
         max_model_len, factor = max_model_len or trained, rope.get_positive("factor")
@@ -130,7 +135,7 @@ def _rotary_dim(config: HFConfig, rope: HFConfig, head_dim: int) -> int:
 
 def _longest_context(rope: HFConfig, trained: int) -> int:
     rope_type = rope.get_choice("rope_type", ROPE_TYPES)
-    if rope_type in ("default", "llama3"):
+    if rope_type in ("default", "llama3", "proportional"):
         return trained
     base = rope.get_int("original_max_position_embeddings") if rope_type == "yarn" else trained
     return max(trained, int(base * rope.get_positive("factor")))

@@ -16,6 +16,13 @@ def activate(
             gate = tl.minimum(gate, ACTIVATION.limit, propagate_nan=tl.PropagateNan.ALL)
             up = tl.clamp(up, -ACTIVATION.limit, ACTIVATION.limit) + 1
             product = gate * _sigmoid(gate, 1.702, ARCH) * up
+        elif ACTIVATION.name == "limited_silu":
+            gate *= _sigmoid(gate, 1.0, ARCH)
+            gate = tl.minimum(gate, ACTIVATION.limit, propagate_nan=tl.PropagateNan.ALL)
+            product = gate * tl.clamp(up, -ACTIVATION.limit, ACTIVATION.limit)
+        elif ACTIVATION.name == "gelu_tanh":  # (1 + tanh(x)) / 2 is sigmoid(2 x).
+            cubic = gate + 0.044715 * gate * gate * gate
+            product = gate * _sigmoid(cubic, 1.5957691216057308, ARCH) * up
         else:
             product = gate * _sigmoid(gate, 1.0, ARCH) * up
         out = tl.reshape(product, (y.shape[0] // 2, y.shape[1]))

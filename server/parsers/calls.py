@@ -3,6 +3,7 @@
 import contextlib
 import json
 
+from nibble.server.parsers.bare_object import read_bare_object
 from nibble.server.parsers.events import EventBuffer
 from nibble.server.parsers.scanner import Reading, Scanner, discard
 from nibble.server.parsers.spec import ReplySpec
@@ -45,7 +46,10 @@ class CallReader:
     def _arguments(self) -> Reading[None]:
         """Read JSON arguments: an object, a string that holds one, or nothing."""
         yield from self._text.space()
-        if (yield from self._text.peek("{", "[")):
+        if self._format.quote and (yield from self._text.peek("{")):
+            quote, write = self._format.quote, self._events.arguments
+            yield from read_bare_object(self._text, quote, self._stops, write)
+        elif (yield from self._text.peek("{", "[")):
             yield from self._text.json(self._events.arguments, self._stops)
         elif (value := (yield from self._value())) or (yield from self._text.peek(*self._stops)):
             self._events.arguments(_as_arguments(value))
@@ -61,7 +65,12 @@ class CallReader:
             return offered
         if (yield from text.peek(*starts)):
             return True
+        if opened and self._format.quote and (yield from text.ahead(self._bare_key_follows())):
+            return True
         return bool(opened) and offered and not (yield from text.peek("...", "\u2026"))
+
+    def _bare_key_follows(self) -> Reading[bool]:
+        return ":" in (yield from self._text.word())
 
     def _object_follows(self, announced: bool) -> Reading[bool]:
         """Whether a JSON object with a tool's name, and arguments if any, comes next."""

@@ -58,6 +58,7 @@ class ToolCallFormat:
     end_call: str = "}"
     between: str | None = ", "  # None if a turn has one call at most
     tags: ArgumentTags | None = None  # None if the arguments are a JSON object
+    quote: str = ""  # if arguments are like JSON, but with bare keys and this around strings
     aliases: tuple[str, ...] = ()  # what the model writes in place of the marker
     marker_optional: bool = False  # when the calls are the whole answer
     id_style: str = "random"  # or "short" (nine characters), or "counted" (functions.NAME:N)
@@ -87,6 +88,7 @@ class ToolCallFormat:
             self.call,
             self.after_name,
             self.end_call,
+            self.quote,
             *tags,
             *self.aliases,
         ]
@@ -134,6 +136,7 @@ REASONING_FORMATS = (
         open="Here is my thought process:",
         close="Here is my response:",
     ),
+    ReasoningFormat(("gemma4",), ("<channel|>",), "<|channel>thought\n", "<channel|>"),
     ReasoningFormat(("mistral",), ("[/THINK]",), "[THINK]", "[/THINK]"),
     THINK,
 )
@@ -184,7 +187,7 @@ _QWEN3_CODER = ToolCallFormat(
     end_call="</function>\n",
     between="</tool_call>\n<tool_call>\n",
     tags=ArgumentTags("<parameter=", ">\n", "\n</parameter>\n"),
-    model_types=("nemotron_h", "qwen3_5_moe", "qwen3_5_moe_text"),
+    model_types=("nemotron_h", "qwen3_5_moe", "qwen3_5_moe_text", "step3p5", "step3p7"),
 )
 
 
@@ -242,6 +245,18 @@ TOOL_CALL_FORMATS = (
         between="",
         tags=ArgumentTags('<parameter name="', '">', "</parameter>\n"),
         model_types=("minimax_m2",),
+    ),
+    ToolCallFormat(
+        names=("gemma4",),
+        template_hints=("<tool_call|>",),
+        open="<|tool_call>",
+        close="<tool_call|>",
+        call="call:",
+        after_name="",
+        end_call="",
+        between="<tool_call|><|tool_call>",
+        quote='<|"|>',
+        model_types=("gemma4", "gemma4_text"),
     ),
     _hy3(_HY3_SUFFIX),
     _hy3(""),

@@ -91,7 +91,8 @@ class _Writer:
         rest = self._exact(form.open.removeprefix(form.marker))
         announced = self._rule(" | ".join(map(self._until, (form.marker, *form.aliases))))
         # A marker is only mentioned if no call could start with what follows. That may be a name.
-        mention = r"/ ?[^\s\x1c-\x1f<\[{]/" if form.call else r"/ ?[`'\".,;)]/"
+        in_brackets = form.call.startswith(("<", "{"))
+        mention = r"/ ?[^\s\x1c-\x1f<\[{]/" if in_brackets else r"/ ?[`'\".,;)]/"
         return f"({announced} {mention})* (TEXT | {announced} {rest} {calls})"
 
     def _call(self, tool: Tool) -> str:

@@ -20,6 +20,8 @@ class MTPConfig:
     embedding_norm: str
     state_norm: str
     projection: str
+    head: str = "lm_head"  # The target's serves if there is none of this name.
+    normed_states: bool = True  # it reads, and feeds back, states after the final norm
 
 
 @dataclass(frozen=True)

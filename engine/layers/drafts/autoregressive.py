@@ -114,7 +114,7 @@ class MTP(AutoregressiveDraft):
         config: MTPConfig,
     ) -> None:
         super().__init__(build, architecture, vocabulary)
-        size = self.hidden_size
+        size, self.feeds_back_normed = self.hidden_size, config.normed_states
         self.embedding_norm = build.norm(config.embedding_norm, size)
         self.state_norm = build.norm(config.state_norm, size)
         self.projection = replicated_linear(build, config.projection, size, 2 * size)

@@ -18,7 +18,12 @@ _EMBEDDING = "model.embed_tokens"
 
 class DraftVocabulary:
     def __init__(
-        self, build: Builder, target: Model, head_size: int, target_weights: Weights | None
+        self,
+        build: Builder,
+        target: Model,
+        head_size: int,
+        target_weights: Weights | None,
+        head: str,
     ) -> None:
         """Load the draft's own embedding and head, or share the target's.
 
@@ -28,11 +33,13 @@ class DraftVocabulary:
         self._embedding = _load_embedding(build, target)
         plan = split_channels(head_size, self.group.size)
         self._widths, rows = [len(ids) for ids in plan], plan[self.group.rank]
-        self._head = _load_head(build, target, self._widths, rows, target_weights) if rows else None
+        self._head = None
+        if rows:
+            self._head = _load_head(build, head, target, self._widths, rows, target_weights)
         self._target_ids = None
         if head_size < target.vocab_size:
             self._target_ids = _read_target_ids(build, head_size, target.vocab_size)
-        for name in (_EMBEDDING, LM_HEAD, "d2t", "t2d"):
+        for name in (_EMBEDDING, head, "d2t", "t2d"):
             build.weights.skip(name)
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -65,14 +72,19 @@ def _load_embedding(build: Builder, target: Model) -> VocabParallelEmbedding:
 
 
 def _load_head(
-    build: Builder, target: Model, widths: list[int], rows: range, target_weights: Weights | None
+    build: Builder,
+    name: str,
+    target: Model,
+    widths: list[int],
+    rows: range,
+    target_weights: Weights | None,
 ) -> LMHead | None:
     shape, source = (sum(widths), build.hidden_size), build.weights
-    if not source.has(LM_HEAD) and shape == (target.vocab_size, target.hidden_size):
+    if not source.has(name) and shape == (target.vocab_size, target.hidden_size):
         if target_weights is None or target.architecture.tied:
             return target.embedding.lm_head
-        source = target_weights
-    weight = source.linear(LM_HEAD, *shape, to_slice(rows), ALL)
+        source, name = target_weights, LM_HEAD
+    weight = source.linear(name, *shape, to_slice(rows), ALL)
     head = LMHead(build.backend, weight, rows, widths)
     build.track(head.linear)
     return head

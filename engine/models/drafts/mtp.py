@@ -13,7 +13,7 @@ from nibble.engine.errors import ConfigError
 from nibble.engine.layers.architecture import Architecture
 from nibble.engine.layers.decoder import FINAL_TAP
 from nibble.engine.layers.drafts.architecture import DraftArchitecture, MTPConfig
-from nibble.engine.models import registry
+from nibble.engine.models import common, registry, step3p5
 from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.speculative_config import DEFAULT_SPECULATIVE_TOKENS
 
@@ -42,6 +42,16 @@ def _mimo(config: HFConfig, target: Architecture) -> tuple[Architecture, MTPConf
     return replace(decoder, names=names), _usual_modules(layer)
 
 
+def _step(config: HFConfig, target: Architecture) -> tuple[Architecture, MTPConfig]:
+    index = len(target.layers)
+    blocks = step3p5.read_layer(config.with_defaults(common.DEFAULTS | step3p5.DEFAULTS), index)
+    layer = f"model.layers.{index}"
+    shared_head = f"{layer}.transformer.shared_head"
+    names = replace(target.names, layer=layer, final_norm=f"{shared_head}.norm")
+    modules = replace(_usual_modules(layer), head=f"{shared_head}.output", normed_states=False)
+    return replace(target, layers=(blocks,), names=names), modules
+
+
 def _qwen(config: HFConfig, target: Architecture) -> tuple[Architecture, MTPConfig]:
     decoder = _describe(
         config, num_hidden_layers=1, layer_types=["full_attention"], mlp_only_layers=[]
@@ -67,6 +77,7 @@ FAMILIES: dict[str, Callable[[HFConfig, Architecture], tuple[Architecture, MTPCo
     "hy_v3": _hy,
     "mimo_v2_flash": _mimo,
     "nemotron_h": _nemotron,
+    **dict.fromkeys(("step3p5", "step3p7"), _step),
 }
 
 
@@ -82,7 +93,7 @@ def describe(hf_config: Mapping[str, Any], target: Architecture) -> DraftArchite
         "mtp",
         replace(decoder, rope=target.rope),
         modules,
-        (FINAL_TAP,),
+        (FINAL_TAP if modules.normed_states else len(target.layers),),
         target.vocab_size,
         DEFAULT_SPECULATIVE_TOKENS,
     )

@@ -29,6 +29,7 @@ from nibble.engine.layers.drafts.architecture import (
 from nibble.engine.layers.drafts.autoregressive import MTP, AutoregressiveDraft, Eagle3
 from nibble.engine.layers.drafts.block import BlockDraft
 from nibble.engine.layers.drafts.vocabulary import DraftVocabulary
+from nibble.engine.layers.vocabulary import LM_HEAD
 from nibble.engine.models.drafts import mtp
 from nibble.engine.models.drafts.registry import describe_draft, draft_method, read_draft_config
 from nibble.engine.speculative_config import MAX_SPECULATIVE_TOKENS
@@ -105,10 +106,11 @@ def build_draft(
         target_weights = cast(Weights, RoundedWeights(target_weights, rounding))
     backend, parallel = target.backend, config.enable_expert_parallel
     build = Builder(architecture.decoder, weights, backend, ranks, parallel)
+    head = architecture.wiring.head if isinstance(architecture.wiring, MTPConfig) else LM_HEAD
     parts = (
         build,
         architecture,
-        DraftVocabulary(build, target, architecture.head_size, target_weights),
+        DraftVocabulary(build, target, architecture.head_size, target_weights, head),
     )
     match architecture.wiring:
         case Eagle3Config():

@@ -73,6 +73,23 @@ def _fused_experts(tensors):
 
 
 LAYOUTS = {
+    "gemma4_text": Layout(
+        _GROUPED
+        | {
+            "layer_types": ["sliding_attention", "full_attention"],
+            "sliding_window": 5,
+            "global_head_dim": 64,
+            "num_global_key_value_heads": 1,
+            "attention_k_eq_v": True,
+            "hidden_size_per_layer_input": 0,
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "final_logit_softcapping": 12.0,
+            "use_bidirectional_attention": "vision",
+        },
+        {"model_type": "gemma4", "vision_config": _VISION | {"position_embedding_size": 4}},
+    ),
     "glm4_moe_lite": Layout(
         _LATENT | {"first_k_dense_replace": 1, "partial_rotary_factor": 1.0, "rope_theta": 1e6},
         mtp_layer={"mlp_layer_types": ["sparse"]},
@@ -144,6 +161,33 @@ LAYOUTS = {
         {"model_type": "qwen3_vl_moe", "vision_config": _VISION | {"deepstack_visual_indexes": []}},
         _transposed_experts,
     ),
+    "step3p5": Layout(
+        {
+            "num_attention_groups": 2,
+            "head_dim": 32,
+            "attention_other_setting": {"num_attention_heads": 6},
+            # Each list ends with the MTP layer's item.
+            "num_nextn_predict_layers": 1,
+            "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+            "rope_theta": [100.0, 5e6, 100.0],
+            "partial_rotary_factors": [1.0, 0.5, 1.0],
+            "swiglu_limits": [0.0, 0.7, 0.0],
+            "swiglu_limits_shared": [0.9, 1.2, 0.0],
+            "rope_scaling": _YARN
+            | {"rope_type": "llama3", "factor": 2.0, "low_freq_factor": 1.0}
+            | {"high_freq_factor": 32.0},
+            "yarn_only_types": ["full_attention"],
+            "sliding_window": 5,
+            "moe_layers_enum": "1",
+            "moe_num_experts": 4,
+            "moe_top_k": 2,
+            "share_expert_dim": 64,
+            "moe_router_scaling_factor": 3.0,
+        },
+        {"model_type": "step3p7", "vision_config": _VISION | {"image_size": 56}},
+        mtp_layer={"num_nextn_predict_layers": 0, "layer_types": ["sliding_attention"]}
+        | {"swiglu_limits_shared": None},
+    ),
 }
 
 
@@ -166,6 +210,9 @@ def write(folder, family, seed=0, **changes):
     settings = transformers.AutoConfig.for_model(**deepcopy(config))
     model = auto.from_config(settings, attn_implementation="eager", experts_implementation="eager")
     randomize(model, torch.Generator().manual_seed(seed))
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("scale", "scalar")):  # Gemma's, which start at 1
+            tensor.abs_().add_(0.5)
     published, resaved = folder / "published", folder / "resaved"
     model.save_pretrained(resaved)
     write_tokenizer(resaved)

@@ -40,6 +40,11 @@ MTP_NAMES = {
         "model.layers.0": "model.mtp.layers.0",
         "model.norm": "model.mtp.layers.0.final_layernorm",
     },
+    "step3p5": {
+        "model.layers.0": "model.layers.2",
+        "model.norm": "model.layers.2.transformer.shared_head.norm",
+        "lm_head": "model.layers.2.transformer.shared_head.output",
+    },
 }
 
 
@@ -122,15 +127,24 @@ def test_the_mtp_layer_is_a_layer_of_its_family_after_the_projection(tmp_path, f
     layer, (embedding_norm, state_norm, projection) = add_mtp_layer(
         model, family, MTP_NAMES[family]
     )
-    target = model.oracle
+    target, is_step = model.oracle, family == "step3p5"
+
+    def states_of(whole, **inputs):
+        """The states that a draft reads, and those after the final norm."""
+        decoder, before = whole.get_decoder(), []
+        with decoder.norm.register_forward_pre_hook(lambda _, x: before.extend(x)):
+            hidden = decoder(**inputs, use_cache=False).last_hidden_state
+        return before[0] if is_step else hidden, hidden
 
     def step(tokens, states):
-        embeddings = rms_norm(target.get_input_embeddings()(tokens), embedding_norm, 1e-5)
-        joined = torch.cat([embeddings, rms_norm(states, state_norm, 1e-5)], 2) @ projection.T
-        hidden = layer.model(inputs_embeds=joined, use_cache=False).last_hidden_state
-        return target.lm_head(hidden), hidden
+        embeddings = rms_norm(target.get_input_embeddings()(tokens), embedding_norm + is_step, 1e-5)
+        joined = (
+            torch.cat([embeddings, rms_norm(states, state_norm + is_step, 1e-5)], 2) @ projection.T
+        )
+        fed_back, hidden = states_of(layer, inputs_embeds=joined)
+        return (layer if is_step else target).lm_head(hidden), fed_back
 
-    drafts = chain(step, target.model(DRAFT_IDS, use_cache=False).last_hidden_state)
+    drafts = chain(step, states_of(target, input_ids=DRAFT_IDS)[0])
     assert first_drafts(model.folder, {"method": "mtp"}, size=2)[0] == drafts
 
 
@@ -140,7 +154,10 @@ def test_absent_keys_take_the_defaults_of_transformers(tmp_path, family):
         (tmp_path / "config.json").write_text(json.dumps(config | unlike))
         return describe(read_config(tmp_path))
 
-    unlike = {"tie_word_embeddings": False} if "vl" in family else {}  # It is the wrapper's key.
+    unlike = {
+        "qwen3_vl_moe_text": {"tie_word_embeddings": False},  # It is the wrapper's key.
+        "gemma4_text": {"hidden_size_per_layer_input": 0},
+    }.get(family, {})
     spelled_out = json.loads(transformers.AutoConfig.for_model(family).to_json_string(False))
     assert read({"model_type": family}) == read(spelled_out)
 
@@ -152,6 +169,11 @@ def test_absent_keys_take_the_defaults_of_transformers(tmp_path, family):
         ("laguna", "moe_apply_router_weight_on_input", True),
         ("laguna", "gating", False),
         ("laguna", "num_attention_heads_per_layer", [48]),
+        ("gemma4", "hidden_size_per_layer_input", 256),
+        ("gemma4", "use_bidirectional_attention", "all"),
+        ("step3p5", "moe_layers_enum", "3-44"),
+        ("step3p5", "partial_rotary_factors", [0.5]),
+        ("step3p5", "use_head_wise_attn_gate", False),
         ("hy_v3", "mlp_layer_types", ["sparse"]),
         ("mimo_v2_flash", "v_head_dim", 256),
         ("mimo_v2_flash", "hybrid_layer_pattern", [2] * 48),
@@ -165,6 +187,11 @@ def test_a_variant_that_is_not_built_is_refused_by_its_key(family, key, value):
 
 def test_lagunas_gate_may_have_a_value_for_each_channel(tmp_path):
     model = write(tmp_path, "laguna", gating="per-element", attention_bias=True)
+    assert distance(run_split(model.folder, IDS, 3), expected(model)) < EXACT
+
+
+def test_a_dense_gemma_may_have_values_of_its_own(tmp_path):
+    model = write(tmp_path, "gemma4_text", enable_moe_block=False, attention_k_eq_v=False)
     assert distance(run_split(model.folder, IDS, 3), expected(model)) < EXACT
 
 
@@ -215,6 +242,8 @@ def test_nemotrons_text_model_is_read_out_of_its_wrapper(tmp_path):
     [
         ("Qwen--Qwen3-VL-30B-A3B-Instruct", 2 * 30.5),
         ("XiaomiMiMo--MiMo-V2-Flash", 309),
+        ("nvidia--Gemma-4-26B-A4B-NVFP4", 18.2),
+        ("stepfun-ai--Step-3.7-Flash-FP8", 198),
         ("poolside--Laguna-S-2.1-FP8", 121),
     ],
 )

@@ -115,7 +115,7 @@ def test_experts_match_their_twin(kind, tokens):
     check_experts(feed_forward(kind, 5), tokens, 3, range(5), 5)
 
 
-@pytest.mark.parametrize("activation", ["clamped_swiglu", "relu2"])
+@pytest.mark.parametrize("activation", ["clamped_swiglu", "relu2", "limited_silu", "gelu_tanh"])
 @pytest.mark.parametrize("tokens", [2, 9])
 def test_experts_with_biases_and_other_activations(activation, tokens):
     spec = feed_forward("nvfp4", 4, width=112, activation=activation, biases=True)

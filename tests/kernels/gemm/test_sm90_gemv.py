@@ -90,6 +90,8 @@ def test_a_fused_norm_without_a_residual_takes_strided_rows(tile):
         ("mxfp4", "clamped_swiglu", True, range(12)),
         ("int4", "relu2", False, [9, 2, 3, 7]),
         ("plain", "silu", True, [4, 5]),
+        ("nvfp4", "gelu_tanh", False, range(12)),
+        ("int4", "limited_silu", False, range(12)),
     ],
 )
 def test_experts_are_right_and_a_rerun_gives_the_same_bits(kind, activation, biased, local):

@@ -55,7 +55,13 @@ def test_a_linear_layer_is_right_at_every_mma_width(kind, dtype, block_m):
 
 @pytest.mark.parametrize(
     ("kind", "activation", "biased"),
-    [("nvfp4", "silu", False), ("mxfp4", "clamped_swiglu", True), ("nvfp4", "relu2", False)],
+    [
+        ("nvfp4", "silu", False),
+        ("mxfp4", "clamped_swiglu", True),
+        ("nvfp4", "relu2", False),
+        ("nvfp4", "gelu_tanh", False),
+        ("nvfp4", "limited_silu", False),
+    ],
 )
 def test_experts_are_right_under_skewed_routing_and_a_rerun_gives_the_same_bits(
     kind, activation, biased, block_m

@@ -55,6 +55,10 @@ REPLIES = {
         f"<tool_call>weather<arg_key>city</arg_key><arg_value>{CITY}</arg_value>"
         "<arg_key>days</arg_key><arg_value>2</arg_value></tool_call><tool_call>now</tool_call>"
     ),
+    "gemma4": (
+        f'<|tool_call>call:weather{{city:<|"|>{CITY}<|"|>,days:2}}<tool_call|>'
+        "<|tool_call>call:now{}<tool_call|>"
+    ),
     "hy_v3": (
         "<tool_calls>\n<tool_call>weather<tool_sep>\n"
         f"<arg_key>city</arg_key>\n<arg_value>{CITY}</arg_value>\n"
@@ -79,11 +83,13 @@ ONE_CALL = {
     "llama3_json": f'<|python_tag|>{{"name": "weather", "parameters": {ARGS}}}',
 }
 EVERY = REPLIES | ONE_CALL
+# Under a grammar, Gemma's arguments are JSON.
+FORCED = EVERY | {"gemma4": re.sub(r"\{city.*:2}", lambda _: ARGS, REPLIES["gemma4"])}
 
 # The markers that the families' vocabularies have as tokens.
 TOKEN = re.compile(
     r"(<\|\w+\|>|<｜\S+?｜>|\[[A-Z_]+\]|</?(?:think|tool_call|minimax:tool_call|arg_key|arg_value)>"
-    r"|</?\w+:opensource>)"
+    r"|</?\w+:opensource>|<\|tool_call>|<tool_call\|>|<\|\"\|>)"
 )
 ADDED = sorted({*TOKEN.findall("".join(EVERY.values())), "<think>", "</think>", "<|user|>"})
 ADDED_IDS = {token: id_ for id_, token in enumerate(ADDED, 257)}

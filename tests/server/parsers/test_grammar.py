@@ -16,6 +16,7 @@ from tests.server.parsers.replies import (
     CITY,
     EVERY,
     FIRST,
+    FORCED,
     HARMONY_THOUGHT,
     REPLIES,
     SECOND,
@@ -91,7 +92,7 @@ def wander(plan, seed):
 @VOCABULARIES
 @pytest.mark.parametrize("name", EVERY)
 def test_forced_and_strict_calls_keep_the_models_own_format(name, added):
-    form, reply = chat_format(name, added_ids=added), EVERY[name]
+    form, reply = chat_format(name, added_ids=added), FORCED[name]
     required, strict = form.plan_reply("", TOOLS, "required"), form.plan_reply("", STRICT)
     for plan in (required, strict):
         assert accepts(plan, reply, added)
@@ -232,9 +233,9 @@ def test_a_model_that_would_skip_a_required_argument_is_steered_at_once(name):
 def test_a_sentence_may_mention_the_marker_beside_a_strict_tool(name, added):
     form = chat_format(name, added_ids=added)
     plan, sentence = form.plan_reply("", STRICT), f"Calls start with `{form.tool_format.marker}`."
-    for reply, calls in [(sentence, []), (f"{sentence}\n{REPLIES[name]}", CALLS)]:
+    for reply, calls in [(sentence, []), (f"{sentence}\n{FORCED[name]}", CALLS)]:
         assert accepts(plan, reply, added) and parse(plan, reply)[1:] == (sentence, calls)
-    assert not accepts(plan, f"{sentence}\n{REPLIES[name].replace('city', 'town')}", added)
+    assert not accepts(plan, f"{sentence}\n{FORCED[name].replace('city', 'town')}", added)
 
 
 def test_definitions_are_repeated_only_for_arguments_that_refer_to_them():
