@@ -177,13 +177,22 @@ class DeltaRule:
     q and k are scaled to length 1, and q then by key_dim ** -0.5. For each token, in order:
     S *= exp(-exp(a_log) * softplus(a + dt_bias)); S += outer(sigmoid(b) * (v - S @ k), k);
     out = S @ q. Value head h reads key head (h + head_offset) // group_size.
+
+    In Kimi Delta Attention (KDA), `a` and dt_bias have a value for each key channel, and so each
+    column of S has its own decay.
     """
 
     a_log: Tensor  # float32 [heads]
-    dt_bias: Tensor  # float32 [heads]
+    dt_bias: Tensor  # float32 [heads], or [heads, key_dim] in KDA
     group_size: int  # value heads per key head in the whole model
     head_offset: int = 0
     norm_eps: float = 1e-6  # added to the squared length
+    # If set, the decay is exp(lower_bound * sigmoid(exp(a_log) * (a + dt_bias))) instead.
+    lower_bound: float | None = None
+
+    @property
+    def per_channel(self) -> bool:
+        return self.dt_bias.ndim == 2
 
 
 @dataclass(frozen=True)
@@ -234,6 +243,7 @@ class GatedNorm:
     num_groups: int
     gate_first: bool
     start: int = 0
+    sigmoid: bool = False  # the gate is sigmoid(z), and not silu(z)
 
 
 @dataclass(frozen=True)

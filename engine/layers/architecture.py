@@ -5,6 +5,7 @@ A decoder layer is a tuple of *blocks*, usually attention and then an MLP or an 
 """
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Literal
 
 from nibble.kernels.specs import Activation
@@ -97,11 +98,25 @@ class DeltaNetConfig:
 
 
 @dataclass(frozen=True)
+class KDAConfig:
+    """Kimi Delta Attention. Its keys and values have the same number of heads, of one size."""
+
+    num_heads: int
+    head_dim: int
+    conv_kernel_size: int
+    lower_bound: float | None = None  # of the log of the decay; see `kernels.specs.DeltaRule`
+
+    num_key_heads = property(attrgetter("num_heads"))
+    value_dim = key_dim = property(attrgetter("head_dim"))
+
+
+@dataclass(frozen=True)
 class MLPConfig:
     width: int  # the intermediate size
     module: str = "mlp"
     bias: bool = False
     activation: Activation = field(default_factory=Activation)
+    aliases: tuple[str, ...] = ()  # other names that `module` may have been saved under
 
 
 @dataclass(frozen=True)
@@ -148,6 +163,7 @@ BlockConfig = (
     | LatentAttentionConfig
     | MambaConfig
     | DeltaNetConfig
+    | KDAConfig
     | MLPConfig
     | MoEConfig
     | ParallelFeedForwardConfig

@@ -15,6 +15,7 @@ from nibble.engine.layers.architecture import (
     AttentionConfig,
     BlockConfig,
     DeltaNetConfig,
+    KDAConfig,
     LatentAttentionConfig,
     MambaConfig,
     MLPConfig,
@@ -25,6 +26,7 @@ from nibble.engine.layers.attention import GroupedQueryAttention
 from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.feed_forward import MLP, MoE
+from nibble.engine.layers.kda import KimiDeltaAttention
 from nibble.engine.layers.latent_attention import LatentAttention
 from nibble.engine.layers.post_norm import NormedAttention, ParallelFeedForward
 from nibble.engine.layers.recurrent import GatedDeltaNet, Mamba2Mixer
@@ -75,6 +77,8 @@ def load_block(build: Builder, index: int, config: BlockConfig) -> Block:
             return Mamba2Mixer(build, f"{layer}.mixer", config)
         case DeltaNetConfig():
             return GatedDeltaNet(build, f"{layer}.linear_attn", config)
+        case KDAConfig():
+            return KimiDeltaAttention(build, f"{layer}.self_attn", config)
         case MLPConfig():
             return MLP(build, layer, config)
         case MoEConfig():

@@ -25,7 +25,8 @@ class MLP:
     def __init__(self, build: Builder, layer: str, config: MLPConfig) -> None:
         self.group = build.ranks.attention
         self.cache_specs: dict[str, CacheSpec] = {}
-        spec = _read_mlp(build, f"{layer}.{config.module}", config, self.group)
+        name = build.resolve([f"{layer}.{module}" for module in (config.module, *config.aliases)])
+        spec = _read_mlp(build, name, config, self.group)
         self.shard = spec and build.track(build.backend.mlp(spec))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:

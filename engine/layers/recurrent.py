@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nibble.engine.distributed.sharding import HeadShard, split_heads, to_slice
-from nibble.engine.layers.architecture import DeltaNetConfig, MambaConfig
+from nibble.engine.layers.architecture import DeltaNetConfig, KDAConfig, MambaConfig
 from nibble.engine.layers.batch import Batch, Recurrence
 from nibble.engine.layers.builder import Builder, Projection, take_rows
 from nibble.kernels.dispatch.probes import recurrent as probes
@@ -24,12 +24,18 @@ from nibble.kernels.specs import (
 )
 
 
-class _RecurrentBlock:
-    fuses_norm = False
+class RecurrentBlock:
+    """What the recurrent blocks share: their shard of the heads, and the shape of their state."""
 
-    def __init__(self, build: Builder, name: str, config: MambaConfig | DeltaNetConfig) -> None:
+    fuses_norm = False
+    out_module = "out_proj"
+
+    def __init__(
+        self, build: Builder, name: str, config: MambaConfig | DeltaNetConfig | KDAConfig
+    ) -> None:
         self.backend, self.group = build.backend, build.ranks.attention
-        heads, alignment = config.num_heads, build.weights.shard_alignment(f"{name}.out_proj")
+        heads = config.num_heads
+        alignment = build.weights.shard_alignment(f"{name}.{self.out_module}")
         self.plan = split_heads(
             heads, config.num_key_heads, config.value_dim, self.group.size, alignment
         )
@@ -55,7 +61,7 @@ class _RecurrentBlock:
         return build.vector(name, num_heads, to_slice(self.shard.queries), torch.float32)
 
 
-class Mamba2Mixer(_RecurrentBlock):
+class Mamba2Mixer(RecurrentBlock):
     def __init__(self, build: Builder, name: str, config: MambaConfig) -> None:
         super().__init__(build, name, config)
         width, keys = config.num_heads * config.value_dim, config.num_key_heads * config.key_dim
@@ -115,14 +121,14 @@ class Mamba2Mixer(_RecurrentBlock):
             b, c = _heads(b, spec.key_dim), _heads(c, spec.key_dim)
             return backend.mamba(values, b, c, dt, state, metadata, self.spec)
 
-        y = _run(recur, batch)
+        y = run_recurrence(recur, batch)
         sum_squares = None
         if self.norm_spans_ranks:
             sum_squares = self.group.all_reduce(backend.gated_squares(y, z, self.norm))
         return self.out(backend.gated_norm(y, z, self.norm, sum_squares))
 
 
-class GatedDeltaNet(_RecurrentBlock):
+class GatedDeltaNet(RecurrentBlock):
     def __init__(self, build: Builder, name: str, config: DeltaNetConfig) -> None:
         super().__init__(build, name, config)
         if not self.shard.queries:
@@ -170,10 +176,11 @@ class GatedDeltaNet(_RecurrentBlock):
             q, k, v = _heads(q, spec.key_dim), _heads(k, spec.key_dim), _heads(v, spec.value_dim)
             return backend.delta_rule(q, k, v, a, b, state, metadata, self.spec)
 
-        return self.out(backend.gated_norm(_run(recur, batch), z, self.norm))
+        return self.out(backend.gated_norm(run_recurrence(recur, batch), z, self.norm))
 
 
-def _run(recurrence: Recurrence, batch: Batch) -> Tensor:
+def run_recurrence(recurrence: Recurrence, batch: Batch) -> Tensor:
+    """Run a recurrence. A verify step keeps it, to run it again over the accepted tokens."""
     if batch.replays is not None:
         batch.replays.append(recurrence)
     return recurrence(batch.recurrent)

@@ -128,6 +128,10 @@ def _operations(backend: Backend, sizes: Sizes) -> dict[str, OperationProbe]:
         "delta rule": recurrent.DeltaRuleProbe(
             DeltaRule(per_head, per_head, 2), StateSpec(0, 1, heads, 128, 128)
         ),
+        "Kimi Delta Attention": recurrent.DeltaRuleProbe(
+            DeltaRule(per_head, per_head[:, None].repeat(1, 128), 1),
+            StateSpec(0, 1, heads, 128, 128),
+        ),
         "gated norm": recurrent.GatedNormProbe(
             GatedNorm(per_channel, 1e-5, hidden // 4, 4, gate_first=True)
         ),

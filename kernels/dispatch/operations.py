@@ -264,7 +264,8 @@ class Operations:
         """The gated delta rule, [T, heads * value_dim]; `state` is updated in place.
 
         q, k [T, key_heads, key_dim], v [T, heads, value_dim] and a, b [T, heads] may be views of
-        wider rows. state is float32 [slots, heads, value_dim, key_dim].
+        wider rows. state is float32 [slots, heads, value_dim, key_dim]. In KDA, `a` is
+        [T, heads, key_dim].
         """
         rule = (
             delta.delta_rule if registry.DELTA_RULE in self.enabled else reference_delta.delta_rule

@@ -1,6 +1,6 @@
 """Launches the gated delta rule: one kernel for decoding, and two more for prefill."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nibble.kernels.recurrent.delta_scan import delta_scan, delta_solve
 from nibble.kernels.recurrent.delta_step import delta_step
+from nibble.kernels.recurrent.kda_solve import kda_solve
 from nibble.kernels.recurrent.sequences import (
     has_prefill,
     metadata_arguments,
@@ -41,6 +42,8 @@ class Geometry:
     offset: int
     slot_stride: int
     eps: float
+    per_channel: bool
+    lower_bound: float  # 0 for none
 
     @property
     def key_block(self) -> int:
@@ -65,8 +68,8 @@ class Tiles:
 def choose_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
     if dtype == torch.float32 or geometry.key_block > 128:
         return Tiles(16, 16, 1)
-    if arch == 90:
-        return Tiles(64, 64, 3)
+    if arch == 90:  # With more tokens, KDA's solve would spill.
+        return Tiles(32 if geometry.per_channel else 64, 64, 3)
     # These fit 64 KiB of shared memory. For AMD, Triton 3.7 fails to compile a second stage.
     return Tiles(32, 32, 2 if arch else 1)
 
@@ -88,8 +91,8 @@ def delta_rule(
         return out.zero_()
     if not ssm_state[0].is_contiguous():
         raise ValueError("each slot of the recurrent state must be contiguous")
-    grouping = spec.group_size, spec.head_offset
-    geometry = Geometry(heads, value_dim, k.shape[2], *grouping, ssm_state.stride(0), spec.norm_eps)
+    sizes = heads, value_dim, k.shape[2], spec.group_size, spec.head_offset, ssm_state.stride(0)
+    geometry = Geometry(*sizes, spec.norm_eps, spec.per_channel, float(spec.lower_bound or 0))
     grid = heads * triton.cdiv(value_dim, STEP_ROWS), len(metadata.read_slots)
     if has_prefill(metadata):
         grid = _grid(*grid, STEP_PROGRAMS, v.device)
@@ -115,6 +118,8 @@ def delta_rule(
     if num_tokens > 1 and has_prefill(metadata):
         tiles = choose_tiles(geometry, v.dtype, nvidia_arch(v.device))
         chunk_matrices = _solve([q, k, a, b], metadata, spec, geometry, tiles)
+        if spec.per_channel:  # Each value head has decayed queries and keys of its own.
+            (q, k), geometry = chunk_matrices.pop().unbind(1), replace(geometry, group=1, offset=0)
         _scan([q, k, v], chunk_matrices, ssm_state, out, metadata, geometry, tiles)
     return out
 
@@ -129,10 +134,13 @@ def _solve(
     q, num_seqs = inputs[0], len(metadata.read_slots)
     shape = len(q), geometry.heads
     chunk_matrices = [q.new_empty((*shape, width)) for width in (tiles.chunk, geometry.key_block)]
-    chunk_matrices.append(q.new_empty((*shape, 4), dtype=torch.float32))
     max_chunks = len(q) // tiles.chunk + num_seqs
+    factors = (max_chunks, geometry.heads, geometry.key_block) if spec.per_channel else (*shape, 4)
+    chunk_matrices.append(q.new_empty(factors, dtype=torch.float32))
+    if spec.per_channel:
+        chunk_matrices.append(q.new_empty((len(q), 2, geometry.heads, geometry.key_dim)))
     launch_kernel(
-        delta_solve,
+        kda_solve if spec.per_channel else delta_solve,
         _grid(geometry.heads, max_chunks, SOLVE_PROGRAMS, q.device),
         *_strided(inputs),
         spec.a_log,

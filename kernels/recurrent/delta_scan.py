@@ -38,7 +38,7 @@ def _chunk_counts(
 
 
 @triton.jit
-def _count_chunks(query_start_loc: tl.tensor, num_seqs: int, CHUNK: tl.constexpr) -> tl.tensor:
+def count_chunks(query_start_loc: tl.tensor, num_seqs: int, CHUNK: tl.constexpr) -> tl.tensor:
     """Count the chunks of all sequences that have more than one token."""
     total = 0
     for first_seq in range(0, num_seqs, SEQS):
@@ -47,7 +47,7 @@ def _count_chunks(query_start_loc: tl.tensor, num_seqs: int, CHUNK: tl.constexpr
 
 
 @triton.jit
-def _find_chunk(
+def find_chunk(
     query_start_loc: tl.tensor, num_seqs: int, chunk: tl.tensor, CHUNK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Find the sequence that a chunk belongs to, and the chunk's index within it."""
@@ -62,12 +62,12 @@ def _find_chunk(
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
     return tl.dot(a, b, total, input_precision="ieee")
 
 
 @triton.jit
-def _invert(upper: tl.tensor) -> tl.tensor:
+def invert(upper: tl.tensor) -> tl.tensor:
     """Invert I + upper, where `upper` is strictly upper triangular.
 
     This is blockwise inversion: inverted blocks on the diagonal are merged in pairs, so every step
@@ -79,7 +79,7 @@ def _invert(upper: tl.tensor) -> tl.tensor:
     inverse = tl.where(xor == 0, 1.0, tl.where(xor == 1, -upper, 0.0)).to(upper.dtype)
     for level in tl.static_range(1, 6):
         if 1 << level < SIZE:
-            corners = _dot(_dot(inverse, upper).to(upper.dtype), inverse).to(upper.dtype)
+            corners = dot(dot(inverse, upper).to(upper.dtype), inverse).to(upper.dtype)
             inverse = tl.where(xor >> level == 1, -corners, inverse)
     return inverse
 
@@ -118,10 +118,10 @@ def delta_solve(
     offsets, columns = tl.arange(0, CHUNK), tl.arange(0, G.key_block)[None, :]
     channels = (head + G.offset) // G.group * G.key_dim + columns
     rate, bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
-    num_chunks = _count_chunks(query_start_loc, num_seqs, CHUNK)
+    num_chunks = count_chunks(query_start_loc, num_seqs, CHUNK)
     pdl_wait(PDL)
     for chunk in tl.range(tl.program_id(1), num_chunks, tl.num_programs(1), disable_licm=True):
-        seq, number = _find_chunk(query_start_loc, num_seqs, chunk, CHUNK)
+        seq, number = find_chunk(query_start_loc, num_seqs, chunk, CHUNK)
         first, end = (
             tl.load(query_start_loc + seq) + number * CHUNK,
             tl.load(query_start_loc + seq + 1),
@@ -131,7 +131,7 @@ def delta_solve(
         keys = tl.load(k + tokens[:, None] * K_STRIDE + channels, mask, 0.0)
         queries = tl.load(q + tokens[:, None] * Q_STRIDE + channels, mask, 0.0)
         gates = a + tokens * a_stride + head, b + tokens * b_stride + head
-        log_decay, beta = load_gates(*gates, valid, rate, bias)
+        log_decay, beta = load_gates(*gates, valid, rate, bias, G)
         log_decay = tl.maximum(log_decay, MIN_LOG_DECAY)
         cumsum = tl.cumsum(log_decay)
         key_norms, query_norms = inv_l2_norms(keys, G), inv_l2_norms(queries, G)
@@ -148,14 +148,14 @@ def delta_solve(
             tl.where(distance >= 0, cumsum[None, :] - cumsum[:, None], -float("inf"))
         )
         decay_mask *= key_norms[:, None]
-        qk = (_dot(keys, queries.T) * decay_mask * query_norms[None, :]).to(SOLVE_DTYPE)
-        kk = _dot(keys, keys.T) * decay_mask * (key_norms * beta)[None, :]
-        inverse = _invert(tl.where(distance > 0, kk, 0.0).to(SOLVE_DTYPE))
+        qk = (dot(keys, queries.T) * decay_mask * query_norms[None, :]).to(SOLVE_DTYPE)
+        kk = dot(keys, keys.T) * decay_mask * (key_norms * beta)[None, :]
+        inverse = invert(tl.where(distance > 0, kk, 0.0).to(SOLVE_DTYPE))
         entries, valid, beta = entries[:, None], valid[:, None], beta[:, None]
         pointers = to_outputs + entries * CHUNK + offsets[None, :]
-        tl.store(pointers, _dot(inverse, qk) * (beta * G.scale), valid)
+        tl.store(pointers, dot(inverse, qk) * (beta * G.scale), valid)
         tl.store(
-            to_state + entries * G.key_block + columns, _dot(inverse, decayed_keys) * beta, valid
+            to_state + entries * G.key_block + columns, dot(inverse, decayed_keys) * beta, valid
         )
 
 
@@ -187,6 +187,8 @@ def delta_scan(
     The grid's second axis strides over those sequences. Tokens run along the columns, so the state
     and the errors are left operands, and stay in registers. Tensors are as in `delta_step` and
     `delta_solve`. Constant strides save the registers that a tile's addresses would take.
+
+    In KDA, q and k are `kda_solve`'s decayed ones, and `factors` are its `chunk_decays`.
     """
     BLOCKS: tl.constexpr = (G.value_dim + ROWS - 1) // ROWS
     DTYPE: tl.constexpr = k.dtype.element_ty
@@ -201,10 +203,10 @@ def delta_scan(
     # The values are multiplied by this matrix, since Triton prefetches a dot's operands into
     # shared memory. Prefetched into registers, they would spill.
     scaled_identity = tl.where(rows[:, None] == rows, 1 / HEADROOM, 0.0).to(DTYPE)
-    num_prefills = _count_chunks(query_start_loc, num_seqs, WHOLE_SEQUENCE)
+    num_prefills = count_chunks(query_start_loc, num_seqs, WHOLE_SEQUENCE)
     pdl_wait(PDL)
     for item in tl.range(tl.program_id(1), num_prefills, tl.num_programs(1), disable_licm=True):
-        seq, _ = _find_chunk(query_start_loc, num_seqs, item, WHOLE_SEQUENCE)
+        seq, _ = find_chunk(query_start_loc, num_seqs, item, WHOLE_SEQUENCE)
         start, query_len, read_slot, write_slot = load_sequence(
             query_start_loc, read_slots, write_slots, seq
         )
@@ -214,9 +216,13 @@ def delta_scan(
             first, valid = start + chunk_start, offsets < query_len - chunk_start
             entry, last = first * G.heads + head, tl.minimum(query_len - chunk_start, CHUNK) - 1
             entries, mask = offsets * G.heads, valid & (columns < G.key_dim)
-            decay = tl.load(factors + (entry + last * G.heads) * 4 + 2)
-            pairs = tl.load(factors + entry * 4 + (entries * 4 + tl.arange(0, 2)), valid, 0.0)
-            query_factors, key_factors = tl.split(pairs)
+            if G.per_channel:
+                decays = factors + ((first // CHUNK + seq) * G.heads + head) * G.key_block
+                decay, query_factors, key_factors = tl.load(decays + columns), G.scale, -1.0
+            else:
+                decay = tl.load(factors + (entry + last * G.heads) * 4 + 2)
+                pairs = tl.load(factors + entry * 4 + (entries * 4 + tl.arange(0, 2)), valid, 0.0)
+                query_factors, key_factors = tl.split(pairs)
             keys = tl.load(k + first * K_STRIDE + (offsets * K_STRIDE + columns), mask, 0.0)
             queries = tl.load(q + first * Q_STRIDE + (offsets * Q_STRIDE + columns), mask, 0.0)
             values = tl.load(
@@ -228,9 +234,9 @@ def delta_scan(
             state_map = tl.load(pointers, valid, 0.0)
 
             rounded = state.to(DTYPE)
-            errors = _dot(scaled_identity, values.T, _dot(rounded, keys.T) * key_factors).to(DTYPE)
-            outputs = _dot(errors, output_map, _dot(rounded, queries.T) * query_factors)
-            state = _dot(errors, state_map, state * decay)
+            errors = dot(scaled_identity, values.T, dot(rounded, keys.T) * key_factors).to(DTYPE)
+            outputs = dot(errors, output_map, dot(rounded, queries.T) * query_factors)
+            state = dot(errors, state_map, state * decay)
             outputs = (outputs * HEADROOM).to(DTYPE).T
             tl.store(out + first * G.width + (offsets * G.width + rows), outputs, valid & row_mask)
         tl.store(

@@ -17,11 +17,19 @@ GATE_ARGUMENTS = ["a", "a_stride", "b", "b_stride"]
 
 
 @triton.jit
+def to_log_decay(a: tl.tensor, rate: tl.tensor, bias: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    if G.lower_bound < 0:
+        return G.lower_bound * tl.sigmoid(rate * (a.to(tl.float32) + bias))
+    else:
+        return -rate * softplus(a.to(tl.float32) + bias)
+
+
+@triton.jit
 def load_gates(
-    a: tl.tensor, b: tl.tensor, valid: tl.tensor, rate: tl.tensor, bias: tl.tensor
+    a: tl.tensor, b: tl.tensor, valid: tl.tensor, rate: tl.tensor, bias: tl.tensor, G: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Compute the log of the decay, and beta. For tokens that are not `valid`, both are 0."""
-    log_decay = -rate * softplus(tl.load(a, valid, 0.0).to(tl.float32) + bias)
+    log_decay = to_log_decay(tl.load(a, valid, 0.0), rate, bias, G)
     beta = tl.sigmoid(tl.load(b, valid, 0.0).to(tl.float32))
     return tl.where(valid, log_decay, 0.0), tl.where(valid, beta, 0.0)
 
@@ -77,7 +85,8 @@ def delta_step(
         query_start_loc, read_slots, write_slots, first_seq
     )
     first_padding = tl.load(query_start_loc + num_seqs) + first_seq
-    rate, bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
+    gate = head * G.key_dim + tl.where(column_mask, columns, 0) if G.per_channel else head
+    rate, bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + gate)
     ssm_state += head * G.value_dim * G.key_dim
     if PDL and G.value_dim % ROWS == 0 and G.key_dim % 4 == 0 and G.slot_stride % 4 == 0:
         one = tl.zeros([1], tl.int32)
@@ -99,8 +108,8 @@ def delta_step(
                 key = tl.load(k + at * k_stride + channels, column_mask & is_real, 0.0)
                 values = v + at * v_stride + head * G.value_dim + rows
                 value = tl.load(values, row_mask & is_real, 0.0)
-                gates = a + at * a_stride + head, b + at * b_stride + head
-                log_decay, beta = load_gates(*gates, is_real, rate, bias)
+                gates = a + at * a_stride + gate, b + at * b_stride + head
+                log_decay, beta = load_gates(*gates, is_real, rate, bias, G)
                 key = key.to(tl.float32) * inv_l2_norms(key, G)[:, None]
                 query = query.to(tl.float32) * (inv_l2_norms(query, G)[:, None] * G.scale)
                 state *= tl.exp(log_decay)

@@ -1,4 +1,4 @@
-"""RMS norm by groups of channels, with a SiLU gate before or after it."""
+"""RMS norm by groups of channels, with a SiLU or sigmoid gate before or after it."""
 
 import torch
 import triton
@@ -27,6 +27,7 @@ def _gated_norm(
     SIZE: tl.constexpr,
     NUM_GROUPS: tl.constexpr,
     GATE_FIRST: tl.constexpr,
+    SIGMOID: tl.constexpr,
     GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -48,7 +49,7 @@ def _gated_norm(
     pdl_wait(PDL)
     values = tl.load(x + token * x_stride + columns, mask, 0.0).to(tl.float32)
     gate = tl.load(z + token * z_stride + columns, mask, 0.0).to(tl.float32)
-    gated = values * (gate * tl.sigmoid(gate))
+    gated = values * (tl.sigmoid(gate) if SIGMOID else gate * tl.sigmoid(gate))
     sum_squares = tl.sum(gated * gated if GATE_FIRST else values * values, 1, keep_dims=True)
     if out is None:
         tl.store(squares + token * NUM_GROUPS + groups, sum_squares, groups < NUM_GROUPS)
@@ -96,6 +97,7 @@ def _launch(
         SIZE=spec.group_size,
         NUM_GROUPS=spec.num_groups,
         GATE_FIRST=spec.gate_first,
+        SIGMOID=spec.sigmoid,
         GROUPS=groups,
         BLOCK=block,
         num_warps=min(groups * block // 512, 16),

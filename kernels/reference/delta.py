@@ -10,7 +10,7 @@ from torch.nn import functional
 from nibble.kernels.reference.states import gather_states, scatter_states
 from nibble.kernels.specs import DeltaRule, RecurrentMetadata
 
-CHUNK = 64
+CHUNK, KDA_CHUNK = 64, 16  # KDA has a decay for each pair of tokens and each channel.
 BATCH_BYTES = 2 << 20  # States of this size are updated together, within the CPU's cache.
 MIN_LOG_DECAY = -40.0  # This erases the state. Much lower, and products become subnormal.
 
@@ -21,8 +21,8 @@ class Tokens(NamedTuple):
     q: Tensor  # [T, heads, key_dim]
     k: Tensor
     v: Tensor  # [T, heads, value_dim]
-    log_decay: Tensor  # [T, heads]
-    beta: Tensor
+    log_decay: Tensor  # [T, heads, 1], or [T, heads, key_dim] in KDA
+    beta: Tensor  # [T, heads]
 
 
 def delta_rule(
@@ -65,7 +65,12 @@ def _prepare(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, spec: DeltaR
         (x * (x.square().sum(-1, keepdim=True) + spec.norm_eps).rsqrt())[:, key_heads]
         for x in (q.float(), k.float())
     )
-    log_decay = -spec.a_log.float().exp() * functional.softplus(a.float() + spec.dt_bias.float())
+    rate, gates = spec.a_log.float().exp()[:, None], a.float() + spec.dt_bias.float()
+    gates = gates if spec.per_channel else gates[..., None]
+    if spec.lower_bound is None:
+        log_decay = -rate * functional.softplus(gates)
+    else:
+        log_decay = spec.lower_bound * (rate * gates).sigmoid()
     scaled = q * q.shape[-1] ** -0.5
     return Tokens(scaled, k, v.float(), log_decay.clamp(min=MIN_LOG_DECAY), b.float().sigmoid())
 
@@ -73,7 +78,7 @@ def _prepare(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, spec: DeltaR
 def _step(tokens: Tokens, state: Tensor) -> Tensor:
     """Apply token i to state[i], which is [heads, value_dim, key_dim], in place."""
     q, k, v, log_decay, beta = tokens
-    state *= log_decay.exp()[..., None, None]
+    state *= log_decay.exp()[..., None, :]
     delta = (v[..., None] - state @ k[..., None]) * beta[..., None, None]
     state.addcmul_(delta, k[..., None, :])
     return (state @ q[..., None]).squeeze(-1)
@@ -81,7 +86,8 @@ def _step(tokens: Tokens, state: Tensor) -> Tensor:
 
 def _scan(tokens: Tokens, state: Tensor) -> Tensor:
     """Apply all tokens in order to the state [heads, value_dim, key_dim], in place."""
-    chunks = zip(*(x.transpose(0, 1).split(CHUNK, 1) for x in tokens), strict=True)
+    size = CHUNK if tokens.log_decay.shape[2] == 1 else KDA_CHUNK
+    chunks = zip(*(x.transpose(0, 1).split(size, 1) for x in tokens), strict=True)
     return torch.cat([_chunk(Tokens(*chunk), state) for chunk in chunks], 1).transpose(0, 1)
 
 
@@ -89,13 +95,20 @@ def _chunk(tokens: Tokens, state: Tensor) -> Tensor:
     """Apply a chunk of tokens [heads, chunk, ...] by solving for their deltas at once."""
     q, k, v, log_decay, beta = tokens
     # Summed for each pair, since the difference of two long sums would lose a slow decay.
-    segment_sums = log_decay[..., None].expand(-1, -1, q.shape[1]).tril(-1).cumsum(1)
-    decay_mask = segment_sums.clamp(min=MIN_LOG_DECAY).exp().tril()  # [heads, to, from]
-    decay_from_start = log_decay.cumsum(1).clamp(min=MIN_LOG_DECAY).exp()[..., None]
-    kk = (k @ k.mT) * decay_mask * beta[..., None]
-    errors = (v - decay_from_start * (k @ state.mT)) * beta[..., None]
+    segment_sums = log_decay.mT[..., None].expand(-1, -1, -1, q.shape[1]).tril(-1).cumsum(2)
+    decay_mask = segment_sums.clamp(min=MIN_LOG_DECAY).exp().tril()  # [heads, channel, to, from]
+    decay_from_start = log_decay.cumsum(1).clamp(min=MIN_LOG_DECAY).exp()
+    kk = _decayed_dots(k, k, decay_mask) * beta[..., None]
+    errors = (v - (decay_from_start * k) @ state.mT) * beta[..., None]
     deltas = torch.linalg.solve_triangular(kk, errors, upper=False, unitriangular=True)
-    out = decay_from_start * (q @ state.mT) + ((q @ k.mT) * decay_mask) @ deltas
+    out = (decay_from_start * q) @ state.mT + _decayed_dots(q, k, decay_mask) @ deltas
     state *= decay_from_start[:, -1:]
-    state += deltas.mT @ (k * decay_mask[:, -1, :, None])
+    state += deltas.mT @ (k * decay_mask[:, :, -1].mT)
     return out
+
+
+def _decayed_dots(later: Tensor, keys: Tensor, decay_mask: Tensor) -> Tensor:
+    """Each token's dot product with each earlier key, decayed since then: [heads, to, from]."""
+    if decay_mask.shape[1] == 1:
+        return (later @ keys.mT) * decay_mask[:, 0]
+    return (later.mT[..., None] * keys.mT[:, :, None] * decay_mask).sum(1)

@@ -221,7 +221,7 @@ TOOL_CALL_FORMATS = (
         end_call="<|tool_call_end|>",
         between="",
         id_style="counted",
-        model_types=("kimi_k2", "kimi_k25", "deepseek_v3"),
+        model_types=("kimi_k2", "kimi_k25", "kimi_linear", "deepseek_v3"),
     ),
     replace(
         _DEEPSEEK_V31,

@@ -69,14 +69,14 @@ class DeltaRuleProbe(OperationProbe):
     state: StateSpec
 
     def __str__(self) -> str:
-        return f"{self.state.num_heads} delta-rule heads"
+        return f"{self.state.num_heads} {'KDA' if self.rule.per_channel else 'delta-rule'} heads"
 
     def prepare(self, ops: Operations, step: Step, page_size: int) -> Call:
         random, layer = Random(ops), self.rule
         dt_bias = random.like(layer.dt_bias, mean=-3)
         spec = replace(layer, a_log=random.like(layer.a_log), dt_bias=dt_bias)
         v, q, k = _projections(random, step, self.state, layer)
-        a, b = (random.normal(*v.shape[:2]) for _ in range(2))
+        a, b = random.normal(len(v), *dt_bias.shape), random.normal(*v.shape[:2])
         return _stateful_call(
             lambda on, *state: on.delta_rule(q, k, v, a, b, *state, spec), random, step, self.state
         )

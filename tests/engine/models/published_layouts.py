@@ -72,6 +72,11 @@ def _fused_experts(tensors):
     return tensors
 
 
+def _dense_mlp_first(tensors):
+    """transformers saves Kimi-Linear's dense layer under the name of its MoE."""
+    return {name.replace("s.0.block_sparse_moe", "s.0.mlp"): t for name, t in tensors.items()}
+
+
 LAYOUTS = {
     "gemma4_text": Layout(
         _GROUPED
@@ -97,6 +102,23 @@ LAYOUTS = {
     "hy_v3": Layout(
         _GROUPED | _EXPERTS | {"expert_hidden_dim": 64, "qk_norm": True, "num_shared_experts": 2},
         mtp_layer={"mlp_layer_types": ["sparse"]},
+    ),
+    "kimi_linear": Layout(
+        {key: _LATENT[key] for key in _LATENT if "experts" not in key}
+        | {
+            "q_lora_rank": None,
+            "num_hidden_layers": 3,
+            "linear_attn_config": {"kda_layers": [1, 3], "full_attn_layers": [2]}
+            | {"num_heads": 5, "head_dim": 32, "short_conv_kernel_size": 3},
+            "mla_use_nope": True,
+            "num_experts": 8,
+            "num_experts_per_token": 3,
+            "num_expert_group": 4,
+            "topk_group": 2,
+            "num_shared_experts": 2,
+            "moe_renormalize": False,
+        },
+        publish=_dense_mlp_first,
     ),
     "laguna": Layout(
         _GROUPED

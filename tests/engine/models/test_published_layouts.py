@@ -174,6 +174,8 @@ def test_absent_keys_take_the_defaults_of_transformers(tmp_path, family):
         ("step3p5", "moe_layers_enum", "3-44"),
         ("step3p5", "partial_rotary_factors", [0.5]),
         ("step3p5", "use_head_wise_attn_gate", False),
+        ("kimi_linear", "mla_use_nope", False),
+        ("kimi_linear", "attn_res_block_size", 12),
         ("hy_v3", "mlp_layer_types", ["sparse"]),
         ("mimo_v2_flash", "v_head_dim", 256),
         ("mimo_v2_flash", "hybrid_layer_pattern", [2] * 48),

@@ -1,3 +1,4 @@
+import math
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -12,8 +13,9 @@ from tests.support import DEVICE, HALF_DTYPES, distance
 
 LIMITS = {torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 HALF = HALF_DTYPES[0]
-# heads, value_dim, key_dim, group_size, head_offset
+# heads, value_dim, key_dim, group_size, head_offset; for KDA also the decay's lower bound
 SMALL, ODD, QWEN = (1, 16, 16, 2, 0), (2, 21, 7, 3, 2), (1, 128, 128, 2, 0)
+KDA, ODD_KDA, KIMI = (*SMALL, None), (*ODD, -5.0), (1, 128, 128, 1, 0, None)
 BOTH = pytest.mark.parametrize("rule", [delta.delta_rule, twin.delta_rule], ids=["triton", "twin"])
 
 
@@ -34,9 +36,10 @@ class Step:
 
 def make(counts, sizes=SMALL, dtype=HALF, read_slots=None, padding=0):
     """Sequence i writes slot i, and reads it unless `read_slots` are given. One slot is spare."""
-    heads, value_dim, key_dim, group, offset = sizes
+    heads, value_dim, key_dim, group, offset, *kda = sizes
+    gates = (heads, key_dim) if kda else (heads,)
     key_width = ((heads - 1 + offset) // group + 1) * key_dim
-    widths = [key_width, key_width, heads * value_dim, heads, heads]
+    widths = [key_width, key_width, heads * value_dim, math.prod(gates), heads]
     projected = torch.randn(sum(counts) + padding, -(-sum(widths) // 16) * 16).to(DEVICE, dtype)
     projected[sum(counts) :] = torch.nan
     q, k, v, a, b = projected[:, : sum(widths)].split(widths, 1)
@@ -45,14 +48,14 @@ def make(counts, sizes=SMALL, dtype=HALF, read_slots=None, padding=0):
     write_slots = [i if count else -1 for i, count in enumerate(counts)]
     lists = [0, *accumulate(counts)], read_slots or write_slots, write_slots
     arrays = (torch.tensor(items, dtype=torch.int32, device=DEVICE) for items in lists)
-    a_log, dt_bias = torch.linspace(-4, 0, heads), torch.linspace(-1, -2, heads)
+    a_log, dt_bias = torch.linspace(-4, 0, heads), torch.linspace(-1, -2, math.prod(gates))
     return Step(
         *(x.unflatten(1, (-1, width)) for x, width in [(q, key_dim), (k, key_dim), (v, value_dim)]),
-        a,
+        a.unflatten(1, gates),
         b,
         state,
         RecurrentMetadata(*arrays, decode_only=max(counts) == 1 and counts == sorted(counts)[::-1]),
-        DeltaRule(a_log.to(DEVICE), dt_bias.to(DEVICE), group, offset),
+        DeltaRule(a_log.to(DEVICE), dt_bias.view(gates).to(DEVICE), group, offset, 1e-6, *kda),
     )
 
 
@@ -62,13 +65,16 @@ def by_definition(step):
     spec, starts = step.spec, step.metadata.query_start_loc.tolist()
     shared = (torch.arange(v.shape[1]) + spec.head_offset) // spec.group_size
     q, k = ((x / (x.square().sum(2, keepdim=True) + 1e-6).sqrt())[:, shared] for x in (q, k))
-    rate = spec.a_log.cpu().double().exp()
-    decay = torch.exp(-rate * torch.logaddexp(a + spec.dt_bias.cpu(), torch.zeros_like(a)))
+    rate, gates = spec.a_log.cpu().double().exp()[:, None], a + spec.dt_bias.cpu()
+    gates = gates.view(*b.shape, -1)
+    decay = torch.exp(-rate * torch.logaddexp(gates, torch.zeros_like(gates)))
+    if spec.lower_bound:
+        decay = torch.exp(spec.lower_bound / (1 + torch.exp(-rate * gates)))
     out, after = torch.zeros_like(v), saved.clone()
     for i, read_slot in enumerate(step.metadata.read_slots.tolist()):
         state = saved[read_slot] if read_slot >= 0 else torch.zeros_like(saved[0])
         for t in range(starts[i], starts[i + 1]):
-            state = state * decay[t, :, None, None]
+            state = state * decay[t, :, None]
             delta = b[t, :, None].sigmoid() * (v[t] - torch.einsum("hvk,hk->hv", state, k[t]))
             state = state + torch.einsum("hv,hk->hvk", delta, k[t])
             out[t] = torch.einsum("hvk,hk->hv", state, q[t]) / q.shape[2] ** 0.5
@@ -196,13 +202,54 @@ def test_the_tiles_of_other_cards_follow_the_definition(monkeypatch):
 
 
 @BOTH
+@pytest.mark.parametrize(
+    ("sizes", "dtype"),
+    [
+        pytest.param(ODD_KDA, torch.float32, marks=pytest.mark.slow),
+        *((KIMI, dtype) for dtype in HALF_DTYPES),
+    ],
+    ids=str,
+)
+def test_kda_follows_the_definition_in_a_mixed_step(rule, sizes, dtype):
+    assert_follows_definition(make([1, 37, 2, 0, 32, 0], sizes, dtype, padding=3), rule)
+
+
+def test_kda_follows_the_definition_in_a_verify_step():
+    step = make([3, 1, 0], ODD_KDA, padding=1)
+    step.metadata = replace(step.metadata, run_len=3)
+    assert_follows_definition(step, delta.delta_rule)
+
+
+@BOTH
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+def test_kda_takes_a_repeated_key_whose_channels_forget_everything_or_nothing(rule, dtype):
+    step = make([40], KIMI, dtype)
+    step.k[1:], step.b[:], step.a[:] = step.k[0], 20, -30
+    step.a[..., :16] = torch.where(torch.rand(40, 1, 16) < 0.5, 6e4, -12.0)
+    assert_follows_definition(step, rule, slack=2)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_kda_keeps_sequences_apart_when_programs_take_several(monkeypatch):
+    monkeypatch.setattr(delta, "_grid", lambda blocks, *_: (blocks, 2))
+    step = make([2, 33, 3, 1, 70, 2], KDA)
+    expected, _ = by_definition(step)
+    for x in step.q, step.k, step.v, step.a, step.b:
+        x[35:39] = torch.nan
+    others = [*range(35), *range(39, 111)]
+    assert distance(step.run(delta.delta_rule)[others], expected[others]) < LIMITS[HALF]
+
+
+@BOTH
 def test_a_rank_may_hold_no_heads(rule):
     assert make([3, 1], (0, 16, 16, 2, 1)).run(rule).shape == (4, 0)
 
 
 @pytest.mark.gpu
-def test_a_long_step_of_qwen_matches_the_twin_and_gives_the_same_bits_again():
-    step = make([*[1] * 200, 6000, *[37] * 50], (32, 128, 128, 2, 0))
+@pytest.mark.parametrize("grouping", [(2, 0), (1, 0, None)], ids=["qwen", "kimi"])
+def test_a_long_step_matches_the_twin_and_gives_the_same_bits_again(grouping):
+    step = make([*[1] * 200, 6000, *[37] * 50], (32, 128, 128, *grouping))
     reruns = [replace(step, state=step.state.clone()) for _ in range(3)]
     expected, outs = step.run(twin.delta_rule), [rerun.run(delta.delta_rule) for rerun in reruns]
     assert distance(outs[0], expected) < LIMITS[HALF]

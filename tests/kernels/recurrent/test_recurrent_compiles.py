@@ -44,6 +44,17 @@ def delta_layer(tokens, metadata, dtype):
     gates.add_shared(gates.output_gate(y, y), y, y, y[0])
 
 
+def kda_layer(dtype=torch.bfloat16, tokens=256, **verify):
+    """Kimi-Linear's."""
+    metadata = RecurrentMetadata(*empty(13, dtype=torch.int32).split([5, 4, 4]), False, **verify)
+    q, k, v = empty(tokens, 3, 32, 128, dtype=dtype).unbind(1)
+    a, b = empty(tokens, 32, 128, dtype=dtype), empty(tokens, 32, dtype=dtype)
+    state = empty(9, 32, 128, 128, dtype=torch.float32)
+    delta.delta_rule(
+        q, k, v, a, b, state, metadata, DeltaRule(state[0, 0, 0, :32], state[0, :, 0], 1)
+    )
+
+
 LAYERS = [delta_layer, mamba_layer]
 
 
@@ -95,3 +106,12 @@ def test_other_dtypes_fit_in_the_least_shared_memory(dtype):
 def test_a_verify_step_needs_only_the_decode_kernels_and_they_spill_nothing(gpu):
     kernels = compile_launches(verify_step, gpu)
     assert not any("scan" in kernel.name or kernel.spilled_bytes for kernel in kernels)
+
+
+@pytest.mark.parametrize("gpu", TARGETS)
+def test_kda_fits_every_card(gpu):
+    _, solve, scan = kernels = compile_launches(kda_layer, gpu)
+    assert all(kernel.fits for kernel in kernels), kernels
+    assert "mma" in solve.asm.get("ptx", "") or "v_mfma" in solve.sass
+    assert "tcgen05" not in scan.asm.get("ptx", "")
+    assert gpu != "sm_90" or all(kernel.spilled_bytes <= 256 for kernel in kernels), kernels
