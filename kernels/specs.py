@@ -109,6 +109,7 @@ class Router:
     scale: float = 1.0
     num_shared: int = 0
     shared_gate: bool = False
+    expert_scales: Tensor | None = None  # float32 [E]: one more factor on each routing weight
 
     @property
     def num_experts(self) -> int:
@@ -146,6 +147,7 @@ class Attention:
     # float32 [2, kv_heads]: k_scale and v_scale. An FP8 cache holds keys and values divided by
     # these, which assume E4M3's range of 448 on every GPU.
     cache_scales: Tensor | None = None
+    value_norm: bool = False  # an RMS norm without a weight on each value head
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from nibble.engine.worker.loop import Engine
 
 # A kernel that is in none of these gets a row under its own name.
 ROWS = {
-    "norms": "_rms_norm",
+    "norms": "_rms_norm|_sandwich.*",
     "attention": "attend_.*|write_cache|_output_gate",
     "routing": "(norm_)?router_.*|moe_sort",
     "sums of experts": "moe_sum|_add_shared",

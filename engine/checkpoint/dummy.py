@@ -135,6 +135,7 @@ class DummyWeights:
         )
         self.seed = seed
         self.expert_biases = hf_config.get("model_type") == "gpt_oss"
+        self.caps_logits = bool(hf_config.get("final_logit_softcapping"))
 
     def has(self, name: str) -> bool:
         return False
@@ -149,7 +150,9 @@ class DummyWeights:
         dtype, rows = dtype or self.dtype, clamp_slice(rows, shape[0])
         part = (rows.stop - rows.start, *shape[1:])
         if len(shape) == 1 and name.endswith(".weight"):  # a norm
-            return torch.ones(part, dtype=dtype, device=self.device)
+            # A tied head's rows are embeddings, which would drive every logit into a soft cap.
+            gain = shape[0] ** -0.5 if self.caps_logits and name == "model.norm.weight" else 1
+            return torch.full(part, gain, dtype=dtype, device=self.device)
         std = 0.001 if len(shape) == 1 else 1 if "embed" in name else shape[-1] ** -0.5
         mean, std = _HEAD_CONSTANTS.get(name.rpartition(".")[2], (0, std))
         return _Random(self.device, self._seed(name, rows)).normal(part, std, dtype).add_(mean)

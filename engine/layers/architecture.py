@@ -48,7 +48,6 @@ class AttentionConfig:
     value_scale: float = 1.0
     value_norm: bool = False  # an RMS norm without a weight on each value head
     value_module: str = "v_proj"
-    output_norm: str | None = None  # the layer's module that norms the block's output
     module: str = "self_attn"
     input_size: int | None = None  # the width of its input, if that is not the hidden size
 
@@ -151,8 +150,11 @@ class MoEConfig:
 
 
 @dataclass(frozen=True)
-class ParallelFeedForwardConfig:
-    """An MLP beside routed experts, if any, each between norms of its own, as in Gemma 4."""
+class SandwichConfig:
+    """An MLP beside routed experts, if any, each between norms of its own, as in Gemma 4.
+
+    It follows attention, whose output is normed too.
+    """
 
     mlp: MLPConfig
     moe: MoEConfig | None
@@ -166,7 +168,7 @@ BlockConfig = (
     | KDAConfig
     | MLPConfig
     | MoEConfig
-    | ParallelFeedForwardConfig
+    | SandwichConfig
 )
 LayerConfig = tuple[BlockConfig, ...]
 

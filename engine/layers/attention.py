@@ -10,7 +10,7 @@ from nibble.engine.layers.architecture import AttentionConfig
 from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder, Projection
 from nibble.kernels.dispatch.probes.attention import AttentionProbe
-from nibble.kernels.dispatch.probes.elementwise import OutputGateProbe, RmsNormProbe
+from nibble.kernels.dispatch.probes.elementwise import OutputGateProbe
 from nibble.kernels.dispatch.probes.fused_norm import NormLinearProbe
 from nibble.kernels.specs import Attention, CacheSpec, PendingNorm
 
@@ -48,10 +48,6 @@ class GroupedQueryAttention:
         self.backend.declare(AttentionProbe(self.spec, len(shard.queries), self.cache_spec))
         if self.fuses_norm:
             self.backend.declare(NormLinearProbe(build.meta_norm_weight(), self.qkv))
-        self.value_norm = None
-        if config.value_norm:
-            self.value_norm = torch.ones(dim, dtype=self.backend.dtype, device=self.backend.device)
-            self.backend.declare(RmsNormProbe(self.value_norm))
         if gate := config.gate:
             width = len(shard.queries) * value_dim
             self.backend.declare(OutputGateProbe(width, width // self.num_gates, gate.softplus))
@@ -68,7 +64,7 @@ class GroupedQueryAttention:
         if self.qk_norm:
             q, k = self.qk_norm(q, k)
         cache, metadata = batch.caches[self.name], batch.attention[self.cache_spec.group]
-        attn_out = self.backend.attend(q, k, self._normed(v), cache, metadata, self.spec)
+        attn_out = self.backend.attend(q, k, v, cache, metadata, self.spec)
         if config.value_dim or config.value_scale != 1:
             values = attn_out.view(q.shape)[..., : config.value_dim]
             attn_out = (values * config.value_scale).flatten(1)
@@ -81,13 +77,7 @@ class GroupedQueryAttention:
         """Cache the outputs of `kv_projections`, side by side in `kv`, without attending."""
         k, v = kv.unflatten(1, (2, -1, self.cache_spec.head_dim)).unbind(1)
         cache, metadata = batch.caches[self.name], batch.attention[self.cache_spec.group]
-        self.backend.write_kv(k, self._normed(v), cache, metadata, self.spec)
-
-    def _normed(self, v: Tensor) -> Tensor:
-        if self.value_norm is None:
-            return v
-        rows = v.flatten(0, 1).contiguous()  # so that its stride never depends on the batch
-        return self.backend.rms_norm(rows, self.value_norm, self.spec.norm_eps).view(v.shape)
+        self.backend.write_kv(k, v, cache, metadata, self.spec)
 
     def _load_input_projections(self, build: Builder, name: str, shard: HeadShard) -> None:
         """Build one layer that gives the output gates, if any, and then q, k and v."""
@@ -203,4 +193,5 @@ def _attention_spec(
         norm_eps=build.norm_eps,
         sinks=sinks,
         cache_scales=cache_scales,
+        value_norm=config.value_norm,
     )

@@ -20,7 +20,7 @@ from nibble.engine.layers.architecture import (
     MambaConfig,
     MLPConfig,
     MoEConfig,
-    ParallelFeedForwardConfig,
+    SandwichConfig,
 )
 from nibble.engine.layers.attention import GroupedQueryAttention
 from nibble.engine.layers.batch import Batch
@@ -28,8 +28,8 @@ from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.feed_forward import MLP, MoE
 from nibble.engine.layers.kda import KimiDeltaAttention
 from nibble.engine.layers.latent_attention import LatentAttention
-from nibble.engine.layers.post_norm import NormedAttention, ParallelFeedForward
 from nibble.engine.layers.recurrent import GatedDeltaNet, Mamba2Mixer
+from nibble.engine.layers.sandwich import SandwichFeedForward
 from nibble.engine.layers.vocabulary import VocabParallelEmbedding
 from nibble.kernels.dispatch.probes.elementwise import RmsNormProbe
 from nibble.kernels.dispatch.probes.sampling import SamplingProbe
@@ -67,10 +67,7 @@ def load_block(build: Builder, index: int, config: BlockConfig) -> Block:
     layer = build.names.layer.format(index)
     match config:
         case AttentionConfig():
-            attention = GroupedQueryAttention(build, f"{layer}.{config.module}", config)
-            if config.output_norm:
-                return NormedAttention(build, attention, f"{layer}.{config.output_norm}")
-            return attention
+            return GroupedQueryAttention(build, f"{layer}.{config.module}", config)
         case LatentAttentionConfig():
             return LatentAttention(build, f"{layer}.self_attn", config)
         case MambaConfig():
@@ -83,8 +80,8 @@ def load_block(build: Builder, index: int, config: BlockConfig) -> Block:
             return MLP(build, layer, config)
         case MoEConfig():
             return MoE(build, layer, config, index)
-        case ParallelFeedForwardConfig():
-            return ParallelFeedForward(build, layer, config, index)
+        case SandwichConfig():
+            return SandwichFeedForward(build, layer, config, index)
 
 
 FINAL_TAP = -1
@@ -155,9 +152,8 @@ class Model:
 
         With `screen_for`, they are good only for sampling with those inputs; see `LMHead`.
         """
-        scale, cap = self.architecture.logit_scale, self.architecture.logit_cap
-        logits = self.embedding.logits(hidden if scale == 1 else hidden * scale, screen_for)
-        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+        scale = self.architecture.logit_scale
+        return self.embedding.logits(hidden if scale == 1 else hidden * scale, screen_for)
 
     def with_distinct_blocks(self) -> "Model":
         """Return a copy that keeps only the first block of each config, for compiling and warm-up.

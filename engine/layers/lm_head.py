@@ -6,6 +6,7 @@ from torch import Tensor
 
 from nibble.kernels.dispatch import registry
 from nibble.kernels.dispatch.backend import Backend
+from nibble.kernels.dispatch.probes.elementwise import SoftCapProbe
 from nibble.kernels.dispatch.probes.lm_head import LMHeadProbe
 from nibble.kernels.lm_head import bounds, gemv, screen
 from nibble.kernels.sampling.state import SamplerInputs
@@ -20,13 +21,20 @@ class LMHead:
     """
 
     def __init__(
-        self, backend: Backend, weight: QuantWeight, ids: range, widths: Sequence[int]
+        self,
+        backend: Backend,
+        weight: QuantWeight,
+        ids: range,
+        widths: Sequence[int],
+        cap: float | None = None,
     ) -> None:
         """Build the shard whose `weight` has the rows of the tokens `ids`.
 
-        `widths` has every rank's row count.
+        `widths` has every rank's row count. `cap` is the soft cap on the logits, if they have one.
         """
-        self._backend, self._first = backend, ids.start
+        self._backend, self._first, self._cap = backend, ids.start, cap
+        if cap:
+            backend.declare(SoftCapProbe(weight.n, cap))
         self._matrix: Tensor | None = None  # The weight, if the head's own kernels serve.
         self._copy: bounds.Int8Copy | None = None
         self.screening_bytes = 0  # What `enable_screening` would take, or 0 if it cannot be used.
@@ -52,15 +60,22 @@ class LMHead:
 
         With `screen_for`, the logits that cannot affect a sample with those inputs may be inexact.
         """
+        return self._backend.soft_cap(self._multiply(x, screen_for), self._cap)
+
+    def _multiply(self, x: Tensor, screen_for: SamplerInputs | None) -> Tensor:
         if self._matrix is None or not 0 < len(x) <= gemv.MAX_SEQS:
             return self.linear(x)
         x = x.contiguous()
         if screen_for is None or self._copy is None:
             return self._backend.lm_head(x, self._matrix)
-        return self._backend.screened_lm_head(x, self._matrix, self._copy, self._first, screen_for)
+        head = self._matrix, self._copy, self._first
+        return self._backend.screened_lm_head(x, *head, screen_for, self._cap)
 
     def estimate(self, x: Tensor) -> Tensor:
-        """Return logits that are good enough for a draft: the int8 copy's, where that serves."""
+        """Return logits that are good enough for a draft: the int8 copy's, where that serves.
+
+        They are not capped, since a draft has no cap.
+        """
         if self._copy is None or not 0 < len(x) <= gemv.MAX_SEQS:
-            return self(x)
+            return self._multiply(x, None)
         return self._backend.estimate_logits(x.contiguous(), self._copy)

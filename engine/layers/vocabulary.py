@@ -19,8 +19,6 @@ class VocabParallelEmbedding:
         plan = split_channels(architecture.vocab_size, self.group.size)
         self.ids, self.widths = plan[self.group.rank], [len(ids) for ids in plan]
         self.lm_head = self._load(build, architecture) if self.ids else None
-        if self.lm_head and architecture.logit_cap:
-            self.lm_head.screening_bytes = 0  # The screen's bounds assume uncapped logits.
         for name in (*architecture.names.embedding, LM_HEAD):
             if architecture.tied or not self.ids:
                 build.weights.skip(f"{name}.")
@@ -47,13 +45,12 @@ class VocabParallelEmbedding:
         # A tied matrix is saved once, under either name.
         name = build.resolve(architecture.names.embedding + ((LM_HEAD,) if tied else ()))
         self.table = build.matrix(name, vocab_size, self.hidden_size, rows)
+        about = self.ids, self.widths, architecture.logit_cap
         if tied and not self._has_own_head(build, name, vocab_size):
-            return LMHead(
-                build.backend, QuantWeight(Format.PLAIN, self.table), self.ids, self.widths
-            )
+            return LMHead(build.backend, QuantWeight(Format.PLAIN, self.table), *about)
         columns = slice(0, self.hidden_size)
         weight = build.weights.linear(LM_HEAD, vocab_size, self.hidden_size, rows, columns)
-        head = LMHead(build.backend, weight, self.ids, self.widths)
+        head = LMHead(build.backend, weight, *about)
         build.track(head.linear)
         return head
 

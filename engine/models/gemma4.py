@@ -6,10 +6,9 @@ from nibble.engine.layers.architecture import (
     Architecture,
     AttentionConfig,
     MLPConfig,
-    ModuleNames,
     MoEConfig,
-    ParallelFeedForwardConfig,
     RouterConfig,
+    SandwichConfig,
 )
 from nibble.engine.models.common import read_architecture, read_attention, read_layer_types
 from nibble.engine.models.hf_config import HFConfig
@@ -48,7 +47,7 @@ def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
     sliding_config = for_layer_type(config, "sliding_attention", SLIDING_ROPE)
     rope = read_rope(sliding_config, windowed.head_dim, None)
     windowed = replace(windowed, window=config.get_int("sliding_window"), rope=rope)
-    feed_forward = ParallelFeedForwardConfig(
+    feed_forward = SandwichConfig(
         MLPConfig(config.get_int("intermediate_size"), activation=GELU),
         _read_moe(config) if config.get_bool("enable_moe_block") else None,
     )
@@ -57,7 +56,6 @@ def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
     layers = [(windowed if is_sliding else full, feed_forward) for is_sliding in sliding]
     return replace(
         read_architecture(full_config, layers, full.head_dim, max_model_len),
-        names=ModuleNames(norms=("input_layernorm", "pre_feedforward_layernorm")),
         embedding_scale=config.get_int("hidden_size") ** 0.5,
         rounds_embedding_scale=True,
         logit_cap=config.get_float("final_logit_softcapping", 0) or None,
@@ -79,13 +77,7 @@ def _global_heads(config: HFConfig) -> dict[str, int]:
 
 
 def _read_attention(config: HFConfig) -> AttentionConfig:
-    return replace(
-        read_attention(config),
-        scale=1.0,
-        qk_norm="per_head",
-        value_norm=True,
-        output_norm="post_attention_layernorm",
-    )
+    return replace(read_attention(config), scale=1.0, qk_norm="per_head", value_norm=True)
 
 
 def _read_moe(config: HFConfig) -> MoEConfig:

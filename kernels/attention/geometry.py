@@ -1,7 +1,7 @@
 """An attention layer's sizes, as compile-time constants of the kernels."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -17,6 +17,7 @@ class Span:
     pairs: int = 0
     interleaved: bool = False
     planes: int = 1  # 2 with an FP8 cache; see fp8.py
+    normalized: bool = False  # by an RMS norm without a weight
 
     @property
     def block(self) -> int:
@@ -46,6 +47,7 @@ class Geometry:
     eps: float
     fp8: bool
     ptx: bool  # whether FP8 is upcast by inline PTX
+    value_norm: bool = field(default=False, kw_only=True)
 
     @property
     def width(self) -> int:
@@ -66,7 +68,8 @@ class Geometry:
 
     @property
     def second(self) -> Span:
-        return self.pe if self.latent else replace(self.main, pairs=0, interleaved=False)
+        value = Span(self.main.width, planes=self.main.planes, normalized=self.value_norm)
+        return self.pe if self.latent else value
 
     @property
     def token_elements(self) -> int:
@@ -100,4 +103,5 @@ def describe(heads: int, cache: Tensor, spec: Attention) -> Geometry:
         eps=float(spec.norm_eps),
         fp8=fp8,
         ptx=fp8 and nvidia_arch(cache.device) > 0,
+        value_norm=spec.value_norm,
     )

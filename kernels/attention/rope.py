@@ -73,7 +73,7 @@ def apply_norm_rope(
     y = x * factors[0]
     if SPAN.pairs > 0:
         y += heads[1].to(tl.float32) * factors[1]
-    if norm is not None:
+    if norm is not None or SPAN.normalized:
         y *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) * (1.0 / SPAN.width) + eps)
     return y.to(heads[0].dtype)
 

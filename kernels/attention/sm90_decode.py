@@ -18,7 +18,7 @@ from nibble.kernels.runtime.launch import cdiv, launch_kernel, num_sms, nvidia_a
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import Attention, AttentionMetadata
 
-HEAD_DIMS = 64, 128, 256
+HEAD_DIMS = 64, 128, 256, 512
 TILE_KEYS = 16  # The new tokens of a sequence must fit in one tile.
 MAX_SPLIT_RUNS = 32  # With more sequences, the kernel splits none.
 MAX_SPLITS = 128  # of all heads together
@@ -57,6 +57,8 @@ def choose_tiles(geometry: Geometry, run_len: int, num_runs: int, sms: int) -> T
     Both were measured on an H100, in whole layers of Qwen3-30B-A3B and gpt-oss-20b and alone.
     """
     needed, dim = run_len * geometry.group, geometry.width
+    if dim == 512:  # Not measured: 8 rows fill the registers, and 128 KiB of tiles shared memory.
+        return Tiles(8, 8 if geometry.fp8 else 4, 1)
     stages = {64: 4, 128: 3, 256: 2, 512: 1}[dim * (1 if geometry.fp8 else 2)]
 
     def even_share(most_rows: int) -> int:
@@ -178,6 +180,7 @@ def _kernel(
         "IS_BF16": dtype == torch.bfloat16,
         "HAS_NORM": norm_dtype is not None,
         "NORM_IS_FP32": norm_dtype == torch.float32,
+        "VALUE_NORM": geometry.value_norm,
         "HAS_SINKS": has_sinks,
         "RUN_LEN": run_len,
         "ROW_TILES": tiles.rows // 8,

@@ -1,6 +1,7 @@
 """The operations other than GEMMs, each on its Triton kernel or on that kernel's torch twin."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from nibble.kernels.attention import paged, sm90_decode
 from nibble.kernels.attention.mla import launcher as mla
 from nibble.kernels.dispatch import registry
-from nibble.kernels.elementwise import gates, norm
+from nibble.kernels.elementwise import gates, norm, sandwich
 from nibble.kernels.gemm.dequant.layers import Linear
 from nibble.kernels.lm_head import bounds, gemv, screen
 from nibble.kernels.moe import norm_router
@@ -26,6 +27,7 @@ from nibble.kernels.reference import ngram as reference_ngram
 from nibble.kernels.reference import norm as reference_norm
 from nibble.kernels.reference import routing as reference_routing
 from nibble.kernels.reference import sampling as reference_sampling
+from nibble.kernels.reference import sandwich as reference_sandwich
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.sampling import ngram, sample
 from nibble.kernels.sampling.state import SamplerInputs
@@ -94,6 +96,23 @@ class Operations:
             return norm_router.norm_and_route(pending, router, num_real_tokens)
         x = self.apply_norm(pending)
         return x, *self.route(x, router, num_real_tokens)
+
+    def sandwich_inputs(
+        self, x: Tensor, x_weight: Tensor, stream: Tensor, weights: Tensor, eps: float
+    ) -> Tensor:
+        """`stream += norm(x) * x_weight`, and then norm(stream) * weights[i]: [N, T, hidden]."""
+        kernel = sandwich if registry.RMS_NORM in self.enabled else reference_sandwich
+        return kernel.sandwich_inputs(x, x_weight, stream, weights, eps)
+
+    def sandwich_output(
+        self, branches: Sequence[Tensor], weights: Tensor, stream: Tensor, scale: Tensor, eps: float
+    ) -> Tensor:
+        """`stream *= scale`, and norm(the sum of the branches) * weights[0] * scale.
+
+        If there are two branches, they are first normed, by weights[1] and weights[2].
+        """
+        kernel = sandwich if registry.RMS_NORM in self.enabled else reference_sandwich
+        return kernel.sandwich_output(branches, weights, stream, scale, eps)
 
     def output_gate(self, x: Tensor, gate: Tensor, softplus: bool = False) -> Tensor:
         """x [T, width] * sigmoid(gate), or softplus. `gate` is [T, width] or [T, heads], a view."""
@@ -170,12 +189,27 @@ class Operations:
         return kernel.multiply(x, weight)
 
     def screened_lm_head(
-        self, x: Tensor, weight: Tensor, copy: bounds.Int8Copy, first: int, sampler: SamplerInputs
+        self,
+        x: Tensor,
+        weight: Tensor,
+        copy: bounds.Int8Copy,
+        first: int,
+        sampler: SamplerInputs,
+        cap: float | None = None,
     ) -> Tensor:
-        """Logits that give the same samples as `lm_head`'s. See `kernels/lm_head/screen.py`."""
+        """Logits that give the same samples as `lm_head`'s, after a `soft_cap` if there is one.
+
+        See `kernels/lm_head/screen.py`.
+        """
         if registry.SCREENED_LM_HEAD in self.enabled:
-            return screen.screened_logits(x, weight, copy, first, sampler, self.workspace)
+            capped = partial(self.soft_cap, cap=cap)
+            return screen.screened_logits(x, weight, copy, first, sampler, self.workspace, capped)
         return self.lm_head(x, weight)
+
+    def soft_cap(self, logits: Tensor, cap: float | None) -> Tensor:
+        """cap * tanh(logits / cap), for logits [S, N]. Without a cap, nothing is launched."""
+        kernel = gates if registry.GATES in self.enabled else reference_gates
+        return kernel.soft_cap(logits, cap) if cap else logits
 
     def estimate_logits(self, x: Tensor, copy: bounds.Int8Copy) -> Tensor:
         """The logits of x [S, K] by an LM head's int8 copy, for a few sequences."""

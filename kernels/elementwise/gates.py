@@ -1,13 +1,15 @@
-"""Gates: on attention's output, and on a shared expert."""
+"""Gates: on attention's output, and on a shared expert; and the soft cap on logits."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from nibble.kernels.reference.gates import HUGE_LOGIT
 from nibble.kernels.runtime.launch import launch_kernel, pdl_options, pdl_wait
 
 GATE_BLOCK = 1024
+_HUGE = tl.constexpr(HUGE_LOGIT)
 
 
 @triton.jit
@@ -68,6 +70,38 @@ def _add_shared(
             tl.sum(tl.load(x + offsets, mask, 0.0).to(tl.float32) * gate_weight)
         )
     tl.store(out + offsets, routed_row + shared_row, mask)
+
+
+@triton.jit
+def _soft_cap(
+    x: tl.tensor,
+    out: tl.tensor,
+    cap: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """out = cap * tanh(x / cap), both [T, WIDTH] and contiguous."""
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    pdl_wait(PDL)
+    logits = tl.load(x + offsets, columns < WIDTH, 0.0).to(tl.float32)
+    y = tl.minimum(tl.abs(logits) / cap, 20.0)
+    e = tl.exp(-2 * y)
+    # Near 0 a series stands in, since cancellation there could reverse two logits' order.
+    tanh = tl.where(y < 0.0625, y * (1 - y * y * (1 / 3 - y * y * (2 / 15))), (1 - e) / (1 + e))
+    capped = tl.where(logits < 0, -cap, cap) * tanh
+    tl.store(out + offsets, tl.where(tl.abs(logits) < _HUGE, capped, logits), columns < WIDTH)
+
+
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    """Map logits [T, width] to cap * tanh(logits / cap)."""
+    (num_rows, width), out = logits.shape, logits.new_empty(logits.shape)
+    if out.numel():
+        grid, sizes = (num_rows, triton.cdiv(width, GATE_BLOCK)), (width, GATE_BLOCK)
+        options = pdl_options(out.device)
+        launch_kernel(_soft_cap, grid, logits.contiguous(), out, float(cap), *sizes, **options)
+    return out
 
 
 def output_gate(x: Tensor, gate: Tensor, softplus: bool = False) -> Tensor:

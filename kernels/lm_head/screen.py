@@ -8,6 +8,8 @@ The other tokens keep their upper bounds as logits. The sampler then runs as it 
 The result is right for any settings and any number of survivors; only the time depends on them.
 """
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from nibble.kernels.lm_head import gemv
@@ -28,14 +30,18 @@ def screened_logits(
     first: int,
     sampler: SamplerInputs,
     workspace: Workspace,
+    cap: Callable[[Tensor], Tensor] = lambda logits: logits,
 ) -> Tensor:
     """Return logits [S, N] from which `sampler` picks what it would from `gemv.multiply`'s.
 
     `weight` [N, K] has the rows of the tokens from `first` on, and `copy` was made from it. The
     grids depend on shapes alone, so a CUDA graph can replay the call.
+
+    The caller applies `cap` to the result before sampling. It must keep the logits' order.
     """
     lower, upper = bound_logits(x, copy)
-    gemv.multiply_listed(x, weight, list_survivors(lower, upper, first, sampler, workspace), upper)
+    listed = list_survivors(cap(lower), cap(upper), first, sampler, workspace)
+    gemv.multiply_listed(x, weight, listed, upper)
     return upper
 
 

@@ -119,6 +119,7 @@ def _routed_as(token: tl.tensor, num_real_tokens: tl.tensor) -> tl.tensor:
 def _select_experts(
     logits: tl.tensor,
     choice_biases: tl.tensor,
+    expert_scales: tl.tensor,
     gate: tl.tensor,
     topk_ids: tl.tensor,
     topk_weights: tl.tensor,
@@ -128,6 +129,8 @@ def _select_experts(
     """Store one token's top-k ids and weights, the best first, and then the shared experts'."""
     experts = tl.arange(0, C.block)
     valid = experts < C.num_experts
+    if expert_scales is not None:
+        factors = tl.load(expert_scales + experts, valid, 0.0)
     logits = tl.where(valid, logits, -float("inf"))
     if C.softmax:
         scores = tl.exp(logits - tl.max(logits))
@@ -143,6 +146,8 @@ def _select_experts(
     selected = ranks < C.top_k
     if C.renormalize:
         scores /= tl.maximum(tl.sum(tl.where(selected, scores, 0.0)), 1e-20)
+    if expert_scales is not None:
+        scores *= factors
     tl.store(topk_ids + ranks, experts, selected)
     tl.store(topk_weights + ranks, scores * C.scale, selected)
     for shared in tl.static_range(tl.constexpr(C.num_shared)):
@@ -157,6 +162,7 @@ def router_fused(
     weight: tl.tensor,
     bias: tl.tensor,
     choice_bias: tl.tensor,
+    expert_scales: tl.tensor,
     logits: tl.tensor,
     counters: tl.tensor,
     topk_ids: tl.tensor,
@@ -190,6 +196,7 @@ def router_fused(
         _select_experts(
             biased,
             choice_biases,
+            expert_scales,
             gate,
             topk_ids + first,
             topk_weights + first,
@@ -246,6 +253,7 @@ def router_topk(
     num_real_tokens: tl.tensor,
     bias: tl.tensor,
     choice_bias: tl.tensor,
+    expert_scales: tl.tensor,
     topk_ids: tl.tensor,
     topk_weights: tl.tensor,
     splits: int,
@@ -269,6 +277,7 @@ def router_topk(
     _select_experts(
         biased,
         choice_biases,
+        expert_scales,
         gate,
         topk_ids + first,
         topk_weights + first,
@@ -292,7 +301,7 @@ def route(
         launch_kernel(
             router_fused,
             (len(weight), num_tokens),
-            *(x, num_real_tokens, weight, router.bias, router.choice_bias),
+            *(x, num_real_tokens, weight, router.bias, router.choice_bias, router.expert_scales),
             topk_weights.new_empty((num_tokens, len(weight))),
             *(workspace.counters, topk_ids, topk_weights, x.stride(0)),
             HIDDEN=hidden,
@@ -313,7 +322,7 @@ def select_experts(
     launch_kernel(
         router_topk,
         (len(logits),),
-        *(logits, num_real_tokens, router.bias, router.choice_bias),
+        *(logits, num_real_tokens, router.bias, router.choice_bias, router.expert_scales),
         *(topk_ids, topk_weights, logits.shape[1]),
         MAX_SPLITS=max_splits,
         C=_config(router),

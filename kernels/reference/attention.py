@@ -24,7 +24,7 @@ def attend(
     qk = torch.cat([_norm(q, spec.q_norm, spec), _norm(k, spec.k_norm, spec)], dim=1).float()
     if spec.rotary:
         apply_rope(qk[..., : 2 * spec.rotary.table.shape[2]], metadata.positions, spec.rotary)
-    entries = torch.stack([qk[:, heads:].to(v.dtype), v], dim=1)
+    entries = torch.stack([qk[:, heads:].to(v.dtype), _values(v, spec)], dim=1)
     return write_and_attend(qk[:, :heads], entries, cache, metadata, spec).flatten(1).to(q.dtype)
 
 
@@ -34,13 +34,19 @@ def write_kv(
     k = _norm(k, spec.k_norm, spec).to(torch.float32, copy=True)
     if spec.rotary:
         apply_rope(k[..., : 2 * spec.rotary.table.shape[2]], metadata.positions, spec.rotary)
-    _write(torch.stack([k.to(v.dtype), v], dim=1), cache, metadata, spec)
+    _write(torch.stack([k.to(v.dtype), _values(v, spec)], dim=1), cache, metadata, spec)
 
 
 def _norm(x: Tensor, weight: Tensor | None, spec: Attention) -> Tensor:
     if weight is None:
         return x
     return F.rms_norm(x.float(), weight.shape, weight.float(), spec.norm_eps)
+
+
+def _values(v: Tensor, spec: Attention) -> Tensor:
+    if not spec.value_norm:
+        return v
+    return F.rms_norm(v.float(), v.shape[2:], eps=spec.norm_eps).to(v.dtype)
 
 
 def apply_rope(x: Tensor, positions: Tensor, rotary: Rotary) -> None:

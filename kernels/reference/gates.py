@@ -1,7 +1,9 @@
-"""Gates in plain torch."""
+"""Gates and the soft cap in plain torch."""
 
 import torch.nn.functional as F
 from torch import Tensor
+
+HUGE_LOGIT = 1e30  # The soft cap lets these pass, as it does NaN, so that it hides no overflow.
 
 
 def output_gate(x: Tensor, gate: Tensor, softplus: bool = False) -> Tensor:
@@ -15,3 +17,8 @@ def add_shared(routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor | 
         return routed + shared
     gate = (x.float() @ gate_weight.float()).sigmoid()
     return (routed.float() + gate[:, None] * shared.float()).to(routed.dtype)
+
+
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    exact = logits.float()
+    return (cap * (exact / cap).tanh()).where(exact.abs() < HUGE_LOGIT, exact).to(logits.dtype)

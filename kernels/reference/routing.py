@@ -38,6 +38,8 @@ def _select_experts(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     weights = scores.gather(1, ids)
     if router.renormalize:
         weights /= weights.sum(-1, keepdim=True).clamp_(min=1e-20)
+    if router.expert_scales is not None:
+        weights *= router.expert_scales[ids]
     return ids.int(), weights if router.scale == 1.0 else weights * router.scale
 
 

@@ -21,7 +21,8 @@ struct TileLoader {
 
   // Keys outside the context may hold NaN or have no page, and become zeros.
   INLINE void load_next(u32 buffer) {
-    constexpr int KEY_LANES = KEY_BYTES / 16, PASS_KEYS = 32 / KEY_LANES;
+    constexpr int WARP_BYTES = 32 * 16;  // A longer key takes several copies.
+    constexpr int KEY_LANES = KEY_BYTES < WARP_BYTES ? KEY_BYTES / 16 : 32, PASS_KEYS = 32 / KEY_LANES;
     if (tile < end_tile) {
       const int lane = lane_id();
       const int tile_page = __shfl_sync(FULL_MASK, pages, count);
@@ -37,8 +38,10 @@ struct TileLoader {
           from = head + (is_real ? table[key / PAGE_SIZE] : 0) * p.page_stride +
                  key % PAGE_SIZE * KEY_BYTES + lane % KEY_LANES * 16;
         const u32 to = (buffer ^ swizzle(i)) + i * KEY_BYTES;
-        copy_async(to, from, is_real);
-        copy_async(to + TILE_KEYS * KEY_BYTES, from + KV_HEADS * HEAD_BYTES, is_real);
+        UNROLL for (int at = 0; at < KEY_BYTES; at += WARP_BYTES) {
+          copy_async(to + at, from + at, is_real);
+          copy_async(to + at + TILE_KEYS * KEY_BYTES, from + at + KV_HEADS * HEAD_BYTES, is_real);
+        }
       }
     }
     commit_copies();

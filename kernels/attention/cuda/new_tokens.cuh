@@ -9,6 +9,20 @@
 constexpr int LANE_CHANNELS = HEAD_DIM / 32;
 constexpr int QUERY_PITCH = HEAD_DIM + 8;
 
+// The reciprocal of the root mean square of a head, whose channels the warp's lanes hold.
+INLINE float inverse_rms(const u16 (&x)[LANE_CHANNELS], float eps) {
+  float squares = 0;
+  UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) squares += to_float(x[i]) * to_float(x[i]);
+  UNROLL for (int distance = 16; distance > 0; distance /= 2)
+    squares += __shfl_xor_sync(FULL_MASK, squares, distance);
+  return rsqrtf(squares * (1.0f / HEAD_DIM) + eps);
+}
+
+INLINE void normalize(u16 (&x)[LANE_CHANNELS], float eps) {
+  const float scale = inverse_rms(x, eps);
+  UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) x[i] = round_pair<IS_BF16>(to_float(x[i]) * scale, 0);
+}
+
 struct Head {
   const u16* source;
   float x_factor[LANE_CHANNELS], partner_factor[LANE_CHANNELS];
@@ -47,12 +61,7 @@ struct Head {
 
   // Replaces x with the formula's result.
   INLINE void apply(float eps) {
-    float squares = 0;
-    UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) squares += to_float(x[i]) * to_float(x[i]);
-    if (HAS_NORM)
-      UNROLL for (int distance = 16; distance > 0; distance /= 2)
-        squares += __shfl_xor_sync(FULL_MASK, squares, distance);
-    const float scale = HAS_NORM ? rsqrtf(squares * (1.0f / HEAD_DIM) + eps) : 1;
+    const float scale = HAS_NORM ? inverse_rms(x, eps) : 1;
     UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) {
       float y = to_float(x[i]) * x_factor[i];
       if (PAIRS) y += to_float(partner[i]) * partner_factor[i];
@@ -102,6 +111,7 @@ struct NewTokens {
     }
     UNROLL for (int i = 0; i < WARP_ROWS; ++i) queries[i].apply(p.eps);
     UNROLL for (int i = 0; i < WARP_TOKENS; ++i) keys[i].apply(p.eps);
+    if (VALUE_NORM) UNROLL for (int i = 0; i < WARP_TOKENS; ++i) normalize(values[i], p.eps);
     UNROLL for (int i = 0; i < WARP_ROWS; ++i)
       if (ROWS % WARPS == 0 || index(i) < ROWS) store_query(queries[i].x, staged_queries[index(i)]);
     UNROLL for (int i = 0; i < WARP_TOKENS; ++i) {

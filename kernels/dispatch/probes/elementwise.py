@@ -1,4 +1,4 @@
-"""The probes of the RMS norm and the gates."""
+"""The probes of the RMS norms, the gates and the soft cap."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,7 @@ from torch import Tensor
 
 from nibble.kernels.dispatch import registry
 from nibble.kernels.dispatch.operations import Operations
+from nibble.kernels.dispatch.probes.case import StepLimits
 from nibble.kernels.dispatch.probes.operation import Call, OperationProbe, Random, Step
 
 
@@ -28,6 +29,53 @@ class RmsNormProbe(OperationProbe):
             return [on.rms_norm(x, weight, 1e-6), on.rms_norm(x, weight, 1e-6, added), added]
 
         return Call(lambda on: on.rms_norm(x, weight, 1e-6, residual), results)
+
+
+@dataclass(frozen=True)
+class SandwichProbe(OperationProbe):
+    kernel = registry.RMS_NORM
+
+    x_weight: Tensor
+    input_weights: Tensor
+    output_weights: Tensor
+
+    def __str__(self) -> str:
+        return f"sandwich norms of {len(self.x_weight)} channels"
+
+    def prepare(self, ops: Operations, step: Step, page_size: int) -> Call:
+        random, weights = Random(ops), (self.x_weight, self.input_weights, self.output_weights)
+        x_weight, inputs, outputs = (random.like(weight, 1, 0.2) for weight in weights)
+        x, old_stream, *branches = random.normal(4, step.num_tokens, len(x_weight), std=3)
+        branches, scale = branches[: min(len(outputs), 2)], random.ints([3]) / 4
+
+        def results(on: Operations) -> list[Tensor]:
+            stream = old_stream.clone()
+            normed = on.sandwich_inputs(x, x_weight, stream, inputs, 1e-6)
+            return [*normed, on.sandwich_output(branches, outputs, stream, scale, 1e-6), stream]
+
+        return Call(results, results)
+
+
+@dataclass(frozen=True)
+class SoftCapProbe(OperationProbe):
+    kernel = registry.GATES
+
+    width: int
+    cap: float
+
+    def __str__(self) -> str:
+        return f"a soft cap on {self.width} logits"
+
+    def steps(self, limits: StepLimits) -> list[Step]:
+        return [Step((1, 1), (1, 1))]
+
+    def prepare(self, ops: Operations, step: Step, page_size: int) -> Call:
+        logits = Random(ops).normal(step.num_tokens, self.width, std=self.cap)
+
+        def results(on: Operations) -> list[Tensor]:
+            return [on.soft_cap(logits, self.cap)]
+
+        return Call(results, results)
 
 
 @dataclass(frozen=True)

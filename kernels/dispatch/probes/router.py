@@ -32,6 +32,7 @@ class RouterProbe(OperationProbe):
             weight=random.like(layer.weight, std=layer.weight.shape[1] ** -0.5),
             bias=random.like_optional(layer.bias, std=0.5),
             choice_bias=random.like_optional(layer.choice_bias, std=0.1),
+            expert_scales=random.like_optional(layer.expert_scales, 1, 0.2),
         )
         tokens = _clear_of_ties(random, router)
         return router, tokens[torch.arange(step.num_tokens, device=random.device) % len(tokens)]

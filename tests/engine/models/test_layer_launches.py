@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.lib.tiny import tiny_checkpoint
 from nibble.kernels.dispatch.backend import Backend
 from tests.engine.forward import load, run
+from tests.engine.models.published_layouts import LAYOUTS, write
 
 ATTENTION = ["rms_norm", "linear", "attend", "linear"]
 GATED_ATTENTION = ["rms_norm", "linear", "attend", "output_gate", "linear"]
@@ -16,7 +17,8 @@ DELTA_NET = ["rms_norm", "linear", "convolve", "delta_rule", "gated_norm", "line
 MLP = ["rms_norm", "mlp"]
 MOE = ["rms_norm", "route", "experts"]
 MOE_AND_SHARED = [*MOE, "mlp", "add_shared"]
-OPERATIONS = {*GATED_ATTENTION, *MLA, *MAMBA, *DELTA_NET, *MOE_AND_SHARED}
+SANDWICH = ["sandwich_inputs", "mlp", "route", "experts", "sandwich_output"]
+OPERATIONS = {*SANDWICH, *GATED_ATTENTION, *MLA, *MAMBA, *DELTA_NET, *MOE_AND_SHARED}
 
 
 class Launches(TorchDispatchMode):
@@ -56,6 +58,8 @@ class Launches(TorchDispatchMode):
         ("qwen2_moe", 2 * (ATTENTION + MOE_AND_SHARED)),  # its shared expert has another width
         ("deepseek_v3", MLA + MLP + MLA + MOE),
         ("nemotron_h", MAMBA + MOE + ATTENTION + MLP + MAMBA),
+        ("laguna", GATED_ATTENTION + MLP + GATED_ATTENTION + MOE),
+        ("gemma4_text", ["mul_", *2 * (ATTENTION + SANDWICH)]),
         ("qwen3_next", DELTA_NET + MOE + GATED_ATTENTION + MOE + DELTA_NET + MOE),
         ("qwen3_5_moe_text", DELTA_NET + MOE + GATED_ATTENTION + MOE + DELTA_NET + MOE),
     ],
@@ -67,7 +71,9 @@ def test_a_layer_launches_nothing_but_the_backend_s_operations(
     for name in OPERATIONS:
         wrap = launches.counting if name in ("linear", "mlp", "experts") else launches.counted
         monkeypatch.setattr(Backend, name, wrap(name, getattr(Backend, name)))
-    model = load(tiny_checkpoint(tmp_path, family))
+    model = load(
+        write(tmp_path, family).folder if family in LAYOUTS else tiny_checkpoint(tmp_path, family)
+    )
     forward = model.forward
 
     def watched(*arguments):

@@ -30,6 +30,7 @@ class Layer:
     page: int = 16
     dtype: torch.dtype = HALF_DTYPES[0]
     fp8: torch.dtype | None = None
+    value_norm: bool = False
 
 
 LAYERS = {
@@ -38,7 +39,7 @@ LAYERS = {
     "cut-groups": Layer(5, 3, 24, 6, group=3, offset=2, norm=True, page=4, dtype=torch.float32),
     "interleaved": Layer(2, 2, 80, 20, interleaved=True, sinks=True, page=64, dtype=torch.float16),
     "no-rope": Layer(20, 1, 256, 0, window=3, page=1),
-    "one-kv-head": Layer(3, 1, 32, 4, page=8, dtype=torch.float32),
+    "one-kv-head": Layer(3, 1, 32, 4, page=8, dtype=torch.float32, value_norm=True),
 }
 LAYERS |= {
     "gpt-oss-fp8": replace(LAYERS["gpt-oss"], fp8=FN),
@@ -47,7 +48,11 @@ LAYERS |= {
 if ON_GPU:  # wide tiles, which only Hopper and its like are given
     LAYERS["qwen3.6"] = Layer(16, 2, 256, 32, norm=True)
     LAYERS["nemotron"] = Layer(32, 2, 128, 0)
-    LAYERS |= {f"{n}-fp8": replace(LAYERS[n], fp8=FN) for n in ("qwen", "qwen3.6", "nemotron")}
+    LAYERS["gemma"] = Layer(16, 2, 512, 256, norm=True, value_norm=True)
+    LAYERS["mimo"] = Layer(32, 4, 192, 32, sinks=True, window=129)
+    LAYERS |= {
+        f"{n}-fp8": replace(LAYERS[n], fp8=FN) for n in ("qwen", "qwen3.6", "nemotron", "gemma")
+    }
 FP8_LAYERS = [name for name in LAYERS if LAYERS[name].fp8] if ON_GPU else []
 
 
@@ -74,6 +79,7 @@ def make_spec(layer, positions):
         k_norm=k_norm if layer.norm else None,
         sinks=3 + torch.randn(layer.heads, device=DEVICE) if layer.sinks else None,
         cache_scales=scales.to(DEVICE) if layer.fp8 else None,
+        value_norm=layer.value_norm,
     )
 
 
@@ -282,6 +288,8 @@ def by_definition(layer, projected, spec):
         return x
 
     q, k = prepared(q, spec.q_norm), prepared(k, spec.k_norm)
+    if layer.value_norm:
+        v = v * (v.square().mean(-1, keepdim=True) + spec.norm_eps).rsqrt()
     if layer.fp8:
         k, v = rounded(k, spec.cache_scales[0]), rounded(v, spec.cache_scales[1])
     owners = (torch.arange(layer.heads) + spec.head_offset) // spec.group_size

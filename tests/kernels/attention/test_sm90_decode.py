@@ -32,12 +32,14 @@ LAYERS = {
     "gpt-oss": Layer(64, 8, 64, 32, sinks=True, window=128, dtype=BF16),
     "one-kv-head": Layer(4, 1, 128, 64, sinks=True, page=64, dtype=BF16),
     "qwen3.6": Layer(16, 2, 256, 32, norm=True, dtype=BF16),
+    "gemma": Layer(16, 2, 512, 256, norm=True, value_norm=True, dtype=BF16),
+    "gemma-sliding": Layer(16, 8, 256, 128, norm=True, window=1024, value_norm=True, dtype=BF16),
     "no-rope": Layer(40, 1, 128, 0, window=1, page=1, dtype=BF16),
     "cut-groups": Layer(
         9, 3, 64, 16, 5, 3, interleaved=True, norm=True, window=700, page=4, dtype=torch.float16
     ),
 }
-LAYERS |= {f"{name}-fp8": replace(LAYERS[name], fp8=FN) for name in ("qwen", "cut-groups")}
+LAYERS |= {f"{name}-fp8": replace(LAYERS[name], fp8=FN) for name in ("qwen", "cut-groups", "gemma")}
 
 on_hopper = pytest.mark.skipif(
     nvidia_arch(torch.device(DEVICE)) != 90 or not nvrtc.version(), reason="needs Hopper and NVRTC"
@@ -83,7 +85,14 @@ def test_a_decoding_step_matches_the_twin(name):
 @pytest.mark.parametrize("causal", [True, False], ids=["causal", "block"])
 @pytest.mark.parametrize(
     ("name", "run_len"),
-    [("qwen", 4), ("gpt-oss", 3), ("qwen3.6", 2), ("qwen-fp8", 8), ("cut-groups", 16)],
+    [
+        ("qwen", 4),
+        ("gpt-oss", 3),
+        ("qwen3.6", 2),
+        ("qwen-fp8", 8),
+        ("cut-groups", 16),
+        ("gemma", 4),
+    ],
 )
 def test_a_verify_step_matches_the_twin(name, run_len, causal):
     assert_matches_twin(LAYERS[name], [1500], run_len, causal=causal)

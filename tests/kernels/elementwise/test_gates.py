@@ -47,3 +47,14 @@ def test_one_gate_may_serve_a_whole_head(backend, softplus):
     out = backend.output_gate(x.flatten(1), gate, softplus)
     assert distance(out[1:], (x * factors[..., None]).flatten(1)[1:]) < 1e-6
     assert distance(out[0], (x * factors[..., None]).flatten(1)[0]) < 1e-6
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in the interpreter
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+def test_the_soft_cap_keeps_the_order_of_all_logits_and_hides_no_overflow(backend, dtype):
+    every = torch.arange(-(2**15), 2**15).short().view(dtype).sort().values.to(DEVICE)
+    out, usual = backend.soft_cap(every[None], 30.0)[0], every.float().abs() < 1e30
+    assert (out[usual].diff() >= 0).all()
+    exact = 30 * (every[usual].double() / 30).tanh()
+    torch.testing.assert_close(out[usual].double(), exact, rtol=LIMITS[dtype], atol=1e-7)
+    torch.testing.assert_close(out[~usual], every[~usual], rtol=0, atol=0, equal_nan=True)

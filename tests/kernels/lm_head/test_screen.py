@@ -1,11 +1,14 @@
 """A screened LM head gives the sampler the very tokens that the full head gives it."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from nibble.engine.ipc.protocol import Sampling
 from nibble.engine.worker.runner.sampler import Sampler
 from nibble.kernels.dispatch.backend import Backend
+from nibble.kernels.elementwise import gates
 from nibble.kernels.lm_head import bounds, gemv, screen, survivors
 from tests.support import DEVICE, HALF_DTYPES, ON_GPU, WORKSPACE, distance
 
@@ -133,3 +136,16 @@ def test_a_logit_that_is_not_finite_is_reported_though_it_could_not_win(dtype):
     x[:, 0], x[2, 5], x[3, 5] = ints([0, 4, 0, 0]), torch.nan, torch.inf
     tokens = compare(weight, [{}] * 4, lambda: x)
     assert tokens[0] >= 0 and tokens[1:] == [-1] * 3
+
+
+def test_under_a_soft_cap_it_gives_the_full_heads_tokens(dtype):
+    weight, x = random_head(dtype), random(3, HIDDEN, dtype=dtype)
+    settings = [{}, {"temperature": 1.0}, {"temperature": 1.0, "min_p": 0.2}]
+    screened, full = (admitted(settings, dtype) for _ in range(2))
+    cap, inputs = partial(gates.soft_cap, cap=4.0), (ints([0, 1, 2]), ints([9] * 3), None)
+    head = weight, bounds.quantize(weight), 0
+    logits = cap(screen.screened_logits(x, *head, screened.inputs(*inputs), WORKSPACE, cap))
+    exact = cap(gemv.multiply(x, weight))
+    assert screened.sample(logits, *inputs).equal(full.sample(exact, *inputs))
+    within_min_p = exact[2] > exact[2].max() - 1.6
+    assert logits[2, within_min_p].equal(exact[2, within_min_p]) and not logits.equal(exact)

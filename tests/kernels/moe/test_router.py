@@ -13,6 +13,7 @@ HALF = HALF_DTYPES[0]
 ROUTERS = {
     "qwen": (16, 256, HALF, HALF, {"top_k": 8}),
     "unnormalized": (6, 40, torch.float32, torch.float32, {"top_k": 2, "renormalize": False}),
+    "gemma": (6, 32, HALF, HALF, {"top_k": 2, "expert_scales": 1 + torch.arange(6.0).to(DEVICE)}),
     "gpt-oss": (32, 360, HALF, HALF, {"top_k": 4, "bias": True}),
     "every-expert": (3, 32, HALF, HALF, {"top_k": 3, "scoring": "sigmoid"}),
     "shared": (8, 32, HALF, HALF, {"top_k": 3, "scoring": "sigmoid", "num_shared": 2}),
