@@ -210,7 +210,15 @@ def test_the_hybrids_are_the_published_models_and_their_rooflines_count_their_we
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "model", ["kimi-shard", "qwen3-30b-fp8", "qwen3.6-35b-nvfp4", "moonlight-16b-nvfp4"]
+    "model",
+    [
+        "kimi-shard",
+        "qwen3-30b-fp8",
+        "qwen3.6-35b-nvfp4",
+        "moonlight-16b-nvfp4",
+        "gemma-4-26b-nvfp4",
+        "laguna-xs-nvfp4",
+    ],
 )
 def test_a_models_roofline_counts_the_weights_that_the_engine_loads(tmp_path, capsys, model):
     (tmp_path / "config.json").write_text(json.dumps(models.MODELS[model]))
@@ -218,6 +226,22 @@ def test_a_models_roofline_counts_the_weights_that_the_engine_loads(tmp_path, ca
     tolerance = 0.04 if "fp8" in model else 0.01
     loaded = weight_bytes(tmp_path, capsys)
     assert roofline.SIZES[model].weight_bytes == pytest.approx(loaded, rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("model", "published"),
+    [
+        ("gemma-4-26b-nvfp4", "nvidia--Gemma-4-26B-A4B-NVFP4"),
+        ("laguna-xs-nvfp4", "poolside--Laguna-XS.2-FP8"),
+    ],
+)
+def test_gemma_and_laguna_have_the_published_models_layers(tmp_path, model, published):
+    (tmp_path / "config.json").write_text(json.dumps(models.MODELS[model]))
+    folders = tmp_path, shared("published-new", published)
+    overrides = {"max_position_embeddings": 4096}
+    ours, theirs = (describe(read_config(folder, overrides)) for folder in folders)
+    assert ours.layers == theirs.layers
+    assert (ours.hidden_size, ours.logit_cap) == (theirs.hidden_size, theirs.logit_cap)
 
 
 def test_the_random_checkpoint_loads_whole_and_tells_tokens_apart(tmp_path, caplog):

@@ -52,7 +52,10 @@ PEERS = [
             "moonlight-16b-nvfp4",
         ),
     ),
-    (Peer("marlin", "marlin"), ("qwen3-30b-nvfp4", "qwen3.6-35b-nvfp4", "moonlight-16b-nvfp4")),
+    (
+        Peer("marlin", "marlin"),
+        ("qwen3-30b-nvfp4", "qwen3.6-35b-nvfp4", "moonlight-16b-nvfp4", "gemma-4-26b-nvfp4"),
+    ),
     (Peer("triton-kernels", "triton"), ("gpt-oss-20b",)),
     (
         Peer("humming-grouped", "humming", {"VLLM_HUMMING_MOE_GEMM_TYPE": "grouped"}, True),

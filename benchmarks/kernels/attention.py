@@ -63,6 +63,7 @@ MODELS = {
     "mla-tp8": Model(16, CacheSpec(1, 576, latent=True), 32),
     "qwen3.6": Model(16, CacheSpec(2, 256), 32, norm=True),
     "nemotron": Model(32, CacheSpec(2, 128), 0),
+    "gemma-4": Model(16, CacheSpec(2, 512), 256, norm=True),
 }
 MODELS |= {
     f"{name} fp8": replace(model, cache=replace(model.cache, dtype=torch.float8_e4m3fn))

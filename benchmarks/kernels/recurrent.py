@@ -117,10 +117,25 @@ def delta_layer(num_tokens: int, step: RecurrentMetadata) -> Iterator[Operation]
     yield norm(z, state_spec, heads, gate_first=False)
 
 
+def kda_layer(num_tokens: int, step: RecurrentMetadata) -> Iterator[Operation]:
+    heads, dim = 32, 128
+    state_spec = StateSpec(3 * heads * dim, 4, heads, dim, dim)
+    q, k, v = randn(num_tokens, 3, heads, dim).unbind(1)
+    a, b = randn(num_tokens, heads, dim), randn(num_tokens, heads)
+    rates = torch.linspace(1, 16, heads, device=DEVICE)
+    spec = DeltaRule(rates.log(), randn(heads, dim).float() - 4, 1)
+
+    def run(backend: Backend, cache: Tensor) -> Tensor:
+        return backend.delta_rule(q, k, v, a, b, state_spec.split(cache)[1], step, spec)
+
+    yield Operation("KDA", run, state_spec, 5 * a[0].nbytes, 8 * heads * dim * dim)
+
+
 LAYERS: dict[str, Callable[[int, RecurrentMetadata], Iterator[Operation]]] = {
     "nemotron-lightning": partial(mamba_layer, 64),
     "nemotron-super": partial(mamba_layer, 128),
     "qwen3.6": delta_layer,
+    "kimi-linear": kda_layer,
 }
 
 

@@ -177,6 +177,42 @@ MODELS: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 1408,
         "routed_scaling_factor": 2.446,
     },
+    # The text model of nvidia/Gemma-4-26B-A4B-NVFP4, in which only the experts are quantized.
+    "gemma-4-26b-nvfp4": {
+        "architectures": ["Gemma4ForCausalLM"],
+        "model_type": "gemma4_text",
+        "vocab_size": 262144,
+        "hidden_size": 2816,
+        "hidden_size_per_layer_input": 0,
+        "num_hidden_layers": 30,
+        "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 5,
+        "sliding_window": 1024,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 256,
+        "num_global_key_value_heads": 2,
+        "global_head_dim": 512,
+        "attention_k_eq_v": True,
+        "intermediate_size": 2112,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+        "final_logit_softcapping": 30.0,
+        "quantization_config": quantization_config(
+            "nvfp4", 16, "re:.*self_attn.*", r"re:.*\.mlp\..*", "re:.*router.*"
+        ),
+    },
+    # Laguna-XS, with 16-bit attention as in Poolside's exports. The rest is LagunaConfig's default.
+    "laguna-xs-nvfp4": {
+        "architectures": ["LagunaForCausalLM"],
+        "model_type": "laguna",
+        "vocab_size": 100352,
+        "layer_types": (["full_attention"] + ["sliding_attention"] * 3) * 10,
+        "num_attention_heads_per_layer": [48, 64, 64, 64] * 10,
+        "moe_routed_scaling_factor": 2.5,
+        "quantization_config": quantization_config("nvfp4", 16, "re:.*self_attn.*"),
+    },
 }
 # The KV cache and recurrent states that MAX_STREAMS short requests need.
 CACHE_BYTES = {
@@ -188,11 +224,15 @@ CACHE_BYTES = {
     "qwen3.6-35b-nvfp4": 8 << 30,
     "kimi-shard": 2 << 30,
     "moonlight-16b-nvfp4": 4 << 30,
+    "gemma-4-26b-nvfp4": 10 << 30,
+    "laguna-xs-nvfp4": 8 << 30,
 }
 MAX_STREAMS = dict.fromkeys(MODELS, 256) | {
     "nemotron-3.5-lightning": 128,
     "qwen3.6-35b": 128,
     "qwen3.6-35b-nvfp4": 64,
+    "gemma-4-26b-nvfp4": 128,
+    "laguna-xs-nvfp4": 128,
 }
 
 

@@ -15,10 +15,13 @@ class Sizes(NamedTuple):
     top_k: int
     head: tuple[int, float]  # lm_head
     full_layers: int  # layers of full attention
-    windowed_layers: int = 0  # layers of attention over a sliding window of 128 tokens
+    windowed_layers: int = 0  # layers of attention over a sliding window
     state: int = 0  # float32 values of one sequence's recurrent state
     query_width: int = 4096  # heads x head size
     cached_width: int = 1024  # the values that one token adds to one layer's KV cache
+    window: int = 128
+    windowed_widths: tuple[int, int] | None = None  # those two for windowed layers, if they differ
+    tied: bool = False  # lm_head is the embedding too
 
     def read_bytes(self, experts: float) -> float:
         """The bytes of weights that a step reads if it touches this many experts a layer."""
@@ -28,7 +31,7 @@ class Sizes(NamedTuple):
     @property
     def weight_bytes(self) -> float:
         """The bytes of all weights, the embedding included."""
-        return self.read_bytes(self.num_experts) + self.head[0] * BF16
+        return self.read_bytes(self.num_experts) + (not self.tied) * self.head[0] * BF16
 
 
 SIZES = {
@@ -103,6 +106,37 @@ SIZES = {
         query_width=16 * (192 + 128) // 2,
         cached_width=576,
     ),
+    # A full-attention layer has one projection for its keys and values.
+    "gemma-4-26b-nvfp4": Sizes(
+        dense={BF16: 2816 * (25 * 12288 + 5 * 17408 + 30 * (3 * 2112 + 128))},
+        expert=(30 * 3 * 2816 * 704, NVFP4),
+        num_experts=128,
+        top_k=8,
+        head=(262144 * 2816, BF16),
+        full_layers=5,
+        windowed_layers=25,
+        query_width=16 * 512,
+        cached_width=2 * 2 * 512,
+        window=1024,
+        windowed_widths=(16 * 256, 2 * 8 * 256),
+        tied=True,
+    ),
+    "laguna-xs-nvfp4": Sizes(
+        dense={
+            BF16: 2048 * (10 * (14336 + 48) + 30 * (18432 + 64) + 39 * 256),
+            NVFP4: 3 * 2048 * (8192 + 39 * 512),
+        },
+        expert=(39 * 3 * 2048 * 512, NVFP4),
+        num_experts=256,
+        top_k=8,
+        head=(100352 * 2048, BF16),
+        full_layers=10,
+        windowed_layers=30,
+        query_width=48 * 128,
+        cached_width=2 * 8 * 128,
+        window=512,
+        windowed_widths=(64 * 128, 2 * 8 * 128),
+    ),
 }
 SIZES["qwen3-30b-fp8"] = SIZES["qwen3-30b-nvfp4"]._replace(
     dense={FP8: 48 * 2048 * 9216, BF16: 48 * 2048 * 128}, expert=(48 * 3 * 2048 * 768, FP8)
@@ -127,10 +161,14 @@ def roofline(
 ) -> float:
     """Tokens a second for steps of `tokens`, with uniform routing. `rate` is FLOPs a second."""
     s = SIZES[model]
-    seen = s.windowed_layers * min(context, 128) + s.full_layers * context
+    widths = s.query_width, s.cached_width
+    queried, cached = (
+        s.full_layers * context * full + s.windowed_layers * min(context, s.window) * windowed
+        for full, windowed in zip(widths, s.windowed_widths or widths, strict=True)
+    )
     moved = s.read_bytes(s.num_experts * (1 - (1 - s.top_k / s.num_experts) ** tokens))
     # A recurrent state is read and written, in float32.
-    moved += decode * tokens * (seen * s.cached_width * cache_bytes + 2 * 4 * s.state)
+    moved += decode * tokens * (cached * cache_bytes + 2 * 4 * s.state)
     weights = sum(s.dense.values()) + s.top_k * s.expert[0] + decode * s.head[0]
-    flops = tokens * (2 * weights + 4 * seen * s.query_width + 4 * s.state)
+    flops = tokens * (2 * weights + 4 * queried + 4 * s.state)
     return tokens / max(moved / bandwidth, flops / rate)

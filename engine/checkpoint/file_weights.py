@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibble.engine.checkpoint import readers
+from nibble.engine.checkpoint import irregular_fp8, readers
 from nibble.engine.checkpoint.experts import (
     Projection,
     ProjectionNames,
@@ -99,6 +99,10 @@ class FileWeights:
         self._use([found], _MATRIX_TENSORS)
         source = self._module_group([found], n, k)
         rows, columns = clamp_slice(rows, n), clamp_slice(columns, k)
+        if self.model_type == "mimo_v2_flash" and (
+            joined := self._joined_kv(source, rows, columns)
+        ):
+            return joined
         weight = readers.read_weight(source, rows, columns).expert(0)
         return weight.map(lambda t: t.to(self.dtype)) if weight.format is Format.PLAIN else weight
 
@@ -176,6 +180,15 @@ class FileWeights:
     def _module_group(self, modules: Sequence[Module], n: int, k: int) -> ModuleGroup:
         return ModuleGroup(modules, n, k, self.checkpoint, self.quant_config, self.device)
 
+    def _joined_kv(self, source: ModuleGroup, rows: slice, columns: slice) -> QuantWeight | None:
+        block, _, name = source.modules[0].name.rpartition(".")
+        pair = [self.checkpoint.module(f"{block}.{part}_proj") for part in "kv"]
+        if name not in ("k_proj", "v_proj") or not all("weight" in m.tensors for m in pair):
+            return None
+        keys, values = (replace(source, modules=[m], n=m.tensors["weight"].shape[0]) for m in pair)
+        keys, values = (keys, source) if name == "v_proj" else (source, values)
+        return irregular_fp8.read_joined_kv(keys, values, name == "v_proj", rows, columns)
+
     def _signature(self, module: Module) -> tuple[Any, ...]:
         """A key that is equal for modules that can be read as one `ModuleGroup`."""
         tensors = module.tensors.items()
@@ -206,11 +219,10 @@ class FileWeights:
         source = self._module_group(modules, n if projection.half is None else 2 * n, k)
         if "weight" in source.tensors and source.tensors["weight"].dtype in FLOATS:
             weight = self._plain_experts(source, projection, n, rows, columns)
-        elif projection.transposed:
-            raise source.entry("weight").error("is quantized in a layout that Nibble does not read")
         else:
             stored, keep = projection.stored_rows(rows, n)
-            weight = readers.read_weight(source, stored, columns).rows(keep).map(Tensor.contiguous)
+            reader = irregular_fp8.read_transposed if projection.transposed else readers.read_weight
+            weight = reader(source, stored, columns).rows(keep).map(Tensor.contiguous)
         biases = [module.tensors["bias"] for module in modules if "bias" in module.tensors]
         if self.model_type != "gpt_oss" and all(map(_is_zero_bias, biases)):
             return weight, None

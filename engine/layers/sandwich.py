@@ -59,7 +59,8 @@ class _ScaledExperts:
 
     def __init__(self, build: Builder, layer: str, config: MoEConfig, index: int) -> None:
         self.backend, self.group = build.backend, build.ranks.experts
-        name, count = f"{layer}.experts", config.router.num_experts
+        name = build.resolve([f"{layer}.experts", f"{layer}.moe.experts"])
+        count = config.router.num_experts
         scales = build.vector(f"{layer}.router.per_expert_scale", count, dtype=torch.float32)
         self.router = replace(load_router(build, layer, config.router), expert_scales=scales)
         stacks = read_experts(build, name, config, expert_shard(build, name, config, index))

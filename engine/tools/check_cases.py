@@ -112,6 +112,7 @@ def _operations(backend: Backend, sizes: Sizes) -> dict[str, OperationProbe]:
     per_head, per_channel = random.normal(heads, dtype=torch.float32), random.normal(hidden)
     return {
         "norm": elementwise.RmsNormProbe(per_channel),
+        "sandwich norms": elementwise.SandwichProbe(per_channel, *[random.normal(3, hidden)] * 2),
         "routing": RouterProbe(Router(random.normal(sizes.num_experts, hidden), sizes.top_k)),
         "output gate": elementwise.OutputGateProbe(hidden),
         "shared expert's gate": elementwise.SharedExpertSumProbe(hidden, gated=True),

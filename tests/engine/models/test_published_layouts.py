@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from benchmarks.lib.tiny import VOCAB_SIZE, oracle_logits, tiny_checkpoint
 from nibble.engine.checkpoint.config_json import read_config
@@ -23,11 +24,13 @@ from tests.engine.drafts.test_draft_models import chain, first_drafts, rms_norm
 from tests.engine.forward import load, run, run_split
 from tests.engine.models.published_layouts import LAYOUTS, add_mtp_layer, edit_tensors, write
 from tests.engine.worker import test_loop as loop
-from tests.support import DEVICE, LOGIT_LIMITS, distance, shared
+from tests.engine.worker.test_speculation import speculating
+from tests.support import DEVICE, LOGIT_LIMITS, ON_GPU, distance, shared
 
 IDS = torch.randint(VOCAB_SIZE, (2, 21), generator=torch.Generator().manual_seed(0))
 EXACT = 1e-4
 SLOW = pytest.mark.slow
+INTERPRETED = () if ON_GPU else ("gemma4_text", "kimi_linear")  # They have kernels of their own.
 # For each family, where its checkpoints keep the tensors of the MTP layer.
 MTP_NAMES = {
     "glm4_moe_lite": {
@@ -113,11 +116,27 @@ def test_the_engine_reuses_a_prefix_and_decodes_as_transformers_does(written, fa
     assert seen[1].cached == 48
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", LAYOUTS)
+@SLOW
+@pytest.mark.parametrize("family", ["gemma4_text", "kimi_linear", "mistral4"])
+def test_accepted_and_rejected_drafts_decode_as_transformers_does(written, family):
+    model = written(family)
+    requests = [Request(i, loop.prompt(n, i), Sampling(14)) for i, n in enumerate([3, 17])]
+    engine = speculating(model, requests, loop.run(loop.start(model), requests))
+    loop.assert_greedy(model, requests, loop.run(engine, requests))
+    stats = engine.scheduler.stats
+    assert stats.num_drafts > stats.num_accepted_per_position[0] > 0
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(family, marks=SLOW if family in INTERPRETED else pytest.mark.gpu)
+        for family in LAYOUTS
+    ],
+)
 def test_the_kernels_match_transformers(written, family):
     model = written(family)
-    logits = run(load(model.folder, torch.float16, DEVICE), IDS[:1], [11, 8, 1, 1])
+    logits = run(load(model.folder, torch.float16, DEVICE, triton=True), IDS[:1], [11, 8, 1, 1])
     assert distance(logits, expected(model)[:1]) < 2 * LOGIT_LIMITS[torch.float16]
 
 
@@ -220,6 +239,47 @@ def test_mistrals_fp8_has_one_scale_for_each_matrix(written, tmp_path):
     scheme = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
     logits = run_split(tmp_path, IDS, 2, hf_overrides={"quantization_config": scheme})
     assert EXACT < distance(logits, expected(model)) < 0.25
+
+
+def block_fp8(matrix, size=32):
+    """The codes, the scales and the values that they stand for. Blocks' scales differ widely."""
+    n, k = matrix.shape[-2:]
+    blocks = *matrix.shape[:-2], -(-n // size), k // size
+    scales = matrix.abs().max() / 448 * (1 + 9 * torch.rand(blocks))
+    spread = scales.repeat_interleave(size, -2).repeat_interleave(size, -1)[..., :n, :]
+    codes = (matrix / spread).to(torch.float8_e4m3fn)
+    return codes, scales, codes.float() * spread
+
+
+def transposed_fp8_experts(tensors):
+    for name in [name for name in tensors if ".experts." in name]:
+        yield name, f"{name}_scale_inv", *block_fp8(tensors[name])
+
+
+def joined_fp8_keys_and_values(tensors):
+    """Layer 1 has two heads, each with a key of 48 rows and a value of 32."""
+    names = [f"model.layers.1.self_attn.{part}_proj.weight" for part in "kv"]
+    codes, scales, exact = block_fp8(torch.cat([tensors[n].view(2, -1, 64) for n in names], 1))
+    parts = zip(codes.split(48, 1), scales.split(2, 1), exact.split(48, 1), strict=True)
+    for name, part in zip(names, parts, strict=True):
+        yield name, f"{name}_scale_inv", *(tensor.flatten(0, 1) for tensor in part)
+
+
+@pytest.mark.parametrize(
+    ("family", "quantize"),
+    [("qwen3_vl_moe_text", transposed_fp8_experts), ("mimo_v2_flash", joined_fp8_keys_and_values)],
+)
+def test_a_makers_irregular_block_fp8_gives_its_exact_values(written, tmp_path, family, quantize):
+    plain, fp8 = (shutil.copytree(written(family).folder, tmp_path / name) for name in "ab")
+    stored, rounded = {}, {}
+    for name, scale_name, codes, scales, exact in quantize(load_file(plain / "model.safetensors")):
+        stored |= {name: codes, scale_name: scales}
+        rounded[name] = exact
+    edit_tensors(plain, lambda tensors: tensors | rounded)
+    edit_tensors(fp8, lambda tensors: tensors | stored)
+    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
+    logits = run_split(fp8, IDS, 2, hf_overrides={"quantization_config": scheme})
+    assert distance(logits, run(load(plain), IDS)) < EXACT
 
 
 def test_nemotrons_text_model_is_read_out_of_its_wrapper(tmp_path):
