@@ -133,13 +133,14 @@ class RouterConfig:
     num_groups: int = 1
     top_groups: int = 1
     scale: float = 1.0
+    expert_scales: str | None = None  # the name within the block of a factor for each expert
 
 
 @dataclass(frozen=True)
 class MoEConfig:
     router: RouterConfig
     width: int  # each routed expert's intermediate size
-    modules: tuple[str, ...] = ("mlp",)  # the names the block may have been saved under
+    modules: tuple[str, ...] = ("mlp",)  # the names it may have; "" is the layer itself
     projections: Projections = PROJECTIONS
     activation: Activation = field(default_factory=Activation)
     shared: MLPConfig | None = None  # the shared expert, which every token goes through
@@ -202,4 +203,6 @@ class Architecture:
 
     @property
     def has_experts(self) -> bool:
-        return any(isinstance(block, MoEConfig) for layer in self.layers for block in layer)
+        blocks = (block for layer in self.layers for block in layer)
+        inner = (block.moe if isinstance(block, SandwichConfig) else block for block in blocks)
+        return any(isinstance(block, MoEConfig) for block in inner)

@@ -43,14 +43,14 @@ class MoE:
         self.backend, self.group = build.backend, build.ranks.attention
         self.replicas = build.ranks.data
         self.cache_specs: dict[str, CacheSpec] = {}
-        name = build.resolve([f"{layer}.{module}" for module in config.modules])
-        self.router = load_router(build, name, config.router)
+        name = build.resolve([f"{layer}.{module}".rstrip(".") for module in config.modules])
+        self.router = _load_router(build, name, config.router)
         self.shared_gate = None
         if config.shared_gate:
             self.shared_gate = build.matrix(f"{name}.{config.shared_gate}", 1, build.hidden_size)[0]
-        shard = expert_shard(build, f"{name}.experts", config, index)
+        shard = _expert_shard(build, f"{name}.experts", config, index)
         self.latent = _load_latent(build, name, config, shard)
-        stacks = read_experts(build, f"{name}.experts", config, shard)
+        stacks = _read_experts(build, f"{name}.experts", config, shard)
         shared = None
         if config.shared:
             names = [f"{layer}.{module}" for module in config.shared_modules]
@@ -80,7 +80,7 @@ class MoE:
             out = torch.zeros_like(x)
         else:
             x, ids, weights = self.backend.norm_and_route(x, self.router, batch.num_real_tokens)
-            out = self._routed(x, ids, weights, batch)
+            out = self.routed(x, ids, weights, batch)
         if self.shared:
             out = self.backend.add_shared(out, self.shared(x), x, self.shared_gate)
         return out
@@ -93,7 +93,8 @@ class MoE:
             self.router = replace(self.router, weight=weight, shared_gate=True)
         return range(self.router.num_experts, self.router.num_experts + count)
 
-    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, batch: Batch) -> Tensor:
+    def routed(self, x: Tensor, ids: Tensor, weights: Tensor, batch: Batch) -> Tensor:
+        """This rank's partial sum of the routed experts, for tokens that have been routed."""
         if self.latent:
             x = self.latent[0](x)
         if self.replicas.size == 1:
@@ -135,11 +136,13 @@ def _read_mlp(build: Builder, name: str, config: MLPConfig, group: Group) -> Fee
     )
 
 
-def load_router(build: Builder, block: str, config: RouterConfig) -> Router:
+def _load_router(build: Builder, block: str, config: RouterConfig) -> Router:
     name = build.resolve([f"{block}.{module}" for module in config.modules])
     count = config.num_experts
     dtype = torch.float32 if config.float32 else None
-    choice_bias = None
+    choice_bias = expert_scales = None
+    if config.expert_scales:
+        expert_scales = build.vector(f"{block}.{config.expert_scales}", count, dtype=torch.float32)
     if config.choice_bias:
         stored = build.resolve([f"{block}.{bias}" for bias in config.choice_bias])
         choice_bias = build.vector(stored, count, dtype=torch.float32)
@@ -153,10 +156,11 @@ def load_router(build: Builder, block: str, config: RouterConfig) -> Router:
         num_groups=config.num_groups,
         top_groups=config.top_groups,
         scale=config.scale,
+        expert_scales=expert_scales,
     )
 
 
-def expert_shard(build: Builder, name: str, config: MoEConfig, index: int) -> ExpertShard:
+def _expert_shard(build: Builder, name: str, config: MoEConfig, index: int) -> ExpertShard:
     weights, group, count = build.weights, build.ranks.experts, config.router.num_experts
     cuts = weights.shard_alignment(name), weights.group_size(name)
     plan = split_experts(count, config.width, group.size, build.expert_parallel, *cuts)
@@ -183,7 +187,7 @@ def _load_latent(
     return build.merged_linear([down], hidden), build.merged_linear([up], config.latent)
 
 
-def read_experts(
+def _read_experts(
     build: Builder, name: str, config: MoEConfig, shard: ExpertShard
 ) -> list[tuple[list[int], FeedForward]]:
     """Load this rank's experts as (expert ids, stacked weights), one stack for each format."""

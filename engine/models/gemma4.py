@@ -84,8 +84,10 @@ def _read_moe(config: HFConfig) -> MoEConfig:
     count, top_k = config.get_int("num_experts"), config.get_int("top_k_experts")
     if top_k > count:
         config.reject("top_k_experts", f"at most the number of experts ({count})")
-    router = RouterConfig(count, top_k, modules=("router.proj",))
+    router = RouterConfig(
+        count, top_k, modules=("router.proj",), expert_scales="router.per_expert_scale"
+    )
     width = config.get_int(
         config.resolve_alias("expert_intermediate_size", "moe_intermediate_size")
     )
-    return MoEConfig(router, width, activation=GELU)
+    return MoEConfig(router, width, modules=("",), activation=GELU)
