@@ -6,7 +6,8 @@ Every rank's share is built by the loader's own code, from tensors that have onl
 import logging
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -20,8 +21,10 @@ from nibble.engine.checkpoint.meta_weights import META, MetaWeights
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.group import Ranks
 from nibble.engine.distributed.mesh import Mesh
+from nibble.engine.errors import ConfigError
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.decoder import Model
+from nibble.engine.layers.token_exchange import MAX_GATHERED_TOKENS
 from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.registry import FAMILIES, describe
 from nibble.engine.scheduler.step import Limits
@@ -53,6 +56,19 @@ class RankMemory:
 
 
 @dataclass(frozen=True)
+class Split:
+    """One way to arrange the same number of GPUs, and the cache that it would leave."""
+
+    mesh: Mesh
+    replica_tokens: int  # in one replica's cache, which also limits the context
+    fits: bool
+
+    @property
+    def total_tokens(self) -> int:
+        return self.mesh.data * self.replica_tokens
+
+
+@dataclass(frozen=True)
 class Explanation:
     """The plan for a model. For a family that is not served, it has only the experts' kernels."""
 
@@ -66,6 +82,8 @@ class Explanation:
     max_num_seqs: int | None = None
     num_states: int = 0
     operations: list[Choice] = field(default_factory=list)  # Those that lost a kernel.
+    mesh: Mesh = field(default_factory=Mesh)
+    splits: list[Split] = field(default_factory=list)  # with several GPUs; the most cache first
 
     @property
     def served(self) -> bool:
@@ -81,18 +99,17 @@ def explain(config: EngineConfig, machine: Machine | None = None) -> Explanation
     with refusals():
         backend = _PlanningBackend(config, hf_config, machine)
         weights = MetaWeights(config, folder, hf_config, backend.dtype)
-        served = model_type in FAMILIES
-        models = _build_ranks(config, hf_config, weights, backend) if served else []
+        served, every_rank = model_type in FAMILIES, range(config.world_size)
+        models = _build_ranks(config, hf_config, weights, backend, every_rank) if served else []
         if not served:
             _guess_experts(hf_config, weights, backend)
         backend.check_wanted()
     if not served:
         return Explanation(model_type, backend.machine, backend.commonest(routed=True))
-    draft_bytes = _add_draft(config, models)
+    draft_bytes = _add_draft(config, models, every_rank)
     limits, ranks = _plan_ranks(config, models, backend)
     ranks = [replace(rank, draft_bytes=size) for rank, size in zip(ranks, draft_bytes, strict=True)]
-    # Unless the context is given, serving shortens it to what the cache holds.
-    needed = config.max_model_len or 2
+    own = _split_of(config, ranks)
     return Explanation(
         model_type,
         backend.machine,
@@ -100,11 +117,54 @@ def explain(config: EngineConfig, machine: Machine | None = None) -> Explanation
         backend.commonest(routed=False),
         ranks,
         models[0].max_positions,
-        all(rank.kv_cache_tokens >= needed for rank in ranks),
+        own.fits,
         limits.max_running,
         limits.num_state_slots,
         backend.degraded_operations(),
+        own.mesh,
+        _compare_splits(config, own, hf_config, weights, backend.machine) if backend.on_gpu else [],
     )
+
+
+def _split_of(config: EngineConfig, ranks: list[RankMemory]) -> Split:
+    tokens = min(rank.kv_cache_tokens for rank in ranks)
+    # Unless the context is given, serving shortens it to what the cache holds.
+    return Split(Mesh.of(config), tokens, tokens >= (config.max_model_len or 2))
+
+
+def _compare_splits(
+    config: EngineConfig,
+    own: Split,
+    hf_config: Mapping[str, Any],
+    weights: MetaWeights,
+    machine: Machine,
+) -> list[Split]:
+    """Estimate the other ways to use as many GPUs. A stage's first rank has its largest shards."""
+    splits = [own]
+    for other in _with_as_many_gpus(config):
+        firsts = [stage[0] for stage in Mesh.of(other).expert_groups]
+        with suppress(ConfigError), refusals():  # A kernel that the user named may refuse it.
+            backend = _PlanningBackend(other, hf_config, machine)
+            models = _build_ranks(other, hf_config, weights, backend, firsts)
+            _add_draft(other, models, firsts, warns=False)
+            splits.append(_split_of(other, _plan_ranks(other, models, backend)[1]))
+    splits.sort(key=lambda split: (split.fits, split.total_tokens), reverse=True)
+    return splits if len(splits) > 1 else []
+
+
+def _with_as_many_gpus(config: EngineConfig) -> Iterator[EngineConfig]:
+    size = config.world_size
+    one_host = replace(
+        config, data_parallel_size_local=None, data_parallel_start_rank=0, node_rank=0
+    )
+    for mesh in (Mesh(1, data, size // data) for data in range(1, size + 1) if size % data == 0):
+        if mesh != Mesh.of(config):
+            yield replace(
+                one_host,
+                pipeline_parallel_size=mesh.pipeline,
+                data_parallel_size=mesh.data,
+                tensor_parallel_size=mesh.tensor,
+            )
 
 
 @dataclass(frozen=True)
@@ -196,16 +256,19 @@ def _build_ranks(
     hf_config: Mapping[str, Any],
     weights: MetaWeights,
     backend: _PlanningBackend,
+    indices: Sequence[int],
 ) -> list[Model]:
     architecture, mesh = describe(hf_config, config.max_model_len), Mesh.of(config)
     builders = (
         Builder(architecture, weights, backend, ranks, config.enable_expert_parallel)
-        for ranks in (Ranks.unconnected(mesh, rank) for rank in range(mesh.world_size))
+        for ranks in (Ranks.unconnected(mesh, rank) for rank in indices)
     )
     return [build_model(build, architecture, show_progress=False) for build in builders]
 
 
-def _add_draft(config: EngineConfig, models: list[Model]) -> list[int]:
+def _add_draft(
+    config: EngineConfig, models: list[Model], indices: Sequence[int], warns: bool = True
+) -> list[int]:
     """Add the draft's weights and caches to each rank's model. Return the bytes of its weights."""
     if not config.speculation or config.speculation.method == "ngram":
         return [0] * len(models)
@@ -214,10 +277,11 @@ def _add_draft(config: EngineConfig, models: list[Model]) -> list[int]:
         files = find_draft(config, models[0].architecture, weights=False)
         drafts = [
             build_draft(config, files, model, Ranks.unconnected(mesh, rank), open_weights)
-            for rank, model in enumerate(models)
+            for rank, model in zip(indices, models, strict=True)
         ]
     except UNUSABLE_DRAFT as error:
-        logger.warning("The model would be served without speculation: %s", error)
+        if warns:
+            logger.warning("The model would be served without speculation: %s", error)
         return [0] * len(models)
     for model, (draft, build) in zip(models, drafts, strict=True):
         model.weight_bytes += build.nbytes
@@ -229,7 +293,9 @@ def _plan_ranks(
     config: EngineConfig, models: list[Model], backend: _PlanningBackend
 ) -> tuple[Limits, list[RankMemory]]:
     first = models[0]
-    limits = memory.choose_limits(config, first.max_positions, backend.on_gpu, first.cache_specs)
+    limits = memory.choose_limits(
+        config, first.max_positions, backend.on_gpu, first.cache_specs, first.num_replicas
+    )
     rooms, spares = zip(*(_room(config, limits, m, models, backend) for m in models), strict=True)
     copies = _lm_head_copies(config, limits, models, rooms)
     if fixed := config.kv_cache_memory_bytes:
@@ -273,7 +339,9 @@ def _room(
     gpu, itemsize = backend.machine.gpu, backend.dtype.itemsize
     if backend.on_gpu:
         # A few hidden states and the widest layer's results; then logits, and copies to sample.
-        step = limits.max_num_batched_tokens * (6 * model.hidden_size + backend.widest) * itemsize
+        tokens = limits.max_num_batched_tokens
+        gathered = max(tokens, min(tokens * model.num_replicas, MAX_GATHERED_TOKENS))
+        step = gathered * (6 * model.hidden_size + backend.widest) * itemsize
         step += limits.max_num_seqs * model.vocab_size * (itemsize + 8)
         step += memory.graph_bytes(config, limits, step)
         free = gpu.memory_bytes - model.weight_bytes

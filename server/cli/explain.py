@@ -12,7 +12,7 @@ from nibble.engine import log
 from nibble.server.cli import flags
 
 if TYPE_CHECKING:
-    from nibble.engine.tools.explain import Explanation
+    from nibble.engine.tools.explain import Explanation, Split
     from nibble.kernels.dispatch.problem import Reason
     from nibble.kernels.dispatch.selection import Choice
 
@@ -67,6 +67,17 @@ def as_json(answer: "Explanation") -> dict[str, Any]:
         "max_num_seqs": answer.max_num_seqs,
         "num_states": answer.num_states,
         "fits": answer.fits,
+        "splits": [
+            {
+                "pipeline_parallel_size": split.mesh.pipeline,
+                "data_parallel_size": split.mesh.data,
+                "tensor_parallel_size": split.mesh.tensor,
+                "replica_tokens": split.replica_tokens,
+                "total_tokens": split.total_tokens,
+                "fits": split.fits,
+            }
+            for split in answer.splits
+        ],
     }
 
 
@@ -86,26 +97,48 @@ def as_text(answer: "Explanation") -> Iterator[str]:
         return
     yield from _memory(answer)
     yield f"\n{_verdict(answer)}"
+    if answer.splits:
+        yield from _splits(answer)
+
+
+def _splits(answer: "Explanation") -> Iterator[str]:
+    title = f"On {answer.mesh.world_size} GPUs"
+    yield f"\n{title:<14}  {'Tokens in a replica':>19}  {'In all':>12}"
+    for split in answer.splits:
+        note = "" if split.fits else "  does not fit"
+        yield f"{_flags(split):<14}  {split.replica_tokens:>19,}  {split.total_tokens:>12,}{note}"
+    if (best := answer.splits[0]).fits:
+        is_own = best.mesh == answer.mesh
+        yield f"\n{_flags(best)}{', as given,' * is_own} leaves the most cache."
+
+
+def _flags(split: "Split") -> str:
+    sizes = {"-pp": split.mesh.pipeline, "-dp": split.mesh.data, "-tp": split.mesh.tensor}
+    return " ".join(f"{flag} {size}" for flag, size in sizes.items() if size > 1)
 
 
 def _memory(answer: "Explanation") -> Iterator[str]:
     states = f"  {'States':>12}" if answer.num_states else ""
-    yield f"\n{'Rank':>4}  {'Weights':>12}{states}  {'KV cache':>12}  {'Tokens':>10}"
+    replicas = answer.mesh.replicas
+    replica_of = {rank: f"  {index:>7}" for index, ranks in enumerate(replicas) for rank in ranks}
+    shown = len(replicas) > 1
+    place = "Rank  Replica" if shown else "Rank"
+    yield f"\n{place}  {'Weights':>12}{states}  {'KV cache':>12}  {'Tokens':>10}"
     for index, rank in enumerate(answer.ranks):
         sizes = [rank.weight_bytes, *[rank.state_bytes] * bool(states), rank.kv_cache_bytes]
         cells = "  ".join(f"{size / GIB:8.2f} GiB" for size in sizes)
-        yield f"{index:>4}  {cells}  {rank.kv_cache_tokens:>10,}"
+        yield f"{index:>4}{replica_of[index] * shown}  {cells}  {rank.kv_cache_tokens:>10,}"
     if copy := max(rank.lm_head_copy_bytes for rank in answer.ranks):
         yield f"\nScreening the LM head takes another {copy / GIB:.2f} GiB on each rank."
     if draft_bytes := max(rank.draft_bytes for rank in answer.ranks):
         yield f"\nThe weights include up to {draft_bytes / GIB:.2f} GiB of the draft's."
     if answer.num_states:
-        each = sum(rank.state_bytes for rank in answer.ranks) / answer.num_states
+        each = sum(rank.state_bytes for rank in answer.ranks) / answer.num_states / len(replicas)
         yield f"\nA sequence's recurrent state takes {each / MIB:.1f} MiB."
     if answer.num_states and answer.fits:
         yield (
             f"There is room for {answer.num_states:,}, "
-            f"and up to {answer.max_num_seqs:,} sequences run at once."
+            f"and up to {answer.max_num_seqs:,} sequences run at once{' in each replica' * shown}."
         )
 
 

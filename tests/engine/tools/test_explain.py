@@ -260,3 +260,18 @@ def test_a_large_lm_heads_int8_copy_is_counted_unless_the_cache_needs_the_room(t
         "lm_head_copy_bytes"
     ]
     assert "Screening the LM head takes another 0.19 GiB" in ask(folder, "--gpu h100", text=True)
+
+
+def test_the_suggested_split_has_the_most_cache_when_it_is_asked_for(ask, tmp_path):
+    """Tensor parallelism repeats the one KV head on each rank, so replicas hold more."""
+    folder = write(tmp_path, num_key_value_heads=1, num_hidden_layers=1)
+    line = "--gpu h100 --kv-cache-memory-bytes 1048576 --max-model-len 1024"
+    best, *others = ask(folder, f"{line} -tp 4")["splits"]
+    assert (best["data_parallel_size"], best["tensor_parallel_size"]) == (4, 1)
+    totals = {each["data_parallel_size"]: each["total_tokens"] for each in others}
+    assert totals[1] * 4 == totals[2] * 2 == best["total_tokens"]
+    text = ask(folder, f"{line} -dp 4", text=True)
+    rows = [row.split() for row in text.split("Rank  Replica")[1].splitlines()[1:5]]
+    tokens = f"{best['replica_tokens']:,}"
+    assert [(row[1], row[-1]) for row in rows] == [(str(i), tokens) for i in range(4)]
+    assert "-dp 4, as given, leaves the most cache" in text
