@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from benchmarks.engine import engine_pool, report, throughput, timeline
+from benchmarks.engine import engine_pool, rank_share, report, throughput, timeline
 from benchmarks.engine.engine_process import Job, Peer
 from benchmarks.engine.workloads import (
     Batch,
@@ -261,3 +261,16 @@ def test_a_kernel_that_the_timeline_does_not_know_is_shown_by_name():
     found = timeline.charge(events, steps=1)
     assert found["rows"] == {"norms": 2, "GEMMs after norms": 5, "indexSelect": 3, "new": 2}
     assert (found["step_us"], found["idle_us"]) == (12, 100)
+
+
+def test_a_ranks_share_runs_every_layer_and_is_charged_its_own_collectives():
+    sizes = {"vocab_size": 1024, "hidden_size": 64, "intermediate_size": 256, "q_lora_rank": 32}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 8, "kv_lora_rank": 32}
+    sizes |= {"n_routed_experts": 16, "moe_intermediate_size": 256, "max_position_embeddings": 64}
+    config = models.KIMI_K2_5 | sizes | {"num_hidden_layers": 6, "dtype": "float32"}
+    share = rank_share.RankShare(config, rank_share.SPLITS["DP 8"], forward.CPU)
+    assert len(share.model.blocks) == 12
+    # The timer gives the number of the rank's own sequences.
+    rows = rank_share.measure(config, [9], 4, forward.CPU, lambda step: len(step()))
+    assert [row["rank_ms"] for row in rows] == [9, 8, 2, 1]
+    assert rows[2]["link_ms"] == pytest.approx(5 * (12.8 + 12.5) / 1000)

@@ -86,6 +86,24 @@ _DEEPSEEK_V3 = {  # with NVFP4 MLPs and experts, and 16-bit attention
     "num_nextn_predict_layers": 0,
     "quantization_config": quantization_config("nvfp4", 16, "re:.*self_attn.*"),
 }
+KIMI_K2_5 = _DEEPSEEK_V3 | {  # the text model; as published, only its routed experts are int4
+    "vocab_size": 163840,
+    "hidden_size": 7168,
+    "num_hidden_layers": 61,
+    "intermediate_size": 18432,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "q_lora_rank": 1536,
+    "n_routed_experts": 384,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "routed_scaling_factor": 2.827,
+    "dtype": "bfloat16",
+    "quantization_config": quantization_config(
+        "int4", 32, "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*"
+    ),
+}
 _BLOCK_FP8 = {
     "quant_method": "fp8",
     "fmt": "e4m3",
