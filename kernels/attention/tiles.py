@@ -82,8 +82,11 @@ def prefill_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
         return HOPPER_PREFILL[block]
     if arch in LARGE_SMEM_ARCHS and block <= 256:
         return Tiles(128, 64 if block <= 128 else 32, 8, 3)
-    if arch == 90:
-        return Tiles(64, 32, 8, 3)
+    # Not measured: for heads of 512 channels, these are the largest tiles that fit.
+    if arch in LARGE_SMEM_ARCHS and block == 512:
+        return Tiles(64, 32, 8, 2) if arch == 90 else Tiles(32, 64, 8, 2)
+    if arch >= 80 and block == 512:
+        return Tiles(16, 32, 4, 2)
     if arch and geometry.fp8 and block <= 256:  # with fewer rows, warps would repeat each other
         return Tiles(64, 32, 4, 2)
     return Tiles(max(16, min(64, 8192 // block)), 32 if block <= 256 else 16, 4, 2)
@@ -103,5 +106,5 @@ def decode_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
     if arch >= 80 and block <= 256:  # about 70 KiB, which every NVIDIA GPU from Ampere on has
         return Tiles(block_m, min(64, 16384 // geometry.token_elements), 4, 3, 2)
     if arch in LARGE_SMEM_ARCHS:
-        return Tiles(block_m, 64, 8, 3, 1)
+        return Tiles(8 if geometry.group <= 8 else 16, 64 if geometry.fp8 else 32, 8, 3, 1)
     return Tiles(16, 32 if block <= 256 else 16, 4, 2, 2)

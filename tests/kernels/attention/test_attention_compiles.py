@@ -43,6 +43,13 @@ def attend(layer, tokens=256, sequences=4, decode_only=False, **keywords):
         "qwen": (32, 4, 128, 64, {"q_norm": empty(128), "k_norm": empty(128)}),
         "gpt-oss": (64, 8, 64, 32, {"sinks": empty(64, dtype=torch.float32), "window": 128}),
         "qwen3.6": (16, 2, 256, 32, {"q_norm": empty(256), "k_norm": empty(256)}),
+        "gemma": (
+            16,
+            2,
+            512,
+            256,
+            {"q_norm": empty(512), "k_norm": empty(512), "value_norm": True},
+        ),
         "nemotron": (32, 2, 128, 0, {}),
     }[layer]
     rotary = Rotary(empty(99, 2, pairs, dtype=torch.float32))
@@ -114,6 +121,14 @@ def test_every_gpu_gets_tensor_core_code_and_tiles_that_fit(gpu):
     assert [kernel for kernel in kernels if not kernel.fits] == []
     stage, mma = ("amdgcn", "v_mfma") if gpu.startswith("gfx") else ("ptx", "mma.")
     assert all(mma in kernel.asm[stage] for kernel in kernels if kernel.name != "write_cache")
+
+
+@pytest.mark.parametrize("gpu", ["sm_90", "sm_120"])
+def test_heads_of_512_channels_fit_and_hardly_spill(gpu):
+    kernels = compile_launches(launches, gpu, "gemma")
+    assert kernels and all(kernel.fits and kernel.spilled_bytes <= 128 for kernel in kernels), (
+        kernels
+    )
 
 
 def test_the_size_of_a_step_brings_no_new_variant():

@@ -194,3 +194,10 @@ def test_every_variant_fits_and_requests_its_keys_before_the_pdl_wait():
         before, _, after = kernel.sass.partition("ACQBULK")
         assert kernel.fits and kernel.spilled_bytes <= 16
         assert "LDGSTS" in before and "HMMA" in after and not re.search(r"\bSTG", before)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not nvrtc.version(), reason="needs NVRTC")
+def test_heads_of_512_channels_fit_without_spills():
+    kernels = compile_launches(launches, "sm_90", [("gemma", 1, 1), ("gemma-fp8", 4, 1)])
+    assert [(kernel.fits, kernel.spilled_bytes) for kernel in kernels] == [(True, 0)] * 2
