@@ -16,7 +16,7 @@ from nibble.engine.layers.decoder import Model, Taps
 from nibble.engine.scheduler.draft_policy import DraftPolicy
 from nibble.engine.scheduler.step import ANY_TOKEN, CacheGroup, Limits, Masks, Result, Step
 from nibble.engine.worker.runner import logprobs
-from nibble.engine.worker.runner.buckets import Bucket, round_up
+from nibble.engine.worker.runner.buckets import Bucket, Buckets, round_up
 from nibble.engine.worker.runner.cuda_graphs import Call
 from nibble.engine.worker.runner.model_runner import ModelRunner, PendingResult, SampleVariant
 from nibble.engine.worker.speculation import states
@@ -221,6 +221,13 @@ class SpeculativeRunner(ModelRunner):
     def _valid_ids(self, tokens: Tensor) -> Tensor:
         """Make tokens safe to embed. The sampler may give -1, and the compile pass anything."""
         return tokens.clamp(0, self.model.vocab_size - 1)
+
+
+def run_lens(speculation: Speculation, limits: Limits) -> tuple[int, ...]:
+    """Return the tokens that a sequence can have in a verify step, or in a block drafter's pass."""
+    sizes = Buckets(limits, padded=True).sample_sizes
+    counts = {count for size in sizes for count in _draft_counts(speculation, limits, size)}
+    return tuple(count + 1 for count in sorted({*counts, speculation.max_drafts}))
 
 
 def _draft_counts(speculation: Speculation, limits: Limits, num_seqs: int) -> list[int]:

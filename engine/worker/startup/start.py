@@ -21,7 +21,7 @@ from nibble.engine.worker.runner.buckets import Bucket, Buckets
 from nibble.engine.worker.runner.cuda_graphs import side_stream
 from nibble.engine.worker.runner.model_runner import ModelRunner
 from nibble.engine.worker.speculation.proposer import Speculation
-from nibble.engine.worker.speculation.runner import SpeculativeRunner
+from nibble.engine.worker.speculation.runner import SpeculativeRunner, run_lens
 from nibble.engine.worker.startup import memory, warmup
 from nibble.engine.worker.startup.check_kernels import check_kernels
 from nibble.engine.worker.startup.host_tier import wants_host_tier
@@ -58,8 +58,8 @@ def start_runner(
 
     largest = max(bucket.num_tokens for bucket in Buckets(limits, padded=True).small() + sweep)
     largest = max(largest, min(largest * model.num_replicas, MAX_GATHERED_TOKENS))
-    run_lens = tuple(range(2, speculation.max_drafts + 2)) if speculation else ()
-    checked = StepLimits(largest, limits.page_size, limits.max_model_len, run_lens)
+    runs = run_lens(speculation, limits) if speculation else ()
+    checked = StepLimits(largest, limits.page_size, limits.max_model_len, runs)
     if all_triton:
         with _timed("Compiled the kernels"), ranks.without_collectives():
             short = model.with_distinct_blocks()

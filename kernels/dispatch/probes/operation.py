@@ -26,7 +26,7 @@ class Step:
     query_lens: tuple[int, ...]
     seq_lens: tuple[int, ...]
     padding: int = 0  # So many more tokens, and as many more sequences, as a CUDA graph has.
-    run_len: int = 1  # In a verify step, so many consecutive sequences are the tokens of one.
+    run_len: int = 1  # That of a verify step, as `AttentionMetadata` or `RecurrentMetadata` has it.
 
     @property
     def decode_only(self) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nibble.kernels.dispatch import registry
 from nibble.kernels.dispatch.operations import Operations
+from nibble.kernels.dispatch.probes.case import StepLimits
 from nibble.kernels.dispatch.probes.operation import Call, OperationProbe, Random, Step
 from nibble.kernels.specs import (
     Convolution,
@@ -21,8 +22,16 @@ from nibble.kernels.specs import (
 _CONV_STATE, _SSM_STATE = 0, 1  # In the order of `StateSpec.split`.
 
 
+class _StatefulProbe(OperationProbe):
+    def extra_steps(self, ops: Operations, limits: StepLimits) -> list[Step]:
+        """A verify step for each run_len, with a whole run, a part of one and a single token."""
+        return [
+            Step((n, n - 1, 1), (2 * n, 2 * n, 1), padding=n, run_len=n) for n in limits.run_lens
+        ]
+
+
 @dataclass(frozen=True)
-class ConvolutionProbe(OperationProbe):
+class ConvolutionProbe(_StatefulProbe):
     kernel = registry.CONVOLUTION
 
     convolution: Convolution
@@ -41,7 +50,7 @@ class ConvolutionProbe(OperationProbe):
 
 
 @dataclass(frozen=True)
-class MambaProbe(OperationProbe):
+class MambaProbe(_StatefulProbe):
     kernel = registry.MAMBA
 
     mamba: Mamba
@@ -62,7 +71,7 @@ class MambaProbe(OperationProbe):
 
 
 @dataclass(frozen=True)
-class DeltaRuleProbe(OperationProbe):
+class DeltaRuleProbe(_StatefulProbe):
     kernel = registry.DELTA_RULE
 
     rule: DeltaRule
@@ -135,11 +144,14 @@ def _stateful_call(
         read_slots=random.ints([-1 if new == whole else count for new, whole in lengths] + padding),
         write_slots=random.ints([*range(count), *padding]),
         decode_only=step.decode_only,
+        run_len=step.run_len,
     )
+    variants = [metadata, replace(metadata, states_only=True)] if step.run_len > 1 else [metadata]
     cache = random.normal(*state.shape(count + 1)).to(torch.float32)
 
     def results(on: Operations) -> list[Tensor]:
-        written = state.split(cache.clone())[part]
-        return [run(on, written, metadata)[: step.num_real_tokens], written]
+        written = [state.split(cache.clone())[part] for _ in variants]
+        outputs = [run(on, *pair) for pair in zip(written, variants, strict=True)]
+        return [outputs[0][: step.num_real_tokens], *written]
 
-    return Call(lambda on: run(on, state.split(cache)[part], metadata), results)
+    return Call(lambda on: [run(on, state.split(cache)[part], each) for each in variants], results)

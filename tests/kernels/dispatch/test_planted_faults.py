@@ -135,6 +135,19 @@ def test_each_operation_passes_with_room_to_spare_and_has_a_fault_planted_below(
     assert {k.name: error for k, error in errors.items() if not error < k.tolerance / 3} == {}
 
 
+@pytest.mark.slow
+def test_a_fault_in_a_recurrent_verify_step_alone_is_found(monkeypatch):
+    names, limits = (
+        ("causal_conv1d", "mamba", "delta_rule"),
+        dataclasses.replace(LIMITS, run_lens=(4,)),
+    )
+    errors = backend_with(*names).self_check.verify(limits)
+    assert all(error < kernel.tolerance / 3 for kernel, error in errors.items())
+    for module in (operations.conv, operations.mamba, operations.delta):
+        monkeypatch.setattr(module, "stepped_len", lambda metadata: min(metadata.run_len, 2))
+    assert set(failures_of(backend_with(*names), limits)) == set(names)
+
+
 @pytest.mark.parametrize(("kernel", "module", "function", "plant"), FAULTS)
 def test_a_faulty_operation_falls_back_to_its_twin(monkeypatch, kernel, module, function, plant):
     module = getattr(operations, module)
