@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 PROBE_STEPS = 2  # how many steps a probe measures; one more may be in flight by then
 PROBE_SHARE = 0.01  # of the time, that probes may lose
 SWITCH_COST = 0.3  # in steps: the device idles while the host reads the last verify step
-DECAY = 0.93  # the weight that earlier evidence of acceptance keeps after each verify step
+DECAY = 0.93  # the weight that earlier evidence of acceptance keeps after each draft
+MAX_WEIGHT = 8  # A step counts as at most so many drafts, so that a small batch can outweigh it.
 HOPELESS_BELOW = 0.05  # the share of first drafts that are accepted
 NUM_TIMES = 5  # a step's time is the median of this many
 
@@ -72,9 +73,11 @@ class DraftPolicy:
         reached = len(accepted)
         for position in range(count):
             passed = reached - accepted.count(position)
-            if reached:
-                self._reached[position] = DECAY * self._reached[position] + reached
-                self._accepted[position] = DECAY * self._accepted[position] + passed
+            if weight := min(reached, MAX_WEIGHT):
+                self._reached[position] *= DECAY**weight
+                self._accepted[position] *= DECAY**weight
+                self._reached[position] += weight
+                self._accepted[position] += weight * passed / reached
             reached = passed
 
     def _next_option(self, options: list[_Option]) -> _Option:

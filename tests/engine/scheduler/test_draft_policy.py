@@ -48,6 +48,12 @@ def test_it_follows_a_change_in_acceptance_and_judges_each_batch_size_apart():
     assert speed(policy, 1, 0.7, CHEAP) > 0.94 * best_speed(0.7, CHEAP)
 
 
+def test_what_a_large_batch_accepted_does_not_blind_it_to_the_next_request():
+    policy = DraftPolicy(COUNTS, 3, adaptive=True)
+    speed(policy, 200, 0.9, CHEAP, steps=50)
+    assert speed(policy, 1, 0, CHEAP, steps=300) > 0.94
+
+
 def test_a_pinned_count_stays_wherever_the_runner_has_it():
     policy = DraftPolicy(COUNTS, 3, adaptive=False)
     assert speed(policy, 1, 0, DEAR, steps=200) == pytest.approx(0.25, rel=0.02)
