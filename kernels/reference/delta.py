@@ -52,7 +52,13 @@ def delta_rule(
         state = (
             ssm_state[int(read_slots)][None] if in_place else gather_states(ssm_state, read_slots)
         )
-        result = _step(tokens, state) if len(rows) == len(batch) else _scan(tokens, state[0])
+        if len(rows) == len(batch):
+            result = _step(tokens, state)
+        elif metadata.run_len > 1:  # In a chunk, a draft's NaN would reach the tokens before it.
+            each = zip(*(x.split(1) for x in tokens), strict=True)
+            result = torch.cat([_step(Tokens(*token), state) for token in each])
+        else:
+            result = _scan(tokens, state[0])
         out[rows] = result.to(out.dtype)
         if not in_place:
             scatter_states(ssm_state, write_slots, state)

@@ -40,7 +40,8 @@ def scan(
         same_len = query_lens == query_len
         state = gather_states(ssm_state, metadata.read_slots[same_len])
         tokens = starts[same_len, None] + torch.arange(query_len, device=x.device)
-        for chunk in tokens.split(CHUNK, dim=1):
+        # In a verify step's chunk, a draft's NaN would reach the tokens before it.
+        for chunk in tokens.split(CHUNK if metadata.run_len == 1 else 1, dim=1):
             advance(state, chunk)
         scatter_states(ssm_state, metadata.write_slots[same_len], state)
     return out.flatten(1)

@@ -2,7 +2,7 @@
 
 A proposer *observes* every step after its tokens are sampled, and *proposes* at the start of each
 verify step. Both calls are captured in CUDA graphs, so neither may wait for the device, and every
-rank must get the same drafts. Drafts cannot change the output, as long as they are valid token ids.
+rank must get the same drafts. Drafts cannot change the output, even if they are no token ids.
 
 Here S sequences and T tokens include padding, and all tensors but the hidden states are int32.
 """

@@ -94,20 +94,22 @@ def dflash2(folder, **config):
     }
     torch.manual_seed(0)
     tensors |= {"fc.weight": matrix(HIDDEN, 2 * HIDDEN), "hidden_norm.weight": norm_weight()}
-    for name in (f"layers.{i}.{block}_conv" for i in range(2) for block in ("attention", "mlp")):
-        tensors[f"{name}.base_kernel"] = torch.randn(2, 2, HIDDEN)
-        tensors[f"{name}.kernel_projection.weight"] = matrix(2 * 2 * HIDDEN // 16, HIDDEN)
-    for side in ("predecessor", "successor"):
-        tensors[f"candidate_selector.{side}_codebook"] = torch.randn(VOCAB_SIZE, 8)
-    tensors["candidate_selector.hidden_projection.weight"] = matrix(8, HIDDEN)
     section = {"block_size": 4, "mask_token_id": 1, "target_layer_ids": [0, 1]}
-    section |= {
-        "conv_kernel_size": 2,
-        "conv_group_size": 16,
-        "selector_rank": 8,
-        "selector_top_k": 4,
-    }
-    _save(folder, tensors, architectures=["DFlash2DraftModel"], dflash_config=section, **config)
+    return add_dflash2_parts(folder, tensors, VOCAB_SIZE, section, **config)
+
+
+def add_dflash2_parts(folder, tensors, vocab_size, section, **config):
+    """Write a DFlash draft of two layers as DFlash2, with random convolutions and a selector."""
+    hidden = len(tensors["fc.weight"])
+    for name in (f"layers.{i}.{block}_conv" for i in range(2) for block in ("attention", "mlp")):
+        tensors[f"{name}.base_kernel"] = torch.randn(2, 2, hidden)
+        tensors[f"{name}.kernel_projection.weight"] = matrix(2 * 2 * hidden // 16, hidden)
+    for side in ("predecessor", "successor"):
+        tensors[f"candidate_selector.{side}_codebook"] = torch.randn(vocab_size, 8)
+    tensors["candidate_selector.hidden_projection.weight"] = matrix(8, hidden)
+    sizes = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 4}
+    config |= {"architectures": ["DFlash2DraftModel"], "dflash_config": section | sizes}
+    _save(folder, tensors, **config)
     return tensors
 
 
