@@ -115,9 +115,18 @@ struct NewTokens {
     UNROLL for (int i = 0; i < WARP_ROWS; ++i)
       if (ROWS % WARPS == 0 || index(i) < ROWS) store_query(queries[i].x, staged_queries[index(i)]);
     UNROLL for (int i = 0; i < WARP_TOKENS; ++i) {
+      if (RUN_LEN > 1) move_nan_to_key(keys[i].x, values[i]);
       store_entry(keys[i].x, k_scale, new_tile, index(i));
       store_entry(values[i], v_scale, new_tile + TILE_KEYS * KEY_BYTES, index(i));
     }
+  }
+
+  // The tokens before a draft give its value a probability of zero, which must not meet a NaN or an
+  // infinity. A NaN in the key reaches only the tokens that see it. FP8 saturates an infinity.
+  static INLINE void move_nan_to_key(u16 (&key)[LANE_CHANNELS], u16 (&value)[LANE_CHANNELS]) {
+    constexpr int INFINITY_BITS = IS_BF16 ? 0x7F80 : 0x7C00, NAN_BITS = 0x7FFF;
+    UNROLL for (int i = 0; i < LANE_CHANNELS; ++i)
+      if ((value[i] & 0x7FFF) >= INFINITY_BITS + IS_FP8) key[i] = NAN_BITS, value[i] = 0;
   }
 
   // With an FP8 cache, thread c of an MMA's quad has channels 4c to 4c + 3 of each 16 in a key. The

@@ -146,6 +146,21 @@ def test_nan_and_infinity_pass_through_the_merge():
     assert not WORKSPACE.mailboxes.any()
 
 
+@on_hopper
+@pytest.mark.parametrize(
+    ("name", "run_len", "bad"),
+    [("qwen", 4, torch.inf), ("qwen-fp8", 8, torch.nan), ("cut-groups", 16, -torch.inf)],
+)
+def test_a_drafts_value_that_is_not_finite_spares_the_tokens_before_it(name, run_len, bad):
+    layer = LAYERS[name]
+    spec = make_spec(layer, 1500 + run_len)
+    projected, cache, metadata = step_of(layer, [1500], run_len)
+    clean = attend(layer, projected, cache.clone(), metadata, spec)
+    projected[2, -1, 5] = bad
+    out = attend(layer, projected, cache, metadata, spec)
+    assert torch.equal(out[:2], clean[:2]) and out[2:run_len].isnan().any(1).all()
+
+
 @pytest.mark.parametrize(
     ("layer", "num_runs", "run_len", "served"),
     [
@@ -188,7 +203,7 @@ def launches(cases):
 @pytest.mark.skipif(not nvrtc.version(), reason="needs NVRTC")
 def test_every_variant_fits_and_requests_its_keys_before_the_pdl_wait():
     cases = [("qwen", 1), ("gpt-oss", 1), ("qwen", 4), ("qwen3.6", 2), ("cut-groups-fp8", 16)]
-    kernels = compile_launches(launches, "sm_90", [(*case, n) for case in cases for n in (1, 20)])
+    kernels = compile_launches(launches, "sm_90", [(*case, n) for case in cases for n in (1, 40)])
     assert [kernel.num_warps for kernel in kernels] == [8, 4] * len(cases)
     for kernel in kernels:
         before, _, after = kernel.sass.partition("ACQBULK")
