@@ -66,7 +66,8 @@ async def _run(
     concurrency: int | None,
 ) -> tuple[report.Run, list[Stream]]:
     failures, total = itertools.count(1), sum(map(len, work.conversations))
-    with tqdm(total=total, unit="request", disable=args.disable_tqdm, leave=False) as bar:
+    disable = args.disable_tqdm or None  # None draws the bar only on a terminal
+    with tqdm(total=total, unit="request", disable=disable, leave=False) as bar:
 
         def on_end(stream: Stream) -> None:
             if stream.error:

@@ -166,10 +166,11 @@ def test_every_kind_of_failure_is_counted_and_named(bench, tmp_path, capsys):
     assert (code, result["completed"], result["failed"]) == (1, 2, 10)
     assert result["total_output_tokens"] == 8
     assert list(result["errors"].values()) == [2] * 5
-    out = capsys.readouterr().out
+    out, err = capsys.readouterr()
     for cause in ["HTTP 429: too", "ClientPayloadError", "engine died", "timed out", "whole"]:
         assert cause in out
     assert "\x1b" not in out
+    assert "\r" not in err  # a redirected log gets no progress bar
 
 
 def test_a_run_in_which_all_fail_still_reports(bench, tmp_path):
