@@ -20,6 +20,7 @@ MAX_DETOKENIZE_BYTES = 32 * 2**20  # of the text that /detokenize returns
 class ServerConfig:
     host: str = "127.0.0.1"
     port: int = 8000
+    api_server_count: int | None = None  # the processes that serve HTTP; None follows the replicas
     served_model_name: list[str] = field(default_factory=list)  # responses give the first
     api_key: list[str] = field(default_factory=list, repr=False)
     root_path: str = ""

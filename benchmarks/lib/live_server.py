@@ -113,6 +113,16 @@ def command(log: Path, *arguments: Any, ulimit_v: int = 0) -> Iterator[subproces
             process.kill()
 
 
+def announced_port(process: subprocess.Popen[bytes], log: Path) -> int:
+    """Wait until a server has logged its address."""
+
+    def address() -> re.Match[str] | None:
+        assert process.poll() is None, log.read_text()
+        return re.search(r"Serving .* at http://127.0.0.1:(\d+)", log.read_text())
+
+    return int(until(address, seconds=500)[1])
+
+
 @contextlib.contextmanager
 def real_server(log: Path, model: str | Path, *flags: Any, ulimit_v: int = 0) -> Iterator[Served]:
     """Start a server and wait until it listens.
@@ -121,12 +131,7 @@ def real_server(log: Path, model: str | Path, *flags: Any, ulimit_v: int = 0) ->
     """
     flags = ("--port", 0, "--served-model-name", MODEL, *flags)
     with command(log, model, *flags, ulimit_v=ulimit_v) as process:
-
-        def address() -> re.Match[str] | None:
-            assert process.poll() is None, log.read_text()
-            return re.search(r"Serving .* at http://127.0.0.1:(\d+)", log.read_text())
-
-        served = Served(int(until(address, seconds=500)[1]))
+        served = Served(announced_port(process, log))
         served.process, served.ranks = process, psutil.Process(process.pid).children()
         with served.http:
             yield served

@@ -44,7 +44,7 @@ IGNORED_VALUES = """
     max-parallel-loading-workers num-scheduler-steps scheduler-delay-factor scheduling-policy
     preemption-mode max-num-partial-prefills max-long-partial-prefills long-prefill-token-threshold
     max-seq-len-to-capture max-cudagraph-capture-size cuda-graph-max-bs prefix-caching-hash-algo
-    guided-decoding-backend structured-outputs-config tokenizer-pool-size api-server-count/-asc
+    guided-decoding-backend structured-outputs-config tokenizer-pool-size
     stream-interval chat-template-content-format limit-mm-per-prompt mm-processor-kwargs
     mm-processor-cache-gb mm-processor-cache-type mm-encoder-tp-mode allowed-local-media-path
     media-io-kwargs model-loader-extra-config safetensors-load-strategy eplb-config
@@ -75,7 +75,7 @@ IGNORED_LISTS = """
 SERVER_ONLY = """
     disable-log-stats enable-log-requests enable-log-outputs disable-fastapi-docs
     disable-log-requests enable-log-deltas max-log-len disable-access-log-for-endpoints
-    otlp-traces-endpoint log-level sse-keep-alive-interval
+    otlp-traces-endpoint log-level sse-keep-alive-interval api-server-count
 """
 _IGNORED = f"{IGNORED_SWITCHES} {IGNORED_VALUES} {IGNORED_LISTS} {SERVER_ONLY}".split()
 PARSER_PLUGINS = ("tool-parser-plugin", "reasoning-parser-plugin")

@@ -83,7 +83,7 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> ServeArg
 
 
 def _resolve_logging(given: dict[str, Any]) -> list[str]:
-    """Convert the values of the logging options. A bad one costs a warning, not the launch."""
+    """Convert the options that only log or tune. A bad value costs a warning, not the launch."""
     warnings = []
     if "disable_log_requests" in given:  # vLLM's former flag
         given.setdefault("enable_log_requests", not given["disable_log_requests"])
@@ -94,6 +94,7 @@ def _resolve_logging(given: dict[str, Any]) -> list[str]:
     for name, convert in [
         ("log_level", log_level),
         ("max_log_len", between(0)),
+        ("api_server_count", between(0, 64)),
         ("log_stats_interval", between(0.01, 1e6, float)),
         ("sse_keep_alive_interval", between(0, 1e6, float)),
     ]:
@@ -233,6 +234,7 @@ def _http(table: FlagTable) -> None:
     seconds = between(0, kind=float)
     add("--host", help=f"default $NIBBLE_HOST or {ServerConfig.host}; 0.0.0.0 serves other hosts")
     add("--port", type=between(0, 65535), help=f"default {ServerConfig.port}; 0 picks a free one")
+    add("--api-server-count", "-asc", metavar="N", help="processes that serve HTTP on that port")
     add("--served-model-name", nargs="+", metavar="NAME", help="default MODEL")
     add("--api-key", nargs="+", metavar="KEY", help="default $VLLM_API_KEY")
     add("--max-body-bytes", type=size, metavar="N", help="larger requests get 413")

@@ -1,13 +1,12 @@
 """Runs `nibble serve`: binds the port, starts the engine, serves, and shuts down."""
 
 import contextlib
-import gc
 import resource
 import ssl
-import sys
 from collections.abc import Iterator
 from typing import TypeVar
 
+from nibble.engine.distributed.cores import usable_cores
 from nibble.engine.errors import ConfigError
 from nibble.engine.frontend.replicas import EngineHandle, launch_engine
 from nibble.engine.launcher.process import EngineProcess
@@ -32,22 +31,30 @@ def run(args: ServeArgs, signals: SignalWatcher) -> int:
     with bind(args.server) as sock, contextlib.ExitStack() as stack:
         warn_if_exposed(args.server, sock.getsockname()[0])
         engine = stack.enter_context(_running(launch_engine(args.engine)))
+        if (count := _count_api_servers(args)) > 1:
+            from nibble.server.cli import api_servers
+
+            api_servers.serve(args, count, engine, sock, signals)
+            return 0
         # These imports take a second or two, so they overlap the engine's start-up.
         from nibble.engine.frontend.client import Client
-        from nibble.server.http.uvicorn_server import Server
-        from nibble.server.serving.request_pool import ignore_lost_interrupts
+        from nibble.server.http.uvicorn_server import Server, tune_interpreter
 
         client = Client(args.engine, engine)
         log_resolved(client)
         server = Server(client, args.server)
-        gc.freeze()  # Otherwise each full collection walks every library while streams wait.
-        sys.setswitchinterval(0.001)  # A thread that renders a template yields the GIL sooner.
-        sys.unraisablehook = ignore_lost_interrupts
+        tune_interpreter()
         signals.hand_over(server.handle_exit)  # From here on there are requests to drain.
         server.run([sock])
         if client.failure:
             raise client.failure
     return 0
+
+
+def _count_api_servers(args: ServeArgs) -> int:
+    """By default each replica gets one, as in vLLM, as far as the ranks leave cores for them."""
+    spare_cores = usable_cores() - len(args.engine.local_ranks)
+    return args.server.api_server_count or min(args.engine.data_parallel_size, spare_cores)
 
 
 @contextlib.contextmanager

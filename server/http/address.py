@@ -13,13 +13,18 @@ from nibble.server.config import ServerConfig
 logger = logging.getLogger(__name__)
 
 
-def bind(config: ServerConfig) -> socket.socket:
-    """Return a bound socket. It refuses connections until the server calls `listen` on it."""
+def bind(config: ServerConfig, shared: bool = False) -> socket.socket:
+    """Return a bound socket. It refuses connections until the server calls `listen` on it.
+
+    Several `shared` sockets can listen on one port.
+    """
     with address_errors(config):
         family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
         sock = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         try:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if shared:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             # Linux then drops a client that has stopped reading, which aborts its request.
             if hasattr(socket, "TCP_USER_TIMEOUT"):
                 with contextlib.suppress(OSError):  # some sandboxes lack it
@@ -30,6 +35,12 @@ def bind(config: ServerConfig) -> socket.socket:
             sock.close()
             raise
     return sock
+
+
+def url_of(config: ServerConfig, sock: socket.socket) -> str:
+    host, port = sock.getsockname()[:2]
+    scheme = "https" if config.ssl_certfile else "http"
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def warn_if_exposed(config: ServerConfig, bound_address: str) -> None:

@@ -22,6 +22,7 @@ from nibble.server.routes.request_body import Handler, handle_post
 from nibble.server.routes.schemas import Schema
 from nibble.server.serving.errors import as_api_error
 from nibble.server.serving.service import Service
+from nibble.server.serving.shared import Shared
 from nibble.server.serving.stats_log import StatsLogger
 
 if TYPE_CHECKING:
@@ -56,8 +57,8 @@ class _App(FastAPI):
         return super().openapi() | {"components": {"schemas": found["$defs"]}}
 
 
-def create_app(client: Client, config: ServerConfig) -> FastAPI:
-    service = Service(client, config)
+def create_app(client: Client, config: ServerConfig, shared: Shared | None = None) -> FastAPI:
+    service = Service(client, config, shared)
     tracing = _start_tracing(config.otlp_traces_endpoint, service.names[0])
 
     @contextlib.asynccontextmanager
@@ -65,7 +66,7 @@ def create_app(client: Client, config: ServerConfig) -> FastAPI:
         with contextlib.ExitStack() as stack:
             if tracing:
                 stack.callback(tracing.close)
-            if not config.disable_log_stats:
+            if not (config.disable_log_stats or shared):  # The main process logs for all.
                 periodic = StatsLogger(client, service.metrics).run(config.log_stats_interval)
                 stack.callback(asyncio.create_task(periodic).cancel)
             async with service.running(app):
@@ -79,7 +80,7 @@ def create_app(client: Client, config: ServerConfig) -> FastAPI:
         redoc_url=None,
         responses={"4XX": {"description": "An error object"}},  # in place of FastAPI's 422
     )
-    app.model_names = service.names
+    app.model_names, app.state.metrics = service.names, service.metrics
     for path, (schema, handler) in _POSTS.items():
         _add_post(app, service, path, schema, handler)
     responses.add_routes(app, service)

@@ -1,9 +1,11 @@
 """The uvicorn server: its settings, its start-up and its graceful shutdown."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable
 from types import FrameType
@@ -13,9 +15,11 @@ import uvicorn
 
 from nibble.engine.frontend.client import Client
 from nibble.server.config import ServerConfig
-from nibble.server.http.address import address_errors
+from nibble.server.http.address import address_errors, url_of
 from nibble.server.http.app import create_app
 from nibble.server.http.protocol import HttpProtocol
+from nibble.server.serving.request_pool import ignore_lost_interrupts
+from nibble.server.serving.shared import Shared
 
 logger = logging.getLogger(__name__)
 
@@ -49,11 +53,19 @@ def _uvicorn_config(app: Callable[..., Any], config: ServerConfig) -> uvicorn.Co
     return settings
 
 
+def tune_interpreter() -> None:
+    """Prepare this process for serving. Call it once everything is imported and built."""
+    gc.freeze()  # Otherwise each full collection walks every library while streams wait.
+    sys.setswitchinterval(0.001)  # A thread that renders a template yields the GIL sooner.
+    sys.unraisablehook = ignore_lost_interrupts
+
+
 class Server(uvicorn.Server):
     """Shuts down when the engine fails, or on a signal after draining the open requests."""
 
-    def __init__(self, client: Client, config: ServerConfig) -> None:
-        super().__init__(_uvicorn_config(create_app(client, config), config))
+    def __init__(self, client: Client, config: ServerConfig, shared: Shared | None = None) -> None:
+        self.app = create_app(client, config, shared)
+        super().__init__(_uvicorn_config(self.app, config))
         self._client, self._options = client, config
         self._skip_drain = False
 
@@ -62,10 +74,10 @@ class Server(uvicorn.Server):
         with address_errors(self._options):  # two servers that load at once can both bind it
             sockets[0].listen(_BACKLOG)
         await super().startup(sockets)
-        host, port = sockets[0].getsockname()[:2]
-        scheme = "https" if self._options.ssl_certfile else "http"
-        address = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
-        logger.info("Serving %s at %s", self._client.config.model, address)
+        self.announce(sockets[0])
+
+    def announce(self, sock: socket.socket) -> None:
+        logger.info("Serving %s at %s", self._client.config.model, url_of(self._options, sock))
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or self._client.failure is not None

@@ -1,5 +1,7 @@
 """The routes for health, models, version and metrics, and for resetting the prefix cache."""
 
+import asyncio
+
 from fastapi import FastAPI, Request, Response
 
 from nibble.configs.version import nibble_version
@@ -39,7 +41,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.head("/metrics", include_in_schema=False)  # aiperf's first probe
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(service.metrics.exposition(), media_type="text/plain; version=0.0.4")
+        text = await asyncio.to_thread(service.exposition)  # Eight replicas have 4,000 lines.
+        return Response(text, media_type="text/plain; version=0.0.4")
 
     if service.config.enable_tokenizer_info_endpoint:
 

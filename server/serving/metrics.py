@@ -4,11 +4,12 @@ Counters are plain numbers with one writer each. prometheus_client's own would t
 every token.
 """
 
+import operator
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import (
@@ -19,7 +20,8 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from nibble.engine.frontend.client import Client
+from nibble.engine.config import EngineConfig
+from nibble.engine.ipc.protocol import Ready, SchedulerStats
 
 _SECONDS_BUCKETS = [
     *(0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.025, 0.04, 0.05, 0.075, 0.1, 0.15, 0.2),
@@ -27,6 +29,19 @@ _SECONDS_BUCKETS = [
     *(960, 1920),
 ]
 _TOKEN_BUCKETS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+
+
+class EngineState(Protocol):
+    """What the metrics read of a `Client`, or of the `Hub` of several."""
+
+    config: EngineConfig
+    ready: Ready
+    replica_stats: list[SchedulerStats]
+
+    @property
+    def stats(self) -> SchedulerStats: ...
+    @property
+    def num_unfinished(self) -> int: ...
 
 
 class Histogram:
@@ -38,6 +53,13 @@ class Histogram:
     def observe(self, value: float) -> None:
         self._counts[bisect_left(self._bounds, value)] += 1
         self._total += value
+
+    def snapshot(self) -> list[Any]:
+        return [self._total, *self._counts]
+
+    def add(self, snapshot: Sequence[Any]) -> None:
+        self._total += snapshot[0]
+        self._counts = [*map(operator.add, self._counts, snapshot[1:])]
 
     def add_to(self, family: HistogramMetricFamily, labels: Sequence[str]) -> None:
         bounds = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
@@ -56,15 +78,25 @@ class HttpMetrics(Collector):
         self._requests[handler, method, f"{status // 100}xx"] += 1
         self._durations[handler, method].observe(seconds)
 
+    def snapshot(self) -> list[Any]:
+        durations = [(route, each.snapshot()) for route, each in self._durations.copy().items()]
+        return [list(self._requests.items()), durations]
+
+    def add(self, snapshot: Sequence[Any]) -> None:
+        for (handler, method, status), count in snapshot[0]:
+            self._requests[handler, method, status] += count
+        for (handler, method), durations in snapshot[1]:
+            self._durations[handler, method].add(durations)
+
     def collect(self) -> Iterator[Metric]:
         names = ["handler", "method"]
         requests = CounterMetricFamily("http_requests", "Requests.", labels=[*names, "status"])
-        for labels, count in self._requests.items():
+        for labels, count in list(self._requests.items()):
             requests.add_metric(labels, count)
         durations = HistogramMetricFamily(
             "http_request_duration_seconds", "Arrival to the response's end.", labels=names
         )
-        for route, histogram in self._durations.items():
+        for route, histogram in self._durations.copy().items():
             histogram.add_to(durations, route)
         yield from (requests, durations)
 
@@ -98,6 +130,18 @@ class RequestMetrics:
         self.histograms.append((name, description, histogram))
         return histogram
 
+    def snapshot(self) -> list[Any]:
+        counters = {name: value for name, value in vars(self).items() if isinstance(value, int)}
+        return [counters, self.finished, [each.snapshot() for _, _, each in self.histograms]]
+
+    def add(self, snapshot: Sequence[Any]) -> None:
+        counters, finished, histograms = snapshot
+        for name, value in counters.items():
+            setattr(self, name, getattr(self, name) + value)
+        self.finished = {reason: self.finished[reason] + n for reason, n in finished.items()}
+        for (_, _, histogram), counts in zip(self.histograms, histograms, strict=True):
+            histogram.add(counts)
+
 
 class _Sample(NamedTuple):
     """One replica's value of a metric."""
@@ -111,7 +155,7 @@ class _Sample(NamedTuple):
 class Metrics(Collector):
     """All of a server's metrics. The label `engine` has the index of a data-parallel replica."""
 
-    def __init__(self, client: Client, model_name: str) -> None:
+    def __init__(self, client: EngineState, model_name: str) -> None:
         self._client, self._model_name = client, model_name
         self.replicas = [RequestMetrics() for _ in client.replica_stats]
         self.http = HttpMetrics()
@@ -126,6 +170,17 @@ class Metrics(Collector):
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)
+
+    def snapshot(self) -> list[Any]:
+        """Return what this process has counted, as a message. Any thread may call this."""
+        return [self.http.snapshot(), *(replica.snapshot() for replica in self.replicas)]
+
+    def set_to_sum(self, snapshots: Iterable[Sequence[Any]]) -> None:
+        self.http, self.replicas = HttpMetrics(), [RequestMetrics() for _ in self.replicas]
+        for http, *replicas in snapshots:
+            self.http.add(http)
+            for replica, counts in zip(self.replicas, replicas, strict=True):
+                replica.add(counts)
 
     def collect(self) -> Iterator[Metric]:
         yield from self._families(GaugeMetricFamily, self._gauges)

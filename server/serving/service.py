@@ -15,17 +15,20 @@ from nibble.server.serving.errors import ApiError
 from nibble.server.serving.metrics import Metrics
 from nibble.server.serving.request_pool import RequestPool
 from nibble.server.serving.response_store import ResponseStore
+from nibble.server.serving.shared import Shared
 
 
 class Service:
     waker: LoopWaker  # while running
 
-    def __init__(self, client: Client, config: ServerConfig) -> None:
+    def __init__(self, client: Client, config: ServerConfig, shared: Shared | None = None) -> None:
         self.client, self.config = client, config
         self.names = config.served_model_name or [client.config.model]
         self.started_at = int(time.time())
         self.metrics = Metrics(client, self.names[0])
-        self.responses = ResponseStore(config.max_stored_response_bytes)
+        self.exposition = shared.exposition if shared else self.metrics.exposition
+        entries = shared.response_entries if shared else None
+        self.responses = ResponseStore(config.max_stored_response_bytes, entries)
         self.chat_format: ChatFormat | None = None
         if client.tokenizer and client.template:
             self.chat_format = ChatFormat.detect(

@@ -5,8 +5,7 @@ import logging
 import time
 from typing import NamedTuple, NoReturn
 
-from nibble.engine.frontend.client import Client
-from nibble.server.serving.metrics import Metrics
+from nibble.server.serving.metrics import EngineState, Metrics
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +26,7 @@ class _Counters(NamedTuple):
 
 
 class StatsLogger:
-    def __init__(self, client: Client, metrics: Metrics) -> None:
+    def __init__(self, client: EngineState, metrics: Metrics) -> None:
         self._client, self._metrics = client, metrics
         self._previous = self._read()
         self._was_active = False
