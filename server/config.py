@@ -20,7 +20,6 @@ MAX_DETOKENIZE_BYTES = 32 * 2**20  # of the text that /detokenize returns
 class ServerConfig:
     host: str = "127.0.0.1"
     port: int = 8000
-    api_server_count: int | None = None  # the processes that serve HTTP; None follows the replicas
     served_model_name: list[str] = field(default_factory=list)  # responses give the first
     api_key: list[str] = field(default_factory=list, repr=False)
     root_path: str = ""
@@ -32,6 +31,7 @@ class ServerConfig:
     ssl_certfile: str | None = None
     ssl_ca_certs: str | None = None
     ssl_cert_reqs: int = 0
+    api_server_count: int | None = None  # the processes that serve HTTP; None follows the replicas
 
     tool_call_parser: str | None = None  # None picks one from the model
     reasoning_parser: str | None = None
