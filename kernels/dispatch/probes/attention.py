@@ -73,9 +73,10 @@ class AttentionProbe(OperationProbe):
 
     def prepare(self, ops: Operations, step: Step, page_size: int) -> Call:
         random, layer = Random(ops), self.attention
+        gain = 1 / (layer.scale * self.cache.head_dim**0.5)  # The logits get a spread of about 1.
         spec = replace(
             layer,
-            q_norm=random.like_optional(layer.q_norm, 1, 0.2),
+            q_norm=random.like_optional(layer.q_norm, gain, 0.2 * gain),
             k_norm=random.like_optional(layer.k_norm, 1, 0.2),
             sinks=random.like_optional(layer.sinks, 2),
             cache_scales=None
@@ -85,7 +86,7 @@ class AttentionProbe(OperationProbe):
         metadata, num_pages = step_metadata(random, step, page_size)
         heads, dim = [self.num_heads, *[self.cache.num_heads] * 2], self.cache.head_dim
         qkv = random.normal(step.num_tokens, sum(heads), dim)
-        qkv[:, : self.num_heads] /= layer.scale * dim**0.5  # The logits get a spread of about 1.
+        qkv[:, : self.num_heads] *= gain
         pages = random.normal(*self.cache.shape(num_pages, page_size))
         cache = pages.to(self.cache.dtype or ops.dtype)
 
