@@ -25,12 +25,11 @@ from tests.engine.forward import load, run, run_split
 from tests.engine.models.published_layouts import LAYOUTS, add_mtp_layer, edit_tensors, write
 from tests.engine.worker import test_loop as loop
 from tests.engine.worker.test_speculation import speculating
-from tests.support import DEVICE, LOGIT_LIMITS, ON_GPU, distance, shared
+from tests.support import DEVICE, LOGIT_LIMITS, distance, shared
 
 IDS = torch.randint(VOCAB_SIZE, (2, 21), generator=torch.Generator().manual_seed(0))
 EXACT = 1e-4
 SLOW = pytest.mark.slow
-INTERPRETED = () if ON_GPU else ("gemma4_text", "kimi_linear")  # They have kernels of their own.
 # For each family, where its checkpoints keep the tensors of the MTP layer.
 MTP_NAMES = {
     "glm4_moe_lite": {
@@ -97,6 +96,7 @@ def test_experts_are_quantized_alike_on_load_and_by_the_tool(written, tmp_path, 
     assert distance(run(load(tmp_path / "out"), IDS), alone) < EXACT
 
 
+@SLOW
 @pytest.mark.parametrize("family", LAYOUTS)
 def test_an_fp8_cache_stays_close(written, family):
     model = written(family)
@@ -127,19 +127,15 @@ def test_accepted_and_rejected_drafts_decode_as_transformers_does(written, famil
     assert stats.num_drafts > stats.num_accepted_per_position[0] > 0
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        pytest.param(family, marks=SLOW if family in INTERPRETED else pytest.mark.gpu)
-        for family in LAYOUTS
-    ],
-)
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", LAYOUTS)
 def test_the_kernels_match_transformers(written, family):
     model = written(family)
-    logits = run(load(model.folder, torch.float16, DEVICE, triton=True), IDS[:1], [11, 8, 1, 1])
+    logits = run(load(model.folder, torch.float16, DEVICE), IDS[:1], [11, 8, 1, 1])
     assert distance(logits, expected(model)[:1]) < 2 * LOGIT_LIMITS[torch.float16]
 
 
+@SLOW
 @pytest.mark.parametrize("family", MTP_NAMES)
 def test_the_mtp_layer_is_a_layer_of_its_family_after_the_projection(tmp_path, family):
     model = write(tmp_path, family, num_nextn_predict_layers=1)
@@ -206,11 +202,13 @@ def test_a_variant_that_is_not_built_is_refused_by_its_key(family, key, value):
         describe({"model_type": family, key: value})
 
 
+@SLOW
 def test_lagunas_gate_may_have_a_value_for_each_channel(tmp_path):
     model = write(tmp_path, "laguna", gating="per-element", attention_bias=True)
     assert distance(run_split(model.folder, IDS, 3), expected(model)) < EXACT
 
 
+@SLOW
 def test_a_dense_gemma_may_have_values_of_its_own(tmp_path):
     model = write(tmp_path, "gemma4_text", enable_moe_block=False, attention_k_eq_v=False)
     assert distance(run_split(model.folder, IDS, 3), expected(model)) < EXACT

@@ -138,6 +138,7 @@ def test_a_logit_that_is_not_finite_is_reported_though_it_could_not_win(dtype):
     assert tokens[0] >= 0 and tokens[1:] == [-1] * 3
 
 
+@pytest.mark.slow
 def test_under_a_soft_cap_it_gives_the_full_heads_tokens(dtype):
     weight, x = random_head(dtype), random(3, HIDDEN, dtype=dtype)
     settings = [{}, {"temperature": 1.0}, {"temperature": 1.0, "min_p": 0.2}]

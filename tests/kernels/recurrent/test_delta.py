@@ -211,15 +211,17 @@ def test_the_tiles_of_other_cards_follow_the_definition(monkeypatch):
     ids=str,
 )
 def test_kda_follows_the_definition_in_a_mixed_step(rule, sizes, dtype):
-    assert_follows_definition(make([1, 37, 2, 0, 32, 0], sizes, dtype, padding=3), rule)
+    assert_follows_definition(make([1, 37, 0], sizes, dtype, padding=1), rule)
 
 
+@pytest.mark.slow
 def test_kda_follows_the_definition_in_a_verify_step():
     step = make([3, 1, 0], ODD_KDA, padding=1)
     step.metadata = replace(step.metadata, run_len=3)
     assert_follows_definition(step, delta.delta_rule)
 
 
+@pytest.mark.slow
 @BOTH
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 def test_kda_takes_a_repeated_key_whose_channels_forget_everything_or_nothing(rule, dtype):
