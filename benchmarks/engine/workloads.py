@@ -56,8 +56,11 @@ class Timer:
     def decode_rate(self, batch: Batch, tries: int, **options: Any) -> float:
         """Tokens a second without the prefill, from the batch's time less that of a shorter one."""
         quarter = batch._replace(output=batch.output // 4)
-        seconds = self.best(batch, tries, **options) - self.best(quarter, tries, **options)
-        return batch.requests * (batch.output - quarter.output) / seconds
+        for _ in range(4):  # If the engine compiles in every try of the shorter one, start again.
+            seconds = self.best(batch, tries, **options) - self.best(quarter, tries, **options)
+            if seconds > 0:
+                return batch.requests * (batch.output - quarter.output) / seconds
+        raise RuntimeError(f"{quarter} kept taking longer than {batch}")
 
 
 @dataclass(frozen=True)
@@ -143,6 +146,9 @@ class SpeculativeDecode:
     def warm_up(self, timer: Timer) -> None:
         for streams in self.streams:
             timer.best(Batch(streams, self.prompt, 16), tries=2)
+        # Streams end at different steps, and vLLM compiles for the batch sizes that this leaves.
+        for streams in range(2, max(self.streams)) if not self.against_plain else ():
+            timer.seconds(Batch(streams, self.prompt, 16))
 
     def measure(self, timer: Timer) -> Row:
         rates, repeats = {}, {}

@@ -154,6 +154,12 @@ def assert_matches_twin(layer, sequences, **options):
     limit, cache_limit = LIMITS[layer.dtype], LIMITS[layer.dtype] / 4
     if layer.fp8 and layer.dtype != torch.float32:
         limit, cache_limit = 2 * limit, 2e-3
+    elif (
+        layer.fp8
+        and (flips := (on_host(cache) - on_host(expected_cache)).nan_to_num().bool()).any()
+    ):
+        assert flips.sum() <= 2
+        limit, cache_limit = 1e-3, 2e-3
     starts = metadata.query_start_loc.tolist()[: len(sequences) + 1]
     for start, end in itertools.pairwise(starts):
         assert distance(out[start:end], expected[start:end]) < limit

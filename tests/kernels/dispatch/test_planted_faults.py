@@ -305,7 +305,7 @@ def test_a_faulty_gemm_falls_back_one_step_for_the_layers_that_it_concerns(
         return right(self, x, ids, weights) * (launched not in self.kernels_for(*ids.shape))
 
     def build(**options):
-        backend = backend_with(**options)
+        backend = backend_with(disable_kernels="sm90_gemv", **options)  # It precedes moe_gemv.
         backend.experts(spec, range(count), count, 2)
         backend.linear([weight])
         return backend

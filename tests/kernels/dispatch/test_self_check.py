@@ -17,8 +17,8 @@ from tests.support import DEVICE, HALF_DTYPES, ON_GPU
 DTYPE, LIMIT = HALF_DTYPES[0], DEQUANT.tolerance
 
 
-def checking(dtype=DTYPE, failed=None):
-    return Backend(DEVICE, dtype, triton=True, checking=True, failed=failed)
+def checking(dtype=DTYPE, **options):
+    return Backend(DEVICE, dtype, triton=True, checking=True, **options)
 
 
 def feed_forward(kind, *experts, dtype=DTYPE):
@@ -47,7 +47,7 @@ def test_one_wrongly_shuffled_scale_tensor_is_caught(monkeypatch, wrong_call):
         "_pack_bytes",
         lambda s: pack_bytes(s.roll(1, 1) if next(calls) == wrong_call else s),
     )
-    backend = checking()
+    backend = checking(disable_kernels="sm90_gemv")  # On Hopper it would come before moe_gemv.
     backend.experts(feed_forward("nvfp4", 2), [0, 1], 2, top_k=1)
     report = (
         r"experts of nvfp4 w4a16, 32 x 64, .* its error .* \(Triton 3.*--disable-kernels moe_gemv"
