@@ -1,4 +1,4 @@
-"""Draws the plots of docs/performance.md from the results of moe.py and throughput.py.
+"""Plots the results of moe.py, as docs/performance.md shows them, and those of throughput.py.
 
 python -m benchmarks.plots [--moe FILE] [--engine FILE] [--out docs]
 """
