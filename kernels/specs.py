@@ -10,6 +10,8 @@ from torch import Tensor
 
 from nibble.kernels.weight import QuantWeight
 
+HUGE_LOGIT = 1e30  # The soft cap lets these pass, as it does NaN, so that it hides no overflow.
+
 
 @dataclass(frozen=True)
 class Activation:

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.reference.gates import HUGE_LOGIT
 from nibble.kernels.runtime.launch import launch_kernel, pdl_options, pdl_wait
+from nibble.kernels.specs import HUGE_LOGIT
 
 GATE_BLOCK = 1024
 _HUGE = tl.constexpr(HUGE_LOGIT)

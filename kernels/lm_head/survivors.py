@@ -36,9 +36,10 @@ from nibble.kernels.sampling.row import (
 )
 from nibble.kernels.sampling.state import SamplerInputs
 from nibble.kernels.sampling.stats import CHUNK, INF, LOWEST
+from nibble.kernels.specs import HUGE_LOGIT
 
 _NUM_WARPS = 8  # On an H100, 4 are slower for one sequence, and 16 for many.
-_TRUSTED_BELOW = tl.constexpr(1e30)  # With a larger bound, the logit's sum may have overflowed.
+_TRUSTED_BELOW = tl.constexpr(HUGE_LOGIT)  # With a larger bound, a sum may have overflowed.
 _UNSPECIALIZED = {
     "do_not_specialize": ["first", "n", "has_masks"],
     "do_not_specialize_on_alignment": ["rows", "lengths"],

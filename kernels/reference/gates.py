@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-HUGE_LOGIT = 1e30  # The soft cap lets these pass, as it does NaN, so that it hides no overflow.
+from nibble.kernels.specs import HUGE_LOGIT
 
 
 def output_gate(x: Tensor, gate: Tensor, softplus: bool = False) -> Tensor:
