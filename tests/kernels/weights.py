@@ -20,6 +20,7 @@ KINDS = {
     "int8-asymmetric": (Format.INT8, 128, {"zeros": True}),
     "fp8-tensor": (Format.FP8, 0, {}),
     "fp8-block": (Format.FP8, 128, {"scale_dtype": torch.float32}),
+    "mxfp8": (Format.FP8, 32, {"scale_dtype": torch.bfloat16}),
     "plain": (Format.PLAIN, 0, {}),
 }
 
@@ -44,7 +45,9 @@ def random_weight(kind, *shape, dtype=torch.float16, device=DEVICE):
         codes = (torch.randn(shape, device=device) * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
         if not group:
             return QuantWeight(format, codes, global_scale=uniform(*lead) * unit / 64)
-        return QuantWeight(format, codes, uniform(*groups) * unit / 64, group)
+        scales = uniform(*groups) * unit / 64
+        scales = scales.log2().round().exp2() if kind == "mxfp8" else scales
+        return QuantWeight(format, codes, scales.to(options["scale_dtype"]), group)
     if format is Format.NVFP4:
         scales = (uniform(*groups) * 256).to(torch.float8_e4m3fn)
         return QuantWeight(format, codes, scales, 16, global_scale=uniform(*lead) * unit / 768)

@@ -188,12 +188,21 @@ def power_of_two_groups(weight: QuantWeight) -> tuple[int, int]:
     return size, weight.group_size // size
 
 
+def is_mxfp8(weight: QuantWeight) -> bool:
+    """Whether a weight has MXFP8's form: FP8 with a bfloat16 scale for each 32 columns.
+
+    The kernels dequantize that with one bfloat16 multiplication, as they do FP4.
+    """
+    has_bf16_scales = weight.scales is not None and weight.scales.dtype == torch.bfloat16
+    return weight.format is Format.FP8 and has_bf16_scales and power_of_two_groups(weight)[0] == 32
+
+
 def _encode_scales(weight: QuantWeight) -> tuple[Tensor | None, Tensor]:
     """Encode the scales for the kernels, and give the factor alpha [E] that the epilogue applies.
 
     An FP4 scale becomes the byte that, shifted, is a bfloat16 large enough to undo the 2 ** -126 of
-    an unpacked code. An expert's largest bfloat16 scale of int4 codes is brought between 2 and 4,
-    for `int4_fma` of cuda/unpack.cuh. Only powers of two move, so no value changes.
+    an unpacked code. An expert's largest bfloat16 scale of int4 or MXFP8 is brought between 2 and 4,
+    so that unpacking can multiply it by 2 ** 126. Only powers of two move, so no value changes.
     """
     alpha = torch.ones(len(weight.codes), device=weight.codes.device)
     if weight.global_scale is not None:
@@ -201,7 +210,8 @@ def _encode_scales(weight: QuantWeight) -> tuple[Tensor | None, Tensor]:
     scales = weight.scales
     if scales is None:
         return None, alpha
-    if weight.format is Format.INT4 and scales.dtype == torch.bfloat16 and scales.numel():
+    is_bf16_int4 = weight.format is Format.INT4 and scales.dtype == torch.bfloat16
+    if (is_bf16_int4 or is_mxfp8(weight)) and scales.numel():
         shift = (2 - scales.flatten(1).abs().amax(1).float().frexp().exponent).clamp(max=120)
         factor = shift.float().exp2()
         return scales * factor.bfloat16()[:, None, None], alpha / factor

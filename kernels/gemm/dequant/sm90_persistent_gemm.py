@@ -12,7 +12,12 @@ import torch
 from torch import Tensor
 
 from nibble.kernels.gemm.dequant.cuda_build import BLOCK_K, FormatSpec
-from nibble.kernels.gemm.dequant.layout import PackedWeight, WeightLayout, power_of_two_groups
+from nibble.kernels.gemm.dequant.layout import (
+    PackedWeight,
+    WeightLayout,
+    is_mxfp8,
+    power_of_two_groups,
+)
 from nibble.kernels.gemm.dequant.sm90_build import (
     BLOCK_N,
     LARGE_M,
@@ -50,8 +55,11 @@ def unsupported(weight: QuantWeight, dtype: torch.dtype) -> list[tuple[str, str]
     reasons = []
     dtypes = [torch.bfloat16] if weight.format.is_fp4 else [torch.bfloat16, torch.float16]
     if weight.format is Format.FP8:
-        if weight.group_size:
-            reasons.append(("checkpoint", "the FP8 weights have more than one scale per tensor"))
+        if is_mxfp8(weight):
+            dtypes = [torch.bfloat16]
+        elif weight.group_size:
+            clause = "the FP8 weights have more than one scale per tensor, and are not MXFP8"
+            reasons.append(("checkpoint", clause))
     elif not weight.format.is_fp4:
         if weight.group_index is not None:
             reasons.append(("checkpoint", "the weights use act-order"))

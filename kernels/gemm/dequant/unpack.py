@@ -134,10 +134,14 @@ def _dequantize_fp8(
     # float16 of 2 ** -8 times.
     w = words.to(tl.uint32, bitcast=True)
     both = tl.join(w << 8, w)
-    if ARCH >= 80 and DTYPE == tl.bfloat16 and LAYOUT.group_size == 0:
+    MXFP8: tl.constexpr = LAYOUT.group_size == 32 and LAYOUT.scale_dtype == "bfloat16"
+    if ARCH >= 80 and DTYPE == tl.bfloat16 and (LAYOUT.group_size == 0 or MXFP8):
         planes = (both & 0x80008000) | ((both >> 4) & 0x07F007F0)
         small = _to_tile(planes, LAYOUT, BK).to(DTYPE, bitcast=True)
-        tile = _multiply(small, tl.full(small.shape, 2.0**120, DTYPE), ARCH)
+        factors = tl.full(small.shape, 2.0**120, DTYPE)
+        if MXFP8:  # layout.py has brought the scales below 4.
+            factors = _multiply(_load_scales(W, strips, starts, LAYOUT, BK, RAGGED), factors, ARCH)
+        tile = _multiply(small, factors, ARCH)
     else:
         planes = (both & 0x80008000) | ((both >> 1) & 0x3F803F80)
         values = _to_tile(planes, LAYOUT, BK).to(tl.float16, bitcast=True).to(tl.float32)

@@ -17,6 +17,7 @@ KINDS = {
     "block-bf16": (128, torch.bfloat16, False),
     "block-64": (64, torch.float32, False),
     "block-32": (32, torch.float16, False),
+    "mxfp8": (32, torch.bfloat16, False),
     "channel": (1 << 20, torch.bfloat16, False),
     "channel-static": (1 << 20, torch.float32, True),
     "tensor": (0, None, False),

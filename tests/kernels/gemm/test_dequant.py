@@ -60,8 +60,9 @@ def test_repacking_keeps_every_bit_of_the_codes(kind, k, either_order):
     assert codes[:, :24].equal(weight.codes.view(torch.uint8))
 
 
-def test_int4_scales_of_any_size_are_stored_below_four_and_keep_their_values():
-    weight = random_weight("int4", 5, 16, 256, dtype=torch.bfloat16)
+@pytest.mark.parametrize("kind", ["int4", "mxfp8"])
+def test_bf16_scales_of_any_size_are_stored_below_four_and_keep_their_values(kind):
+    weight = random_weight(kind, 5, 16, 256, dtype=torch.bfloat16)
     sizes = torch.tensor([0, 2.0**-125, 1, -4000, 2.0**120], device=DEVICE)[:, None, None]
     scales = (weight.scales.float() * sizes).bfloat16()
     packed = pack([replace(weight, scales=scales)], [None], torch.bfloat16)
@@ -107,6 +108,19 @@ def test_every_fp4_code_and_scale_dequantizes_exactly(format):
     if format is Format.MXFP4:  # scaled to the largest, the smallest fall below float32's range
         got, exact = got[:, 128:], exact[:, 128:]
     assert got.float().equal(exact)
+
+
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_every_mxfp8_code_dequantizes_exactly(tokens):
+    """On a GPU, the two batches reach a GEMV and a GEMM."""
+    dtype = torch.float32 if torch.float16 == DTYPE else DTYPE
+    codes = torch.arange(256, dtype=torch.uint8, device=DEVICE).view(4, 64).repeat(8, 1)
+    codes = codes.where(codes & 127 != 127, 0).view(torch.float8_e4m3fn)
+    scales = (torch.arange(64, device=DEVICE) - 50).exp2().bfloat16().view(32, 2)
+    weight = QuantWeight(Format.FP8, codes, scales, 32)
+    x = torch.eye(64, device=DEVICE, dtype=dtype)[-tokens:]
+    got = layers.Linear([weight], [None], dtype, WORKSPACE)(x)
+    assert got.float().equal(weight.dequantize().T[-tokens:])
 
 
 @pytest.mark.parametrize("kind", ["nvfp4", "mxfp4", "int4-asymmetric", "int8-channel", "plain"])

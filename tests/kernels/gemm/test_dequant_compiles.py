@@ -22,6 +22,8 @@ CASES = [
     ("nvfp4", "sm90_persistent_gemm block_m=160"),
     ("int4-asymmetric", "sm90_persistent_gemm block_m=96"),
     ("int4", "sm90_persistent_gemm block_m=96"),
+    ("mxfp8", "grouped_gemm"),
+    ("mxfp8", "sm90_persistent_gemm block_m=160"),
 ]
 INSTRUCTION = re.compile(r"\*/\s+(?:@!?U?P\d\s+)?(\S+) ([^;]*);")
 

@@ -43,7 +43,7 @@ def forced(layer, *tiles):
     [
         *((k, BF16) for k in ("nvfp4", "mxfp4", "int4", "int4-group-32", "fp8-tensor", "plain")),
         *((kind, F16) for kind in ("int4-asymmetric", "int4-asymmetric-128", "plain")),
-        ("int8-channel", BF16),
+        *((kind, BF16) for kind in ("int8-channel", "mxfp8")),
         ("int8-asymmetric", F16),
     ],
 )

@@ -39,6 +39,7 @@ def forced(layer, dtype, **options):
         *((kind, BF16) for kind in ("nvfp4", "mxfp4", "int4", "int4-group-32", "fp8-tensor")),
         *((kind, F16) for kind in ("int4-asymmetric", "int4-asymmetric-128", "fp8-tensor")),
         *((kind, dtype) for kind in ("int8-channel", "int8-asymmetric") for dtype in LIMITS),
+        ("mxfp8", BF16),
     ],
 )
 def test_a_linear_layer_is_right_at_every_mma_width(kind, dtype, block_m):

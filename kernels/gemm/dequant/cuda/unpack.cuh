@@ -34,6 +34,11 @@ INLINE u32 subtract(u32 a, u32 b) {
   return a;
 }
 
+INLINE u32 multiply(u32 a, u32 b) {
+  asm("mul.rn." DTYPE "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // Converts the integer code at the bottom of each half to a float that is too large by a constant.
 INLINE u32 int_to_float(u32 word) {
   if (FORMAT == INT4) return mask_or(word, 0x000F000F, MAGIC);
@@ -55,16 +60,13 @@ INLINE u32 unpack_plane(u32 word, int index) {
 
 // The scales of the thread's two rows, for the 16 columns from 16 * k16.
 INLINE u32 scales_of(const PackedStrip& packed, int k16) {
-  if (FORMAT == FP8) return IS_BF16 ? 0x7B807B80 : 0x5C005C00;  // corrects the exponent's bias
+  constexpr u32 FP8_FACTOR = IS_BF16 ? 0x7B807B80 : 0x5C005C00;  // corrects the exponent's bias
+  if (FORMAT == FP8 && !SCALE_WORDS) return FP8_FACTOR;
   const u32 word = packed.scales[SCALE_WORDS == 16 ? k16 / 2 : 0];
+  if (FORMAT == FP8) return multiply(word, FP8_FACTOR);  // MXFP8, whose scales are stored below 4
   if (FORMAT == NVFP4) return mask_or(k16 % 2 ? word >> 4 : word << 4, 0x0FF00FF0, 0x70007000);
   if (FORMAT == MXFP4) return (k16 / 2 ? word >> 1 : word << 7) & 0x7F807F80;
   return word;
-}
-
-INLINE u32 multiply(u32 a, u32 b) {
-  asm("mul.rn." DTYPE "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
 }
 
 // Dequantizes symmetric int4 with one FMA. As a bfloat16, an integer n from 0 to 255 is
