@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nibble.engine.checkpoint.experts import ProjectionNames
 from nibble.engine.checkpoint.file_weights import SHARD_ALIGNMENTS, clamp_slice
-from nibble.engine.checkpoint.quant_config import QuantConfig, QuantScheme
+from nibble.engine.checkpoint.quant_config import MXFP8, QuantConfig, QuantScheme
 from nibble.engine.errors import CheckpointError
 from nibble.kernels.gemm.quantize import GROUP_SIZES, group_size_for
 from nibble.kernels.specs import FeedForward
@@ -79,7 +79,8 @@ def random_weight(
         weight = replace(weight, codes=codes.bitwise_and_(0xBF).view(torch.float8_e4m3fn))  # no NaN
         if not size:
             return replace(weight, global_scale=random.around(outer, scale))
-        return replace(weight, scales=random.around(groups, scale))
+        scales = random.around(groups, scale)
+        return replace(weight, scales=scales.bfloat16() if size == MXFP8.group_size else scales)
     # Random codes average half a step below the zero point. Scales of both signs keep that from
     # adding the same vector to every token.
     signs = random.bytes(groups).bitwise_and_(2).to(dtype) - 1

@@ -37,11 +37,11 @@ _BATCH_VALUES = 1 << 25
 _MATRIX_TENSORS = {
     *("weight", "weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx"),
     *("weight_scale", "weight_scale_2", "weight_scale_inv", "weight_global_scale"),
-    *("qweight", "qzeros", "g_idx", "blocks", "scales"),
+    *("qweight", "qzeros", "g_idx", "blocks", "scales", "scale", "weight_zero_point_2"),
 }
 # These may go unused: scales for activations and the KV cache, and RoPE's precomputed tables.
 _OPTIONAL = re.compile(
-    r"\.((input|output|[qkv]|kv|prob)_(global_scale|scale|zero_point)|rotary_emb\.\w+)$"
+    r"\.((input|output|[qkv]|kv|prob)_(global_scale|scale|scale_2|zero_point)|rotary_emb\.\w+)$"
     r"|[._]activation_scale$"
 )
 

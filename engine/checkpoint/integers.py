@@ -1,4 +1,4 @@
-"""The readers of 4-bit and 8-bit integers: compressed-tensors, GPTQ and AWQ."""
+"""The readers of 4-bit and 8-bit integers: compressed-tensors, GPTQ, AWQ, Quark and W4AFP8."""
 
 import math
 from dataclasses import replace
@@ -14,9 +14,9 @@ from nibble.engine.checkpoint.module_group import (
     row_group_size,
     scale_shapes,
 )
-from nibble.engine.checkpoint.quant_config import QuantScheme
+from nibble.engine.checkpoint.quant_config import PER_CHANNEL, QuantScheme
 from nibble.engine.checkpoint.safetensors import ALL
-from nibble.kernels.weight import Format, QuantWeight, split_nibbles
+from nibble.kernels.weight import Format, QuantWeight, join_nibbles, split_nibbles
 
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of a word's 8 outputs
 
@@ -31,7 +31,9 @@ def integer_scheme(source: ModuleGroup) -> QuantScheme:
     schemes = source.quant_config.candidates(source.modules[0].name, Format.INT4, Format.INT8)
     if not schemes:
         raise codes.error(f"is {codes.dtype}, but no quantization config declares integer weights")
-    scales = source.entry("scales" if "qweight" in source.tensors else "weight_scale")
+    is_w4afp8 = source.quant_config.method == "w4afp8"
+    name = "scales" if "qweight" in source.tensors else "weight_scale"
+    scales = source.entry("weight_scale_inv" if is_w4afp8 else name)
 
     def num_mismatches(scheme: QuantScheme) -> int:
         words = source.n * num_blocks(source.k, 32 // scheme.format.bits)
@@ -40,7 +42,9 @@ def integer_scheme(source: ModuleGroup) -> QuantScheme:
         return wrong_bits + (math.prod(scales.shape) != groups)
 
     scheme = min(schemes, key=num_mismatches)
-    return replace(scheme, format=Format.INT8) if codes.dtype == "I8" else scheme
+    return (
+        replace(scheme, format=Format.INT8) if codes.dtype == "I8" and not scheme.signed else scheme
+    )
 
 
 def _groups(
@@ -150,19 +154,84 @@ def read_gptq(source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: sl
 
 
 def read_awq(source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: slice) -> QuantWeight:
-    count = num_blocks(source.k, scheme.group_size)
-    source.entry("qweight").expect(["I32"], (source.k, source.n // 8))
-    source.entry("scales").expect(FLOATS, (count, source.n))
-    source.entry("qzeros").expect(["I32"], (count, source.n // 8))
+    return _packed_by_output(source, scheme, rows, columns, ("qweight", "scales", "qzeros"))
+
+
+def read_quark(
+    source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: slice
+) -> QuantWeight:
+    """Read Quark's int4. With groups it is laid out as AWQ's; per channel it is not transposed."""
+    if scheme.group_size != PER_CHANNEL:
+        names = "weight", "weight_scale", "weight_zero_point"
+        return _packed_by_output(source, scheme, rows, columns, names)
+    source.entry("weight").expect(["I32"], (source.n, num_blocks(source.k, 8)))
+    words = source.read_to_device("weight", rows, block_range(columns, 8))
+    fields = _field_indices(source, columns).to(source.device)
+    codes = words.new_empty(*words.shape[:2], len(fields) // 2, dtype=torch.uint8)
+    for matrix, packed in zip(codes, words, strict=True):
+        matrix.copy_(join_nibbles(_unsigned(scheme, packed)[:, fields]))
+    # If FP8 was quantized again, the first stage has the tensor's scale, and the second the rows'.
+    name = source.key("weight_scale_2", "weight_scale")
+    source.entry(name).expect(FLOATS, (source.n,))
+    scales, zeros = source.scales(name, rows)[..., None], None
+    if name == "weight_scale_2":
+        scales = scales.float() * source.scalars("weight_scale")[:, None, None]
+    if scheme.zero_points:
+        source.entry("weight_zero_point").expect(["I32"], (num_blocks(source.n, 8),))
+        words = source.read("weight_zero_point", block_range(rows, 8))
+        zeros = _unsigned(scheme, words)[:, _field_indices(source, rows), None]
+    return _integers(source, scheme, codes, scales, zeros, None)
+
+
+def read_w4afp8(
+    source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: slice
+) -> QuantWeight:
+    """Read signed int4 that is packed in order, two to an int8."""
+    source.entry("weight").expect(["I8"], (source.n, source.k // 2))
+    source.entry("weight_scale_inv").expect(FLOATS, *scale_shapes(source, scheme)[:1])
+    codes = source.read_to_device("weight", rows, block_range(columns, 2)).view(torch.uint8)
+    scales = source.scales("weight_scale_inv", rows, block_range(columns, scheme.group_size))
+    return _integers(source, scheme, codes.bitwise_xor_(0x88), scales, None, None)
+
+
+def _packed_by_output(
+    source: ModuleGroup,
+    scheme: QuantScheme,
+    rows: slice,
+    columns: slice,
+    names: tuple[str, str, str],
+) -> QuantWeight:
+    """Read int4 that is stored as [K, N / 8]. The `names` are of codes, scales and zero points."""
+    codes_name, scales_name, zeros_name = names
+    count, width = num_blocks(source.k, scheme.group_size), num_blocks(source.n, 8)
+    source.entry(codes_name).expect(["I32"], (source.k, width))
+    source.entry(scales_name).expect(FLOATS, (count, source.n))
     groups, _ = _groups(source, scheme, "", columns)
-    outputs = torch.arange(rows.start, rows.stop) - rows.start // 8 * 8
-    field_of_row = outputs // 8 * 8 + torch.tensor(_AWQ_FIELDS)[outputs % 8]
-    zeros = _unpack(source.read("qzeros", groups, block_range(rows, 8)), 4).mT[:, field_of_row]
-    words = source.read_to_device("qweight", columns, block_range(rows, 8))
-    shape = len(words), len(outputs), words.shape[1] // 2
+    field_of_row, zeros = _field_indices(source, rows), None
+    if scheme.zero_points or not scheme.signed:
+        source.entry(zeros_name).expect(["I32"], (count, width))
+        words = source.read(zeros_name, groups, block_range(rows, 8))
+        zeros = _unsigned(scheme, words).mT[:, field_of_row]
+    words = source.read_to_device(codes_name, columns, block_range(rows, 8))
+    shape = len(words), len(field_of_row), words.shape[1] // 2
     codes = torch.empty(shape, dtype=torch.uint8, device=source.device)
     field_of_row = field_of_row.to(source.device)
     for matrix, packed in zip(codes, words, strict=True):
-        fields = _unpack(packed, 4)  # an expert at a time, as this doubles the size
+        fields = _unsigned(scheme, packed)  # an expert at a time, as this doubles the size
         matrix.copy_((fields[0::2] | fields[1::2] << 4).T[field_of_row])
-    return _integers(source, scheme, codes, source.scales("scales", groups, rows).mT, zeros, None)
+    scales = source.scales(scales_name, groups, rows).mT
+    return _integers(source, scheme, codes, scales, zeros, None)
+
+
+def _unsigned(scheme: QuantScheme, words: Tensor) -> Tensor:
+    """Unpack int4 fields. Signed ones get 8 added, which in two's complement flips the top bit."""
+    fields = _unpack(words, 4)
+    return fields.bitwise_xor_(8) if scheme.signed else fields
+
+
+def _field_indices(source: ModuleGroup, span: slice) -> Tensor:
+    """Where each int4 value of a span lies among the fields of the words that cover the span."""
+    values = torch.arange(span.start, span.stop) - span.start // 8 * 8
+    if not source.quant_config.awq_order:
+        return values
+    return values // 8 * 8 + torch.tensor(_AWQ_FIELDS)[values % 8]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -51,6 +51,14 @@ class ModuleGroup:
         )
         stem = next(stems, f"{self.modules[0].name}.")
         return self.checkpoint.missing((stem + name).removesuffix("_weight"))
+
+    def reshaped(self, name: str, shape: tuple[int, ...]) -> "ModuleGroup":
+        """The same modules, with one tensor viewed in another shape of the same size."""
+        modules = [
+            Module(module.name, module.tensors | {name: module.tensors[name]._replace(shape=shape)})
+            for module in self.modules
+        ]
+        return replace(self, modules=modules)
 
     def read(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         """Read a slice of one tensor of every module into host memory, stacked."""

@@ -21,11 +21,13 @@ class QuantScheme:
     block_rows: int = 1  # the outputs that share a scale
     zero_points: bool = False
     act_order: bool = False
+    signed: bool = False  # int4 codes and zero points are stored in two's complement
     activation_bits: int = 16
     static_input: bool = False  # activations are quantized with a stored scale
 
 
 NVFP4, MXFP4 = QuantScheme(Format.NVFP4, 16), QuantScheme(Format.MXFP4, 32)
+MXFP8 = QuantScheme(Format.FP8, 32)  # Its scales are powers of two, which are read as bfloat16.
 
 
 class ModulePatterns:
@@ -38,12 +40,12 @@ class ModulePatterns:
         self.exact: set[str] = set()
         self.patterns: list[re.Pattern[str]] = []
         for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
-            if pattern.startswith("re:"):
-                self.patterns.append(re.compile(pattern[3:]))
-            elif "*" in pattern or "?" in pattern:
-                self.patterns.append(re.compile(fnmatch.translate(pattern)))
-            else:
+            if _is_exact(pattern):
                 self.exact.add(pattern)
+            elif pattern.startswith("re:"):
+                self.patterns.append(re.compile(pattern[3:]))
+            else:
+                self.patterns.append(re.compile(fnmatch.translate(pattern)))
 
     def __contains__(self, module: str) -> bool:
         for name in aliases(module):
@@ -54,17 +56,39 @@ class ModulePatterns:
         return False
 
 
+Rule = tuple[ModulePatterns, QuantScheme]
+
+
+def group_rules(schemes: Iterable[tuple[str, QuantScheme]]) -> list[Rule]:
+    """Turn pairs of a module pattern and its scheme into few rules.
+
+    A config may name 100,000 modules. Exact names come first, as one set for each scheme, and the
+    other patterns keep their order.
+    """
+    exact: dict[QuantScheme, list[str]] = {}
+    others = []
+    for pattern, scheme in schemes:
+        if _is_exact(pattern):
+            exact.setdefault(scheme, []).append(pattern)
+        else:
+            others.append((ModulePatterns([pattern]), scheme))
+    return [*((ModulePatterns(names), scheme) for scheme, names in exact.items()), *others]
+
+
+def _is_exact(pattern: str) -> bool:
+    return not (pattern.startswith("re:") or "*" in pattern or "?" in pattern)
+
+
 @dataclass(frozen=True)
 class QuantConfig:
     """A parsed `quantization_config`."""
 
     method: str  # empty for an unquantized checkpoint
     default: QuantScheme | None = None
-    rules: list[tuple[ModulePatterns, QuantScheme]] = field(
-        default_factory=list
-    )  # the first match wins
+    rules: list[Rule] = field(default_factory=list)  # the first match wins
     excluded: ModulePatterns = field(default_factory=ModulePatterns)
     zeros_minus_one: bool = False  # zero points are stored less one, as in GPTQ v1
+    awq_order: bool = False  # a word holds eight int4 values in AWQ's order
 
     @cached_property
     def schemes(self) -> list[QuantScheme]:

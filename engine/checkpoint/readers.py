@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from nibble.engine.checkpoint.header import FLOATS
-from nibble.engine.checkpoint.integers import integer_scheme, read_awq, read_compressed, read_gptq
+from nibble.engine.checkpoint.integers import (
+    integer_scheme,
+    read_awq,
+    read_compressed,
+    read_gptq,
+    read_quark,
+    read_w4afp8,
+)
 from nibble.engine.checkpoint.module_group import (
     SCALAR,
     ModuleGroup,
@@ -19,6 +26,7 @@ from nibble.engine.checkpoint.module_group import (
 )
 from nibble.engine.checkpoint.quant_config import (
     MXFP4,
+    MXFP8,
     NVFP4,
     PER_CHANNEL,
     QuantConfig,
@@ -27,9 +35,15 @@ from nibble.engine.checkpoint.quant_config import (
 from nibble.engine.checkpoint.safetensors import Module
 from nibble.kernels.weight import Format, QuantWeight
 
-INPUT_SCALES = ("input_scale", "input_global_scale")
+INPUT_SCALES = ("input_scale", "input_global_scale", "input_scale_2")
 # These tensors change what a weight means in ways that no reader here applies.
-_UNKNOWN_SCHEMES = ("pre_quant_scale", "svdquant_lora_a", "bitmask", "meta", "SCB", "weight_bias")
+_UNKNOWN_SCHEMES = (
+    *("pre_quant_scale", "svdquant_lora_a", "bitmask", "meta", "SCB", "weight_bias"),
+    "input_rotation",
+)
+# The names of scales. Despite its name, the second multiplies too. The third is DeepSeek-V4's.
+_SCALES = ("weight_scale", "weight_scale_inv", "scale")
+_E8M0 = ("U8", "F8_E8M0")  # the dtypes of scales that are powers of two
 # The schemes to assume for a format that the config does not declare. That happens to layers that
 # a second quantization left as it found them.
 _UNDECLARED = {
@@ -37,6 +51,7 @@ _UNDECLARED = {
     Format.MXFP4: [MXFP4],
     Format.FP8: [
         QuantScheme(Format.FP8, 128, 128),
+        MXFP8,
         QuantScheme(Format.FP8, PER_CHANNEL),
         QuantScheme(Format.FP8),
     ],
@@ -49,12 +64,14 @@ def detect_format(module: Module) -> Format:
     codes = tensors.get("weight_packed") or tensors.get("qweight") or tensors.get("weight")
     if "blocks" in tensors or codes is None:
         return Format.MXFP4 if "blocks" in tensors else Format.PLAIN
-    if codes.dtype != "U8":
-        packed = {"I32": Format.INT4, "I8": Format.INT8, "F8_E4M3": Format.FP8}
-        return packed.get(codes.dtype, Format.PLAIN)
-    scales = tensors.get("weight_scale")
-    has_global = "weight_scale_2" in tensors or "weight_global_scale" in tensors
-    return Format.NVFP4 if has_global or (scales and scales.dtype == "F8_E4M3") else Format.MXFP4
+    if codes.dtype not in ("U8", "I8"):
+        return {"I32": Format.INT4, "F8_E4M3": Format.FP8}.get(codes.dtype, Format.PLAIN)
+    scale_dtype = next((tensors[name].dtype for name in _SCALES if name in tensors), None)
+    if "weight_scale_2" in tensors or "weight_global_scale" in tensors or scale_dtype == "F8_E4M3":
+        return Format.NVFP4
+    if codes.dtype == "U8" or scale_dtype in _E8M0 or "scale" in tensors:  # DeepSeek's is I8.
+        return Format.MXFP4
+    return Format.INT4 if "weight_scale_inv" in tensors else Format.INT8  # W4AFP8's, or unpacked
 
 
 def declared_schemes(module: Module, quant_config: QuantConfig) -> list[QuantScheme]:
@@ -94,18 +111,24 @@ def _choose_reader(source: ModuleGroup) -> tuple[Reader, QuantScheme]:
     if not {"weight", "qweight", "weight_packed", "blocks"} & tensors.keys():
         raise source.missing(_expected_codes_name(source))
     if "qweight" in tensors:
-        reader = read_awq if source.quant_config.method == "awq" else read_gptq
+        reader = read_awq if source.quant_config.awq_order else read_gptq
         return reader, integer_scheme(source)
     format = detect_format(source.modules[0])
     if "weight_g_idx" in tensors and (format.is_fp4 or format is Format.FP8):
         raise tensors["weight_g_idx"].error(
             f"orders {format} by activation, which is not supported"
         )
+    if format is Format.INT8 and source.quant_config.method == "fp8":  # DeepSeek's FP4
+        raise source.missing("scale")
     if format.is_fp4:
         scheme = possible_schemes(source.modules[0], source.quant_config)[0]
         return (_nvfp4 if format is Format.NVFP4 else _mxfp4), scheme
     if format is Format.FP8:
         return _fp8, _fp8_scheme(source)
+    if source.quant_config.method == "quark" and format is Format.INT4:
+        return read_quark, integer_scheme(source)
+    if source.quant_config.method == "w4afp8" and format is not Format.PLAIN:
+        return read_w4afp8, integer_scheme(source)
     if "weight_packed" in tensors or format is Format.INT8:
         return read_compressed, integer_scheme(source)
     return _plain, QuantScheme(Format.PLAIN)
@@ -132,7 +155,7 @@ def _plain(source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: slice
 def check_plain(source: ModuleGroup, shape: tuple[int, int]) -> None:
     weight = source.entry("weight")
     weight.expect(FLOATS, shape)
-    for name in ("weight_scale", "weight_scale_inv"):
+    for name in _SCALES:
         if name in source.tensors:
             raise weight.error(f"has a {name}, yet its dtype {weight.dtype} is not a quantized one")
 
@@ -146,8 +169,8 @@ def _fp4_codes(source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: s
     if name == "blocks":
         source.entry(name).expect(["U8"], (n, k // 32, 16))
         return source.read_to_device(name, rows, block_range(columns, 32)).flatten(-2)
-    source.entry(name).expect(["U8"], (n, k // 2))
-    return source.read_to_device(name, rows, block_range(columns, 2))
+    source.entry(name).expect(["U8", "I8"], (n, k // 2))
+    return source.read_to_device(name, rows, block_range(columns, 2)).view(torch.uint8)
 
 
 def _nvfp4(source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: slice) -> QuantWeight:
@@ -169,8 +192,8 @@ def _nvfp4(source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: slice
 
 
 def _mxfp4(source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: slice) -> QuantWeight:
-    name = "scales" if "blocks" in source.tensors else "weight_scale"
-    source.entry(name).expect(["U8", "F8_E8M0"], (source.n, source.k // 32))
+    name = "scales" if "blocks" in source.tensors else source.key(*_SCALES)
+    source.entry(name).expect(_E8M0, (source.n, source.k // 32))
     codes = _fp4_codes(source, scheme, rows, columns)
     return QuantWeight(
         Format.MXFP4, codes, _exponents(source, name, rows, block_range(columns, 32)), 32
@@ -183,28 +206,38 @@ def _exponents(source: ModuleGroup, name: str, rows: slice, columns: slice) -> T
 
 
 def _fp8_scheme(source: ModuleGroup) -> QuantScheme:
-    shape = source.entry(*_fp8_scale_names(source)).shape
+    shape = _fp8_scale_shape(source)
     schemes = possible_schemes(source.modules[0], source.quant_config)
     return next((scheme for scheme in schemes if shape in scale_shapes(source, scheme)), schemes[0])
 
 
-def _fp8_scale_names(source: ModuleGroup) -> tuple[str, ...]:
-    names = ("weight_scale", "weight_scale_inv")  # despite its name, the second multiplies too
-    return names[::-1] if source.quant_config.method == "fp8" else names
+def _fp8_scale_name(source: ModuleGroup) -> str:
+    is_native = source.quant_config.method in ("fp8", "w4afp8")
+    return source.key("weight_scale_inv" if is_native else "weight_scale", *_SCALES)
+
+
+def _fp8_scale_shape(source: ModuleGroup) -> tuple[int, ...]:
+    match shape := source.entry(_fp8_scale_name(source)).shape:
+        case (row_blocks, 1, column_blocks, 1):  # ModelOpt keeps the axes within a block.
+            return row_blocks, column_blocks
+    return shape
 
 
 def _fp8(source: ModuleGroup, scheme: QuantScheme, rows: slice, columns: slice) -> QuantWeight:
     source.entry("weight").expect(["F8_E4M3"], (source.n, source.k))
     codes = source.read_to_device("weight", rows, columns)
-    name = source.key(*_fp8_scale_names(source))
+    name = _fp8_scale_name(source)
     if scheme.group_size == 0:
         return QuantWeight(Format.FP8, codes, global_scale=source.scalars(name))
-    source.entry(name).expect([*FLOATS, "F8_E8M0", "U8"], *scale_shapes(source, scheme))
+    source = source.reshaped(name, _fp8_scale_shape(source))
+    source.entry(name).expect([*FLOATS, *_E8M0], *scale_shapes(source, scheme))
     blocks, groups = block_range(rows, scheme.block_rows), block_range(columns, scheme.group_size)
     if source.entry(name).dtype in FLOATS:
         scales = source.scales(name, blocks, groups)
     else:
         scales = (_exponents(source, name, blocks, groups).float() - 127).exp2()
+        if scheme.group_size == MXFP8.group_size:  # This is exact, and what the kernels want.
+            scales = scales.bfloat16()
     block_of_row = torch.arange(rows.start, rows.stop) // scheme.block_rows - blocks.start
     scales = torch.atleast_3d(scales)[:, block_of_row]
     return QuantWeight(Format.FP8, codes, scales, row_group_size(source, scheme))
@@ -216,7 +249,10 @@ def _input_scales(source: ModuleGroup) -> Tensor | None:
     Experts that calibration never reached have none, or 0, and take the largest of the others.
     """
     reciprocal = "weight_global_scale" in source.tensors
-    name = "input_global_scale" if reciprocal else "input_scale"
+    second_stage = source.quant_config.method == "quark" and "weight_scale_2" in source.tensors
+    name = (
+        "input_global_scale" if reciprocal else "input_scale_2" if second_stage else "input_scale"
+    )
     having = [i for i, module in enumerate(source.modules) if name in module.tensors]
     if not having:
         return None

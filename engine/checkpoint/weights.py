@@ -22,6 +22,8 @@ from nibble.kernels.weight import Format, QuantWeight
 _METHODS = {
     "modelopt": ("modelopt",),
     "modelopt_fp4": ("modelopt",),
+    "modelopt_mxfp8": ("modelopt", "fp8"),
+    "modelopt_int8": ("modelopt",),
     "modelopt_mixed": ("modelopt",),
     "compressed-tensors": ("compressed-tensors",),
     "quark": ("quark",),
@@ -32,8 +34,13 @@ _METHODS = {
     "awq": ("awq",),
     "awq_marlin": ("awq",),
     "auto_awq": ("awq",),
-    "moe_wna16": ("gptq", "awq"),
+    "moe_wna16": ("gptq", "awq", "auto-round"),
+    "auto-round": ("auto-round",),
+    "inc": ("auto-round",),
     "fp8": ("fp8",),
+    "mxfp8": ("fp8", "modelopt", "compressed-tensors", "quark", "auto-round"),
+    "deepseek_v4_fp8": ("fp8", "modelopt"),
+    "w4afp8": ("w4afp8",),
 }
 
 
@@ -123,6 +130,7 @@ def format_on_load(option: str | None, quant_config: QuantConfig) -> Format | No
     if option is None:
         return None
     name = option.lower().replace("compressed_tensors", "compressed-tensors")
+    name = name.replace("auto_round", "auto-round")
     formats = {scheme.format.value for scheme in quant_config.schemes}
     if name == "fp4":  # Launch lines use it for either FP4 format.
         name = "mxfp4" if "mxfp4" in formats else "nvfp4"
@@ -137,7 +145,11 @@ def format_on_load(option: str | None, quant_config: QuantConfig) -> Format | No
             f"To quantize its experts on load, use one of {', '.join(GROUP_SIZES)}"
         )
     agrees = name in formats or quant_config.method in _METHODS.get(name, ())
-    if not agrees or (name == "modelopt_fp4" and "nvfp4" not in formats):
+    if name == "modelopt_fp4":
+        agrees &= "nvfp4" in formats
+    elif name.endswith("mxfp8"):
+        agrees &= any((s.format, s.group_size) == (Format.FP8, 32) for s in quant_config.schemes)
+    if not agrees:
         raise ConfigError(
             f"--quantization {option} does not match the checkpoint, which is already "
             f"{' and '.join(sorted(formats))} ({quant_config.method}); leave the option out"

@@ -30,9 +30,10 @@ from nibble.engine.checkpoint.file_weights import (
 )
 from nibble.engine.checkpoint.files import INDEX_FILE, SINGLE_FILE
 from nibble.engine.checkpoint.header import DTYPES
+from nibble.engine.checkpoint.methods.compressed_tensors import EXPORT_VERSION
 from nibble.engine.checkpoint.module_group import ModuleGroup
 from nibble.engine.checkpoint.quant_config import QuantConfig
-from nibble.engine.checkpoint.quant_methods import EXPORT_VERSION, read_quant_config
+from nibble.engine.checkpoint.quant_methods import read_quant_config
 from nibble.engine.checkpoint.safetensors import Checkpoint, read
 from nibble.engine.errors import CheckpointError, ConfigError
 from nibble.engine.launcher.signals import cleanup_on_signal, signals_deferred

@@ -23,6 +23,12 @@ ALL = slice(None)
 VICTIM = f"{EXPERTS}.1.down_proj"
 NORM = {"model.norm.weight": torch.ones(64)}
 INT4 = EXPORTS["ct-int4"].config
+AUTO_ROUND = writers.auto_round_config("auto_round:auto_gptq")
+
+
+def rotated(location):
+    steps = [{"location": "weight_input"}, {"location": location}]
+    return {"transform_config": {"config_groups": {"R4": {"apply": steps}}}}
 
 
 def load(folder, **options):
@@ -31,7 +37,7 @@ def load(folder, **options):
 
 def damages(name, tensor):
     """Ways to spoil one tensor of a module. None removes it."""
-    if name not in ("input_scale", "input_global_scale", "g_idx"):
+    if name not in ("input_scale", "input_scale_2", "input_global_scale", "g_idx"):
         yield None
     yield torch.stack([tensor, tensor])
     if tensor.dim() and tensor.shape[-1] > 1:
@@ -71,10 +77,11 @@ def test_a_missing_fused_tensor_is_named(tmp_path, last):
         load(tmp_path)
 
 
-def test_a_tensor_that_would_change_the_weight_is_not_ignored(tmp_path):
+@pytest.mark.parametrize("name", ["pre_quant_scale", "input_rotation"])
+def test_a_tensor_that_would_change_the_weight_is_not_ignored(tmp_path, name):
     tensors, _ = expert_tensors(writers.nvfp4, 2, 160, 256)
-    save(tmp_path, tensors | {f"{VICTIM}.pre_quant_scale": torch.ones(256)})
-    with pytest.raises(CheckpointError, match=f"{VICTIM}.pre_quant_scale in"):
+    save(tmp_path, tensors | {f"{VICTIM}.{name}": torch.ones(256)})
+    with pytest.raises(CheckpointError, match=f"{VICTIM}.{name} in"):
         load(tmp_path)
 
 
@@ -104,9 +111,18 @@ def test_weights_that_cannot_be_quantized_are_named(tmp_path):
         (writers.compressed_config("int", 2, "channel"), "2-bit"),
         (INT4 | {"format": "marlin-24"}, "marlin-24"),
         (INT4 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
-        (INT4 | {"transform_config": {"config_groups": {"R4": {}}}}, "transform_config"),
+        *((INT4 | rotated(at), f"rotation at run time .*R4.*{at}") for at in ("input", "k_cache")),
         (INT4 | {"nibble_format_version": 99}, "upgrade Nibble"),
         (EXPORTS["quark-mxfp4"].config | {"algo_config": [{"r4": True}]}, "rotation"),
+        (EXPORTS["quark-mxfp4"].config | {"algo_config": {"r3": True}}, "rotation at run time"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation at run time"),
+        (AUTO_ROUND | {"spinquant_config": {"r1": True, "r4": True}}, "rotation at run time"),
+        (AUTO_ROUND | {"extra_config": {"model.a": {"bits": 2}}}, "2-bit"),
+        (AUTO_ROUND | {"extra_config": {"model.(": {"bits": 8}}}, "cannot read"),
+        (AUTO_ROUND | {"packing_format": "mlx"}, "packing_format 'mlx'"),
+        (AUTO_ROUND | {"data_type": "mx_int"}, "mx_int"),
+        (writers.auto_round_config("auto_round:auto_awq", 8), "8-bit AWQ"),
+        (writers.modelopt_config("MXFP8", group_size=16), "MXFP8 with group_size 16"),
         ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp6"}}}, "fp6"),
     ],
 )
@@ -170,11 +186,15 @@ def test_other_files_are_not_taken_for_weights(tmp_path):
         ("ct-int4", ["compressed-tensors", "compressed_tensors", "int4"], ["int8", "gptq"]),
         ("gptq-int4", ["gptq", "gptq_marlin", "moe_wna16"], ["awq"]),
         ("awq", ["awq", "AWQ_marlin", "moe_wna16"], ["nvfp4"]),
+        ("mxfp8", ["mxfp8", "modelopt_mxfp8", "fp8"], ["mxfp4"]),
+        ("block-fp8", ["fp8", "deepseek_v4_fp8"], ["mxfp8", "w4afp8"]),
+        ("w4afp8", ["w4afp8"], ["awq"]),
+        ("auto-round-awq", ["auto-round", "auto_round", "inc", "moe_wna16"], ["fp8"]),
         ("plain", ["nvfp4", "fp4", "int8"], ["awq", "fp8", "nonsense"]),
     ],
 )
 def test_the_quantization_option_is_checked_against_the_files(tmp_path, name, accepted, refused):
-    save(tmp_path, NORM, EXPORTS[name].config)
+    save(tmp_path, NORM, (EXPORTS | writers.SPELLINGS)[name].config)
     for option in accepted:
         assert open_folder(tmp_path, quantization=option).has("model.norm")
     for option in refused:

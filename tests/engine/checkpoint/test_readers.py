@@ -15,6 +15,7 @@ from tests.engine.checkpoint.writers import (
     EXPERTS,
     EXPORTS,
     NAMES,
+    SPELLINGS,
     expert_tensors,
     named,
     open_folder,
@@ -83,6 +84,17 @@ def test_any_shard_of_the_experts_has_its_exact_values(tmp_path, name, caplog):
     check_any_share(weights, exact)
 
 
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_another_config_for_the_same_reader_gives_the_exact_values(tmp_path, name, caplog):
+    export, (n, k) = SPELLINGS[name], (136, 160)
+    tensors, exact = export.write(n, k)
+    weights = open_folder(save(tmp_path, named("model.a", tensors), export.config))
+    weight = weights.linear("model.a", n, k, slice(3, 133), slice(32, k))
+    weights.finish()
+    assert str(weight.scheme) == export.scheme and not caplog.records
+    assert torch.equal(values(weight), exact[3:133, 32:])
+
+
 def test_reading_on_several_threads_fills_every_expert(tmp_path, monkeypatch):
     monkeypatch.setattr(safetensors, "_CHUNK_BYTES", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
@@ -136,6 +148,23 @@ def test_gpt_oss_blocks_alternate_gate_and_up(tmp_path):
     check_any_share(open_folder(tmp_path), exact, biases)
 
 
+def test_quarks_gpt_oss_has_a_module_for_each_expert_whose_rows_alternate(tmp_path):
+    tensors, made = {}, []
+    for expert in range(COUNT):
+        for name, n, k in [("gate_up_proj", 2 * WIDTH, HIDDEN), ("down_proj", HIDDEN, WIDTH)]:
+            (stored, matrix), bias = writers.mxfp4(n, k), torch.randn(n)
+            stored |= {"bias": bias, "input_scale": torch.tensor(0.5)}
+            tensors |= named(f"{EXPERTS}.{expert}.{name}", stored)
+            made.append((matrix, bias))
+    both, down = ([torch.stack(part) for part in zip(*made[i::2], strict=True)] for i in (0, 1))
+    exact, biases = ([b[:, 0::2], b[:, 1::2], d] for b, d in zip(both, down, strict=True))
+    mxfp4 = EXPORTS["quark-mxfp4"].config["global_quant_config"]["weight"]
+    config = writers.quark_config(mxfp4, {"dtype": "fp8_e4m3", "is_dynamic": False})
+    weights = open_folder(save(tmp_path, tensors, config, model_type="gpt_oss"))
+    assert str(experts(weights)[0][1].up.scheme) == "mxfp4 w4a8"
+    check_any_share(weights, exact, biases)
+
+
 def test_the_tensors_decide_what_is_quantized(tmp_path):
     export = EXPORTS["modelopt-nvfp4"]
     tensors, exact = expert_tensors(export.write, COUNT, HIDDEN, WIDTH)
@@ -160,6 +189,33 @@ def test_modules_may_differ_in_bits_and_group_size(tmp_path):
     assert (weights.group_size("model.a"), weights.group_size("model.b")) == (32, 64)
 
 
+def test_auto_round_has_exceptions_by_name_and_by_pattern(tmp_path):
+    made = {
+        "model.a": writers.gptq(16, 128, 4, 32, symmetric=True),
+        "model.attn.q": writers.gptq(16, 128, 8, 64, symmetric=True),
+        "model.b": writers.gptq(16, 128, 4, 128),
+        "model.c": writers.plain(16, 128),
+    }
+    exceptions = {
+        r"attn\.[qkv]": {"bits": 8, "group_size": 64},
+        "model.b": {"group_size": 128, "sym": False},
+        "model.c": {"bits": 16, "data_type": "float"},
+    }
+    tensors = {k: t for name, (own, _) in made.items() for k, t in named(name, own).items()}
+    save(
+        tmp_path,
+        tensors,
+        writers.auto_round_config("auto_round:auto_gptq", extra_config=exceptions),
+    )
+    real, dummy = (
+        open_folder(tmp_path, DEVICE, torch.float16, load_format=f) for f in ("auto", "dummy")
+    )
+    for module, (_, exact) in made.items():
+        weight = real.linear(module, 16, 128, ALL, ALL)
+        assert torch.equal(values(weight), exact.half().float() if module == "model.c" else exact)
+        assert dummy.linear(module, 16, 128, ALL, ALL).kind == weight.kind
+
+
 @pytest.mark.parametrize("v2", [False, True])
 def test_symmetric_gptq_keeps_no_zero_points_or_group_index(tmp_path, v2):
     tensors, exact = writers.gptq(16, 64, 4, 32, symmetric=True, v2=v2)
@@ -182,6 +238,7 @@ def test_experts_that_calibration_missed_take_the_largest_input_scale(tmp_path):
     ("name", "file", "content"),
     [
         ("modelopt-nvfp4", "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}),
+        ("w4afp8", "hf_quant_config.json", {"quantization": {"quant_algo": "MIXED_PRECISION"}}),
         ("gptq-int4", "quantize_config.json", {"bits": 4, "group_size": 32, "sym": False}),
         ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "version": "GEMM"}),
     ],

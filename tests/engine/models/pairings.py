@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import shutil
 
 import torch
@@ -29,6 +30,8 @@ PAIRINGS = [
     "qwen3_next block-fp8",
     "qwen3_next modelopt-nvfp4",
     "qwen3_5_moe_text gptq-v2-act-order",
+    "qwen3_moe mxfp8",
+    "deepseek_v3 w4afp8",
 ]
 
 
@@ -73,4 +76,8 @@ def _matrix(export, n, k):
     factor = 2 ** -(exact.square().mean() * k).sqrt().log2().round().item()
     names = ("weight_scale_2", "weight_scale_inv", "weight_scale", "scales")
     scale = next(name for name in names if name in tensors)
+    if tensors[scale].dtype == torch.uint8:  # an exponent
+        return tensors | {
+            scale: (tensors[scale].int() + round(math.log2(factor))).byte()
+        }, exact * factor
     return tensors | {scale: tensors[scale] * factor}, exact * factor

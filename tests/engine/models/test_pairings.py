@@ -29,6 +29,15 @@ def test_the_zero_biases_of_gptq_take_no_part(tmp_path_factory):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("size", [1, 3])
+def test_the_kernels_run_mxfp8_on_any_number_of_ranks(tmp_path_factory, size):
+    packed, plain = pairing(tmp_path_factory.getbasetemp(), "qwen3_moe mxfp8")
+    options = {"dtype": torch.float16, "device": DEVICE, "triton": True}
+    logits = run_split(packed, IDS[:1, :4], size, [3, 1], **options)
+    assert distance(logits, oracle_logits(plain, IDS[:1, :4])) < 0.01
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["qwen3_moe block-fp8", "qwen2_moe gptq-int4-symmetric"])
 def test_the_triton_kernels_run_a_pairing(tmp_path_factory, name):
     packed, plain = pairing(tmp_path_factory.getbasetemp(), name)

@@ -1,0 +1,1 @@
+"""One parser for each exporter's quantization config. quant_methods.py chooses among them."""
