@@ -201,8 +201,9 @@ def _encode_scales(weight: QuantWeight) -> tuple[Tensor | None, Tensor]:
     """Encode the scales for the kernels, and give the factor alpha [E] that the epilogue applies.
 
     An FP4 scale becomes the byte that, shifted, is a bfloat16 large enough to undo the 2 ** -126 of
-    an unpacked code. An expert's largest bfloat16 scale of int4 or MXFP8 is brought between 2 and 4,
-    so that unpacking can multiply it by 2 ** 126. Only powers of two move, so no value changes.
+    an unpacked code. An expert's largest bfloat16 scale of int4 or MXFP8 is brought between 2 and
+    4, so that unpacking can multiply it by up to 2 ** 126. Only powers of two move, so no value
+    changes.
     """
     alpha = torch.ones(len(weight.codes), device=weight.codes.device)
     if weight.global_scale is not None:
