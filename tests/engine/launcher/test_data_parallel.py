@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.lib.tiny import FAMILIES, oracle, tiny_checkpoint
+from nibble.engine import LLM, SamplingParams
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import EngineError
 from nibble.engine.frontend.replicas import Replicas
@@ -182,16 +183,26 @@ def test_two_replicas_share_the_card_over_nccl_in_cuda_graphs(launch, tmp_path, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("number", "words"), [(signal.SIGSTOP, "rank 1 hangs"), (signal.SIGKILL, r"rank 1 \(pid.*died")]
-)
-def test_an_idle_replica_that_freezes_or_dies_ends_everything(launch, tiny, number, words):
-    options = {"data_parallel_size": 2, "distributed_timeout_seconds": 3} | SIZES
-    folder = str(tiny("qwen3_moe")[0])
-    process = launch(1, "nibble.engine.worker", folder, **options)
-    with contextlib.closing(Replicas(EngineConfig(folder), process)) as replicas:
-        replicas.wait_ready()
-        os.kill(process.pids[1], number)
-        with pytest.raises(EngineError, match=f"^{words}"):
-            generate(replicas, [SHORT])
-    assert not running(process.pids)
+@on_cpu
+def test_two_hosts_serve_under_vllms_flags_until_an_idle_replica_freezes(launch, tiny):
+    folder, expected = tiny("qwen3_moe")
+    shared = {"data_parallel_size": 2, "data_parallel_size_local": 1, "dtype": "float32"} | SIZES
+    port, worker = free_port(), "nibble.engine.worker"
+    second = launch(1, worker, str(folder), data_parallel_start_rank=1, master_port=port, **shared)
+    own = {"data_parallel_rpc_port": port, "distributed_timeout_seconds": 10, "device": "cpu"}
+    with LLM(folder, **shared, **own) as llm:
+        prompts = [{"prompt_token_ids": request.prompt_token_ids} for request in (SHORT, LONG)]
+        params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+        tokens = [list(output.outputs[0].token_ids) for output in outputs]
+        assert tokens == [expected[SHORT.id].tokens, expected[LONG.id].tokens]
+        assert all(stats.prefix_cache_queries for stats in llm._client.replica_stats)
+        (again,) = llm.generate(prompts[1], params, use_tqdm=False)
+        assert again.num_cached_tokens == 44
+
+        os.kill(second.pids[0], signal.SIGSTOP)
+        with pytest.raises(EngineError, match=r"^rank 1 hangs"):
+            llm.generate(prompts[0], params, use_tqdm=False)
+    with pytest.raises(EngineError, match=r"^rank 1 hangs"):
+        second.wait()
+    assert not running(second.pids)

@@ -142,3 +142,27 @@ def test_other_clients_of_the_port_are_ignored_and_nothing_is_unpickled(host, po
         host(1, size=2)
         assert ask(first, "echo", None, 1) == [1, 1]
     assert not (tmp_path / "unpickled").exists()
+
+
+@pytest.fixture
+def replicas_host(launch, port):
+    def start(first, count, **options):
+        own = {"data_parallel_start_rank": first, "data_parallel_size_local": count}
+        return launch(1, data_parallel_size=4, master_port=port, **own, **options)
+
+    return start
+
+
+def test_hosts_may_bring_any_number_of_replicas(replicas_host):
+    third, first, second = (replicas_host(*own) for own in [(3, 1), (0, 1), (1, 2)])
+    assert ask(first, "echo", 2, "x") == [None, None, "x", None]
+    assert [len(engine.pids) for engine in (first, second, third)] == [1, 2, 1]
+    second.close()
+    assert failure(first) == failure(third) == "host 1 (ranks 1 to 2) was shut down"
+
+
+def test_hosts_whose_replicas_overlap_or_leave_a_gap_are_told_so(replicas_host):
+    first, second = replicas_host(0, 2), replicas_host(1, 3)
+    assert "0 and 1 have replicas in common" in failure(first) == failure(second)
+    first, _ = replicas_host(0, 1, distributed_timeout_seconds=2), replicas_host(3, 1)
+    assert failure(first).startswith("no host with --data-parallel-start-rank 1 joined")
