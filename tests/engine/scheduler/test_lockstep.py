@@ -38,6 +38,7 @@ def run_replica(peers, seed, rate, speculates):
         if scheduler.is_verifying:
             collect()
 
+    last_busy = 0
     for turn in itertools.count():
         if turn < NUM_ARRIVAL_ROUNDS and rng.random() < rate:
             prompt = rng.choices(range(5), k=rng.choice([2, 9, 35]))
@@ -48,10 +49,11 @@ def run_replica(peers, seed, rate, speculates):
         if plan:
             in_flight.append((plan, result))
             steps.append(plan.step)
+            last_busy = turn
         if outputs := scheduler.take_outputs():
             for request_id, new in outputs.tokens.items():
                 tokens[request_id] += new
-        if not plan and turn >= NUM_ARRIVAL_ROUNDS:
+        if turn > max(last_busy, NUM_ARRIVAL_ROUNDS) + 2:  # A preemption can cost a round.
             break
     assert tokens == {request.id: expected_output(request) for request in requests}
     return steps
