@@ -36,8 +36,8 @@ def text_name(name: str) -> str:
 
 def aliases(name: str) -> tuple[str, ...]:
     """The names that a checkpoint may give a module of the text model."""
-    stems = (name.replace("model.", stem, 1) for stem in ("model.language_model.", "backbone."))
-    return name, f"language_model.{name}", *stems
+    stems = "model.language_model.", "backbone.", "language_model.backbone."
+    return name, f"language_model.{name}", *(name.replace("model.", stem, 1) for stem in stems)
 
 
 def mtp_layers(folder: Path) -> range:

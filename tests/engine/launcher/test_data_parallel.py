@@ -18,6 +18,7 @@ from nibble.engine.ipc.protocol import Abort, PackedSubmit, Request, Sampling, S
 from tests.engine.drafts.random_drafts import with_mtp
 from tests.engine.drafts.test_draft_models import trained
 from tests.engine.launcher.launching import eventually, free_port, launcher, running
+from tests.engine.models.published_layouts import write
 from tests.engine.worker.test_loop import assert_greedy, prompt, run, start
 from tests.support import ON_GPU
 
@@ -125,6 +126,14 @@ def test_each_family_gives_the_one_rank_result_under_uneven_load(ranks, tiny, fa
     check_uneven_load(
         ranks, tiny(family), enable_expert_parallel=turn % 2 == 0, overlap=ranks.shape != (3, 1)
     )
+
+
+@pytest.mark.slow
+@on_cpu
+def test_gemmas_experts_between_norms_give_the_one_rank_result(ranks, tmp_path):
+    model = write(tmp_path, "gemma4_text")
+    expected = run(start(model, overlap=False), [*CROWD, LONG, SHORT])
+    check_uneven_load(ranks, (model.folder, expected), enable_expert_parallel=ranks.shape[1] == 1)
 
 
 @pytest.mark.slow

@@ -10,8 +10,10 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from benchmarks.lib.models import mixed_precision
 from benchmarks.lib.tiny import VOCAB_SIZE, oracle_logits, tiny_checkpoint
 from nibble.engine.checkpoint.config_json import read_config
+from nibble.engine.checkpoint.quant_methods import read_quant_config
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import CheckpointError
 from nibble.engine.ipc.protocol import Request, Sampling
@@ -294,6 +296,9 @@ def test_nemotrons_text_model_is_read_out_of_its_wrapper(tmp_path):
         ),
     )
     assert distance(run(load(tmp_path), IDS), logits) < EXACT
+    by_layer = mixed_precision(["language_model.backbone.layers.0.mixer.in_proj"], [])
+    scheme = read_quant_config(tmp_path, {"quantization_config": by_layer})
+    assert scheme.declared("model.layers.0.mixer.in_proj").format == "fp8"
 
 
 @SLOW
