@@ -33,6 +33,7 @@ class Limits:
     num_state_slots: int = 0  # for recurrent states, if the model has any
     num_reserved_state_slots: int = 0  # of those, the ones that only checkpoints may use
     has_host_tier: bool = False  # the runners then lay their caches out for copying
+    max_windowed_pages: int = 2**31  # in the pool of each sliding-window group
 
     @property
     def max_running(self) -> int:

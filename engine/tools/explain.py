@@ -307,7 +307,9 @@ def _plan_ranks(
     if any(slots):
         counts = map(partial(memory.affordable_state_slots, config, limits), pages, slots, budgets)
         limits = memory.with_state_slots(config, limits, min(counts))
-    ranks = []
+    left = [room - limits.num_state_slots * slot for room, slot in zip(budgets, slots, strict=True)]
+    most = min(map(partial(memory.max_windowed_pages, config, limits), pages, left))
+    limits, ranks = replace(limits, max_windowed_pages=most), []
     for model, sizes, slot, room, copy in zip(models, pages, slots, budgets, copies, strict=True):
         states = limits.num_state_slots * slot
         tokens = memory.affordable_pages(config, limits, sizes, room - states) * limits.page_size

@@ -128,6 +128,7 @@ def can_spare(
         left -= limits.num_state_slots * slot_bytes
     if fixed := config.num_gpu_blocks_override:
         return _cost(config, limits, sizes, fixed) <= left
+    limits = replace(limits, max_windowed_pages=max_windowed_pages(config, limits, sizes, left))
     context = _cost(config, limits, sizes, _context_pages(limits, sizes))
     return nbytes <= room // 10 and context <= left
 
@@ -216,6 +217,8 @@ def plan_cache(
     config: EngineConfig, limits: Limits, sizes: PageBytes, budget: int, control: Control
 ) -> tuple[Limits, dict[CacheGroup, int]]:
     """Return the limits with a context length that fits, and each group's number of pages."""
+    most = control.all_min(max_windowed_pages(config, limits, sizes, budget))
+    limits = replace(limits, max_windowed_pages=most)
     split = partial(_pages_by_group, config, limits, sizes)
     cost = partial(_cost, config, limits, sizes)
     affordable = affordable_pages(config, limits, sizes, budget)
@@ -249,6 +252,26 @@ def affordable_pages(config: EngineConfig, limits: Limits, sizes: PageBytes, bud
     return bisect.bisect_right(range(1, _useful_pages(config, limits) + 1), budget, key=cost)
 
 
+def max_windowed_pages(config: EngineConfig, limits: Limits, sizes: PageBytes, budget: int) -> int:
+    """Return the most pages that a sliding-window group may have, so that the whole context fits.
+
+    Where most layers have windows, as Gemma's do, their pages would otherwise take most of a small
+    budget. They keep at least one sequence's window and step, and half of their usual pages unless
+    the user has chosen the context.
+    """
+    windows = [group.window for group in sizes if group.window is not None]
+    context, usual = _context_pages(limits, sizes), affordable_pages(config, limits, sizes, budget)
+    if usual >= context or config.num_gpu_blocks_override or len(windows) in (0, len(sizes)):
+        return limits.max_windowed_pages
+
+    def cost(most: int) -> int:
+        return _cost(config, replace(limits, max_windowed_pages=most), sizes, context)
+
+    least = limits.peak_pages(limits.max_model_len, max(windows))
+    kept = 0 if config.max_model_len else usual // 2
+    return max(least, kept, bisect.bisect_right(range(1, context + 1), budget, key=cost))
+
+
 def _context_pages(limits: Limits, sizes: PageBytes) -> int:
     return max(limits.peak_pages(limits.max_model_len, group.window) for group in sizes)
 
@@ -276,6 +299,7 @@ def _group_pages(count: int, window: int | None, limits: Limits, prefix_caching:
     """Return a group's number of pages, given that a full-attention group has `count`."""
     if window is None:
         return count
+    count = min(count, limits.max_windowed_pages)
     # Every sequence's window, and the chunks of the two steps in flight
     running = limits.max_num_seqs * (limits.pages(window) + 2)
     running += 2 * limits.pages(limits.max_num_batched_tokens)

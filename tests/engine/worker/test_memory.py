@@ -38,6 +38,20 @@ def test_windowed_layers_leave_most_of_the_budget_to_the_others():
     assert pages["full"] > 75_000 and pages["sliding_128"] > 256 * 9
 
 
+def test_windowed_layers_give_up_pages_for_a_context_that_would_not_fit():
+    def planned(num_pages, **options):
+        specs = [*[WINDOWED] * 9, FULL]
+        limits, pages = plan(num_pages * PAGE_BYTES, specs, max_num_batched_tokens=256, **options)
+        return limits.max_model_len, pages["full"], pages["sliding_128"]
+
+    assert planned(3000) == (4096, 300, 300)
+    assert planned(1156) == (4096, 256, 100)
+    assert planned(400, max_model_len=2048) == (2048, 130, 30)
+    assert planned(400) == (175 * 16, 175, 25)
+    with pytest.raises(ConfigError, match=f"Lower --max-model-len to {175 * 16}"):
+        planned(400, max_model_len=4096)
+
+
 def test_a_compressed_cache_takes_its_fraction_of_a_page():
     compressed = CacheSpec(8, 64, tokens_per_entry=4)
     pages = plan(1000 * PAGE_BYTES, [FULL, compressed])[1]
