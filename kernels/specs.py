@@ -11,6 +11,7 @@ from torch import Tensor
 from nibble.kernels.weight import QuantWeight
 
 HUGE_LOGIT = 1e30  # The soft cap lets these pass, as it does NaN, so that it hides no overflow.
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]  # of a router's logits
 
 
 @dataclass(frozen=True)
@@ -19,12 +20,15 @@ class Activation:
 
     silu            silu(gate) * up
     limited_silu    min(silu(gate), limit) * clamp(up, -limit, limit)
+    clamped_silu    silu(min(gate, limit)) * clamp(up, -limit, limit)
     gelu_tanh       gelu(gate) * up, with GELU's tanh approximation
     relu2           relu(up) ** 2, with no gate
     clamped_swiglu  a * sigmoid(1.702 a) * (clamp(up, -limit, limit) + 1), with a = min(gate, limit)
     """
 
-    name: Literal["silu", "clamped_swiglu", "relu2", "limited_silu", "gelu_tanh"] = "silu"
+    name: Literal[
+        "silu", "clamped_swiglu", "relu2", "limited_silu", "clamped_silu", "gelu_tanh"
+    ] = "silu"
     limit: float = 7.0
 
     def apply(self, gate: Tensor | None, up: Tensor) -> Tensor:
@@ -38,6 +42,8 @@ class Activation:
         if self.name == "gelu_tanh":
             return F.gelu(gate, approximate="tanh") * up
         gate = gate.clamp(max=self.limit)
+        if self.name == "clamped_silu":
+            return F.silu(gate) * up.clamp(-self.limit, self.limit)
         return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-self.limit, self.limit) + 1)
 
 
@@ -102,7 +108,7 @@ class Router:
 
     weight: Tensor  # [E, hidden]
     top_k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Scoring = "softmax"
     renormalize: bool = True
     bias: Tensor | None = None  # [E]
     choice_bias: Tensor | None = None  # float32 [E]
@@ -279,7 +285,7 @@ class CacheSpec:
     head_dim: int
     latent: bool = False  # one vector serves as both key and value (MLA)
     window: int | None = None  # in tokens; pages that lie wholly before it are freed
-    dtype: torch.dtype | None = None  # an FP8 type, or None for the model's
+    dtype: torch.dtype | None = None  # usually an FP8 type, or None for the model's
     tokens_per_entry: int = 1  # a power of two, as the page size is
     group_name: str | None = None  # puts the cache in this group instead of the default one
 

@@ -66,7 +66,7 @@ def load_page_ids(
 
 
 @triton.jit
-def _load_part(rows: tl.tensor, SPAN: tl.constexpr, G: tl.constexpr) -> tl.tensor:
+def load_part(rows: tl.tensor, SPAN: tl.constexpr, G: tl.constexpr) -> tl.tensor:
     if G.fp8:
         pairs = tl.arange(0, SPAN.block // 2)[None, :]
         return tl.load(rows + pairs, pairs < SPAN.width // 2, 0)
@@ -87,10 +87,10 @@ def load_kv_tile(
     if G.fp8:
         cache = cache.to(tl.pointer_type(tl.int16))
     rows = cache + pages.to(tl.int64) * (G.page_stride // PACK) + offsets * (G.width // PACK)
-    first = _load_part(rows, MAIN, G)
+    first = load_part(rows, MAIN, G)
     second = first
     if G.second.width > 0:
-        second = _load_part(rows + G.second_offset // PACK, SECOND, G)
+        second = load_part(rows + G.second_offset // PACK, SECOND, G)
     return first, second
 
 

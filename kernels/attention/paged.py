@@ -75,6 +75,18 @@ def write_kv(
     _write_cache(keys, keys, _strided(v), cache, unused, unused, metadata, spec, geometry)
 
 
+def prepare(
+    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: Attention
+) -> Tensor:
+    """Do what `write_kv` does, and return q after its norm and RoPE, in the type for the cache."""
+    geometry = describe(q.shape[1], cache, spec)
+    dtype = torch.float16 if geometry.fp8 and q.dtype == torch.bfloat16 else q.dtype
+    out = torch.empty(q.shape, dtype=dtype, device=q.device)
+    cache = cache.view(torch.uint8) if geometry.fp8 else cache
+    _write_cache(_strided(q), _strided(k), _strided(v), cache, out, out, metadata, spec, geometry)
+    return out
+
+
 def sm90_prefill_unsupported(cache: CacheSpec, dtype: torch.dtype) -> list[str]:
     """Why the Gluon prefill kernel would not serve a layer on Hopper, in a model of `dtype`.
 

@@ -33,6 +33,10 @@ CPU = torch.device("cpu")
 # The torch twins of these read lengths or ids on the host, which a CUDA graph cannot do.
 _TWINS_SYNCHRONIZE = (
     registry.ATTENTION,
+    registry.CACHE_ENTRIES,
+    registry.INDEXER,
+    registry.SPARSE_ATTENTION,
+    registry.HOST_TABLE,
     registry.CONVOLUTION,
     registry.MAMBA,
     registry.DELTA_RULE,

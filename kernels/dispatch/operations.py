@@ -9,6 +9,8 @@ from torch import Tensor
 from nibble.kernels.attention import paged, sm90_decode
 from nibble.kernels.attention.mla import launcher as mla
 from nibble.kernels.dispatch import registry
+from nibble.kernels.dispatch.sparse_operations import SparseOperations
+from nibble.kernels.dispatch.stream_operations import StreamOperations
 from nibble.kernels.elementwise import gates, norm, sandwich
 from nibble.kernels.gemm.dequant.layers import Linear
 from nibble.kernels.lm_head import bounds, gemv, screen
@@ -46,7 +48,7 @@ from nibble.kernels.specs import (
 )
 
 
-class Operations:
+class Operations(SparseOperations, StreamOperations):
     """Runs each operation on its kernel if that is among the `enabled`, and else on its twin."""
 
     def __init__(

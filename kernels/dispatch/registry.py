@@ -150,6 +150,11 @@ SM90_DECODE_ATTENTION = Kernel(
     library="NVRTC",
 )
 ATTENTION = _portable("paged_attention", SM90_PREFILL_ATTENTION, SM90_DECODE_ATTENTION)
+CACHE_ENTRIES = _portable("cache_entries")
+INDEXER = _portable("indexer")
+SPARSE_ATTENTION = _portable("sparse_attention")
+RESIDUAL_STREAMS = _portable("residual_streams")
+HOST_TABLE = _portable("host_table")
 CONVOLUTION = _portable("causal_conv1d")
 MAMBA = _portable("mamba")
 DELTA_RULE = _portable("delta_rule")
@@ -167,6 +172,11 @@ LM_HEAD = Kernel(
 # The first choice for each operation other than a GEMM, with the operation's name in the log.
 OPERATIONS = {
     ATTENTION: "Attention",
+    CACHE_ENTRIES: "Caching pooled entries and an indexer's keys",
+    INDEXER: "The indexer",
+    SPARSE_ATTENTION: "Sparse attention",
+    RESIDUAL_STREAMS: "Mixing residual streams",
+    HOST_TABLE: "Reading a table in host memory",
     CONVOLUTION: "The causal convolution",
     MAMBA: "Mamba-2",
     DELTA_RULE: "The delta rule",

@@ -20,6 +20,10 @@ def activate(
             gate *= _sigmoid(gate, 1.0, ARCH)
             gate = tl.minimum(gate, ACTIVATION.limit, propagate_nan=tl.PropagateNan.ALL)
             product = gate * tl.clamp(up, -ACTIVATION.limit, ACTIVATION.limit)
+        elif ACTIVATION.name == "clamped_silu":
+            gate = tl.minimum(gate, ACTIVATION.limit, propagate_nan=tl.PropagateNan.ALL)
+            up = tl.clamp(up, -ACTIVATION.limit, ACTIVATION.limit)
+            product = gate * _sigmoid(gate, 1.0, ARCH) * up
         elif ACTIVATION.name == "gelu_tanh":  # (1 + tanh(x)) / 2 is sigmoid(2 x).
             cubic = gate + 0.044715 * gate * gate * gate
             product = gate * _sigmoid(cubic, 1.5957691216057308, ARCH) * up

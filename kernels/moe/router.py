@@ -41,7 +41,7 @@ class RouterConfig:
 
     num_experts: int
     top_k: int
-    softmax: bool
+    scoring: str
     renormalize: bool
     num_groups: int
     top_groups: int
@@ -132,9 +132,12 @@ def _select_experts(
     if expert_scales is not None:
         factors = tl.load(expert_scales + experts, valid, 0.0)
     logits = tl.where(valid, logits, -float("inf"))
-    if C.softmax:
+    if C.scoring == "softmax":
         scores = tl.exp(logits - tl.max(logits))
         scores /= tl.sum(scores)
+    elif C.scoring == "sqrtsoftplus":
+        small = tl.exp(-tl.abs(logits))  # Added to 1, a tiny one would be rounded away.
+        scores = tl.sqrt(tl.maximum(logits, 0.0) + tl.where(small < 1e-4, small, tl.log(1 + small)))
     else:
         scores = tl.sigmoid(logits)
     # Logits rank as scores do, and still differ where those have rounded to 0 or 1.
@@ -341,7 +344,7 @@ def _config(router: Router) -> RouterConfig:
     return RouterConfig(
         router.num_experts,
         router.top_k,
-        router.scoring == "softmax",
+        router.scoring,
         router.renormalize,
         router.num_groups,
         router.top_groups,

@@ -18,14 +18,21 @@ FP8_MAX = 448.0
 def attend(
     q: Tensor, k: Tensor, v: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: Attention
 ) -> Tensor:
-    heads = q.shape[1]
     if q.numel() == 0:
         return q.flatten(1)
+    queries, entries = norm_rope(q, k, v, metadata, spec)
+    return write_and_attend(queries, entries, cache, metadata, spec).flatten(1).to(q.dtype)
+
+
+def norm_rope(
+    q: Tensor, k: Tensor, v: Tensor, metadata: AttentionMetadata, spec: Attention
+) -> tuple[Tensor, Tensor]:
+    """Return the queries in float32, and the entries to cache, after their norms and RoPE."""
+    heads = q.shape[1]
     qk = torch.cat([_norm(q, spec.q_norm, spec), _norm(k, spec.k_norm, spec)], dim=1).float()
     if spec.rotary:
         apply_rope(qk[..., : 2 * spec.rotary.table.shape[2]], metadata.positions, spec.rotary)
-    entries = torch.stack([qk[:, heads:].to(v.dtype), _values(v, spec)], dim=1)
-    return write_and_attend(qk[:, :heads], entries, cache, metadata, spec).flatten(1).to(q.dtype)
+    return qk[:, :heads], torch.stack([qk[:, heads:].to(v.dtype), _values(v, spec)], dim=1)
 
 
 def write_kv(
@@ -34,7 +41,7 @@ def write_kv(
     k = _norm(k, spec.k_norm, spec).to(torch.float32, copy=True)
     if spec.rotary:
         apply_rope(k[..., : 2 * spec.rotary.table.shape[2]], metadata.positions, spec.rotary)
-    _write(torch.stack([k.to(v.dtype), _values(v, spec)], dim=1), cache, metadata, spec)
+    write(torch.stack([k.to(v.dtype), _values(v, spec)], dim=1), cache, metadata, spec)
 
 
 def _norm(x: Tensor, weight: Tensor | None, spec: Attention) -> Tensor:
@@ -49,20 +56,20 @@ def _values(v: Tensor, spec: Attention) -> Tensor:
     return F.rms_norm(v.float(), v.shape[2:], eps=spec.norm_eps).to(v.dtype)
 
 
-def apply_rope(x: Tensor, positions: Tensor, rotary: Rotary) -> None:
-    """Rotate all channels of x [T, heads, 2 * pairs] in place."""
+def apply_rope(x: Tensor, positions: Tensor, rotary: Rotary, sign: int = 1) -> None:
+    """Rotate all channels of x [T, heads, 2 * pairs] in place, or with a `sign` of -1 back."""
     cos, sin = rotary.table.index_select(0, positions).chunk(2, dim=1)
     first, second = (x[..., 0::2], x[..., 1::2]) if rotary.interleaved else x.chunk(2, dim=2)
     first_sin = first * sin
-    first.mul_(cos).addcmul_(second, sin, value=-1)
-    second.mul_(cos).add_(first_sin)
+    first.mul_(cos).addcmul_(second, sin, value=-sign)
+    second.mul_(cos).add_(first_sin, alpha=sign)
 
 
-def _write(entries: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: Attention) -> None:
+def write(entries: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: Attention) -> None:
     count, page_size = int(metadata.query_start_loc[-1]), cache.shape[3]
     slots, entries = metadata.slot_mapping[:count], entries[:count]
     if cache.itemsize == 1:
-        scales, largest = _fp8_range(cache.dtype, spec, cache.shape[1])
+        scales, largest = fp8_range(cache.dtype, spec.cache_scales, cache.shape[1])
         entries = (entries / scales).clamp_(-largest, largest).to(cache.dtype).view(torch.uint8)
         cache = cache.view(torch.uint8)  # torch does not index FP8 on every device
     cache[slots // page_size, :, :, slots % page_size] = entries
@@ -72,11 +79,14 @@ def write_and_attend(
     q: Tensor, entries: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: Attention
 ) -> Tensor:
     """Cache `entries` [T, parts, kv_heads, D], and attend with q [T, heads, D] in float32."""
-    _write(entries, cache, metadata, spec)
+    write(entries, cache, metadata, spec)
     starts, page_size = metadata.query_start_loc.tolist(), cache.shape[3]
     fp8 = cache.dtype if cache.itemsize == 1 else None
     if fp8:
-        scales, cache = _fp8_range(fp8, spec, cache.shape[1])[0], cache.view(torch.uint8)
+        scales, cache = (
+            fp8_range(fp8, spec.cache_scales, cache.shape[1])[0],
+            cache.view(torch.uint8),
+        )
     out = torch.zeros_like(q)
     sequences = zip(
         starts, starts[1:], metadata.seq_lens.tolist(), metadata.rows.tolist(), strict=False
@@ -96,11 +106,11 @@ def write_and_attend(
     return out
 
 
-def _fp8_range(dtype: torch.dtype, spec: Attention, parts: int) -> tuple[Tensor, float]:
+def fp8_range(dtype: torch.dtype, scales: Tensor | None, parts: int) -> tuple[Tensor, float]:
     """The scales [parts, kv_heads, 1] for a cache of this type, and the most that it holds."""
-    assert spec.cache_scales is not None
+    assert scales is not None
     factor = 2 if dtype == torch.float8_e4m3fnuz else 1  # The same bits mean half the value.
-    return spec.cache_scales[:parts, :, None] * factor, FP8_MAX / factor
+    return scales[:parts, :, None] * factor, FP8_MAX / factor
 
 
 def _first_key(position: int, spec: Attention) -> int:

@@ -1,5 +1,7 @@
 """Multi-head latent attention in plain torch, always in its absorbed form."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,7 +11,12 @@ from nibble.kernels.specs import MLA, Attention, AttentionMetadata
 
 
 def attend_latent(
-    q: Tensor, kv: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: MLA
+    q: Tensor,
+    kv: Tensor,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    spec: MLA,
+    attend: Callable[..., Tensor] = write_and_attend,
 ) -> Tensor:
     (num_tokens, heads, _), rank = q.shape, len(spec.kv_norm)
     if q.numel() == 0:
@@ -26,9 +33,7 @@ def attend_latent(
         pe = qk[..., rank : rank + 2 * spec.rotary.table.shape[2]]
         apply_rope(pe, metadata.positions, spec.rotary)
     absorbed = Attention(spec.scale, heads, cache_scales=spec.cache_scales)
-    out = write_and_attend(
-        qk[:, :heads], qk[:, None, heads:].to(q.dtype), cache, metadata, absorbed
-    )
+    out = attend(qk[:, :heads], qk[:, None, heads:].to(q.dtype), cache, metadata, absorbed)
     return _per_head_matmul(out[..., :rank].to(q.dtype), value_up.mT).flatten(1)
 
 

@@ -24,10 +24,25 @@ def route(
     )
 
 
+def weigh(x: Tensor, router: Router, ids: Tensor, counts: Tensor) -> Tensor:
+    """The routing weights of experts that were chosen by other means, each `counts` times."""
+    logits = F.linear(x, router.weight.to(x.dtype)).float()
+    weights = _scores(logits, router).gather(1, ids.long()) * counts
+    if router.renormalize:
+        weights /= weights.sum(-1, keepdim=True).clamp_(min=1e-20)
+    return weights * router.scale
+
+
+def _scores(logits: Tensor, router: Router) -> Tensor:
+    if router.scoring == "sqrtsoftplus":
+        return F.softplus(logits).sqrt()
+    return logits.softmax(-1) if router.scoring == "softmax" else logits.sigmoid()
+
+
 def _select_experts(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     if router.bias is not None:
         logits = logits + router.bias
-    scores = logits.softmax(-1) if router.scoring == "softmax" else logits.sigmoid()
+    scores = _scores(logits, router)
     if router.choice_bias is not None:
         choice_scores = scores + router.choice_bias
     else:  # Logits give the same order, and still differ where scores have rounded to 0 or 1.

@@ -1,6 +1,6 @@
 """Launches MLA: three kernels for the absorbed form and, in a mixed step, more for the expanded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -60,6 +60,16 @@ def attend_latent(
         sm90 = sm90 and not sm90_prefill_unsupported(spec, query_width, q.dtype)
         _attend_expanded(call, q, q_pe, out, workspace, sm90)
     return out[:num_tokens].flatten(1)
+
+
+def prepare_absorbed(
+    q: Tensor, kv: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: MLA
+) -> tuple[Tensor, Tensor, LatentGeometry]:
+    """Cache the latents. Return all tokens' q_latent and q_pe, for another kernel to attend."""
+    call = replace(_Call.plan(q, cache, metadata, spec), num_chunks=0)
+    unused = q.new_empty(*q.shape[:2], spec.value_dim)
+    q = q if q[0].is_contiguous() else q.contiguous()
+    return *_prepare(call, q, kv if kv.stride(1) == 1 else kv.contiguous(), unused), call.geometry
 
 
 def sm90_prefill_unsupported(spec: MLA, query_width: int, dtype: torch.dtype) -> list[str]:

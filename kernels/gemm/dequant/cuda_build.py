@@ -15,7 +15,15 @@ BLOCK_K = 64  # the columns that unpack.cuh dequantizes at a time
 
 _SOURCES = Path(__file__).with_name("cuda")
 _FORMATS = "nvfp4", "mxfp4", "int4", "int8", "fp8", "plain"
-_ACTIVATIONS = "none", "silu", "clamped_swiglu", "relu2", "limited_silu", "gelu_tanh"
+_ACTIVATIONS = (
+    "none",
+    "silu",
+    "clamped_swiglu",
+    "relu2",
+    "limited_silu",
+    "gelu_tanh",
+    "clamped_silu",
+)
 
 
 @dataclass(frozen=True)

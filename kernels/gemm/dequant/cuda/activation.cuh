@@ -11,6 +11,10 @@ INLINE float swiglu(float gate, float up, float limit) {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(gate) : "f"(limit));
     up = fminf(fmaxf(up, -limit), limit) + 1, slope *= 1.702f;
   }
+  if (ACTIVATION == CLAMPED_SILU) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(gate) : "f"(limit));
+    up = fminf(fmaxf(up, -limit), limit);
+  }
   float x = gate;
   if (ACTIVATION == GELU_TANH) x += 0.044715f * gate * gate * gate, slope *= 1.5957691216057308f;
   asm("ex2.approx.ftz.f32 %0, %1; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;"
