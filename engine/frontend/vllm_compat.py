@@ -98,7 +98,10 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "task": (("auto", "generate"), _GENERATES),
     "runner": (("auto", "generate"), _GENERATES),
     "convert": (("auto", "none"), _GENERATES),
-    "tokenizer-mode": (("auto", "hf", "slow"), "Nibble reads Hugging Face tokenizers only."),
+    "tokenizer-mode": (
+        ("auto", "hf", "slow", "deepseek_v32", "deepseek_v4"),
+        "Nibble reads Hugging Face tokenizers only.",
+    ),
     "config-format": (("auto", "hf"), "Nibble reads config.json only."),
     "model-impl": (("auto", "vllm", "sglang"), "Nibble runs its own model code only."),
     "logprobs-mode": (("raw_logprobs",), "Nibble reports the model's own logprobs only."),

@@ -4,6 +4,7 @@ import contextlib
 import json
 
 from nibble.server.parsers.bare_object import read_bare_object
+from nibble.server.parsers.elements import ElementArguments
 from nibble.server.parsers.events import EventBuffer
 from nibble.server.parsers.scanner import Reading, Scanner, discard
 from nibble.server.parsers.spec import ReplySpec
@@ -39,7 +40,7 @@ class CallReader:
             self._events.content(rest)
             return found
         yield from text.expect("]" if in_objects else "")
-        yield from text.expect(self._format.close.removeprefix("]"))
+        yield from text.expect(self._format.closing_marker)
         text.take_recorded()
         return True
 
@@ -141,14 +142,17 @@ class CallReader:
         if not (delimited or in_json):
             return False
         tagged = form.tags and not in_json
+        nested = form.namespace and (yield from text.peek(form.namespace))
         fits = self._tags_follow(name, announced) if tagged else self._arguments_follow(name)
-        if not (yield from text.ahead(fits)):
+        if not nested and not (yield from text.ahead(fits)):
             return False
         self._events.call(name)
         text.take_recorded()
         if form.tags and tagged:
             arguments = TaggedArguments(self._spec, form.tags, text, name)
             yield from arguments.read(self._events.arguments)
+        elif nested:
+            yield from ElementArguments(self._spec, text, name, self._events.arguments).read()
         else:
             yield from self._arguments()
         yield from text.expect(form.end_call)

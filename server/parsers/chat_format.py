@@ -167,7 +167,7 @@ class ChatFormat:
 
 def _is_marker(token: str) -> bool:
     """Tell markers from other added tokens, such as runs of spaces or words."""
-    return len(token) > 2 and token[0] in "<[]"
+    return len(token) > 2 and token[0] in "<[]\uff5c"
 
 
 def _pick(known: Sequence[Format], name: str | None, template: str, flag: str) -> Format | None:

@@ -40,6 +40,7 @@ class ArgumentTags:
     key: str
     value: str
     end: str
+    json_value: str = ""  # if set, it takes the place of `value` before a value that is no string
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class ToolCallFormat:
     between: str | None = ", "  # None if a turn has one call at most
     tags: ArgumentTags | None = None  # None if the arguments are a JSON object
     quote: str = ""  # if arguments are like JSON, but with bare keys and this around strings
+    namespace: str = ""  # if arguments are nested elements, with this before each tag
     aliases: tuple[str, ...] = ()  # what the model writes in place of the marker
     marker_optional: bool = False  # when the calls are the whole answer
     id_style: str = "random"  # or "short" (nine characters), or "counted" (functions.NAME:N)
@@ -70,9 +72,14 @@ class ToolCallFormat:
         return self.open.removesuffix("[").strip()
 
     @property
+    def closing_marker(self) -> str:
+        """The text that ends a run of calls, without the bracket of a JSON list."""
+        return self.close.removeprefix("]") if self.open.endswith("[") else self.close
+
+    @property
     def call_ends(self) -> tuple[str, ...]:
         """The markers that end a call and then the run of calls, without JSON's brackets."""
-        ends = (self.end_call.removeprefix("}"), self.close.removeprefix("]"))
+        ends = (self.end_call.removeprefix("}"), self.closing_marker)
         return tuple(end.split()[0] for end in ends if end.strip())
 
     @property
@@ -108,7 +115,7 @@ HARMONY_REASONING = ReasoningFormat(
 _THINK_NAMES = "qwen3 deepseek_r1 deepseek_v3 kimi_k2 glm45 minimax_m2 minimax_m2_append_think"
 _THINK_NAMES += " glm47 nemotron_v3 nano_v3 super_v3 step3 step3p5 deepseek-r1 deepseek-v3"
 _THINK_NAMES += " qwen3-thinking minimax minimax-m2 minimax-append-think nemotron_3 mimo interns1"
-_THINK_NAMES += " hy_v3 poolside_v1"
+_THINK_NAMES += " hy_v3 poolside_v1 deepseek_v4 deepseek-v4"
 _HY3_SUFFIX = ":opensource"  # Hy3 adds it to every tag, and Hy3-preview does not.
 THINK = ReasoningFormat(tuple(_THINK_NAMES.split()), ("</think>",), "<think>", "</think>")
 
@@ -136,6 +143,7 @@ REASONING_FORMATS = (
         open="Here is my thought process:",
         close="Here is my response:",
     ),
+    ReasoningFormat(("minimax_m3", "minimax-m3"), ("</mm:think>",), "<mm:think>", "</mm:think>"),
     ReasoningFormat(("gemma4",), ("<channel|>",), "<|channel>thought\n", "<channel|>"),
     ReasoningFormat(("mistral",), ("[/THINK]",), "[THINK]", "[/THINK]"),
     THINK,
@@ -175,7 +183,7 @@ _GLM47 = ToolCallFormat(
     end_call="",
     between="</tool_call><tool_call>",
     tags=ArgumentTags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
-    model_types=("glm4_moe_lite",),
+    model_types=("glm4_moe_lite", "glm_moe_dsa", "glm5_next_text"),
 )
 _QWEN3_CODER = ToolCallFormat(
     names=("qwen3_coder", "qwen3_xml", "step3p5"),
@@ -187,7 +195,14 @@ _QWEN3_CODER = ToolCallFormat(
     end_call="</function>\n",
     between="</tool_call>\n<tool_call>\n",
     tags=ArgumentTags("<parameter=", ">\n", "\n</parameter>\n"),
-    model_types=("nemotron_h", "qwen3_5_moe", "qwen3_5_moe_text", "step3p5", "step3p7"),
+    model_types=(
+        "nemotron_h",
+        "qwen3_5_moe",
+        "qwen3_5_moe_text",
+        "qwen4_exp_text",
+        "step3p5",
+        "step3p7",
+    ),
 )
 
 
@@ -209,8 +224,43 @@ def _hy3(suffix: str) -> ToolCallFormat:
     )
 
 
+def _dsml(names: tuple[str, ...], block: str) -> ToolCallFormat:
+    mark = "\uff5cDSML\uff5c"
+    return ToolCallFormat(
+        names=names,
+        template_hints=(f"<{mark}{block}>",),
+        open=f"<{mark}{block}>\n",
+        close=f"</{mark}{block}>",
+        call=f'<{mark}invoke name="',
+        after_name='">\n',
+        end_call=f"</{mark}invoke>\n",
+        between="",
+        tags=ArgumentTags(
+            key=f'<{mark}parameter name="',
+            value='" string="true">',
+            end=f"</{mark}parameter>\n",
+            json_value='" string="false">',
+        ),
+        model_types=names[:1],
+    )
+
+
+_MINIMAX = "]<]minimax[>["
 TOOL_CALL_FORMATS = (
     HARMONY,
+    _dsml(("deepseek_v32", "deepseekv32"), "function_calls"),
+    _dsml(("deepseek_v4", "deepseekv4"), "tool_calls"),
+    ToolCallFormat(
+        names=("minimax_m3", "minimax-m3"),
+        template_hints=(_MINIMAX,),
+        open=f"{_MINIMAX}<tool_call>\n",
+        close=f"{_MINIMAX}</tool_call>",
+        call=f'{_MINIMAX}<invoke name="',
+        after_name='">',
+        end_call=f"{_MINIMAX}</invoke>\n",
+        between="",
+        namespace=_MINIMAX,
+    ),
     ToolCallFormat(
         names=("kimi_k2",),
         template_hints=("<|tool_calls_section_begin|>",),

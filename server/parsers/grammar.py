@@ -91,7 +91,7 @@ class _Writer:
         rest = self._exact(form.open.removeprefix(form.marker))
         announced = self._rule(" | ".join(map(self._until, (form.marker, *form.aliases))))
         # A marker is only mentioned if no call could start with what follows. That may be a name.
-        in_brackets = form.call.startswith(("<", "{"))
+        in_brackets = form.call.startswith(("<", "{", "]"))
         mention = r"/ ?[^\s\x1c-\x1f<\[{]/" if in_brackets else r"/ ?[`'\".,;)]/"
         return f"({announced} {mention})* (TEXT | {announced} {rest} {calls})"
 
@@ -129,13 +129,30 @@ class _Writer:
         for key in reversed(properties):
             if (value := self._tag_value(tags, tool, key, followers)) is None:
                 return None
-            rule = f"{self._exact(key + tags.value)} {value}"
+            rule = self._argument(tags, tool, key, value, followers)
             if key in required:
                 followers = {}
             elif tags.key in followers:
                 rule += f" | {followers[tags.key]}"
             followers[tags.key] = self._rule(rule)
         return self._any_of(followers)
+
+    def _argument(
+        self, tags: ArgumentTags, tool: Tool, key: str, value: str, followers: Followers
+    ) -> str:
+        """Return a rule for a key, the delimiters that suit its types, and the rule `value`."""
+        as_text, types = (
+            f"{self._exact(key + tags.value)} {value}",
+            argument_types(tool.schema, key, {}).names,
+        )
+        if not tags.json_value or types == {"string"}:
+            return as_text
+        as_json = self._exact(key + tags.json_value)
+        if not types:
+            return f"{as_text} | {as_json} {value}"
+        if "string" not in types:
+            return f"{as_json} {value}"
+        return f"{as_text} | {as_json} {self._exact('null' + tags.end)} {self._any_of(followers)}"
 
     def _tag_value(
         self, tags: ArgumentTags, tool: Tool, key: str, followers: Followers
@@ -202,7 +219,10 @@ class _Writer:
             return f"TEXT {self._exact(delimiter)}"
         head = self._token.split(delimiter)[0]
         rest = self._exact(delimiter.removeprefix(head))
-        return f"{self._rule(f'TEXT {literal(head)}', '[lazy]')} {rest}"
+        if rest:  # Only the token after it ends the text, which may hold the same characters.
+            body = f"TEXT {literal(head)}"
+            return f"{self._terminals.setdefault(body, f'VALUE{len(self._terminals)}')} {rest}"
+        return self._rule(f"TEXT {literal(head)}", "[lazy]")
 
     def _rule(self, body: str, option: str = "") -> str:
         self._length += len(body)

@@ -1,4 +1,4 @@
-"""Converts a call's XML-like argument tags to JSON, as in Qwen3-Coder's, GLM's and MiniMax's.
+"""Converts a call's XML-like argument tags to JSON, as in Qwen3-Coder's, GLM's and DeepSeek's.
 
 Values are not escaped, so a file's text may hold the same tags. A tag therefore ends a value only
 if what follows it fits: the next argument, or the end of the call.
@@ -6,6 +6,7 @@ if what follows it fits: the next argument, or the end of the call.
 
 import json
 import re
+from dataclasses import replace
 
 from nibble.server.parsers.formats import ArgumentTags
 from nibble.server.parsers.scanner import Reading, Scanner, Sink, discard
@@ -39,13 +40,28 @@ class TaggedArguments:
             found = yield from text.until((tags.value.split()[0],), parts.append)
             key = "".join(parts)
             write(f"{', ' if self._given else ''}{json.dumps(key, ensure_ascii=False)}: ")
-            yield from text.expect(" ".join(tags.value.split()[1:]))
+            types = yield from self._start_value(key)
             if tags.value.endswith("\n"):
                 yield from text.take("\n")
-            if not found or not (yield from self._value(key, self._types(key), write)):
+            if not found or not (yield from self._value(key, types, write)):
                 return
         if (yield from text.peek(*self._format.call_ends, self._format.marker)):
             write("}")
+
+    def _start_value(self, key: str) -> Reading[ValueTypes]:
+        """Read the rest of the delimiter after a key, and return the types that its value may have.
+
+        A delimiter that says whether a string follows decides, unless the schema rules that out.
+        """
+        text, tags, types = self._text, self._tags, self._types(key)
+        if tags.json_value and (yield from text.ahead(text.expect(_after_key(tags.json_value)))):
+            yield from text.expect(_after_key(tags.json_value))
+            others = (types.names or frozenset()) - {"string"}
+            return types if types.names == {"string"} else ValueTypes(others, frozenset(), True)
+        is_string = (yield from text.expect(_after_key(tags.value))) and tags.json_value
+        if is_string and (types.names is None or "string" in types.names):
+            return replace(types, names=frozenset({"string"}))
+        return types
 
     def _types(self, key: str) -> ValueTypes:
         return argument_types(self._schema, key, self._given)
@@ -152,3 +168,8 @@ class TaggedArguments:
                     return True
         self._failed_searches += 1
         return False
+
+
+def _after_key(delimiter: str) -> str:
+    """Return the delimiter before a value without its first part, which ends the key."""
+    return " ".join(delimiter.split()[1:])

@@ -15,6 +15,7 @@ from typing import Any
 
 import jinja2
 
+from nibble import configs
 from nibble.engine.errors import ConfigError, RequestError
 from nibble.engine.frontend.text.control_tokens import (
     ChatPrompt,
@@ -36,6 +37,7 @@ _RESERVED |= {"return_assistant_tokens_mask", "return_tensors", "return_dict", "
 _RESERVED |= {"sanitize_control_tokens"}
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 _USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
+_OWN_TEMPLATES = Path(configs.__file__).with_name("templates")
 _FIX = "restore the file, or give another template with --chat-template"
 
 
@@ -44,6 +46,7 @@ class ChatTemplate:
 
     override              a template, or the path of one, in place of the model's
     folder                where the tokenizer came from, for naming a damaged template's file
+    model_type            picks Nibble's own template, for a family that publishes none
     trust_control_tokens  encode control tokens in users' text as such, and not as text
     source                the template for chats with tools, or None if the model has no template
     """
@@ -54,12 +57,14 @@ class ChatTemplate:
         override: str | None = None,
         *,
         folder: Path = Path(),
+        model_type: object = None,
         trust_control_tokens: bool = False,
     ) -> None:
         self._tokenizer, self._trust_control_tokens = tokenizer, trust_control_tokens
         self._probed = functools.lru_cache(maxsize=64)(self._probe)
         self._escaper = functools.lru_cache(maxsize=8)(Escaper)
         found = read_template(override) if override else tokenizer.info.chat_template
+        found = found or _own_template(model_type)
         named = found if isinstance(found, dict) else {"default": found}
         self._sources = {
             name: str(source).removeprefix("\ufeff")
@@ -165,6 +170,11 @@ def read_template(value: str) -> str:
         cause = getattr(error, "strerror", None) or error
         message = f"chat_template {value[:500]!r} is neither a Jinja template nor a readable file"
         raise ConfigError(f"{message}: {cause}") from None
+
+
+def _own_template(model_type: object) -> str | None:
+    files = (path for path in _OWN_TEMPLATES.glob("*.jinja") if path.stem == model_type)
+    return next((path.read_text(encoding="utf-8") for path in files), None)
 
 
 def _is_source(value: str) -> bool:

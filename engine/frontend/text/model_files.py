@@ -56,6 +56,7 @@ def load_model_files(config: EngineConfig) -> ModelFiles:
             tokenizer,
             config.chat_template,
             folder=folder,
+            model_type=hf_config.get("model_type"),
             trust_control_tokens=config.trust_control_tokens,
         )
         eos.append(tokenizer.info.eos_token_id)

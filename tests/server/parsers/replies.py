@@ -70,6 +70,16 @@ REPLIES = {
         "<parameter=days>2</parameter>\n</function>\n</tool_call>\n"
         "<tool_call>\n<function=now>\n</function>\n</tool_call>"
     ),
+    "deepseek_v4": (
+        '<｜DSML｜tool_calls>\n<｜DSML｜invoke name="weather">\n'
+        f'<｜DSML｜parameter name="city" string="true">{CITY}</｜DSML｜parameter>\n'
+        '<｜DSML｜parameter name="days" string="false">2</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
+        '<｜DSML｜invoke name="now">\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>'
+    ),
+    "minimax_m3": (
+        f'@<tool_call>\n@<invoke name="weather">@<city>{CITY}@</city>@<days>2@</days>@</invoke>\n'
+        '@<invoke name="now">@</invoke>\n@</tool_call>'
+    ).replace("@", "]<]minimax[>["),
     "minimax_m2": (
         f'<minimax:tool_call>\n<invoke name="weather">\n<parameter name="city">{CITY}</parameter>\n'
         '<parameter name="days">2</parameter>\n</invoke>\n'
@@ -83,13 +93,16 @@ ONE_CALL = {
     "llama3_json": f'<|python_tag|>{{"name": "weather", "parameters": {ARGS}}}',
 }
 EVERY = REPLIES | ONE_CALL
-# Under a grammar, Gemma's arguments are JSON.
+# Under a grammar, the arguments of Gemma and MiniMax-M3 are JSON.
 FORCED = EVERY | {"gemma4": re.sub(r"\{city.*:2}", lambda _: ARGS, REPLIES["gemma4"])}
+FORCED["minimax_m3"] = re.sub(
+    r"\]<\]minimax\[>\[<city.*days>", lambda _: ARGS, REPLIES["minimax_m3"]
+).replace('now">', 'now">{}')
 
 # The markers that the families' vocabularies have as tokens.
 TOKEN = re.compile(
     r"(<\|\w+\|>|<｜\S+?｜>|\[[A-Z_]+\]|</?(?:think|tool_call|minimax:tool_call|arg_key|arg_value)>"
-    r"|</?\w+:opensource>|<\|tool_call>|<tool_call\|>|<\|\"\|>)"
+    r"|｜DSML｜|\]<\]minimax\[>\[|</?\w+:opensource>|<\|tool_call>|<tool_call\|>|<\|\"\|>)"
 )
 ADDED = sorted({*TOKEN.findall("".join(EVERY.values())), "<think>", "</think>", "<|user|>"})
 ADDED_IDS = {token: id_ for id_, token in enumerate(ADDED, 257)}

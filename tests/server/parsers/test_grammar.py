@@ -83,6 +83,8 @@ def wander(plan, seed):
             return output.decode()
         free = len(allowed) > 150 and draw.random() < 0.3 and b"<parameter" in output[-40:]
         tokens = list(draw.choice(CLOSINGS)) if free else [token]
+        if len(allowed) > 150 and output.endswith(b'"true">'):  # Chance rarely ends DSML text.
+            tokens = [*b"a</", ADDED_IDS["｜DSML｜"]]
         if matcher.validate_tokens(tokens) == len(tokens):
             matcher.consume_tokens(tokens)
             output += b"".join(SPELLING[token] for token in tokens)
@@ -248,3 +250,9 @@ def test_definitions_are_repeated_only_for_arguments_that_refer_to_them():
     assert len(plan({"type": "integer"}).grammar.source) < 2**18
     with pytest.raises(RequestError, match="tools makes a grammar over"):
         plan({"$ref": "#/$defs/n"})
+
+
+def test_a_forced_dsml_value_may_hold_the_start_of_its_closing_tag():
+    plan = chat_format("deepseek_v4", None).plan_reply("</think>", STRICT, "required")
+    assert accepts(plan, REPLIES["deepseek_v4"].replace(CITY, "<b>Rio</b>"))
+    assert not accepts(plan, REPLIES["deepseek_v4"].replace('"false"', '"true"'))

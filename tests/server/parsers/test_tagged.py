@@ -125,3 +125,35 @@ def test_an_arguments_type_is_found_anywhere_in_the_schema(schema):
     schema = schema | {"$defs": {"it": branch("postcode", TEXT)}}
     arguments = {"by": "postcode", "code": "40210"}
     assert read("minimax_m2", call("minimax_m2", **arguments), schema)[1] == [arguments]
+
+
+@pytest.mark.parametrize(
+    ("schema", "is_string", "value"),
+    [
+        ({}, "true", "12"),
+        ({}, "false", 12),
+        ({"type": ["string", "integer"]}, "true", "12"),
+        ({"type": ["string", "integer"]}, "false", 12),
+        (TEXT, "false", "12"),
+        (INTEGER, "true", 12),
+    ],
+)
+def test_dsml_says_whether_a_value_is_a_string_unless_the_schema_does(schema, is_string, value):
+    text = (
+        f'<@tool_calls>\n<@invoke name="f">\n<@parameter name="x" string="{is_string}">12'
+        "</@parameter>\n</@invoke>\n</@tool_calls>"
+    ).replace("@", "｜DSML｜")
+    assert read("deepseek_v4", text, {"properties": {"x": schema}}) == ("", [{"x": value}])
+
+
+def test_nested_elements_take_their_types_from_the_schema():
+    line = {"properties": {"sku": TEXT, "count": INTEGER}}
+    properties = {"lines": {"items": {"$ref": "#/$defs/line"}}, "tags": {"type": "array"}}
+    schema = {"properties": properties | {"note": TEXT}, "$defs": {"line": line}}
+    text = (
+        '@<tool_call>\n@<invoke name="f">@<lines>@<item>@<sku>7@</sku>@<count>2@</count>@</item>'
+        "@</lines>@<tags>@</tags>@<note><b>1</b>@</note>@<other>@<item>1@</item>@</other>"
+        "@</invoke>\n@</tool_call>"
+    ).replace("@", "]<]minimax[>[")
+    arguments = {"lines": [{"sku": "7", "count": 2}], "tags": [], "note": "<b>1</b>", "other": [1]}
+    assert read("minimax_m3", text, schema) == ("", [arguments])
