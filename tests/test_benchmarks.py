@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from benchmarks.engine import engine_pool, rank_share, report, throughput, timeline
+from benchmarks.engine import engine_pool, rank_share, report, sparse, throughput, timeline
 from benchmarks.engine.engine_process import Job, Peer
 from benchmarks.engine.workloads import (
     Batch,
@@ -20,6 +20,7 @@ from benchmarks.engine.workloads import (
 from benchmarks.lib import models, random_files, roofline
 from benchmarks.lib.tiny import tiny_checkpoint
 from nibble.engine.checkpoint.config_json import read_config
+from nibble.engine.distributed.group import Ranks
 from nibble.engine.models.drafts.registry import describe_draft, flatten_sections
 from nibble.engine.models.registry import describe
 from nibble.server.cli.main import main
@@ -274,3 +275,19 @@ def test_a_ranks_share_runs_every_layer_and_is_charged_its_own_collectives():
     rows = rank_share.measure(config, [9], 4, forward.CPU, lambda step: len(step()))
     assert [row["rank_ms"] for row in rows] == [9, 8, 2, 1]
     assert rows[2]["link_ms"] == pytest.approx(5 * (12.8 + 12.5) / 1000)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3.8-flash-next", "deepseek-v4-flash"])
+def test_the_sparse_benchmark_runs_its_steps_and_counts_only_the_routed_experts(name):
+    sizes = {"hidden_size": 128, "num_hidden_layers": 4, "moe_intermediate_size": 128}
+    sizes |= {"num_attention_heads": 2, "o_groups": 2, "q_lora_rank": 128, "o_lora_rank": 128}
+    sizes |= {"linear_num_value_heads": 2, "linear_num_key_heads": 2, "index_n_heads": 2}
+    sizes |= {"ngram_vocab_size_base": 50, "dtype": "float32", "num_experts_per_tok": 2}
+    rows = []
+    for count in 4, 8:
+        config = sparse.MODELS[name] | sizes | {"num_experts": count, "n_routed_experts": count}
+        model = sparse.load(config, Ranks(), 160, forward.CPU)
+        rows.append(sparse.measure(model, 16, 160, 1e3, lambda step: len(step())))
+    assert (rows[0]["decode_ms"], rows[0]["prefill_ms"]) == ([1, 1], [16] * 5)
+    assert rows[1]["share_of_bandwidth"] == pytest.approx(rows[0]["share_of_bandwidth"], rel=0.01)

@@ -163,7 +163,11 @@ def randomize(model: torch.nn.Module, generator: torch.Generator) -> None:
     """Randomize every tensor to affect the logits, whose standard deviation is about 3."""
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
-        if "norm" in name:
+        if name.endswith("tid2eid"):  # DeepSeek-V4's experts for each token id, with some repeats
+            tensor.random_(model.config.n_routed_experts, generator=generator)
+        elif not tensor.is_floating_point():
+            continue
+        elif "norm" in name:
             tensor.add_(0.2 * noise)  # it starts at 1, or at 0 where the norm adds 1
         elif "bias" in name:
             tensor.copy_(0.2 * noise)

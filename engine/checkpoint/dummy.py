@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nibble.engine.checkpoint.experts import ProjectionNames
 from nibble.engine.checkpoint.file_weights import SHARD_ALIGNMENTS, clamp_slice
+from nibble.engine.checkpoint.host_table import HostTable, empty_part
 from nibble.engine.checkpoint.quant_config import MXFP8, QuantConfig, QuantScheme
 from nibble.engine.errors import CheckpointError
 from nibble.kernels.gemm.quantize import GROUP_SIZES, group_size_for
@@ -161,8 +162,12 @@ class DummyWeights:
     def optional(self, name: str) -> Tensor | None:
         return None
 
-    def integers(self, name: str, size: int) -> Tensor:
-        return torch.zeros(size, dtype=torch.int64)
+    def integers(self, name: str, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int64)
+
+    def host_table(self, module: str, n: int, k: int, rows: range) -> HostTable:
+        codes = empty_part(len(rows), k, self.device)  # They are zeros, which cost as much to read.
+        return HostTable(Format.FP8, torch.float8_e4m3fn, [codes])
 
     def linear(self, module: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
         return self._weight(module, self.quant_config.declared(module), (), n, k, rows, columns)

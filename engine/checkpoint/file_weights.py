@@ -20,6 +20,7 @@ from nibble.engine.checkpoint.experts import (
     fused_modules,
 )
 from nibble.engine.checkpoint.header import FLOATS, Entry
+from nibble.engine.checkpoint.host_table import HostTable, read_host_table
 from nibble.engine.checkpoint.module_group import ModuleGroup, aligned_columns, not_finite
 from nibble.engine.checkpoint.quant_config import QuantConfig
 from nibble.engine.checkpoint.readers import INPUT_SCALES, declared_schemes, detect_format
@@ -88,11 +89,15 @@ class FileWeights:
             return read([entry]).flatten().float()
         return None
 
-    def integers(self, name: str, size: int) -> Tensor:
+    def integers(self, name: str, *shape: int) -> Tensor:
         entry = self.checkpoint.entry(name)
-        entry.expect(("I64", "I32"), (size,))
+        entry.expect(("I64", "I32"), shape)
         self.used.add(entry.name)
         return read([entry])[0].long()
+
+    def host_table(self, module: str, n: int, k: int, rows: range) -> HostTable:
+        self.skip(module)
+        return read_host_table(self.checkpoint, module, n, k, rows, self.device)
 
     def linear(self, module: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
         found = self.checkpoint.module(module)

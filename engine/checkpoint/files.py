@@ -12,13 +12,16 @@ SINGLE_FILE = "model.safetensors"
 IGNORED_FILES = ("consolidated*", "adapter*", "expected*", "optimizer*")
 
 # Some versions of transformers save Qwen3.5 with the wrapper's name three times over.
-_WRAPPER = re.compile(r"^language_model\.|^model\.(?=mtp\.)|(?<=^model\.)(language_model\.)+")
+_WRAPPER = re.compile(
+    r"^language_model\.(model\.(?=mtp\.))?|^model\.(?=mtp\.)|(?<=^model\.)(language_model\.)+"
+)
 _BACKBONE = re.compile(r"^backbone\.")
 _DRAFT_LAYER = re.compile(r"^(model\.)?midlayer\.")  # EAGLE-3's only layer
 _BARE = re.compile(r"(layers|embed_tokens|norm)\.")
+_USUAL_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _OTHER_MODEL = re.compile(
-    r"(model\.)?(mtp|(vision|audio|sound)_\w+|visual|embed_(vision|audio)|\w+_projector|mlp1)\."
+    r"(model\.)?(mtp|(vision|audio|sound)_\w+|visual|embed_(vision|audio)|\w+_projector|mlp1|patch_merge_mlp)\."
 )
 # The config keys that may give the number of multi-token prediction (MTP) layers.
 MTP_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
@@ -29,6 +32,7 @@ def text_name(name: str) -> str:
     """The name that a tensor would have in a checkpoint of the text model alone."""
     if name.startswith("model.layers."):  # the fast path, for nearly all of some 100,000 names
         return name
+    name = f"lm_{name}" if name.startswith("head.") else name  # DeepSeek-V4's
     name = _DRAFT_LAYER.sub("layers.0.", name)
     name = f"model.{name}" if _BARE.match(name) else _WRAPPER.sub("", name, count=1)
     return _BACKBONE.sub("model.", name)
@@ -37,7 +41,12 @@ def text_name(name: str) -> str:
 def aliases(name: str) -> tuple[str, ...]:
     """The names that a checkpoint may give a module of the text model."""
     stems = "model.language_model.", "backbone.", "language_model.backbone."
-    return name, f"language_model.{name}", *(name.replace("model.", stem, 1) for stem in stems)
+    names = name, f"language_model.{name}", *(name.replace("model.", stem, 1) for stem in stems)
+    # DeepSeek-V4 has no `model.`, and a config may give its experts' projections the usual names.
+    parent, _, last = name.rpartition(".")
+    if ".ffn." in name and last in _USUAL_PROJECTIONS:
+        names += (f"{parent}.{_USUAL_PROJECTIONS[last]}",)
+    return *names, "head" if name == "lm_head" else name.removeprefix("model.")
 
 
 def mtp_layers(folder: Path) -> range:

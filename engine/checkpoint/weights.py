@@ -10,6 +10,7 @@ from torch import Tensor
 from nibble.engine.checkpoint.dummy import DummyWeights
 from nibble.engine.checkpoint.experts import ProjectionNames
 from nibble.engine.checkpoint.file_weights import FileWeights
+from nibble.engine.checkpoint.host_table import HostTable
 from nibble.engine.checkpoint.quant_config import QuantConfig
 from nibble.engine.checkpoint.quant_methods import read_quant_config
 from nibble.engine.config import EngineConfig
@@ -66,8 +67,11 @@ class Weights(Protocol):
     def optional(self, name: str) -> Tensor | None:
         """Read a small tensor of any shape, if it exists, as flat float32 on the host."""
 
-    def integers(self, name: str, size: int) -> Tensor:
-        """Read a vector of integers, as int64 on the host. Dummy weights give zeros."""
+    def integers(self, name: str, *shape: int) -> Tensor:
+        """Read a tensor of integers, as int64 on the host. Dummy weights give zeros."""
+
+    def host_table(self, module: str, n: int, k: int, rows: range) -> HostTable:
+        """Read some rows of an embedding table [n, k] into host memory that the device can read."""
 
     def linear(self, module: str, n: int, k: int, rows: slice, columns: slice) -> QuantWeight:
         """Read a shard of the matrix [n, k]. Columns are cut at multiples of `shard_alignment`."""

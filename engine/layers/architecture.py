@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Literal
 
-from nibble.kernels.specs import Activation
+from nibble.kernels.sparse_specs import Selection
+from nibble.kernels.specs import Activation, Scoring
 
 Projections = tuple[str | None, str, str]  # the module names of gate, up and down
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -32,6 +33,17 @@ class OutputGate:
 
 
 @dataclass(frozen=True)
+class IndexerConfig:
+    """The indexer of sparse attention. Its weights depend on the kind of attention that has it."""
+
+    num_heads: int
+    head_dim: int
+    selection: Selection
+    interleaved: bool = False  # its RoPE's pairs, if it serves latent attention
+    shared: bool = False  # the layer has none of its own, and takes the latest one's picks
+
+
+@dataclass(frozen=True)
 class AttentionConfig:
     num_heads: int
     num_kv_heads: int
@@ -48,6 +60,7 @@ class AttentionConfig:
     value_scale: float = 1.0
     value_norm: bool = False  # an RMS norm without a weight on each value head
     value_module: str = "v_proj"
+    indexer: IndexerConfig | None = None
     module: str = "self_attn"
     input_size: int | None = None  # the width of its input, if that is not the hidden size
 
@@ -71,7 +84,24 @@ class LatentAttentionConfig:
     scale: float
     bias: bool = False
     query_scaling: QueryScaling | None = None
+    norm_eps: float = 1e-6  # of the inner norms; DeepSeek's code does not take it from the config
+    indexer: IndexerConfig | None = None
     input_size: int | None = None  # the width of its input, if that is not the hidden size
+
+
+@dataclass(frozen=True)
+class CompressedAttentionConfig:
+    """DeepSeek-V4's attention. `kernels.sparse_specs.CompressedAttention` has the arithmetic."""
+
+    num_heads: int
+    head_dim: int
+    q_lora_rank: int
+    num_groups: int  # of heads, each with its own first factor of the output projection
+    o_lora_rank: int
+    window: int
+    rope: Rope
+    ratio: int = 0  # the tokens in a compressed entry, or 0 for the window alone
+    indexer: IndexerConfig | None = None  # with one, each entry also pools the group before it
 
 
 @dataclass(frozen=True)
@@ -94,6 +124,7 @@ class DeltaNetConfig:
     key_dim: int
     conv_kernel_size: int
     interleaved_qkvz: bool  # stored as in_proj_qkvz and in_proj_ba, interleaved by key head
+    sigmoid_gate: bool = False  # on its output, in place of SiLU
 
 
 @dataclass(frozen=True)
@@ -126,7 +157,7 @@ class RouterConfig:
     top_k: int
     modules: tuple[str, ...] = ("gate",)  # the names it may have been saved under
     float32: bool = False  # the weight stays in float32, since rounding would change the top-k
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Scoring = "softmax"
     renormalize: bool = True
     bias: bool = False
     choice_bias: tuple[str, ...] = ()  # the score correction bias's names within the block
@@ -134,6 +165,7 @@ class RouterConfig:
     top_groups: int = 1
     scale: float = 1.0
     expert_scales: str | None = None  # the name within the block of a factor for each expert
+    hashed_tokens: int = 0  # if set, a table names the experts of each of so many token ids
 
 
 @dataclass(frozen=True)
@@ -164,6 +196,7 @@ class SandwichConfig:
 BlockConfig = (
     AttentionConfig
     | LatentAttentionConfig
+    | CompressedAttentionConfig
     | MambaConfig
     | DeltaNetConfig
     | KDAConfig
@@ -172,6 +205,39 @@ BlockConfig = (
     | SandwichConfig
 )
 LayerConfig = tuple[BlockConfig, ...]
+
+
+@dataclass(frozen=True)
+class HyperConnectionsConfig:
+    """Residual streams that are mixed as `kernels.stream_specs.HyperConnection` describes."""
+
+    count: int
+    sinkhorn_iterations: int
+    eps: float
+    head: tuple[str, ...] = ()  # the last mixer's possible name prefixes; without any, it is a mean
+
+
+@dataclass(frozen=True)
+class NgramEmbeddingConfig:
+    """A table of hashed n-grams, whose rows are added to the residual streams before a layer."""
+
+    layer: int
+    multipliers: tuple[int, ...]  # of the token's id and of those before it, in the hash
+    head_sizes: tuple[int, ...]  # each head's rows; the heads of bigrams come first
+    num_rows: int  # with padding
+    head_dim: int
+    conv_kernel_size: int
+    eos_token: int  # an n-gram does not reach back beyond it
+
+
+@dataclass(frozen=True)
+class GatedResidualConfig:
+    """Residual streams that are mixed as `kernels.stream_specs.GatedResidual` describes."""
+
+    count: int
+    rank: int
+    head: str  # the last mixer's module
+    ngrams: tuple[NgramEmbeddingConfig, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -195,6 +261,7 @@ class Architecture:
     norms_add_one: bool = False  # RMS norms multiply by 1 + weight
     tied: bool = False  # the LM head shares the embedding's weight
     num_draft_layers: int = 0  # MTP layers, which are saved after the others and are no part of it
+    streams: HyperConnectionsConfig | GatedResidualConfig | None = None  # if there are several
     embedding_scale: float = 1.0
     rounds_embedding_scale: bool = False  # to the model's dtype, before it multiplies
     residual_scale: float = 1.0

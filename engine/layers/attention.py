@@ -9,9 +9,11 @@ from nibble.engine.distributed.sharding import HeadShard, split_heads, to_slice
 from nibble.engine.layers.architecture import AttentionConfig
 from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder, Projection
+from nibble.engine.layers.indexer import grouped_indexer
 from nibble.kernels.dispatch.probes.attention import AttentionProbe
 from nibble.kernels.dispatch.probes.elementwise import OutputGateProbe
 from nibble.kernels.dispatch.probes.fused_norm import NormLinearProbe
+from nibble.kernels.dispatch.probes.sparse import PickedAttentionProbe
 from nibble.kernels.specs import Attention, CacheSpec, PendingNorm
 
 _ROW_ALIGNMENT = 64  # 128 bytes of 16-bit outputs
@@ -32,6 +34,10 @@ class GroupedQueryAttention:
             len(shard.kv), dim, window=config.window, dtype=self.backend.cache_dtype
         )
         self.name, self.cache_specs = name, {name: self.cache_spec}
+        self.indexer = None
+        if config.indexer:
+            self.indexer = grouped_indexer(build, name, config.indexer, self.cache_spec, shard.kv)
+            self.cache_specs |= self.indexer.keys.specs
         across_heads = config.qk_norm == "all_heads"
         self.qk_norm = AllHeadsQKNorm(build, name, config, shard) if across_heads else None
         self.fuses_norm = bool(shard.queries) and not config.input_size
@@ -45,7 +51,9 @@ class GroupedQueryAttention:
             f"{name}.o_proj", heads * value_dim, columns, config.out_bias
         )
         self.spec = _attention_spec(build, name, config, shard)
-        self.backend.declare(AttentionProbe(self.spec, len(shard.queries), self.cache_spec))
+        dense = AttentionProbe(self.spec, len(shard.queries), self.cache_spec)
+        sparse = config.indexer
+        self.backend.declare(PickedAttentionProbe(dense, sparse.selection) if sparse else dense)
         if self.fuses_norm:
             self.backend.declare(NormLinearProbe(build.meta_norm_weight(), self.qkv))
         if gate := config.gate:
@@ -59,12 +67,17 @@ class GroupedQueryAttention:
             return x.new_zeros(len(x), self.hidden_size)
         config = self.config
         qkv = self.qkv(x) if isinstance(x, Tensor) else self.backend.norm_and_linear(x, self.qkv)
-        heads = qkv[:, self.gate_width :].unflatten(1, (-1, config.head_dim))
+        heads = qkv[:, self.gate_width : self.qkv_end].unflatten(1, (-1, config.head_dim))
         q, k, v = heads.split(self.head_counts, dim=1)
         if self.qk_norm:
             q, k = self.qk_norm(q, k)
         cache, metadata = batch.caches[self.name], batch.attention[self.cache_spec.group]
-        attn_out = self.backend.attend(q, k, v, cache, metadata, self.spec)
+        arguments = q, k, v, cache, metadata, self.spec
+        if self.indexer:
+            picks = self.indexer(qkv[:, self.qkv_end :], batch)
+            attn_out = self.backend.attend_picked(*arguments, batch.token_rows, picks)
+        else:
+            attn_out = self.backend.attend(*arguments)
         if config.value_dim or config.value_scale != 1:
             values = attn_out.view(q.shape)[..., : config.value_dim]
             attn_out = (values * config.value_scale).flatten(1)
@@ -80,7 +93,7 @@ class GroupedQueryAttention:
         self.backend.write_kv(k, v, cache, metadata, self.spec)
 
     def _load_input_projections(self, build: Builder, name: str, shard: HeadShard) -> None:
-        """Build one layer that gives the output gates, if any, and then q, k and v."""
+        """Build one layer that gives the output gates, if any, q, k, v and any indexer's input."""
         config, dim = self.config, self.config.head_dim
         n, rows = config.num_kv_heads * dim, to_slice(shard.kv, dim)
         self.kv_projections = [
@@ -99,6 +112,8 @@ class GroupedQueryAttention:
                 padded = _padded(to_slice(shard.queries, per_head), self.gate_width)
                 n = config.num_heads * per_head
                 parts.insert(0, Projection(f"{name}.{gate.module}", n, padded))
+        self.qkv_end = sum(part.width for part in parts)
+        parts += self.indexer.from_hidden if self.indexer else []
         self.qkv = build.merged_linear(parts, self.input_size)
 
 

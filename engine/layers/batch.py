@@ -1,13 +1,14 @@
 """The inputs of one forward pass besides the token ids: the caches, and how to index them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from nibble.kernels.specs import AttentionMetadata, RecurrentMetadata
+from nibble.kernels.sparse_specs import PagedCache, Picks, TokenRows
+from nibble.kernels.specs import AttentionMetadata, CacheSpec, RecurrentMetadata
 
 Recurrence = Callable[[RecurrentMetadata], Tensor]
 
@@ -19,6 +20,9 @@ class Batch:
     recurrent: RecurrentMetadata  # shared by all recurrent blocks
     # In a verify step, each recurrent block appends its recurrence, to run again on fewer tokens.
     replays: list[Recurrence] | None = None
+    # The latest indexer's picks, for the layers after it that share them.
+    picks: list[Picks] = field(default_factory=list)
+    token_ids: Tensor | None = None  # int32 [T], in a model whose blocks read them
 
     @cached_property
     def num_real_tokens(self) -> Tensor:
@@ -33,3 +37,13 @@ class Batch:
         positions = next(iter(self.attention.values())).positions
         indices = torch.arange(len(positions), dtype=torch.int32, device=positions.device)
         return (indices >= self.num_real_tokens)[:, None]
+
+    @cached_property
+    def token_rows(self) -> TokenRows:
+        """Each token's row and length, which are the same in every cache group."""
+        return TokenRows.of(next(iter(self.attention.values())))
+
+    def paged(self, name: str, spec: CacheSpec, scales: Tensor | None = None) -> PagedCache:
+        """Return a cache with its group's page table."""
+        table = self.attention[spec.group].page_table
+        return PagedCache(self.caches[name], table, spec.tokens_per_entry, scales)

@@ -14,7 +14,7 @@ from nibble.engine.layers.architecture import Architecture, QueryScaling, Rope
 from nibble.engine.layers.cache_scales import CacheScales
 from nibble.kernels.dispatch.backend import Backend, Dense, Experts
 from nibble.kernels.specs import Rotary
-from nibble.kernels.weight import QuantWeight
+from nibble.kernels.weight import Format, QuantWeight
 
 ALL = slice(None)
 Sized = TypeVar("Sized", Tensor, Dense, Experts)
@@ -28,6 +28,18 @@ class Projection:
     n: int
     rows: slice | Sequence[slice]  # several slices are concatenated in the order given
     bias: bool = False
+    bare: bool = False  # `module` names an unquantized tensor, and not a module with a `weight`
+
+    @classmethod
+    def whole(cls, module: str, n: int) -> "Projection":
+        """All rows, for a projection that is replicated."""
+        return cls(module, n, slice(0, n))
+
+    @property
+    def width(self) -> int:
+        """The number of its rows on this rank."""
+        parts = [self.rows] if isinstance(self.rows, slice) else self.rows
+        return sum(part.stop - part.start for part in parts)
 
 
 class SplitLinear:
@@ -148,7 +160,10 @@ class Builder:
 
     def _weight(self, part: Projection, k: int) -> QuantWeight:
         rows, slices = _bounding_slice(part.rows)
-        weight = self.weights.linear(part.module, part.n, k, rows, slice(0, k))
+        if part.bare:
+            weight = QuantWeight(Format.PLAIN, self.weights.tensor(part.module, (part.n, k), rows))
+        else:
+            weight = self.weights.linear(part.module, part.n, k, rows, slice(0, k))
         return weight.map(lambda tensor: take_rows(tensor, slices), ("codes", "scales", "zeros"))
 
 

@@ -14,6 +14,7 @@ from nibble.engine.layers.architecture import (
     Architecture,
     AttentionConfig,
     BlockConfig,
+    CompressedAttentionConfig,
     DeltaNetConfig,
     KDAConfig,
     LatentAttentionConfig,
@@ -25,11 +26,13 @@ from nibble.engine.layers.architecture import (
 from nibble.engine.layers.attention import GroupedQueryAttention
 from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder
+from nibble.engine.layers.compressed_attention import CompressedKVAttention
 from nibble.engine.layers.feed_forward import MLP, MoE
 from nibble.engine.layers.kda import KimiDeltaAttention
 from nibble.engine.layers.latent_attention import LatentAttention
 from nibble.engine.layers.recurrent import GatedDeltaNet, Mamba2Mixer
 from nibble.engine.layers.sandwich import SandwichFeedForward
+from nibble.engine.layers.streams import ResidualStreams
 from nibble.engine.layers.vocabulary import VocabParallelEmbedding
 from nibble.kernels.dispatch.probes.elementwise import RmsNormProbe
 from nibble.kernels.dispatch.probes.sampling import SamplingProbe
@@ -53,7 +56,7 @@ class Block(Protocol):
 
     @property
     def fuses_norm(self) -> bool:
-        """Whether its input is a `PendingNorm`, which its first operation evaluates."""
+        """Whether its input may be a `PendingNorm`, which its first operation evaluates."""
 
     def __call__(self, x: Any, batch: Batch) -> Tensor:
         """Map the normed hidden states [T, hidden] to this rank's partial sum [T, hidden].
@@ -70,6 +73,8 @@ def load_block(build: Builder, index: int, config: BlockConfig) -> Block:
             return GroupedQueryAttention(build, f"{layer}.{config.module}", config)
         case LatentAttentionConfig():
             return LatentAttention(build, f"{layer}.self_attn", config)
+        case CompressedAttentionConfig():
+            return CompressedKVAttention(build, f"{layer}.attn", config)
         case MambaConfig():
             return Mamba2Mixer(build, f"{layer}.mixer", config)
         case DeltaNetConfig():
@@ -84,7 +89,21 @@ def load_block(build: Builder, index: int, config: BlockConfig) -> Block:
             return SandwichFeedForward(build, layer, config, index)
 
 
+def load_norms(
+    build: Builder, architecture: Architecture
+) -> tuple[list[Tensor], ResidualStreams | None]:
+    """Load the norm before each block and the final one, or else the streams that apply those."""
+    if architecture.streams:
+        return [], ResidualStreams(build, architecture)
+    layers, names = range(len(architecture.layers)), architecture.names
+    modules = [f"{names.layer.format(i)}.{norm}" for i in layers for norm in names.norms]
+    norms = [build.norm(name, build.hidden_size) for name in [*modules, names.final_norm]]
+    build.backend.declare(RmsNormProbe(norms[0]))
+    return norms, None
+
+
 FINAL_TAP = -1
+FIRST_STREAM_TAP = -2
 
 
 @dataclass(frozen=True)
@@ -92,7 +111,8 @@ class Taps:
     """Asks a forward pass for the hidden states that a draft model reads.
 
     Id k is the residual stream that enters layer k, and the number of layers is the one that leaves
-    the last. `FINAL_TAP` is the hidden state after the final norm.
+    the last. `FINAL_TAP` is the hidden state after the final norm. Of several streams, those
+    ids give the mean, and `FIRST_STREAM_TAP - i` is stream i as it leaves the last layer.
     """
 
     ids: tuple[int, ...]
@@ -115,10 +135,7 @@ class Model:
                 torch.tensor(self.embedding_scale, dtype=self.backend.dtype, device="cpu")
             )
         self.blocks = list(blocks)
-        layers, names = range(len(architecture.layers)), architecture.names
-        norms = [f"{names.layer.format(i)}.{norm}" for i in layers for norm in names.norms]
-        self.norms = [build.norm(name, self.hidden_size) for name in [*norms, names.final_norm]]
-        self.backend.declare(RmsNormProbe(self.norms[0]))
+        self.norms, self.streams = load_norms(build, architecture)
         self.backend.declare(SamplingProbe(self.vocab_size))
         self.weight_bytes = build.nbytes
         self.draft_cache_specs: Mapping[str, CacheSpec] = {}  # They share the model's page tables.
@@ -128,13 +145,19 @@ class Model:
     @property
     def cache_specs(self) -> dict[str, CacheSpec | StateSpec]:
         own = {name: spec for block in self.blocks for name, spec in block.cache_specs.items()}
-        return {**own, **self.draft_cache_specs}
+        return {
+            **own,
+            **(self.streams.cache_specs if self.streams else {}),
+            **self.draft_cache_specs,
+        }
 
     def forward(self, tokens: Tensor, batch: Batch, taps: Taps | None = None) -> Tensor:
         """Map token ids, int32 [T], to the hidden states [T, hidden] after the final norm."""
         residual = self.embedding.group.all_reduce(self.embedding.embed(tokens))
         if self.embedding_scale != 1:
             residual *= self.embedding_scale
+        if self.streams:
+            return self._forward_streams(self.streams, tokens, residual, batch, taps)
         eps, scale = self.architecture.norm_eps, self.architecture.residual_scale
         pending = PendingNorm(residual, None, self.norms[0], eps)
         for index, (block, next_norm) in enumerate(zip(self.blocks, self.norms[1:], strict=True)):
@@ -144,6 +167,25 @@ class Model:
             pending = PendingNorm(output, pending.stream, next_norm, eps, scale)
         hidden = self.backend.apply_norm(pending)
         _tap(taps, len(self.architecture.layers), pending.stream)
+        _tap(taps, FINAL_TAP, hidden)
+        return hidden
+
+    def _forward_streams(
+        self,
+        mixing: ResidualStreams,
+        tokens: Tensor,
+        embeddings: Tensor,
+        batch: Batch,
+        taps: Taps | None,
+    ) -> Tensor:
+        def tap_mean(index: int, streams: Tensor) -> None:
+            if taps and (layer := self._layer_at_block.get(index)) in taps.ids:
+                _tap(taps, layer, streams.mean(1))
+
+        first = embeddings[:, None].repeat(1, mixing.count, 1)
+        hidden, streams = mixing.run(self.blocks, tokens, first, batch, tap_mean)
+        for index in range(mixing.count):
+            _tap(taps, FIRST_STREAM_TAP - index, streams[:, index])
         _tap(taps, FINAL_TAP, hidden)
         return hidden
 
@@ -164,6 +206,7 @@ class Model:
         short = copy.copy(self)
         short.blocks = [self.blocks[configs.index(config)] for config in dict.fromkeys(configs)]
         short.norms = self.norms[: len(short.blocks) + 1]
+        short.streams = self.streams and self.streams.shortened(len(short.blocks))
         return short
 
 

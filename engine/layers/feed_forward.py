@@ -10,6 +10,7 @@ from nibble.engine.distributed.sharding import ExpertShard, split_channels, spli
 from nibble.engine.layers.architecture import PROJECTIONS, MLPConfig, MoEConfig, RouterConfig
 from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder, Projection
+from nibble.engine.layers.hashed_routing import HashedRouting
 from nibble.engine.layers.shared_expert import fuse_shared_expert
 from nibble.engine.layers.token_exchange import across_replicas, taking_padding
 from nibble.kernels.dispatch.backend import Dense
@@ -45,6 +46,9 @@ class MoE:
         self.cache_specs: dict[str, CacheSpec] = {}
         name = build.resolve([f"{layer}.{module}".rstrip(".") for module in config.modules])
         self.router = _load_router(build, name, config.router)
+        self.hashed = None
+        if config.router.hashed_tokens:
+            self.hashed = HashedRouting(build, f"{name}.gate.tid2eid", config.router)
         self.shared_gate = None
         if config.shared_gate:
             self.shared_gate = build.matrix(f"{name}.{config.shared_gate}", 1, build.hidden_size)[0]
@@ -56,7 +60,7 @@ class MoE:
             names = [f"{layer}.{module}" for module in config.shared_modules]
             shared_name = build.resolve(names or [f"{name}.{config.shared.module}"])
             shared = _read_mlp(build, shared_name, config.shared, self.group)
-        may_fuse = stacks and not self.latent and self.replicas.size == 1
+        may_fuse = stacks and not (self.latent or self.hashed) and self.replicas.size == 1
         if shared and may_fuse and (fused := fuse_shared_expert(stacks[0][1], shared)):
             extra = self._route_to_shared(shared.up.n // fused.up.n)
             stacks[0], shared = ([*stacks[0][0], *extra], fused), None
@@ -75,15 +79,23 @@ class MoE:
             self.backend.declare(SharedExpertSumProbe(build.hidden_size, gated))
 
     def __call__(self, x: Tensor | PendingNorm, batch: Batch) -> Tensor:
-        if isinstance(x, Tensor):
-            assert not self.fuses_norm, "a rank that routes takes a PendingNorm"
+        if isinstance(x, Tensor) and not self.fuses_norm:
             out = torch.zeros_like(x)
         else:
-            x, ids, weights = self.backend.norm_and_route(x, self.router, batch.num_real_tokens)
+            x, ids, weights = self._route(x, batch)
             out = self.routed(x, ids, weights, batch)
         if self.shared:
             out = self.backend.add_shared(out, self.shared(x), x, self.shared_gate)
         return out
+
+    def _route(self, x: Tensor | PendingNorm, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the normed input, and each token's experts and their weights."""
+        if isinstance(x, PendingNorm):
+            return self.backend.norm_and_route(x, self.router, batch.num_real_tokens)
+        if self.hashed:
+            assert batch.token_ids is not None
+            return x, *self.hashed(x, batch.token_ids, self.router)
+        return x, *self.backend.route(x, self.router, batch.num_real_tokens)
 
     def _route_to_shared(self, count: int) -> range:
         """Route each token to `count` more experts, scaled by the shared gate. Return their ids."""
@@ -115,7 +127,8 @@ class MoE:
 def _read_mlp(build: Builder, name: str, config: MLPConfig, group: Group) -> FeedForward | None:
     """Load this rank's shard of an MLP, or return None if the shard is empty."""
     weights, hidden = build.weights, build.hidden_size
-    gate, up, down = (f"{name}.{projection}" for projection in PROJECTIONS)
+    projections = ("w1", "w3", "w2") if weights.has(f"{name}.w2") else PROJECTIONS
+    gate, up, down = (f"{name}.{projection}" for projection in projections)
     plan = split_channels(
         config.width, group.size, weights.shard_alignment(down), weights.group_size(down)
     )

@@ -156,7 +156,7 @@ class GatedDeltaNet(RecurrentBlock):
         self.spec = DeltaRule(a_log, dt_bias, self.group_size, self.head_offset)
         weight = build.vector(f"{name}.norm.weight", config.value_dim).repeat(len(heads))
         self.norm = GatedNorm(
-            weight, build.norm_eps, config.value_dim, len(heads), gate_first=False
+            weight, build.norm_eps, config.value_dim, len(heads), False, sigmoid=config.sigmoid_gate
         )
         self.out = build.row_parallel_linear(f"{name}.out_proj", width, self.values, bias=False)
         self.backend.declare(probes.ConvolutionProbe(self.conv, self.cache_spec))

@@ -7,6 +7,7 @@ from nibble.engine.checkpoint.files import MTP_LAYER_KEYS
 from nibble.engine.layers.architecture import (
     Architecture,
     AttentionConfig,
+    HyperConnectionsConfig,
     LayerConfig,
     MLPConfig,
     MoEConfig,
@@ -23,6 +24,9 @@ DEFAULTS = {
     "rms_norm_eps": 1e-6,
     "rope_theta": 10_000.0,
 }
+# Names in `layer_types` for attention with an indexer, which each family describes by other keys.
+SPARSE_TYPES = ("indexed_attention", "deepseek_sparse_attention", "qwen_sparse_attention")
+MAX_PICKS = 4096  # The top-k kernel holds four times as many scores in registers.
 
 
 def read_architecture(
@@ -51,6 +55,7 @@ def read_layer_types(config: HFConfig, kind: str, otherwise: Callable[[int], boo
     `layer_types` decides if the config has it, and `otherwise(index)` if not.
     """
     indices, types = layer_indices(config), config.get_list("layer_types", str)
+    types = ["full_attention" if name in SPARSE_TYPES and name != kind else name for name in types]
     if types and (len(types) < len(indices) or not set(types) <= {"full_attention", kind}):
         config.reject("layer_types", f"full_attention or {kind} for each of {len(indices)} layers")
     return [types[i] == kind if types else otherwise(i) for i in indices]
@@ -81,6 +86,38 @@ def with_sliding_windows(
     return [
         replace(attention, window=window) if has_window else attention for has_window in sliding
     ]
+
+
+def read_index_span(config: HFConfig, key: str, most: int = 256) -> int:
+    """Read the number of tokens that are pooled, compressed or picked together."""
+    return _read_power_of_two(config, key, most)
+
+
+def read_top_k(config: HFConfig, key: str, span: int = 1) -> int:
+    """Read the number of an indexer's picks, from a budget that counts `span` for each."""
+    budget = config.get_int(key)
+    if budget % span or budget > MAX_PICKS * span:
+        config.reject(key, f"a multiple of {span} up to {MAX_PICKS * span}")
+    return budget // span
+
+
+def read_num_streams(config: HFConfig, key: str) -> int:
+    return _read_power_of_two(config, key, 8)
+
+
+def read_hyper_connections(config: HFConfig) -> HyperConnectionsConfig:
+    return HyperConnectionsConfig(
+        read_num_streams(config.with_defaults({"hc_mult": 4}), "hc_mult"),
+        config.get_int("hc_sinkhorn_iters", 20),
+        config.get_float("hc_eps", 1e-6),
+    )
+
+
+def _read_power_of_two(config: HFConfig, key: str, most: int) -> int:
+    value = config.get_int(key)
+    if not 2 <= value <= most or value.bit_count() > 1:
+        config.reject(key, f"a power of two from 2 to {most}")
+    return value
 
 
 def read_router(config: HFConfig, *aliases: str) -> RouterConfig:

@@ -37,8 +37,9 @@ def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
     return assemble(config, read_latent_attention(config), None, max_model_len)
 
 
-def read_latent_attention(config: HFConfig) -> LatentAttentionConfig:
-    nope_dim, rope_dim = config.get_int("qk_nope_head_dim"), config.get_int("qk_rope_head_dim")
+def read_latent_attention(config: HFConfig, rotates: bool = True) -> LatentAttentionConfig:
+    nope_dim = config.get_int("qk_nope_head_dim")
+    rope_dim = config.get_int("qk_rope_head_dim") if rotates else 0
     if rope_dim % 2:
         config.reject("qk_rope_head_dim", "even")
     return LatentAttentionConfig(

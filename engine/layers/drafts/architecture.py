@@ -21,7 +21,11 @@ class MTPConfig:
     state_norm: str
     projection: str
     head: str = "lm_head"  # The target's serves if there is none of this name.
-    normed_states: bool = True  # it reads, and feeds back, states after the final norm
+    normed_states: bool = True  # it reads the target's states after the final norm
+    feeds_back_normed: bool = True  # and likewise its own, in its later passes
+    # With several residual streams, `projection` takes the embedding alone, and this each stream.
+    state_projection: str | None = None
+    norm_spans_streams: bool = False  # `state_norm` takes all streams together, and not each alone
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,11 @@ class AutoregressiveDraft(DraftDecoder, ABC):
         self._num_caching = len(caching) - caching[::-1].index(True)
         # The usual draft has one layer, whose keys and values can be had without attending.
         self._first = (
-            first if isinstance(first, GroupedQueryAttention) and sum(caching) == 1 else None
+            first
+            if isinstance(first, GroupedQueryAttention) and len(self.cache_specs) == 1
+            else None
         )
-        self._kv = None
+        self.state_size, self._kv = self.hidden_size, None
         if self._first and self._first.kv_projections:
             self._kv = build.merged_linear(self._first.kv_projections, self._first.input_size)
 
@@ -114,7 +116,7 @@ class MTP(AutoregressiveDraft):
         config: MTPConfig,
     ) -> None:
         super().__init__(build, architecture, vocabulary)
-        size, self.feeds_back_normed = self.hidden_size, config.normed_states
+        size, self.feeds_back_normed = self.hidden_size, config.feeds_back_normed
         self.embedding_norm = build.norm(config.embedding_norm, size)
         self.state_norm = build.norm(config.state_norm, size)
         self.projection = replicated_linear(build, config.projection, size, 2 * size)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder, Projection
-from nibble.engine.layers.decoder import load_block
+from nibble.engine.layers.decoder import load_block, load_norms
 from nibble.engine.layers.drafts.architecture import DraftArchitecture
 from nibble.engine.layers.drafts.vocabulary import DraftVocabulary
 from nibble.kernels.dispatch.backend import Dense
@@ -23,14 +23,11 @@ class DraftDecoder:
     ) -> None:
         self.backend, self.architecture, self.vocabulary = build.backend, architecture, vocabulary
         self.hidden_size, self.eps = build.hidden_size, build.norm_eps
-        layers, names = architecture.decoder.layers, architecture.decoder.names
+        layers = architecture.decoder.layers
         self.blocks = [
             load_block(build, index, block) for index, layer in enumerate(layers) for block in layer
         ]
-        norms = [
-            f"{names.layer.format(i)}.{norm}" for i in range(len(layers)) for norm in names.norms
-        ]
-        self.norms = [build.norm(name, self.hidden_size) for name in [*norms, names.final_norm]]
+        self.norms, self.streams = load_norms(build, architecture.decoder)
         self.cache_specs = {
             _CACHE_PREFIX + name: spec
             for block in self.blocks

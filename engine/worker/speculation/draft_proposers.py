@@ -17,7 +17,7 @@ class AutoregressiveProposer(Proposer):
         self.draft, self.taps, self.cache_specs = draft, draft.architecture.taps, draft.cache_specs
 
     def allocate(self, limits: Limits) -> None:
-        backend, shape = self.draft.backend, (limits.max_num_seqs + 1, self.draft.hidden_size)
+        backend, shape = self.draft.backend, (limits.max_num_seqs + 1, self.draft.state_size)
         # Each row's state before its newest token.
         self._states = torch.zeros(shape, dtype=backend.dtype, device=backend.device)
 

@@ -28,6 +28,7 @@ from nibble.engine.layers.drafts.architecture import (
 )
 from nibble.engine.layers.drafts.autoregressive import MTP, AutoregressiveDraft, Eagle3
 from nibble.engine.layers.drafts.block import BlockDraft
+from nibble.engine.layers.drafts.streams_mtp import StreamsMTP
 from nibble.engine.layers.drafts.vocabulary import DraftVocabulary
 from nibble.engine.layers.vocabulary import LM_HEAD
 from nibble.engine.models.drafts import mtp
@@ -115,6 +116,8 @@ def build_draft(
     match architecture.wiring:
         case Eagle3Config():
             return Eagle3(*parts, architecture.wiring, target.hidden_size), build
+        case MTPConfig() if architecture.decoder.streams:
+            return StreamsMTP(*parts, architecture.wiring), build
         case MTPConfig():
             return MTP(*parts, architecture.wiring), build
         case BlockDraftConfig():

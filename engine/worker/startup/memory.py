@@ -286,8 +286,11 @@ def _useful_pages(config: EngineConfig, limits: Limits) -> int:
 def _pages_by_group(
     config: EngineConfig, limits: Limits, sizes: PageBytes, count: int
 ) -> dict[CacheGroup, int]:
-    caching = config.enable_prefix_caching
-    return {group: _group_pages(count, group.window, limits, caching) for group in sizes}
+    # Windows keep pages for a quarter of the cached tokens. Beside compressed entries they are
+    # that much dearer, and keep that much less.
+    compression = min((g.tokens_per_entry for g in sizes if g.window is None), default=1)
+    cached = count // (4 * compression) if config.enable_prefix_caching else 0
+    return {group: _group_pages(count, group.window, limits, cached) for group in sizes}
 
 
 def _cost(config: EngineConfig, limits: Limits, sizes: PageBytes, count: int) -> int:
@@ -295,7 +298,7 @@ def _cost(config: EngineConfig, limits: Limits, sizes: PageBytes, count: int) ->
     return sum(sizes[group] * pages[group] for group in sizes)
 
 
-def _group_pages(count: int, window: int | None, limits: Limits, prefix_caching: bool) -> int:
+def _group_pages(count: int, window: int | None, limits: Limits, cached: int) -> int:
     """Return a group's number of pages, given that a full-attention group has `count`."""
     if window is None:
         return count
@@ -303,7 +306,7 @@ def _group_pages(count: int, window: int | None, limits: Limits, prefix_caching:
     # Every sequence's window, and the chunks of the two steps in flight
     running = limits.max_num_seqs * (limits.pages(window) + 2)
     running += 2 * limits.pages(limits.max_num_batched_tokens)
-    return min(count, running + (count // 4 if prefix_caching else 0))
+    return min(count, running + cached)
 
 
 def _advice_for_pages(config: EngineConfig) -> str:

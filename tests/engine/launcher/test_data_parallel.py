@@ -18,6 +18,7 @@ from nibble.engine.ipc.protocol import Abort, PackedSubmit, Request, Sampling, S
 from tests.engine.drafts.random_drafts import with_mtp
 from tests.engine.drafts.test_draft_models import trained
 from tests.engine.launcher.launching import eventually, free_port, launcher, running
+from tests.engine.models import sparse_layouts
 from tests.engine.models.published_layouts import write
 from tests.engine.worker.test_loop import assert_greedy, prompt, run, start
 from tests.support import ON_GPU
@@ -134,6 +135,16 @@ def test_gemmas_experts_between_norms_give_the_one_rank_result(ranks, tmp_path):
     model = write(tmp_path, "gemma4_text")
     expected = run(start(model, overlap=False), [*CROWD, LONG, SHORT])
     check_uneven_load(ranks, (model.folder, expected), enable_expert_parallel=ranks.shape[1] == 1)
+
+
+@pytest.mark.slow
+@on_cpu
+def test_sparse_attention_and_residual_streams_give_the_one_rank_result(ranks, tmp_path):
+    family = {(2, 1): "deepseek_v4", (3, 1): "glm_moe_dsa", (2, 2): "qwen4_exp_text"}[ranks.shape]
+    rates = {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4}  # for pages of 4
+    model = write(tmp_path, family, 0, sparse_layouts.LAYOUTS, compress_rates=rates)
+    expected = run(start(model, overlap=False), [*CROWD, LONG, SHORT])
+    check_uneven_load(ranks, (model.folder, expected), enable_expert_parallel="v4" in family)
 
 
 @pytest.mark.slow

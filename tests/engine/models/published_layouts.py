@@ -220,9 +220,9 @@ class Written:
     oracle: torch.nn.Module
 
 
-def write(folder, family, seed=0, **changes):
+def write(folder, family, seed=0, layouts=LAYOUTS, **changes):
     """Write a family's tiny model, with `changes` to its text config."""
-    layout = LAYOUTS[family]
+    layout = layouts[family]
     config = {"model_type": family} | _COMMON | layout.text | changes
     auto = transformers.AutoModelForCausalLM
     if layout.wrapper:
@@ -249,13 +249,13 @@ def edit_tensors(folder, edit):
     save_file({name: t.contiguous().clone() for name, t in edit(load_file(path)).items()}, path)
 
 
-def add_mtp_layer(target, family, names):
+def add_mtp_layer(target, family, names, layouts=LAYOUTS):
     """Add an MTP layer, with its tensors renamed by the patterns in `names`.
 
     Return that layer as a model of its own, and the weights of enorm, hnorm and eh_proj.
     """
-    changes = {"num_hidden_layers": 1, **LAYOUTS[family].mtp_layer}
-    layer = write(target.folder.parent / "layer", family, 1, **changes)
+    changes = {"num_hidden_layers": 1, **layouts[family].mtp_layer}
+    layer = write(target.folder.parent / "layer", family, 1, layouts, **changes)
     joining = 1 + torch.randn(64) / 2, 1 + torch.randn(64) / 2, torch.randn(64, 128) / 11
     tensors = load_file(layer.folder / "model.safetensors")
     for module, weight in zip(("enorm", "hnorm", "eh_proj"), joining, strict=True):
