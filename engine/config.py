@@ -72,6 +72,7 @@ class EngineConfig:
     enable_prefix_caching: bool = True
 
     # The host's memory
+    cpu_offload_gb: float = 0.0  # GiB to free on each GPU, by keeping experts on the host
     kv_offloading_size: float | None = None  # GiB for the cache's host tier, over all its ranks
     kv_offloading_ratio: float | None = None  # or else its size as a multiple of the device's cache
     kv_events_config: dict[str, Any] = field(default_factory=dict)  # see `ipc.kv_events_config`

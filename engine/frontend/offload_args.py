@@ -14,7 +14,7 @@ from nibble.engine.errors import ConfigError
 from nibble.engine.ipc.kv_events_config import KEYS, read_kv_events_config
 
 GIB = 1 << 30
-_NUMBERS = ("kv_offloading_size", "kv_offloading_ratio")
+_NUMBERS = ("cpu_offload_gb", "kv_offloading_size", "kv_offloading_ratio")
 _SUFFIXES = {s: 1000**n for n, s in enumerate("kmgt", 1)} | {
     s: 1024**n for n, s in enumerate("KMGT", 1)
 }

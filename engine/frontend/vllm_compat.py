@@ -39,7 +39,7 @@ IGNORED_SWITCHES = """
 """
 IGNORED_VALUES = """
     attention-backend attention-config/-ac compilation-config/-cc optimization-level/-O
-    kernel-config linear-backend all2all-backend performance-mode swap-space cpu-offload-gb
+    kernel-config linear-backend all2all-backend performance-mode swap-space
     kv-offloading-backend distributed-executor-backend
     max-parallel-loading-workers num-scheduler-steps scheduler-delay-factor scheduling-policy
     preemption-mode max-num-partial-prefills max-long-partial-prefills long-prefill-token-threshold

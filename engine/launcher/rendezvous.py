@@ -45,6 +45,7 @@ _PER_HOST_OPTIONS = {
     "kv_offloading_size",  # Host 0's holds for all, as its ratio does.
     "kv_offloading_ratio",
     "kv_events_config",
+    "cpu_offload_gb",
 }
 
 

@@ -270,6 +270,9 @@ class Architecture:
 
     @property
     def has_experts(self) -> bool:
-        blocks = (block for layer in self.layers for block in layer)
-        inner = (block.moe if isinstance(block, SandwichConfig) else block for block in blocks)
-        return any(isinstance(block, MoEConfig) for block in inner)
+        return any(map(has_experts, self.layers))
+
+
+def has_experts(layer: LayerConfig) -> bool:
+    inner = (block.moe if isinstance(block, SandwichConfig) else block for block in layer)
+    return any(isinstance(block, MoEConfig) for block in inner)

@@ -12,6 +12,7 @@ from nibble.engine.scheduler.page_pool import PagePool
 from nibble.engine.scheduler.sequence import Sequence
 
 Event = dict[str, Any]
+DYNAMO_SALT_TAG = "dynamo-cache-salt:"  # Dynamo puts it before the salt that it gives an engine.
 
 
 class _Page(NamedTuple):
@@ -99,7 +100,18 @@ class KVEventLog:
                 "lora_name": None,
                 "extra_keys": [[p.salt] if p.salt and not p.position else None for p in pages],
                 **self._group,
+                **_dynamo_namespace(pages[0].salt),
             }
+
+
+def _dynamo_namespace(salt: str | None) -> Event:
+    """Repeat a salt that came from Dynamo, in a field that vLLM lacks.
+
+    Otherwise Dynamo infers it from the parent page, which fails once that has left either tier.
+    """
+    if salt and salt.startswith(DYNAMO_SALT_TAG):
+        return {"cache_salt": salt.removeprefix(DYNAMO_SALT_TAG)}
+    return {}
 
 
 def _short(page_hash: bytes) -> int:

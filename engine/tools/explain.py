@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy as shallow_copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -28,11 +29,14 @@ from nibble.engine.layers.token_exchange import MAX_GATHERED_TOKENS
 from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.registry import FAMILIES, describe
 from nibble.engine.scheduler.step import Limits
+from nibble.engine.tools.explain_offload import OffloadPlanner, RankOffload, SizedStack
 from nibble.engine.worker.startup import memory
 from nibble.engine.worker.startup.load_draft import UNUSABLE_DRAFT, build_draft, find_draft
 from nibble.engine.worker.startup.load_model import build_model, choose_dtype, refusals
 from nibble.kernels.dispatch.backend import Backend, shape_key
 from nibble.kernels.dispatch.machine import Machine
+from nibble.kernels.dispatch.offload import stack_size
+from nibble.kernels.dispatch.offload_budget import StackSize
 from nibble.kernels.dispatch.problem import Layer, weights_of
 from nibble.kernels.dispatch.registry import REFERENCE
 from nibble.kernels.dispatch.selection import Choice
@@ -53,6 +57,7 @@ class RankMemory:
     state_bytes: int  # for the recurrent states of running sequences and of cached prefixes
     lm_head_copy_bytes: int = 0  # for screening the LM head, if the cache can spare them
     draft_bytes: int = 0  # the part of `weight_bytes` that is a draft model's
+    offload: RankOffload = field(default_factory=RankOffload)  # `weight_bytes` lacks what it saves
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,9 @@ class Explanation:
     operations: list[Choice] = field(default_factory=list)  # Those that lost a kernel.
     mesh: Mesh = field(default_factory=Mesh)
     splits: list[Split] = field(default_factory=list)  # with several GPUs; the most cache first
+    # The least --cpu-offload-gb with which it would fit, and with which its whole context would.
+    cpu_offload_gb_to_fit: int | None = None
+    cpu_offload_gb_for_context: int | None = None
 
     @property
     def served(self) -> bool:
@@ -109,7 +117,8 @@ def explain(config: EngineConfig, machine: Machine | None = None) -> Explanation
     draft_bytes = _add_draft(config, models, every_rank)
     limits, ranks = _plan_ranks(config, models, backend)
     ranks = [replace(rank, draft_bytes=size) for rank, size in zip(ranks, draft_bytes, strict=True)]
-    own = _split_of(config, ranks)
+    own, context = _split_of(config, ranks), config.max_model_len or models[0].max_positions
+    needed = config.max_model_len or 2
     return Explanation(
         model_type,
         backend.machine,
@@ -123,7 +132,21 @@ def explain(config: EngineConfig, machine: Machine | None = None) -> Explanation
         backend.degraded_operations(),
         own.mesh,
         _compare_splits(config, own, hf_config, weights, backend.machine) if backend.on_gpu else [],
+        *(_least_offload(config, models, backend, tokens, own) for tokens in (needed, context)),
     )
+
+
+def _least_offload(
+    config: EngineConfig, models: list[Model], backend: "_PlanningBackend", tokens: int, own: Split
+) -> int | None:
+    """Return the least --cpu-offload-gb that leaves a cache of `tokens`, if more is needed."""
+
+    def suffices(size: int) -> bool:
+        other = replace(config, cpu_offload_gb=size)
+        return _split_of(other, _plan_ranks(other, models, backend)[1]).replica_tokens >= tokens
+
+    can_help = backend.can_offload and own.replica_tokens < tokens
+    return backend.planner.least_gib(suffices) if can_help else None
 
 
 def _split_of(config: EngineConfig, ranks: list[RankMemory]) -> Split:
@@ -172,6 +195,7 @@ class _SizedLayer:
     """Stands in for a GEMM layer, of which only the bytes are known."""
 
     nbytes: int
+    stack: SizedStack = SizedStack(StackSize(0, 0), 0)  # noqa: RUF009
 
 
 class _PlanningBackend(Backend):
@@ -198,7 +222,9 @@ class _PlanningBackend(Backend):
         self.device = META
         self.counts: Counter[Layer] = Counter()
         self.widest = 0  # the most values that a layer holds at once, for each token
-        self._sizes: dict[Any, int] = {}
+        self._sizes: dict[Any, _SizedLayer] = {}
+        self.offloader = self.planner = OffloadPlanner()
+        self.can_offload = self.on_gpu and not self.machine.gpu.unified
 
     def linear(
         self, weights: Sequence[QuantWeight], biases: Sequence[Tensor | None] | None = None
@@ -216,7 +242,9 @@ class _PlanningBackend(Backend):
     ) -> Any:
         self.widest = max(self.widest, top_k * (spec.up.n + spec.up.k))
         layer = Layer.feed_forward(spec, True, self.dtype)
-        return self._size(layer, weights_of(spec), "Experts", (spec, local_experts, num_experts))
+        sized = self._size(layer, weights_of(spec), "Experts", (spec, local_experts, num_experts))
+        sized = replace(sized, stack=sized.stack._replace(chance=top_k / num_experts))
+        return self.planner.wrap(sized, local_experts, num_experts)
 
     def count(self, layer: Layer, times: int = 1) -> Choice:
         self.counts[layer] += times
@@ -245,10 +273,9 @@ class _PlanningBackend(Backend):
         if choice.kernel is REFERENCE:
             return _SizedLayer(sum(weight.nbytes for weight in weights))
         if (shape := shape_key(arguments)) not in self._sizes:
-            self._sizes[shape] = getattr(choice.kernel.layers, kind)(
-                *arguments, self.dtype, Workspace(META)
-            ).nbytes
-        return _SizedLayer(self._sizes[shape])
+            built = getattr(choice.kernel.layers, kind)(*arguments, self.dtype, Workspace(META))
+            self._sizes[shape] = _SizedLayer(built.nbytes, SizedStack(stack_size(built), 0))
+        return self._sizes[shape]
 
 
 def _build_ranks(
@@ -292,7 +319,8 @@ def _add_draft(
 def _plan_ranks(
     config: EngineConfig, models: list[Model], backend: _PlanningBackend
 ) -> tuple[Limits, list[RankMemory]]:
-    first = models[0]
+    offloads = backend.planner.plan(config.cpu_offload_gb * backend.can_offload)
+    first, models = models[0], [*map(_offloaded, models, offloads)]
     limits = memory.choose_limits(
         config, first.max_positions, backend.on_gpu, first.cache_specs, first.num_replicas
     )
@@ -314,7 +342,13 @@ def _plan_ranks(
         states = limits.num_state_slots * slot
         tokens = memory.affordable_pages(config, limits, sizes, room - states) * limits.page_size
         ranks.append(RankMemory(model.weight_bytes, max(room - states, 0), tokens, states, copy))
-    return limits, ranks
+    return limits, [replace(r, offload=offload) for r, offload in zip(ranks, offloads, strict=True)]
+
+
+def _offloaded(model: Model, offload: RankOffload) -> Model:
+    smaller = shallow_copy(model)
+    smaller.weight_bytes -= offload.saved_bytes
+    return smaller
 
 
 def _lm_head_copies(

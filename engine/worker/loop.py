@@ -34,6 +34,7 @@ from nibble.engine.worker.speculation.runner import SpeculativeRunner
 from nibble.engine.worker.startup.host_tier import open_host_tier
 from nibble.engine.worker.startup.load_model import load_model
 from nibble.engine.worker.startup.load_speculation import start_with_speculation
+from nibble.engine.worker.startup.offload_experts import request_offload
 from nibble.kernels.dispatch.self_check import KernelFailure
 
 logger = logging.getLogger(__name__)
@@ -54,8 +55,11 @@ class Engine:
         failed_kernels: Mapping[str, str] | None = None,
     ) -> None:
         started = time.perf_counter()
+        offload = request_offload(config, device, control)
         try:
-            model = load_model(config, ranks, device, failed=failed_kernels, checking=True)
+            model = load_model(
+                config, ranks, device, offload=offload, failed=failed_kernels, checking=True
+            )
             self.runner = start_with_speculation(config, model, ranks, control)
         except KernelFailure as failure:
             raise KernelFault(

@@ -27,8 +27,8 @@ logger = logging.getLogger(__name__)
 
 _PR_SET_PDEATHSIG = 1
 _OUT_OF_MEMORY_ADVICE = {
-    "starting": "Stop other programs that hold memory, use more GPUs or a smaller checkpoint, or "
-    "lower --max-num-batched-tokens",
+    "starting": "Stop other programs that hold memory, use more GPUs or a smaller checkpoint, "
+    "lower --max-num-batched-tokens, or raise --cpu-offload-gb (`nibble explain` says to what)",
     "serving": "Lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs",
 }
 

@@ -11,8 +11,10 @@ from torch import Tensor
 from nibble.configs.gpus import Gpu, architecture
 from nibble.kernels.dispatch import registry
 from nibble.kernels.dispatch.machine import Machine, detect
+from nibble.kernels.dispatch.offload import Offloader
 from nibble.kernels.dispatch.operations import Operations
 from nibble.kernels.dispatch.probes import gemm
+from nibble.kernels.dispatch.probes.fetch import FetchProbe
 from nibble.kernels.dispatch.probes.operation import BoundProbe, OperationProbe
 from nibble.kernels.dispatch.problem import Layer
 from nibble.kernels.dispatch.registry import REFERENCE, Kernel
@@ -41,6 +43,7 @@ _TWINS_SYNCHRONIZE = (
     registry.MAMBA,
     registry.DELTA_RULE,
     registry.SAMPLING,
+    registry.FETCH_EXPERTS,
 )
 
 
@@ -98,6 +101,7 @@ class Backend(Operations):
         self.checking, self.self_check = checking, SelfCheck(self.machine, device)
         self._gemms: dict[Layer, Choice] = {}
         self._declared: set[Kernel] = set()
+        self.offloader: Offloader | None = None  # Set while a model loads with --cpu-offload-gb.
 
     @property
     def capturable(self) -> bool:
@@ -167,7 +171,8 @@ class Backend(Operations):
             return reference_matmul.Experts(spec, local_experts, dtype, choice.rounds_activations)
         experts = spec, local_experts, num_experts
         example = partial(gemm.experts_example, *experts, top_k, dtype)
-        return self._build(choice, "Experts", (*experts, dtype), example)
+        layer = self._build(choice, "Experts", (*experts, dtype), example)
+        return self._offloaded(layer, local_experts, num_experts) if self.offloader else layer
 
     def choose(self, layer: Layer) -> Choice:
         """Select a layer's GEMM kernel, and remember the choice for the log."""
@@ -192,6 +197,19 @@ class Backend(Operations):
         if examples:
             probes[key] = gemm.GemmProbe(choice, layer, *examples)
         return layer
+
+    def _offloaded(self, layer: Any, local_experts: Sequence[int], num_experts: int) -> Experts:
+        """Hand experts to the offloader. Their probe must then fetch them too."""
+        assert self.offloader
+        self.declare(FetchProbe())
+        wrapped, probes = (
+            self.offloader.wrap(layer, local_experts, num_experts),
+            self.self_check.probes,
+        )
+        for key, probe in probes.items():
+            if isinstance(probe, gemm.GemmProbe) and probe.layer is layer:
+                probes[key] = replace(probe, layer=wrapped)
+        return wrapped
 
     def _detect(self, device: torch.device) -> Machine:
         machine = detect(device if self.triton else CPU, self.options.allows_aiter)

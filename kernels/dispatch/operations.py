@@ -14,12 +14,14 @@ from nibble.kernels.dispatch.stream_operations import StreamOperations
 from nibble.kernels.elementwise import gates, norm, sandwich
 from nibble.kernels.gemm.dequant.layers import Linear
 from nibble.kernels.lm_head import bounds, gemv, screen
-from nibble.kernels.moe import norm_router
+from nibble.kernels.moe import fetch, norm_router
 from nibble.kernels.moe import router as routing
+from nibble.kernels.moe.expert_rows import ExpertRows
 from nibble.kernels.recurrent import conv, delta, gated_norm, mamba
 from nibble.kernels.reference import attention as reference_attention
 from nibble.kernels.reference import conv as reference_conv
 from nibble.kernels.reference import delta as reference_delta
+from nibble.kernels.reference import fetch as reference_fetch
 from nibble.kernels.reference import gated_norm as reference_gated_norm
 from nibble.kernels.reference import gates as reference_gates
 from nibble.kernels.reference import lm_head as reference_lm_head
@@ -87,6 +89,13 @@ class Operations(SparseOperations, StreamOperations):
         if enabled and isinstance(linear, Linear) and linear.fuses_norm(len(pending.x)):
             return linear.after_norm(pending)
         return linear(self.apply_norm(pending))
+
+    def fetch_experts(
+        self, ids: Tensor, rows: ExpertRows, staging: Tensor, landed: bool = False
+    ) -> None:
+        """Copy the experts that `ids` name into the staging buffer; see moe/expert_rows.py."""
+        module = fetch if registry.FETCH_EXPERTS in self.enabled else reference_fetch
+        module.fetch_experts(ids, rows, staging, landed)
 
     def norm_and_route(
         self, pending: PendingNorm, router: Router, num_real_tokens: Tensor | None = None

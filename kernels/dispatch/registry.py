@@ -160,6 +160,7 @@ MAMBA = _portable("mamba")
 DELTA_RULE = _portable("delta_rule")
 GATED_NORM = _portable("gated_norm")
 ROUTER = _portable("router")
+FETCH_EXPERTS = _portable("fetch_experts")
 FUSED_NORM = Kernel("fused_norm")
 RMS_NORM = _portable("rms_norm", FUSED_NORM)
 GATES = _portable("gates")
@@ -182,6 +183,7 @@ OPERATIONS = {
     DELTA_RULE: "The delta rule",
     GATED_NORM: "The gated norm",
     ROUTER: "Routing",
+    FETCH_EXPERTS: "Fetching experts from the host",
     RMS_NORM: "The RMS norm",
     GATES: "Gating",
     SAMPLING: "Sampling",

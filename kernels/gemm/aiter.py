@@ -9,7 +9,7 @@ quantize activations at all. So it is as accurate as the reference, but differs 
 import importlib
 import importlib.metadata
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 
 import torch
@@ -65,10 +65,16 @@ class Experts:
         if len(local_experts) < num_experts:  # The mask gets one more expert, on no rank.
             mask = [expert in local_experts for expert in range(num_experts + 1)]
             self.expert_mask = torch.tensor(mask, dtype=torch.int32, device=device)
+        self.w1, self.w2 = w1[0], w2[0]
         if device.type != "meta":  # Bytes can be counted without the library.
             self.library = load()
             self.w1, self.w1_scale = self._shuffle(*w1)
             self.w2, self.w2_scale = self._shuffle(*w2)
+
+    def map_stacks(self, function: Callable[[Tensor], Tensor]) -> None:
+        """Replace each large tensor [E, ...], before the first call, to offload the experts."""
+        self.w1, self.w2 = function(self.w1), function(self.w2)
+        self.w1.is_shuffled = self.w2.is_shuffled = True  # type: ignore[attr-defined]
 
     def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
         """The names of the kernels that such a batch launches."""

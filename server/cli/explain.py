@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from nibble.configs.gpus import CARDS
 from nibble.engine import log
+from nibble.engine.config import EngineConfig
+from nibble.engine.errors import NibbleError
 from nibble.server.cli import flags
 
 if TYPE_CHECKING:
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from nibble.kernels.dispatch.selection import Choice
 
 MIB, GIB = 1 << 20, 1 << 30
+_HOST_LINKS = {"PCIe 4": 25, "PCIe 5": 50}  # in GB/s: 16 lanes, at 80% of their nominal rate
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
@@ -38,6 +41,16 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
     answer = explain(launch.engine, profile(args.gpu) if args.gpu else None)
     print(json.dumps(as_json(answer), indent=2) if args.json else "\n".join(as_text(answer)))
     return 0
+
+
+def advise_offloading(config: EngineConfig) -> str:
+    """Return `offload_advice` for this machine, after a start that lacked memory."""
+    from nibble.engine.tools.explain import explain
+
+    try:
+        return offload_advice(explain(config))
+    except (NibbleError, RuntimeError):  # The start's own error is the one to report.
+        return ""
 
 
 def as_json(answer: "Explanation") -> dict[str, Any]:
@@ -67,6 +80,8 @@ def as_json(answer: "Explanation") -> dict[str, Any]:
         "max_num_seqs": answer.max_num_seqs,
         "num_states": answer.num_states,
         "fits": answer.fits,
+        "cpu_offload_gb_to_fit": answer.cpu_offload_gb_to_fit,
+        "cpu_offload_gb_for_context": answer.cpu_offload_gb_for_context,
         "splits": [
             {
                 "pipeline_parallel_size": split.mesh.pipeline,
@@ -96,9 +111,39 @@ def as_text(answer: "Explanation") -> Iterator[str]:
         yield "\nThis family is not served yet, so its memory is not known."
         return
     yield from _memory(answer)
+    yield from _offloading(answer)
     yield f"\n{_verdict(answer)}"
+    if advice := offload_advice(answer):
+        yield advice
     if answer.splits:
         yield from _splits(answer)
+
+
+def _offloading(answer: "Explanation") -> Iterator[str]:
+    offload = max((rank.offload for rank in answer.ranks), key=lambda each: each.bytes_per_token)
+    if not offload.host_bytes:
+        return
+    total = sum(rank.offload.host_bytes for rank in answer.ranks)
+    yield f"\n{offload.share_on_host:.0%} of the experts take {total / GIB:.1f} GiB of host memory."
+    rates = (
+        f"{gigabytes * 1e9 / offload.bytes_per_token:,.0f} tokens/s over {link} ({gigabytes} GB/s)"
+        for link, gigabytes in _HOST_LINKS.items()
+    )
+    yield f"Under uniform routing, a GPU fetches {offload.bytes_per_token / MIB:,.0f} MiB a token."
+    yield f"That limits one stream to {', or '.join(rates)}."
+
+
+def offload_advice(answer: "Explanation") -> str:
+    """Say what --cpu-offload-gb would do for a model that lacks room, if anything."""
+    sizes = [
+        f"--cpu-offload-gb {size} is the least with which {outcome}."
+        for size, outcome in {
+            answer.cpu_offload_gb_for_context: "its whole context would fit",
+            answer.cpu_offload_gb_to_fit: "it would fit",
+        }.items()
+        if size
+    ]
+    return " ".join(reversed(sizes))
 
 
 def _splits(answer: "Explanation") -> Iterator[str]:

@@ -6,11 +6,13 @@ import ssl
 from collections.abc import Iterator
 from typing import TypeVar
 
+from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.cores import usable_cores
-from nibble.engine.errors import ConfigError
+from nibble.engine.errors import ConfigError, NibbleError
 from nibble.engine.frontend.replicas import EngineHandle, launch_engine
 from nibble.engine.launcher.process import EngineProcess
 from nibble.engine.launcher.signals import SignalWatcher, cleanup_on_signal
+from nibble.server.cli.explain import advise_offloading
 from nibble.server.cli.flags import ServeArgs
 from nibble.server.cli.startup_log import log_options, log_resolved
 from nibble.server.config import ServerConfig
@@ -40,7 +42,8 @@ def run(args: ServeArgs, signals: SignalWatcher) -> int:
         from nibble.engine.frontend.client import Client
         from nibble.server.http.uvicorn_server import Server, tune_interpreter
 
-        client = Client(args.engine, engine)
+        with _advising_offload(args.engine):
+            client = Client(args.engine, engine)
         log_resolved(client)
         server = Server(client, args.server)
         tune_interpreter()
@@ -61,6 +64,17 @@ def _count_api_servers(args: ServeArgs) -> int:
 def _running(engine: Engine) -> Iterator[Engine]:
     with cleanup_on_signal(engine.close), contextlib.closing(engine):
         yield engine
+
+
+@contextlib.contextmanager
+def _advising_offload(config: EngineConfig) -> Iterator[None]:
+    """Add the size that would do to an error that suggests --cpu-offload-gb."""
+    try:
+        yield
+    except NibbleError as error:
+        if "--cpu-offload-gb" in str(error) and (advice := advise_offloading(config)):
+            error.args = (f"{error}\nBy an estimate, {advice}",)
+        raise
 
 
 def _check_certificates(config: ServerConfig) -> None:

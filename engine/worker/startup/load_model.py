@@ -20,12 +20,13 @@ from nibble.engine.checkpoint.weights import open_weights
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.group import Ranks
 from nibble.engine.errors import ConfigError
-from nibble.engine.layers.architecture import Architecture, LayerConfig
+from nibble.engine.layers.architecture import Architecture, LayerConfig, has_experts
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.decoder import Block, Model, load_block
 from nibble.engine.models.drafts import mtp
 from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.registry import describe
+from nibble.engine.worker.startup.offload_experts import OffloadRequest, offloading_experts
 from nibble.kernels.dispatch.backend import Backend
 from nibble.kernels.dispatch.selection import KernelError
 
@@ -45,6 +46,7 @@ def load_model(
     ranks: Ranks,
     device: torch.device,
     triton: bool | None = None,
+    offload: OffloadRequest | None = None,
     **backend_options: Any,
 ) -> Model:
     """Load a rank's shard. The model's config is checked before any weights are downloaded."""
@@ -67,7 +69,9 @@ def load_model(
     weights = open_weights(config, folder, hf_config, dtype, device)
     build = Builder(architecture, weights, backend, ranks, config.enable_expert_parallel)
     with refusals():
-        model = build_model(build, architecture, show_progress=first)
+        with offloading_experts(backend, offload, logs=first) as offloader:
+            model = build_model(build, architecture, show_progress=first)
+        model.weight_bytes -= offloader.saved_bytes if offloader else 0
         backend.check_wanted()
     if first:
         logger.info(
@@ -128,6 +132,8 @@ def build_model(build: Builder, architecture: Architecture, show_progress: bool)
     count = len(architecture.layers)
     for draft in range(count, count + architecture.num_draft_layers):
         build.weights.skip(f"model.layers.{draft}.")
+    if build.backend.offloader:
+        build.backend.offloader.start(sum(map(has_experts, architecture.layers)))
     configs = _with_progress(architecture.layers) if show_progress else architecture.layers
     layers = (_load_layer(build, index, layer) for index, layer in enumerate(configs))
     return Model(build, architecture, chain.from_iterable(layers))
@@ -149,6 +155,8 @@ def _with_progress(layers: Sequence[LayerConfig]) -> Iterator[LayerConfig]:
 
 def _load_layer(build: Builder, index: int, layer: LayerConfig) -> list[Block]:
     blocks = [load_block(build, index, block) for block in layer]
+    if build.backend.offloader and has_experts(layer):
+        build.backend.offloader.end_layer()
     # Freed temporaries lie between the weights. Untrimmed, glibc would hold a third more memory.
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

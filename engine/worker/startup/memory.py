@@ -321,6 +321,6 @@ def _advice_for_bytes(config: EngineConfig) -> str:
     if config.device == "cpu" or not torch.cuda.is_available():
         return "set --kv-cache-memory-bytes"
     return (
-        "raise --gpu-memory-utilization, lower --max-num-batched-tokens, "
+        "raise --gpu-memory-utilization or --cpu-offload-gb, lower --max-num-batched-tokens, "
         "free the GPU of other programs or use more GPUs"
     )

@@ -4,7 +4,9 @@
 "sm90_persistent_gemm", "sm90_gemv", "moe_gemv" and "dense_gemv". `grouped_gemm` takes everything.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -265,6 +267,13 @@ class Experts:
         can_fuse = sm90_persistent_gemm.can_fuse([gemm.weight.layout for gemm in self.gemms], dtype)
         for gemm in self.gemms:
             gemm.can_fuse = can_fuse
+
+    def map_stacks(self, function: Callable[[Tensor], Tensor]) -> None:
+        """Replace each large tensor [E, ...], before the first call, to offload the experts."""
+        for gemm in self.gemms:
+            stacks = {name: getattr(gemm.weight, name) for name in ("codes", "scales", "zeros")}
+            mapped: dict[str, Any] = {n: function(t) for n, t in stacks.items() if t is not None}
+            gemm.weight = replace(gemm.weight, **mapped)
 
     def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
         """The names of the kernels that such a batch launches."""

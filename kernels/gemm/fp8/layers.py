@@ -5,7 +5,7 @@ them, so it runs on `dequant`'s kernels with unrounded activations, and saves th
 quantize those. `disabled` may name "sm90_fp8_gemm" and any of `dequant`'s fast paths.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -200,6 +200,11 @@ class Experts(dequant.Experts):
         self.w8a8 = FeedForwardGemms(spec, self.gemms)
         on_triton = PersistentTile.kernel in self.down.disabled
         self._replaces_triton = on_triton and self.w8a8.kernels == {sm90_gemm.NAME}
+
+    def map_stacks(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().map_stacks(function)
+        for gemm in (*self.w8a8.gate_up, self.w8a8.down):
+            gemm.weight = gemm.w8a16.weight
 
     def unrounded_tokens(self, top_k: int = 1) -> int:
         """The largest batch that stays W8A16. It is a power of two, as the self-check's are."""

@@ -4,7 +4,8 @@ A layer's weights are all NVFP4 or all MXFP4. Each expert and projection keeps i
 With "native_small_m" in `disabled`, the main GEMM serves small batches too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -172,6 +173,12 @@ class Experts:
         self.mlp = MLP(spec, dtype, workspace, disabled)
         self.nbytes, self.num_experts = self.mlp.nbytes, num_experts
         self.local = LocalExperts(local_experts, num_experts, spec.down.codes.device)
+
+    def map_stacks(self, function: Callable[[Tensor], Tensor]) -> None:
+        """Replace each large tensor [E, ...], before the first call, to offload the experts."""
+        for gemm in (*self.mlp.gate_up, self.mlp.down):
+            codes, scales = function(gemm.weight.codes), function(gemm.weight.scales)
+            gemm.weight = replace(gemm.weight, codes=codes, scales=scales)
 
     def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
         """The names of the kernels that such a batch launches."""

@@ -208,13 +208,13 @@ def test_a_request_whose_logits_were_not_finite_leaves_nothing_on_the_host():
 def test_events_describe_runs_of_pages_with_their_parent_and_salt():
     harness = tiered({3: 20, None: 12}, [20, 100])
     router = Router(harness)
-    ask(harness, text(9), salt="s")
-    ask(harness, text(13), salt="s")
+    ask(harness, text(9), salt=(salt := "dynamo-cache-salt:s"))
+    ask(harness, text(13), salt=salt)
     cleared, first, second = router.events
     assert cleared == {"type": "AllBlocksCleared"}
-    assert (first["token_ids"], first["extra_keys"]) == (text(8), [["s"], None])
+    assert (first["token_ids"], first["extra_keys"]) == (text(8), [[salt], None])
     assert (first["parent_block_hash"], first["kv_cache_spec_kind"]) == (None, "full_attention")
-    assert second["parent_block_hash"] == first["block_hashes"][-1]
+    assert (second["parent_block_hash"], second["cache_salt"]) == (first["block_hashes"][-1], "s")
     converse(harness, [1, 2])
     moves = [
         (e["type"], e["medium"])

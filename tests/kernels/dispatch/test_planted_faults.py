@@ -16,6 +16,7 @@ from nibble.kernels.dispatch.machine import profile
 from nibble.kernels.dispatch.probes import elementwise, recurrent
 from nibble.kernels.dispatch.probes.attention import AttentionProbe, MlaProbe
 from nibble.kernels.dispatch.probes.case import StepLimits
+from nibble.kernels.dispatch.probes.fetch import FetchProbe
 from nibble.kernels.dispatch.probes.fused_norm import NormRouterProbe
 from nibble.kernels.dispatch.probes.lm_head import LMHeadProbe
 from nibble.kernels.dispatch.probes.router import RouterProbe
@@ -94,6 +95,7 @@ PROBES = {
     "delta_rule": recurrent.DeltaRuleProbe(DeltaRule(ones(2), ones(2), 2), STATE),
     "gated_norm": recurrent.GatedNormProbe(GatedNorm(ones(32), 1e-5, 32, 1, gate_first=True)),
     "router": RouterProbe(Router(ones(4, 32, dtype=DTYPE), 2)),
+    "fetch_experts": FetchProbe(),
     "rms_norm": elementwise.RmsNormProbe(ones(32)),
     "gates": elementwise.OutputGateProbe(32),
     "sampling": SamplingProbe(300),
@@ -109,6 +111,7 @@ FAULTS = [
     ("delta_rule", "delta", "delta_rule", nothing_kept(5)),
     ("gated_norm", "gated_norm", "gated_norm", wrong_output),
     ("router", "routing", "route", wrong_experts),
+    ("fetch_experts", "fetch", "fetch_experts", nothing_kept(2)),
     ("rms_norm", "norm", "rms_norm", wrong_output),
     ("gates", "gates", "output_gate", wrong_output),
     ("sampling", "sample", "sample", wrong_output),
