@@ -75,6 +75,9 @@ def _platform(device: torch.device) -> dict[str, str]:
     platform = {"torch": str(torch.__version__)}
     if device.type == "cuda":
         platform |= {"Triton": triton.__version__, "the GPU": torch.cuda.get_device_name(device)}
+        platform["the CUDA or HIP runtime"] = str(torch.version.cuda or torch.version.hip)
+        nccl = torch.cuda.nccl.version() if dist.is_nccl_available() else ["absent"]
+        platform["NCCL"] = ".".join(map(str, nccl))
     return platform
 
 

@@ -10,11 +10,14 @@ from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
 from nibble.engine.distributed.group import Ranks
 from nibble.engine.distributed.mesh import Mesh
+from nibble.engine.errors import EngineError
 from nibble.engine.ipc.channel import Channel
 from nibble.engine.ipc.endpoints import Listener
 from nibble.engine.scheduler.lockstep import Lockstep
 from nibble.engine.scheduler.scheduler import Plan
 from nibble.engine.worker.loop import Engine
+
+CLIENT_LOST = "its connection to the first host's server broke"
 
 
 class ReplicaEngine(Engine):
@@ -55,6 +58,8 @@ class ReplicaEngine(Engine):
         with closing(self._listener):
             (client,) = self._listener.accept(1).values()
         self.serve(client)
+        # On a shutdown, this rank has been ended before its client's channel closes.
+        raise EngineError(CLIENT_LOST)
 
     def _poll(self, channel: Channel, timeout: float | None) -> bool:
         peers = self._lockstep.peers if self._lockstep and timeout != 0 else ()

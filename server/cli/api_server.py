@@ -51,6 +51,7 @@ def _serve(links: Links, sock: socket.socket) -> None:
     if index:  # The first one says all that there is to say about their start-up.
         logging.disable(logging.WARNING)
     engine_options, server_options = json.loads(options)
+    engine_options["seed"] ^= index  # Otherwise the servers' first requests would sample alike.
     client = Client(EngineConfig(**engine_options), Engine(links.hub))
     log_resolved(client)
     shared = Shared(cast(Entries, Proxy(links.responses)), Proxy(links.exposition).exposition)

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import math
 import os
 import socket
 import subprocess
@@ -154,8 +155,12 @@ def _supervise(
     servers: Sequence[_ApiServer],
     stopping: threading.Event,
 ) -> None:
-    stats, logged_at = StatsLogger(hub, metrics), time.monotonic()
-    while True:
+    stats, logged_at, deadline = StatsLogger(hub, metrics), time.monotonic(), math.inf
+    while time.monotonic() < deadline:
+        if stopping.is_set():
+            deadline = min(
+                deadline, time.monotonic() + args.server.shutdown_timeout + _EXIT_SECONDS
+            )
         ended = [server for server in servers if server.process.poll() is not None]
         if hub.failure:
             raise hub.failure

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 
+from nibble.engine.errors import EngineError
 from nibble.engine.ipc.endpoints import Listener
 from nibble.engine.ipc.protocol import Ready
 from nibble.engine.worker import main
@@ -36,14 +37,19 @@ class SuccessiveEngines:
 
     @contextlib.contextmanager
     def engine(self, options, overlap):
-        from nibble.engine.worker.replica import ReplicaEngine
+        from nibble.engine.worker.replica import CLIENT_LOST, ReplicaEngine
 
         config = dataclasses.replace(self.config, **options)
         engine = ReplicaEngine(config, self.ranks, self.control, self.device)
         engine.overlap |= overlap
         engine.runner.buckets.padded |= overlap
-        with contextlib.suppress(EOFError):  # Another replica has lost its client first.
+        try:
             yield engine
+        except EOFError:
+            pass  # Another replica has lost its client first.
+        except EngineError as error:
+            if str(error) != CLIENT_LOST:
+                raise
         for peer in [
             *engine._control._peers,
             *(engine._lockstep.peers if engine._lockstep else ()),
