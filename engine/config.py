@@ -55,6 +55,8 @@ class EngineConfig:
     quantization: str | None = None
     moe_backend: str = "auto"
     disable_kernels: str = ""  # Names of kernels that must not run, separated by commas.
+    kernel_target: str | None = None  # A card whose kernels a Hopper GPU runs instead of its own.
+    autotune: bool = True  # The first start on a card without shipped tiles times some.
     emulate_activations: bool = False  # the reference rounds activations as the checkpoint says
     enforce_eager: bool = False
     seed: int = 0

@@ -104,6 +104,21 @@ def test_speculation_is_compared_with_vllms_and_other_drafts_with_plain_decoding
             assert draft.method == job.options["speculative_config"]["method"]
 
 
+def test_each_portable_path_has_a_table_of_eight_cells_against_vllms_short_ones():
+    cells = "portable", "portable-amd", "portable-rules"
+    jobs = throughput.plan(
+        list(models.MODELS), cells, ["humming", "marlin", "triton-kernels"], True
+    )
+    speeds = {("b200", True): 4e6, ("mi300x", True): 2e6, ("b200", False): 3e6}
+    keys = [(job.options.get("kernel_target"), job.autotunes) for job in jobs]
+    results = [invented(job, speeds.get(key, 1e6)) for job, key in zip(jobs, keys, strict=True)]
+    found = report.build(results, [], PEAK)
+    tables = {table: found[table] for table in report.TABLES if found[table]}
+    speedups = {table: [row["speedup"] for row in rows] for table, rows in tables.items()}
+    assert speedups == {"portable": [4] * 8, "portable_amd": [2] * 8, "portable_rules": [3] * 8}
+    report.show(found)
+
+
 def test_a_peer_that_failed_or_was_left_out_is_never_a_gain():
     jobs = throughput.plan(["qwen3-30b-nvfp4"], ["short", "long"], ["humming", "marlin"], False)
     ours, humming, marlin = (invented(job, 1e-3) for job in jobs)

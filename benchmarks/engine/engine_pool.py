@@ -112,12 +112,17 @@ def time_engines(children: Sequence[Child], gpu_bytes: float, timeout: float) ->
     importing = list(children)
     for indices in launch_groups([child.job for child in children], gpu_bytes):
         group, deadline = [children[index] for index in indices], time.monotonic() + timeout
-        for child in group:
+        together = [child for child in group if not child.job.autotunes]
+        for child in together:
             child.proceed()
         while importing:  # those of later groups too, or they would disturb the timing
             importing.pop().collect("importing", deadline)
-        for child in group:
+        for child in together:
             child.collect("starting", deadline)
+        for child in group:
+            if child.job.autotunes:
+                child.proceed()
+                child.collect("starting", time.monotonic() + timeout)
         for child in group:
             for _ in child.job.workloads:
                 child.proceed()

@@ -46,6 +46,11 @@ class Job:
     def engine(self) -> str:
         return f"vllm {self.peer.name}" if self.peer else "nibble"
 
+    @property
+    def autotunes(self) -> bool:
+        """Whether its start times kernels, for which it needs the GPU to itself."""
+        return bool(self.options.get("autotune"))
+
 
 def run(job: Job, folder: Path, pipe: Connection) -> None:
     """Import the library, start the engine, and time each workload.
@@ -98,6 +103,8 @@ def _start_engine(job: Job, library: Any, folder: Path) -> Timer:
         options |= {"moe_backend": job.peer.moe_backend, "gpu_memory_utilization": 0.1}
         if "linear_attention" in job.config.get("layer_types", ()):
             options["gdn_prefill_backend"] = "triton"  # the default needs FlashInfer
+    if "kernel_target" in options:  # It is a first start, without the tiles of an earlier one.
+        os.environ["XDG_CACHE_HOME"] = str(folder)
     (folder / "config.json").write_text(json.dumps(job.config))
     if job.draft_config:
         (draft := folder / "draft").mkdir()

@@ -16,7 +16,14 @@ from benchmarks.lib.common import RECORDED, Row
 from benchmarks.lib.roofline import roofline
 
 HEADLINE_MODELS = ("qwen3-30b-nvfp4", "gpt-oss-20b")  # their short cells are the eight `rows`
-TABLES = ("rows", "long", "other_models", "kv_cache", "speculation", "drafts")
+# The tables of other cards' kernels, after a first start or by the rules alone, and their options.
+PORTABLE: dict[str, Row] = {
+    "portable": {"kernel_target": "b200", "autotune": True},
+    "portable_amd": {"kernel_target": "mi300x", "autotune": True},
+    "portable_rules": {"kernel_target": "b200", "autotune": False},
+    "portable_amd_rules": {"kernel_target": "mi300x", "autotune": False},
+}
+TABLES = ("rows", "long", "other_models", "kv_cache", "speculation", "drafts", *PORTABLE)
 NO_DRAFT = "no draft"
 
 PeakRates = tuple[float, float]  # bytes read a second, and FLOPs a second
@@ -33,8 +40,7 @@ def build(results: Sequence[tuple[Job, Row]], earlier: Sequence[Row], peak: Peak
             if isinstance(workload, LongRequests):
                 found["long"] += _long_rows(result, peers)
             elif isinstance(workload, ShortRequests):
-                table = "rows" if job.model in HEADLINE_MODELS else "other_models"
-                found[table] += _short_rows(workload, result, peers, peak)
+                found[_short_table(job)] += _short_rows(workload, result, peers, peak)
             elif isinstance(workload, SpeculativeDecode):
                 table, rows = _draft_rows(workload, job, result, results, peers)
                 found[table] += rows
@@ -46,6 +52,11 @@ def build(results: Sequence[tuple[Job, Row]], earlier: Sequence[Row], peak: Peak
         if "failure" in result
     ]
     return {"recorded": RECORDED["source"]} | found | {"engines": engines, "failures": failures}
+
+
+def _short_table(job: Job) -> str:
+    portable = (name for name, ours in PORTABLE.items() if ours.items() <= job.options.items())
+    return next(portable, "rows" if job.model in HEADLINE_MODELS else "other_models")
 
 
 def _long_rows(result: Row, peers: Sequence[tuple[Row, str]]) -> list[Row]:
@@ -156,9 +167,11 @@ def _compare(row: Row, unit: str, peers: Sequence[tuple[Row, str]]) -> Row:
 
 def show(found: Row) -> None:
     for table in TABLES:
+        if table in PORTABLE and found[table]:
+            print(f"{table}: this GPU, with the kernels of {PORTABLE[table]['kernel_target']}")
         for row in found[table]:
             print(f"{row['model']:22} {row['case']:19} {', '.join(_describe(row))}")
-        if table in ("rows", "long", "speculation") and found[table]:
+        if table in ("rows", "long", "speculation", *PORTABLE) and found[table]:
             speedups = [row["speedup"] for row in found[table]]
             mean = statistics.geometric_mean(speedups)
             print(f"geometric mean of {len(speedups)} cells {mean:.3f}, lowest {min(speedups):.3f}")

@@ -1,7 +1,8 @@
 """Times the whole engine on random weights, beside vLLM on the same GPU.
 
     python -m benchmarks.engine.throughput [--models NAME ...] [--peers [MODEL:]NAME ...]
-        [--cells short long kv-cache speculation drafts] [--peers-from FILE ...] [--json FILE]
+        [--cells short long kv-cache speculation drafts portable portable-amd ...]
+        [--peers-from FILE ...] [--json FILE]
 
 A backend of vLLM's that is not timed stands in with its recorded figures, and the results say so.
 The JSON is rewritten as each figure comes. docs/performance.md has the method.
@@ -94,7 +95,9 @@ OTHER_DRAFTS = {
     "qwen3.6-35b": ((drafts.QWEN3_6_MTP, drafts.QWEN3_6_DFLASH), (1, 8, 32)),
 }
 OTHER_DRAFTS_CACHE_BYTES, DRAFT_BYTES = 21 << 29, 2 << 30
-CELLS = ("short", "long", "kv-cache", "speculation", "drafts")
+# The short cells again, on another card's kernels. Each has the table of its name in the JSON.
+PORTABLE = {table.replace("_", "-"): options for table, options in report.PORTABLE.items()}
+CELLS = ("short", "long", "kv-cache", "speculation", "drafts", *PORTABLE)
 
 WORKING_BYTES = 3.5 * 2**30  # an engine's CUDA context, graphs and largest step
 
@@ -112,10 +115,15 @@ def plan(
     jobs += [_speculation_job(model, None, quick) for model in speculating]
     for model in models if "drafts" in cells else ():
         jobs += _other_draft_jobs(model, quick)
+    portable = [options for name, options in PORTABLE.items() if name in cells]
+    jobs += [_portable_job(model, options, quick) for options in portable for model in models]
     for peer, its_models in PEERS:
         for model in models:
             if model in its_models and {peer.name, f"{model}:{peer.name}"} & set(peers):
-                jobs.append(_model_job(model, cells, peer, quick))
+                compared = portable and model in report.HEADLINE_MODELS
+                jobs.append(
+                    _model_job(model, [*cells, "short"] if compared else cells, peer, quick)
+                )
                 if model in speculating and not peer.prefill_only:
                     jobs.append(_speculation_job(model, peer, quick))
     return [job for job in jobs if job.workloads]
@@ -139,6 +147,13 @@ def _model_job(model: str, cells: Sequence[str], peer: Peer | None, quick: bool)
         return _job(model, workloads, CACHE_BYTES[model], peer, options)
     options["max_model_len"] = LONG_MODEL_LEN
     return _job(model, [*workloads, long], cache_bytes, peer, options)
+
+
+def _portable_job(model: str, options: Row, quick: bool) -> Job:
+    short = ShortRequests(streams=(1, 32, MAX_STREAMS[model]), curve=(), tries=2 if quick else 5)
+    options = options | {"max_model_len": SHORT_MODEL_LEN, "max_num_seqs": MAX_STREAMS[model]}
+    workloads = [short] if model in report.HEADLINE_MODELS else []
+    return _job(model, workloads, CACHE_BYTES[model], None, options)
 
 
 def _speculation_job(model: str, peer: Peer | None, quick: bool) -> Job:
@@ -231,7 +246,8 @@ def main() -> None:
     if not (jobs := plan(args.models, args.cells, args.peers, args.quick)):
         raise SystemExit(
             f"These models have no such cells. Long ones are for {', '.join(LONG_CACHE_BYTES)}, "
-            f"speculation for {', '.join(SPECULATION)} and drafts for {', '.join(OTHER_DRAFTS)}"
+            f"speculation for {', '.join(SPECULATION)}, drafts for {', '.join(OTHER_DRAFTS)} "
+            f"and portable ones for {', '.join(report.HEADLINE_MODELS)}"
         )
     earlier = [result for results in args.peers_from for result in results]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the engines are killed

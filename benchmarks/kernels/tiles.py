@@ -13,10 +13,10 @@ import torch
 
 from benchmarks.kernels import moe_cases
 from nibble.configs import tiles as tuned
-from nibble.kernels.gemm.dequant.heuristics import arch_name
 from nibble.kernels.gemm.dequant.layers import Experts, Gemm
 from nibble.kernels.gemm.dequant.tiles import to_text
 from nibble.kernels.gemm.dequant.tuning import BUCKETS, Job, tuner
+from nibble.kernels.runtime.target import arch_name
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.weight import Format, QuantWeight
 

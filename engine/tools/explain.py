@@ -34,12 +34,12 @@ from nibble.engine.worker.startup import memory
 from nibble.engine.worker.startup.load_draft import UNUSABLE_DRAFT, build_draft, find_draft
 from nibble.engine.worker.startup.load_model import build_model, choose_dtype, refusals
 from nibble.kernels.dispatch.backend import Backend, shape_key
-from nibble.kernels.dispatch.machine import Machine
+from nibble.kernels.dispatch.machine import Machine, detect, standing_in
 from nibble.kernels.dispatch.offload import stack_size
 from nibble.kernels.dispatch.offload_budget import StackSize
 from nibble.kernels.dispatch.problem import Layer, weights_of
 from nibble.kernels.dispatch.registry import REFERENCE
-from nibble.kernels.dispatch.selection import Choice
+from nibble.kernels.dispatch.selection import Choice, check_kernel_target
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import Format, QuantWeight, Scheme
@@ -210,6 +210,10 @@ class _PlanningBackend(Backend):
         if self.on_gpu and config.dtype == "auto" and dtype == torch.float32:
             dtype = torch.bfloat16
         device = torch.device("cuda" if present and not machine else "cpu")
+        if config.kernel_target is not None:
+            machine = machine or detect(device, import_aiter=False)
+            check_kernel_target(config.kernel_target, machine)
+            machine = standing_in(machine, config.kernel_target)
         super().__init__(
             device,
             dtype,

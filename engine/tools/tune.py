@@ -16,19 +16,21 @@ from nibble.engine.worker.startup.load_model import load_model
 from nibble.kernels.dispatch.probes.gemm import GemmProbe
 from nibble.kernels.gemm.dequant import layers
 from nibble.kernels.gemm.dequant.tuning import BUCKETS, Job, tuner
+from nibble.kernels.runtime.target import device_name
 
 
 def tune(config: EngineConfig) -> None:
     """Tune a model on random weights, from its config alone. One GPU stands in for all ranks."""
     if not torch.cuda.is_available():
         raise ConfigError("There is no GPU to tune for. Run this where the model will be served.")
-    device, gpu = torch.device("cuda", 0), torch.cuda.get_device_name(0)
+    device = torch.device("cuda", 0)
     config = replace(config, load_format="dummy", moe_backend="dequant")
     jobs: dict[str, Job] = {}
     for rank in range(config.world_size):
         model = load_model(config, Ranks.unconnected(Mesh.of(config), rank), device, checking=True)
         jobs |= {job.key: job for job in model_jobs(model)}
         del model
+    gpu = device_name(device)
     with tuner() as tuning:
         for job in jobs.values():
             tuning.prepare(job)

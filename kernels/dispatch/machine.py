@@ -12,7 +12,7 @@ import triton
 from nibble.configs import gpus
 from nibble.configs.gpus import Gpu
 from nibble.kernels.gemm import aiter
-from nibble.kernels.runtime import nvrtc
+from nibble.kernels.runtime import nvrtc, target
 
 AITER_ARCH = "gfx950"
 AITER_SWITCHES = ("VLLM_ROCM_USE_AITER", "VLLM_ROCM_USE_AITER_MOE")
@@ -46,6 +46,8 @@ def profile(card: str) -> Machine:
 def detect(device: torch.device, import_aiter: bool = True) -> Machine:
     """Describe this machine. Importing AITER may compile its code, so a caller can decline that."""
     machine = Machine(detect_gpu(device), triton.__version__)
+    if device.type == "cuda" and (card := target.stands_in_for()):
+        return standing_in(machine, card)
     if machine.gpu.arch.name == "sm_90":
         version = ".".join(map(str, nvrtc.version() or ()))
         return replace(machine, nvrtc=version or None)
@@ -64,12 +66,16 @@ def detect(device: torch.device, import_aiter: bool = True) -> Machine:
     return replace(machine, aiter=aiter.version())
 
 
+def standing_in(machine: Machine, card: str) -> Machine:
+    """Describe a Hopper machine that runs another card's kernels."""
+    name = f"{machine.gpu.name} as {gpus.card(card).name}"
+    return Machine(replace(machine.gpu, name=name, arch=target.borrowed_arch(card)), machine.triton)
+
+
 def detect_gpu(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return replace(gpus.card("cpu"), memory_bytes=psutil.virtual_memory().total)
-    card = torch.cuda.get_device_properties(device)
-    # AMD's name has features appended, as in gfx942:sramecc+:xnack-
-    arch = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+    card, arch = torch.cuda.get_device_properties(device), target.arch_name(device)
     return Gpu(card.name, gpus.architecture(arch), card.total_memory, bool(card.is_integrated))
 
 

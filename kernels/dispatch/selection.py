@@ -6,11 +6,15 @@ Selection is a pure function. The log, the errors and `nibble explain` all print
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from nibble.kernels.dispatch.machine import Machine, aiter_switches
+import torch
+
+from nibble.configs import gpus
+from nibble.kernels.dispatch.machine import Machine, aiter_switches, detect_gpu
 from nibble.kernels.dispatch.objections import NEEDS_GPU
 from nibble.kernels.dispatch.problem import Layer, Options, Reason, failure_key
 from nibble.kernels.dispatch.registry import FP8, GEMMS, KERNELS, OPERATIONS, REFERENCE, Kernel
 from nibble.kernels.gemm.fp8.layers import W8A8
+from nibble.kernels.runtime.target import HOPPER, stand_in_for
 from nibble.kernels.weight import Format, Scheme
 
 MOE_BACKENDS = [kernel.name for kernel in GEMMS]
@@ -83,6 +87,25 @@ def read_options(
     if unknown := sorted(disabled.difference(allowed)):
         raise KernelError(f"--disable-kernels {unknown[0]!r} is not one of {', '.join(allowed)}")
     return Options(wanted, emulate_activations, aiter_switches(), failed or {}, disabled)
+
+
+def check_kernel_target(card: str, machine: Machine) -> None:
+    """Raise KernelError unless the machine's GPU can stand in for the card of --kernel-target."""
+    others = [name for name in gpus.CARDS if gpus.card(name).arch.name not in (HOPPER, "cpu")]
+    if card not in others:
+        raise KernelError(f"--kernel-target {card!r} is not one of {', '.join(others)}")
+    if machine.gpu.arch.name != HOPPER:
+        raise KernelError(
+            f"--kernel-target needs a Hopper GPU, such as an H100, and this is {machine.gpu}. "
+            "Leave it out, and the card gets its own kernels"
+        )
+
+
+def use_kernel_target(card: str | None, device: torch.device) -> None:
+    """Apply --kernel-target to this process, before it builds any layer."""
+    if card is not None:
+        check_kernel_target(card, Machine(detect_gpu(device), ""))
+    stand_in_for(card)
 
 
 def choose_gemm(layer: Layer, machine: Machine, options: Options) -> Choice:

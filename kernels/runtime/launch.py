@@ -5,7 +5,6 @@ before it still runs. Until it calls `pdl_wait` it may read only what no recent 
 as weights, and it may write nothing.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,6 +13,8 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+
+from nibble.kernels.runtime.target import target
 
 # Gluon's interface still changes between releases. With any other, the Triton kernels serve.
 GLUON_VERSIONS = "3.6.", "3.7."
@@ -52,21 +53,14 @@ def in_dry_run() -> bool:
     return _dry_run_handler.get() is not None
 
 
-@functools.cache
 def nvidia_arch(device: torch.device) -> int:
-    """The compute capability, such as 90 for Hopper. It is 0 on AMD and in Triton's interpreter."""
-    if device.type != "cuda" or torch.version.hip:
-        return 0
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
+    """The target's compute capability, such as 90. It is 0 on AMD and in Triton's interpreter."""
+    return target(device).nvidia_arch
 
 
-@functools.cache
 def num_sms(device: torch.device) -> int:
     """The number of streaming multiprocessors (SMs), or of compute units on AMD."""
-    if device.type != "cuda":
-        return 4  # This is enough for the interpreter to exercise split-K and split-KV.
-    return torch.cuda.get_device_properties(device).multi_processor_count
+    return target(device).num_sms
 
 
 def cdiv(numerator: int, denominator: int) -> int:

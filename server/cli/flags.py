@@ -140,6 +140,8 @@ def _model(table: FlagTable) -> None:
     add("--quantization", "-q", metavar="FORMAT", help="nvfp4, mxfp4, int4 or int8, on load")
     add("--moe-backend", metavar="KERNEL", help="auto, aiter, native, fp8, dequant or reference")
     add("--disable-kernels", metavar="NAMES", help="kernels not to use, separated by commas")
+    add("--kernel-target", metavar="CARD", help="run that card's kernels on a Hopper GPU")
+    add("--autotune", action=BooleanOptionalAction, help="time kernels at a card's first start")
     add("--emulate-activations", action=BooleanOptionalAction, help="round as W4A4 cards do; slow")
     add("--dtype", help="auto, bfloat16, float16 or float32")
     add("--kv-cache-dtype", metavar="DTYPE", help="auto (the model's), or fp8 for half the size")

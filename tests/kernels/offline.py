@@ -25,7 +25,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -38,6 +38,7 @@ from triton.runtime.cache import triton_key
 
 from nibble.configs import gpus
 from nibble.kernels.runtime import launch, nvrtc
+from nibble.kernels.runtime import target as targets
 from tests.support import ROOT
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "sm_110", "sm_120", "sm_121", "gfx942", "gfx950"]
@@ -90,7 +91,7 @@ class Compiled:
 
 
 @contextlib.contextmanager
-def compiling(gpu, processors=132):
+def compiling(gpu, processors=None):
     """Inside, a launch is specialized and compiled as on `gpu`, and added to the list, unrun."""
     nvidia = gpu.startswith("sm_")
     target = GPUTarget("cuda", int(gpu[3:]), 32) if nvidia else GPUTarget("hip", gpu, 64)
@@ -108,30 +109,37 @@ def compiling(gpu, processors=132):
         else:
             kernels.append(_describe(kernel.warmup(*args, grid=grid, **kwargs), gpu, grid))
 
-    answers = {"nvidia_arch": target.arch if nvidia else 0, "num_sms": processors}
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
-        stack.enter_context(launch.dry_run(compile_only))
-        for name, answer in answers.items():
-            stack.enter_context(_answering(name, answer))
+    profile = targets.Target.of(card_of(gpu))
+    profile = replace(profile, num_sms=processors or profile.num_sms)
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        launch.dry_run(compile_only),
+        pretending(profile),
+    ):
         yield kernels
 
 
 @contextlib.contextmanager
-def _answering(name, answer):
-    """Replaces a function of `launch` in every module that has imported it, or does meanwhile."""
+def pretending(profile):
+    """Inside, every device has this profile. Only a dry run may launch kernels."""
 
     def swap(old, new):
-        for module_name, module in list(sys.modules.items()):
-            if module_name.startswith("nibble.") and vars(module).get(name) is old:
-                setattr(module, name, new)
+        for name, module in list(sys.modules.items()):
+            if name.startswith("nibble.") and vars(module).get("hardware") is old:
+                module.hardware = new
+        targets.target.cache_clear()
 
-    real, fake = getattr(launch, name), lambda device: answer
+    real, fake = targets.hardware, lambda device: profile
     swap(real, fake)
     try:
         yield
     finally:
         swap(fake, real)
+
+
+def card_of(gpu):
+    """The first card of an architecture."""
+    return next(card for card in gpus.CARDS if gpus.card(card).arch.name == gpu)
 
 
 def _describe(kernel, gpu, grid):
@@ -169,8 +177,7 @@ def compile_launches(function, gpu, *args):
 
 def _other_triton(gpu):
     """The folder of the Triton in the card's image, or None if the installed one stands for it."""
-    card = next(card for card in gpus.CARDS if gpus.card(card).arch.name == gpu)
-    version = gpus.image(card).triton
+    version = gpus.image(card_of(gpu)).triton
     new_enough = Version(triton.__version__) >= Version(gpus.architecture(gpu).since_triton)
     if new_enough and version in (triton.__version__, gpus.image("h100").triton):
         return None

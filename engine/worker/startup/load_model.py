@@ -28,7 +28,7 @@ from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.registry import describe
 from nibble.engine.worker.startup.offload_experts import OffloadRequest, offloading_experts
 from nibble.kernels.dispatch.backend import Backend
-from nibble.kernels.dispatch.selection import KernelError
+from nibble.kernels.dispatch.selection import KernelError, use_kernel_target
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +56,7 @@ def load_model(
     architecture = describe(hf_config, config.max_model_len)
     dtype = choose_dtype(config.dtype, hf_config, device)
     with refusals():
+        use_kernel_target(config.kernel_target, device)
         backend_options["emulate_activations"] = config.emulate_activations
         backend_options["disable_kernels"] = config.disable_kernels
         backend_options["fp8_cache"] = config.kv_cache_dtype == "fp8"
@@ -83,6 +84,8 @@ def load_model(
             str(dtype).removeprefix("torch."),
             device,
         )
+        if config.kernel_target:
+            logger.info("The kernels are those of --kernel-target: %s", backend.machine.gpu)
         for line in backend.choices():
             logger.info("%s", line)
         _log_cache_type(config, build, declares_fp8_cache(folder, hf_config))

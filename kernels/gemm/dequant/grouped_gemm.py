@@ -82,6 +82,7 @@ def grouped_gemm(
     DOWN: tl.constexpr,
     TILE: tl.constexpr,
     ARCH: tl.constexpr,
+    WGMMA: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """For each route r of each expert e: OUT[r] = activation(X[r // ROUTES_PER_ROW] @ W[e].T).
@@ -132,6 +133,7 @@ def grouped_gemm(
                 TILE,
                 True,
                 ARCH,
+                WGMMA,
             )
     elif first < count:
         _compute_tile(
@@ -145,6 +147,7 @@ def grouped_gemm(
             TILE,
             False,
             ARCH,
+            WGMMA,
         )
 
 
@@ -160,6 +163,7 @@ def _compute_tile(
     TILE: tl.constexpr,
     IS_TAIL: tl.constexpr,
     ARCH: tl.constexpr,
+    WGMMA: tl.constexpr,
 ) -> None:
     """Run the main loop and the epilogue for BM + EXTRA routes.
 
@@ -192,7 +196,7 @@ def _compute_tile(
             acc = accumulate(weights, x, k, valid, acc, LAYOUT, RAGGED)
             if EXTRA > 0:
                 extra_acc = accumulate(weights, extra_x, k, extra_valid, extra_acc, LAYOUT, RAGGED)
-            wait_for_wgmma(LAYOUT, ARCH)
+            wait_for_wgmma(LAYOUT, WGMMA)
         if TILE.split_k > 1:  # The program that arrives last adds up the partial sums, in order.
             offsets = tl.arange(0, STRIPS * 16)[:, None] * BM + tl.arange(0, BM)[None, :]
             partials = PARTIALS + tl.program_id(0) * (TILE.split_k * TILE.block_n * TILE.block_m)

@@ -21,6 +21,7 @@ from nibble.kernels.gemm.dequant.tiles import (
 )
 from nibble.kernels.gemm.packing import STRIP
 from nibble.kernels.runtime.launch import cdiv, next_power_of_2, num_sms, nvidia_arch
+from nibble.kernels.runtime.target import device_name, target
 from nibble.kernels.weight import Format
 
 logger = logging.getLogger(__name__)
@@ -232,12 +233,4 @@ def tuned_tiles(device: torch.device) -> tuned.TunedTiles:
     """The shipped and the user's tiles for a device, read once."""
     if device.type != "cuda":
         return tuned.TunedTiles(device.type)
-    user_path = tuned.cache_path(torch.cuda.get_device_name(device))
-    return tuned.TunedTiles(arch_name(device), user_path)
-
-
-def arch_name(device: torch.device) -> str:
-    """The name of a GPU's architecture, such as sm_90 or gfx942."""
-    if arch := nvidia_arch(device):
-        return f"sm_{arch}"
-    return str(torch.cuda.get_device_properties(device).gcnArchName).split(":")[0]
+    return tuned.TunedTiles(target(device).arch.name, tuned.cache_path(device_name(device)))

@@ -12,12 +12,14 @@ import triton.language as tl
 
 from nibble.kernels.gemm.dequant.tiles import GemvTile, GroupedTile
 from nibble.kernels.runtime.launch import nvidia_arch, pdl_options, prefetch
+from nibble.kernels.runtime.target import HOPPER, hardware
 
 
 def launch_options(tile: GemvTile | GroupedTile, device: torch.device) -> dict[str, Any]:
-    """The keyword arguments of a launch: the kernel's ARCH and PDL, and Triton's own options."""
+    """The keyword arguments of a launch: the kernel's last constants, and Triton's options."""
     arch = nvidia_arch(device)
     options = {"ARCH": arch, "num_warps": tile.num_warps, "num_stages": tile.num_stages}
+    options["WGMMA"] = hardware(device).arch.name == HOPPER  # whichever card's kernels it runs
     if tile.max_registers and arch:
         options["maxnreg"] = tile.max_registers
     return options | pdl_options(device)
@@ -44,13 +46,13 @@ def accumulate(
 
 
 @triton.jit
-def wait_for_wgmma(LAYOUT: tl.constexpr, ARCH: tl.constexpr) -> None:
+def wait_for_wgmma(LAYOUT: tl.constexpr, WGMMA: tl.constexpr) -> None:
     """Wait for Hopper's asynchronous WGMMA, which reads the unpacked weights from registers.
 
     Triton 3.6 and 3.7 let the next iteration overwrite those registers (triton-lang/triton#9433),
     which corrupts large tiles. Other programs on the SM fill the gap that this wait leaves.
     """
-    if ARCH == 90 and LAYOUT.format != "plain":
+    if WGMMA and LAYOUT.format != "plain":
         tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)
 
 

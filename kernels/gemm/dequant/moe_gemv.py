@@ -70,6 +70,7 @@ def moe_gemv(
     ROUTES_PER_OUTPUT: tl.constexpr,
     TILE: tl.constexpr,
     ARCH: tl.constexpr,
+    WGMMA: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """OUT[o] = activation(the sum over o's routes r of X[r // ROUTES_PER_ROW] @ W[expert of r].T).
@@ -127,7 +128,7 @@ def moe_gemv(
         weights = load_tile(W, strips, starts, LAYOUT, BK, RAGGED, X.dtype.element_ty, ARCH)
         k = ((step * SPLIT_K + columns % SPLIT_K) * BK)[None, :] + tl.arange(0, BK)[:, None]
         acc = accumulate(weights, x, k, valid, acc, LAYOUT, RAGGED or COLUMNS > 32)
-        wait_for_wgmma(LAYOUT, ARCH)
+        wait_for_wgmma(LAYOUT, WGMMA)
     pdl_launch_dependents(PDL and TILE.late_pdl)
 
     acc = tl.reshape(acc, (LANES * STRIPS, 16, COLUMNS))

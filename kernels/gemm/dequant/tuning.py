@@ -24,6 +24,7 @@ from nibble.kernels.gemm.dequant.tiles import AnyTile, PersistentTile, to_text
 from nibble.kernels.moe.permute import Routes
 from nibble.kernels.runtime.launch import Grid, dry_run
 from nibble.kernels.runtime.nvrtc import CudaKernel
+from nibble.kernels.runtime.target import stand_in_for, stands_in_for
 from nibble.kernels.runtime.timing import time_graph
 from nibble.kernels.runtime.workspace import Workspace
 
@@ -165,7 +166,8 @@ def _with_others(measure: Measure, tiles: Sequence[AnyTile], index: int, tile: A
 def tuner() -> Iterator[Tuner]:
     """Make a tuner whose processes compile into Triton's cache. They import the main module."""
     workers = min(16, max(1, len(os.sched_getaffinity(0)) - 1))
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+    context = multiprocessing.get_context("spawn")
+    pool = ProcessPoolExecutor(workers, context, stand_in_for, (stands_in_for(),))
     try:
         yield Tuner(pool)
     finally:
