@@ -12,6 +12,7 @@ from nibble.kernels.dispatch.machine import AITER_ARCH, AITER_SWITCHES, Machine
 from nibble.kernels.dispatch.problem import Layer, Options, Reason, failure_key
 from nibble.kernels.gemm.fp8.layers import W8A8
 from nibble.kernels.runtime.launch import GLUON_VERSIONS
+from nibble.kernels.runtime.target import stands_in_for
 from nibble.kernels.weight import Format
 
 NEEDS_GPU = Reason("hardware", "it needs a GPU")
@@ -118,6 +119,17 @@ def against_triton(layer: Layer | None, machine: Machine, options: Options) -> I
     """The one objection to a portable Triton kernel."""
     if machine.gpu.arch.name == "cpu":
         yield NEEDS_GPU
+
+
+def compiler_caution(machine: Machine) -> str | None:
+    """A warning about a known fault of this Triton on this card, which the self-check can miss."""
+    arch = machine.gpu.arch
+    if not arch.tensor_memory or stands_in_for() or _version_tuple(machine.triton) >= (3, 7):
+        return None
+    return (
+        f"Triton {machine.triton} can compile a race into matrix products on {arch.name} "
+        "(triton-lang/triton#9871), which makes results wrong now and then. Install Triton 3.7.1"
+    )
 
 
 def _against_nvrtc(machine: Machine) -> Iterator[Reason]:

@@ -6,12 +6,19 @@ quantize activations at all. So it is as accurate as the reference, but differs 
 `native` does.
 """
 
+import contextlib
+import fcntl
 import importlib
 import importlib.metadata
+import importlib.util
+import os
+import socket
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -126,9 +133,37 @@ def _stack(parts: Sequence[QuantWeight], order: Sequence[int]) -> tuple[Tensor, 
 
 def load() -> SimpleNamespace:
     """Import AITER. This is done late, since it loads compiled code, and may first build it."""
+    for folder in _build_folders():
+        remove_stale_locks(folder)
     return SimpleNamespace(
         aiter=importlib.import_module("aiter"),
         fused_moe=importlib.import_module("aiter.fused_moe").fused_moe,
         shuffle_weight=importlib.import_module("aiter.ops.shuffle").shuffle_weight,
         e8m0_shuffle=importlib.import_module("aiter.utility.fp4_utils").e8m0_shuffle,
     )
+
+
+def remove_stale_locks(folder: Path) -> None:
+    """Remove the build locks of AITER's whose process id has since gone to another process.
+
+    A lock holds its owner's process id and host name, and AITER waits for as long as that id is in
+    use. A restarted container has its old files and host name, and gives out the same ids again.
+    """
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+        fcntl.flock(descriptor, fcntl.LOCK_EX)  # Another rank could replace a lock that we judged.
+        for lock in folder.glob("lock_*"):
+            with contextlib.suppress(OSError, ValueError, psutil.Error):
+                pid, host = lock.read_text().split()
+                is_local = host == socket.gethostname()
+                if is_local and psutil.Process(int(pid)).create_time() > lock.stat().st_mtime:
+                    lock.unlink()
+
+
+def _build_folders() -> list[Path]:
+    """The folders in which AITER may compile. There are none once this process has imported it."""
+    if "aiter" in sys.modules or not (spec := importlib.util.find_spec("aiter")):
+        return []
+    roots = [f"{package}/jit" for package in spec.submodule_search_locations or ()]
+    roots += filter(None, [os.environ.get("AITER_JIT_DIR"), os.path.expanduser("~/.aiter/jit")])
+    return [Path(root, "build") for root in roots]

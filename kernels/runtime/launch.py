@@ -5,6 +5,7 @@ before it still runs. Until it calls `pdl_wait` it may read only what no recent 
 as weights, and it may write nothing.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,6 +20,8 @@ from nibble.kernels.runtime.target import target
 # Gluon's interface still changes between releases. With any other, the Triton kernels serve.
 GLUON_VERSIONS = "3.6.", "3.7."
 KNOWN_GLUON = triton.__version__.startswith(GLUON_VERSIONS)
+
+_PAST_32_BITS = functools.partial(int, 1 << 31)
 
 Grid = tuple[int, ...]
 # It is given a launch's kernel, grid, positional arguments and keyword arguments.
@@ -61,6 +64,16 @@ def nvidia_arch(device: torch.device) -> int:
 def num_sms(device: torch.device) -> int:
     """The number of streaming multiprocessors (SMs), or of compute units on AMD."""
     return target(device).num_sms
+
+
+def any_size(cache: torch.Tensor) -> torch.Tensor:
+    """Mark a cache, so that one compiled kernel serves it whether it is small or large.
+
+    Triton's AMD backend compiles another variant for a storage of under 2 GiB, unless `ptr_range`
+    says otherwise. Start-up compiles and checks on tiny caches, and so would miss the real variant.
+    """
+    vars(cache)["ptr_range"] = _PAST_32_BITS
+    return cache
 
 
 def cdiv(numerator: int, denominator: int) -> int:

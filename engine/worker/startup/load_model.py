@@ -26,8 +26,10 @@ from nibble.engine.layers.decoder import Block, Model, load_block
 from nibble.engine.models.drafts import mtp
 from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.registry import describe
+from nibble.engine.worker.startup.memory import warn_of_taken_memory
 from nibble.engine.worker.startup.offload_experts import OffloadRequest, offloading_experts
 from nibble.kernels.dispatch.backend import Backend
+from nibble.kernels.dispatch.objections import compiler_caution
 from nibble.kernels.dispatch.selection import KernelError, use_kernel_target
 
 logger = logging.getLogger(__name__)
@@ -63,6 +65,10 @@ def load_model(
         backend = Backend(device, dtype, config.moe_backend, triton, **backend_options)
         if not any(folder.glob("*.safetensors")):  # otherwise the experts give the fuller answer
             backend.check_wanted()
+    if ranks.experts.rank == 0:
+        warn_of_taken_memory(backend.machine.gpu)
+        if caution := compiler_caution(backend.machine):
+            logger.warning("%s", caution)
     if config.load_format != "dummy":
         folder = hub.locate(config.model, weights=True, **where)
 

@@ -10,6 +10,7 @@ from functools import partial
 import psutil
 import torch
 
+from nibble.configs.gpus import Gpu
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
 from nibble.engine.errors import ConfigError
@@ -25,6 +26,7 @@ GPU_RESERVE_BYTES = GIB  # for what a profiling pass does not show: the driver, 
 MAX_CACHED_TOKENS = 1 << 22  # a small model need not fill a card with old prefixes
 MIN_USEFUL_STATE_SLOTS = 256  # one user with few requests at once still has many conversations
 HOST_RESERVE_BYTES = 8 * GIB  # of unified memory, and at most an eighth of it
+DROP_CACHES = "run `sync; echo 3 | sudo tee /proc/sys/vm/drop_caches` on the host"
 
 Specs = Mapping[str, CacheSpec | StateSpec]  # a model's `cache_specs`
 PageBytes = Mapping[CacheGroup, int]  # the size of one page in all of a group's caches
@@ -88,7 +90,7 @@ def cpu_budget(control: Control) -> int:
 def gpu_budget(device: torch.device, utilization: float, step_bytes: int, control: Control) -> int:
     """Return the bytes left for this rank's cache. No rank may allocate until all have called."""
     properties = torch.cuda.get_device_properties(device)
-    card = str(properties.uuid)
+    card = f"{properties.uuid} {device.index}"  # The partitions of an MI300 can share a UUID.
     ranks_on_gpu = control.all_gather(card).count(card)
     free, total = torch.cuda.mem_get_info(device)
     if properties.is_integrated:
@@ -98,6 +100,19 @@ def gpu_budget(device: torch.device, utilization: float, step_bytes: int, contro
     return memory.cache_budget(
         utilization, torch.cuda.memory_reserved(device), step_bytes, ranks_on_gpu
     )
+
+
+def warn_of_taken_memory(gpu: Gpu) -> None:
+    """Warn before loading if much of a unified memory is taken, perhaps by an exited program."""
+    taken = gpu.memory_bytes - psutil.virtual_memory().available
+    if gpu.unified and taken > max(HOST_RESERVE_BYTES, gpu.memory_bytes // 4):
+        logger.warning(
+            "%.0f of the %.0f GiB of unified memory are in use. The driver can keep the memory of "
+            "a program that has exited. To get that back, %s",
+            taken / GIB,
+            gpu.memory_bytes / GIB,
+            DROP_CACHES,
+        )
 
 
 def graph_bytes(config: EngineConfig, limits: Limits, step_bytes: int) -> int:
@@ -320,7 +335,8 @@ def _advice_for_bytes(config: EngineConfig) -> str:
         return "raise --kv-cache-memory-bytes"
     if config.device == "cpu" or not torch.cuda.is_available():
         return "set --kv-cache-memory-bytes"
-    return (
-        "raise --gpu-memory-utilization or --cpu-offload-gb, lower --max-num-batched-tokens, "
-        "free the GPU of other programs or use more GPUs"
-    )
+    others = "free the GPU of other programs or use more GPUs"
+    if torch.cuda.get_device_properties(torch.cuda.current_device()).is_integrated:
+        others = f"stop other programs or {DROP_CACHES}"
+    more = "raise --gpu-memory-utilization or --cpu-offload-gb"
+    return f"{more}, lower --max-num-batched-tokens, {others}"

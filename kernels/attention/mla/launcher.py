@@ -16,6 +16,7 @@ from nibble.kernels.attention.mla.tiles import LatentTiles, choose_tiles
 from nibble.kernels.attention.tiles import block_seqs
 from nibble.kernels.runtime.launch import (
     KNOWN_GLUON,
+    any_size,
     cdiv,
     launch_kernel,
     next_power_of_2,
@@ -122,7 +123,7 @@ class _Call:
             num_chunks = cdiv(kv_tiles, policy.chunk_tiles)
         if geometry.fp8:
             cache = cache.view(torch.uint8)  # Triton lacks the FP8 type on some GPUs.
-        return cls(cache, metadata, spec, geometry, tiles, policy, sms, num_chunks)
+        return cls(any_size(cache), metadata, spec, geometry, tiles, policy, sms, num_chunks)
 
     @property
     def step(self) -> tuple[Tensor | int, ...]:

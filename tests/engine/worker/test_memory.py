@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from nibble.configs import gpus
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
 from nibble.engine.errors import ConfigError
@@ -171,8 +172,22 @@ def test_a_gpu_budget_keeps_to_its_share_and_to_what_is_free(monkeypatch, free, 
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * GIB, 80 * GIB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 10 * GIB)
-    control = SimpleNamespace(all_gather=lambda _: list(cards))
-    assert memory.gpu_budget(torch.device("cuda"), 0.9, 2 * GIB, control) == expected * GIB
+    # All have one UUID, as the partitions of an MI300 can.
+    control = SimpleNamespace(all_gather=lambda _: [f"a {'ab'.index(card)}" for card in cards])
+    assert memory.gpu_budget(torch.device("cuda", 0), 0.9, 2 * GIB, control) == expected * GIB
+
+
+@pytest.mark.parametrize(
+    ("card", "available", "warns"), [("thor", 58, True), ("thor", 116, False), ("h100", 8, False)]
+)
+def test_unified_memory_that_is_still_taken_gets_advice(monkeypatch, card, available, warns):
+    host, warnings = SimpleNamespace(available=available * GIB), []
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: host)
+    monkeypatch.setattr(memory.logger, "warning", lambda text, *args: warnings.append(text % args))
+    memory.warn_of_taken_memory(gpus.card(card))
+    assert ["65 of the 123 GiB" in text and "drop_caches" in text for text in warnings] == [
+        True
+    ] * warns
 
 
 @pytest.mark.parametrize(("rows", "budget"), [(1, 1), (6, 50), (256, 8192), (700, 700)])

@@ -1,6 +1,8 @@
 """The adapter to AMD's AITER, against a stand-in that holds it to the library's contract."""
 
 import functools
+import os
+import socket
 import sys
 from dataclasses import replace
 
@@ -97,3 +99,20 @@ def test_the_version_is_the_installed_distributions(monkeypatch, tmp_path):
     (tmp_path / "amd_aiter-9.8.dist-info/METADATA").write_text("Name: amd-aiter\nVersion: 9.8\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert aiter.version() == "9.8"
+
+
+def test_a_lock_from_before_a_containers_restart_is_gone_before_the_import(monkeypatch, tmp_path):
+    (build := tmp_path / "aiter/jit/build").mkdir(parents=True)
+    (tmp_path / "aiter/__init__.py").write_text("raise ImportError('it would have waited here')")
+    ours, remote = (f"{os.getpid()}\n{host}\n" for host in (socket.gethostname(), "elsewhere"))
+    locks = {"lock_stale": ours, "lock_live": ours, "lock_remote": remote, "lock_empty": ""}
+    for name, owner in locks.items():
+        (build / name).write_text(owner)
+        if name != "lock_live":
+            os.utime(build / name, (0, 0))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delenv("AITER_JIT_DIR", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(ImportError, match="waited"):
+        aiter.load()
+    assert {lock.name for lock in build.iterdir()} == set(locks) - {"lock_stale"}

@@ -24,7 +24,9 @@ from nibble.kernels.gemm.dequant.tiles import (
     to_text,
 )
 from nibble.kernels.gemm.dequant.tuning import BUCKETS
+from nibble.kernels.runtime.target import hardware
 from nibble.kernels.specs import FeedForward
+from tests.kernels.offline import pretending
 from tests.kernels.weights import random_weight
 from tests.support import WORKSPACE
 
@@ -155,8 +157,9 @@ def test_one_bad_entry_costs_a_warning_and_spares_the_others(entry, use_cache, t
 def test_an_amd_card_finds_the_table_of_its_architecture(tmp_path, monkeypatch):
     monkeypatch.setattr(tuned, "SHIPPED", tmp_path)
     tuned.add(tmp_path / "gfx942.json", "MI300X", tuned.TileFile({"a": {"1": "shipped"}}))
-    card = SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-")
+    card = SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-", multi_processor_count=304)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "AMD Instinct MI300X")
-    monkeypatch.setattr(heuristics, "nvidia_arch", lambda device: 0)
-    assert heuristics.tuned_tiles.__wrapped__(torch.device("cuda")).shipped("a", 1) == "shipped"
+    monkeypatch.setattr(torch.version, "hip", "7.2")
+    with pretending(hardware.__wrapped__(device := torch.device("cuda"))):
+        assert heuristics.tuned_tiles.__wrapped__(device).shipped("a", 1) == "shipped"
