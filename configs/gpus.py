@@ -1,7 +1,6 @@
 """GPU profiles: what each architecture can do, and the cards that `--gpu` names."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -27,7 +26,7 @@ class GpuArch:
     shared_kib: int = 64  # the shared memory that one thread block may use
     tensor_memory: bool = False  # whether its MMA is tcgen05, which accumulates in tensor memory
     fp8: bool = False  # whether it has FP8 tensor cores
-    block_scaled: Sequence[str] = ()  # the formats of its block-scaled MMA instructions
+    block_scaled: tuple[str, ...] = ()  # the formats of its block-scaled MMA instructions
     since_triton: str = "0"  # the first version of Triton known to emit those instructions
     converts_fp4: bool = False  # whether it has AMD's scaled conversion from FP4 to 16 bits
 
@@ -69,7 +68,8 @@ class Image:
 
 
 def architecture(name: str) -> GpuArch:
-    return GpuArch(name, **_DATA["architectures"].get(name, {}))
+    entry = _DATA["architectures"].get(name, {})
+    return GpuArch(name, **entry | {"block_scaled": tuple(entry.get("block_scaled", ()))})
 
 
 def card(name: str) -> Gpu:

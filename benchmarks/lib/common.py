@@ -13,14 +13,9 @@ RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
 
 def ceilings() -> tuple[float, float]:
     """Measure the GPU's peak rates: bytes read a second, and bf16 FLOPs a second."""
-    import torch
+    from nibble.kernels.runtime.timing import measure_peak_rates
 
-    from nibble.kernels.runtime.timing import time_graph
-
-    data = torch.randn(1 << 29, device="cuda")
-    a, b = torch.randn(2, 8192, 8192, device="cuda").bfloat16()
-    read = min(time_graph([data.sum] * 4), time_graph([lambda: torch.dot(*data.view(2, -1))] * 4))
-    return data.nbytes / read * 1e6, 2 * 8192**3 / time_graph([lambda: a @ b.T] * 4) * 1e6
+    return measure_peak_rates()
 
 
 def describe_device(bandwidth: float, rate: float) -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nibble.engine.checkpoint.dummy import random_weight
+from nibble.engine.tools.check_costs import Cost, gemm_cost, operation_cost
 from nibble.kernels.dispatch.backend import Backend
 from nibble.kernels.dispatch.probes import elementwise, recurrent
 from nibble.kernels.dispatch.probes.attention import AttentionProbe, MlaProbe
@@ -64,6 +65,7 @@ class CheckCase:
     num_tokens: int
     calls: Sequence[Callable[[], object]]  # These are timed.
     error: Callable[[], float]
+    cost: Cost | None
 
 
 def gemm_cases(backend: Backend, scheme: Scheme, sizes: Sizes) -> Iterator[CheckCase]:
@@ -81,10 +83,10 @@ def gemm_cases(backend: Backend, scheme: Scheme, sizes: Sizes) -> Iterator[Check
     exact = torch.float32 if choice.kernel is REFERENCE else dtype
     make = partial(experts_example, spec, range(count), count, sizes.top_k, exact)
     both = examples(choice, lambda rounds: _cast(make(rounds), dtype))
-    probe = GemmProbe(choice, backend.experts(spec, range(count), count), *both)
-    for tokens in (1, sizes.context):
+    probe = GemmProbe(choice, backend.experts(spec, range(count), count), *both, count)
+    for tokens in sorted({1, cdiv(sizes.context, 32), sizes.context}):
         # Each call takes other experts, or L2 would serve their weights.
-        batches = [_spread(probe.example, tokens, count) for _ in range(16 if tokens == 1 else 1)]
+        batches = [probe.spread_batch(tokens) for _ in range(16 if tokens == 1 else 1)]
         yield _gemm_case(probe, f"experts {scheme}", batches)
     if choice.kernel is not AITER:
         weights = [weight(4, 2 * hidden, hidden)]
@@ -104,7 +106,8 @@ def operation_cases(backend: Backend, sizes: Sizes) -> Iterator[CheckCase]:
         takes_samples = isinstance(probe, SamplingProbe | LMHeadProbe)
         for step in probe.steps(limits) if takes_samples else (decode, prefill):
             case = BoundProbe(probe, backend).case(step, limits.page_size)
-            yield CheckCase(case.kernels, name, step.num_tokens, [case.launch] * 4, case.error)
+            calls, cost = [case.launch] * 4, operation_cost(probe, step, sizes.hidden)
+            yield CheckCase(case.kernels, name, step.num_tokens, calls, case.error, cost)
 
 
 def _operations(backend: Backend, sizes: Sizes) -> dict[str, OperationProbe]:
@@ -116,8 +119,8 @@ def _operations(backend: Backend, sizes: Sizes) -> dict[str, OperationProbe]:
         "routing": RouterProbe(Router(random.normal(sizes.num_experts, hidden), sizes.top_k)),
         "output gate": elementwise.OutputGateProbe(hidden),
         "shared expert's gate": elementwise.SharedExpertSumProbe(hidden, gated=True),
-        "attention": _attention(backend, sizes),
-        "attention, FP8 cache": _attention(backend, sizes, fp8=True),
+        "attention": attention_probe(backend, sizes),
+        "attention, FP8 cache": attention_probe(backend, sizes, fp8=True),
         "latent attention": _latent_attention(backend, sizes),
         "latent attention, FP8 cache": _latent_attention(backend, sizes, fp8=True),
         "convolution": recurrent.ConvolutionProbe(
@@ -141,7 +144,7 @@ def _operations(backend: Backend, sizes: Sizes) -> dict[str, OperationProbe]:
     }
 
 
-def _attention(backend: Backend, sizes: Sizes, fp8: bool = False) -> AttentionProbe:
+def attention_probe(backend: Backend, sizes: Sizes, fp8: bool = False) -> AttentionProbe:
     cache = CacheSpec(cdiv(sizes.num_heads, 8), 128, dtype=backend.fp8_dtype if fp8 else None)
     spec = Attention(
         cache.head_dim**-0.5,
@@ -173,16 +176,8 @@ def _rotary(backend: Backend, sizes: Sizes, pairs: int, interleaved: bool) -> Ro
 def _gemm_case(probe: GemmProbe, name: str, batches: Sequence[Sequence[Tensor]]) -> CheckCase:
     tokens, calls = len(batches[0][0]), [partial(probe.layer, *batch) for batch in batches]
     kernels = [REFERENCE] if probe.choice.kernel is REFERENCE else probe.case(tokens).kernels
-    return CheckCase(
-        kernels, name, tokens, calls, partial(probe.example_for(tokens).error, probe.layer, tokens)
-    )
-
-
-def _spread(example: Example, num_tokens: int, num_experts: int) -> tuple[Tensor, ...]:
-    """The example's tokens, routed evenly over all experts."""
-    x, topk_ids, topk_weights = example.batch(num_tokens)
-    picks = torch.rand(num_tokens, num_experts, device=x.device).topk(topk_ids.shape[1]).indices
-    return x, picks.int(), topk_weights
+    error = partial(probe.example_for(tokens).error, probe.layer, tokens)
+    return CheckCase(kernels, name, tokens, calls, error, gemm_cost(probe, tokens))
 
 
 def _cast(example: Example, dtype: torch.dtype) -> Example:

@@ -31,6 +31,7 @@ from nibble.engine.worker.divergence import DivergenceCheck
 from nibble.engine.worker.offloading import Offloading
 from nibble.engine.worker.runner.model_runner import PendingResult
 from nibble.engine.worker.speculation.runner import SpeculativeRunner
+from nibble.engine.worker.startup.autotune import KernelTimer
 from nibble.engine.worker.startup.host_tier import open_host_tier
 from nibble.engine.worker.startup.load_model import load_model
 from nibble.engine.worker.startup.load_speculation import start_with_speculation
@@ -57,9 +58,14 @@ class Engine:
         started = time.perf_counter()
         offload = request_offload(config, device, control)
         try:
-            model = load_model(
-                config, ranks, device, offload=offload, failed=failed_kernels, checking=True
-            )
+            timer = KernelTimer(config, control)
+            options: dict[str, Any] = {
+                "failed": failed_kernels,
+                "checking": True,
+                "before_experts": timer,
+            }
+            model = load_model(config, ranks, device, offload=offload, **options)
+            timer.finish(model.backend)
             self.runner = start_with_speculation(config, model, ranks, control)
         except KernelFailure as failure:
             raise KernelFault(

@@ -76,6 +76,17 @@ class Geometry:
         """The elements that one token takes in a tile, padding included."""
         return self.main.block + self.second.block
 
+    @property
+    def token_bytes(self) -> int:
+        """The bytes that one token takes in a tile of a 16-bit or FP8 cache."""
+        return self.token_elements * (1 if self.fp8 else 2)
+
+    @property
+    def summary(self) -> str:
+        """What decides the kernels' speed, as a part of a timed choice's name."""
+        heads = f"{self.heads} heads over {self.kv_heads} of {self.width}"
+        return f"{heads}, window {self.window}, pages of {self.page_size}{', fp8' * self.fp8}"
+
 
 def describe(heads: int, cache: Tensor, spec: Attention) -> Geometry:
     """Derive the geometry from the number of query heads, the cache and the spec."""

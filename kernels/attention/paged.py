@@ -13,6 +13,7 @@ from nibble.kernels.attention.tiles import (
     block_seqs,
     decode_tiles,
     prefill_tiles,
+    timed_attention,
 )
 from nibble.kernels.runtime.launch import (
     KNOWN_GLUON,
@@ -24,6 +25,7 @@ from nibble.kernels.runtime.launch import (
     nvidia_arch,
     pdl_options,
 )
+from nibble.kernels.runtime.target import target
 from nibble.kernels.runtime.workspace import NUM_COUNTERS, Workspace
 from nibble.kernels.specs import Attention, AttentionMetadata, CacheSpec
 
@@ -212,7 +214,8 @@ def _prefill(
                 **constants,
             )
     else:
-        tiles = prefill_tiles(geometry, out.dtype, nvidia_arch(out.device))
+        card = target(out.device)
+        tiles = timed_attention(prefill_tiles(geometry, out.dtype, card), "prefill", geometry, card)
         grid = (num_work_tiles(tiles.block_m),)
         launch_kernel(attend_prefill, grid, *arguments, **tiles.options, **constants)
 
@@ -236,7 +239,8 @@ def _decode(
     geometry: Geometry,
     workspace: Workspace,
 ) -> None:
-    tiles = decode_tiles(geometry, out.dtype, nvidia_arch(out.device))
+    card = target(out.device)
+    tiles = timed_attention(decode_tiles(geometry, out.dtype, card), "decode", geometry, card)
     num_seqs, block = len(metadata.seq_lens), geometry.main.block
     max_seqs = len(out) if metadata.decode_only else min(num_seqs, len(out))
     head_blocks = geometry.kv_heads * cdiv(geometry.group, tiles.block_m)

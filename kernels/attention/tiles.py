@@ -7,6 +7,8 @@ import torch
 
 from nibble.kernels.attention.geometry import Geometry
 from nibble.kernels.runtime.launch import next_power_of_2
+from nibble.kernels.runtime.target import HOPPER, Target
+from nibble.kernels.runtime.timed_tiles import timed_tile
 
 
 @dataclass(frozen=True)
@@ -73,38 +75,81 @@ def block_seqs(count: int) -> int:
 
 
 @functools.cache
-def prefill_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
-    """Choose the tiles of the Triton prefill kernel. `arch` is 0 on AMD."""
+def prefill_tiles(geometry: Geometry, dtype: torch.dtype, card: Target) -> Tiles:
+    """Choose the tiles of the Triton prefill kernel."""
     block = geometry.main.block
     if dtype == torch.float32:
         return Tiles(16, 16, 4, 1)
-    if arch == 90 and geometry.width in HOPPER_PREFILL and not geometry.fp8:
-        return HOPPER_PREFILL[block]
-    if arch in LARGE_SMEM_ARCHS and block <= 256:
+    if card.has_async_mma and geometry.width in HOPPER_PREFILL and not geometry.fp8:
+        if card.arch.name == HOPPER:
+            return HOPPER_PREFILL[block]
+        if block == 64:  # Hopper's cap on registers would spill. Two of these share an SM too.
+            return Tiles(128, 64, 4, 3)
+    if card.has_async_mma and block <= 256:
         return Tiles(128, 64 if block <= 128 else 32, 8, 3)
     # Not measured: for heads of 512 channels, these are the largest tiles that fit.
-    if arch in LARGE_SMEM_ARCHS and block == 512:
-        return Tiles(64, 32, 8, 2) if arch == 90 else Tiles(32, 64, 8, 2)
-    if arch >= 80 and block == 512:
+    if card.has_async_mma and block == 512:
+        return Tiles(32, 64, 8, 2) if card.arch.tensor_memory else Tiles(64, 32, 8, 2)
+    if card.nvidia_arch >= 80 and block == 512:
         return Tiles(16, 32, 4, 2)
-    if arch and geometry.fp8 and block <= 256:  # with fewer rows, warps would repeat each other
+    if block <= 128 and card.arch.known:
+        return Tiles(128, 64, warps_for(128, card), 2)
+    if card.nvidia_arch and geometry.fp8 and block <= 256:  # Fewer rows would repeat across warps.
         return Tiles(64, 32, 4, 2)
     return Tiles(max(16, min(64, 8192 // block)), 32 if block <= 256 else 16, 4, 2)
 
 
 @functools.cache
-def decode_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
-    """Choose the tiles of the decode kernel. `arch` is 0 on AMD."""
-    block = geometry.main.block
+def decode_tiles(geometry: Geometry, dtype: torch.dtype, card: Target) -> Tiles:
+    """Choose the tiles of the decode kernel."""
+    block, arch = geometry.main.block, card.nvidia_arch
     if dtype == torch.float32:
         return Tiles(16, 16, 4, 1, 2)
     block_m = 16 if geometry.group <= 16 else 32
-    measured = HOPPER_DECODE_FP8 if geometry.fp8 else HOPPER_DECODE
-    if arch == 90 and block_m == 16 and block in measured:
-        tiles = measured[block]
+    tiles = (HOPPER_DECODE_FP8 if geometry.fp8 else HOPPER_DECODE).get(block)
+    if arch >= 80 and block_m == 16 and tiles and fits(tiles, geometry.token_bytes, card):
+        if card.arch.name != HOPPER:  # Other cards' code would spill under the cap.
+            tiles = replace(
+                tiles, max_registers=None, programs_per_sm=min(tiles.programs_per_sm, 2)
+            )
         return tiles if geometry.group <= tiles.block_m else replace(tiles, block_m=block_m)
     if arch >= 80 and block <= 256:  # about 70 KiB, which every NVIDIA GPU from Ampere on has
         return Tiles(block_m, min(64, 16384 // geometry.token_elements), 4, 3, 2)
-    if arch in LARGE_SMEM_ARCHS:
+    if card.has_async_mma:
         return Tiles(8 if geometry.group <= 8 else 16, 64 if geometry.fp8 else 32, 8, 3, 1)
+    if block <= 128 and card.arch.known:  # Two programs of 32 KiB fill an MI300X's compute unit.
+        return Tiles(16, 64, 4, 2, 2)
     return Tiles(16, 32 if block <= 256 else 16, 4, 2, 2)
+
+
+def warps_for(block_m: int, card: Target) -> int:
+    """The warps of which each has its own rows for a whole MMA. More would repeat each other."""
+    return 2 * block_m // card.arch.wave_size
+
+
+def fits(tiles: Tiles, token_bytes: int, card: Target) -> bool:
+    """Whether the KV tiles in flight leave a quarter of the shared memory to the queries."""
+    return 4 * max(tiles.num_stages - 1, 1) * tiles.block_n * token_bytes <= 3 * card.shared_bytes
+
+
+def timed_attention(by_rule: Tiles, kernel: str, geometry: Geometry, card: Target) -> Tiles:
+    """The tiles that won the first start's timing for a kernel, or else the rule's."""
+    name = f"{kernel}, {geometry.summary}"
+    return timed_tile(by_rule, name, lambda: _neighbours(by_rule, geometry, card))
+
+
+def _neighbours(tiles: Tiles, geometry: Geometry, card: Target) -> list[Tiles]:
+    """The tiles one step away. Those of 64 rows or more are for prefill, and others for decode."""
+    free = replace(tiles, max_registers=None)
+    near = [replace(tiles, num_stages=tiles.num_stages + 1)]
+    near += (replace(free, block_n=n) for n in (tiles.block_n // 2, tiles.block_n * 2))
+    if tiles.block_m >= 64:
+        near.append(replace(free, num_warps=12 - tiles.num_warps))
+        if card.has_async_mma:
+            near.append(replace(tiles, num_warps=8, num_stages=2, max_registers=128))
+        near.append(replace(free, block_m=192 - tiles.block_m, num_warps=4))
+    else:
+        near.append(replace(tiles, programs_per_sm=2 * tiles.programs_per_sm))
+        halved = {"block_n": max(tiles.block_n // 2, 16), "num_warps": tiles.num_warps // 2}
+        near.append(replace(free, programs_per_sm=2 * tiles.programs_per_sm, **halved))
+    return [t for t in near if 16 <= t.block_n <= 128 and fits(t, geometry.token_bytes, card)]

@@ -70,6 +70,7 @@ class Backend(Operations):
     By default they are GPU kernels on a GPU and their torch twins on the CPU; `triton` overrules
     that. Selection is for `machine`, by default the one that `device` is in, and passes over the
     `failed`. With `checking`, each distinct layer leaves a probe in `self_check`.
+    `before_experts` gets the backend and the arguments of `experts`, and may change `options`.
     """
 
     def __init__(
@@ -85,7 +86,9 @@ class Backend(Operations):
         failed: Mapping[str, str] | None = None,
         machine: Machine | None = None,
         checking: bool = False,
+        before_experts: Callable[..., None] = lambda *_: None,
     ) -> None:
+        self._before_experts = before_experts
         self.triton = device.type == "cuda" if triton is None else triton
         self.options = read_options(moe_backend, disable_kernels, emulate_activations, failed)
         self.machine = machine or self._detect(device)
@@ -166,12 +169,13 @@ class Backend(Operations):
 
         `top_k` is for the self-check, which routes as the model will.
         """
+        self._before_experts(self, spec, local_experts, num_experts, top_k)
         choice, dtype = self.choose(Layer.feed_forward(spec, True, self.dtype)), self.dtype
         if choice.kernel is REFERENCE:
             return reference_matmul.Experts(spec, local_experts, dtype, choice.rounds_activations)
         experts = spec, local_experts, num_experts
         example = partial(gemm.experts_example, *experts, top_k, dtype)
-        layer = self._build(choice, "Experts", (*experts, dtype), example)
+        layer = self._build(choice, "Experts", (*experts, dtype), example, num_experts)
         return self._offloaded(layer, local_experts, num_experts) if self.offloader else layer
 
     def choose(self, layer: Layer) -> Choice:
@@ -186,6 +190,7 @@ class Backend(Operations):
         class_name: str,
         arguments: tuple[Any, ...],
         make_example: Callable[[bool], gemm.Example],
+        num_experts: int = 1,
     ) -> Any:
         """Build a layer on its kernel. The first of each shape becomes a probe."""
         key, probes = (choice.kernel, shape_key(arguments)), self.self_check.probes
@@ -195,7 +200,9 @@ class Backend(Operations):
             build = getattr(choice.kernel.layers, class_name)
             layer = build(*arguments, self.workspace, disabled=choice.disabled)
         if examples:
-            probes[key] = gemm.GemmProbe(choice, layer, *examples)
+            probes[key] = gemm.GemmProbe(choice, layer, *examples, num_experts)
+        elif isinstance(first := probes.get(key), gemm.GemmProbe):
+            first.alike.add(layer)
         return layer
 
     def _offloaded(self, layer: Any, local_experts: Sequence[int], num_experts: int) -> Experts:

@@ -12,7 +12,7 @@ from nibble.kernels.gemm.fp8.layers import W8A8
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import QuantWeight, Scheme
 
-Cause = Literal["hardware", "checkpoint", "shape", "missing", "user", "self-check"]
+Cause = Literal["hardware", "checkpoint", "shape", "missing", "user", "self-check", "timing"]
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,7 @@ class Options:
     aiter_off: tuple[str, ...] = ()  # The environment's settings that turn AITER off.
     failed: Mapping[str, str] = field(default_factory=dict)  # What went wrong, by `failure_key`.
     disabled: frozenset[str] = frozenset()  # --disable-kernels
+    slower: Mapping[str, str] = field(default_factory=dict)  # What timing found, by `failure_key`.
 
     @property
     def allows_aiter(self) -> bool:

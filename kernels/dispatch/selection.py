@@ -139,7 +139,7 @@ def check_wanted(machine: Machine, options: Options) -> None:
 def all_objections(
     kernel: Kernel, layer: Layer | None, machine: Machine, options: Options
 ) -> Iterator[Reason]:
-    """Yield a kernel's own objections, then the user's and the self-check's."""
+    """Yield a kernel's own objections, then the user's, the self-check's and timing's."""
     yield from kernel.objections(layer, machine, options)
     if layer and options.wanted in (later.name for later in kernel.chain()[1:]):
         yield Reason("user", f"--moe-backend is {options.wanted}")
@@ -147,6 +147,8 @@ def all_objections(
         yield Reason("user", "--disable-kernels names it")
     if failure := options.failed.get(failure_key(kernel.name, layer)):
         yield Reason("self-check", failure)
+    if finding := options.slower.get(failure_key(kernel.name, layer)):
+        yield Reason("timing", finding)
 
 
 def _choose(

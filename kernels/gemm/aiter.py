@@ -28,8 +28,9 @@ from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import FeedForward
 from nibble.kernels.weight import QuantWeight
 
-# The scale shuffle works in tiles of 8 scales, and would itself pad with uninitialized bytes.
-ALIGNMENT = 256
+# The hidden size comes in tiles of 256. An expert's width may come in tiles of 128, and AITER has
+# tuned kernels for such widths, as for MiniMax's 384 on each of four ranks.
+ALIGNMENT, WIDTH_ALIGNMENT = 256, 128
 
 
 def version() -> str:
@@ -66,7 +67,10 @@ class Experts:
         self.hidden, self.dtype = spec.up.k, dtype
         # AITER finds an expert's weights by counting the local experts before it.
         order = sorted(range(len(local_experts)), key=local_experts.__getitem__)
-        w1, w2 = _stack([spec.gate, spec.up], order), _stack([spec.down], order)
+        hidden = cdiv(spec.up.k, ALIGNMENT) * ALIGNMENT
+        width = cdiv(spec.up.n, WIDTH_ALIGNMENT) * WIDTH_ALIGNMENT
+        w1 = _stack([spec.gate, spec.up], order, width, hidden)
+        w2 = _stack([spec.down], order, hidden, width)
         self.nbytes = sum(tensor.nbytes for tensor in (*w1, *w2))
         self.expert_mask: Tensor | None = None
         if len(local_experts) < num_experts:  # The mask gets one more expert, on no rank.
@@ -119,11 +123,13 @@ class Experts:
         return shuffled, self.library.e8m0_shuffle(scales.flatten(0, 1)).view(torch.float8_e8m0fnu)
 
 
-def _stack(parts: Sequence[QuantWeight], order: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """Stack the parts' codes and scales one below the other, with N and K padded by zeros."""
-    n, k = (cdiv(size, ALIGNMENT) * ALIGNMENT for size in (parts[0].n, parts[0].k))
+def _stack(
+    parts: Sequence[QuantWeight], order: Sequence[int], n: int, k: int
+) -> tuple[Tensor, Tensor]:
+    """Stack the parts' codes and scales one below the other, each padded to [n, k] by zeros."""
     codes = parts[0].codes.new_zeros(len(order), len(parts), n, k // 2)
-    scales = codes.new_zeros(len(order), len(parts), n, k // 32)
+    # The scale shuffle works in tiles of 8 scales, and would itself pad with uninitialized bytes.
+    scales = codes.new_zeros(len(order), len(parts), n, cdiv(k, 256) * 8)
     for index, part in enumerate(parts):
         assert part.scales is not None
         codes[:, index, : part.n, : part.k // 2] = part.codes[list(order)]

@@ -13,6 +13,10 @@ from nibble.kernels.runtime.launch import Grid, dry_run
 from nibble.kernels.runtime.nvrtc import CudaKernel
 
 
+def compile_threads() -> int:
+    return min(16, len(os.sched_getaffinity(0)))
+
+
 @contextmanager
 def compiling_only() -> Iterator[None]:
     """Compile the kernels that this thread launches within, on a thread pool, and launch none.
@@ -32,7 +36,7 @@ def compiling_only() -> Iterator[None]:
         if key not in pending:
             pending[key] = kernel.warmup(*args, grid=grid, **kwargs)
 
-    with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
+    with ThreadPoolExecutor(compile_threads()) as pool:
         with dry_run(submit), triton.AsyncCompileMode(pool, ignore_errors=True):
             yield
         for future in {id(future): future for future in pending.values()}.values():

@@ -40,6 +40,16 @@ class Target:
     def shared_bytes(self) -> int:
         return self.arch.shared_kib * 1024
 
+    @property
+    def has_async_mma(self) -> bool:
+        """Whether its MMA is WGMMA or tcgen05, rather than mma.sync or AMD's MFMA."""
+        return self.arch.name == HOPPER or self.arch.tensor_memory
+
+    @property
+    def is_bandwidth_starved(self) -> bool:
+        """Whether reading one expert takes longer than a few launches, as on Thor and Spark."""
+        return self.gb_per_s < 500
+
 
 @functools.cache
 def hardware(device: torch.device) -> Target:
@@ -74,8 +84,8 @@ def stands_in_for() -> str | None:
 
 
 def borrowed_arch(card: str) -> GpuArch:
-    """A card's architecture, less the FP4 instructions that a Hopper GPU cannot run."""
-    return replace(gpus.card(card).arch, block_scaled=(), converts_fp4=False)
+    """A card's architecture, less the FP4 tensor cores that a Hopper GPU lacks."""
+    return replace(gpus.card(card).arch, block_scaled=())
 
 
 def arch_name(device: torch.device) -> str:

@@ -3,9 +3,26 @@
 import functools
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+
+class PeakRates(NamedTuple):
+    """What a GPU was measured to do in a second."""
+
+    bytes: float  # read from its memory
+    flops: float  # in a bfloat16 matrix product
+
+
+def measure_peak_rates() -> PeakRates:
+    """Time torch's own reductions of 2 GiB, and its product of two matrices of 8192 x 8192."""
+    data = torch.randn(1 << 29, device="cuda")
+    a, b = torch.randn(2, 8192, 8192, device="cuda").bfloat16()
+    read = min(time_graph([data.sum] * 4), time_graph([lambda: torch.dot(*data.view(2, -1))] * 4))
+    return PeakRates(
+        data.nbytes / read * 1e6, 2 * 8192**3 / time_graph([lambda: a @ b.T] * 4) * 1e6
+    )
 
 
 def time_graph(calls: Sequence[Callable[[], object]], seconds: float = 0.06) -> float:
@@ -14,7 +31,7 @@ def time_graph(calls: Sequence[Callable[[], object]], seconds: float = 0.06) -> 
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         calls[0]()  # This compiles, and lets a library allocate its workspace for this stream.
-        graph.capture_begin(pool)
+        graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             for call in calls:
                 call()
@@ -31,6 +48,11 @@ def time_graph(calls: Sequence[Callable[[], object]], seconds: float = 0.06) -> 
             end.synchronize()
             samples.append(start.elapsed_time(end))
     return statistics.median(samples[1:]) * 1e3 / len(calls)
+
+
+def release_memory() -> None:
+    """Let go of the graphs' memory pool, so that `torch.cuda.empty_cache` can free it."""
+    _capture_state.cache_clear()
 
 
 @functools.cache

@@ -42,11 +42,12 @@ def explain(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
 
 
 def check(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
-    parser.parse_args(arguments)
+    parser.add_argument("--kernel-target", metavar="CARD", help="that card's kernels, on Hopper")
+    card = parser.parse_args(arguments).kernel_target
 
     from nibble.engine.tools.check import check as check_kernels
 
-    return 0 if check_kernels(lambda line: print(line, flush=True)) else 1
+    return 0 if check_kernels(lambda line: print(line, flush=True), kernel_target=card) else 1
 
 
 def quantize(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:

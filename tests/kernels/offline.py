@@ -37,11 +37,22 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import triton_key
 
 from nibble.configs import gpus
+from nibble.kernels.gemm.dequant import heuristics
+from nibble.kernels.gemm.native import launchers
 from nibble.kernels.runtime import launch, nvrtc
 from nibble.kernels.runtime import target as targets
 from tests.support import ROOT
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "sm_110", "sm_120", "sm_121", "gfx942", "gfx950"]
+# Each card's own instruction for a product of 16-bit matrices.
+MMA = {
+    **dict.fromkeys(["sm_80", "sm_120", "sm_121"], r"mma\.sync\S+m16n8k16"),
+    "sm_90": r"wgmma\.mma|HGMMA",
+    **dict.fromkeys(["sm_100", "sm_110"], r"tcgen05\.mma"),
+    "gfx942": r"v_mfma_f32_(16x16x16|32x32x8)_b?f16",
+    "gfx950": r"v_mfma_f32_(16x16x32|32x32x16)_b?f16",
+}
+_TUNED_TILES = heuristics.tuned_tiles  # Tests replace it.
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,6 +88,9 @@ class Compiled:
             Path(file.name).write_bytes(self.cubin)
             command = [self.tools[tool], option, file.name]
             return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    def has(self, instruction):
+        return bool(re.search(instruction, self.asm.get("ptx") or self.sass))
 
     @property
     def fits(self):
@@ -127,7 +141,7 @@ def pretending(profile):
         for name, module in list(sys.modules.items()):
             if name.startswith("nibble.") and vars(module).get("hardware") is old:
                 module.hardware = new
-        targets.target.cache_clear()
+        _forget_choices()
 
     real, fake = targets.hardware, lambda device: profile
     swap(real, fake)
@@ -135,6 +149,24 @@ def pretending(profile):
         yield
     finally:
         swap(fake, real)
+
+
+@contextlib.contextmanager
+def standing_in(card):
+    """Inside, the GPU runs this card's kernels, as with --kernel-target."""
+    targets.stand_in_for(card)
+    _forget_choices()
+    try:
+        yield
+    finally:
+        targets.stand_in_for(None)
+        _forget_choices()
+
+
+def _forget_choices():
+    """A process has one target, so choices are cached by the device alone."""
+    for cached in targets.target, heuristics.choose_tile, _TUNED_TILES, launchers.choose_tile:
+        cached.cache_clear()
 
 
 def card_of(gpu):

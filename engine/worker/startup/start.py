@@ -1,4 +1,4 @@
-"""Takes a loaded model to a ready runner: compile, check, profile, size the cache and capture."""
+"""Takes a loaded model to a ready runner: compile, check, tune, size the cache and capture."""
 
 import logging
 import time
@@ -23,6 +23,7 @@ from nibble.engine.worker.runner.model_runner import ModelRunner
 from nibble.engine.worker.speculation.proposer import Speculation
 from nibble.engine.worker.speculation.runner import SpeculativeRunner, run_lens
 from nibble.engine.worker.startup import memory, warmup
+from nibble.engine.worker.startup.autotune import TileTuner
 from nibble.engine.worker.startup.check_kernels import check_kernels
 from nibble.engine.worker.startup.host_tier import wants_host_tier
 from nibble.kernels.dispatch.probes.case import StepLimits
@@ -60,11 +61,14 @@ def start_runner(
     largest = max(largest, min(largest * model.num_replicas, MAX_GATHERED_TOKENS))
     runs = run_lens(speculation, limits) if speculation else ()
     checked = StepLimits(largest, limits.page_size, limits.max_model_len, runs)
+    tuner = TileTuner(config, backend, checked, control)
     if all_triton:
         with _timed("Compiled the kernels"), ranks.without_collectives():
             short = model.with_distinct_blocks()
             _compile(_minimal_runner(new_runner, short, limits), sweep, checked)
     check_kernels(backend, checked, control)
+    tuner.run()
+    del tuner  # It holds the inputs of its workloads.
     warmer = warmup.Warmer(ranks, control)
     runner = _allocate(config, new_runner, model, limits, control, warmer)
     if on_gpu:

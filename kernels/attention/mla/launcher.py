@@ -13,7 +13,7 @@ from nibble.kernels.attention.mla.geometry import LatentGeometry, describe
 from nibble.kernels.attention.mla.plan import TILE, Policy
 from nibble.kernels.attention.mla.prepare import BLOCK_R, BLOCK_T, mla_prepare
 from nibble.kernels.attention.mla.tiles import LatentTiles, choose_tiles
-from nibble.kernels.attention.tiles import block_seqs
+from nibble.kernels.attention.tiles import block_seqs, timed_attention
 from nibble.kernels.runtime.launch import (
     KNOWN_GLUON,
     any_size,
@@ -24,6 +24,7 @@ from nibble.kernels.runtime.launch import (
     nvidia_arch,
     pdl_options,
 )
+from nibble.kernels.runtime.target import target
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import MLA, AttentionMetadata
 
@@ -104,7 +105,9 @@ class _Call:
     @classmethod
     def plan(cls, q: Tensor, cache: Tensor, metadata: AttentionMetadata, spec: MLA) -> "_Call":
         geometry, sms = describe(cache, spec), num_sms(q.device)
-        tiles = choose_tiles(geometry, q.dtype, nvidia_arch(q.device))
+        tiles = choose_tiles(geometry, q.dtype, card := target(q.device))
+        absorbed = timed_attention(tiles.absorbed, "absorbed", geometry, card)
+        tiles = tiles if absorbed is tiles.absorbed else replace(tiles, absorbed=absorbed)
         policy = Policy(
             block_seqs=block_seqs(len(metadata.seq_lens)),
             absorbed_rows=tiles.absorbed.block_m,
@@ -209,9 +212,12 @@ def _attend_expanded(
         attend, programs = sm90_expanded.mla_attend_expanded_sm90, call.num_sms
         arguments = *sm90_expanded.descriptors(q, q_pe, expanded), *outputs, workspace.counters
     else:
-        programs = tiles.expanded.programs_per_sm * call.num_sms
+        # Its KV tiles hold one head's expanded keys and values, not latents.
+        head = replace(geometry, main=geometry.nope, pe=geometry.v, fp8=False)
+        expanded_tiles = timed_attention(tiles.expanded, "expanded", head, target(q.device))
+        programs = expanded_tiles.programs_per_sm * call.num_sms
         arguments = q, q.stride(0), q_pe, expanded, *outputs
-        options |= tiles.expanded.options
+        options |= expanded_tiles.options
     for chunk in range(call.num_chunks):
         launch_kernel(
             mla_expand,

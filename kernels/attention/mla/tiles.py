@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from nibble.kernels.attention.mla.geometry import LatentGeometry
-from nibble.kernels.attention.tiles import LARGE_SMEM_ARCHS, Tiles
+from nibble.kernels.attention.tiles import Tiles, fits, warps_for
+from nibble.kernels.runtime.target import Target
 
 
 @dataclass(frozen=True)
@@ -25,15 +26,15 @@ class LatentTiles:
 
 
 @functools.cache
-def choose_tiles(geometry: LatentGeometry, dtype: torch.dtype, arch: int) -> LatentTiles:
-    """Choose the tiles for a layer. `arch` is 0 on AMD."""
+def choose_tiles(geometry: LatentGeometry, dtype: torch.dtype, card: Target) -> LatentTiles:
+    """Choose the tiles for a layer."""
     # The expansion buffer has 65,536 keys for up to 16 heads, and no fewer than 16,384.
     limits = {"chunk_tiles": min(max(8192 // geometry.heads, 128), 512)}
     if dtype == torch.float32:
         small = Tiles(16, 16, 4, 1, 2)
         return LatentTiles(small, small, Tiles(64, 64, 4, 1, 2), Tiles(32, 32, 4, 1), 16, **limits)
     wide = max(geometry.nope.block, geometry.v.block) > 128
-    if arch in LARGE_SMEM_ARCHS:
+    if card.has_async_mma:
         return LatentTiles(
             absorbed=Tiles(16 if geometry.heads <= 16 else 32, 64, 8, 3),
             project=Tiles(32, 32, 8, 3),
@@ -42,11 +43,14 @@ def choose_tiles(geometry: LatentGeometry, dtype: torch.dtype, arch: int) -> Lat
             expand_k=64,
             **limits,
         )
+    absorbed = Tiles(16, 32, 4, 2, 2)
+    if not fits(absorbed, 2 * geometry.token_bytes, card):  # Two programs share an SM.
+        absorbed = Tiles(16, 16, 4, 2, 2)
     return LatentTiles(
-        absorbed=Tiles(16, 16, 4, 2, 2),
+        absorbed=absorbed,
         project=Tiles(16, 16, 4, 2),
-        expand=Tiles(128, 128, 4, 3 if arch else 2, 2),
-        expanded=Tiles(64, 16 if wide else 32, 4, 2, 2),
+        expand=Tiles(128, 128, 4, 3 if card.nvidia_arch else 2, 2),
+        expanded=Tiles(64, 16, 4, 2, 2) if wide else Tiles(128, 32, warps_for(128, card), 2, 2),
         expand_k=32,
         **limits,
     )

@@ -5,9 +5,10 @@ nothing to any repacking.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -65,6 +66,8 @@ class GemmProbe:
     layer: Any  # A kernel's Linear, MLP or Experts.
     example: Example
     unrounded: Example | None = None  # For the small batches that a rounding kernel does not round.
+    num_experts: int = 1  # in the whole layer
+    alike: WeakSet[Any] = field(default_factory=WeakSet)  # The model's other layers of this shape.
 
     @property
     def top_k(self) -> int:
@@ -77,11 +80,21 @@ class GemmProbe:
         return self.example
 
     def cases(self, limits: StepLimits) -> Iterator[Case]:
-        """A case for each power of two of tokens, which meets every tile that will serve."""
-        most = limits.max_tokens
-        for size in sorted({*(1 << i for i in range(most.bit_length())), most}):
-            if size == 1 or size * self.example.expected.shape[1] <= MAX_OUTPUTS:
-                yield self.case(size)
+        return map(self.case, self.sizes(limits))
+
+    def sizes(self, limits: StepLimits) -> list[int]:
+        """Each power of two of tokens, and the most. These meet every tile that will serve."""
+        most, width = limits.max_tokens, self.example.expected.shape[1]
+        sizes = sorted({*(1 << i for i in range(most.bit_length())), most})
+        return [size for size in sizes if size == 1 or size * width <= MAX_OUTPUTS]
+
+    def spread_batch(self, size: int, random: torch.Generator | None = None) -> tuple[Tensor, ...]:
+        """A batch for timing: the example's tokens, routed evenly over all experts."""
+        x, *routing = self.example.batch(size)
+        if not routing:
+            return (x,)
+        scores = torch.rand(size, self.num_experts, device=x.device, generator=random)
+        return x, scores.topk(self.top_k).indices.int(), routing[1]
 
     def case(self, size: int) -> Case:
         choice, launched = self.choice, self.layer.kernels_for(size, self.top_k)

@@ -17,7 +17,7 @@ from nibble.kernels.runtime.launch import cdiv
 from nibble.kernels.sampling.state import SamplerInputs
 
 # A shard of any length runs the same compiled kernels, so a short one saves time and memory.
-_MAX_ROWS = 5000
+MAX_ROWS = 5000
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class LMHeadProbe(OperationProbe):
 
     def prepare(self, ops: Operations, step: Step, page_size: int) -> Call:
         random, count, k = Random(ops), step.num_tokens, self.hidden_size
-        x, n = random.normal(count, k), min(self.vocab_size, _MAX_ROWS)
+        x, n = random.normal(count, k), min(self.vocab_size, MAX_ROWS)
         weight, first = random.normal(n, k, std=3 * k**-0.5), self.vocab_size - n
         if SCREENED_LM_HEAD not in self.kernels(ops, step):
             return Call(lambda on: on.lm_head(x, weight), lambda on: [on.lm_head(x, weight)])

@@ -10,6 +10,7 @@ import torch
 from nibble.configs import tiles as tuned
 from nibble.kernels.gemm.dequant import sm90_build, sm90_gemv
 from nibble.kernels.gemm.dequant.cuda_build import BLOCK_K
+from nibble.kernels.gemm.dequant.fitting import default_stages, fit_gemv, fit_grouped
 from nibble.kernels.gemm.dequant.layout import WeightLayout
 from nibble.kernels.gemm.dequant.tiles import (
     AnyTile,
@@ -20,14 +21,15 @@ from nibble.kernels.gemm.dequant.tiles import (
     from_text,
 )
 from nibble.kernels.gemm.packing import STRIP
-from nibble.kernels.runtime.launch import cdiv, next_power_of_2, num_sms, nvidia_arch
-from nibble.kernels.runtime.target import device_name, target
+from nibble.kernels.runtime.launch import cdiv, next_power_of_2
+from nibble.kernels.runtime.target import HOPPER, Target, device_name, target
 from nibble.kernels.weight import Format
 
 logger = logging.getLogger(__name__)
 
 # The sizes of M that `grouped_gemm` is given, as (block_m, extra_m).
 _TILES_M = ((16, 0), (32, 0), (32, 16), (64, 0), (64, 16), (64, 32), (128, 0), (128, 16), (128, 32))
+_MEASURED_ON = Target.of("h100")
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,10 @@ class Problem:
         """The routes that one program of `moe_gemv` sums, padded to a power of two."""
         return next_power_of_2(self.top_k) if self.down else 1
 
+    @property
+    def takes_gemv(self) -> bool:
+        return self.routes_per_output <= 16 and GemvTile.kernel not in self.disabled
+
     def routes_per_expert(self, num_tokens: int) -> float:
         return num_tokens * self.top_k / self.num_experts
 
@@ -78,11 +84,18 @@ class Problem:
 @functools.cache
 def choose_tile(problem: Problem, tokens: int, device: torch.device, dtype: torch.dtype) -> AnyTile:
     """The tile for a `bucket` of tokens: a tuned one if it may be used, else the heuristic one."""
-    if dtype.itemsize == 2:  # Tiles are tuned for 16-bit activations.
-        usable = functools.partial(_is_usable, problem)
-        if text := tuned_tiles(device).find(problem.key, tokens, usable):
-            return from_text(text)
-    return heuristic_tile(problem, tokens, device, dtype)
+    arguments = problem, tokens, device, dtype
+    return tuned_tile(*arguments) or heuristic_tile(*arguments)
+
+
+def tuned_tile(
+    problem: Problem, tokens: int, device: torch.device, dtype: torch.dtype
+) -> AnyTile | None:
+    """The tile of `nibble tune` or the shipped one, if there is one that may be used."""
+    if dtype.itemsize != 2:  # Tiles are tuned for 16-bit activations.
+        return None
+    text = tuned_tiles(device).find(problem.key, tokens, functools.partial(_is_usable, problem))
+    return from_text(text) if text else None
 
 
 def shipped_tile(
@@ -104,29 +117,34 @@ def _is_usable(problem: Problem, text: str) -> bool:
 def heuristic_tile(
     problem: Problem, tokens: int, device: torch.device, dtype: torch.dtype
 ) -> AnyTile:
-    """The tile by rule. Hopper's rules follow benchmarks/kernels/tiles.py's timings on an H100."""
-    layout, max_routes = problem.layout, problem.max_routes(tokens)
+    """The tile by rule. The rules follow benchmarks/kernels/tiles.py's timings on an H100."""
+    layout, max_routes, card = problem.layout, problem.max_routes(tokens), target(device)
     if layout.act_order or dtype.itemsize > 2:
         return GroupedTile(16 if max_routes <= 16 else 32, 64, 64, num_stages=2)
-    small = tokens == 1 or (tokens <= 8 and problem.routes_per_expert(tokens) <= 0.5)
-    use_gemv = small and problem.routes_per_output <= 16 and GemvTile.kernel not in problem.disabled
-    if nvidia_arch(device) != 90:
-        num_stages = 4 if nvidia_arch(device) else 2  # An MI300X has only 64 KiB of shared memory.
-        if use_gemv:
-            num_warps = 4 if problem.routes_per_output <= 8 else 8
-            return GemvTile(16, 64, max(1, 4 // problem.routes_per_output), num_warps, num_stages)
-        tile_m = next((tile_m for tile_m in (16, 32, 64) if max_routes <= tile_m), 128)
-        block_n, num_warps = 64 if tile_m < 64 else 128, 4 if tile_m < 128 else 8
-        return GroupedTile(tile_m, block_n, 64, num_warps, min(num_stages, 3), group_m=8)
-    if tile := _register_gemv_tile(problem, tokens, num_sms(device)):
-        return tile
-    suits = _suits_persistent(problem, tokens, num_sms(device))
-    if suits and PersistentTile.kernel not in problem.disabled:
-        tile_m = sm90_build.SMALL_M if max_routes <= sm90_build.SMALL_M else sm90_build.LARGE_M
-        return PersistentTile(tile_m, split_k=_down_split_k(problem, tokens))
-    if use_gemv:
-        return _gemv_tile(problem, tokens, num_sms(device))
-    return _grouped_tile(problem, tokens, num_sms(device))
+    if card.arch.name == HOPPER:
+        if tile := _register_gemv_tile(problem, tokens, card.num_sms):
+            return tile
+        suits = _suits_persistent(problem, tokens, card.num_sms)
+        if suits and PersistentTile.kernel not in problem.disabled:
+            tile_m = sm90_build.SMALL_M if max_routes <= sm90_build.SMALL_M else sm90_build.LARGE_M
+            return PersistentTile(tile_m, split_k=_down_split_k(problem, tokens))
+    # A GEMV saves the sort, and reads an expert once for each of its routes.
+    most_routes = 0.125 if card.is_bandwidth_starved else 0.5
+    small = tokens == 1 or (tokens <= 8 and problem.routes_per_expert(tokens) <= most_routes)
+    if small and problem.takes_gemv:
+        return gemv_tile(problem, tokens, card)
+    return grouped_tile(problem, tokens, card)
+
+
+def gemv_tile(problem: Problem, tokens: int, card: Target) -> GemvTile:
+    """The rules' tile of `moe_gemv`."""
+    tile = _gemv_tile(problem, tokens, card.num_sms)
+    return fit_gemv(tile, problem.layout, problem.routes_per_output, card)
+
+
+def grouped_tile(problem: Problem, tokens: int, card: Target) -> GroupedTile:
+    """The rules' tile of `grouped_gemm`."""
+    return fit_grouped(_grouped_tile(problem, tokens, card), problem.layout, card)
 
 
 def _suits_persistent(problem: Problem, tokens: int, sms: int) -> bool:
@@ -197,7 +215,8 @@ def _gemv_tile(problem: Problem, tokens: int, sms: int) -> GemvTile:
     return GemvTile(block_n, block_k, max(1, 4 // routes), 4 if routes <= 8 else 8, late_pdl=True)
 
 
-def _grouped_tile(problem: Problem, tokens: int, sms: int) -> GroupedTile:
+def _grouped_tile(problem: Problem, tokens: int, card: Target) -> GroupedTile:
+    sms = card.num_sms
     layout, dense, max_routes = problem.layout, problem.num_experts == 1, problem.max_routes(tokens)
     experts = min(problem.num_experts, tokens * problem.top_k)
     if dense:  # Take a smaller M than the tokens would fill, if that is needed to fill the GPU.
@@ -220,12 +239,22 @@ def _grouped_tile(problem: Problem, tokens: int, sms: int) -> GroupedTile:
         return replace(tile, num_stages=3, tail_m=0, n_tiles=math.gcd(n_tiles, 8))
     # Four-bit weights need more programs than 16-bit ones to keep as many bytes in flight.
     max_programs = sms * (1 if layout.format == "plain" else 4 if tile_m == 16 else 2.5)
+    max_programs *= _programs_for_bandwidth(card)
     splits = (n for n in (8, 4, 2) if blocks * n <= max_programs and layout.k >= 512 * n)
     return (
         tile
         if wide or extra_m
         else replace(tile, split_k=next(splits, 1), prefetch=dense and layout.format != "plain")
     )
+
+
+def _programs_for_bandwidth(card: Target) -> int:
+    """How many times an H100's programs an SM needs, to keep the card's memory busy.
+
+    That grows with the bandwidth for each SM, and shrinks with a program's loads in flight.
+    """
+    ours, h100s = (c.gb_per_s / c.num_sms / (default_stages(c) - 1) for c in (card, _MEASURED_ON))
+    return 1 << min(max(round(math.log2(ours / h100s)), 0), 2)
 
 
 @functools.cache

@@ -6,6 +6,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,9 +29,11 @@ from nibble.kernels.gemm.dequant import (
 )
 from nibble.kernels.gemm.dequant.heuristics import Problem, choose_tile
 from nibble.kernels.gemm.dequant.layout import can_join, pack
+from nibble.kernels.gemm.dequant.neighbours import neighbours
 from nibble.kernels.gemm.dequant.tiles import AnyTile, GemvTile, PersistentTile, RegisterGemvTile
 from nibble.kernels.gemm.packing import STRIP
 from nibble.kernels.moe.permute import LocalExperts, Routes, sum_routes
+from nibble.kernels.runtime.timed_tiles import timed_tile
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import Activation, FeedForward, PendingNorm
 from nibble.kernels.weight import Format, QuantWeight
@@ -65,7 +68,7 @@ class Gemm:
                 self.disabled |= {tile.kernel}
         self.can_fuse = False  # `Experts` sets this, once it has all of its GEMMs.
         self.forced_tile: AnyTile | None = None  # The tuner sets this.
-        self._tiles: dict[tuple[int, int], AnyTile] = {}
+        self._tiles: dict[tuple[int, int], tuple[AnyTile, str, Callable[[], list[AnyTile]]]] = {}
 
     @property
     def gemms(self) -> list["Gemm"]:
@@ -81,10 +84,13 @@ class Gemm:
         """The tile for such a batch, which also decides the kernel."""
         if self.forced_tile:
             return self.forced_tile
-        key = bucket(num_tokens), top_k
-        if key not in self._tiles:
-            self._tiles[key] = choose_tile(self.problem(top_k), key[0], self.device, self.dtype)
-        return self._tiles[key]
+        tokens = bucket(num_tokens)
+        if (tokens, top_k) not in self._tiles:
+            problem = self.problem(top_k)
+            arguments = problem, tokens, self.device, self.dtype
+            name, rivals = f"{problem.key}, {tokens} tokens", partial(neighbours, *arguments)
+            self._tiles[tokens, top_k] = choose_tile(*arguments), name, rivals
+        return timed_tile(*self._tiles[tokens, top_k])
 
     def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
         return frozenset({self.tile(num_tokens, top_k).kernel})

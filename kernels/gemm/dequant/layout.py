@@ -1,17 +1,18 @@
 """The packed layout of weights: the order in which the threads of an MMA need them.
 
 A strip is 16 rows over all of K, and is contiguous. Lane 4 g + c of a warp holds rows g and g + 8
-of a strip and four of every 16 columns: on Hopper two runs of two, from 2 c and 2 c + 8, and
-elsewhere one run from 4 c. A plane is a pair of neighbouring codes of one row, with one code in
-each half of a 32-bit word, so that a shift and a mask turn it into two 16-bit floats. A word holds
-4 planes at 4 bits, and 2 at 8 bits:
+of a strip and four of every 16 columns: two runs of two, from 2 c and 2 c + 8, or for mma.sync
+one run from 4 c. A plane is a pair of neighbouring codes of one row, with one code in each half of
+a 32-bit word, so that a shift and a mask turn it into two 16-bit floats. A word holds 4 planes at 4
+bits, and 2 at 8 bits:
 
     codes   int32 [E, strips, K / (8 planes), g, c, row half]
     bytes   uint8 [E, strips, groups / 2, g, row half, group % 2]   FP4 scales, and zero points
     floats        [E, strips, groups, g, row half]                  other scales
 
 Rows are padded to 16 and K to 32. In a gated weight, row g of a strip is gate and row g + 8 is up.
-Unquantized weights stay row-major.
+Unquantized weights stay row-major. So does MXFP4 on gfx950, which has an instruction to convert and
+scale it; its scales are padded to 8 a row.
 """
 
 import functools
@@ -31,7 +32,7 @@ from nibble.kernels.gemm.packing import (
     pad_to,
     with_expert_dim,
 )
-from nibble.kernels.runtime.launch import nvidia_arch
+from nibble.kernels.runtime.target import target
 from nibble.kernels.weight import Format, QuantWeight, join_nibbles
 
 K_UNIT = 32
@@ -53,7 +54,7 @@ class WeightLayout:
     k: int
     gated: bool
     num_strips: int  # of each expert
-    k_run: int  # neighbouring columns that one thread holds
+    k_run: int  # neighbouring columns that one thread holds; 0 for row-major MXFP4
     group_size: int  # a power of two, except with act-order; 0 without scales
     num_groups: int
     scale_dtype: str
@@ -109,6 +110,14 @@ def can_join(a: QuantWeight, b: QuantWeight) -> bool:
     return a.group_index.equal(b.group_index)
 
 
+def column_run(weight: QuantWeight, dtype: torch.dtype) -> int:
+    """A weight's `k_run`. WGMMA needs 2 and mma.sync 4, and tcgen05 and MFMA take either."""
+    card = target(weight.codes.device)
+    if card.arch.converts_fp4 and (weight.format, dtype) == (Format.MXFP4, torch.bfloat16):
+        return 0
+    return 4 if card.nvidia_arch and not card.has_async_mma else 2
+
+
 def pack(
     parts: Sequence[QuantWeight],
     biases: Sequence[Tensor | None],
@@ -118,9 +127,9 @@ def pack(
     """Pack joinable weights one below the other or, if `gated`, as interleaved gate and up."""
     parts, biases = with_expert_dim(parts, biases)
     first = parts[0]
-    k_run = 2 if nvidia_arch(first.codes.device) == 90 else 4
+    k_run = column_run(first, dtype)
     join = functools.partial(join_rows, gated=gated)
-    encoded = [_encode_scales(part) for part in parts]
+    encoded = [_encode_scales(part, k_run) for part in parts]
     alpha = join_alphas(parts, [alpha for _, alpha in encoded], gated)
     bias = join_biases(parts, biases, gated)
 
@@ -130,7 +139,10 @@ def pack(
     if first.scales is not None:
         scales = join([s for s, _ in encoded if s is not None]).repeat_interleave(repeats, dim=2)
         num_groups = scales.shape[2]
-        scales = _pack_bytes(scales) if first.format.is_fp4 else _pack_floats(scales)
+        if k_run:
+            scales = _pack_bytes(scales) if first.format.is_fp4 else _pack_floats(scales)
+        else:
+            scales = pad_to(scales, 2, 8).contiguous()
     if first.zeros is not None:
         zeros = join([part.zeros for part in parts if part.zeros is not None])
         # A word holds two groups' zero points. Long groups store theirs twice, so that a tile
@@ -138,8 +150,9 @@ def pack(
         twice = group_size >= 64 and first.group_index is None
         zeros = _pack_bytes(zeros.repeat_interleave(repeats * (1 + twice), dim=2))
 
-    if first.format is Format.PLAIN:
-        codes = join([part.codes.to(dtype) for part in parts]).contiguous()
+    if first.format is Format.PLAIN or not k_run:
+        codes = join([part.codes.to(dtype if k_run else torch.uint8) for part in parts])
+        codes = (codes if k_run else pad_to(codes, 2, K_UNIT // 2)).contiguous()
         num_strips = codes.shape[1] // STRIP
     else:
         codes = _pack_codes(
@@ -168,6 +181,8 @@ def pack(
 def unpack_codes(weight: PackedWeight) -> Tensor:
     """Undo the packing of the codes: uint8 [E, padded rows, bytes of the padded K]."""
     words, format = weight.codes, Format(weight.layout.format)
+    if not weight.layout.k_run:
+        return words
     positions = torch.tensor(_bit_positions(format), device=words.device)  # [plane, half, bit]
     bits = (words[..., None, None, None] >> positions) & 1
     codes = (bits << torch.arange(format.bits, device=words.device)).sum(-1).to(torch.uint8)
@@ -197,7 +212,7 @@ def is_mxfp8(weight: QuantWeight) -> bool:
     return weight.format is Format.FP8 and has_bf16_scales and power_of_two_groups(weight)[0] == 32
 
 
-def _encode_scales(weight: QuantWeight) -> tuple[Tensor | None, Tensor]:
+def _encode_scales(weight: QuantWeight, k_run: int) -> tuple[Tensor | None, Tensor]:
     """Encode the scales for the kernels, and give the factor alpha [E] that the epilogue applies.
 
     An FP4 scale becomes the byte that, shifted, is a bfloat16 large enough to undo the 2 ** -126 of
@@ -216,7 +231,7 @@ def _encode_scales(weight: QuantWeight) -> tuple[Tensor | None, Tensor]:
         shift = (2 - scales.flatten(1).abs().amax(1).float().frexp().exponent).clamp(max=120)
         factor = shift.float().exp2()
         return scales * factor.bfloat16()[:, None, None], alpha / factor
-    if not weight.format.is_fp4:
+    if not weight.format.is_fp4 or not k_run:
         return scales, alpha
     if weight.format is Format.NVFP4:
         # Times 2 ** 118, every E4M3 is a normal bfloat16 0111 eeee emmm 0000.

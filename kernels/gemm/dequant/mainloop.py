@@ -11,8 +11,11 @@ import triton
 import triton.language as tl
 
 from nibble.kernels.gemm.dequant.tiles import GemvTile, GroupedTile
+from nibble.kernels.gemm.native.block_scaled_gemm import emulate_operand
 from nibble.kernels.runtime.launch import nvidia_arch, pdl_options, prefetch
 from nibble.kernels.runtime.target import HOPPER, hardware
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # The interpreter has no `dot_scaled`.
 
 
 def launch_options(tile: GemvTile | GroupedTile, device: torch.device) -> dict[str, Any]:
@@ -42,7 +45,13 @@ def accumulate(
         inputs = tl.load(x[None, :] + k, valid[None, :], 0.0)
     else:  # A large tile is mostly full, so masks cost more than a few needless loads of row 0.
         inputs = tl.load(x[None, :] + k)
-    return tl.dot(weights, inputs, acc, input_precision="ieee")
+    if LAYOUT.k_run > 0:
+        acc = tl.dot(weights, inputs, acc, input_precision="ieee")
+    elif _INTERPRETED:
+        acc = tl.dot(emulate_operand(weights[0], weights[1]), inputs.to(tl.float32), acc)
+    else:
+        acc = tl.dot_scaled(weights[0], weights[1], "e2m1", inputs, None, "bf16", acc, True)
+    return acc
 
 
 @triton.jit

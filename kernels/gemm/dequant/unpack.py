@@ -26,6 +26,8 @@ def load_tile(
     strips  int64 [STRIPS], counted over all experts
     starts  int32 [STRIPS], each strip's first column, a multiple of BK. If RAGGED, the columns may
             pass K, and give finite values there
+
+    Row-major MXFP4 gives its codes and scales instead, which `tl.dot_scaled` converts.
     """
     CODES = W[0]
     STRIPS: tl.constexpr = strips.shape[0]
@@ -33,6 +35,8 @@ def load_tile(
         rows = tl.reshape(strips[:, None] * 16 + tl.arange(0, 16)[None, :], (STRIPS * 16,))
         k = _per_row(starts // BK)[:, None] * BK + tl.arange(0, BK)[None, :]  # provably aligned
         tile = _load(CODES + rows[:, None] * LAYOUT.k + k, k < LAYOUT.k, RAGGED)
+    elif LAYOUT.k_run == 0:
+        tile = _load_mxfp4(W, strips, starts, LAYOUT, BK, RAGGED)
     else:
         BITS: tl.constexpr = 8 if LAYOUT.format == "int8" or LAYOUT.format == "fp8" else 4
         STRIP_WORDS: tl.constexpr = (LAYOUT.k + 31) // 32 * 16 * BITS
@@ -47,6 +51,27 @@ def load_tile(
         else:
             tile = _dequantize_int(words, W, strips, starts, LAYOUT, BK, RAGGED, DTYPE, ARCH)
     return tile
+
+
+@triton.jit
+def _load_mxfp4(
+    W: tl.tuple,
+    strips: tl.tensor,
+    starts: tl.tensor,
+    LAYOUT: tl.constexpr,
+    BK: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tl.tuple:
+    """Load row-major codes [16 STRIPS, BK / 2] and scales [16 STRIPS, BK / 32], as bytes."""
+    BYTES: tl.constexpr = LAYOUT.num_groups * 16
+    GROUPS: tl.constexpr = (LAYOUT.num_groups + 7) // 8 * 8
+    rows = strips[:, None] * 16 + tl.arange(0, 16)[None, :]
+    rows = tl.reshape(rows, (strips.shape[0] * 16,))[:, None]
+    steps = _per_row(starts // BK)[:, None]
+    k = steps * (BK // 2) + tl.arange(0, BK // 2)[None, :]
+    groups = steps * (BK // 32) + tl.arange(0, BK // 32)[None, :]
+    codes = _load(W[0] + rows * BYTES + k, k < BYTES, RAGGED)
+    return codes, _load(W[1] + rows * GROUPS + groups, groups < GROUPS, RAGGED)
 
 
 @triton.jit
@@ -70,7 +95,7 @@ def _dequantize_fp4(
     if ARCH >= 80 and DTYPE == tl.bfloat16:
         tile = _multiply(values, scales, ARCH)
     else:
-        tile = (_widen(values) * _widen(scales)).to(DTYPE)
+        tile = _narrow(_widen(values) * _widen(scales), DTYPE)
     return tile
 
 
@@ -146,7 +171,7 @@ def _dequantize_fp8(
         planes = (both & 0x80008000) | ((both >> 1) & 0x3F803F80)
         values = _to_tile(planes, LAYOUT, BK).to(tl.float16, bitcast=True).to(tl.float32)
         if LAYOUT.group_size == 0:
-            tile = values * 256.0
+            tile = _narrow(values * 256.0, DTYPE)
         else:
             tile = values * (
                 _load_scales(W, strips, starts, LAYOUT, BK, RAGGED).to(tl.float32) * 256.0
@@ -322,6 +347,16 @@ def _broadcast_groups(values: tl.tensor, BK: tl.constexpr) -> tl.tensor:
 def _widen(x: tl.tensor) -> tl.tensor:
     """Convert bfloat16 to float32 by a shift, which keeps subnormals on every target."""
     return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Convert float32 values that bfloat16 holds exactly. An MI300X would round in five steps."""
+    if DTYPE == tl.bfloat16:
+        y = (x.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
+    else:
+        y = x.to(DTYPE)
+    return y
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from nibble.kernels.gemm.epilogue import activate
 from nibble.kernels.gemm.native.quantize_activations import store_quantized
-from nibble.kernels.moe.permute import find_m_tile
+from nibble.kernels.gemm.native.sort_scales import load_m_tile
 from nibble.kernels.runtime.launch import pdl_wait
 from nibble.kernels.runtime.workspace import is_last_block
 
@@ -42,7 +42,8 @@ def block_scaled_gemm(
 ) -> None:
     """For each route r of each expert e: OUT[r] = activation(X[r // ROUTES_PER_ROW] @ W[e].T).
 
-    X, W           FP4 codes, with their scales, ALPHA and BIAS (or None) as layout.py has them
+    X, W           FP4 codes, with their scales, ALPHA and BIAS (or None) as layout.py has them.
+                   With TILE.tma, W and both scales are tensor descriptors; see `sort_scales`
     OUT            [routes, N]. With NEXT_ROW, the codes and OUT_SCALES for the next GEMM: rounded
                    to DTYPE, then quantized by NEXT_INPUT_SCALE[e]. The rows of routes to other
                    ranks' experts are left as they are
@@ -61,32 +62,22 @@ def block_scaled_gemm(
     group_size = tl.minimum(tl.num_programs(0) // GRID_N - group * TILE.group_m, TILE.group_m)
     pid_m, n_tile = group * TILE.group_m + within % group_size, within // group_size
     pdl_wait(PDL)
-    if SORTED_ROUTES is None:
-        expert, first, count = tl.cast(0, tl.int32), pid_m * BM, num_tokens
-    else:
-        expert, first, count = find_m_tile(EXPERT_COUNTS, pid_m, NUM_EXPERTS, BM)
-        SORTED_ROUTES += expert * num_tokens
+    routes, valid, expert, first, count = load_m_tile(
+        SORTED_ROUTES, EXPERT_COUNTS, pid_m, num_tokens, NUM_EXPERTS, BM
+    )
     if first >= count:
         return
-    positions = first + tl.arange(0, BM)
-    valid = positions < count
-    if SORTED_ROUTES is None:
-        routes = tl.where(valid, positions, 0)
-    else:
-        routes = tl.load(SORTED_ROUTES + positions, valid, 0)
     rows = tl.minimum(n_tile * 128 + tl.arange(0, 128), LAYOUT.rows - 1)
     inputs = (routes // ROUTES_PER_ROW).to(tl.int64)
-    acc = mainloop(
-        X + inputs * ROW.code_bytes,
-        X_SCALES + inputs * ROW.scale_bytes,
-        W + (expert * LAYOUT.rows + rows).to(tl.int64) * ROW.code_bytes,
-        W_SCALES + (expert * GRID_N + n_tile).to(tl.int64) * (128 * ROW.scale_bytes),
-        valid,
-        tl.program_id(1),
-        ROW,
-        TILE,
-        EMULATE,
-    )
+    if TILE.tma:  # Rows past the expert's last are another's, and give outputs that are dropped.
+        w = W, expert * LAYOUT.rows + n_tile * 128
+        w_scales, x_scales = (W_SCALES, expert * GRID_N + n_tile), (X_SCALES, pid_m * (BM // 128))
+    else:
+        w = W + (expert * LAYOUT.rows + rows).to(tl.int64) * ROW.code_bytes
+        w_scales = W_SCALES + (expert * GRID_N + n_tile).to(tl.int64) * (128 * ROW.scale_bytes)
+        x_scales = X_SCALES + inputs * ROW.scale_bytes
+    x = X + inputs * ROW.code_bytes
+    acc = mainloop(x, x_scales, w, w_scales, valid, tl.program_id(1), ROW, TILE, EMULATE)
     if TILE.split_k > 1:  # The program that arrives last adds up the partial sums, in order.
         offsets = tl.arange(0, 128)[:, None] * BM + tl.arange(0, BM)[None, :]
         partials = PARTIALS + tl.program_id(0) * (TILE.split_k * 128 * BM) + offsets
@@ -146,7 +137,11 @@ def mainloop(
     TILE: tl.constexpr,
     EMULATE: tl.constexpr,
 ) -> tl.tensor:
-    """Accumulate one split of K, [128 rows, tokens]. The pointers are to the rows' first bytes."""
+    """Accumulate one split of K, [128 rows, tokens].
+
+    The pointers are to the rows' first bytes. With TILE.tma, each but `x` is a tensor descriptor
+    with its first coordinate instead.
+    """
     BYTES: tl.constexpr = TILE.block_k // 2
     GROUPS: tl.constexpr = TILE.block_k // ROW.group_size
     RAGGED: tl.constexpr = ROW.k % (TILE.block_k * TILE.split_k) != 0
@@ -155,23 +150,37 @@ def mainloop(
     for i in range(STEPS):
         step = split * STEPS + i if TILE.split_k > 1 else i
         k = step * BYTES + tl.arange(0, BYTES)
-        a = _load(w[:, None] + k[None, :], k[None, :] < ROW.code_bytes, RAGGED)
+        if TILE.tma:
+            a = w[0].load([w[1], step * BYTES])
+            a_scales = w_scales[0].load([0, w_scales[1], step * (GROUPS // 4), 0, 0])
+            b_scales = x_scales[0].load([0, x_scales[1], step * (GROUPS // 4), 0, 0])
+            b_scales = _as_rows(b_scales, x.shape[0], GROUPS)
+        else:
+            a = _load(w[:, None] + k[None, :], k[None, :] < ROW.code_bytes, RAGGED)
+            offsets = step * (128 * GROUPS) + tl.arange(0, 128 * GROUPS)[None, :]
+            a_scales = _load(w_scales + offsets, offsets < 128 * ROW.scale_bytes, RAGGED)
+            groups = step * GROUPS + tl.arange(0, GROUPS)[None, :]
+            b_scales = _load(x_scales[:, None] + groups, groups < ROW.scale_bytes, RAGGED)
+        a_scales = _as_rows(a_scales, 128, GROUPS)
         mask = valid[None, :] & (k[:, None] < ROW.code_bytes) if RAGGED else valid[None, :]
         b = tl.load(x[None, :] + k[:, None], mask, 0)
-        # Triton recognizes this exact sequence, and copies from shared to tensor memory directly.
-        offsets = step * (128 * GROUPS) + tl.arange(0, 128 * GROUPS)[None, :]
-        a_scales = _load(w_scales + offsets, offsets < 128 * ROW.scale_bytes, RAGGED)
-        a_scales = tl.permute(tl.reshape(a_scales, (1, GROUPS // 4, 32, 4, 4)), (0, 3, 2, 1, 4))
-        a_scales = tl.reshape(a_scales, (128, GROUPS))
-        groups = step * GROUPS + tl.arange(0, GROUPS)[None, :]
-        b_scales = _load(x_scales[:, None] + groups, groups < ROW.scale_bytes, RAGGED)
         if EMULATE:
             acc = tl.dot(
-                _dequantize(a, a_scales), tl.trans(_dequantize(tl.trans(b), b_scales)), acc
+                emulate_operand(a, a_scales), tl.trans(emulate_operand(tl.trans(b), b_scales)), acc
             )
         else:
             acc = tl.dot_scaled(a, a_scales, "e2m1", b, b_scales, "e2m1", acc)
     return acc
+
+
+@triton.jit
+def _as_rows(scales: tl.tensor, ROWS: tl.constexpr, GROUPS: tl.constexpr) -> tl.tensor:
+    """Relabel scales in a weight's layout as [ROWS, GROUPS].
+
+    Triton recognizes this exact sequence, and copies from shared to tensor memory directly.
+    """
+    chunks = tl.reshape(scales, (ROWS // 128, GROUPS // 4, 32, 4, 4))
+    return tl.reshape(tl.permute(chunks, (0, 3, 2, 1, 4)), (ROWS, GROUPS))
 
 
 @triton.jit
@@ -180,7 +189,7 @@ def _load(pointers: tl.tensor, mask: tl.tensor, MASKED: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _dequantize(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
+def emulate_operand(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """Dequantize an operand exactly to [rows, K], for emulating the block-scaled MMA."""
     nibbles = tl.reshape(
         tl.join(codes & 15, codes >> 4),

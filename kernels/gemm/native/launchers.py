@@ -1,27 +1,31 @@
 """Chooses tiles for the two block-scaled GEMMs, and launches them."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nibble.kernels.gemm.common import bucket
 from nibble.kernels.gemm.native.block_scaled_gemm import block_scaled_gemm
 from nibble.kernels.gemm.native.layout import BLOCK_N, Fp4Activations, PackedWeight, WeightLayout
 from nibble.kernels.gemm.native.small_m import block_scaled_gemm_small_m
+from nibble.kernels.gemm.native.sort_scales import sort_scales
 from nibble.kernels.moe.permute import Routes, max_m_tiles
 from nibble.kernels.runtime.launch import (
     cdiv,
     launch_kernel,
     next_power_of_2,
-    num_sms,
     nvidia_arch,
     pdl_options,
 )
+from nibble.kernels.runtime.target import Target, target
+from nibble.kernels.runtime.timed_tiles import timed_tile
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import Activation
 
@@ -40,33 +44,67 @@ class Tile:
     split_k: int
     max_registers: int  # a cap for each thread, or 0
     group_m: int = 8  # tiles of M that run side by side and share weights in L2
+    # Whether weights come by TMA and the activations' scales are sorted first, so that the loop
+    # keeps several MMAs in flight. It needs a block_m of 128 or 256.
+    tma: bool = False
+
+
+def tile_for(layout: WeightLayout, routes: int, experts: int, device: torch.device) -> Tile:
+    """The tile that won the first start's timing, or else the rule's."""
+    by_rule, row = choose_tile(layout, routes, experts, device), layout.row
+    name = f"w4a4/{row.group_size} {layout.rows}x{row.k}, {routes} routes to {experts} experts"
+    return timed_tile(by_rule, name, lambda: _neighbours(by_rule, layout, target(device)))
 
 
 @functools.cache
 def choose_tile(layout: WeightLayout, routes: int, experts: int, device: torch.device) -> Tile:
     """The tile by heuristics that rest on the compiled code. None has been timed on these cards."""
-    arch = nvidia_arch(device)
+    card, arch = target(device), nvidia_arch(device)
     max_routes = routes if experts == 1 else 1.5 * routes / experts
     block_k = 256 if layout.row.k > 128 else 128
     # On NVIDIA, Triton pipelines a load, of scales too, only if each of 128 threads gets 4 bytes.
     # Pipelining them by hand for smaller tiles crashes the compiler of Triton 3.7.
     min_m = 2 * layout.row.group_size if arch else 16
     block_m = next((m for m in (16, 32, 64) if max(max_routes, min_m) <= m), 128)
-    num_stages, max_registers = 3, 0
-    if 100 <= arch < 120:
+    num_stages, n_tiles = 3, cdiv(layout.rows, BLOCK_N)
+    if card.arch.tensor_memory and max_routes > 128:
+        fills = max_routes >= 512 and routes // 256 * n_tiles >= card.num_sms
+        if fills and layout.row.k >= 4096:
+            return Tile(256, block_k, 8, 4, 1, 0, tma=True)
+        # With a shorter K, the epilogue takes as long as the loop. Two programs overlap them.
+        return Tile(128, block_k, 8, 3, 1, 128, tma=True)
+    max_registers = 0
+    if card.arch.tensor_memory:
         # A program waits for each of its MMAs, so two or more should share an SM.
         num_stages, max_registers = (4, 0) if block_m < 128 else (3, 128)
     elif arch >= 120 and block_m == 128 and layout.row.group_size == 16:
         block_k, num_stages = 128, 4  # Operands pass through registers, and 256 would spill.
     elif 0 < arch < 100:  # Only tests get here. See `wait_for_wgmma` in dequant/mainloop.py.
         block_k, num_stages = 128, 1
-    programs = max(min(routes, experts), routes // block_m) * cdiv(layout.rows, BLOCK_N)
+    programs = max(min(routes, experts), routes // block_m) * n_tiles
     split_k = 1
-    while max_routes <= 32 and split_k < 8 and split_k * programs < 0.75 * num_sms(device):
+    while max_routes <= 32 and split_k < 8 and split_k * programs < 0.75 * card.num_sms:
         if layout.row.k < 4 * split_k * block_k:
             break
         split_k *= 2
     return Tile(block_m, block_k, 4 if block_m < 128 else 8, num_stages, split_k, max_registers)
+
+
+def _neighbours(tile: Tile, layout: WeightLayout, card: Target) -> Iterator[Tile]:
+    """The tiles that the first start times against the rule's."""
+    yield replace(tile, num_stages=tile.num_stages - 1)
+    if tile.tma:
+        yield Tile(256, tile.block_k, 8, 4, 1, 0, tma=True)
+        yield from (Tile(128, tile.block_k, 8, 3, 1, 128, tma=tma) for tma in (True, False))
+    elif tile.block_m >= 128:
+        yield replace(tile, num_warps=4, max_registers=0)
+        yield replace(tile, block_m=64, num_warps=4, max_registers=0)
+    elif layout.row.k >= 1024 * tile.split_k and card.shared_bytes > 128 * 1024:
+        yield replace(tile, block_k=512, num_stages=3)
+    if tile.split_k > 1:
+        yield replace(tile, split_k=tile.split_k // 2)
+        if layout.row.k >= 2 * tile.split_k * tile.block_k:
+            yield replace(tile, split_k=2 * tile.split_k)
 
 
 def is_small_m(num_tokens: int, top_k: int = 1, num_experts: int = 1) -> bool:
@@ -96,8 +134,18 @@ def launch(
     num_tokens, top_k = (len(x.codes), 1) if routes is None else routes.topk_ids.shape
     num_routes = num_tokens * top_k
     num_experts = experts if routes is None or routes.expert_map is None else len(routes.expert_map)
-    tile = choose_tile(layout, _token_bucket(num_tokens) * top_k, num_experts, device)
-    programs = max_m_tiles(num_tokens, top_k, experts, tile.block_m) * cdiv(layout.rows, BLOCK_N)
+    tile = tile_for(layout, _token_bucket(num_tokens) * top_k, num_experts, device)
+    m_tiles = max_m_tiles(num_tokens, top_k, experts, tile.block_m)
+    programs = m_tiles * cdiv(layout.rows, BLOCK_N)
+    routes_per_row = 1 if len(x.codes) == num_routes else top_k
+    operands: tuple[Tensor | TensorDescriptor, ...] = x.scales, weight.codes, weight.scales
+    if tile.tma:
+        x_scales = sort_scales(x.scales, routes, m_tiles, tile.block_m, routes_per_row)
+        operands = (
+            _scales_descriptor(x_scales, tile.block_m, layout, tile),
+            TensorDescriptor.from_tensor(weight.codes.flatten(0, 1), [BLOCK_N, tile.block_k // 2]),
+            _scales_descriptor(weight.scales, BLOCK_N, layout, tile),
+        )
     scratch: tuple[Tensor | None, ...] = (None, None)
     if tile.split_k > 1:
         partials = weight.alpha.new_empty(programs * tile.split_k, BLOCK_N, tile.block_m)
@@ -107,12 +155,12 @@ def launch(
     launch_kernel(
         block_scaled_gemm,
         (programs, tile.split_k),
-        *(*x, weight.codes, weight.scales, weight.alpha, weight.bias),
+        *(x.codes, *operands, weight.alpha, weight.bias),
         *((*out, next_weight.input_scale) if next_weight else (*out, None, None)),
         *((routes.sorted_routes, routes.expert_counts) if routes else (None, None)),
         *(*scratch, num_tokens),
         *(layout, next_row, activation, _TRITON_TYPES[dtype], experts),
-        *(1 if len(x.codes) == num_routes else top_k, tile, _emulates(layout, device)),
+        *(routes_per_row, tile, _emulates(layout, device)),
         **_options(tile, device),
     )
     return out
@@ -142,7 +190,7 @@ def launch_small_m(
     m, experts, outputs = (
         (size, 1, 1) if routes is None else (1, size, num_routes // routes_per_output)
     )
-    tile = choose_tile(layout, size, experts, device)
+    tile = tile_for(layout, size, experts, device)
     grid = outputs * cdiv(layout.rows, BLOCK_N), routes_per_output * tile.split_k
     if isinstance(x, Tensor):
         x = Fp4Activations.empty(grid[0] * grid[1] * m, layout.row, device)
@@ -166,6 +214,15 @@ def launch_small_m(
         **_options(tile, device),
     )
     return out
+
+
+def _scales_descriptor(
+    scales: Tensor, rows: int, layout: WeightLayout, tile: Tile
+) -> TensorDescriptor:
+    """Describe scales in a weight's layout. A side of TMA's box has at most 256 bytes."""
+    chunks = scales.view(1, -1, layout.row.scale_bytes // 4, 2, 256)
+    box = [1, rows // 128, tile.block_k // layout.row.group_size // 4, 2, 256]
+    return TensorDescriptor.from_tensor(chunks, box)
 
 
 def _token_bucket(num_tokens: int) -> int:

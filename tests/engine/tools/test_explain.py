@@ -104,8 +104,9 @@ def test_the_bytes_include_the_chosen_kernels_own_padding(tmp_path, card, kernel
     settings = {"weight": mxfp4, "input_tensors": mxfp4}
     write(tmp_path, quantization_config={"quant_method": "quark", "global_quant_config": settings})
     padded, plain = (planned_bytes(tmp_path, 1, card, moe_backend=k) for k in (kernel, "dequant"))
-    if kernel == "aiter":  # each of three matrices grows from a width of 96 to 256
-        assert padded[0] - plain[0] == pytest.approx(4 * 8 * 3 * 160 * 256 * 17 / 32, rel=0.02)
+    if kernel == "aiter":  # each of three matrices grows from a width of 96 to 128
+        codes, scales = 3 * 32 * 256 // 2, 2 * 32 * 8 + 256 * 4
+        assert padded[0] - plain[0] == pytest.approx(4 * 8 * (codes + scales), rel=0.02)
     else:
         config = EngineConfig(str(tmp_path), dtype="float16", load_format="dummy")
         held = load_model(config, Ranks(), torch.device("cpu"), machine=profile(card)).weight_bytes

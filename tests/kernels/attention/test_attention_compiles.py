@@ -9,21 +9,22 @@ from nibble.kernels.attention import paged
 from nibble.kernels.elementwise import norm
 from nibble.kernels.moe import router
 from nibble.kernels.specs import Attention, AttentionMetadata, Rotary, Router
-from tests.kernels.offline import TARGETS, compile_launches
+from tests.kernels.offline import MMA, TARGETS, compile_launches
 from tests.support import WORKSPACE
 
 pytestmark = pytest.mark.slow
 
-# Cards that get the same tiles share the kinds of head out between them, to keep this quick.
+# Qwen3's heads differ from Nemotron's only in their group, so cards share those and the two kinds
+# of cache out between them, to keep this quick. The widest heads go to some of each kind of card.
 LAYERS_BY_TARGET = {
-    "sm_80": ["qwen", "nemotron fp8"],
+    "sm_80": ["qwen", "gpt-oss fp8"],
     "sm_90": ["qwen3.6", "gpt-oss fp8"],
-    "sm_100": ["gpt-oss", "qwen3.6 fp8"],
-    "sm_110": ["qwen3.6", "nemotron fp8"],
-    "sm_120": ["gpt-oss", "qwen3.6 fp8"],
-    "sm_121": ["qwen3.6", "nemotron fp8"],
-    "gfx942": ["gpt-oss", "qwen3.6 fp8"],
-    "gfx950": ["qwen", "gpt-oss fp8"],
+    "sm_100": ["qwen", "gpt-oss", "qwen3.6 fp8"],
+    "sm_110": ["nemotron fp8", "gpt-oss fp8"],
+    "sm_120": ["qwen", "gpt-oss", "qwen3.6 fp8"],
+    "sm_121": ["nemotron fp8", "gpt-oss fp8"],
+    "gfx942": ["qwen", "gpt-oss", "qwen3.6 fp8"],
+    "gfx950": ["nemotron", "gpt-oss fp8"],
 }
 
 
@@ -117,10 +118,14 @@ def test_on_hopper_tiles_are_pipelined_and_stay_in_registers():
 @pytest.mark.parametrize("gpu", TARGETS)
 def test_every_gpu_gets_tensor_core_code_and_tiles_that_fit(gpu):
     kernels = compile_launches(launches, gpu, *LAYERS_BY_TARGET[gpu])
-    assert len(kernels) == (7 if gpu == "sm_90" else 6)  # The fixed maximum takes two launches.
+    # On Hopper, the fixed maximum takes two launches.
+    assert len(kernels) == 3 * len(LAYERS_BY_TARGET[gpu]) + (gpu == "sm_90")
     assert [kernel for kernel in kernels if not kernel.fits] == []
-    stage, mma = ("amdgcn", "v_mfma") if gpu.startswith("gfx") else ("ptx", "mma.")
-    assert all(mma in kernel.asm[stage] for kernel in kernels if kernel.name != "write_cache")
+    if gpu != "sm_90":  # The first two layers have heads of up to 128 channels.
+        assert [kernel for kernel in kernels[:6] if kernel.spilled_bytes] == []
+    assert [k for k in kernels if k.name.startswith("attend_prefill") and not k.has(MMA[gpu])] == []
+    # A decode tile has too few rows for WGMMA and tcgen05.
+    assert all(k.has(r"mma\.sync|v_mfma") for k in kernels if k.name == "attend_decode")
 
 
 @pytest.mark.parametrize("gpu", ["sm_90", "sm_120"])

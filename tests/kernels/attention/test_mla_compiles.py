@@ -9,9 +9,11 @@ from nibble.kernels.attention.mla import launcher
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import MLA, Rotary
 from tests.kernels.attention.test_attention_compiles import empty, empty_metadata, loop_over_tiles
-from tests.kernels.offline import TARGETS, compile_launches
+from tests.kernels.offline import MMA, TARGETS, compile_launches
 
 pytestmark = pytest.mark.slow
+
+PREFILL = "mla_expand", "mla_attend_expanded"
 
 
 def attend(tokens=256, sequences=4, fp8=False, **keywords):
@@ -58,3 +60,4 @@ def test_every_gpu_gets_tensor_core_code_and_tiles_that_fit(gpu):
     stage, mma = ("amdgcn", "v_mfma") if gpu.startswith("gfx") else ("ptx", "mma.")
     without_mma = [name for name, kernel in kernels.items() if mma not in kernel.asm[stage]]
     assert without_mma == ["mla_merge_expanded"]
+    assert all(k.has(MMA[gpu]) for name, k in kernels.items() if name.startswith(PREFILL))

@@ -72,10 +72,12 @@ def _matrices(codes, scales):
     assert codes.is_contiguous()
     assert scales.dtype == torch.float8_e8m0fnu
     experts, n, half_k = codes.shape
-    assert half_k % 128 == 0, "K comes in tiles of 256"
+    assert half_k % 64 == 0, "K comes in tiles of 128"
     if getattr(codes, "is_shuffled", False):
         codes = _moved(codes, _code_places, back=True)
-    scales = _moved(scales, _scale_places, back=True).view(experts, n, half_k // 16)
+    scales = _moved(scales, _scale_places, back=True).view(experts, n, -1)
+    assert not (scales == 255).any(), "a scale is stale"
+    scales = scales[..., : half_k // 16]
     return QuantWeight(Format.MXFP4, codes.view(torch.uint8), scales, 32).dequantize()
 
 
@@ -111,6 +113,7 @@ def fused_moe(
     assert all(tensor.is_contiguous() for tensor in (hidden_states, topk_ids, topk_weight))
     first, second = _matrices(w1, w1_scale), _matrices(w2, w2_scale)
     assert first.shape[1:] == (2 * second.shape[2], hidden_states.shape[1])
+    assert hidden_states.shape[1] % 256 == 0, "the first stage has tiles of 256 only"
     local = range(len(first))
     if expert_mask is not None:
         assert expert_mask.dtype == torch.int32

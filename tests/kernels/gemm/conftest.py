@@ -12,7 +12,5 @@ def as_on_an_h100(monkeypatch):
     monkeypatch.setattr(sm90_persistent_gemm.nvrtc, "version", lambda: (13, 0))
     shipped = tuned.TunedTiles("sm_90")
     monkeypatch.setattr(heuristics, "tuned_tiles", lambda device: shipped)
-    heuristics.choose_tile.cache_clear()
     with pretending(Target.of("h100")):
         yield
-    heuristics.choose_tile.cache_clear()

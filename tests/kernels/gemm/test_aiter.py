@@ -45,7 +45,7 @@ def self_check(monkeypatch, **replaced):
     return errors[AITER]
 
 
-@pytest.mark.parametrize(("hidden", "width"), [(256, 512), (288, 96)])
+@pytest.mark.parametrize(("hidden", "width"), [(256, 384), (288, 96)])
 @pytest.mark.parametrize("local", [[0, 1, 2, 3], [3, 1]])
 def test_every_weight_reaches_its_place_padded_and_shuffled(hidden, width, local, monkeypatch):
     stand_in.install(monkeypatch, fused_moe=UNROUNDED)
@@ -84,7 +84,8 @@ def test_bytes_are_counted_without_the_library(monkeypatch):
     monkeypatch.setitem(sys.modules, "aiter", None)
     spec = feed_forward(2, 256, 96)
     spec = FeedForward(*(weight.to("meta") for weight in (spec.gate, spec.up, spec.down)))
-    assert aiter.Experts(spec, range(2), 2, DTYPE, WORKSPACE).nbytes == 2 * 3 * 256 * (128 + 8)
+    gate_and_up, down = 2 * 128 * (128 + 8), 256 * (64 + 8)
+    assert aiter.Experts(spec, range(2), 2, DTYPE, WORKSPACE).nbytes == 2 * (gate_and_up + down)
 
 
 def test_biases_are_refused_rather_than_dropped():

@@ -18,9 +18,9 @@ LIMITS = {torch.bfloat16: 0.008, torch.float16: 0.001, torch.float32: 1e-5}
 DTYPE = HALF_DTYPES[0]
 
 
-@pytest.fixture(params=[90, 80], ids=["hopper-order", "other-order"])
+@pytest.fixture(params=[2, 4], ids=["hopper-order", "other-order"])
 def either_order(request, monkeypatch):
-    monkeypatch.setattr(layout, "nvidia_arch", lambda device: request.param)
+    monkeypatch.setattr(layout, "column_run", lambda *weight: request.param)
 
 
 def randn(*shape, dtype=DTYPE):

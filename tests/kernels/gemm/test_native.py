@@ -15,6 +15,7 @@ from nibble.kernels.gemm.native.quantize_activations import quantize_rows
 from nibble.kernels.moe import permute
 from nibble.kernels.reference import matmul as twins
 from nibble.kernels.reference.rounding import round_inputs
+from nibble.kernels.runtime.target import target
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import Format, QuantWeight
 from tests.kernels.gemm.padding import check_padding
@@ -217,7 +218,7 @@ def test_the_main_gemm_serves_one_token_when_the_small_m_kernel_is_disabled(monk
 
 
 def test_one_token_is_split_over_k_in_both_gemms_and_gets_zeros_from_absent_experts(monkeypatch):
-    monkeypatch.setattr(launchers, "num_sms", lambda device: 64)
+    monkeypatch.setattr(launchers, "target", lambda device: replace(target(device), num_sms=64))
     spec = feed_forward("nvfp4", 2, hidden=1040, width=1040, activation="relu2", biases=True)
     experts, (x, ids, weights) = check_experts(spec, 1, 2, [0, 2], 3)
     assert launchers.choose_tile(experts.mlp.down.weight.layout, 2, 2, x.device).split_k > 1
@@ -234,6 +235,23 @@ def test_a_padding_id_adds_nothing(small_m, local, monkeypatch):
     twin = twins.Experts(spec, local, DTYPE, round_activations=True)
     experts = layers.Experts(spec, local, 2, DTYPE, WORKSPACE)
     check_padding(experts, lambda x, *routes: twin(x.to(DTYPE), *routes), TWO_GEMMS, monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "block_m"), [("nvfp4", 256), ("mxfp4", 128)])
+def test_blackwells_large_tiles_load_by_tma_with_sorted_scales(kind, block_m, monkeypatch):
+    """Two experts of ragged sizes, of which one has more routes than a tile holds."""
+    tile = launchers.Tile(block_m, 128, 8, 1, 1, 0, tma=True)
+    monkeypatch.setattr(launchers, "choose_tile", lambda *problem: tile)
+    spec, tokens = feed_forward(kind, 2, hidden=160, width=96, biases=True), block_m + 40
+    ids = torch.arange(tokens, device=DEVICE).clamp(max=8).int()[:, None] // 4
+    inputs = randn(tokens, 160), ids, torch.rand(tokens, 1, device=DEVICE)
+    expected = twins.Experts(spec, [0, 2], DTYPE, round_activations=True)(*inputs)
+    got = layers.Experts(spec, [0, 2], 3, DTYPE, WORKSPACE)(*inputs)
+    assert distance(got, expected) < TWO_GEMMS
+    dense = [spec.up.expert(0)], [None], DTYPE
+    expected = twins.Linear(*dense, round_activations=True)(inputs[0])
+    assert distance(layers.Linear(*dense, WORKSPACE)(inputs[0]), expected) < LIMITS[DTYPE]
 
 
 def test_an_expert_that_every_token_picks_takes_several_tiles():

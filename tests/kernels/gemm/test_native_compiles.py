@@ -43,8 +43,8 @@ def experts(kind, num_tokens, top_k, hidden, width, gated):
 
 
 def launches(kind):
-    """The largest tile, quantizing its outputs, and smaller ones, with a ragged K that is split."""
-    experts(kind, 2048, 8, 2048, 768, gated=True)
+    """The largest tiles, one quantizing its outputs, and smaller ones with a ragged, split K."""
+    experts(kind, 8192, 8, 4096, 768, gated=True)
     experts(kind, 1, 6, 2688, 1856, gated=False)
     linear = layers.Linear([w4a4(kind, 2880, 2880)], [empty(2880)], torch.bfloat16, WORKSPACE)
     for num_tokens in (8, 16, 64):
@@ -66,4 +66,8 @@ def test_the_mma_is_the_block_scaled_instruction_and_fits(gpu, kind):
         if gpu.startswith("sm_"):  # both operands and their scales are pipelined
             loops = re.findall(r"scf\.for(?:(?!scf\.for).)*?scf\.yield", kernel.asm["ttgir"], re.S)
             (loop,) = (loop for loop in loops if "mma_scaled" in loop or "dot_scaled" in loop)
-            assert loop.count("async_copy_global_to_local") == 4, kernel
+            assert loop.count("copy_global_to_local") == 4, kernel
+            if INSTRUCTIONS[gpu] == TENSOR_MEMORY and kernel in gemms[:2]:
+                # With no scale in registers, an MMA has no barrier of its own to be waited on.
+                assert loop.count("async_tma_copy") == 3, kernel
+                assert not re.search("local_load|init_barrier", loop), kernel

@@ -43,7 +43,7 @@ def test_the_tuner_keeps_the_fastest_tile_of_each_gemm_and_never_a_wrong_one(mon
     gate, up, down = (random_weight("nvfp4", 3, 32, 32) for _ in range(3))
     layer = Experts(FeedForward(gate, up, down), range(3), 3, DTYPE, WORKSPACE)
     good, better, wrong = (
-        GroupedTile(num_stages=2),
+        GroupedTile(num_stages=4),
         GroupedTile(num_stages=3),
         GroupedTile(num_stages=5),
     )
