@@ -168,10 +168,10 @@ class EngineConfig:
             )
 
     def _check_together(self) -> None:
-        if self.pipeline_parallel_size > 1:
+        if self.pipeline_parallel_size > 1 and self.data_parallel_size > 1:
             raise ConfigError(
-                f"--pipeline-parallel-size {self.pipeline_parallel_size} is not supported. "
-                "Use --tensor-parallel-size or --data-parallel-size."
+                "--pipeline-parallel-size and --data-parallel-size cannot both be above 1. "
+                "Use --tensor-parallel-size in place of one of them."
             )
         if self.distributed_backend == "nccl" and self.device == "cpu":
             raise ConfigError("--distributed-backend nccl needs GPUs; with --device cpu use gloo")

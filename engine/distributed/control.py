@@ -47,6 +47,10 @@ class Control:
         """Wait for rank 0's next broadcast. Raises EOFError once rank 0 has exited."""
         return self._peers[0].receive()
 
+    def has_message(self) -> bool:
+        """Whether `receive` would return or raise at once."""
+        return self._peers[0].poll()
+
     def all_gather(self, value: Any) -> list[Any]:
         """Return every rank's value, in rank order."""
         if self.rank:

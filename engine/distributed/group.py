@@ -84,6 +84,14 @@ class Group:
         _reduce_scatter(total, terms.contiguous(), group=self.handle)
         return total.to(x)
 
+    def broadcast(self, x: Tensor, source: int) -> Tensor:
+        """Overwrite the contiguous `x` with that of the group's rank `source`, and return it."""
+        if self.size == 1 or self.skipping:
+            return x
+        staged = x.cpu() if self.backend == "gloo" else x
+        dist.broadcast(staged, group=self.handle, group_src=source)
+        return x if staged is x else x.copy_(staged)
+
     def wait_for_pending(self) -> None:
         """Wait until torch's NCCL watchdog thread has retired every collective issued so far.
 
@@ -101,6 +109,10 @@ class Ranks:
     attention: Group = field(default_factory=Group)  # also shards everything else but MoE blocks
     experts: Group = field(default_factory=Group)
     data: Group = field(default_factory=Group)  # its ranks exchange tokens around the experts
+    # In a pipeline: the index of its stage, and its pair with a rank of each neighbouring stage.
+    stage: int = 0
+    previous_stage: Group = field(default_factory=Group)
+    next_stage: Group = field(default_factory=Group)
 
     @classmethod
     def unconnected(cls, mesh: Mesh, rank: int) -> "Ranks":
@@ -109,11 +121,12 @@ class Ranks:
             Group.containing(rank, mesh.attention_groups),
             Group.containing(rank, mesh.expert_groups),
             Group.containing(rank, mesh.data_groups),
+            mesh.stage_of(rank),
         )
 
     @property
     def groups(self) -> tuple[Group, ...]:
-        return self.attention, self.experts, self.data
+        return self.attention, self.experts, self.data, self.previous_stage, self.next_stage
 
     @property
     def capturable(self) -> bool:

@@ -157,7 +157,21 @@ def split_world(world: Group, mesh: Mesh, device: torch.device) -> Ranks:
     attention = subgroup(mesh.attention_groups)
     same = mesh.expert_groups == mesh.attention_groups
     experts = attention if same else subgroup(mesh.expert_groups)
-    return Ranks(attention, experts, subgroup(mesh.data_groups))
+    data = subgroup(mesh.data_groups)
+    return Ranks(attention, experts, data, mesh.stage_of(world.rank), *_links(world, mesh, device))
+
+
+def _links(world: Group, mesh: Mesh, device: torch.device) -> tuple[Group, Group]:
+    """Return this rank's pairs with the stage before and the stage after. An end lacks one."""
+    links = {0: Group(), 1: Group()}  # by this rank's place in the pair
+    for pair in mesh.stage_links:
+        handle = world.handle if world.size == 2 else dist.new_group([*pair], timeout=_NO_TIMEOUT)
+        if world.rank in pair:
+            link = Group(pair.index(world.rank), 2, handle, world.backend)
+            for source in range(2):  # Its first use must not fall inside a graph capture.
+                link.broadcast(torch.ones(1, device=device), source).cpu()
+            links[link.rank] = link
+    return links[1], links[0]
 
 
 def _warmed_up(group: Group, device: torch.device) -> Group:

@@ -55,5 +55,14 @@ class Mesh:
             for replica in range(self.data)
         ]
 
+    @property
+    def stage_links(self) -> list[range]:
+        """Each rank with its like in the next stage. A middle stage's ranks are in two of these."""
+        stride = self.data * self.tensor
+        return [range(rank, rank + stride + 1, stride) for rank in range(self.world_size - stride)]
+
+    def stage_of(self, rank: int) -> int:
+        return rank // (self.data * self.tensor)
+
     def _consecutive(self, size: int) -> list[range]:
         return [range(first, first + size) for first in range(0, self.world_size, size)]

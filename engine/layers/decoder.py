@@ -32,6 +32,7 @@ from nibble.engine.layers.kda import KimiDeltaAttention
 from nibble.engine.layers.latent_attention import LatentAttention
 from nibble.engine.layers.recurrent import GatedDeltaNet, Mamba2Mixer
 from nibble.engine.layers.sandwich import SandwichFeedForward
+from nibble.engine.layers.stage import Stage
 from nibble.engine.layers.streams import ResidualStreams
 from nibble.engine.layers.vocabulary import VocabParallelEmbedding
 from nibble.kernels.dispatch.probes.elementwise import RmsNormProbe
@@ -90,12 +91,13 @@ def load_block(build: Builder, index: int, config: BlockConfig) -> Block:
 
 
 def load_norms(
-    build: Builder, architecture: Architecture
+    build: Builder, architecture: Architecture, stage: Stage | None = None
 ) -> tuple[list[Tensor], ResidualStreams | None]:
     """Load the norm before each block and the final one, or else the streams that apply those."""
+    stage = stage or Stage.whole(architecture)
     if architecture.streams:
-        return [], ResidualStreams(build, architecture)
-    layers, names = range(len(architecture.layers)), architecture.names
+        return [], ResidualStreams(build, architecture, stage)
+    layers, names = stage.layers, architecture.names
     modules = [f"{names.layer.format(i)}.{norm}" for i in layers for norm in names.norms]
     norms = [build.norm(name, build.hidden_size) for name in [*modules, names.final_norm]]
     build.backend.declare(RmsNormProbe(norms[0]))
@@ -120,27 +122,35 @@ class Taps:
 
 
 class Model:
-    """One rank's shard of a model. All ranks make the same calls and get the same results."""
+    """One rank's shard of a model's `stage`. Its ranks make the same calls, with equal results."""
 
-    def __init__(self, build: Builder, architecture: Architecture, blocks: Iterable[Block]) -> None:
+    def __init__(
+        self, build: Builder, architecture: Architecture, stage: Stage, blocks: Iterable[Block]
+    ) -> None:
         self.backend, self.architecture = build.backend, architecture
+        self.ranks, self.stage = build.ranks, stage
         self.vocab_size, self.hidden_size = architecture.vocab_size, architecture.hidden_size
         self.max_positions = architecture.rope.max_positions
         # The replicas that share the experts, and so must run every step together.
         self.num_replicas = build.ranks.data.size if architecture.has_experts else 1
-        self.embedding = VocabParallelEmbedding(build, architecture)
+        self.embedding = VocabParallelEmbedding(
+            build, architecture, stage.has_embedding, stage.is_last
+        )
         self.embedding_scale = architecture.embedding_scale
         if architecture.rounds_embedding_scale:
             self.embedding_scale = float(
                 torch.tensor(self.embedding_scale, dtype=self.backend.dtype, device="cpu")
             )
         self.blocks = list(blocks)
-        self.norms, self.streams = load_norms(build, architecture)
-        self.backend.declare(SamplingProbe(self.vocab_size))
+        self.norms, self.streams = load_norms(build, architecture, stage)
+        if stage.is_last:
+            self.backend.declare(SamplingProbe(self.vocab_size))
         self.weight_bytes = build.nbytes
         self.draft_cache_specs: Mapping[str, CacheSpec] = {}  # They share the model's page tables.
-        starts = accumulate(map(len, architecture.layers), initial=0)
-        self._layer_at_block = {block: layer for layer, block in enumerate(starts)}
+        self.other_stages_caches: Mapping[str, CacheSpec | StateSpec] = {}  # They have no size.
+        self._layers = architecture.layers[stage.layers.start : stage.layers.stop]
+        starts = accumulate(map(len, self._layers), initial=0)
+        self._layer_at_block = {block: i for i, block in enumerate(starts, stage.layers.start)}
 
     @property
     def cache_specs(self) -> dict[str, CacheSpec | StateSpec]:
@@ -149,13 +159,15 @@ class Model:
             **own,
             **(self.streams.cache_specs if self.streams else {}),
             **self.draft_cache_specs,
+            **self.other_stages_caches,
         }
 
     def forward(self, tokens: Tensor, batch: Batch, taps: Taps | None = None) -> Tensor:
-        """Map token ids, int32 [T], to the hidden states [T, hidden] after the final norm."""
-        residual = self.embedding.group.all_reduce(self.embedding.embed(tokens))
-        if self.embedding_scale != 1:
-            residual *= self.embedding_scale
+        """Map token ids, int32 [T], to the hidden states [T, hidden] after the final norm.
+
+        In a pipeline, each stage but the last sends its residual stream on. Its result is unused.
+        """
+        residual = self._embed(tokens) if self.stage.is_first else self._receive(tokens, taps)
         if self.streams:
             return self._forward_streams(self.streams, tokens, residual, batch, taps)
         eps, scale = self.architecture.norm_eps, self.architecture.residual_scale
@@ -165,6 +177,9 @@ class Model:
             output = block.group.all_reduce(block(x, batch))
             _tap(taps, self._layer_at_block.get(index), pending.stream)
             pending = PendingNorm(output, pending.stream, next_norm, eps, scale)
+        if not self.stage.is_last:
+            assert pending.residual is not None
+            return self._send(pending.residual.add_(pending.x, alpha=scale), taps)
         hidden = self.backend.apply_norm(pending)
         _tap(taps, len(self.architecture.layers), pending.stream)
         _tap(taps, FINAL_TAP, hidden)
@@ -174,7 +189,7 @@ class Model:
         self,
         mixing: ResidualStreams,
         tokens: Tensor,
-        embeddings: Tensor,
+        first: Tensor,
         batch: Batch,
         taps: Taps | None,
     ) -> Tensor:
@@ -182,8 +197,12 @@ class Model:
             if taps and (layer := self._layer_at_block.get(index)) in taps.ids:
                 _tap(taps, layer, streams.mean(1))
 
-        first = embeddings[:, None].repeat(1, mixing.count, 1)
+        if self.stage.is_first:
+            first = first[:, None].repeat(1, mixing.count, 1)
         hidden, streams = mixing.run(self.blocks, tokens, first, batch, tap_mean)
+        if not self.stage.is_last:
+            self._send(streams.contiguous(), taps)
+            return hidden
         for index in range(mixing.count):
             _tap(taps, FIRST_STREAM_TAP - index, streams[:, index])
         _tap(taps, FINAL_TAP, hidden)
@@ -202,12 +221,40 @@ class Model:
 
         It launches the same kernels as the whole model, in far fewer launches.
         """
-        configs = [config for layer in self.architecture.layers for config in layer]
+        configs = [config for layer in self._layers for config in layer]
         short = copy.copy(self)
         short.blocks = [self.blocks[configs.index(config)] for config in dict.fromkeys(configs)]
         short.norms = self.norms[: len(short.blocks) + 1]
         short.streams = self.streams and self.streams.shortened(len(short.blocks))
         return short
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        embeddings = self.embedding.group.all_reduce(self.embedding.embed(tokens))
+        return embeddings if self.embedding_scale == 1 else embeddings.mul_(self.embedding_scale)
+
+    def _send(self, stream: Tensor, taps: Taps | None) -> Tensor:
+        """Send the next stage the residual stream, and the taps that it cannot take itself."""
+        self.ranks.next_stage.broadcast(stream, source=0)
+        for tap in _taps_before(taps, self.stage.layers.stop):
+            self.ranks.next_stage.broadcast(tap.contiguous(), source=0)
+        return stream
+
+    def _receive(self, tokens: Tensor, taps: Taps | None) -> Tensor:
+        def receive(*inner: int) -> Tensor:
+            shape = len(tokens), *inner, self.hidden_size
+            zeros = tokens.new_zeros(shape, dtype=self.backend.dtype)
+            return self.ranks.previous_stage.broadcast(zeros, source=0)
+
+        stream = receive(self.streams.count) if self.streams else receive()
+        for tap in _taps_before(taps, self.stage.layers.start):
+            tap.copy_(receive())
+        return stream
+
+
+def _taps_before(taps: Taps | None, layer: int) -> list[Tensor]:
+    if taps is None:
+        return []
+    return [taps.out[:, index] for index, tap_id in enumerate(taps.ids) if 0 <= tap_id < layer]
 
 
 def _tap(taps: Taps | None, tap_id: int | None, state: Tensor) -> None:

@@ -20,6 +20,7 @@ from nibble.engine.layers.architecture import (
 from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder, Projection
 from nibble.engine.layers.ngram_embedding import NgramEmbedding
+from nibble.engine.layers.stage import Stage
 from nibble.kernels.dispatch.probes.streams import GatedResidualProbe, HyperConnectionProbe
 from nibble.kernels.stream_specs import GatedResidual, HyperConnection
 
@@ -32,11 +33,11 @@ Mixer = Callable[[Tensor, Tensor | None, Tensor | None], Mixed]
 
 
 class ResidualStreams:
-    def __init__(self, build: Builder, architecture: Architecture) -> None:
+    def __init__(self, build: Builder, architecture: Architecture, stage: Stage) -> None:
         config, names = architecture.streams, architecture.names
         assert config
         self.count, self.backend = config.count, build.backend
-        layers = [names.layer.format(index) for index in range(len(architecture.layers))]
+        layers = [names.layer.format(index) for index in stage.layers]
         self.ngrams: dict[int, NgramEmbedding] = {}  # by the index of the block after it
         self.mixers: list[Mixer]
         if isinstance(config, HyperConnectionsConfig):
@@ -52,9 +53,12 @@ class ResidualStreams:
             modules = (f"{layer}.{name}" for layer in layers for name in names.norms)
             self.mixers = [_GatedMixer(build, config, module) for module in modules]
             self.mixers.append(_GatedMixer(build, config, config.head, is_last=True))
-            for each in config.ngrams:
-                table = NgramEmbedding(build, f"{layers[each.layer]}.ple", each, self.count)
-                self.ngrams[each.layer * len(names.norms)] = table
+            for each in (each for each in config.ngrams if each.layer in stage.layers):
+                index = stage.layers.index(each.layer)
+                table = NgramEmbedding(build, f"{layers[index]}.ple", each, self.count)
+                self.ngrams[index * len(names.norms)] = table
+        if not stage.is_last:  # Any block's mixer adds the last output to the streams.
+            self.mixers[-1] = self.mixers[-2]
         self.cache_specs = {
             name: spec for each in self.ngrams.values() for name, spec in each.cache_specs.items()
         }

@@ -13,14 +13,23 @@ LM_HEAD = "lm_head"
 
 
 class VocabParallelEmbedding:
-    def __init__(self, build: Builder, architecture: Architecture) -> None:
+    def __init__(
+        self,
+        build: Builder,
+        architecture: Architecture,
+        has_table: bool = True,
+        has_head: bool = True,
+    ) -> None:
+        """Load this rank's shard. A pipeline stage may go without the table, the head or both."""
         self.group, self.hidden_size = build.ranks.attention, build.hidden_size
         self.dtype = build.backend.dtype
         plan = split_channels(architecture.vocab_size, self.group.size)
         self.ids, self.widths = plan[self.group.rank], [len(ids) for ids in plan]
-        self.lm_head = self._load(build, architecture) if self.ids else None
+        if self.ids and (has_table or (has_head and architecture.tied)):
+            self._load_table(build, architecture)
+        self.lm_head = self._load_head(build, architecture) if self.ids and has_head else None
         for name in (*architecture.names.embedding, LM_HEAD):
-            if architecture.tied or not self.ids:
+            if architecture.tied or not (self.ids and (has_head if name == LM_HEAD else has_table)):
                 build.weights.skip(f"{name}.")
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -40,13 +49,14 @@ class VocabParallelEmbedding:
         shard = head(hidden, screen_for) if head else hidden.new_empty(len(hidden), 0)
         return self.group.all_gather(shard, self.widths)
 
-    def _load(self, build: Builder, architecture: Architecture) -> LMHead:
+    def _load_table(self, build: Builder, architecture: Architecture) -> None:
+        name, rows = _table_name(build, architecture), to_slice(self.ids)
+        self.table = build.matrix(name, architecture.vocab_size, self.hidden_size, rows)
+
+    def _load_head(self, build: Builder, architecture: Architecture) -> LMHead:
         rows, vocab_size, tied = to_slice(self.ids), architecture.vocab_size, architecture.tied
-        # A tied matrix is saved once, under either name.
-        name = build.resolve(architecture.names.embedding + ((LM_HEAD,) if tied else ()))
-        self.table = build.matrix(name, vocab_size, self.hidden_size, rows)
         about = self.ids, self.widths, architecture.logit_cap
-        if tied and not self._has_own_head(build, name, vocab_size):
+        if tied and not self._has_own_head(build, _table_name(build, architecture), vocab_size):
             return LMHead(build.backend, QuantWeight(Format.PLAIN, self.table), *about)
         columns = slice(0, self.hidden_size)
         weight = build.weights.linear(LM_HEAD, vocab_size, self.hidden_size, rows, columns)
@@ -62,3 +72,8 @@ class VocabParallelEmbedding:
         if head.format is not Format.PLAIN:
             return True
         return not (self.table.is_meta or head.codes.equal(self.table))
+
+
+def _table_name(build: Builder, architecture: Architecture) -> str:
+    # A tied matrix is saved once, under either name.
+    return build.resolve(architecture.names.embedding + ((LM_HEAD,) if architecture.tied else ()))

@@ -76,6 +76,7 @@ class Scheduler:
         self._limits = limits
         self._running: list[Sequence] = []  # both are sorted by priority, then by arrival
         self._waiting: list[Sequence] = []
+        self._held: set[Sequence] = set()  # those that a pipeline leaves out of this step
         self._free_rows = list(reversed(range(limits.max_running)))
         self._arrivals = itertools.count()
         # The waiting sequence that last did not fit, and each pool's free pages at that time.
@@ -154,7 +155,7 @@ class Scheduler:
         if self._schedule_running(plan, budget):
             self._schedule_waiting(plan, budget)
         if self.draft_policy and self.draft_policy.is_hopeless:
-            plan.step.skips_draft_model = _only_decodes(plan.step)
+            plan.step.skips_draft_model = only_decodes(plan.step)
         return plan if plan.step.rows else None
 
     def cancel_sample(self, plan: Plan, sample: int) -> None:
@@ -249,7 +250,7 @@ class Scheduler:
 
     def _record_step(self, policy: DraftPolicy, plan: Plan, result: Result) -> None:
         started, self._updated_at = max(plan.scheduled_at, self._updated_at), time.perf_counter()
-        if _only_decodes(plan.step) and plan.sets_pace:
+        if only_decodes(plan.step) and plan.sets_pace:
             accepted = [len(tokens) - 1 for tokens in result.tokens]
             policy.record(plan.step.num_drafts, accepted, self._updated_at - started)
 
@@ -258,7 +259,7 @@ class Scheduler:
         step, running = plan.step, self._running
         all_fit = True
         for index, seq in enumerate(running):  # preemption shortens the list from its end
-            if seq.num_known >= seq.max_len or seq.paused:
+            if seq.num_known >= seq.max_len or seq.paused or seq in self._held:
                 continue  # its final token is in flight, or it waits for a grammar mask
             count = seq.num_known - seq.num_computed
             if count > 1:  # a prefill leaves one token of the budget to each sequence after it
@@ -425,5 +426,5 @@ class Scheduler:
         seq.row = None
 
 
-def _only_decodes(step: Step) -> bool:
+def only_decodes(step: Step) -> bool:
     return len(step.tokens) == len(step.sample_indices) and not step.admissions

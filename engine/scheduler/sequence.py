@@ -29,6 +29,7 @@ class Sequence:
         self.num_known = self.prompt_len
         self.num_computed = 0
         self.num_unverified = 0  # draft tokens in the steps in flight
+        self.drafts: list[int] = []  # in a pipeline, those that its last step has proposed
         self.last_sample = 0  # its position among the samples of the last step that sampled for it
         self.row: int | None = None  # of the page tables and the sampler's state; None if waiting
         self.started = self.ended = False

@@ -125,6 +125,8 @@ class Step:
     token_checksums: list[int] = field(default_factory=list)
     # The shape that data-parallel replicas have agreed on. Such a step may have no sequence.
     padded_to: Shape | None = None
+    # In a pipeline's verify step, each sequence's drafts. It may have fewer than `num_drafts`.
+    drafts: list[list[int]] = field(default_factory=list)
 
     @property
     def shape(self) -> Shape:
@@ -174,6 +176,7 @@ class Transfer:
         return any(self.stores) or any(self.loads)
 
 
+@message
 @dataclass(frozen=True)
 class Result:
     """A step's output."""
@@ -183,3 +186,4 @@ class Result:
     # For the samples that asked. An entry may have more top logprobs than they asked for.
     logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     prompt_logprobs: list[bytes] = field(default_factory=list)  # for each span, packed
+    drafts: list[list[int]] = field(default_factory=list)  # in a pipeline, for the next verify step

@@ -25,6 +25,7 @@ from nibble.engine.distributed.mesh import Mesh
 from nibble.engine.errors import ConfigError
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.decoder import Model
+from nibble.engine.layers.stage import cache_kinds, empty_caches
 from nibble.engine.layers.token_exchange import MAX_GATHERED_TOKENS
 from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.registry import FAMILIES, describe
@@ -33,6 +34,7 @@ from nibble.engine.tools.explain_offload import OffloadPlanner, RankOffload, Siz
 from nibble.engine.worker.startup import memory
 from nibble.engine.worker.startup.load_draft import UNUSABLE_DRAFT, build_draft, find_draft
 from nibble.engine.worker.startup.load_model import build_model, choose_dtype, refusals
+from nibble.engine.worker.startup.stages import plan_bounds, stage_at
 from nibble.kernels.dispatch.backend import Backend, shape_key
 from nibble.kernels.dispatch.machine import Machine, detect, standing_in
 from nibble.kernels.dispatch.offload import stack_size
@@ -92,6 +94,7 @@ class Explanation:
     # The least --cpu-offload-gb with which it would fit, and with which its whole context would.
     cpu_offload_gb_to_fit: int | None = None
     cpu_offload_gb_for_context: int | None = None
+    stage_layers: list[range] = field(default_factory=list, kw_only=True)  # of each stage
 
     @property
     def served(self) -> bool:
@@ -133,6 +136,7 @@ def explain(config: EngineConfig, machine: Machine | None = None) -> Explanation
         own.mesh,
         _compare_splits(config, own, hf_config, weights, backend.machine) if backend.on_gpu else [],
         *(_least_offload(config, models, backend, tokens, own) for tokens in (needed, context)),
+        stage_layers=list(dict.fromkeys(model.stage.layers for model in models)),
     )
 
 
@@ -180,7 +184,9 @@ def _with_as_many_gpus(config: EngineConfig) -> Iterator[EngineConfig]:
     one_host = replace(
         config, data_parallel_size_local=None, data_parallel_start_rank=0, node_rank=0
     )
-    for mesh in (Mesh(1, data, size // data) for data in range(1, size + 1) if size % data == 0):
+    factors = [factor for factor in range(1, size + 1) if size % factor == 0]
+    meshes = [Mesh(1, data, size // data) for data in factors]
+    for mesh in meshes + [Mesh(stages, 1, size // stages) for stages in factors[1:]]:
         if mesh != Mesh.of(config):
             yield replace(
                 one_host,
@@ -294,7 +300,11 @@ def _build_ranks(
         Builder(architecture, weights, backend, ranks, config.enable_expert_parallel)
         for ranks in (Ranks.unconnected(mesh, rank) for rank in indices)
     )
-    return [build_model(build, architecture, show_progress=False) for build in builders]
+    bounds = plan_bounds(config)
+    return [
+        build_model(build, architecture, False, stage_at(config, bounds, build.ranks.stage))
+        for build in builders
+    ]
 
 
 def _add_draft(
@@ -306,23 +316,27 @@ def _add_draft(
     mesh, open_weights = Mesh.of(config), partial(MetaWeights, dtype=models[0].backend.dtype)
     try:
         files = find_draft(config, models[0].architecture, weights=False)
-        drafts = [
-            build_draft(config, files, model, Ranks.unconnected(mesh, rank), open_weights)
+        drafts = {
+            model: build_draft(config, files, model, Ranks.unconnected(mesh, rank), open_weights)
             for rank, model in zip(indices, models, strict=True)
-        ]
+            if model.stage.is_last
+        }
     except UNUSABLE_DRAFT as error:
         if warns:
             logger.warning("The model would be served without speculation: %s", error)
         return [0] * len(models)
-    for model, (draft, build) in zip(models, drafts, strict=True):
+    for model, (draft, build) in drafts.items():
         model.weight_bytes += build.nbytes
         model.draft_cache_specs = draft.cache_specs
-    return [build.nbytes for _, build in drafts]
+    return [drafts[model][1].nbytes if model in drafts else 0 for model in models]
 
 
 def _plan_ranks(
     config: EngineConfig, models: list[Model], backend: _PlanningBackend
 ) -> tuple[Limits, list[RankMemory]]:
+    kinds = cache_kinds(spec for model in models for spec in model.cache_specs.values())
+    for model in models:
+        model.other_stages_caches = {} if model.stage.is_whole else empty_caches(kinds)
     offloads = backend.planner.plan(config.cpu_offload_gb * backend.can_offload)
     first, models = models[0], [*map(_offloaded, models, offloads)]
     limits = memory.choose_limits(
@@ -364,6 +378,7 @@ def _lm_head_copies(
     affordable = all(
         memory.can_spare(copy, room, config, limits, model.cache_specs, model.backend.dtype)
         for copy, room, model in zip(copies, rooms, models, strict=True)
+        if model.stage.is_last
     )
     return copies if affordable else [0] * len(models)
 

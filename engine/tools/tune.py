@@ -26,7 +26,7 @@ def tune(config: EngineConfig) -> None:
     device = torch.device("cuda", 0)
     config = replace(config, load_format="dummy", moe_backend="dequant")
     jobs: dict[str, Job] = {}
-    for rank in range(config.world_size):
+    for rank in Mesh.of(config).expert_groups[0]:  # Each loads the layers of all stages.
         model = load_model(config, Ranks.unconnected(Mesh.of(config), rank), device, checking=True)
         jobs |= {job.key: job for job in model_jobs(model)}
         del model

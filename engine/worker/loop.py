@@ -36,6 +36,7 @@ from nibble.engine.worker.startup.host_tier import open_host_tier
 from nibble.engine.worker.startup.load_model import load_model
 from nibble.engine.worker.startup.load_speculation import start_with_speculation
 from nibble.engine.worker.startup.offload_experts import request_offload
+from nibble.engine.worker.startup.stages import agree_on_stage
 from nibble.kernels.dispatch.self_check import KernelFailure
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,8 @@ _GRAMMAR_POLL_SECONDS = 0.002
 
 class Engine:
     """One rank's engine. Rank 0 schedules and serves the client; the others follow its steps."""
+
+    scheduler_class = Scheduler
 
     def __init__(
         self,
@@ -57,6 +60,7 @@ class Engine:
     ) -> None:
         started = time.perf_counter()
         offload = request_offload(config, device, control)
+        stage = agree_on_stage(config, ranks, control)
         try:
             timer = KernelTimer(config, control)
             options: dict[str, Any] = {
@@ -64,7 +68,7 @@ class Engine:
                 "checking": True,
                 "before_experts": timer,
             }
-            model = load_model(config, ranks, device, offload=offload, **options)
+            model = load_model(config, ranks, device, offload=offload, stage=stage, **options)
             timer.finish(model.backend)
             self.runner = start_with_speculation(config, model, ranks, control)
         except KernelFailure as failure:
@@ -75,7 +79,7 @@ class Engine:
         policy = self.runner.draft_policy() if isinstance(self.runner, SpeculativeRunner) else None
         copier, host_pools = open_host_tier(config, self.runner, ranks, control) or (None, None)
         caching = config.enable_prefix_caching
-        self.scheduler = Scheduler(limits, num_pages, caching, policy, host_pools)
+        self.scheduler = self.scheduler_class(limits, num_pages, caching, policy, host_pools)
         self.offloading = Offloading(self.scheduler, copier)
         if control.rank == Mesh.of(config).replicas[ranks.data.rank][0]:
             self.offloading.start_events(config, ranks.data.rank)

@@ -41,6 +41,7 @@ def start_engine(config: EngineConfig, control: Control, launch: Launch) -> Any:
     # Imported late: torch takes seconds, and by now the rank has a heartbeat and reports errors.
     from nibble.engine.distributed.init import set_up_rank
     from nibble.engine.worker.loop import Engine
+    from nibble.engine.worker.pipeline import PipelineEngine
     from nibble.engine.worker.replica import ReplicaEngine
     from nibble.engine.worker.startup.download import fetch_model
 
@@ -48,7 +49,8 @@ def start_engine(config: EngineConfig, control: Control, launch: Launch) -> Any:
     gc.enable()
     config, ranks, device = set_up_rank(config, control, launch.address, launch.master_address)
     logger.info("Imported torch and set up %s in %.1f s", device, time.perf_counter() - started)
-    kind = ReplicaEngine if config.data_parallel_size > 1 else Engine
+    kind: type[Engine] = ReplicaEngine if config.data_parallel_size > 1 else Engine
+    kind = PipelineEngine if config.pipeline_parallel_size > 1 else kind
     return kind(
         fetch_model(config, control), ranks, control, device, failed_kernels=launch.failed_kernels
     )

@@ -82,6 +82,7 @@ def as_json(answer: "Explanation") -> dict[str, Any]:
         "fits": answer.fits,
         "cpu_offload_gb_to_fit": answer.cpu_offload_gb_to_fit,
         "cpu_offload_gb_for_context": answer.cpu_offload_gb_for_context,
+        "stages": [[layers.start, layers.stop] for layers in answer.stage_layers],
         "splits": [
             {
                 "pipeline_parallel_size": split.mesh.pipeline,
@@ -155,6 +156,9 @@ def _splits(answer: "Explanation") -> Iterator[str]:
     if (best := answer.splits[0]).fits:
         is_own = best.mesh == answer.mesh
         yield f"\n{_flags(best)}{', as given,' * is_own} leaves the most cache."
+        flat = next((s for s in answer.splits if s.fits and s.mesh.pipeline == 1), best)
+        if flat is not best:
+            yield f"A pipeline makes no one sequence faster. Without one, {_flags(flat)} does."
 
 
 def _flags(split: "Split") -> str:
@@ -168,13 +172,19 @@ def _memory(answer: "Explanation") -> Iterator[str]:
     replica_of = {rank: f"  {index:>7}" for index, ranks in enumerate(replicas) for rank in ranks}
     shown = len(replicas) > 1
     place = "Rank  Replica" if shown else "Rank"
+    if (num_stages := answer.mesh.pipeline) > 1:
+        place += "   Layers"
+        spans = [f"{layers[0]}-{layers[-1]}" for layers in answer.stage_layers]
+        replica_of = {rank: f"  {spans[answer.mesh.stage_of(rank)]:>7}" for rank in replica_of}
     yield f"\n{place}  {'Weights':>12}{states}  {'KV cache':>12}  {'Tokens':>10}"
     for index, rank in enumerate(answer.ranks):
         sizes = [rank.weight_bytes, *[rank.state_bytes] * bool(states), rank.kv_cache_bytes]
         cells = "  ".join(f"{size / GIB:8.2f} GiB" for size in sizes)
-        yield f"{index:>4}{replica_of[index] * shown}  {cells}  {rank.kv_cache_tokens:>10,}"
+        part = replica_of[index] * (shown or num_stages > 1)
+        yield f"{index:>4}{part}  {cells}  {rank.kv_cache_tokens:>10,}"
     if copy := max(rank.lm_head_copy_bytes for rank in answer.ranks):
-        yield f"\nScreening the LM head takes another {copy / GIB:.2f} GiB on each rank."
+        where = "each rank of the last stage" if num_stages > 1 else "each rank"
+        yield f"\nScreening the LM head takes another {copy / GIB:.2f} GiB on {where}."
     if draft_bytes := max(rank.draft_bytes for rank in answer.ranks):
         yield f"\nThe weights include up to {draft_bytes / GIB:.2f} GiB of the draft's."
     if answer.num_states:

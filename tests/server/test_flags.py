@@ -246,7 +246,7 @@ def test_vllms_short_and_dotted_tuning_flags_are_taken_too():
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("m -tp 2 --pipeline-parallel-size 2", "Use --tensor-parallel-size"),
+        ("m -dp 2 --pipeline-parallel-size 2", "Use --tensor-parallel-size"),
         ("m --kv-cache-dtype fp8_e5m2", "--kv-cache-dtype must be fp8 "),
         ("m --kv-cache-dtype nvfp4", "--kv-cache-dtype must be one of auto, fp8"),
         ("m --tp 8 --dp 3 --enable-dp-attention", "--tp must be a multiple"),

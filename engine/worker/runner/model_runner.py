@@ -43,6 +43,10 @@ class PendingResult:
     prompt_logprobs: list[list[Piece]]  # for each span
     done: torch.cuda.Event | None
 
+    @property
+    def is_done(self) -> bool:
+        return self.done is None or self.done.query()
+
     def wait(self) -> None:
         """Wait until the step has finished. The host waits for the device nowhere else."""
         if self.done is not None:
@@ -101,6 +105,8 @@ class ModelRunner:
         bucket = bucket or self.buckets.of(step)
         self._inputs.upload(step, bucket)
         (hidden,) = self.graphs.run(bucket, partial(self._forward, bucket))
+        if not self.model.stage.is_last:
+            return
         self._prompt_logprobs = [
             list(self._prompt_logprobs_of(hidden, span)) for span in step.prompt_logprobs
         ]
@@ -115,7 +121,7 @@ class ModelRunner:
         """Launch the LM head and the sampler after `forward`. Warm-up chooses the `variant`."""
         tokens = None
         sample_logprobs = []
-        if count := len(step.sample_indices):
+        if self.model.stage.is_last and (count := len(step.sample_indices)):
             variant = variant or self._variant_of(step, masks)
             if masks and variant.masked:
                 self._upload_masks(masks, variant.size)
@@ -132,7 +138,7 @@ class ModelRunner:
             for size in self.buckets.sample_sizes
             for screened in (False, True)
             for masked in (False, True)
-            if not screened or self._can_screen(size)
+            if self.model.stage.is_last and (not screened or self._can_screen(size))
         ]
 
     def captures(self) -> list[Callable[[], None]]:

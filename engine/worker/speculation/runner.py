@@ -170,15 +170,10 @@ class SpeculativeRunner(ModelRunner):
         on_host = outcome[: len(step.rows)].to("cpu", non_blocking=True)
         return PendingVerification(on_host, pieces, [], self._record_event())
 
-    def _verify(self, bucket: VerifyBucket) -> tuple[Tensor, Tensor, Tensor]:
+    def _verify(self, bucket: VerifyBucket) -> tuple[Tensor, ...]:
         """Return the rows of a `PendingVerification`, and each position's token and logits."""
         size, width = bucket.num_seqs, bucket.num_drafts + 1
-        ahead = self._look_ahead(Bucket(size, size, True))
-        drafts = self._valid_ids(self._proposer.propose(ahead, bucket.num_drafts))
-        batch = ahead.batch(0, width)
-        if self.limits.num_state_slots:
-            batch = states.without_writes(batch, width)
-        hidden = self._run_model(torch.column_stack([ahead.tokens, drafts]).flatten(), batch)
+        ahead, drafts, batch, hidden = self._run_drafts(bucket)
         rows, screen_for = self._inputs.view("sample_rows", size), None
         if bucket.screened:
             lengths = ahead.lengths[:width].T.flatten()
@@ -206,6 +201,20 @@ class SpeculativeRunner(ModelRunner):
             Observation(batch, taps, tokens, ahead.rows, last, ahead.positions + kept)
         )
         return torch.column_stack([sampled, kept]), tokens, logits
+
+    def _run_drafts(self, bucket: VerifyBucket) -> tuple[Lookahead, Tensor, Batch, Tensor]:
+        """Run the model over the drafts. Return them too, and last its hidden states."""
+        size, width = bucket.num_seqs, bucket.num_drafts + 1
+        ahead = self._look_ahead(Bucket(size, size, True))
+        drafts = self._drafts_to_verify(ahead, bucket)
+        batch = ahead.batch(0, width)
+        if self.limits.num_state_slots:
+            batch = states.without_writes(batch, width)
+        hidden = self._run_model(torch.column_stack([ahead.tokens, drafts]).flatten(), batch)
+        return ahead, drafts, batch, hidden
+
+    def _drafts_to_verify(self, ahead: Lookahead, bucket: VerifyBucket) -> Tensor:
+        return self._valid_ids(self._proposer.propose(ahead, bucket.num_drafts))
 
     def _look_ahead(self, decode: Bucket) -> Lookahead:
         view, size = self._draft_inputs.view, decode.num_seqs

@@ -23,6 +23,7 @@ from nibble.engine.errors import ConfigError
 from nibble.engine.layers.architecture import Architecture, LayerConfig, has_experts
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.decoder import Block, Model, load_block
+from nibble.engine.layers.stage import Stage
 from nibble.engine.models.drafts import mtp
 from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.registry import describe
@@ -49,6 +50,7 @@ def load_model(
     device: torch.device,
     triton: bool | None = None,
     offload: OffloadRequest | None = None,
+    stage: Stage | None = None,
     **backend_options: Any,
 ) -> Model:
     """Load a rank's shard. The model's config is checked before any weights are downloaded."""
@@ -77,7 +79,7 @@ def load_model(
     build = Builder(architecture, weights, backend, ranks, config.enable_expert_parallel)
     with refusals():
         with offloading_experts(backend, offload, logs=first) as offloader:
-            model = build_model(build, architecture, show_progress=first)
+            model = build_model(build, architecture, first and ranks.stage == 0, stage)
         model.weight_bytes -= offloader.saved_bytes if offloader else 0
         backend.check_wanted()
     if first:
@@ -86,7 +88,7 @@ def load_model(
             hf_config["model_type"],
             time.perf_counter() - started,
             model.weight_bytes / 2**30,
-            " on rank 0" if ranks.experts.size > 1 else "",
+            " on rank 0" if config.world_size > 1 else "",
             str(dtype).removeprefix("torch."),
             device,
         )
@@ -137,15 +139,22 @@ def choose_dtype(asked: str, hf_config: Mapping[str, Any], device: torch.device)
     return torch.bfloat16 if has_bfloat16 else torch.float16
 
 
-def build_model(build: Builder, architecture: Architecture, show_progress: bool) -> Model:
+def build_model(
+    build: Builder, architecture: Architecture, show_progress: bool, stage: Stage | None = None
+) -> Model:
+    """Build a rank's shard of a pipeline `stage`, or by default of the whole model."""
     count = len(architecture.layers)
     for draft in range(count, count + architecture.num_draft_layers):
         build.weights.skip(f"model.layers.{draft}.")
+    stage = stage or Stage.whole(architecture)
+    for index in set(range(count)).difference(stage.layers):
+        build.weights.skip(architecture.names.layer.format(index))
+    own = architecture.layers[stage.layers.start : stage.layers.stop]
     if build.backend.offloader:
-        build.backend.offloader.start(sum(map(has_experts, architecture.layers)))
-    configs = _with_progress(architecture.layers) if show_progress else architecture.layers
-    layers = (_load_layer(build, index, layer) for index, layer in enumerate(configs))
-    return Model(build, architecture, chain.from_iterable(layers))
+        build.backend.offloader.start(sum(map(has_experts, own)))
+    configs = enumerate(_with_progress(own) if show_progress else own, stage.layers.start)
+    layers = (_load_layer(build, index, layer) for index, layer in configs)
+    return Model(build, architecture, stage, chain.from_iterable(layers))
 
 
 def _with_progress(layers: Sequence[LayerConfig]) -> Iterator[LayerConfig]:

@@ -18,6 +18,7 @@ from nibble.engine.speculative_config import DEFAULT_SPECULATIVE_TOKENS, Specula
 from nibble.engine.worker.runner.model_runner import ModelRunner
 from nibble.engine.worker.speculation.draft_proposers import AutoregressiveProposer, BlockProposer
 from nibble.engine.worker.speculation.ngram import NgramProposer
+from nibble.engine.worker.speculation.pipeline import RemoteProposer
 from nibble.engine.worker.speculation.proposer import Proposer, Speculation
 from nibble.engine.worker.startup.load_draft import (
     UNUSABLE_DRAFT,
@@ -69,7 +70,8 @@ def load_speculation(
     except UNUSABLE_DRAFT as error:
         problem = str(error).encode(errors="backslashreplace").decode() or type(error).__name__
     problem = next(filter(None, control.all_gather(problem)), None)
-    shape = found and repr((found[0].taps, list(found[0].cache_specs), found[1]))
+    caches = found and model.stage.is_whole and list(found[0].cache_specs)
+    shape = found and repr((found[0].taps, caches, found[1]))
     if len({*control.all_gather(shape)}) > 1:
         problem = problem or "the hosts have different drafts"
     if problem or not found:
@@ -83,10 +85,13 @@ def _load_proposer(
 ) -> tuple[Proposer, int]:
     if options.method == "ngram":
         lookup = NgramProposer(model.backend, options.prompt_lookup_min, options.prompt_lookup_max)
-        return lookup, options.num_speculative_tokens or DEFAULT_SPECULATIVE_TOKENS
+        count = options.num_speculative_tokens or DEFAULT_SPECULATIVE_TOKENS
+        return lookup if model.stage.is_last else RemoteProposer(), count
     backend, has_files = model.backend, config.load_format != "dummy"
     files = find_draft(config, model.architecture, weights=has_files)
     method, count = files.architecture.method, files.architecture.num_tokens
+    if not model.stage.is_last:
+        return RemoteProposer(files.architecture.taps), count
     known_choices = backend.choices()
     opener = partial(open_weights, dtype=backend.dtype, device=backend.device)
     draft, build = build_draft(config, files, model, ranks, opener)

@@ -66,7 +66,8 @@ def choose_limits(
     # On an H100, steps of 2048 prompt tokens are nearly as efficient as steps of 8192, and stall
     # decoding sequences a quarter as long. A budget that the user has set is kept as it is.
     while_decoding = None if config.max_num_batched_tokens else max(2048, 2 * num_seqs)
-    if while_decoding and num_replicas > 1:  # Any step may stall another replica's sequences.
+    # Any step may stall another replica's sequences, and a long prompt should fill all stages.
+    if while_decoding and (num_replicas > 1 or config.pipeline_parallel_size > 1):
         num_tokens = min(num_tokens, while_decoding)
     num_tokens = min(num_tokens, num_seqs * length)
     return Limits(length, num_seqs, num_tokens, _page_size(config, specs or {}), while_decoding)

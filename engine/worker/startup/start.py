@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain
 
 import torch
 
@@ -14,12 +15,14 @@ from nibble.engine.distributed.control import Control
 from nibble.engine.distributed.group import Ranks
 from nibble.engine.errors import ConfigError
 from nibble.engine.layers.decoder import Model
+from nibble.engine.layers.stage import cache_kinds, empty_caches
 from nibble.engine.layers.token_exchange import MAX_GATHERED_TOKENS
 from nibble.engine.scheduler.step import CacheGroup, Limits
 from nibble.engine.worker.runner import cache_copier
 from nibble.engine.worker.runner.buckets import Bucket, Buckets
 from nibble.engine.worker.runner.cuda_graphs import side_stream
 from nibble.engine.worker.runner.model_runner import ModelRunner
+from nibble.engine.worker.speculation.pipeline import PipelinedSpeculativeRunner
 from nibble.engine.worker.speculation.proposer import Speculation
 from nibble.engine.worker.speculation.runner import SpeculativeRunner, run_lens
 from nibble.engine.worker.startup import memory, warmup
@@ -45,9 +48,14 @@ def start_runner(
     backend = model.backend
     on_gpu = backend.device.type == "cuda"
     model.draft_cache_specs = speculation.proposer.cache_specs if speculation else {}
+    speculative = SpeculativeRunner if model.stage.is_whole else PipelinedSpeculativeRunner
     new_runner: RunnerFactory = (
-        partial(SpeculativeRunner, speculation=speculation) if speculation else ModelRunner
+        partial(speculative, speculation=speculation) if speculation else ModelRunner
     )
+    if not model.stage.is_whole:
+        model.other_stages_caches = {}
+        kinds = control.all_gather(cache_kinds(model.cache_specs.values()))
+        model.other_stages_caches = empty_caches(chain.from_iterable(kinds))
     limits = memory.choose_limits(
         config, model.max_positions, on_gpu, model.cache_specs, model.num_replicas
     )
@@ -133,11 +141,15 @@ def _screen_lm_head(
     """Make the LM head's int8 copy if every rank can spare the memory. Return what it takes."""
     head = model.embedding.lm_head
     nbytes = head.screening_bytes if head else 0
-    if not control.all_min(nbytes) or head is None:  # Either all ranks screen or none does.
+    # Either all ranks of the last stage screen or none does.
+    if not control.all_min(nbytes if model.stage.is_last else 1):
         return 0
     caches = model.cache_specs, model.backend.dtype
-    if not control.all_min(int(memory.can_spare(nbytes, measure_room(), config, limits, *caches))):
-        logger.info("The LM head is not screened: the cache cannot spare %d MiB", nbytes >> 20)
+    affordable = memory.can_spare(nbytes, measure_room(), config, limits, *caches)
+    if not control.all_min(int(affordable or head is None)):
+        logger.info("The LM head is not screened: the cache cannot spare its int8 copy")
+        return 0
+    if head is None:
         return 0
     head.enable_screening()
     torch.cuda.empty_cache()

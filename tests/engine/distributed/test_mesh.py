@@ -18,7 +18,9 @@ def test_attention_is_sharded_within_a_replica_and_experts_within_a_stage(pipeli
     places = product(range(pipeline), range(data), range(tensor))
     for rank, (_, replica, shard) in enumerate(places):
         experts = Group(replica * tensor + shard, data * tensor)
-        expected = Ranks(Group(shard, tensor), experts, Group(replica, data))
+        expected = Ranks(
+            Group(shard, tensor), experts, Group(replica, data), rank // (data * tensor)
+        )
         assert Ranks.unconnected(mesh, rank) == expected
         assert [rank in members for members in mesh.replicas] == [i == replica for i in range(data)]
 

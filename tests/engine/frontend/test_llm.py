@@ -143,7 +143,7 @@ def test_a_token_and_a_rope_scaling_are_keywords_too(monkeypatch):
     ("options", "cause"),
     [
         ({"tensor_paralel_size": 2}, "did you mean tensor_parallel_size"),
-        ({"pipeline_parallel_size": 2}, "Use --tensor-parallel-size"),
+        ({"pipeline_parallel_size": 2, "data_parallel_size": 2}, "Use --tensor-parallel-size"),
         ({"enable_lora": True}, "enable_lora"),
     ],
 )

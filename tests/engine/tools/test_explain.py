@@ -276,3 +276,14 @@ def test_the_suggested_split_has_the_most_cache_when_it_is_asked_for(ask, tmp_pa
     tokens = f"{best['replica_tokens']:,}"
     assert [(row[1], row[-1]) for row in rows] == [(str(i), tokens) for i in range(4)]
     assert "-dp 4, as given, leaves the most cache" in text
+
+
+def test_a_pipelines_stages_share_the_layers_by_their_bytes(ask, tmp_path):
+    """The first five layers have a small MLP in place of experts, so they count for little."""
+    light = {"mlp_only_layers": [0, 1, 2, 3, 4], "intermediate_size": 32, "vocab_size": 64}
+    folder = write(tmp_path, num_hidden_layers=9, num_experts=256, **light)
+    whole, answer = (ask(folder, f"--device cpu -pp {count}") for count in (1, 2))
+    assert answer["stages"] == [[0, 7], [7, 9]]
+    total = sum(rank["weight_bytes"] for rank in answer["ranks"])
+    assert total == pytest.approx(whole["ranks"][0]["weight_bytes"], rel=0.001)
+    assert "Layers" in ask(folder, "--device cpu -pp 2", text=True)

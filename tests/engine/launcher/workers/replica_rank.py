@@ -1,4 +1,4 @@
-"""A data-parallel rank that serves one model after another, so that they share its start-up."""
+"""A replica's or a stage's rank that serves one model after another, with one start-up."""
 
 import contextlib
 import dataclasses
@@ -37,10 +37,16 @@ class SuccessiveEngines:
 
     @contextlib.contextmanager
     def engine(self, options, overlap):
+        from nibble.engine.worker.pipeline import PipelineEngine
         from nibble.engine.worker.replica import CLIENT_LOST, ReplicaEngine
 
         config = dataclasses.replace(self.config, **options)
-        engine = ReplicaEngine(config, self.ranks, self.control, self.device)
+        is_pipeline = config.pipeline_parallel_size > 1
+        engine = (PipelineEngine if is_pipeline else ReplicaEngine)(
+            config, self.ranks, self.control, self.device
+        )
+        if is_pipeline:  # Its channels are closed after each model, so they cannot be the orders'.
+            engine._control = self.control.split([range(self.control.size)])
         engine.overlap |= overlap
         engine.runner.buckets.padded |= overlap
         try:
@@ -50,10 +56,8 @@ class SuccessiveEngines:
         except EngineError as error:
             if str(error) != CLIENT_LOST:
                 raise
-        for peer in [
-            *engine._control._peers,
-            *(engine._lockstep.peers if engine._lockstep else ()),
-        ]:
+        others = engine._results if is_pipeline else engine._lockstep and engine._lockstep.peers
+        for peer in [*engine._control._peers, *(others or ())]:
             peer.close()
 
 
