@@ -28,7 +28,7 @@ def test_offloaded_rates_are_compared_with_the_bytes_that_must_cross_the_link(tm
     planned = expert_offload.plan(tmp_path, {"gpu_memory_utilization": 0.3}, profile("h100"))
     timer = SimpleNamespace(decode_rate=lambda *_, **__: 32, best=lambda *_, **__: 2, repeats=0)
     result = expert_offload.measure(timer, planned, planned["host_bytes"], 8, 100)
-    assert 0.6 < planned["share_on_host"] < 0.8
+    assert 0.6 < planned["share_on_host"] < 0.9
     assert result["decode_share_of_limit"] == pytest.approx(1)  # A token uses 4 of 128 experts.
     assert result["prefill_share_of_limit"] == pytest.approx(0.5)
 

@@ -22,6 +22,7 @@ from nibble.engine.tools.explain import explain
 from nibble.kernels.dispatch.machine import Machine
 
 GIB = 1 << 30
+MARGIN_GIB = 1  # above `nibble explain`'s estimate of the least size
 GPT_OSS_120B = MODELS["gpt-oss-20b"] | {"num_hidden_layers": 36, "num_local_experts": 128}
 
 
@@ -40,10 +41,11 @@ def link_bandwidth() -> float:
 
 
 def plan(folder: Path, options: Row, machine: Machine | None = None) -> Row:
-    """Return the smallest --cpu-offload-gb that `nibble explain` finds, and what that moves."""
+    """Return a --cpu-offload-gb with which the model fits, and what that moves."""
     size = explain(EngineConfig(str(folder), **options), machine).cpu_offload_gb_to_fit
     if not size:
         raise SystemExit("The model fits without offloading, or does not fit even with it")
+    size += MARGIN_GIB
     (rank,) = explain(EngineConfig(str(folder), cpu_offload_gb=size, **options), machine).ranks
     return {"cpu_offload_gb": size, **vars(rank.offload)}
 

@@ -10,7 +10,7 @@ when it uses a loaded page, or overwrites a page that is being stored. So correc
 on timing, and no rank acknowledges anything.
 """
 
-from collections import ChainMap, deque
+from collections import deque
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -53,8 +53,13 @@ class _Pair:
         self.last_store: dict[int, int] = {}  # device page to the transfer that last reads it
         self.loading: dict[bytes, _Load] = {}
 
+    def __contains__(self, page_hash: object) -> bool:
+        return page_hash in self.device.by_hash or page_hash in self.host.by_hash
+
 
 class HostTier:
+    """Decides the stores and loads. Its `pools` match the cache's `all_pools`."""
+
     def __init__(self, cache: KVCacheManager, pools: list[HostPool]) -> None:
         self._cache = cache
         self._pairs = [_Pair(*pair) for pair in zip(cache.all_pools, pools, strict=True)]
@@ -62,7 +67,6 @@ class HostTier:
         for pair in self._pairs:
             pair.device.before_overwrite = partial(self._before_overwrite, pair)
         self._num_ranks = pools[0].num_ranks
-        self._both_tiers = [ChainMap(p.device.by_hash, p.host.by_hash) for p in self._pairs]
         self._loads: deque[_Load] = deque()
         self._waiters: set[Sequence] = set()
         self._in_flight: deque[int] = deque()  # the bytes of each transfer that is not complete
@@ -95,7 +99,7 @@ class HostTier:
         """
         if seq.num_loads >= MAX_LOADS:
             return False
-        num_hits, _ = self._cache.find_longest_hit(seq, self._both_tiers)
+        num_hits, _ = self._cache.find_longest_hit(seq, self._pairs)
         spans, hashes = self._cache.pages_of_hit(num_hits), seq.page_hashes
         missing = [
             (pair, hashes[index])

@@ -134,6 +134,7 @@ class ExpertOffloader:
         landing_words = [sum(block.numel() for block in moved.on_host) for moved in self._moved]
         pairs = list(zip(self.stacks, self._moved, strict=True))
         staging_words = (len(s.local_experts) * sum(moved.part_words) for s, moved in pairs)
+        torch.cuda.empty_cache()
         # Zeros are finite in every format, and a kernel may read an unused expert to discard it.
         self._staging = self._moved[0].resident.new_zeros(max(staging_words))
         landing = self._staging.new_empty(max(landing_words))
@@ -177,6 +178,7 @@ class ExpertOffloader:
         for block in blocks:
             block.copy_(torch.cat([part[start : start + len(block)] for part in parts], dim=1))
             start += len(block)
+        torch.cuda.empty_cache()  # Or the rows would keep a larger block from ever being freed.
         resident = torch.cat([part[count:] for part in parts], dim=1)
         _map_movable(stack.layer, _without_memory)
         self.stacks.append(stack)

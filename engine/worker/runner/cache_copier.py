@@ -20,8 +20,8 @@ from nibble.engine.scheduler.step import Transfer
 from nibble.engine.worker.runner.caches import CacheStack
 
 CHUNK_BYTES = 64 << 20  # gathered or scattered by one launch, unless one page is larger
-# A step's inputs may queue behind one copy, so none is longer than 0.2 ms of PCIe 5.
-BLOCK_BYTES = 8 << 20
+# A step's inputs may queue behind one copy, so none is longer than 0.3 ms of PCIe 5.
+BLOCK_BYTES = 16 << 20
 SLAB_BYTES = 64 << 20  # torch rounds each pinned allocation up to a power of two
 
 
