@@ -198,6 +198,21 @@ def test_a_state_checkpoint_comes_back_with_its_pages_and_rolling_ones_are_not_c
     assert ask(harness, text(30, 0) + harness.tokens[0] + [7]) == 128
 
 
+def test_a_checkpoint_that_its_reader_must_overwrite_is_stored_first():
+    harness = tiered({None: 100}, [100, 20], slots=3)
+    ask(harness, text(30))
+    harness.copier.speed = 0
+    for request_id in (1, 2):
+        harness.add(request_id, [request_id], max_tokens=20)
+    harness.step()
+    harness.add(3, text(30)[:21] + [7] * 2)
+    step = harness.step()
+    assert step.read_state_slots[-1] == step.write_state_slots[-1]
+    harness.copier.speed = 1000
+    harness.drain()
+    assert harness.cached[3] == ask(harness, text(30)[:21] + [8] * 2) == 20
+
+
 def test_a_request_whose_logits_were_not_finite_leaves_nothing_on_the_host():
     harness = tiered()
     converse(harness, [1, 2, 3])
