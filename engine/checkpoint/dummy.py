@@ -261,7 +261,7 @@ class DummyWeights:
             scheme.format,
             shape,
             self.device,
-            dtype=self.dtype,
+            dtype=scheme.scale_dtype or self.dtype,
             group_size=size,
             zero_points=scheme.zero_points,
             act_order=scheme.act_order,

@@ -40,10 +40,11 @@ _MATRIX_TENSORS = {
     *("weight_scale", "weight_scale_2", "weight_scale_inv", "weight_global_scale"),
     *("qweight", "qzeros", "g_idx", "blocks", "scales", "scale", "weight_zero_point_2"),
 }
-# These may go unused: scales for activations and the KV cache, and RoPE's precomputed tables.
+# These may go unused: scales for activations and the KV cache, RoPE's precomputed tables, and
+# rotations that are already in the weights.
 _OPTIONAL = re.compile(
     r"\.((input|output|[qkv]|kv|prob)_(global_scale|scale|scale_2|zero_point)|rotary_emb\.\w+)$"
-    r"|[._]activation_scale$"
+    r"|[._]activation_scale$|^spinquant_R"
 )
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from nibble.engine.checkpoint.header import FLOATS
+from nibble.engine.checkpoint.header import DTYPES, FLOATS
 from nibble.engine.checkpoint.module_group import (
     ModuleGroup,
     block_range,
@@ -15,7 +15,7 @@ from nibble.engine.checkpoint.module_group import (
     scale_shapes,
 )
 from nibble.engine.checkpoint.quant_config import PER_CHANNEL, QuantScheme
-from nibble.engine.checkpoint.safetensors import ALL
+from nibble.engine.checkpoint.safetensors import ALL, Module
 from nibble.kernels.weight import Format, QuantWeight, join_nibbles, split_nibbles
 
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of a word's 8 outputs
@@ -45,6 +45,14 @@ def integer_scheme(source: ModuleGroup) -> QuantScheme:
     return (
         replace(scheme, format=Format.INT8) if codes.dtype == "I8" and not scheme.signed else scheme
     )
+
+
+def integer_scale_dtype(module: Module) -> torch.dtype | None:
+    """The dtype of the scales that a reader will give for a module, or None if it has none."""
+    if "weight_scale_2" in module.tensors:  # `read_quark` multiplies the two.
+        return torch.float32
+    names = "scales", "weight_scale", "weight_scale_inv"
+    return next((DTYPES.get(module.tensors[n].dtype) for n in names if n in module.tensors), None)
 
 
 def _groups(

@@ -12,6 +12,7 @@ from torch import Tensor
 from nibble.engine.checkpoint.dummy import DummyWeights, random_weight
 from nibble.engine.checkpoint.experts import ProjectionNames, find_experts
 from nibble.engine.checkpoint.file_weights import clamp_slice
+from nibble.engine.checkpoint.integers import integer_scale_dtype
 from nibble.engine.checkpoint.quant_config import QuantScheme
 from nibble.engine.checkpoint.quant_methods import read_quant_config
 from nibble.engine.checkpoint.readers import INPUT_SCALES, detect_format, possible_schemes
@@ -122,6 +123,8 @@ class MetaWeights(DummyWeights):
             return None
         schemes = possible_schemes(modules[0], self.quant_config)
         scheme = schemes[0] if schemes else QuantScheme(format, 128)
+        if format in (Format.INT4, Format.INT8):  # Hopper's kernels take only some types of scale.
+            scheme = replace(scheme, scale_dtype=integer_scale_dtype(modules[0]))
         weight_only = scheme.static_input and not any(map(_has_input_scale, modules))
         return replace(scheme, activation_bits=16) if weight_only else scheme
 
@@ -156,7 +159,7 @@ class MetaWeights(DummyWeights):
             scheme.format,
             shape,
             META,
-            dtype=self.dtype,
+            dtype=scheme.scale_dtype or self.dtype,
             group_size=scheme.group_size if one_scale or scheme.group_size > 0 else shape[-1],
             zero_points=scheme.zero_points,
             activation_bits=scheme.activation_bits,

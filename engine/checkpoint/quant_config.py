@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
+
 from nibble.engine.checkpoint.files import aliases
 from nibble.kernels.weight import Format
 
@@ -22,6 +24,7 @@ class QuantScheme:
     zero_points: bool = False
     act_order: bool = False
     signed: bool = False  # int4 codes and zero points are stored in two's complement
+    scale_dtype: torch.dtype | None = None  # of integers, where that is known not to be the model's
     activation_bits: int = 16
     static_input: bool = False  # activations are quantized with a stored scale
 

@@ -3,6 +3,8 @@
 import re
 from dataclasses import replace
 
+import torch
+
 from nibble.engine.checkpoint.methods.common import (
     Json,
     Unsupported,
@@ -73,8 +75,12 @@ def _scheme(settings: Json, packing: str) -> QuantScheme | None:
     if kind.startswith("int") and activation_bits >= 16:
         if packing in _AWQ and bits != 4:
             raise Unsupported(f"{bits}-bit AWQ")
-        zero_points = not settings.get("sym", True)
-        return QuantScheme(integer_format(bits), checked_group_size(size), zero_points=zero_points)
+        return QuantScheme(
+            integer_format(bits),
+            checked_group_size(size),
+            zero_points=not settings.get("sym", True),
+            scale_dtype=torch.float16,
+        )
     if kind.startswith("mx_fp") and bits in (4, 8) and size == 32:
         scheme = MXFP4 if bits == 4 else MXFP8
     elif kind.startswith("nv_fp") and (bits, size) == (4, 16):

@@ -15,6 +15,7 @@ from nibble.engine.worker.loop import Engine
 from nibble.engine.worker.startup.load_model import load_model
 from nibble.kernels.dispatch.machine import profile
 from nibble.server.cli.main import main
+from tests.engine.checkpoint import writers
 from tests.engine.forward import load
 from tests.support import shared
 
@@ -120,6 +121,29 @@ def test_tensors_overrule_the_config_where_they_are_at_hand(ask, tmp_path):
     for path in folder.glob("*config.json"):
         shutil.copy(path, tmp_path)
     assert summary(ask(tmp_path, "--gpu b200")) == [("nvfp4 w4a4", "native", {})]
+
+
+@pytest.mark.parametrize(
+    ("name", "has_files", "dtype", "reason"),
+    [
+        ("ct-mxfp8", False, "bfloat16", None),
+        ("auto-round-gptq", False, "float16", None),
+        ("auto-round-gptq", False, "bfloat16", "these weights need float16"),
+        ("w4afp8", True, "bfloat16", "these weights need float16"),
+        ("quark-int4-of-fp8", True, "float16", "not 16-bit floats"),
+    ],
+)
+def test_the_type_of_the_scales_decides_on_hoppers_kernels(
+    ask, tmp_path, name, has_files, dtype, reason
+):
+    export = (writers.EXPORTS | writers.SPELLINGS)[name]
+    if has_files:
+        writers.save(tmp_path, writers.expert_tensors(export.write, 8, 256, 128)[0])
+    write(
+        tmp_path, num_hidden_layers=1, moe_intermediate_size=128, quantization_config=export.config
+    )
+    experts = ask(tmp_path, f"--gpu h100 --dtype {dtype}", text=True).partition("Linear layers")[0]
+    assert (reason or "fast paths: sm90_persistent_gemm, sm90_gemv") in experts
 
 
 def test_schemes_come_commonest_first(ask, tmp_path):
