@@ -69,6 +69,9 @@ def against_fp8(layer: Layer, machine: Machine, options: Options) -> Iterator[Re
         for reason in _without_sm90_fp8_gemm(layer, machine, options):
             clause = f"on Hopper it is faster only with sm90_fp8_gemm, and {reason.detail}"
             yield Reason(reason.cause, clause)
+        # Scaling the sums after every MMA takes as many cycles as FP8 saves, and spills registers.
+        if layer.sm90_mxfp8 and "sm90_persistent_gemm" not in options.disabled:
+            yield Reason("checkpoint", "Hopper's FP8 MMA cannot apply MXFP8's scale for each 32")
     if options.emulate_activations:
         yield Reason("user", "--emulate-activations is set, and it does not round small batches")
     if "dequant" in options.disabled:

@@ -7,6 +7,7 @@ from typing import Any, Literal, cast
 import torch
 
 from nibble.kernels.gemm.dequant import sm90_gemv, sm90_persistent_gemm
+from nibble.kernels.gemm.dequant.layout import is_mxfp8
 from nibble.kernels.gemm.fp8 import activations, sm90_gemm
 from nibble.kernels.gemm.fp8.layers import W8A8
 from nibble.kernels.specs import FeedForward
@@ -43,6 +44,7 @@ class Layer:
     # What the shapes of its W8A8 projections have against `fp8`, and against its Hopper GEMM.
     against_fp8: tuple[Reason, ...] = ()
     against_sm90_fp8_gemm: tuple[Reason, ...] = ()
+    sm90_mxfp8: bool = False  # Its W8A8 projections are all MXFP8 that Hopper's W8A16 GEMM takes.
 
     @classmethod
     def linear(cls, weights: Sequence[QuantWeight], dtype: torch.dtype) -> "Layer":
@@ -107,12 +109,15 @@ def _schemes(weights: Sequence[QuantWeight]) -> tuple[Scheme, ...]:
 
 
 def _objections(weights: Sequence[QuantWeight], dtype: torch.dtype) -> dict[str, Any]:
-    """A layer's `against_` fields.
+    """A layer's `against_` fields, and `sm90_mxfp8`.
 
     `fp8` must take every W8A8 projection. A fast path has no objection if it takes one.
     """
     w8a8 = [weight for weight in weights if weight.scheme == W8A8]
-    against = {"against_fp8": _reasons(map(activations.unsupported, w8a8))}
+    against: dict[str, Any] = {"against_fp8": _reasons(map(activations.unsupported, w8a8))}
+    against["sm90_mxfp8"] = bool(w8a8) and all(
+        is_mxfp8(weight) and not sm90_persistent_gemm.unsupported(weight, dtype) for weight in w8a8
+    )
     for name, kernel, candidates in (
         ("against_sm90_gemm", sm90_persistent_gemm, weights),
         ("against_sm90_gemv", sm90_gemv, weights),

@@ -37,6 +37,23 @@ def test_hopper_runs_the_triton_kernel_only_if_it_is_asked_for():
 
 
 @pytest.mark.parametrize(
+    ("card", "dtype", "flags", "kernel"),
+    [
+        ("h100", torch.bfloat16, {}, "dequant"),
+        ("h100", torch.bfloat16, {"moe_backend": "fp8"}, "fp8"),
+        ("h100", torch.bfloat16, {"disable_kernels": "sm90_persistent_gemm"}, "fp8"),
+        ("h100", torch.float16, {}, "fp8"),
+        ("b200", torch.bfloat16, {}, "fp8"),
+    ],
+)
+def test_mxfp8_keeps_16_bit_activations_where_hoppers_persistent_gemm_takes_it(
+    card, dtype, flags, kernel
+):
+    layer = Layer.linear([w8a8("mxfp8", 16, 384, device="meta")], dtype)
+    assert choose_gemm(layer, profile(card), read_options(**flags)).kernel.name == kernel
+
+
+@pytest.mark.parametrize(
     ("flags", "ending"),
     [
         ({"disable_kernels": "fp8"}, "on dequant, without rounding activations"),
