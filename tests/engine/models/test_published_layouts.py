@@ -27,7 +27,7 @@ from tests.engine.forward import load, run, run_split
 from tests.engine.models.published_layouts import LAYOUTS, add_mtp_layer, edit_tensors, write
 from tests.engine.worker import test_loop as loop
 from tests.engine.worker.test_speculation import speculating
-from tests.support import DEVICE, LOGIT_LIMITS, distance, shared
+from tests.support import DEVICE, LOGIT_LIMITS, ON_GPU, distance, shared
 
 IDS = torch.randint(VOCAB_SIZE, (2, 21), generator=torch.Generator().manual_seed(0))
 EXACT = 1e-4
@@ -116,6 +116,17 @@ def test_the_engine_reuses_a_prefix_and_decodes_as_transformers_does(written, fa
         seen = loop.run(engine, requests)
         loop.assert_greedy(model, requests, seen)
     assert seen[1].cached == 48
+
+
+@SLOW
+def test_a_windowed_pool_of_the_least_size_serves_long_and_concurrent_requests(written):
+    model, sizes = written("gemma4_text"), {"block_size": 4, "num_gpu_blocks_override": None}
+    page_bytes = 2 * 4 * 64 * (2 if ON_GPU else 4)  # the same in both groups
+    engine = loop.start(model, kv_cache_memory_bytes=(64 + 14) * page_bytes, **sizes)
+    assert engine.runner.limits.max_windowed_pages == 14
+    requests = [Request(i, loop.prompt(n, i), Sampling(12)) for i, n in enumerate([200, 9, 60, 30])]
+    loop.assert_greedy(model, requests, loop.run(engine, requests))
+    loop.assert_idle(engine)
 
 
 @SLOW
