@@ -81,7 +81,10 @@ _IGNORED = f"{IGNORED_SWITCHES} {IGNORED_VALUES} {IGNORED_LISTS} {SERVER_ONLY}".
 PARSER_PLUGINS = ("tool-parser-plugin", "reasoning-parser-plugin")
 _WHY_IGNORED = dict.fromkeys(
     PARSER_PLUGINS, "the file is not run, and Nibble uses its built-in parser."
-) | {"kv-offloading-backend": "Nibble offloads to the host's memory by itself."}
+) | {
+    "kv-offloading-backend": "Nibble offloads to the host's memory by itself.",
+    "swap-space": "to keep preempted sequences in the host's memory, use --kv-offloading-size.",
+}
 
 _ONE_PORT = (
     "Nibble balances the load itself, behind the first host's port. Give each further host "

@@ -1,6 +1,5 @@
 """Publishes KV events over ZeroMQ, in vLLM's frames: a topic, a sequence number and a batch."""
 
-import contextlib
 import itertools
 import re
 import threading
@@ -46,10 +45,6 @@ class KVEventPublisher:
             self._recent.append((number, batch))
             self._socket.send_multipart([self._topic, number, batch])
 
-    def close(self) -> None:
-        self._socket.close()
-        self._context.term()
-
     def _open(self, kind: int, endpoint: str, binds: bool, hwm: int) -> zmq.Socket[bytes]:
         socket = self._context.socket(kind)
         socket.sndhwm, socket.linger, socket.maxmsgsize = hwm, 0, 1 << 16
@@ -63,7 +58,7 @@ class KVEventPublisher:
 
     def _serve_replays(self, socket: zmq.Socket[bytes]) -> None:
         """Answer each sequence number with the batches from that one on, and then an end mark."""
-        with socket, contextlib.suppress(zmq.ContextTerminated):
+        with socket:
             while True:
                 match socket.recv_multipart():
                     case [client, _, first]:

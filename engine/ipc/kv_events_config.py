@@ -34,6 +34,7 @@ def read_kv_events_config(given: Mapping[str, Any]) -> KVEventsConfig:
             raise ConfigError(f"{key} must be {_KINDS[KEYS[key]]}, not {value!r:.200}")
         if type(value) is int and not 0 <= value < 2**30:
             raise ConfigError(f"{key} must be between 0 and {2**30 - 1}, not {value}")
+    values.setdefault("enable_kv_cache_events", "publisher" in values)  # SGLang has no such key.
     config = KVEventsConfig(**values)
     if config.publisher not in ("zmq", "null"):
         raise ConfigError(f"publisher must be zmq or null, not {config.publisher!r:.200}")

@@ -209,10 +209,8 @@ class Backend(Operations):
         """Hand experts to the offloader. Their probe must then fetch them too."""
         assert self.offloader
         self.declare(FetchProbe())
-        wrapped, probes = (
-            self.offloader.wrap(layer, local_experts, num_experts),
-            self.self_check.probes,
-        )
+        wrapped = self.offloader.wrap(layer, local_experts, num_experts)
+        probes = self.self_check.probes
         for key, probe in probes.items():
             if isinstance(probe, gemm.GemmProbe) and probe.layer is layer:
                 probes[key] = replace(probe, layer=wrapped)

@@ -29,7 +29,8 @@ IGNORED_VALUES = """
     cuda-graph-max-bs-decode cuda-graph-max-bs-prefill torch-compile-max-bs max-prefill-tokens
     max-total-tokens max-queued-requests schedule-policy schedule-conservativeness
     num-continuous-decode-steps scheduler-recv-interval swa-full-tokens-ratio radix-eviction-policy
-    hicache-write-policy hicache-io-backend hicache-mem-layout
+    hicache-write-policy hicache-io-backend hicache-mem-layout hicache-storage-backend
+    hicache-storage-prefetch-policy hicache-storage-backend-extra-config
     tokenizer-worker-num watchdog-timeout nccl-port decode-log-interval log-level-http
     log-requests-level speculative-attention-mode speculative-draft-attention-backend
     speculative-moe-runner-backend load-balance-method
@@ -58,6 +59,8 @@ def add_arguments(table: FlagTable) -> None:
     for name in f"{ALWAYS_ON} {IGNORED_SWITCHES} enable-dp-attention".split():
         add(name, action="store_true")
     add("enable-hierarchical-cache", action="store_true")
+    lmcache = {"kv_connector": "LMCacheConnectorV1"}
+    add("enable-lmcache", dest="kv_transfer_config", action="store_const", const=lmcache)
     for name in [*IGNORED_VALUES.split(), *_HICACHE_SIZES]:
         add(name)
     for name in IGNORED_LISTS.split():

@@ -7,6 +7,7 @@ import pytest
 
 from nibble.engine.errors import ConfigError
 from nibble.engine.frontend.llm_args import engine_config
+from nibble.engine.ipc.kv_events_config import read_kv_events_config
 from tests.server.test_flags import parse
 
 
@@ -36,9 +37,10 @@ def test_every_spelling_sets_the_host_tiers_size(line, size, ratio):
     assert args.warnings == []
 
 
-def test_lmcaches_connector_gets_nibbles_tier_and_says_so(monkeypatch):
+@pytest.mark.parametrize("line", [connector("LMCacheConnectorV1"), "--enable-lmcache"])
+def test_lmcaches_connector_gets_nibbles_tier_and_says_so(line, monkeypatch):
     monkeypatch.setenv("LMCACHE_MAX_LOCAL_CPU_SIZE", "20")
-    args = parse(f"m -tp 2 {connector('LMCacheConnectorV1')}")
+    args = parse(f"m -tp 2 {line}")
     assert args.engine.kv_offloading_size == 40 and "LMCache is not run" in args.warnings[0]
 
 
@@ -47,6 +49,7 @@ def test_lmcaches_connector_gets_nibbles_tier_and_says_so(monkeypatch):
     [
         *(f"--kv-offloading-size={value}" for value in ("lots", "-1", "nan", "inf", "")),
         "--hicache-size 10",
+        "--cpu-offload-gb -3",
         "--kv-offloading-backend lmcache",
         *(f"--kv-events-config '{text}'" for text in ("{", "[]", '{"hwm": -1}', '{"topic": 1}')),
         """--kv-events-config '{"publisher": "kafka"}'""",
@@ -72,6 +75,12 @@ def test_a_value_that_cannot_work_costs_one_warning_and_not_the_launch(line):
 def test_a_connector_that_is_more_than_offloading_is_refused(line, words):
     with pytest.raises(ConfigError, match=words):
         parse(f"m {line}")
+
+
+def test_events_are_turned_on_by_vllms_key_or_else_by_sglangs_publisher():
+    zmq, key = {"publisher": "zmq"}, "enable_kv_cache_events"
+    given = [{key: True}, zmq, zmq | {key: False}, {"publisher": "null"}, {"topic": "t"}]
+    assert [read_kv_events_config(one).enabled for one in given] == [True] * 2 + [False] * 3
 
 
 def test_llm_takes_them_as_keywords():

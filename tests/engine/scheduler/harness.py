@@ -179,6 +179,8 @@ class FakeCopier:
 
 
 class Harness:
+    scheduler_class = Scheduler
+
     def __init__(
         self,
         pages=None,
@@ -196,7 +198,7 @@ class Harness:
         pages = {CacheGroup(f"window_{size}", size): count for size, count in by_window.items()}
         self.policy = DraftPolicy({rows: [drafts]}, drafts, adaptive=False) if drafts else None
         host_pools = host and [HostPool(size, 1) for size in host]
-        self.scheduler = Scheduler(limits, pages, caching, self.policy, host_pools)
+        self.scheduler = self.scheduler_class(limits, pages, caching, self.policy, host_pools)
         self.runner = FakeRunner(limits, pages, drafts)
         self.copier = FakeCopier(self.runner)
         self.after_schedule = lambda: None
@@ -214,13 +216,17 @@ class Harness:
         self.scheduler.add(request, matcher)
         return request
 
-    def step(self, overlap=True):
+    def schedule(self):
         self.scheduler.complete_transfers(self.copier.num_complete)
         plan, tier = self.scheduler.schedule(), self.scheduler.host_tier
         if tier and (transfer := tier.take_transfer()):
             self.copier.run(transfer)
         self.copier.advance()
         self.after_schedule()
+        return plan
+
+    def step(self, overlap=True):
+        plan = self.schedule()
         for sample, seq in enumerate(plan.sampling_seqs if plan else []):
             if seq.matcher and not seq.matcher.idle:
                 plan.undrafted_samples.add(sample)
@@ -234,6 +240,10 @@ class Harness:
         if launched and not overlap:
             self.scheduler.update(*launched)
         self.in_flight = launched if overlap else None
+        self.read_outputs()
+        return plan and plan.step
+
+    def read_outputs(self):
         if report := self.scheduler.take_outputs():
             assert not self.ends.keys() & {*report.tokens, *report.finished, *report.errors}
             assert not self.cached.keys() & report.scheduled.keys()
@@ -243,7 +253,6 @@ class Harness:
             for request_id, packed in report.prompt_logprobs.items():
                 self.scores[request_id] = list(struct.iter_unpack("=fi", packed))
             self.ends |= report.finished | dict.fromkeys(report.errors, "error")
-        return plan and plan.step
 
     def drain(self, overlap=True):
         for _ in range(20_000):

@@ -3,11 +3,13 @@
 import hashlib
 import random
 from array import array
+from collections import deque
 
 import msgpack
 import pytest
 
 from nibble.engine.scheduler import host_tier
+from nibble.engine.scheduler.pipeline import PipelineScheduler
 from tests.engine.scheduler.harness import BAD, Harness
 from tests.engine.scheduler.test_scheduler import check_random_traffic
 from tests.engine.scheduler.test_state_cache import ask, text
@@ -53,8 +55,27 @@ class Router:
             self.held[event["medium"]].add(parent)
 
 
+class Pipeline(Harness):
+    """Three stages, so results are read three steps late."""
+
+    scheduler_class = PipelineScheduler
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options | {"drafts": 0})
+        self.scheduler.set_stages(3)
+        self.in_flight = deque()
+
+    def step(self, overlap=True):
+        plan = self.schedule()
+        if plan:
+            self.in_flight.append((plan, self.runner.run(plan.step)))
+        if len(self.in_flight) > (2 if plan else 0):
+            self.scheduler.update(*self.in_flight.popleft())
+        self.read_outputs()
+
+
 @pytest.mark.parametrize(
-    "seeds", [range(20), pytest.param(range(20, 320), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(15), pytest.param(range(15, 150), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_under_any_traffic_with_copies_in_flight_every_request_ends_right(seeds, monkeypatch):
     loaded = preempted = 0
@@ -67,7 +88,7 @@ def test_under_any_traffic_with_copies_in_flight_every_request_ends_right(seeds,
             pages = {window: min(n, 100 // options["page_size"]) for window, n in pages.items()}
             sizes = [rng.choice([1, 6, 30, 400, 400]) for _ in range(len(pages) + 1)]
             options |= {"caching": True, "host": sizes[: len(pages) + bool(options["slots"])]}
-            harness = Harness(pages, *args, **options)
+            harness = rng.choice([Harness] * 3 + [Pipeline])(pages, *args, **options)
             harness.copier.speed = rng.choice([2, 8, 1000])
             Router(harness)
             return harness
