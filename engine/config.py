@@ -84,6 +84,7 @@ class EngineConfig:
     data_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     enable_expert_parallel: bool = False
+    disable_custom_all_reduce: bool = False
     distributed_backend: str = "auto"  # nccl on GPUs, else gloo; with gloo, ranks may share a GPU
     nnodes: int = 1
     node_rank: int = 0

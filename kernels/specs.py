@@ -76,6 +76,7 @@ class PendingNorm:
     weight: Tensor
     eps: float
     scale: float = 1.0
+    result: Tensor | None = None  # if the all-reduce has evaluated it; x is then the stream
 
     @property
     def stream(self) -> Tensor:

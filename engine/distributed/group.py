@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nibble.engine.distributed.custom_all_reduce import CustomAllReduce
 from nibble.engine.distributed.mesh import Mesh
 
 CommBackend = Literal["nccl", "gloo"]  # torch calls RCCL "nccl" too
@@ -30,6 +31,7 @@ class Group:
     handle: dist.ProcessGroup | None = None
     backend: CommBackend | None = None
     skipping: bool = False  # see `Ranks.without_collectives`
+    custom: CustomAllReduce | None = None  # for small hidden states, where it beats NCCL
 
     @classmethod
     def containing(cls, rank: int, groups: list[range]) -> "Group":
@@ -46,6 +48,8 @@ class Group:
         """Return the sum of `x` over the ranks, bit-identical on each. It may overwrite `x`."""
         if self.size == 1 or self.skipping:
             return x
+        if self.custom and self.custom.suits(x):
+            return self.custom.sum(x)
         total = x
         if self.backend == "gloo":  # it would round a 16-bit sum at every hop
             total = x.to("cpu", torch.float32 if x.dtype.itemsize == 2 else x.dtype)

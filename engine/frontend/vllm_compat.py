@@ -21,7 +21,7 @@ ALWAYS_ON = """
     no-enable-lora
 """
 IGNORED_SWITCHES = """
-    async-scheduling enable-chunked-prefill disable-custom-all-reduce disable-cascade-attn
+    async-scheduling enable-chunked-prefill disable-cascade-attn
     disable-frontend-multiprocessing disable-async-output-proc disable-hybrid-kv-cache-manager
     enable-flashinfer-autotune enable-eplb enable-dbo enable-sleep-mode enable-server-load-tracking
     enable-mfu-metrics use-tqdm-on-load use-v2-block-manager language-model-only skip-mm-profiling

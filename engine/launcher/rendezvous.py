@@ -46,6 +46,7 @@ _PER_HOST_OPTIONS = {
     "kv_offloading_ratio",
     "kv_events_config",
     "cpu_offload_gb",
+    "disable_custom_all_reduce",  # It holds for all hosts if any has it.
 }
 
 

@@ -37,6 +37,7 @@ from nibble.engine.layers.streams import ResidualStreams
 from nibble.engine.layers.vocabulary import VocabParallelEmbedding
 from nibble.kernels.dispatch.probes.elementwise import RmsNormProbe
 from nibble.kernels.dispatch.probes.sampling import SamplingProbe
+from nibble.kernels.moe import norm_router
 from nibble.kernels.sampling.state import SamplerInputs
 from nibble.kernels.specs import CacheSpec, PendingNorm, StateSpec
 
@@ -174,9 +175,10 @@ class Model:
         pending = PendingNorm(residual, None, self.norms[0], eps)
         for index, (block, next_norm) in enumerate(zip(self.blocks, self.norms[1:], strict=True)):
             x = pending if block.fuses_norm else self.backend.apply_norm(pending)
-            output = block.group.all_reduce(block(x, batch))
+            output = block(x, batch)
             _tap(taps, self._layer_at_block.get(index), pending.stream)
             pending = PendingNorm(output, pending.stream, next_norm, eps, scale)
+            pending = self._all_reduce(pending, index)
         if not self.stage.is_last:
             assert pending.residual is not None
             return self._send(pending.residual.add_(pending.x, alpha=scale), taps)
@@ -213,8 +215,13 @@ class Model:
 
         With `screen_for`, they are good only for sampling with those inputs; see `LMHead`.
         """
+        embedding = self.embedding
+        return embedding.group.all_gather(self.logits_shard(hidden, screen_for), embedding.widths)
+
+    def logits_shard(self, hidden: Tensor, screen_for: SamplerInputs | None = None) -> Tensor:
+        """Return this rank's columns of `logits`."""
         scale = self.architecture.logit_scale
-        return self.embedding.logits(hidden if scale == 1 else hidden * scale, screen_for)
+        return self.embedding.logits_shard(hidden if scale == 1 else hidden * scale, screen_for)
 
     def with_distinct_blocks(self) -> "Model":
         """Return a copy that keeps only the first block of each config, for compiling and warm-up.
@@ -227,6 +234,30 @@ class Model:
         short.norms = self.norms[: len(short.blocks) + 1]
         short.streams = self.streams and self.streams.shortened(len(short.blocks))
         return short
+
+    def _all_reduce(self, pending: PendingNorm, index: int) -> PendingNorm:
+        """Sum the output of block `index`. The custom all-reduce may evaluate the norm too."""
+        group = self.blocks[index].group
+        if not (
+            group.custom
+            and group.custom.suits(pending.x)
+            and self._takes_result(index + 1, len(pending.x))
+        ):
+            pending.x = group.all_reduce(pending.x)
+            return pending
+        evaluate = self.backend.apply_norm if group.skipping else group.custom.sum_and_norm
+        result = evaluate(pending)
+        return PendingNorm(pending.stream, None, pending.weight, pending.eps, result=result)
+
+    def _takes_result(self, index: int, num_tokens: int) -> bool:
+        """Whether block `index`, or the end of the model, is best given its norm's result."""
+        if index == len(self.blocks):
+            return self.stage.is_last
+        block = self.blocks[index]
+        if isinstance(block, SandwichFeedForward):  # Its norm comes before the residual add.
+            return False
+        # In the smallest batches, the block's first kernel evaluates the norm at no cost.
+        return not block.fuses_norm or num_tokens > norm_router.MAX_TOKENS
 
     def _embed(self, tokens: Tensor) -> Tensor:
         embeddings = self.embedding.group.all_reduce(self.embedding.embed(tokens))

@@ -6,6 +6,8 @@ from nibble.engine.distributed.sharding import split_channels, to_slice
 from nibble.engine.layers.architecture import Architecture
 from nibble.engine.layers.builder import ALL, Builder
 from nibble.engine.layers.lm_head import LMHead
+from nibble.kernels.dispatch.probes.sampling import ShardedSamplingProbe
+from nibble.kernels.dispatch.registry import SHARDED_SAMPLING
 from nibble.kernels.sampling.state import SamplerInputs
 from nibble.kernels.weight import Format, QuantWeight
 
@@ -22,12 +24,18 @@ class VocabParallelEmbedding:
     ) -> None:
         """Load this rank's shard. A pipeline stage may go without the table, the head or both."""
         self.group, self.hidden_size = build.ranks.attention, build.hidden_size
-        self.dtype = build.backend.dtype
+        self._backend, self.dtype = build.backend, build.backend.dtype
         plan = split_channels(architecture.vocab_size, self.group.size)
         self.ids, self.widths = plan[self.group.rank], [len(ids) for ids in plan]
         if self.ids and (has_table or (has_head and architecture.tied)):
             self._load_table(build, architecture)
         self.lm_head = self._load_head(build, architecture) if self.ids and has_head else None
+        # The twins serve on the CPU. On a GPU they would wait for the device.
+        has_kernel = build.backend.selected(SHARDED_SAMPLING) or not build.backend.triton
+        self.samples_shards = has_head and has_kernel and self.group.size > 1 and all(self.widths)
+        if self.samples_shards:
+            shard = self.ids.start, len(self.ids), max(self.widths), self.group.size
+            build.backend.declare(ShardedSamplingProbe(architecture.vocab_size, *shard))
         for name in (*architecture.names.embedding, LM_HEAD):
             if architecture.tied or not (self.ids and (has_head if name == LM_HEAD else has_table)):
                 build.weights.skip(f"{name}.")
@@ -43,11 +51,16 @@ class VocabParallelEmbedding:
         rows = self.table.index_select(0, nearest)
         return rows.masked_fill_((local != nearest)[:, None], 0)
 
-    def logits(self, hidden: Tensor, screen_for: SamplerInputs | None = None) -> Tensor:
-        """Return the logits of the whole vocabulary. `LMHead.__call__` describes `screen_for`."""
+    def logits_shard(self, hidden: Tensor, screen_for: SamplerInputs | None = None) -> Tensor:
+        """Return the logits of this rank's tokens. `LMHead.__call__` describes `screen_for`."""
         head = self.lm_head
-        shard = head(hidden, screen_for) if head else hidden.new_empty(len(hidden), 0)
-        return self.group.all_gather(shard, self.widths)
+        return head(hidden, screen_for) if head else hidden.new_empty(len(hidden), 0)
+
+    def sample_shard(self, shard: Tensor, sampler: SamplerInputs) -> Tensor:
+        """Sample from `logits_shard` without filters, gathering only each rank's candidates."""
+        own = self._backend.find_candidates(shard, self.ids.start, max(self.widths), sampler)
+        gathered = self.group.all_gather_rows(own.flatten(1)).view(-1, *own.shape)
+        return self._backend.sample_candidates(gathered, sampler)
 
     def _load_table(self, build: Builder, architecture: Architecture) -> None:
         name, rows = _table_name(build, architecture), to_slice(self.ids)

@@ -31,6 +31,7 @@ from nibble.engine.worker.divergence import DivergenceCheck
 from nibble.engine.worker.offloading import Offloading
 from nibble.engine.worker.runner.model_runner import PendingResult
 from nibble.engine.worker.speculation.runner import SpeculativeRunner
+from nibble.engine.worker.startup.all_reduce import start_custom_all_reduce
 from nibble.engine.worker.startup.autotune import KernelTimer
 from nibble.engine.worker.startup.host_tier import open_host_tier
 from nibble.engine.worker.startup.load_model import load_model
@@ -62,6 +63,7 @@ class Engine:
         offload = request_offload(config, device, control)
         stage = agree_on_stage(config, ranks, control)
         try:
+            start_custom_all_reduce(config, ranks.attention, device, control, failed_kernels)
             timer = KernelTimer(config, control)
             options: dict[str, Any] = {
                 "failed": failed_kernels,

@@ -33,7 +33,7 @@ from nibble.kernels.reference import routing as reference_routing
 from nibble.kernels.reference import sampling as reference_sampling
 from nibble.kernels.reference import sandwich as reference_sandwich
 from nibble.kernels.runtime.workspace import Workspace
-from nibble.kernels.sampling import ngram, sample
+from nibble.kernels.sampling import ngram, sample, sharded
 from nibble.kernels.sampling.state import SamplerInputs
 from nibble.kernels.specs import (
     MLA,
@@ -73,6 +73,8 @@ class Operations(SparseOperations, StreamOperations):
 
     def apply_norm(self, pending: PendingNorm) -> Tensor:
         """Evaluate a pending norm in a launch of its own."""
+        if pending.result is not None:
+            return pending.result
         return self.rms_norm(
             pending.x, pending.weight, pending.eps, pending.residual, pending.scale
         )
@@ -241,6 +243,18 @@ class Operations(SparseOperations, StreamOperations):
         """Sample a token, int32 [S], from each row of logits. See `kernels/sampling/sample.py`."""
         kernel = sample if registry.SAMPLING in self.enabled else reference_sampling
         return kernel.sample(logits, rows, lengths, masks, settings, token_state)
+
+    def find_candidates(
+        self, shard: Tensor, first: int, widest: int, sampler: SamplerInputs
+    ) -> Tensor:
+        """Find a shard's best tokens, [S, C, 2]. See `kernels/sampling/sharded.py`."""
+        kernel = sharded if registry.SHARDED_SAMPLING in self.enabled else reference_sampling
+        return kernel.find_candidates(shard, first, widest, sampler)
+
+    def sample_candidates(self, candidates: Tensor, sampler: SamplerInputs) -> Tensor:
+        """Sample a token, int32 [S], from all ranks' candidates [ranks, S, C, 2]."""
+        kernel = sharded if registry.SHARDED_SAMPLING in self.enabled else reference_sampling
+        return kernel.sample_candidates(candidates, sampler)
 
     def draft_ngrams(
         self, history: Tensor, rows: Tensor, positions: Tensor, count: int, lookup: NgramLookup

@@ -164,7 +164,8 @@ FETCH_EXPERTS = _portable("fetch_experts")
 FUSED_NORM = Kernel("fused_norm")
 RMS_NORM = _portable("rms_norm", FUSED_NORM)
 GATES = _portable("gates")
-SAMPLING = _portable("sampling")
+SHARDED_SAMPLING = Kernel("sharded_sampling")  # Without it, the ranks gather all logits.
+SAMPLING = _portable("sampling", SHARDED_SAMPLING)
 # These serve small batches of a large unquantized head. Without them it is a linear layer as any.
 SCREENED_LM_HEAD = Kernel("screened_lm_head")
 LM_HEAD = Kernel(
@@ -190,6 +191,11 @@ OPERATIONS = {
     LM_HEAD: "The LM head",
 }
 
+# The ranks choose this one together, in `engine/worker/startup/all_reduce.py`.
+CUSTOM_ALL_REDUCE = Kernel("custom_all_reduce", Kernel("NCCL"), tolerance=0.01)
+
 KERNELS = {
-    kernel.name: kernel for first in (*GEMMS, *OPERATIONS) for kernel in (first, *first.fast_paths)
+    kernel.name: kernel
+    for first in (*GEMMS, *OPERATIONS, CUSTOM_ALL_REDUCE)
+    for kernel in (first, *first.fast_paths)
 }

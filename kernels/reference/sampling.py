@@ -1,12 +1,13 @@
 """Sampling in plain torch, a row at a time, with the same random bits as the kernels."""
 
+from collections.abc import Iterator
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from nibble.kernels.sampling import state
-from nibble.kernels.sampling.state import Settings
+from nibble.kernels.sampling.state import SamplerInputs, Settings
 
 Bits = TypeVar("Bits", int, Tensor)
 _WORD = 0xFFFFFFFF
@@ -28,6 +29,53 @@ def sample(
             row_settings = Settings(*settings[row].tolist())
             tokens[i] = _sample_row(logits[i].float(), length, mask, row_settings, token_state[row])
     return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+
+
+def find_candidates(shard: Tensor, first: int, widest: int, sampler: SamplerInputs) -> Tensor:
+    """The twin of `nibble.kernels.sampling.sharded.find_candidates`, with one for each shard."""
+    out = torch.zeros(len(shard), 1, 2, device=shard.device)
+    ids = torch.arange(first, first + shard.shape[1], device=shard.device)
+    for i, length, settings, token_state in _sequences(sampler):
+        x = shard[i].float()
+        if not x.abs().max().isfinite():
+            out[i, 0, 0] = torch.inf
+            continue
+        if settings.has_token_state:
+            x = _apply_penalties(x, token_state[ids], settings, length)
+        best = _highest_score(x, ids, settings, length)
+        out[i, 0, 0], out[i, 0, 1] = x[best], ids[best]
+    return out
+
+
+def sample_candidates(candidates: Tensor, sampler: SamplerInputs) -> Tensor:
+    """The twin of `nibble.kernels.sampling.sharded.sample_candidates`."""
+    tokens = torch.zeros_like(sampler.rows)
+    for i, length, settings, token_state in _sequences(sampler):
+        own = candidates[:, i].flatten(0, 1)
+        x, ids = own[own[:, 1].argsort()].unbind(1)  # Of equals, the lowest id wins.
+        if x.max() == torch.inf:
+            tokens[i] = -1
+            continue
+        tokens[i] = token = int(ids[_highest_score(x, ids.long(), settings, length)])
+        if settings.has_token_state and token_state[token] & state.MAX_COUNT < state.MAX_COUNT:
+            token_state[token] += 1
+    return tokens
+
+
+def _sequences(sampler: SamplerInputs) -> Iterator[tuple[int, int, Settings, Tensor]]:
+    """Yield each sequence that is no padding: its index, length, settings and token state."""
+    for i, (row, length) in enumerate(
+        zip(sampler.rows.tolist(), sampler.lengths.tolist(), strict=True)
+    ):
+        if row >= 0:
+            yield i, length, Settings(*sampler.settings[row].tolist()), sampler.token_state[row]
+
+
+def _highest_score(x: Tensor, ids: Tensor, settings: Settings, length: int) -> Tensor:
+    if not settings.inv_temperature:
+        return x.argmax()
+    probs = ((x - x.max()) * settings.inv_temperature).exp()
+    return (probs / _exponential_noise(ids, settings, length)).argmax()
 
 
 def _sample_row(

@@ -42,6 +42,12 @@ class Settings(NamedTuple):
     seed_low: float  # two 32-bit words hashed from the request's seed
     seed_high: float
 
+    @property
+    def has_filters(self) -> bool:
+        """Whether top-k, top-p or min-p can change the sample."""
+        is_cut = self.top_k > 0 or self.top_p < 1 or self.min_p_gap < float("inf")
+        return is_cut and self.inv_temperature > 0
+
 
 class SamplerInputs(NamedTuple):
     """All that `sample` takes besides the logits. Its docstring describes them."""

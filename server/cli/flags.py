@@ -205,6 +205,7 @@ def _parallel(table: FlagTable) -> None:
     add("--data-parallel-size", "-dp", "--dp", "--dp-size", type=size, metavar="N", help="replicas")
     add("--pipeline-parallel-size", "-pp", "--pp-size", type=size, metavar="N")
     add("--enable-expert-parallel", "-ep", action=BooleanOptionalAction, help="split by expert")
+    add("--disable-custom-all-reduce", action=BooleanOptionalAction, help="use only NCCL's")
     add("--nnodes", "-n", type=size, metavar="N", help="the number of hosts")
     add("--node-rank", "-r", type=between(0), metavar="N", help="only host 0 serves HTTP")
     add("--master-addr", metavar="HOST", help="host 0")

@@ -32,6 +32,7 @@ class SampleVariant:
     size: int  # the padded number of samples
     masked: bool  # whether any of them has a grammar's mask
     screened: bool  # whether the LM head computes only the logits that can affect a sample
+    sharded: bool = False  # whether the ranks gather a few candidates, and not their logits
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,8 @@ class ModelRunner:
         self, step: Step, masks: Masks | None = None, variant: SampleVariant | None = None
     ) -> PendingResult:
         """Launch the LM head and the sampler after `forward`. Warm-up chooses the `variant`."""
+        if custom := self.model.ranks.attention.custom:
+            custom.check()
         tokens = None
         sample_logprobs = []
         if self.model.stage.is_last and (count := len(step.sample_indices)):
@@ -133,11 +136,14 @@ class ModelRunner:
 
     def sample_variants(self) -> list[SampleVariant]:
         """Return every variant that a padded step can have, the smallest first."""
+        kinds = [(False, False), (True, False)] + [
+            (False, True)
+        ] * self.model.embedding.samples_shards
         return [
-            SampleVariant(size, masked, screened)
+            SampleVariant(size, masked, screened, sharded)
             for size in self.buckets.sample_sizes
             for screened in (False, True)
-            for masked in (False, True)
+            for masked, sharded in kinds
             if self.model.stage.is_last and (not screened or self._can_screen(size))
         ]
 
@@ -183,20 +189,32 @@ class ModelRunner:
             and not step.logprobs
             and all(self._sampler.screenable[step.rows[index]] for index in step.sample_indices)
         )
-        return SampleVariant(size, bool(masks and masks.samples), screened)
+        masked = bool(masks and masks.samples)
+        sharded = (
+            self.model.embedding.samples_shards
+            and not (masked or step.logprobs)
+            and not any(self._sampler.filtered[step.rows[index]] for index in step.sample_indices)
+        )
+        return SampleVariant(size, masked, screened, sharded)
 
     def _can_screen(self, size: int) -> bool:
         head = self.model.embedding.lm_head
         return head is not None and head.can_screen(size)
 
     def _sample(self, variant: SampleVariant) -> tuple[Tensor, Tensor]:
-        """Return the sampled tokens and the logits."""
+        """Return the sampled tokens and the logits, of which a sharded variant has only its own."""
         view, size = self._inputs.view, variant.size
         masks = self._masks[:size] if variant.masked else None
         inputs = view("sample_rows", size), view("sample_lens", size), masks
         screen_for = self._sampler.inputs(*inputs) if variant.screened else None
-        logits = self.model.logits(self._hidden[:size], screen_for)
-        sampled_tokens = self._sampler.sample(logits, *inputs)
+        if variant.sharded:
+            logits = self.model.logits_shard(self._hidden[:size], screen_for)
+            sampled_tokens = self.model.embedding.sample_shard(
+                logits, self._sampler.inputs(*inputs)
+            )
+        else:
+            logits = self.model.logits(self._hidden[:size], screen_for)
+            sampled_tokens = self._sampler.sample(logits, *inputs)
         # The next step embeds these before the host can see a -1, which marks non-finite logits.
         torch.clamp(sampled_tokens, min=0, out=view("sampled_tokens", size))
         return sampled_tokens, logits

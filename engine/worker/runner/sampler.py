@@ -33,6 +33,7 @@ class Sampler:
         # A row is cleared when a sequence needs it, so on a CPU the others take no memory.
         self._token_state = torch.empty(max_rows, vocab_size, dtype=torch.int32, device=self.device)
         self.screenable = [True] * max_rows  # whether each row's settings suit a screened LM head
+        self.filtered = [False] * max_rows  # whether a row's sample needs all logits in one place
         self.penalized = [False] * max_rows  # whether a row's sample depends on those before it
 
     def admit(self, entries: Sequence[Entry]) -> None:
@@ -47,6 +48,7 @@ class Sampler:
             has_allowlist[row] = bool(sampling.allowed_token_ids)
             settings[row] = _settings(sampling, len(prompt_ids), self.vocab_size)
             self.screenable[row] = leaves_few_survivors(settings[row])
+            self.filtered[row] = settings[row].has_filters
             self.penalized[row] = _penalizes(sampling)
             if settings[row].has_token_state:
                 token_states[row] = _token_states(sampling, prompt_ids, output_ids)

@@ -10,9 +10,9 @@ from torch import Tensor
 from nibble.kernels.dispatch.operations import Operations
 from nibble.kernels.dispatch.probes.case import StepLimits
 from nibble.kernels.dispatch.probes.operation import Call, OperationProbe, Random, Step
-from nibble.kernels.dispatch.registry import SAMPLING
+from nibble.kernels.dispatch.registry import SAMPLING, SHARDED_SAMPLING
 from nibble.kernels.runtime.launch import cdiv
-from nibble.kernels.sampling.state import Settings
+from nibble.kernels.sampling.state import SamplerInputs, Settings
 
 _GREEDY = Settings(
     inv_temperature=0.0,
@@ -74,3 +74,31 @@ class SamplingProbe(OperationProbe):
         return Call(
             lambda on: on.sample(logits, rows, lengths, None, settings, token_state), results
         )
+
+
+@dataclass(frozen=True)
+class ShardedSamplingProbe(SamplingProbe):
+    """One rank's kernels, on its own shard. Further random logits stand in for its peers'."""
+
+    kernel = SHARDED_SAMPLING
+
+    first: int
+    width: int
+    widest: int
+    num_ranks: int
+
+    def prepare(self, ops: Operations, step: Step, page_size: int) -> Call:
+        random, count = Random(ops), len(step.seq_lens)
+        shards = [random.normal(count, self.width, std=3) for _ in range(self.num_ranks)]
+        unfiltered = itertools.cycle(each for each in SETTINGS if not each.has_filters)
+        own = list(itertools.islice(unfiltered, count))
+        settings = torch.tensor(own, dtype=torch.float64, device=ops.device)
+        token_state = (random.normal(count, self.vocab_size) > 0).int()
+        sequences = random.ints(range(count)), random.ints(step.seq_lens), None, settings
+
+        def results(on: Operations) -> list[Tensor]:
+            sampler = SamplerInputs(*sequences, token_state.clone())
+            found = [on.find_candidates(x, self.first, self.widest, sampler) for x in shards]
+            return [on.sample_candidates(torch.stack(found), sampler), sampler.token_state]
+
+        return Call(results, results)

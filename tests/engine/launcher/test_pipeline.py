@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -89,6 +90,24 @@ def test_sandwich_norms_shared_indexers_and_residual_streams_cross_the_stages(ra
         model = write(tmp_path / family, family, 0, layouts, compress_rates=rates)
         expected = run(start(model, overlap=False), [*CROWD, LONG, SHORT])
         check_uneven_load(ranks, (model.folder, expected))
+
+
+@pytest.mark.slow
+@on_cpu
+def test_without_logprobs_the_shards_candidates_give_the_same_tokens(ranks, tiny):
+    folder, expected = tiny("qwen3_moe")
+    requests = [replace(each, sampling=replace(each.sampling, logprobs=None)) for each in CROWD]
+    with serving(ranks, folder) as engine:
+        seen, _ = generate(engine, requests)
+    assert all(seen[each.id].tokens == expected[each.id].tokens for each in CROWD)
+
+
+@pytest.mark.slow
+@on_cpu
+def test_the_stages_warm_up_steps_pair_up(ranks, tiny):
+    """On a GPU, a stage that sent what the next does not receive would hang the start-up."""
+    draft = {"method": "ngram", "num_speculative_tokens": 2}
+    check_uneven_load(ranks, tiny("nemotron_h"), speculative_config=draft, warms_up=True)
 
 
 @pytest.mark.slow

@@ -40,6 +40,7 @@ class SuccessiveEngines:
         from nibble.engine.worker.pipeline import PipelineEngine
         from nibble.engine.worker.replica import CLIENT_LOST, ReplicaEngine
 
+        warms_up = options.pop("warms_up", False)
         config = dataclasses.replace(self.config, **options)
         is_pipeline = config.pipeline_parallel_size > 1
         engine = (PipelineEngine if is_pipeline else ReplicaEngine)(
@@ -49,6 +50,8 @@ class SuccessiveEngines:
             engine._control = self.control.split([range(self.control.size)])
         engine.overlap |= overlap
         engine.runner.buckets.padded |= overlap
+        if warms_up:
+            self.warm_up(engine.runner)
         try:
             yield engine
         except EOFError:
@@ -59,6 +62,19 @@ class SuccessiveEngines:
         others = engine._results if is_pipeline else engine._lockstep and engine._lockstep.peers
         for peer in [*engine._control._peers, *(others or ())]:
             peer.close()
+
+    def warm_up(self, runner):
+        """Run the dummy steps of a start-up on a GPU."""
+        from nibble.engine.worker.startup import warmup
+
+        runner.buckets.padded, warmer = True, warmup.Warmer(self.ranks, self.control)
+        short, small = runner.with_distinct_blocks(), runner.buckets.small()
+        steps = warmup.bucket_steps(short, small, []) + warmup.verify_steps(short)
+        steps += warmup.bucket_steps(runner, small, runner.sample_variants())
+        steps += [lambda: warmup.run_heaviest(runner, 20), *warmup.verify_steps(runner)]
+        warmer.rehearse(steps)
+        warmer.run("warming up", steps)
+        assert set(runner._graph_calls()) >= {*small, *runner.verify_buckets()}
 
 
 if __name__ == "__main__":

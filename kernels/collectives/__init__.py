@@ -1,0 +1,1 @@
+"""Collectives between the GPUs of one host."""
