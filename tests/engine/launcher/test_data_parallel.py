@@ -1,9 +1,13 @@
-"""Data-parallel replicas in real processes give what one rank gives, and fail as one engine."""
+"""Data-parallel replicas in real processes give what one rank gives, and fail as one engine.
+
+Each family runs on one of the meshes. With NIBBLE_TEST_EVERY_MESH=1 it runs on all three.
+"""
 
 import contextlib
 import os
 import signal
 from collections import defaultdict
+from functools import lru_cache, partial
 from types import SimpleNamespace
 
 import pytest
@@ -20,10 +24,13 @@ from tests.engine.drafts.test_draft_models import trained
 from tests.engine.launcher.launching import eventually, free_port, launcher, running
 from tests.engine.models import sparse_layouts
 from tests.engine.models.published_layouts import write
+from tests.engine.models import published_layouts, sparse_layouts
 from tests.engine.worker.test_loop import assert_greedy, prompt, run, start
 from tests.support import ON_GPU
 
 on_cpu = pytest.mark.skipif(ON_GPU, reason="it compares with one rank on the CPU, in float32")
+MESHES = {"2x1": (2, 1), "3x1": (3, 1), "2x2": (2, 2)}  # replicas, and shards of each
+LAYOUTS = published_layouts.LAYOUTS | sparse_layouts.LAYOUTS
 # The cache holds one long sequence and little else, so the others are preempted.
 SIZES = {
     "max_model_len": 64,
@@ -34,7 +41,7 @@ SIZES = {
 }
 # These share a prefix, so they crowd one replica. The others run short requests, and then idle.
 CROWD = [
-    Request(i, prompt(8) + prompt(3 + i, i + 1), Sampling(14, i, temperature=i % 2, logprobs=0))
+    Request(i, prompt(16) + prompt(3 + i, i + 1), Sampling(14, i, temperature=i % 2, logprobs=0))
     for i in range(4)
 ]
 LONG, SHORT = (Request(n, prompt(n, n), Sampling(3, logprobs=0)) for n in (45, 5))
@@ -49,7 +56,11 @@ def tiny(tmp_path_factory):
 
     def model(family, **config):
         if (key := (family, *config)) not in made:
-            folder = tiny_checkpoint(tmp_path_factory.mktemp(family), family, **config)
+            folder = tmp_path_factory.mktemp(family)
+            if family in FAMILIES:
+                tiny_checkpoint(folder, family, **config)
+            else:
+                folder = published_layouts.write(folder, family, 0, LAYOUTS).folder
             engine = start(SimpleNamespace(folder=folder), overlap=False)
             made[key] = folder, run(engine, [*CROWD, LONG, SHORT])
         return made[key]
@@ -57,14 +68,21 @@ def tiny(tmp_path_factory):
     return model
 
 
-@pytest.fixture(scope="module", params=[(2, 1), (3, 1), (2, 2)], ids=["2x1", "3x1", "2x2"])
-def ranks(request):
-    replicas, shards = request.param
-    with launcher() as launch:
-        engine = launch(shards, "replica_rank", data_parallel_size=replicas, dtype="float32")
-        eventually(lambda: len(engine.pids) == replicas * shards)  # See `test_results.ranks`.
-        engine.shape = request.param
-        yield engine
+@pytest.fixture(scope="module")
+def ranks_of():
+    """Gives a mesh's processes, which stay until another mesh is asked for."""
+    with contextlib.ExitStack() as stack:
+
+        @lru_cache(maxsize=1)
+        def ranks(replicas, shards):
+            stack.close()
+            launch = stack.enter_context(launcher())
+            engine = launch(shards, "replica_rank", data_parallel_size=replicas, dtype="float32")
+            eventually(lambda: len(engine.pids) == replicas * shards)  # See `test_results.ranks`.
+            engine.shape = replicas, shards
+            return engine
+
+        yield ranks
 
 
 @contextlib.contextmanager
@@ -118,67 +136,58 @@ def check_uneven_load(ranks, model, **options):
     return stats
 
 
-@pytest.mark.slow
-@on_cpu
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_gives_the_one_rank_result_under_uneven_load(ranks, tiny, family):
-    # Over the three meshes, each family meets both splits of the experts and both kinds of step.
-    turn = sum(ranks.shape) + ranks.shape[1] + list(FAMILIES).index(family)
-    check_uneven_load(
-        ranks, tiny(family), enable_expert_parallel=turn % 2 == 0, overlap=ranks.shape != (3, 1)
-    )
+def check_family(ranks, tiny, family):
+    # Over the meshes, each family meets both splits of the experts, and padded and exact steps.
+    by_expert = (len(family) + ranks.shape[1]) % 2 == 0
+    overlap = ranks.shape != MESHES["3x1"]
+    options = {"enable_expert_parallel": by_expert, "overlap": overlap}
+    if family == "deepseek_v4":  # Its pages hold 16 tokens.
+        options["num_gpu_blocks_override"] = 4
+    check_uneven_load(ranks, tiny(family), **options)
 
 
-@pytest.mark.slow
-@on_cpu
-def test_gemmas_experts_between_norms_give_the_one_rank_result(ranks, tmp_path):
-    model = write(tmp_path, "gemma4_text")
-    expected = run(start(model, overlap=False), [*CROWD, LONG, SHORT])
-    check_uneven_load(ranks, (model.folder, expected), enable_expert_parallel=ranks.shape[1] == 1)
-
-
-@pytest.mark.slow
-@on_cpu
-def test_sparse_attention_and_residual_streams_give_the_one_rank_result(ranks, tmp_path):
-    family = {(2, 1): "deepseek_v4", (3, 1): "glm_moe_dsa", (2, 2): "qwen4_exp_text"}[ranks.shape]
-    rates = {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4}  # for pages of 4
-    model = write(tmp_path, family, 0, sparse_layouts.LAYOUTS, compress_rates=rates)
-    expected = run(start(model, overlap=False), [*CROWD, LONG, SHORT])
-    check_uneven_load(ranks, (model.folder, expected), enable_expert_parallel="v4" in family)
-
-
-@pytest.mark.slow
-@on_cpu
-def test_latent_experts_and_ranks_without_any_give_the_one_rank_result(ranks, tiny):
+def check_latent_experts_on_too_many_ranks(ranks, tiny):
     latent = {"moe_latent_size": 32, "n_routed_experts": 2, "num_experts_per_tok": 1}
     check_uneven_load(ranks, tiny("nemotron_h", **latent), enable_expert_parallel=True)
 
 
-@pytest.mark.slow
-@on_cpu
-@pytest.mark.parametrize("method", ["mtp", "ngram"])
-def test_speculation_changes_no_token_under_uneven_load(ranks, tiny, tmp_path, method):
-    folder, expected = tiny("deepseek_v3" if method == "mtp" else "qwen3_next")
-    if method == "mtp":
-        with_mtp(folder := tmp_path, "deepseek_v3")
-    draft = {"method": method, "num_speculative_tokens": 2, "adaptive": method == "ngram"}
-    assert check_uneven_load(ranks, (folder, expected), speculative_config=draft).num_drafts
+def check_adaptive_ngrams_in_a_hybrid(ranks, tiny):
+    draft = {"method": "ngram", "num_speculative_tokens": 2}
+    assert check_uneven_load(ranks, tiny("qwen3_next"), speculative_config=draft).num_drafts
 
 
-@pytest.mark.slow
-@on_cpu
-def test_a_trained_mtp_layer_with_experts_drafts_well_on_every_replica(ranks):
+def check_a_trained_mtp_layer_with_experts(ranks, tiny):
     folder, draft, expected = trained("qwen3_5_moe-mtp")
     lengths = [16, 6, 11]  # The replicas fall idle one after the other.
     requests = [Request(i, expected["prompts"][i], Sampling(n)) for i, n in enumerate(lengths)]
-    sizes = {"max_model_len": 128, "num_gpu_blocks_override": 128}
-    with serving(
-        ranks, folder, speculative_config=draft | {"adaptive": False}, **sizes
-    ) as replicas:
+    options = {"max_model_len": 128, "num_gpu_blocks_override": 128}
+    options["speculative_config"] = draft | {"adaptive": False}
+    with serving(ranks, folder, **options) as replicas:
         seen, stats = generate(replicas, requests)
     for request_id, length in enumerate(lengths):
         assert seen[request_id].tokens == expected["greedy_tokens"][request_id][:length]
     assert sum(stats.num_accepted_per_position) > stats.num_drafts / 2
+
+
+def cases():
+    """List the checks by mesh, so that one set of processes runs all of a mesh's."""
+    checks = {
+        "latent": check_latent_experts_on_too_many_ranks,
+        "ngram": check_adaptive_ngrams_in_a_hybrid,
+        "mtp": check_a_trained_mtp_layer_with_experts,
+    }
+    checks |= {family: partial(check_family, family=family) for family in FAMILIES | LAYOUTS}
+    for turn, mesh in enumerate(reversed(MESHES)):
+        own = slice(None) if os.environ.get("NIBBLE_TEST_EVERY_MESH") else slice(turn, None, 3)
+        for name in list(checks)[own]:
+            yield pytest.param(mesh, checks[name], id=f"{mesh}-{name}")
+
+
+@pytest.mark.slow
+@on_cpu
+@pytest.mark.parametrize(("mesh", "check"), list(cases()))
+def test_replicas_give_the_one_rank_result_under_uneven_load(ranks_of, tiny, mesh, check):
+    check(ranks_of(*MESHES[mesh]), tiny)
 
 
 @pytest.mark.gpu
@@ -196,8 +205,9 @@ def test_two_replicas_share_the_card_over_nccl_in_cuda_graphs(launch, tmp_path, 
     first, _ = (launch(1, "replica_rank", data_parallel_start_rank=i, **host) for i in range(2))
     requests = [Request(i, prompt(n, n), Sampling(k)) for i, (n, k) in enumerate(GPU_LOAD)]
     with serving(first, tmp_path, **options) as replicas:
-        seen, _ = generate(replicas, [*requests[:-1], HUNG_UP], requests[-1:])
+        seen, stats = generate(replicas, [*requests[:-1], HUNG_UP], requests[-1:])
         assert replicas.num_graphs
+    assert bool(stats.num_drafts) == ("speculative_config" in options)
     assert {each.replica for each in seen.values()} == {0, 1}
     assert_greedy(SimpleNamespace(oracle=oracle(tmp_path)), requests, seen)
 

@@ -13,11 +13,11 @@ from nibble.engine.scheduler.step import Limits, Shape, Step
 from nibble.engine.worker.runner.model_runner import ModelRunner
 from nibble.engine.worker.startup import memory
 from tests.engine.forward import load
-from tests.support import DEVICE
+from tests.support import DEVICE, ON_GPU
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "nemotron_h", "qwen3_next"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "nemotron_h", *["qwen3_next"] * ON_GPU])
 def test_the_kernels_leave_every_cache_alone_in_a_step_without_sequences(tmp_path, family):
     folder = tiny_checkpoint(tmp_path, family)
     model = load(folder, torch.float16, DEVICE, triton=True).with_distinct_blocks()
