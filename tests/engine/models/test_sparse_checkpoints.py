@@ -1,6 +1,7 @@
 """The sparse families' MTP layers, n-gram tables, published configs and refusals."""
 
 import re
+import shutil
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from nibble.engine.tools.explain import explain
 from nibble.kernels.dispatch.machine import profile
 from nibble.kernels.gemm.quantize import quantize
 from nibble.kernels.weight import Format
+from tests.engine.checkpoint.writers import EXPORTS, SPELLINGS, named
 from tests.engine.drafts.test_draft_models import IDS, chain, first_drafts, rms_norm
 from tests.engine.forward import load, run, run_split
 from tests.engine.models.published_layouts import add_mtp_layer, edit_tensors, write
@@ -122,6 +124,37 @@ def test_the_mtp_layer_takes_and_feeds_back_all_streams(tmp_path, family):
 
 
 @SLOW
+@pytest.mark.parametrize(
+    ("family", "experts", "others"),
+    [
+        ("deepseek_v4", "deepseek-fp4", "deepseek-fp8-32x32"),
+        ("deepseek_v32", "block-fp8", "block-fp8"),
+        ("glm_moe_dsa", "quark-mxfp4", "quark-mxfp4"),
+        ("minimax_m3_vl_text", "mxfp8", "mxfp8"),
+        ("glm5_next_text", "modelopt-nvfp4", "plain"),
+        ("qwen4_exp_text", "modelopt-nvfp4", "plain"),
+    ],
+)
+def test_an_export_gives_what_its_values_give(tmp_path, family, experts, others):
+    model, writers = write(tmp_path, family, 0, LAYOUTS), EXPORTS | SPELLINGS
+    exact, stored = {}, load_file(model.folder / "model.safetensors")
+    for name, tensor in list(stored.items()):
+        export = experts if ".experts." in name else others
+        in_layer = re.search(r"layers\.\d+\..*(proj\w*|w[123]|w[kqo]\w*)\.weight", name)
+        if in_layer and export != "plain" and "vis" not in name and tensor.shape[1] % 32 == 0:
+            tensors, exact[name] = writers[export].write(*tensor.shape)
+            del stored[name]
+            stored |= named(name.removesuffix(".weight"), tensors)
+    assert exact
+    plain = shutil.copytree(model.folder, tmp_path / "plain")
+    edit_tensors(plain, lambda tensors: tensors | exact)
+    edit_tensors(model.folder, lambda _: stored)
+    quantization = writers[others if "v4" in family else experts].config
+    logits = run_split(model.folder, IDS, 3, hf_overrides={"quantization_config": quantization})
+    assert distance(logits, run(load(plain), IDS)) < 1e-3
+
+
+@SLOW
 @pytest.mark.parametrize("format", [Format.FP8, Format.NVFP4])
 def test_a_quantized_ngram_table_gives_what_its_values_give(tmp_path, format):
     model = write(tmp_path, "qwen4_exp_text", 0, LAYOUTS)
@@ -174,7 +207,8 @@ def test_a_variant_that_is_not_built_is_refused_by_its_key(family, key, value):
         ("nvidia--GLM-5.3-Flash-NVFP4", 188),
         ("nvidia--DeepSeek-V4-Flash-NVFP4", 172),
         ("RedHatAI--DeepSeek-V4-Flash-NVFP4-FP8", 168),
-        ("nvidia--GLM-5.2-NVFP4", 445),
+        ("deepseek-ai--DeepSeek-V4-Flash", 160),
+        ("nvidia--MiniMax-M3-NVFP4", 248),
     ],
 )
 def test_explain_plans_a_published_config(name, billions):
