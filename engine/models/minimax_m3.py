@@ -83,7 +83,9 @@ def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
         activation,
         MLPConfig(shared_width, "shared_experts", activation=activation),
     )
-    mlp = MLPConfig(config.get_int("dense_intermediate_size"), activation=activation)
+    width = config.get_int("dense_intermediate_size")
+    # transformers 5.17 saves a dense layer's MLP under the experts' name.
+    mlp = MLPConfig(width, activation=activation, aliases=("block_sparse_moe",))
     has_experts = read_sparse_layers(config, lambda i: _flag(config, "moe_layer_freq", i, 1))
     attention = _read_attention_layers(config)
     layers = zip(attention, (moe if each else mlp for each in has_experts), strict=True)
