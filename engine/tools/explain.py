@@ -30,7 +30,7 @@ from nibble.engine.layers.token_exchange import MAX_GATHERED_TOKENS
 from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.registry import FAMILIES, describe
 from nibble.engine.scheduler.step import Limits
-from nibble.engine.tools.explain_offload import OffloadPlanner, RankOffload, SizedStack
+from nibble.engine.tools.explain_offload import OffloadPlanner, RankOffload
 from nibble.engine.worker.startup import memory
 from nibble.engine.worker.startup.load_draft import UNUSABLE_DRAFT, build_draft, find_draft
 from nibble.engine.worker.startup.load_model import build_model, choose_dtype, refusals
@@ -201,7 +201,8 @@ class _SizedLayer:
     """Stands in for a GEMM layer, of which only the bytes are known."""
 
     nbytes: int
-    stack: SizedStack = SizedStack(StackSize(0, 0), 0)  # noqa: RUF009
+    size: StackSize = StackSize(0, 0)  # noqa: RUF009  # what could be offloaded
+    top_k: int = 1
 
 
 class _PlanningBackend(Backend):
@@ -253,8 +254,9 @@ class _PlanningBackend(Backend):
         self.widest = max(self.widest, top_k * (spec.up.n + spec.up.k))
         layer = Layer.feed_forward(spec, True, self.dtype)
         sized = self._size(layer, weights_of(spec), "Experts", (spec, local_experts, num_experts))
-        sized = replace(sized, stack=sized.stack._replace(chance=top_k / num_experts))
-        return self.planner.wrap(sized, local_experts, num_experts)
+        return self.planner.wrap(
+            replace(sized, top_k=top_k), sized.size, local_experts, num_experts
+        )
 
     def count(self, layer: Layer, times: int = 1) -> Choice:
         self.counts[layer] += times
@@ -284,7 +286,7 @@ class _PlanningBackend(Backend):
             return _SizedLayer(sum(weight.nbytes for weight in weights))
         if (shape := shape_key(arguments)) not in self._sizes:
             built = getattr(choice.kernel.layers, kind)(*arguments, self.dtype, Workspace(META))
-            self._sizes[shape] = _SizedLayer(built.nbytes, SizedStack(stack_size(built), 0))
+            self._sizes[shape] = _SizedLayer(built.nbytes, stack_size(built, weights))
         return self._sizes[shape]
 
 

@@ -20,24 +20,26 @@ class RankOffload:
     bytes_per_token: int = 0  # that one stream fetches from the host, under uniform routing
 
 
-class SizedStack(NamedTuple):
+class _Stack(NamedTuple):
     size: StackSize
     chance: float  # that a token uses one given expert
 
 
 class OffloadPlanner:
-    """An `Offloader` that only notes each rank's MoE layers. A layer has its `stack`'s sizes."""
+    """An `Offloader` that only notes each rank's MoE layers."""
 
     def __init__(self) -> None:
-        self._ranks: list[list[list[SizedStack]]] = []
-        self._layer: list[SizedStack] = []
+        self._ranks: list[list[list[_Stack]]] = []
+        self._layer: list[_Stack] = []
 
     def start(self, num_moe_layers: int) -> None:
         self._ranks.append([])
         self._layer = []
 
-    def wrap(self, layer: Any, local_experts: Sequence[int], num_experts: int) -> Any:
-        self._layer.append(layer.stack)
+    def wrap(
+        self, layer: Any, size: StackSize, local_experts: Sequence[int], num_experts: int
+    ) -> Any:
+        self._layer.append(_Stack(size, layer.top_k / num_experts))
         return layer
 
     def end_layer(self) -> None:
@@ -56,7 +58,7 @@ class OffloadPlanner:
         return sizes[index] if index < len(sizes) else None
 
 
-def _split(layers: list[list[SizedStack]], nbytes: int) -> RankOffload:
+def _split(layers: list[list[_Stack]], nbytes: int) -> RankOffload:
     budget, fetched, total = OffloadBudget(nbytes, len(layers)), 0.0, 0
     for stacks in layers:
         counts = budget.take_layer([stack.size for stack in stacks])

@@ -11,12 +11,12 @@ from torch import Tensor
 from nibble.configs.gpus import Gpu, architecture
 from nibble.kernels.dispatch import registry
 from nibble.kernels.dispatch.machine import Machine, detect
-from nibble.kernels.dispatch.offload import Offloader
+from nibble.kernels.dispatch.offload import Offloader, stack_size
 from nibble.kernels.dispatch.operations import Operations
 from nibble.kernels.dispatch.probes import gemm
 from nibble.kernels.dispatch.probes.fetch import FetchProbe
 from nibble.kernels.dispatch.probes.operation import BoundProbe, OperationProbe
-from nibble.kernels.dispatch.problem import Layer
+from nibble.kernels.dispatch.problem import Layer, weights_of
 from nibble.kernels.dispatch.registry import REFERENCE, Kernel
 from nibble.kernels.dispatch.selection import (
     Choice,
@@ -176,7 +176,7 @@ class Backend(Operations):
         experts = spec, local_experts, num_experts
         example = partial(gemm.experts_example, *experts, top_k, dtype)
         layer = self._build(choice, "Experts", (*experts, dtype), example, num_experts)
-        return self._offloaded(layer, local_experts, num_experts) if self.offloader else layer
+        return self._offloaded(layer, *experts) if self.offloader else layer
 
     def choose(self, layer: Layer) -> Choice:
         """Select a layer's GEMM kernel, and remember the choice for the log."""
@@ -205,11 +205,14 @@ class Backend(Operations):
             first.alike.add(layer)
         return layer
 
-    def _offloaded(self, layer: Any, local_experts: Sequence[int], num_experts: int) -> Experts:
+    def _offloaded(
+        self, layer: Any, spec: FeedForward, local_experts: Sequence[int], num_experts: int
+    ) -> Experts:
         """Hand experts to the offloader. Their probe must then fetch them too."""
         assert self.offloader
         self.declare(FetchProbe())
-        wrapped = self.offloader.wrap(layer, local_experts, num_experts)
+        size = stack_size(layer, weights_of(spec))
+        wrapped = self.offloader.wrap(layer, size, local_experts, num_experts)
         probes = self.self_check.probes
         for key, probe in probes.items():
             if isinstance(probe, gemm.GemmProbe) and probe.layer is layer:

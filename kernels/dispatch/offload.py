@@ -7,7 +7,7 @@ their results are those of the whole model on the device.
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Protocol
@@ -19,6 +19,7 @@ from nibble.kernels.dispatch.offload_budget import OffloadBudget, StackSize
 from nibble.kernels.dispatch.operations import Operations
 from nibble.kernels.moe.expert_rows import ExpertRows
 from nibble.kernels.runtime.launch import next_power_of_2
+from nibble.kernels.weight import QuantWeight
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +43,12 @@ def movable_tensors(layer: Any) -> list[Tensor]:
     return found
 
 
-def stack_size(layer: Any) -> StackSize:
+def stack_size(layer: Any, weights: Sequence[QuantWeight]) -> StackSize:
+    """Describe a layer that was built from `weights`."""
     tensors = movable_tensors(layer)
     count = len(tensors[0]) if tensors else 0
-    return StackSize(count, sum(tensor.nbytes // count for tensor in tensors))
+    layout = *(weight.kind for weight in weights), *(tensor.shape[1:] for tensor in tensors)
+    return StackSize(count, sum(tensor.nbytes // count for tensor in tensors), layout)
 
 
 def _map_movable(layer: Any, function: Callable[[Tensor], Tensor]) -> None:
@@ -67,9 +70,14 @@ class OffloadedExperts:
     """A kernel's `Experts`, some of which may be on the host. It has that layer's attributes."""
 
     def __init__(
-        self, layer: Any, local_experts: Sequence[int], num_experts: int, owner: "ExpertOffloader"
+        self,
+        layer: Any,
+        size: StackSize,
+        local_experts: Sequence[int],
+        num_experts: int,
+        owner: "ExpertOffloader",
     ) -> None:
-        self.layer, self.nbytes = layer, layer.nbytes
+        self.layer, self.nbytes, self.size = layer, layer.nbytes, size
         self.local_experts, self.num_experts, self._owner = local_experts, num_experts, owner
         self.rows: ExpertRows | None = None  # It stays None if all are on the device.
         self.on_host: list[Tensor] = []  # blocks of rows
@@ -89,7 +97,9 @@ class Offloader(Protocol):
 
     def start(self, num_moe_layers: int) -> None: ...
 
-    def wrap(self, layer: Any, local_experts: Sequence[int], num_experts: int) -> Any: ...
+    def wrap(
+        self, layer: Any, size: StackSize, local_experts: Sequence[int], num_experts: int
+    ) -> Any: ...
 
     def end_layer(self) -> None: ...
 
@@ -107,7 +117,7 @@ class ExpertOffloader:
         self._layer: list[OffloadedExperts] = []
         self._moved: list[_Moved] = []
         self._slab = torch.empty(0, dtype=torch.int32)  # what is left of the newest
-        self._staging = torch.empty(0, dtype=torch.int32)
+        self._staging: dict[Hashable, Tensor] = {}  # by layout
         self._streams = torch.get_device_module(ops.device)
         self._stream = self._streams.Stream()
         self._landing_for: OffloadedExperts | None = None
@@ -115,14 +125,16 @@ class ExpertOffloader:
     def start(self, num_moe_layers: int) -> None:
         self.budget = OffloadBudget(self.budget.nbytes, num_moe_layers, self.budget.host_limit)
 
-    def wrap(self, layer: Any, local_experts: Sequence[int], num_experts: int) -> OffloadedExperts:
-        self._layer.append(OffloadedExperts(layer, local_experts, num_experts, self))
+    def wrap(
+        self, layer: Any, size: StackSize, local_experts: Sequence[int], num_experts: int
+    ) -> OffloadedExperts:
+        self._layer.append(OffloadedExperts(layer, size, local_experts, num_experts, self))
         return self._layer[-1]
 
     def end_layer(self) -> None:
         """Move the layer's share to the host, and free it on the device."""
         stacks, self._layer = self._layer, []
-        counts = self.budget.take_layer([stack_size(stack.layer) for stack in stacks])
+        counts = self.budget.take_layer([stack.size for stack in stacks])
         for stack, count in zip(stacks, counts, strict=True):
             if count:
                 self._move(stack, count)
@@ -133,19 +145,25 @@ class ExpertOffloader:
             return
         landing_words = [sum(block.numel() for block in moved.on_host) for moved in self._moved]
         pairs = list(zip(self.stacks, self._moved, strict=True))
-        staging_words = (len(s.local_experts) * sum(moved.part_words) for s, moved in pairs)
         torch.cuda.empty_cache()
-        # Zeros are finite in every format, and a kernel may read an unused expert to discard it.
-        self._staging = self._moved[0].resident.new_zeros(max(staging_words))
-        landing = self._staging.new_empty(max(landing_words))
+        landing = self._moved[0].resident.new_empty(max(landing_words))
+        # A kernel may read an expert that was not fetched, and multiply it by zero. So what lies
+        # there must be finite: zeros, or the weights of another layer of the same layout.
+        for count, row_bytes, layout in sorted(
+            (s.size for s in self.stacks), key=lambda s: -s.num_experts
+        ):
+            if layout not in self._staging:
+                self._staging[layout] = landing.new_zeros(count * row_bytes // 4)
         for stack, moved in pairs:
             places = moved.resident, moved.on_host, landing, moved.part_words
             stack.rows = ExpertRows.of(*places, stack.local_experts, stack.num_experts)
             stack.on_host = moved.on_host
-            _point_at(stack.layer, stack.rows.parts(self._staging))
+            _point_at(stack.layer, stack.rows.parts(self._staging[stack.size.layout]))
         for stack, following in pairwise(self.stacks):
             stack.following = following
-        self.saved_bytes = self.host_bytes - self._staging.nbytes - landing.nbytes
+        self.saved_bytes = self.host_bytes - sum(
+            t.nbytes for t in [*self._staging.values(), landing]
+        )
 
     def fetch(self, stack: OffloadedExperts, rows: ExpertRows, ids: Tensor) -> None:
         """Fill the staging buffer for a batch, and start streaming the next layer if that pays."""
@@ -155,7 +173,7 @@ class ExpertOffloader:
             # A graph's capture can wait only for a stream that has joined it, which this ensures.
             self._stream.wait_stream(main)
             main.wait_stream(self._stream)
-        self._ops.fetch_experts(ids, rows, self._staging, landed=landing_for is stack)
+        self._ops.fetch_experts(ids, rows, self._staging[stack.size.layout], landing_for is stack)
         following = stack.following
         if following and following.rows and ids.numel() >= STREAM_FROM_ROUTES * stack.num_experts:
             self._landing_for = following

@@ -2,7 +2,7 @@
 
 A *row* is one expert's packed weights, as one run of int32 words. Each expert is in exactly one
 row, on the device or on the host. Before the GEMMs, the experts that a batch uses are *fetched*
-into a *staging buffer*, which all layers share, and in which the GEMMs find their usual layout.
+into a *staging buffer*, which layers share, and in which the GEMMs find their usual layout.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class ExpertRows:
     rows: Sequence[Tensor]  # first the device's, then the host's
     num_resident: int  # the device's
     # The words that each of the layer's stacked tensors has of one expert, in multiples of 4. A row
-    # has them one after another, and the staging buffer all E experts' of each.
+    # has them one after another, and the staging buffer all its experts' of each.
     part_words: tuple[int, ...]
     expert_map: Tensor  # int32 [num_experts]: each expert's local index, or -1
     row_of: Tensor  # int32 [E]
@@ -64,7 +64,12 @@ class ExpertRows:
             torch.zeros(5, count, dtype=torch.int64, device=device),
         )
 
+    def capacity(self, staging: Tensor) -> int:
+        """Return the number of experts that the staging buffer has room for, at least E."""
+        return len(staging) // sum(self.part_words)
+
     def parts(self, staging: Tensor) -> list[Tensor]:
         """Return the views [E, words] of the staging buffer, one for each part."""
-        sizes = [len(self.rows) * words for words in self.part_words]
-        return [part.view(len(self.rows), -1) for part in staging[: sum(sizes)].split(sizes)]
+        capacity = self.capacity(staging)
+        parts = staging.split([capacity * words for words in self.part_words])
+        return [part.view(capacity, -1)[: len(self.rows)] for part in parts]

@@ -30,7 +30,7 @@ def fetch_experts(ids: Tensor, rows: ExpertRows, staging: Tensor, landed: bool =
     launch_kernel(
         _copy_experts,
         (4 * num_sms(ids.device),),
-        *(rows.scratch, staging, count, rows.part_words, BLOCK_WORDS),
+        *(rows.scratch, staging, count, rows.capacity(staging), rows.part_words, BLOCK_WORDS),
         num_warps=8,
     )
     # The GEMMs load weights before their PDL wait, so they must not directly follow the copy. This
@@ -93,11 +93,12 @@ def _plan_fetch(
     tl.store(SCRATCH + 4 * count, tl.sum(used.to(tl.int32)))
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "capacity"])
 def _copy_experts(
     SCRATCH: tl.tensor,
     STAGING: tl.tensor,
     count: tl.int32,
+    capacity: tl.int32,
     PART_WORDS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -117,7 +118,7 @@ def _copy_experts(
             mask = offsets < words
             source = _row(tl.load(copy + 2 * count)) + part_start + offsets
             values = tl.load(source, mask)
-            target = STAGING + count.to(tl.int64) * part_start + expert * words
+            target = STAGING + capacity.to(tl.int64) * part_start + expert * words
             tl.store(tl.multiple_of(target, 16) + offsets, values, mask)
             if partner != 0:
                 other = _row(partner) + part_start + offsets

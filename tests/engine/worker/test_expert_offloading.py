@@ -38,7 +38,7 @@ PLENTY = HostMemory("the host", 0, GIB)
 
 def write_config(folder, size, layers, experts):
     config = MODELS["qwen3-30b-nvfp4"] | {"vocab_size": 256, "num_hidden_layers": layers}
-    config |= {"hidden_size": size, "moe_intermediate_size": size, "head_dim": size // 2}
+    config |= {"hidden_size": size, "moe_intermediate_size": size, "head_dim": max(size // 2, 32)}
     config |= {"num_attention_heads": 2, "num_key_value_heads": 1}
     config |= {"num_experts": experts, "num_experts_per_tok": 2}
     (folder / "config.json").write_text(json.dumps(config))

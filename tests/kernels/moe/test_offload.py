@@ -10,6 +10,7 @@ from nibble.kernels.dispatch import offload, registry
 from nibble.kernels.dispatch.offload import ExpertOffloader
 from nibble.kernels.dispatch.offload_budget import OffloadBudget, StackSize
 from nibble.kernels.dispatch.operations import Operations
+from nibble.kernels.dispatch.problem import weights_of
 from nibble.kernels.gemm import aiter
 from nibble.kernels.gemm.dequant import layers as dequant
 from nibble.kernels.gemm.fp8 import layers as fp8
@@ -79,13 +80,13 @@ def build(kind, count, share):
     whole, built = (
         [module.Experts(spec, LOCAL, NUM_EXPERTS, DTYPE, WORKSPACE) for spec in specs] for _ in "ab"
     )
-    size = offload.stack_size(whole[0])
+    size = offload.stack_size(whole[0], weights_of(specs[0]))
     nbytes = int(size.num_experts * size.row_bytes * (share * (count - 1) - 1))
     offloader = ExpertOffloader(Operations(DEVICE, DTYPE, [registry.FETCH_EXPERTS]), nbytes)
     offloader.start(count)
     layers = []
     for layer in built:
-        layers.append(offloader.wrap(layer, LOCAL, NUM_EXPERTS))
+        layers.append(offloader.wrap(layer, size, LOCAL, NUM_EXPERTS))
         originals = [weakref.ref(tensor) for tensor in offload.movable_tensors(layer)]
         offloader.end_layer()
         assert kind == "plain" or not any(reference() is not None for reference in originals)
@@ -109,6 +110,28 @@ def test_results_equal_those_of_whole_layers_whether_fetched_or_streamed(kind, m
             assert torch.equal(layer(x, *routes), expected(x, *routes))
         assert layers[1].rows.scores.max() < 1  # The streamed batch is not counted.
     assert torch.equal(layers[1].rows.landing.cpu(), torch.cat(layers[1].on_host))
+
+
+def test_only_layers_of_one_layout_share_a_staging_buffer_whatever_their_number_of_experts():
+    offloader, layers = (
+        ExpertOffloader(Operations(DEVICE, DTYPE, [registry.FETCH_EXPERTS]), 10**9),
+        [],
+    )
+    offloader.start(3)
+    # NVFP4 and these integers take as many bytes, and one's scales may be NaN as the other's.
+    for kind, count in [("nvfp4", 2), ("int4-group-32", 3), ("nvfp4", 3)]:
+        spec = FeedForward(*(random_weight(kind, count, 32, 32, dtype=DTYPE) for _ in range(3)))
+        layer = dequant.Experts(spec, range(count), count, DTYPE, WORKSPACE)
+        codes = layer.down.weight.codes
+        size = offload.stack_size(layer, weights_of(spec))
+        layers.append((offloader.wrap(layer, size, range(count), count), codes))
+        offloader.end_layer()
+    offloader.finish()
+    first, other, last = (layer.down.weight.codes.data_ptr() for layer, _ in layers)
+    assert first == last != other and offloader.saved_bytes == offloader.budget.saved_bytes
+    for layer, codes in layers:
+        offloader.fetch(layer, layer.rows, torch.tensor([[1]], dtype=torch.int32, device=DEVICE))
+        assert torch.equal(layer.down.weight.codes[1], codes[1])
 
 
 def test_the_budget_frees_what_is_asked_and_spreads_it_evenly():
