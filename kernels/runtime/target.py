@@ -46,9 +46,12 @@ class Target:
         return self.arch.name == HOPPER or self.arch.tensor_memory
 
     @property
-    def is_bandwidth_starved(self) -> bool:
-        """Whether reading one expert takes longer than a few launches, as on Thor and Spark."""
-        return self.gb_per_s < 500
+    def unsorted_routes_per_expert(self) -> float:
+        """Up to this mean, a few tokens' routes skip the sort, and each reads its own expert.
+
+        On Thor and Spark, reading one expert twice takes longer than the sort's launches.
+        """
+        return 0.5 if self.gb_per_s >= 500 else 0.125
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from nibble.kernels.dispatch.problem import Layer, Options
 from nibble.kernels.dispatch.selection import KernelError, check_kernel_target, choose_gemm
 from nibble.kernels.gemm.dequant import layers, layout
 from nibble.kernels.gemm.dequant.tiles import GemvTile, GroupedTile
+from nibble.kernels.gemm.native import layers as native
 from nibble.kernels.reference import matmul as twins
 from nibble.kernels.runtime.launch import dry_run
 from nibble.kernels.runtime.target import Target
@@ -86,6 +87,11 @@ def test_where_bandwidth_is_scarce_tokens_that_may_share_an_expert_read_it_once(
             return {name for name, *_ in record(lambda: QWEN_EXPERTS.build()(8))}
 
     assert kernels("b200") == {"moe_gemv"} and "moe_gemv" not in kernels("thor")
+    spec = FeedForward(*[random_weight("mxfp4", 128, 64, 64, device="meta")] * 3)
+    for card, kernel in ("b200", "native_small_m"), ("thor", "native"):
+        with pretending(Target.of(card)):
+            layer = native.Experts(spec, range(128), 128, torch.bfloat16, WORKSPACE)
+            assert layer.kernels_for(8, 8) == {kernel}
 
 
 def test_a_stand_in_gets_no_kernel_of_hoppers_nor_one_that_it_cannot_run():

@@ -48,7 +48,11 @@ def find_contests(workloads: Sequence[Workload]) -> list[Contest]:
     """The choices that have a rival tile. Each belongs to the first workload that makes it."""
     contests: dict[str, Contest] = {}
     for workload in workloads:
-        with dry_run(lambda *launch: None), timed_tiles.recording() as asked:
+        with (
+            timed_tiles.recording() as asked,
+            dry_run(lambda *launch: None),
+            contextlib.suppress(Exception),  # The self-check will blame the kernel that raised it.
+        ):
             workload.launch()
         for name, tiles in asked.items():
             contests.setdefault(name, Contest(name, tiles, workload))

@@ -128,8 +128,7 @@ def heuristic_tile(
         if suits and PersistentTile.kernel not in problem.disabled:
             tile_m = sm90_build.SMALL_M if max_routes <= sm90_build.SMALL_M else sm90_build.LARGE_M
             return PersistentTile(tile_m, split_k=_down_split_k(problem, tokens))
-    # A GEMV saves the sort, and reads an expert once for each of its routes.
-    most_routes = 0.125 if card.is_bandwidth_starved else 0.5
+    most_routes = card.unsorted_routes_per_expert
     small = tokens == 1 or (tokens <= 8 and problem.routes_per_expert(tokens) <= most_routes)
     if small and problem.takes_gemv:
         return gemv_tile(problem, tokens, card)

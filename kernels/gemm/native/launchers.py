@@ -107,11 +107,11 @@ def _neighbours(tile: Tile, layout: WeightLayout, card: Target) -> Iterator[Tile
             yield replace(tile, split_k=2 * tile.split_k)
 
 
-def is_small_m(num_tokens: int, top_k: int = 1, num_experts: int = 1) -> bool:
-    """Whether the small-M kernel should serve. It reads an expert once for each of its routes."""
+def is_small_m(num_tokens: int, top_k: int, num_experts: int, most_routes: float) -> bool:
+    """Whether the small-M kernel should serve, if an expert may have a mean of `most_routes`."""
     size = _token_bucket(num_tokens)
     return size == 1 or (
-        size <= SMALL_M_TOKENS and (num_experts == 1 or 2 * size * top_k <= num_experts)
+        size <= SMALL_M_TOKENS and (num_experts == 1 or size * top_k <= most_routes * num_experts)
     )
 
 

@@ -15,6 +15,7 @@ from nibble.kernels.gemm.native.launchers import is_small_m, launch, launch_smal
 from nibble.kernels.gemm.native.layout import Fp4Activations, PackedWeight, pack, same_input_scale
 from nibble.kernels.gemm.native.quantize_activations import quantize_rows
 from nibble.kernels.moe.permute import LocalExperts, Routes, sum_routes
+from nibble.kernels.runtime.target import target
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.specs import Activation, FeedForward
 from nibble.kernels.weight import QuantWeight
@@ -23,9 +24,13 @@ GEMM, SMALL_M_GEMM = "native", "native_small_m"  # the kernels' names
 
 
 def _kernel_for(
-    disabled: frozenset[str], num_tokens: int, top_k: int = 1, num_experts: int = 1
+    disabled: frozenset[str],
+    num_tokens: int,
+    top_k: int = 1,
+    num_experts: int = 1,
+    most_routes: float = 0.5,
 ) -> str:
-    small = SMALL_M_GEMM not in disabled and is_small_m(num_tokens, top_k, num_experts)
+    small = SMALL_M_GEMM not in disabled and is_small_m(num_tokens, top_k, num_experts, most_routes)
     return SMALL_M_GEMM if small else GEMM
 
 
@@ -173,6 +178,7 @@ class Experts:
         self.mlp = MLP(spec, dtype, workspace, disabled)
         self.nbytes, self.num_experts = self.mlp.nbytes, num_experts
         self.local = LocalExperts(local_experts, num_experts, spec.down.codes.device)
+        self._most_routes = target(spec.down.codes.device).unsorted_routes_per_expert
 
     def map_stacks(self, function: Callable[[Tensor], Tensor]) -> None:
         """Replace each large tensor [E, ...], before the first call, to offload the experts."""
@@ -182,7 +188,9 @@ class Experts:
 
     def kernels_for(self, num_tokens: int, top_k: int = 1) -> frozenset[str]:
         """The names of the kernels that such a batch launches."""
-        return frozenset({_kernel_for(self.mlp.disabled, num_tokens, top_k, self.num_experts)})
+        return frozenset(
+            {_kernel_for(self.mlp.disabled, num_tokens, top_k, self.num_experts, self._most_routes)}
+        )
 
     def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         sort = GEMM in self.kernels_for(*topk_ids.shape)

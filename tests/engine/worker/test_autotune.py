@@ -96,6 +96,12 @@ def test_the_fastest_right_tile_wins_and_a_second_start_times_nothing(monkeypatc
     assert toy.start(replace(CONFIG, autotune=False)) == ("rule", "rule") and not toy.timed
 
 
+def test_a_kernel_that_raises_by_the_rules_is_left_to_the_self_check(monkeypatch):
+    toy = Toy(monkeypatch)
+    monkeypatch.setattr(Toy, "__call__", lambda self, x: x.no)
+    assert toy.start() == ("rule", "rule") and not toy.timed
+
+
 def test_a_gain_within_the_noise_leaves_the_rule(monkeypatch):
     assert Toy(monkeypatch, {"rule": 100, "fast": 99}).start() == ("rule", "rule")
 
@@ -224,4 +230,5 @@ def test_real_launches_offer_tiles_that_are_right(monkeypatch, caplog):
         names = [contest.name.split(",")[0] for contest in contests.find_contests(found)]
         assert names == ["decode", "prefill", "nvfp4/16 64x512"]
         autotune.TileTuner(CONFIG, backend, limits, Control()).run()
-    assert "Timed 3 of 3" in caplog.text and "Not timing" not in caplog.text
+    assert "Timed 3 of 3" in caplog.text and "disagrees" not in caplog.text
+    assert ON_GPU or "Not timing" not in caplog.text  # A GPU may lack the room for a candidate.

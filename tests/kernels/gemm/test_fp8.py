@@ -92,6 +92,12 @@ def test_a_linear_layer_matches_the_reference(always_w8a8, kind, disabled):
     assert linear_error(weights, [None, randn(16)], 3, disabled=disabled) < ONE_GEMM
 
 
+@pytest.mark.skipif(ON_HOPPER, reason="WGMMA takes the other order")
+def test_the_order_of_columns_for_mma_sync_matches_the_reference(always_w8a8, monkeypatch):
+    monkeypatch.setattr(layers.layout, "column_run", lambda *weight: 4)
+    assert linear_error([w8a8("block", 16, 128)], [None], 2, disabled=TRITON) < ONE_GEMM
+
+
 @each_kernel
 @pytest.mark.parametrize("cut", [(0, 192), slow((192, 384)), slow((96, 288))])
 def test_a_shard_that_cuts_a_block_matches_the_reference(always_w8a8, cut, disabled):
