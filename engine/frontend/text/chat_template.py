@@ -64,7 +64,7 @@ class ChatTemplate:
         self._probed = functools.lru_cache(maxsize=64)(self._probe)
         self._escaper = functools.lru_cache(maxsize=8)(Escaper)
         found = read_template(override) if override else tokenizer.info.chat_template
-        found = found or _own_template(model_type)
+        found = found or _own_template(model_type) or found  # An empty one is reported below.
         named = found if isinstance(found, dict) else {"default": found}
         self._sources = {
             name: str(source).removeprefix("\ufeff")
