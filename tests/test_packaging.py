@@ -29,6 +29,7 @@ BROUGHT_BY = {
     "starlette": "fastapi",
     "uvloop": "uvicorn",
     "yaml": "pyyaml",
+    "zmq": "pyzmq",
 }
 
 

@@ -16,6 +16,8 @@ from tests.support import shared
     ("card", "causes"), [("thor", ["checkpoint"]), ("h100", ["hardware", "checkpoint"])]
 )
 def test_nemotrons_weight_only_experts_get_one_line_of_information(caplog, card, causes):
+    # The memory warning would compare the absent card's memory with this host's.
+    caplog.set_level(logging.ERROR, "nibble.engine.worker.startup.memory")
     config = EngineConfig(str(shared("checkpoints", "nemotron_h-modelopt-mixed_w4a16")))
     with caplog.at_level(logging.INFO, "nibble"):
         for group in (Group(rank, 2) for rank in range(2)):

@@ -10,6 +10,7 @@ from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.group import Ranks
 from nibble.engine.worker.startup.load_model import load_model
 from nibble.kernels.attention import paged, sm90_decode
+from nibble.kernels.attention.sparse import entries, launcher, top_k
 from nibble.kernels.dispatch import operations
 from nibble.kernels.dispatch.backend import Backend
 from nibble.kernels.dispatch.machine import profile
@@ -23,6 +24,7 @@ from nibble.kernels.dispatch.probes.router import RouterProbe
 from nibble.kernels.dispatch.probes.sampling import SamplingProbe
 from nibble.kernels.dispatch.registry import KERNELS, LM_HEAD, OPERATIONS
 from nibble.kernels.dispatch.self_check import KernelFailure
+from nibble.kernels.elementwise import host_table, hyper_connections
 from nibble.kernels.gemm.dequant import layers
 from nibble.kernels.reference import attention as attention_twin
 from nibble.kernels.reference import matmul
@@ -39,6 +41,7 @@ from nibble.kernels.specs import (
     Router,
     StateSpec,
 )
+from tests.kernels.attention import sparse_cases
 from tests.kernels.weights import random_weight
 from tests.support import DEVICE, HALF_DTYPES, ON_GPU
 
@@ -81,11 +84,28 @@ def no_window(function):
     return attend
 
 
+def one_pick_fewer(function):
+    def pick(*args):
+        picks = function(*args)
+        return dataclasses.replace(picks, counts=picks.counts - 1)
+
+    return pick
+
+
+def wrong_streams(function):
+    def hyper_connect(*args):
+        x, streams, mix = function(*args)
+        return x, streams.roll(1, -1), mix
+
+    return hyper_connect
+
+
 def raises(function):
     return lambda *args, **kwargs: 1 / 0
 
 
 STATE = StateSpec(32, 4, 2, 16, 16)
+SPARSE = sparse_cases.probes(DEVICE, DTYPE, real=False, positions=LIMITS.max_context + 200)
 PROBES = {
     "paged_attention": AttentionProbe(
         Attention(0.125, 2, window=8), 2, CacheSpec(1, 128, window=8)
@@ -99,23 +119,33 @@ PROBES = {
     "rms_norm": elementwise.RmsNormProbe(ones(32)),
     "gates": elementwise.OutputGateProbe(32),
     "sampling": SamplingProbe(300),
+    "cache_entries": SPARSE["keys"],
+    "indexer": SPARSE["top groups"],
+    "sparse_attention": SPARSE["window alone"],
+    "residual_streams": SPARSE["hyper-connection"],
+    "host_table": SPARSE["host table"],
 }
 FAULTS = [
-    ("paged_attention", "paged", "attend", wrong_output),
-    ("paged_attention", "paged", "attend", nothing_kept(3)),
-    ("paged_attention", "paged", "attend", no_window),
-    ("paged_attention", "paged", "attend", raises),
-    ("causal_conv1d", "conv", "convolve", nothing_kept(1)),
-    ("mamba", "mamba", "scan", wrong_output),
-    ("mamba", "mamba", "scan", nothing_kept(4)),
-    ("delta_rule", "delta", "delta_rule", nothing_kept(5)),
-    ("gated_norm", "gated_norm", "gated_norm", wrong_output),
-    ("router", "routing", "route", wrong_experts),
-    ("fetch_experts", "fetch", "fetch_experts", nothing_kept(2)),
-    ("rms_norm", "norm", "rms_norm", wrong_output),
-    ("gates", "gates", "output_gate", wrong_output),
-    ("sampling", "sample", "sample", wrong_output),
-    ("sampling", "sample", "sample", nothing_kept(5)),
+    ("paged_attention", operations.paged, "attend", wrong_output),
+    ("paged_attention", operations.paged, "attend", nothing_kept(3)),
+    ("paged_attention", operations.paged, "attend", no_window),
+    ("paged_attention", operations.paged, "attend", raises),
+    ("causal_conv1d", operations.conv, "convolve", nothing_kept(1)),
+    ("mamba", operations.mamba, "scan", wrong_output),
+    ("mamba", operations.mamba, "scan", nothing_kept(4)),
+    ("delta_rule", operations.delta, "delta_rule", nothing_kept(5)),
+    ("gated_norm", operations.gated_norm, "gated_norm", wrong_output),
+    ("router", operations.routing, "route", wrong_experts),
+    ("fetch_experts", operations.fetch, "fetch_experts", nothing_kept(2)),
+    ("rms_norm", operations.norm, "rms_norm", wrong_output),
+    ("gates", operations.gates, "output_gate", wrong_output),
+    ("sampling", operations.sample, "sample", wrong_output),
+    ("sampling", operations.sample, "sample", nothing_kept(5)),
+    ("cache_entries", entries, "write_entries", wrong_output),
+    ("indexer", top_k, "pick", one_pick_fewer),
+    ("sparse_attention", launcher, "attend_compressed", wrong_output),
+    ("residual_streams", hyper_connections, "hyper_connect", wrong_streams),
+    ("host_table", host_table, "gather_rows", wrong_output),
 ]
 
 
@@ -153,7 +183,6 @@ def test_a_fault_in_a_recurrent_verify_step_alone_is_found(monkeypatch):
 
 @pytest.mark.parametrize(("kernel", "module", "function", "plant"), FAULTS)
 def test_a_faulty_operation_falls_back_to_its_twin(monkeypatch, kernel, module, function, plant):
-    module = getattr(operations, module)
     monkeypatch.setattr(module, function, plant(getattr(module, function)))
     failures = failures_of(backend_with(kernel))
     assert list(failures) == [kernel] and f"--disable-kernels {kernel} avoids" in failures[kernel]
@@ -256,7 +285,6 @@ def test_a_faulty_lm_head_falls_back_one_step(monkeypatch, module, function, pla
         backend.declare(LMHeadProbe(100, 32))
         return backend
 
-    module = getattr(operations, module)
     monkeypatch.setattr(module, function, plant(getattr(module, function)))
     failures = failures_of(build())
     assert list(failures) == [blamed]
