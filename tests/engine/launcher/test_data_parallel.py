@@ -22,8 +22,6 @@ from nibble.engine.ipc.protocol import Abort, PackedSubmit, Request, Sampling, S
 from tests.engine.drafts.random_drafts import with_mtp
 from tests.engine.drafts.test_draft_models import trained
 from tests.engine.launcher.launching import eventually, free_port, launcher, running
-from tests.engine.models import sparse_layouts
-from tests.engine.models.published_layouts import write
 from tests.engine.models import published_layouts, sparse_layouts
 from tests.engine.worker.test_loop import assert_greedy, prompt, run, start
 from tests.support import ON_GPU
