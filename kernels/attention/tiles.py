@@ -40,6 +40,8 @@ class Sm90Tiles:
 # These GPUs have the 227 KiB of shared memory that large tiles need. Small ones fit in 64.
 LARGE_SMEM_ARCHS = (90, 100, 103, 110)
 # Measured on an H100 with the heads of gpt-oss (64 channels), Qwen3-30B (128) and Qwen3.6 (256).
+# The cap on registers lets two programs share an SM. With 128 channels it also spills a few values
+# and serializes the WGMMAs, but the Gluon kernel serves those heads wherever it can.
 HOPPER_PREFILL = {64: Tiles(128, 64, 8, 3, 1, 128), 128: Tiles(128, 64, 8, 2, 1, 128)}
 # More rows load less KV from L2 for each operation. Ping-pong gained nothing with three warpgroups.
 SM90_PREFILL = {
@@ -80,11 +82,10 @@ def prefill_tiles(geometry: Geometry, dtype: torch.dtype, card: Target) -> Tiles
     block = geometry.main.block
     if dtype == torch.float32:
         return Tiles(16, 16, 4, 1)
-    if card.has_async_mma and geometry.width in HOPPER_PREFILL and not geometry.fp8:
-        if card.arch.name == HOPPER:
-            return HOPPER_PREFILL[block]
-        if block == 64:  # Hopper's cap on registers would spill. Two of these share an SM too.
-            return Tiles(128, 64, 4, 3)
+    if card.arch.name == HOPPER and geometry.width in HOPPER_PREFILL and not geometry.fp8:
+        return HOPPER_PREFILL[block]
+    if card.arch.tensor_memory and geometry.width == 64:
+        return Tiles(128, 64, 4, 3)  # Eight warps would spill. Two of these share an SM.
     if card.has_async_mma and block <= 256:
         return Tiles(128, 64 if block <= 128 else 32, 8, 3)
     # Not measured: for heads of 512 channels, these are the largest tiles that fit.

@@ -44,7 +44,8 @@ def choose_tiles(geometry: LatentGeometry, dtype: torch.dtype, card: Target) -> 
             **limits,
         )
     absorbed = Tiles(16, 32, 4, 2, 2)
-    if not fits(absorbed, 2 * geometry.token_bytes, card):  # Two programs share an SM.
+    spills = card.nvidia_arch and not geometry.fp8
+    if spills or not fits(absorbed, 2 * geometry.token_bytes, card):  # Two programs share an SM.
         absorbed = Tiles(16, 16, 4, 2, 2)
     return LatentTiles(
         absorbed=absorbed,

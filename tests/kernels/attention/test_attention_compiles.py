@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from nibble.kernels.attention import paged
+from nibble.kernels.attention import paged, tiles
 from nibble.kernels.elementwise import norm
 from nibble.kernels.moe import router
 from nibble.kernels.specs import Attention, AttentionMetadata, Rotary, Router
@@ -89,6 +89,8 @@ def loop_over_tiles(sass):
 
 def launches_with_both_prefills():
     launches("qwen", "gpt-oss")
+    # With heads of 128 channels, Hopper's own tile for the Triton kernel has a cap that spills.
+    tiles.HOPPER_PREFILL[128] = tiles.Tiles(128, 64, 8, 3)
     attend("qwen", sm90_prefill=False)
     launches("qwen fp8")
     norm_and_route(1)
