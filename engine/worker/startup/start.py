@@ -240,7 +240,8 @@ def _warm_up(
                 warmer.run("replaying CUDA graphs", graph_steps)
     with _timed("Warmed up large steps"):
         warmer.run("warming up large steps", large_steps)
-        torch.cuda.synchronize(runner.device)  # The short model may leave experts streaming.
+        # The short model may leave experts streaming.
+        torch.get_device_module(runner.device).synchronize(runner.device)
 
 
 @contextmanager
