@@ -1,4 +1,4 @@
-"""The real engine, where rank 1 has another version of torch and samples the least likely token."""
+"""The real engine, where rank 1 has another version of torch and samples other tokens."""
 
 from nibble.engine.worker import main
 
@@ -10,8 +10,10 @@ def start(config, control, launch):
         return main.start_engine(config, control, launch)
     torch.__version__ = type(torch.__version__)("9.9.9")
     engine = main.start_engine(config, control, launch)
-    logits = engine.runner.model.logits
-    engine.runner.model.logits = lambda *inputs: -logits(*inputs)
+    embedding = engine.runner.model.embedding
+    assert embedding.samples_shards
+    sample = embedding.sample_shard
+    embedding.sample_shard = lambda *inputs: sample(*inputs) ^ 1
     return engine
 
 
