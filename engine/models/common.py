@@ -26,6 +26,7 @@ DEFAULTS = {
 }
 # Names in `layer_types` for attention with an indexer, which each family describes by other keys.
 SPARSE_TYPES = ("indexed_attention", "deepseek_sparse_attention", "qwen_sparse_attention")
+MAX_LAYERS = 4096  # More can only be a mistake, and describing them would take all the memory.
 MAX_PICKS = 4096  # The top-k kernel holds four times as many scores in registers.
 
 
@@ -46,7 +47,9 @@ def read_architecture(
 
 
 def layer_indices(config: HFConfig) -> range:
-    return range(config.get_int("num_hidden_layers"))
+    if (depth := config.get_int("num_hidden_layers")) > MAX_LAYERS:
+        config.reject("num_hidden_layers", f"at most {MAX_LAYERS}")
+    return range(depth)
 
 
 def read_layer_types(config: HFConfig, kind: str, otherwise: Callable[[int], bool]) -> list[bool]:

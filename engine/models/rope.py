@@ -7,18 +7,26 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from nibble.engine.errors import ConfigError
+from nibble.engine.errors import CheckpointError, ConfigError
 from nibble.engine.layers.architecture import Rope
 from nibble.engine.models.hf_config import HFConfig
 
 logger = logging.getLogger(__name__)
 
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "proportional")
+_MAX_HEAD_DIM = (
+    65_536  # More can only be a mistake, and listing the frequencies would take minutes.
+)
 _ALLOW_LONG = ("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
 
 
 def read_rope(config: HFConfig, head_dim: int, max_model_len: int | None) -> Rope:
     """Read RoPE's settings. `max_model_len` is the context that the user asked for, if any."""
+    if head_dim > _MAX_HEAD_DIM:
+        raise CheckpointError(
+            f"config.json gives attention's heads {head_dim} channels, but the limit is "
+            f"{_MAX_HEAD_DIM}: check head_dim, qk_rope_head_dim and hidden_size"
+        )
     rope, trained = _parameters(config), config.get_int("max_position_embeddings")
     rope_type, theta = rope.get_choice("rope_type", ROPE_TYPES), rope.get_positive("rope_theta")
     if theta <= 1:

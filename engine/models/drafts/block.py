@@ -9,6 +9,7 @@ from nibble.engine.layers.drafts.architecture import (
     DFlash2Config,
     DraftArchitecture,
 )
+from nibble.engine.models.common import layer_indices
 from nibble.engine.models.drafts.common import (
     read_decoder,
     read_head_size,
@@ -64,7 +65,7 @@ def _read_layers(config: HFConfig, target: Architecture) -> Architecture:
     if config.has("swa_window_size"):
         overrides["sliding_window"] = config.get_int("swa_window_size")
     if config.get_bool("use_swa") and _SLIDING not in config.get_list("layer_types", str):
-        overrides["layer_types"] = [_SLIDING] * config.get_int("num_hidden_layers")
+        overrides["layer_types"] = [_SLIDING] * len(layer_indices(config))
     decoder = read_decoder(config, target, overrides)
     sinks = config.get_bool(
         config.resolve_alias("attention_sink_bias", "add_swa_attention_sink_bias")

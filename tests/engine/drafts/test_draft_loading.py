@@ -49,6 +49,8 @@ def refusal(folders, caplog):
         ({"hidden_size": 128}, "a hidden size of 128, not 64"),
         ({"eagle_aux_hidden_state_layer_ids": [1, 2, 9]}, "1, 2, 9, but the model has 2 layers"),
         ({"eagle_aux_hidden_state_layer_ids": [1, 2]}, "fc.weight"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000, but must be at most"),
+        ({"head_dim": 10**9}, "heads 1000000000 channels"),
         ({"eagle_config": "yes"}, "eagle_config"),
         ({"use_aux_hidden_state": False}, "use_aux_hidden_state is false"),
         ({"architectures": ["MedusaModel"]}, "MedusaModel is not an EAGLE-3"),
