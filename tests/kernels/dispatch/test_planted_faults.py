@@ -285,6 +285,7 @@ def test_a_faulty_lm_head_falls_back_one_step(monkeypatch, module, function, pla
         backend.declare(LMHeadProbe(100, 32))
         return backend
 
+    module = getattr(operations, module)
     monkeypatch.setattr(module, function, plant(getattr(module, function)))
     failures = failures_of(build())
     assert list(failures) == [blamed]
