@@ -5,8 +5,11 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from nibble.engine.checkpoint.config_json import read_config
 from nibble.engine.checkpoint.files import IGNORED_FILES, SINGLE_FILE, read_index
+from nibble.engine.config import EngineConfig
 from nibble.engine.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
@@ -52,6 +55,13 @@ def locate(
     if not any(folder.glob("*.safetensors")):
         folder = fetch(["*.safetensors"], ["*/*", *IGNORED_FILES])
     return folder
+
+
+def locate_config(config: EngineConfig) -> tuple[Path, dict[str, Any]]:
+    """Return the model's folder and its config.json with the overrides. No weights are fetched."""
+    where: dict[str, Any] = {"revision": config.revision, "download_dir": config.download_dir}
+    folder = locate(config.model, weights=False, **where)
+    return folder, read_config(folder, config.hf_overrides)
 
 
 def _from_hugging_face(

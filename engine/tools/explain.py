@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from nibble.engine.checkpoint import hub
-from nibble.engine.checkpoint.config_json import read_config
 from nibble.engine.checkpoint.meta_weights import META, MetaWeights
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.group import Ranks
@@ -103,9 +102,7 @@ class Explanation:
 
 def explain(config: EngineConfig, machine: Machine | None = None) -> Explanation:
     """Plan the model's kernels and memory for a machine, by default this one."""
-    where: dict[str, Any] = {"revision": config.revision, "download_dir": config.download_dir}
-    folder = hub.locate(config.model, weights=False, **where)
-    hf_config = read_config(folder, config.hf_overrides)
+    folder, hf_config = hub.locate_config(config)
     model_type = str(hf_config.get("model_type"))
     with refusals():
         backend = _PlanningBackend(config, hf_config, machine)

@@ -8,13 +8,11 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise, takewhile
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from nibble.engine.checkpoint import hub
-from nibble.engine.checkpoint.config_json import read_config
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
 from nibble.engine.distributed.custom_all_reduce import CustomAllReduce
@@ -51,8 +49,7 @@ def start_custom_all_reduce(
     group.custom = None
     if group.size == 1 or group.backend != "nccl":
         return
-    where: dict[str, Any] = {"revision": config.revision, "download_dir": config.download_dir}
-    hf_config = read_config(hub.locate(config.model, weights=False, **where), config.hf_overrides)
+    _, hf_config = hub.locate_config(config)
     architecture = describe(hf_config, config.max_model_len)
     dtype = choose_dtype(config.dtype, hf_config, device)
     like = torch.empty(TOKEN_COUNTS[-1], architecture.hidden_size, dtype=dtype, device=device)

@@ -75,7 +75,7 @@ def find_draft(config: EngineConfig, target: Architecture, weights: bool) -> Dra
         raise ConfigError(f"{name} is not a draft for the method {options.method}")
     if is_mtp:
         architecture = mtp.describe(
-            _target_files(config)[1] if options.model else hf_config, target
+            hub.locate_config(config)[1] if options.model else hf_config, target
         )
     else:
         architecture = describe_draft(hf_config, target)
@@ -103,7 +103,7 @@ def build_draft(
     if rounding:
         weights = cast(Weights, RoundedWeights(weights, rounding))
         # A shared LM head is often most of what a draft reads, so it gets a rounded copy.
-        target_weights = open_weights(config, *_target_files(config))
+        target_weights = open_weights(config, *hub.locate_config(config))
         target_weights = cast(Weights, RoundedWeights(target_weights, rounding))
     backend, parallel = target.backend, config.enable_expert_parallel
     build = Builder(architecture.decoder, weights, backend, ranks, parallel)
@@ -122,9 +122,3 @@ def build_draft(
             return MTP(*parts, architecture.wiring), build
         case BlockDraftConfig():
             return BlockDraft(*parts, architecture.wiring, target.hidden_size), build
-
-
-def _target_files(config: EngineConfig) -> tuple[Path, dict[str, Any]]:
-    where: dict[str, Any] = {"revision": config.revision, "download_dir": config.download_dir}
-    folder = hub.locate(config.model, weights=False, **where)
-    return folder, read_config(folder, config.hf_overrides)

@@ -13,7 +13,6 @@ import torch
 from tqdm import tqdm
 
 from nibble.engine.checkpoint import hub
-from nibble.engine.checkpoint.config_json import read_config
 from nibble.engine.checkpoint.quant_methods import declares_fp8_cache
 from nibble.engine.checkpoint.safetensors import holds_mtp
 from nibble.engine.checkpoint.weights import open_weights
@@ -54,9 +53,7 @@ def load_model(
     **backend_options: Any,
 ) -> Model:
     """Load a rank's shard. The model's config is checked before any weights are downloaded."""
-    where: dict[str, Any] = {"revision": config.revision, "download_dir": config.download_dir}
-    folder = hub.locate(config.model, weights=False, **where)
-    hf_config = read_config(folder, config.hf_overrides)
+    folder, hf_config = hub.locate_config(config)
     architecture = describe(hf_config, config.max_model_len)
     dtype = choose_dtype(config.dtype, hf_config, device)
     with refusals():
@@ -72,7 +69,9 @@ def load_model(
         if caution := compiler_caution(backend.machine):
             logger.warning("%s", caution)
     if config.load_format != "dummy":
-        folder = hub.locate(config.model, weights=True, **where)
+        folder = hub.locate(
+            config.model, revision=config.revision, download_dir=config.download_dir, weights=True
+        )
 
     started, first = time.perf_counter(), ranks.experts.rank == 0
     weights = open_weights(config, folder, hf_config, dtype, device)

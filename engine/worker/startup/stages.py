@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from nibble.engine.checkpoint import hub
-from nibble.engine.checkpoint.config_json import read_config
 from nibble.engine.checkpoint.meta_weights import META, MetaWeights
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
@@ -54,9 +53,7 @@ def stage_at(config: EngineConfig, bounds: Sequence[int], index: int) -> Stage:
 
 def plan_bounds(config: EngineConfig) -> list[int]:
     """Return each stage's first layer, and then the number of layers. No weight is read."""
-    where: dict[str, Any] = {"revision": config.revision, "download_dir": config.download_dir}
-    folder = hub.locate(config.model, weights=False, **where)
-    hf_config = read_config(folder, config.hf_overrides)
+    folder, hf_config = hub.locate_config(config)
     architecture, count = describe(hf_config, config.max_model_len), config.pipeline_parallel_size
     if count == 1:
         return [0, len(architecture.layers)]
