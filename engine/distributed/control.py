@@ -63,6 +63,10 @@ class Control:
     def all_min(self, n: int) -> int:
         return min(self.all_gather(n))
 
+    def first_reason(self, reason: str | None) -> str | None:
+        """Return the lowest rank's reason, if any has one."""
+        return next(filter(None, self.all_gather(reason)), None)
+
     def barrier(self) -> None:
         self.all_gather(None)
 

@@ -19,6 +19,11 @@ MAX_GATHERED_TOKENS = 16384
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
+def most_gathered_tokens(num_tokens: int, num_replicas: int) -> int:
+    """Return the most tokens that the experts take at once, if each replica has `num_tokens`."""
+    return max(num_tokens, min(num_tokens * num_replicas, MAX_GATHERED_TOKENS))
+
+
 def across_replicas(
     run: RunExperts, group: Group, x: Tensor, ids: Tensor, weights: Tensor, is_padding: Tensor
 ) -> Tensor:

@@ -25,7 +25,7 @@ from nibble.engine.errors import ConfigError
 from nibble.engine.layers.builder import Builder
 from nibble.engine.layers.decoder import Model
 from nibble.engine.layers.stage import cache_kinds, empty_caches
-from nibble.engine.layers.token_exchange import MAX_GATHERED_TOKENS
+from nibble.engine.layers.token_exchange import most_gathered_tokens
 from nibble.engine.models.hf_config import HFConfig
 from nibble.engine.models.registry import FAMILIES, describe
 from nibble.engine.scheduler.step import Limits
@@ -393,8 +393,7 @@ def _room(
     gpu, itemsize = backend.machine.gpu, backend.dtype.itemsize
     if backend.on_gpu:
         # A few hidden states and the widest layer's results; then logits, and copies to sample.
-        tokens = limits.max_num_batched_tokens
-        gathered = max(tokens, min(tokens * model.num_replicas, MAX_GATHERED_TOKENS))
+        gathered = most_gathered_tokens(limits.max_num_batched_tokens, model.num_replicas)
         step = gathered * (6 * model.hidden_size + backend.widest) * itemsize
         step += limits.max_num_seqs * model.vocab_size * (itemsize + 8)
         step += memory.graph_bytes(config, limits, step)

@@ -26,7 +26,7 @@ from nibble.engine.ipc.protocol import (
 )
 from nibble.engine.scheduler.grammar_masks import MaskManager, MatcherFactory
 from nibble.engine.scheduler.scheduler import Plan, Scheduler
-from nibble.engine.scheduler.step import Transfer
+from nibble.engine.scheduler.step import Masks, Step, Transfer
 from nibble.engine.worker.divergence import DivergenceCheck
 from nibble.engine.worker.offloading import Offloading
 from nibble.engine.worker.runner.model_runner import PendingResult
@@ -133,15 +133,11 @@ class Engine:
         previous, divergence = None, DivergenceCheck(self._first_rank)
         while True:
             try:
-                step = self._control.receive()
-                with self._control.watched():
-                    if isinstance(step, Transfer) and self.offloading.copier:
-                        self.offloading.copier.run(step)
-                        continue
-                    self.runner.forward(step)
-                masks = self._control.receive() if step.has_masks else None
+                if not (received := self._receive_and_forward()):
+                    continue
             except EOFError:
                 return
+            step, masks = received
             with self._control.watched():
                 launched = self.runner.sample(step, masks)
                 if previous:
@@ -183,6 +179,16 @@ class Engine:
         if not self.overlap:
             self._collect()
         return self.scheduler.take_outputs()
+
+    def _receive_and_forward(self) -> tuple[Step, Masks | None] | None:
+        """Launch rank 0's next message. Return what is left to sample, or None for a transfer."""
+        step = self._control.receive()
+        with self._control.watched():
+            if isinstance(step, Transfer) and self.offloading.copier:
+                self.offloading.copier.run(step)
+                return None
+            self.runner.forward(step)
+        return step, self._control.receive() if step.has_masks else None
 
     def _poll(self, channel: Channel, timeout: float | None) -> bool:
         return channel.poll(timeout)

@@ -15,7 +15,6 @@ from nibble.engine.ipc.channel import Channel
 from nibble.engine.ipc.protocol import EngineOutputs
 from nibble.engine.scheduler.pipeline import PipelineScheduler
 from nibble.engine.scheduler.scheduler import Plan
-from nibble.engine.scheduler.step import Transfer
 from nibble.engine.worker.divergence import DivergenceCheck
 from nibble.engine.worker.loop import Engine
 from nibble.engine.worker.runner.model_runner import PendingResult
@@ -90,15 +89,11 @@ class PipelineEngine(Engine):
             try:
                 with self._control.watched():
                     self._finish_steps()
-                step = self._control.receive()
-                with self._control.watched():
-                    if isinstance(step, Transfer) and self.offloading.copier:
-                        self.offloading.copier.run(step)
-                        continue
-                    self.runner.forward(step)
-                masks = self._control.receive() if step.has_masks else None
+                if not (received := self._receive_and_forward()):
+                    continue
             except EOFError:
                 return
+            step, masks = received
             with self._control.watched():
                 self._launched.append(self.runner.sample(step, masks))
             if self.runner.model.stage.is_last:

@@ -136,9 +136,9 @@ class ModelRunner:
 
     def sample_variants(self) -> list[SampleVariant]:
         """Return every variant that a padded step can have, the smallest first."""
-        kinds = [(False, False), (True, False)] + [
-            (False, True)
-        ] * self.model.embedding.samples_shards
+        kinds = [(False, False), (True, False)]  # whether it is masked, and whether sharded
+        if self.model.embedding.samples_shards:
+            kinds.append((False, True))
         return [
             SampleVariant(size, masked, screened, sharded)
             for size in self.buckets.sample_sizes

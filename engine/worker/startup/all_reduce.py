@@ -56,7 +56,7 @@ def start_custom_all_reduce(
     # The ranks of a group are consecutive.
     place = socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)
     places = control.all_gather(place)[control.rank - group.rank :][: group.size]
-    reason = _first(control, _turned_off(config, failed or {}) or objection(like, places))
+    reason = control.first_reason(_turned_off(config, failed or {}) or objection(like, places))
     if not reason:
         norm_dtype = torch.float32 if architecture.norms_add_one else dtype
         control.suspect(CUSTOM_ALL_REDUCE.name, _ADVICE)
@@ -113,7 +113,7 @@ def trial(
         custom.sum_and_norm(PendingNorm(like, like, weight, 1e-6))
     control.barrier()
     with control.watched_at_startup("checking the custom all-reduce"):
-        if problem := _first(control, _find_fault(custom, group, like, weight, control)):
+        if problem := control.first_reason(_find_fault(custom, group, like, weight, control)):
             logger.warning("The custom all-reduce is not used: %s", problem)
             custom.max_tokens = 0
             return custom, problem
@@ -194,8 +194,3 @@ def _turned_off(config: EngineConfig, failed: Mapping[str, str]) -> str | None:
     if config.enforce_eager:
         return "--enforce-eager is set, and it gains only in CUDA graphs"
     return failed.get(CUSTOM_ALL_REDUCE.name)
-
-
-def _first(control: Control, reason: str | None) -> str | None:
-    """Return the lowest rank's reason, if any has one."""
-    return next(filter(None, control.all_gather(reason)), None)

@@ -69,7 +69,7 @@ def load_speculation(
         found = _load_proposer(config, options, model, ranks, logs=control.rank == 0)
     except UNUSABLE_DRAFT as error:
         problem = str(error).encode(errors="backslashreplace").decode() or type(error).__name__
-    problem = next(filter(None, control.all_gather(problem)), None)
+    problem = control.first_reason(problem)
     caches = found and model.stage.is_whole and list(found[0].cache_specs)
     shape = found and repr((found[0].taps, caches, found[1]))
     if len({*control.all_gather(shape)}) > 1:

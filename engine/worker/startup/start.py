@@ -16,7 +16,7 @@ from nibble.engine.distributed.group import Ranks
 from nibble.engine.errors import ConfigError
 from nibble.engine.layers.decoder import Model
 from nibble.engine.layers.stage import cache_kinds, empty_caches
-from nibble.engine.layers.token_exchange import MAX_GATHERED_TOKENS
+from nibble.engine.layers.token_exchange import most_gathered_tokens
 from nibble.engine.scheduler.step import CacheGroup, Limits
 from nibble.engine.worker.runner import cache_copier
 from nibble.engine.worker.runner.buckets import Bucket, Buckets
@@ -66,7 +66,7 @@ def start_runner(
     sweep = Buckets(limits, padded=True).large() if capturable else []
 
     largest = max(bucket.num_tokens for bucket in Buckets(limits, padded=True).small() + sweep)
-    largest = max(largest, min(largest * model.num_replicas, MAX_GATHERED_TOKENS))
+    largest = most_gathered_tokens(largest, model.num_replicas)
     runs = run_lens(speculation, limits) if speculation else ()
     checked = StepLimits(largest, limits.page_size, limits.max_model_len, runs)
     tuner = TileTuner(config, backend, checked, control)
