@@ -13,6 +13,7 @@ from nibble.kernels.specs import Activation, Scoring
 
 Projections = tuple[str | None, str, str]  # the module names of gate, up and down
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+NUMBERED_PROJECTIONS = ("w1", "w3", "w2")  # the same three, as Mixtral names them
 
 
 @dataclass(frozen=True)

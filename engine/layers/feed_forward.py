@@ -7,7 +7,13 @@ from torch import Tensor
 
 from nibble.engine.distributed.group import Group
 from nibble.engine.distributed.sharding import ExpertShard, split_channels, split_experts, to_slice
-from nibble.engine.layers.architecture import PROJECTIONS, MLPConfig, MoEConfig, RouterConfig
+from nibble.engine.layers.architecture import (
+    NUMBERED_PROJECTIONS,
+    PROJECTIONS,
+    MLPConfig,
+    MoEConfig,
+    RouterConfig,
+)
 from nibble.engine.layers.batch import Batch
 from nibble.engine.layers.builder import Builder, Projection
 from nibble.engine.layers.hashed_routing import HashedRouting
@@ -127,7 +133,7 @@ class MoE:
 def _read_mlp(build: Builder, name: str, config: MLPConfig, group: Group) -> FeedForward | None:
     """Load this rank's shard of an MLP, or return None if the shard is empty."""
     weights, hidden = build.weights, build.hidden_size
-    projections = ("w1", "w3", "w2") if weights.has(f"{name}.w2") else PROJECTIONS
+    projections = NUMBERED_PROJECTIONS if weights.has(f"{name}.w2") else PROJECTIONS
     gate, up, down = (f"{name}.{projection}" for projection in projections)
     plan = split_channels(
         config.width, group.size, weights.shard_alignment(down), weights.group_size(down)

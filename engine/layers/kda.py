@@ -25,7 +25,7 @@ class KimiDeltaAttention(RecurrentBlock):
         width = config.num_heads * dim
         qkv = [Projection(f"{name}.{part}_proj", width, self.values) for part in "qkv"]
         self.qkv = build.merged_linear(qkv, build.hidden_size)
-        low_rank = [Projection(f"{name}.{part}_a_proj", dim, slice(0, dim)) for part in "fg"]
+        low_rank = [Projection.whole(f"{name}.{part}_a_proj", dim) for part in "fg"]
         beta = Projection(f"{name}.b_proj", config.num_heads, to_slice(heads))
         self.gates = build.split_linear([*low_rank, beta])
         self.decay_up, self.gate_up = (

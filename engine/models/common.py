@@ -1,6 +1,6 @@
 """Readers for the parts of config.json that several families share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from nibble.engine.checkpoint.files import MTP_LAYER_KEYS
@@ -52,6 +52,15 @@ def layer_indices(config: HFConfig) -> range:
     return range(depth)
 
 
+def check_layer_kinds(
+    config: HFConfig, key: str, kinds: Sequence[str], allowed: Sequence[str]
+) -> None:
+    """Refuse the list of `kinds` under `key`, unless it is empty or names one for each layer."""
+    count = len(layer_indices(config))
+    if kinds and (len(kinds) < count or not set(kinds) <= set(allowed)):
+        config.reject(key, f"{' or '.join(allowed)} for each of {count} layers")
+
+
 def read_layer_types(config: HFConfig, kind: str, otherwise: Callable[[int], bool]) -> list[bool]:
     """Whether each layer is of type `kind` rather than full attention.
 
@@ -59,8 +68,7 @@ def read_layer_types(config: HFConfig, kind: str, otherwise: Callable[[int], boo
     """
     indices, types = layer_indices(config), config.get_list("layer_types", str)
     types = ["full_attention" if name in SPARSE_TYPES and name != kind else name for name in types]
-    if types and (len(types) < len(indices) or not set(types) <= {"full_attention", kind}):
-        config.reject("layer_types", f"full_attention or {kind} for each of {len(indices)} layers")
+    check_layer_kinds(config, "layer_types", types, ("full_attention", kind))
     return [types[i] == kind if types else otherwise(i) for i in indices]
 
 
@@ -140,8 +148,7 @@ def read_sigmoid_router(config: HFConfig, *aliases: str) -> RouterConfig:
 def read_sparse_layers(config: HFConfig, otherwise: Callable[[int], bool]) -> list[bool]:
     """Whether each layer has experts, by `mlp_layer_types` or else by `otherwise(index)`."""
     indices, types = layer_indices(config), config.get_list("mlp_layer_types", str)
-    if types and (len(types) < len(indices) or not set(types) <= {"dense", "sparse"}):
-        config.reject("mlp_layer_types", f"dense or sparse for each of {len(indices)} layers")
+    check_layer_kinds(config, "mlp_layer_types", types, ("dense", "sparse"))
     return [types[i] == "sparse" if types else otherwise(i) for i in indices]
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from nibble.engine.layers.architecture import (
+    NUMBERED_PROJECTIONS,
     Architecture,
     CompressedAttentionConfig,
     IndexerConfig,
@@ -12,6 +13,7 @@ from nibble.engine.layers.architecture import (
     Rope,
 )
 from nibble.engine.models.common import (
+    check_layer_kinds,
     layer_indices,
     read_architecture,
     read_grouped_heads,
@@ -129,10 +131,9 @@ def _read_experts(config: HFConfig) -> list[MoEConfig]:
     activation = Activation("clamped_silu", config.get_positive("swiglu_limit"))
     shared = MLPConfig(width, "shared_experts", activation=activation)
     biased = replace(router, choice_bias=("gate.bias", "gate.e_score_correction_bias"))
-    scored = MoEConfig(biased, width, ("ffn",), ("w1", "w3", "w2"), activation, shared)
+    scored = MoEConfig(biased, width, ("ffn",), NUMBERED_PROJECTIONS, activation, shared)
     hashed = replace(scored, router=replace(router, hashed_tokens=config.get_int("vocab_size")))
     indices, first = layer_indices(config), config.get_int("num_hash_layers", 0, minimum=0)
     types = config.get_list("mlp_layer_types", str)
-    if types and (len(types) < len(indices) or not set(types) <= {"hash_moe", "moe"}):
-        config.reject("mlp_layer_types", f"hash_moe or moe for each of {len(indices)} layers")
+    check_layer_kinds(config, "mlp_layer_types", types, ("hash_moe", "moe"))
     return [hashed if (types[i] == "hash_moe" if types else i < first) else scored for i in indices]

@@ -2,7 +2,13 @@
 
 from dataclasses import replace
 
-from nibble.engine.layers.architecture import Architecture, KDAConfig, MLPConfig, MoEConfig
+from nibble.engine.layers.architecture import (
+    NUMBERED_PROJECTIONS,
+    Architecture,
+    KDAConfig,
+    MLPConfig,
+    MoEConfig,
+)
 from nibble.engine.models import deepseek_v3
 from nibble.engine.models.common import (
     layer_indices,
@@ -91,4 +97,4 @@ def _read_kda_layers(config: HFConfig) -> list[bool]:
 def _with_names(block: MLPConfig | MoEConfig) -> MLPConfig | MoEConfig:
     if isinstance(block, MLPConfig):
         return replace(block, aliases=("block_sparse_moe",))  # as transformers saves it
-    return replace(block, modules=("block_sparse_moe", "mlp"), projections=("w1", "w3", "w2"))
+    return replace(block, modules=("block_sparse_moe", "mlp"), projections=NUMBERED_PROJECTIONS)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from nibble.engine.layers.architecture import (
+    NUMBERED_PROJECTIONS,
     Architecture,
     AttentionConfig,
     IndexerConfig,
@@ -79,7 +80,7 @@ def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
         router,
         config.get_int("intermediate_size"),
         ("block_sparse_moe", "mlp"),
-        ("w1", "w3", "w2"),
+        NUMBERED_PROJECTIONS,
         activation,
         MLPConfig(shared_width, "shared_experts", activation=activation),
     )

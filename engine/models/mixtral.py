@@ -1,6 +1,6 @@
 """Mixtral."""
 
-from nibble.engine.layers.architecture import Architecture, MoEConfig
+from nibble.engine.layers.architecture import NUMBERED_PROJECTIONS, Architecture, MoEConfig
 from nibble.engine.models.common import (
     read_architecture,
     read_attention,
@@ -32,5 +32,5 @@ def read_moe(config: HFConfig) -> MoEConfig:
         read_router(config, "num_experts", "num_local_experts"),
         config.get_int("intermediate_size"),
         modules=("block_sparse_moe", "mlp"),
-        projections=("w1", "w3", "w2"),
+        projections=NUMBERED_PROJECTIONS,
     )

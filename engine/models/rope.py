@@ -14,9 +14,8 @@ from nibble.engine.models.hf_config import HFConfig
 logger = logging.getLogger(__name__)
 
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "proportional")
-_MAX_HEAD_DIM = (
-    65_536  # More can only be a mistake, and listing the frequencies would take minutes.
-)
+# More can only be a mistake, and listing the frequencies would take minutes.
+_MAX_HEAD_DIM = 65_536
 _ALLOW_LONG = ("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
 
 

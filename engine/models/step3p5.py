@@ -11,6 +11,7 @@ from nibble.engine.layers.architecture import (
     OutputGate,
 )
 from nibble.engine.models.common import (
+    check_layer_kinds,
     layer_indices,
     read_architecture,
     read_attention,
@@ -80,9 +81,7 @@ def read_layer(config: HFConfig, index: int) -> LayerConfig:
 def _listed(config: HFConfig, key: str, index: int, allowed: tuple[str, ...]) -> str | None:
     """A layer's item of a list, if it has one. transformers moves the MTP layers' to another."""
     items = config.get_list(key, str) + config.get_list(f"mtp_{key}", str)
-    count = len(layer_indices(config))
-    if items and (len(items) < count or not set(items) <= set(allowed)):
-        config.reject(key, f"{' or '.join(allowed)} for each of {count} layers")
+    check_layer_kinds(config, key, items, allowed)
     return items[index] if index < len(items) else None
 
 

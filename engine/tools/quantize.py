@@ -37,6 +37,7 @@ from nibble.engine.checkpoint.quant_methods import read_quant_config
 from nibble.engine.checkpoint.safetensors import Checkpoint, read
 from nibble.engine.errors import CheckpointError, ConfigError
 from nibble.engine.launcher.signals import cleanup_on_signal, signals_deferred
+from nibble.engine.layers.architecture import NUMBERED_PROJECTIONS
 from nibble.kernels.gemm.quantize import GROUP_SIZES, quantize
 from nibble.kernels.weight import Format, QuantWeight
 
@@ -132,7 +133,7 @@ def _find_mlps(checkpoint: Checkpoint, hf_config: Mapping[str, Any]) -> list[lis
             counts[prefix] = max(counts.get(prefix, 0), count)
     mlps = []
     for prefix, count in counts.items():
-        names = ("w1", "w3", "w2") if checkpoint.module(f"{prefix}.0.w2").tensors else usual
+        names = NUMBERED_PROJECTIONS if checkpoint.module(f"{prefix}.0.w2").tensors else usual
         found = find_experts(checkpoint, prefix, names, count, str(hf_config.get("model_type")))
         mlps += [mlp(f"{prefix}.{e}", names, found, e) for e in range(count)]
     for name in () if counts else checkpoint.entries:

@@ -54,4 +54,4 @@ class DraftDecoder:
 
 def replicated_linear(build: Builder, module: str, n: int, k: int) -> Dense:
     """Build a small projection whole on every rank, which spares a collective."""
-    return build.merged_linear([Projection(module, n, slice(0, n))], k)
+    return build.merged_linear([Projection.whole(module, n)], k)
