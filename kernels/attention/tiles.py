@@ -37,8 +37,6 @@ class Sm90Tiles:
     registers: int  # of a consumer thread; the producer gets the rest
 
 
-# These GPUs have the 227 KiB of shared memory that large tiles need. Small ones fit in 64.
-LARGE_SMEM_ARCHS = (90, 100, 103, 110)
 # Measured on an H100 with the heads of gpt-oss (64 channels), Qwen3-30B (128) and Qwen3.6 (256).
 # The cap on registers lets two programs share an SM. With 128 channels it also spills a few values
 # and serializes the WGMMAs, but the Gluon kernel serves those heads wherever it can.

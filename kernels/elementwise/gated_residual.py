@@ -11,6 +11,7 @@ from nibble.kernels.runtime.launch import (
     next_power_of_2,
     pdl_options,
     pdl_wait,
+    warps_for_row,
 )
 from nibble.kernels.stream_specs import GatedResidual
 
@@ -105,7 +106,7 @@ def inject_and_norm(
         N=count,
         HIDDEN=hidden,
         BLOCK=block,
-        num_warps=min(max(block // 512, 1), 16),
+        num_warps=warps_for_row(block),
         **pdl_options(streams.device),
     )
     return normed, updated

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.runtime.launch import launch_kernel, pdl_options, pdl_wait
+from nibble.kernels.runtime.launch import launch_kernel, pdl_options, pdl_wait, warps_for_row
 from nibble.kernels.specs import HUGE_LOGIT
 
 GATE_BLOCK = 1024
@@ -141,7 +141,7 @@ def add_shared(routed: Tensor, shared: Tensor, x: Tensor, gate_weight: Tensor | 
             out,
             WIDTH=width,
             BLOCK=block,
-            num_warps=min(max(block // 512, 1), 16),
+            num_warps=warps_for_row(block),
             **pdl_options(x.device),
         )
     return out

@@ -17,6 +17,7 @@ from nibble.kernels.runtime.launch import (
     nvidia_arch,
     pdl_options,
     pdl_wait,
+    warps_for_row,
 )
 from nibble.kernels.stream_specs import HyperConnection
 
@@ -173,7 +174,7 @@ def hyper_connect(
         *(float(spec.norm_eps), float(spec.eps)),
         BLOCK=block,
         ITERATIONS=spec.sinkhorn_iterations,
-        num_warps=min(max(block // 512, 1), 16),
+        num_warps=warps_for_row(block),
         **options,
     )
     return x, updated, next_mix

@@ -5,7 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.runtime.launch import launch_kernel, next_power_of_2, pdl_options, pdl_wait
+from nibble.kernels.runtime.launch import (
+    launch_kernel,
+    next_power_of_2,
+    pdl_options,
+    pdl_wait,
+    warps_for_row,
+)
 
 
 @triton.jit
@@ -68,7 +74,7 @@ def rms_norm(
             float(scale),
             WIDTH=width,
             BLOCK=block,
-            num_warps=min(max(block // 512, 1), 16),
+            num_warps=warps_for_row(block),
             **pdl_options(x.device),
         )
     return out

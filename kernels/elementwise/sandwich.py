@@ -10,7 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nibble.kernels.runtime.launch import launch_kernel, next_power_of_2, pdl_options, pdl_wait
+from nibble.kernels.runtime.launch import (
+    launch_kernel,
+    next_power_of_2,
+    pdl_options,
+    pdl_wait,
+    warps_for_row,
+)
 
 
 @triton.jit
@@ -105,5 +111,5 @@ def _launch(kernel: triton.JITFunction, stream: Tensor, *arguments: object) -> N
         raise ValueError("the residual stream is updated in place, so it must be contiguous")
     (num_tokens, width), block = stream.shape, next_power_of_2(stream.shape[1])
     if num_tokens:
-        options = {"num_warps": min(max(block // 512, 1), 16), **pdl_options(stream.device)}
+        options = {"num_warps": warps_for_row(block), **pdl_options(stream.device)}
         launch_kernel(kernel, (num_tokens,), *arguments, WIDTH=width, BLOCK=block, **options)

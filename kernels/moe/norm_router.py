@@ -17,6 +17,7 @@ from nibble.kernels.runtime.launch import (
     num_sms,
     pdl_options,
     pdl_wait,
+    warps_for_row,
 )
 from nibble.kernels.specs import PendingNorm, Router
 
@@ -48,7 +49,7 @@ def norm_and_route(
         HIDDEN=hidden,
         ROWS=rows,
         BLOCK=block,
-        num_warps=min(max(block // 512, 1), 16),
+        num_warps=warps_for_row(block),
         **pdl_options(x.device),
     )
     return normed, *select_experts(logits, router, num_real_tokens, max_splits=1)

@@ -57,8 +57,7 @@ def sample_candidates(candidates: Tensor, sampler: SamplerInputs) -> Tensor:
             tokens[i] = -1
             continue
         tokens[i] = token = int(ids[_highest_score(x, ids.long(), settings, length)])
-        if settings.has_token_state and token_state[token] & state.MAX_COUNT < state.MAX_COUNT:
-            token_state[token] += 1
+        _count_token(token, settings, token_state)
     return tokens
 
 
@@ -94,9 +93,13 @@ def _sample_row(
     if settings.inv_temperature:
         ids, probs = _filter_tokens(x, settings)
         token = int(ids[(probs / _exponential_noise(ids, settings, length)).argmax()])
+    _count_token(token, settings, token_state)
+    return token
+
+
+def _count_token(token: int, settings: Settings, token_state: Tensor) -> None:
     if settings.has_token_state and token_state[token] & state.MAX_COUNT < state.MAX_COUNT:
         token_state[token] += 1
-    return token
 
 
 def _apply_penalties(x: Tensor, token_state: Tensor, settings: Settings, length: int) -> Tensor:

@@ -86,6 +86,11 @@ def next_power_of_2(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
+def warps_for_row(block: int) -> int:
+    """The warps of a program that holds one row of `block` elements: 16 for each thread."""
+    return min(max(block // 512, 1), 16)
+
+
 def pdl_options(device: torch.device) -> dict[str, Any]:
     """The launch arguments for a kernel that has a `PDL` parameter."""
     return {"PDL": True, "launch_pdl": True} if nvidia_arch(device) >= 90 else {"PDL": False}

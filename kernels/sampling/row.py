@@ -145,3 +145,10 @@ def _hash(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
     return x ^ (x >> 16)
+
+
+@triton.jit
+def count_token(row: Row, token: tl.tensor) -> None:
+    """Count a sampled token in the sequence's token state, for its penalties."""
+    word = tl.load(row.token_state + token)
+    tl.store(row.token_state + token, word + 1, (word & MAX_COUNT) < MAX_COUNT)

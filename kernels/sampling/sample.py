@@ -16,7 +16,7 @@ from nibble.kernels.runtime.launch import launch_kernel, pdl_options, pdl_wait
 from nibble.kernels.sampling.filters import sample_filtered
 from nibble.kernels.sampling.row import (
     GROUP,
-    MAX_COUNT,
+    count_token,
     exponential_noise,
     load_logits,
     load_row,
@@ -164,5 +164,4 @@ def _sample_rows(
         )
     tl.store(out + seq, token)
     if row.has_token_state:
-        word = tl.load(row.token_state + token)
-        tl.store(row.token_state + token, word + 1, (word & MAX_COUNT) < MAX_COUNT)
+        count_token(row, token)

@@ -19,8 +19,8 @@ from nibble.kernels.runtime.launch import (
 )
 from nibble.kernels.sampling.row import (
     GROUP,
-    MAX_COUNT,
     Row,
+    count_token,
     exponential_noise,
     load_row,
     process_logits,
@@ -133,8 +133,7 @@ def _sample_candidates(
     logit, token = _best(row, tl.load(pairs, index < COUNT, -INF), tokens)
     tl.store(out + seq, tl.where(logit < INF, token, -1))
     if row.has_token_state & (logit < INF):
-        word = tl.load(row.token_state + token)
-        tl.store(row.token_state + token, word + 1, (word & MAX_COUNT) < MAX_COUNT)
+        count_token(row, token)
 
 
 @triton.jit

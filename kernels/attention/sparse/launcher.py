@@ -13,7 +13,7 @@ from nibble.kernels.attention.sparse.entries import Head
 from nibble.kernels.attention.sparse.gathered import Source, attend_gathered
 from nibble.kernels.attention.sparse.merge import merge_splits
 from nibble.kernels.attention.sparse.paging import Paging, cache_arguments
-from nibble.kernels.attention.tiles import LARGE_SMEM_ARCHS, Tiles
+from nibble.kernels.attention.tiles import Tiles
 from nibble.kernels.runtime.launch import (
     cdiv,
     launch_kernel,
@@ -22,6 +22,7 @@ from nibble.kernels.runtime.launch import (
     nvidia_arch,
     pdl_options,
 )
+from nibble.kernels.runtime.target import Target, target
 from nibble.kernels.sparse_specs import (
     CompressedAttention,
     HeadTransform,
@@ -97,21 +98,21 @@ def attend_compressed(
 
 
 @functools.cache
-def _choose_tiles(geometry: Geometry, dtype: torch.dtype, arch: int) -> Tiles:
-    """Choose tiles as the dense decode kernels do for such heads. `arch` is 0 on AMD."""
+def _choose_tiles(geometry: Geometry, dtype: torch.dtype, card: Target) -> Tiles:
+    """Choose tiles as the dense decode kernels do for such heads."""
     block, block_m = geometry.main.block, 16 if geometry.group <= 16 else 32
     if dtype == torch.float32:
         return Tiles(16, 16, 4, 1, 2)
-    if arch >= 80 and block <= 256:
+    if card.nvidia_arch >= 80 and block <= 256:
         return Tiles(block_m, min(64, 16384 // geometry.token_elements), 4, 3, 2)
-    if arch in LARGE_SMEM_ARCHS:
+    if card.has_async_mma:
         return Tiles(block_m, 64, 8, 3)
     return Tiles(16, 32 if block <= 256 else 16, 4, 2, 2)
 
 
 def _merge_rows(dtype: torch.dtype, device: torch.device) -> int:
     """The partials that the merge takes at once, and so the most splits."""
-    return 32 if nvidia_arch(device) in LARGE_SMEM_ARCHS and dtype.itemsize == 2 else 16
+    return 32 if target(device).has_async_mma and dtype.itemsize == 2 else 16
 
 
 def _attend(
@@ -128,7 +129,7 @@ def _attend(
     window: PagedCache | None = None,
 ) -> Partials:
     (num_tokens, heads, width), device = q.shape, q.device
-    tiles = _choose_tiles(geometry, dtype, nvidia_arch(device))
+    tiles = _choose_tiles(geometry, dtype, target(device))
     data, index, index_stride = cache_arguments(cache)
     most_keys = geometry.window
     if picks:

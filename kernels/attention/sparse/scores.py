@@ -13,16 +13,15 @@ import triton.language as tl
 from torch import Tensor
 
 from nibble.kernels.attention.sparse.paging import Paging, cache_arguments, slot_offset
-from nibble.kernels.attention.tiles import LARGE_SMEM_ARCHS
 from nibble.kernels.runtime.launch import (
     cdiv,
     launch_kernel,
     next_power_of_2,
     num_sms,
-    nvidia_arch,
     pdl_options,
     pdl_wait,
 )
+from nibble.kernels.runtime.target import Target, target
 from nibble.kernels.sparse_specs import PagedCache, Selection, TokenRows
 
 MAX_BLOCK_TOKENS = 16  # A program takes the sequences of its tokens one after another.
@@ -40,10 +39,10 @@ class ScoreTiles:
 
 @functools.cache
 def choose_tiles(
-    heads: int, selection: Selection, dtype: torch.dtype, arch: int, decode_only: bool
+    heads: int, selection: Selection, dtype: torch.dtype, card: Target, decode_only: bool
 ) -> ScoreTiles:
-    """Choose tiles of which two fit an SM. `arch` is 0 on AMD."""
-    large = arch in LARGE_SMEM_ARCHS and dtype.itemsize == 2
+    """Choose tiles of which two fit an SM."""
+    large = card.has_async_mma and dtype.itemsize == 2
     heads, columns = next_power_of_2(heads), 256 // dtype.itemsize
     tokens = 1 if decode_only else min(max(columns // heads, 1), MAX_BLOCK_TOKENS)
     keys = max(128 if large else 128 // dtype.itemsize, selection.span * selection.by_head)
@@ -158,7 +157,7 @@ def score(
 ) -> None:
     """Fill `scores` [tokens * lists, candidates] for a `chunk` of the step's tokens."""
     heads, device = q.shape[1], q.device
-    tiles = choose_tiles(heads, selection, q.dtype, nvidia_arch(device), tokens.decode_only)
+    tiles = choose_tiles(heads, selection, q.dtype, target(device), tokens.decode_only)
     blocks, programs = cdiv(len(chunk), tiles.tokens), 2 * num_sms(device)
     splits = max(programs // blocks, min(MIN_SPLITS, programs // 4))
     min_tiles = cdiv(MIN_PREFILL_KEYS, tiles.keys) if blocks * splits > 2 * programs else 1

@@ -20,6 +20,7 @@ from nibble.kernels.runtime.launch import (
     next_power_of_2,
     pdl_options,
     pdl_wait,
+    warps_for_row,
 )
 from nibble.kernels.runtime.workspace import Workspace
 from nibble.kernels.sparse_specs import PagedCache, Picks, Selection, TokenRows
@@ -188,7 +189,7 @@ def pick(
             BLOCK=block,
             S=selection,
             P=Paging.of(target),
-            num_warps=min(max(block // 512, 1), 16),
+            num_warps=warps_for_row(block),
             num_stages=1,
             **pdl_options(q.device),
         )
