@@ -119,15 +119,19 @@ def generate(replicas, requests, later=()):
     return seen, SchedulerStats.total(list(stats.values()))
 
 
-def check_uneven_load(ranks, model, **options):
-    folder, expected = model
-    with serving(ranks, folder, **options) as replicas:
-        seen, stats = generate(replicas, [*CROWD, HUNG_UP, SHORT], [LONG])
+def assert_same_answers(seen, expected):
     for request in (*CROWD, LONG, SHORT):
         got, wanted = seen[request.id], expected[request.id]
         assert got.tokens == wanted.tokens
         logprobs = [pytest.approx(entry.logprob, abs=1e-3) for entry in wanted.logprobs]
         assert [entry.logprob for entry in got.logprobs] == logprobs
+
+
+def check_uneven_load(ranks, model, **options):
+    folder, expected = model
+    with serving(ranks, folder, **options) as replicas:
+        seen, stats = generate(replicas, [*CROWD, HUNG_UP, SHORT], [LONG])
+    assert_same_answers(seen, expected)
     assert len({seen[request.id].replica for request in CROWD}) == 1
     assert {each.replica for each in seen.values()} == set(range(ranks.shape[0]))
     assert stats.num_preemptions

@@ -25,6 +25,7 @@ from tests.engine.launcher.test_data_parallel import (
     LONG,
     SHORT,
     SIZES,
+    assert_same_answers,
     generate,
     on_cpu,
     serving,
@@ -64,11 +65,7 @@ def check_uneven_load(ranks, model, **options):
     folder, expected = model
     with serving(ranks, folder, overlap=ranks.shape != (2, 2), **options) as engine:
         seen, stats = generate(engine, [*CROWD, HUNG_UP, SHORT], [LONG])
-    for request in (*CROWD, LONG, SHORT):
-        got, wanted = seen[request.id], expected[request.id]
-        assert got.tokens == wanted.tokens
-        logprobs = [pytest.approx(entry.logprob, abs=1e-3) for entry in wanted.logprobs]
-        assert [entry.logprob for entry in got.logprobs] == logprobs
+    assert_same_answers(seen, expected)
     assert stats.num_preemptions
     return stats
 
