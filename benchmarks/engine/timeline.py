@@ -1,6 +1,7 @@
 """Where the time of one step goes, kernel by kernel.
 
-    python -m benchmarks.engine.timeline MODEL [--kv-cache-dtype fp8] [--json FILE]
+    python -m benchmarks.engine.timeline MODEL [--kv-cache-dtype fp8] [--kernel-target GPU]
+        [--json FILE]
 
 Kernels overlap by programmatic dependent launch (PDL), so each is charged the time from the
 previous kernel's end to its own.
@@ -117,6 +118,7 @@ def main() -> None:
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--json", type=Path, metavar="FILE")
     parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
+    parser.add_argument("--kernel-target", metavar="GPU", help="run that card's kernels and rules")
     args = parser.parse_args()
     log.configure()
     config = EngineConfig(
@@ -128,6 +130,8 @@ def main() -> None:
         max_num_batched_tokens=8192,
         enable_prefix_caching=False,
         kv_cache_memory_bytes=CACHE_BYTES[args.model],
+        kernel_target=args.kernel_target,
+        autotune=False,
     )
     engine = Engine(config, Ranks(), Control(), torch.device("cuda", 0))
     cases = {f"decode x{n}": n for n in (1, 32, MAX_STREAMS[args.model])} | {"prefill": 16}
