@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-import psutil
 import torch
 from torch import Tensor
 
 from nibble.engine.checkpoint.header import DTYPES, FLOATS, Entry
 from nibble.engine.checkpoint.safetensors import Checkpoint, Module, read
+from nibble.engine.distributed.host_memory import GIB, host_memory
 from nibble.engine.errors import CheckpointError, ConfigError
 from nibble.kernels.elementwise.host_table import allocate
 from nibble.kernels.weight import Format
@@ -30,11 +30,11 @@ def empty_part(rows: int, row_bytes: int, device: torch.device) -> Tensor:
     """Allocate zeroed rows for a table, if the host has the memory."""
     if device.type == "meta":
         return torch.empty(rows, row_bytes, dtype=torch.uint8, device=device)
-    if (needed := rows * row_bytes) > (available := psutil.virtual_memory().available):
+    if (needed := rows * row_bytes) > (memory := host_memory()).available:
         raise ConfigError(
-            f"This rank's part of the n-gram table needs {needed / 2**30:.1f} GiB of host memory, "
-            f"and {available / 2**30:.1f} GiB is available. Use an export with an FP8 or NVFP4 "
-            "table, or fewer data-parallel replicas, since each holds a copy"
+            f"This rank's part of the n-gram table needs {needed / GIB:.1f} GiB of host memory, "
+            f"but {memory}. Use an export with an FP8 or NVFP4 table, or fewer data-parallel "
+            "replicas, since each holds a copy"
         )
     return allocate(rows, row_bytes, device)
 

@@ -7,8 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from nibble.engine.checkpoint import host_table
 from nibble.engine.config import EngineConfig
-from nibble.engine.errors import CheckpointError
+from nibble.engine.distributed.host_memory import GIB, HostMemory
+from nibble.engine.errors import CheckpointError, ConfigError
 from nibble.engine.models.registry import describe
 from nibble.engine.tools.explain import explain
 from nibble.kernels.dispatch.machine import profile
@@ -178,6 +180,13 @@ def test_a_quantized_ngram_table_gives_what_its_values_give(tmp_path, format):
         model.resaved, lambda tensors: tensors | dict(zip(shards, values.chunk(4), strict=True))
     )
     assert distance(run_split(model.folder, IDS, 3), run(load(model.resaved), IDS)) < 1e-4
+
+
+def test_an_ngram_table_beyond_the_containers_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(host_table, "host_memory", lambda: HostMemory("the container", GIB, 1000))
+    assert host_table.empty_part(10, 100, torch.device("cpu")).shape == (10, 100)
+    with pytest.raises(ConfigError, match=r"the container has 1\.0 GiB.*FP8 or NVFP4"):
+        host_table.empty_part(11, 100, torch.device("cpu"))
 
 
 @pytest.mark.parametrize(
