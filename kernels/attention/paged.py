@@ -17,7 +17,7 @@ from nibble.kernels.attention.tiles import (
 )
 from nibble.kernels.runtime.launch import (
     KNOWN_GLUON,
-    any_size,
+    cache_pointer,
     cdiv,
     launch_kernel,
     next_power_of_2,
@@ -53,8 +53,7 @@ def attend(
         return out.flatten(1)
     inputs, geometry = (_strided(q), _strided(k), _strided(v)), describe(q.shape[1], cache, spec)
     use_sm90 = sm90_prefill and metadata.may_prefill and _sm90_prefill_serves(cache, spec, q.dtype)
-    # Triton lacks the FP8 type on some GPUs.
-    cache = any_size(cache.view(torch.uint8) if geometry.fp8 else cache)
+    cache = cache_pointer(cache)
     if not metadata.decode_only:
         # The queries wait in `out`, in the type that multiplies the cache.
         q_rotated = out.view(torch.float16) if geometry.fp8 and q.dtype == torch.bfloat16 else out
@@ -73,7 +72,7 @@ def write_kv(
     """Apply the K norm and RoPE, and write k and v [T, kv_heads, head_dim] to the cache."""
     # The kernel also rotates queries. It is given one head of k as those, and a place for them.
     geometry, unused = describe(1, cache, spec), k.new_empty(len(k), 1, k.shape[2])
-    cache = any_size(cache.view(torch.uint8) if geometry.fp8 else cache)
+    cache = cache_pointer(cache)
     keys = _strided(k)
     _write_cache(keys, keys, _strided(v), cache, unused, unused, metadata, spec, geometry)
 
@@ -85,7 +84,7 @@ def prepare(
     geometry = describe(q.shape[1], cache, spec)
     dtype = torch.float16 if geometry.fp8 and q.dtype == torch.bfloat16 else q.dtype
     out = torch.empty(q.shape, dtype=dtype, device=q.device)
-    cache = cache.view(torch.uint8) if geometry.fp8 else cache
+    cache = cache_pointer(cache)
     _write_cache(_strided(q), _strided(k), _strided(v), cache, out, out, metadata, spec, geometry)
     return out
 

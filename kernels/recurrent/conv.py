@@ -19,7 +19,7 @@ from nibble.kernels.recurrent.sequences import (
     with_token_stride,
     zero_padding,
 )
-from nibble.kernels.runtime.launch import any_size, launch_kernel, pdl_options, pdl_wait
+from nibble.kernels.runtime.launch import cache_pointer, launch_kernel, pdl_options, pdl_wait
 from nibble.kernels.specs import Convolution, RecurrentMetadata
 
 # These were the fastest on an H100 for 6144 channels.
@@ -179,7 +179,7 @@ def convolve(
         conv_first_tokens,
         (triton.cdiv(width, STATE_CHANNELS), len(metadata.read_slots)),
         *tensors,
-        any_size(conv_state),
+        cache_pointer(conv_state),
         conv_state.stride(0),
         *metadata_arguments(metadata),
         num_tokens,

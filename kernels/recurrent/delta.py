@@ -16,7 +16,7 @@ from nibble.kernels.recurrent.sequences import (
     with_token_stride,
 )
 from nibble.kernels.runtime.launch import (
-    any_size,
+    cache_pointer,
     launch_kernel,
     next_power_of_2,
     num_sms,
@@ -105,7 +105,7 @@ def delta_rule(
         *_strided([q, k, v, a, b]),
         spec.a_log,
         spec.dt_bias,
-        any_size(ssm_state),
+        cache_pointer(ssm_state),
         out,
         *metadata_arguments(metadata),
         num_tokens,
@@ -121,7 +121,7 @@ def delta_rule(
         chunk_matrices = _solve([q, k, a, b], metadata, spec, geometry, tiles)
         if spec.per_channel:  # Each value head has decayed queries and keys of its own.
             (q, k), geometry = chunk_matrices.pop().unbind(1), replace(geometry, group=1, offset=0)
-        _scan([q, k, v], chunk_matrices, any_size(ssm_state), out, metadata, geometry, tiles)
+        _scan([q, k, v], chunk_matrices, cache_pointer(ssm_state), out, metadata, geometry, tiles)
     return out
 
 

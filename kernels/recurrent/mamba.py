@@ -18,7 +18,13 @@ from nibble.kernels.recurrent.sequences import (
     stepped_len,
     with_token_stride,
 )
-from nibble.kernels.runtime.launch import any_size, launch_kernel, num_sms, nvidia_arch, pdl_options
+from nibble.kernels.runtime.launch import (
+    cache_pointer,
+    launch_kernel,
+    num_sms,
+    nvidia_arch,
+    pdl_options,
+)
 from nibble.kernels.specs import Mamba, RecurrentMetadata
 
 # tf32 has the precision of float16 and the range of float32. tf32x3 is nearly as exact as float32.
@@ -78,7 +84,7 @@ def scan(
         arg for tensor in (x, b, c, dt) for arg in with_token_stride(tensor)
     ]
     inputs += spec.a, spec.d, spec.dt_bias
-    inputs += out, any_size(ssm_state), ssm_state.stride(0)
+    inputs += out, cache_pointer(ssm_state), ssm_state.stride(0)
     arguments = *inputs, *metadata_arguments(metadata)
 
     def launch_prefill(tiles: Tiles, above_len: int, max_len: int, max_seqs: int) -> None:

@@ -66,12 +66,14 @@ def num_sms(device: torch.device) -> int:
     return target(device).num_sms
 
 
-def any_size(cache: torch.Tensor) -> torch.Tensor:
-    """Mark a cache, so that one compiled kernel serves it whether it is small or large.
+def cache_pointer(cache: torch.Tensor) -> torch.Tensor:
+    """Return a cache as kernels take it. FP8 goes as bytes, since some GPUs lack the type.
 
     Triton's AMD backend compiles another variant for a storage of under 2 GiB, unless `ptr_range`
     says otherwise. Start-up compiles and checks on tiny caches, and so would miss the real variant.
     """
+    if cache.itemsize == 1:
+        cache = cache.view(torch.uint8)
     vars(cache)["ptr_range"] = _PAST_32_BITS
     return cache
 

@@ -16,7 +16,7 @@ from nibble.kernels.attention.mla.tiles import LatentTiles, choose_tiles
 from nibble.kernels.attention.tiles import block_seqs, timed_attention
 from nibble.kernels.runtime.launch import (
     KNOWN_GLUON,
-    any_size,
+    cache_pointer,
     cdiv,
     launch_kernel,
     next_power_of_2,
@@ -124,9 +124,7 @@ class _Call:
             max_len = min(metadata.page_table.shape[1], len(cache)) * geometry.page_size
             kv_tiles = cdiv(max_len + len(q), TILE.value) + len(q) // policy.min_expanded_len
             num_chunks = cdiv(kv_tiles, policy.chunk_tiles)
-        if geometry.fp8:
-            cache = cache.view(torch.uint8)  # Triton lacks the FP8 type on some GPUs.
-        return cls(any_size(cache), metadata, spec, geometry, tiles, policy, sms, num_chunks)
+        return cls(cache_pointer(cache), metadata, spec, geometry, tiles, policy, sms, num_chunks)
 
     @property
     def step(self) -> tuple[Tensor | int, ...]:

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from nibble.kernels.runtime.launch import cache_pointer
 from nibble.kernels.sparse_specs import PagedCache
 
 
@@ -45,8 +45,7 @@ def cache_arguments(cache: PagedCache | None) -> tuple[Tensor | None, Tensor | N
     """A cache as kernels take it: its tensor, its page table and that table's row stride."""
     if cache is None:
         return None, None, 0
-    data = cache.data.view(torch.uint8) if cache.data.itemsize == 1 else cache.data
-    return data, cache.page_table, cache.page_table.stride(0)
+    return cache_pointer(cache.data), cache.page_table, cache.page_table.stride(0)
 
 
 @triton.jit

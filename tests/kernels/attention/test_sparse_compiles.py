@@ -1,5 +1,7 @@
 """What the compiler makes of the sparse and stream kernels, at real sizes, for absent GPUs."""
 
+import re
+
 import pytest
 import torch
 
@@ -37,6 +39,9 @@ def test_every_gpu_gets_tiles_that_fit_and_hopper_pipelines_its_gathers(gpu):
     kernels = compile_launches(launches, gpu, SHARES[gpu])
     assert kernels
     assert [kernel for kernel in kernels if not kernel.fits] == []
+    for kernel in kernels if gpu == "gfx942" else ():  # A real cache is larger than 2 GiB.
+        assert not re.search(r"%cache: [^%]*pointer_range", kernel.asm["ttir"]), kernel
+        assert re.search(r"%\w+: [^%]*pointer_range", kernel.asm["ttir"]), kernel
     for kernel in kernels if gpu == "sm_90" else ():
         assert "griddepcontrol.wait" in kernel.asm["ptx"] and kernel.spilled_bytes <= 32, kernel
         if kernel.name in ("score_candidates", "attend_gathered"):
