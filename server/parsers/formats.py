@@ -18,6 +18,7 @@ class ReasoningFormat:
     close: str
     answer: str = ""
     end_answer: str = ""
+    declines_by_closing: bool = False  # A reply without reasoning may begin with `close` alone.
 
     @property
     def delimiters(self) -> list[str]:
@@ -143,7 +144,13 @@ REASONING_FORMATS = (
         open="Here is my thought process:",
         close="Here is my response:",
     ),
-    ReasoningFormat(("minimax_m3", "minimax-m3"), ("</mm:think>",), "<mm:think>", "</mm:think>"),
+    ReasoningFormat(
+        names=("minimax_m3", "minimax-m3"),
+        template_hints=("</mm:think>",),
+        open="<mm:think>",
+        close="</mm:think>",
+        declines_by_closing=True,
+    ),
     ReasoningFormat(("gemma4",), ("<channel|>",), "<|channel>thought\n", "<channel|>"),
     ReasoningFormat(("mistral",), ("[/THINK]",), "[THINK]", "[/THINK]"),
     THINK,

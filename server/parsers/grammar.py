@@ -65,7 +65,10 @@ class _Writer:
         elif form and state == "inside":
             start = f"{self._until(form.close)} {gap} {start}"
         elif form and state == "before":
-            start = f"({self._exact(form.open)} {self._until(form.close)} {gap})? {start}"
+            reasoning = f"{self._exact(form.open)} {self._until(form.close)}"
+            if form.declines_by_closing:
+                reasoning = f"({reasoning} | {self._exact(form.close)})"
+            start = f"({reasoning} {gap})? {start}"
         elif form:
             start = f"{gap} {start}"
         terminals = (f"{name}: {body}" for body, name in self._terminals.items())

@@ -94,7 +94,7 @@ class Parser:
         if spec.reasoning_state == "after":
             return True
         if not (yield from self._opens(form.open.strip())) and spec.reasoning_state == "before":
-            return False
+            return form.declines_by_closing and (yield from self._opens(form.close))
         self._enter("reasoning")
         call = spec.tool_format.marker if spec.tools and not spec.constrained else ""
         while found := (yield from text.until((form.close, call), events.reasoning)):

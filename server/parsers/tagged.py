@@ -59,6 +59,8 @@ class TaggedArguments:
             others = (types.names or frozenset()) - {"string"}
             return types if types.names == {"string"} else ValueTypes(others, frozenset(), True)
         is_string = (yield from text.expect(_after_key(tags.value))) and tags.json_value
+        if tags.json_value and not is_string:  # The model has left the attribute out.
+            yield from text.expect(">")
         if is_string and (types.names is None or "string" in types.names):
             return replace(types, names=frozenset({"string"}))
         return types

@@ -110,6 +110,14 @@ def test_forced_and_strict_calls_keep_the_models_own_format(name, added):
         assert not accepts(form.plan_reply("", TOOLS, NAMED), reply, added)
 
 
+def test_minimax_m3_may_decline_to_think_with_its_closing_marker_alone():
+    form = chat_format("minimax_m3", "minimax_m3", {})
+    assert parse(form.plan_reply(""), "</mm:", "think>Hello") == ("", "Hello", [])
+    plan = form.plan_reply("", structured=YES_NO)
+    for reply in ("</mm:think>yes", "<mm:think></mm:think>yes", "yes"):
+        assert accepts(plan, reply, {}) and parse(plan, reply) == ("", "yes", [])
+
+
 @pytest.mark.parametrize("name", [*EVERY, None])
 @pytest.mark.parametrize("city", [{"type": "string"}, {"type": "string", "pattern": "^[a-z]$"}])
 def test_whatever_a_forced_grammar_allows_is_read_as_one_valid_call(name, city):

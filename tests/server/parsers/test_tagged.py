@@ -146,6 +146,15 @@ def test_dsml_says_whether_a_value_is_a_string_unless_the_schema_does(schema, is
     assert read("deepseek_v4", text, {"properties": {"x": schema}}) == ("", [{"x": value}])
 
 
+@pytest.mark.parametrize(("schema", "value"), [(TEXT, "12"), (INTEGER, 12)])
+def test_a_dsml_value_without_its_attribute_takes_the_schemas_type(schema, value):
+    text = (
+        '<@tool_calls>\n<@invoke name="f">\n<@parameter name="x">12</@parameter>\n</@invoke>\n'
+        "</@tool_calls>"
+    ).replace("@", "｜DSML｜")
+    assert read("deepseek_v4", text, {"properties": {"x": schema}}) == ("", [{"x": value}])
+
+
 def test_nested_elements_take_their_types_from_the_schema():
     line = {"properties": {"sku": TEXT, "count": INTEGER}}
     properties = {"lines": {"items": {"$ref": "#/$defs/line"}}, "tags": {"type": "array"}}
