@@ -31,7 +31,7 @@ INVOKES = (
 BEGIN, END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 ENDINGS = {
     "deepseek_v32": (
-        f"</functions>\nRules<｜User｜>One<｜Assistant｜></think>Two{END}<｜User｜>Three"
+        f"</functions>\n<｜User｜>One<｜Assistant｜></think>Two{END}<｜User｜>Three"
         f"<｜Assistant｜><think>New</think>\n\n<@function_calls>\n{INVOKES}</@function_calls>{END}"
         "\n\n<function_results>\n<result>A</result>\n<result>B</result>\n</function_results>"
         "\n\n<think>"
@@ -57,6 +57,7 @@ def test_a_model_without_a_template_gets_its_familys_format(tmp_path, family):
     assert plain == f"{BEGIN}Rules<｜User｜>One<｜Assistant｜></think>"
     prompt = render(CHAT, tools=tools, variables={"thinking": True})
     assert f"\n{json.dumps(TOOL, ensure_ascii=False)}\n" in prompt
+    assert prompt.startswith(f"{BEGIN}Rules\n\n## Tools\n\nYou have")
     assert prompt.endswith(ENDINGS[family].replace("@", "｜DSML｜"))
     form = ChatFormat.detect(files.tokenizer, files.template.source, family)
     assert (form.tool_format.names[0], form.reasoning_format.close) == (family, "</think>")
