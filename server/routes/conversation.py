@@ -6,8 +6,8 @@ from pydantic import Field
 
 from nibble.engine.errors import RequestError
 from nibble.engine.frontend.input_processor import Prepared
-from nibble.engine.frontend.text.chat_template import THINKING_SWITCHES
 from nibble.engine.frontend.text.control_tokens import ChatPrompt
+from nibble.engine.frontend.text.thinking import THINKING_SWITCHES
 from nibble.server.config import MAX_MESSAGES, MAX_TOOLS
 from nibble.server.parsers import ReplyPlan
 from nibble.server.routes.openapi import ChatMessage, ChatTool

@@ -7,8 +7,8 @@ from typing import Literal
 from pydantic import Field, SkipValidation
 from starlette.responses import Response
 
-from nibble.engine.frontend.text.chat_template import THINKING_SWITCHES
 from nibble.engine.frontend.text.messages import paragraphs
+from nibble.engine.frontend.text.thinking import THINKING_SWITCHES
 from nibble.server.config import MAX_MESSAGES, MAX_TOOLS
 from nibble.server.routes.blocks import Block, BlocksResponse, as_object
 from nibble.server.routes.client_tools import ClientTools, report_built_in

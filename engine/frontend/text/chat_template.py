@@ -26,6 +26,7 @@ from nibble.engine.frontend.text.control_tokens import (
 from nibble.engine.frontend.text.fitting.fitter import Fitter, check_shown
 from nibble.engine.frontend.text.fitting.probes import QUESTION
 from nibble.engine.frontend.text.messages import Json, normalize
+from nibble.engine.frontend.text.thinking import ThinkingVariables
 from nibble.engine.frontend.text.tokenizer import Tokenizer
 from nibble.engine.params import refuse, unicode
 
@@ -35,7 +36,6 @@ logger = logging.getLogger(__name__)
 _RESERVED = {"self", "conversation", "conversations", "messages", "chat_template", "tokenize"}
 _RESERVED |= {"return_assistant_tokens_mask", "return_tensors", "return_dict", "tokenizer_kwargs"}
 _RESERVED |= {"sanitize_control_tokens"}
-THINKING_SWITCHES = ("enable_thinking", "thinking")
 _USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _OWN_TEMPLATES = Path(configs.__file__).with_name("templates")
 _FIX = "restore the file, or give another template with --chat-template"
@@ -62,6 +62,7 @@ class ChatTemplate:
     ) -> None:
         self._tokenizer, self._trust_control_tokens = tokenizer, trust_control_tokens
         self._probed = functools.lru_cache(maxsize=64)(self._probe)
+        self._thinking = functools.lru_cache(maxsize=8)(self._probe_thinking)
         self._escaper = functools.lru_cache(maxsize=8)(Escaper)
         found = read_template(override) if override else tokenizer.info.chat_template
         found = found or _own_template(model_type) or found  # An empty one is reported below.
@@ -91,11 +92,14 @@ class ChatTemplate:
         variables: Json | None = None,
     ) -> ChatPrompt:
         """Return the prompt, or raise a RequestError that says what the template cannot show."""
+        if reserved := _RESERVED.intersection(variables or {}):
+            message = f"chat_template_kwargs cannot set {min(reserved)}"
+            raise RequestError(message, "chat_template_kwargs")
         options = {
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
-            **_variables(variables or {}),
+            **(variables or {}),
         }
         if options["add_generation_prompt"] and options["continue_final_message"]:
             message = "continue_final_message needs add_generation_prompt to be false"
@@ -104,6 +108,7 @@ class ChatTemplate:
         if not source:
             message = "this model has no chat template: give one with --chat-template"
             raise RequestError(message, "messages")
+        options = self._thinking(source).translate(options)
         try:
             return self._render(source, normalize(messages), options)
         except RecursionError:
@@ -139,6 +144,10 @@ class ChatTemplate:
         fitter = Fitter(render, with_tools)
         tokens = find_control_tokens(*self._tokenizer.matched_tokens, fitter.probe_output)
         return fitter, self._escaper(() if self._trust_control_tokens else tuple(tokens))
+
+    def _probe_thinking(self, source: str) -> ThinkingVariables:
+        render = functools.partial(self._tokenizer.apply_chat_template, source)
+        return ThinkingVariables(source, render)
 
     def _check(self, source: str, file: Path, is_override: bool) -> None:
         """Report a damaged template. Only a syntax error in the user's own stops the launch: the
@@ -189,17 +198,6 @@ def _file_in(folder: Path, name: str) -> Path:
     """Return the file from which transformers reads the template of this name."""
     own = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
     return folder / (own if (folder / own).exists() else "tokenizer_config.json")
-
-
-def _variables(variables: Json) -> Json:
-    if reserved := _RESERVED.intersection(variables):
-        message = f"chat_template_kwargs cannot set {min(reserved)}"
-        raise RequestError(message, "chat_template_kwargs")
-    if (effort := variables.get("reasoning_effort")) is None:
-        return {name: value for name, value in variables.items() if name != "reasoning_effort"}
-    # Most templates have a switch instead of levels, under one of two names.
-    given = (variables[name] for name in THINKING_SWITCHES if name in variables)
-    return dict.fromkeys(THINKING_SWITCHES, next(given, effort != "none")) | variables
 
 
 def _switches(options: Json) -> tuple[tuple[str, bool], ...]:

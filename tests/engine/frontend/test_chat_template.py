@@ -49,6 +49,38 @@ def test_reasoning_effort_also_sets_the_thinking_switch(template, variables, exp
     assert template.render(HI, source=source, variables=variables) == expected
 
 
+MODE = "{{ 'off' if thinking_mode == 'disabled' else thinking_mode | default('adaptive') }}"
+FALLS_BACK = "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'no_think' }}"
+REFUSES = (
+    "{% set effort = reasoning_effort | default('none') %}"
+    "{{ effort if effort in ['none', 'high'] else raise_exception('no such effort') }}"
+)
+ANY_LEVEL = "{{ reasoning_effort | default('medium') }}"
+
+
+@pytest.mark.parametrize(
+    ("source", "variables", "expected"),
+    [
+        (MODE, {}, "adaptive"),
+        (MODE, {"reasoning_effort": "none"}, "off"),
+        (MODE, {"enable_thinking": True}, "enabled"),
+        (MODE, {"enable_thinking": True, "thinking_mode": "adaptive"}, "adaptive"),
+        (FALLS_BACK, {}, "no_think"),
+        (FALLS_BACK, {"reasoning_effort": "medium"}, "high"),
+        (FALLS_BACK, {"reasoning_effort": "minimal"}, "low"),
+        (FALLS_BACK, {"thinking": True}, "high"),
+        (FALLS_BACK, {"thinking": False, "reasoning_effort": "high"}, "no_think"),
+        (REFUSES, {"reasoning_effort": "low"}, "high"),
+        (REFUSES, {"reasoning_effort": "none"}, "none"),
+        (REFUSES, {"enable_thinking": True}, "high"),
+        (ANY_LEVEL, {"enable_thinking": False}, "medium"),
+        (ANY_LEVEL, {"reasoning_effort": "xhigh"}, "xhigh"),
+    ],
+)
+def test_thinking_is_asked_for_in_the_templates_own_words(template, source, variables, expected):
+    assert template.render(HI, source=source, variables=variables) == expected
+
+
 @pytest.mark.parametrize(
     ("messages", "options", "cause"),
     [
