@@ -269,23 +269,37 @@ def affordable_pages(config: EngineConfig, limits: Limits, sizes: PageBytes, bud
 
 
 def max_windowed_pages(config: EngineConfig, limits: Limits, sizes: PageBytes, budget: int) -> int:
-    """Return the most pages that a sliding-window group may have, so that the whole context fits.
+    """Return the most pages that a sliding-window group may have.
 
-    Where most layers have windows, as Gemma's do, their pages would otherwise take most of a small
-    budget. They keep at least one sequence's window and step, and half of their usual pages unless
-    the user has chosen the context.
+    Where most layers have windows, as Gemma's do, their pages would otherwise take most of the
+    budget, and leave room for few long sequences or not even one. For that one, they keep at least
+    its window and step, and half of their usual pages unless the user has chosen the context.
     """
     windows = [group.window for group in sizes if group.window is not None]
+    if config.num_gpu_blocks_override or len(windows) in (0, len(sizes)):
+        return limits.max_windowed_pages
     context, usual = _context_pages(limits, sizes), affordable_pages(config, limits, sizes, budget)
-    if usual >= context or config.num_gpu_blocks_override or len(windows) in (0, len(sizes)):
+    balanced = min(_balanced_pages(limits, sizes, budget), _useful_pages(config, limits))
+    if usual >= (wanted := max(context, balanced)):
         return limits.max_windowed_pages
 
     def cost(most: int) -> int:
-        return _cost(config, replace(limits, max_windowed_pages=most), sizes, context)
+        return _cost(config, replace(limits, max_windowed_pages=most), sizes, wanted)
 
     least = limits.peak_pages(limits.max_model_len, max(windows))
-    kept = 0 if config.max_model_len else usual // 2
-    return max(least, kept, bisect.bisect_right(range(1, context + 1), budget, key=cost))
+    kept = usual // 2 if wanted == context and not config.max_model_len else 0
+    return max(least, kept, bisect.bisect_right(range(1, wanted + 1), budget, key=cost))
+
+
+def _balanced_pages(limits: Limits, sizes: PageBytes, budget: int) -> int:
+    """Return the full-attention pages for sequences of a quarter of the context.
+
+    The windows keep at least half of the budget, since short sequences need mostly those.
+    """
+    full = sum(size for group, size in sizes.items() if group.window is None)
+    length = limits.max_model_len // 4
+    windowed = sum(size * min(group.window or 0, length) for group, size in sizes.items())
+    return min(budget * length // max(full * length + windowed, 1), budget // max(2 * full, 1))
 
 
 def _context_pages(limits: Limits, sizes: PageBytes) -> int:

@@ -45,12 +45,22 @@ def test_windowed_layers_give_up_pages_for_a_context_that_would_not_fit():
         limits, pages = plan(num_pages * PAGE_BYTES, specs, max_num_batched_tokens=256, **options)
         return limits.max_model_len, pages["full"], pages["sliding_128"]
 
-    assert planned(3000) == (4096, 300, 300)
-    assert planned(1156) == (4096, 256, 100)
+    assert planned(3000) == (4096, 1416, 176)
+    assert planned(535) == (4096, 256, 31)
     assert planned(400, max_model_len=2048) == (2048, 130, 30)
     assert planned(400) == (175 * 16, 175, 25)
     with pytest.raises(ConfigError, match=f"Lower --max-model-len to {175 * 16}"):
         planned(400, max_model_len=4096)
+
+
+def test_many_windowed_layers_leave_half_of_the_budget_to_long_contexts():
+    def planned(context):
+        specs = [*[CacheSpec(8, 64, window=1024)] * 10, FULL]
+        pages = plan(110_000 * PAGE_BYTES, specs, max_model_len=context)[1]
+        return pages["full"], pages["sliding_1024"]
+
+    assert planned(4096) == (10_000, 10_000)
+    assert planned(65_536) == (55_000, 5500)
 
 
 def test_a_compressed_cache_takes_its_fraction_of_a_page():
