@@ -1,4 +1,5 @@
 import itertools
+import json
 import queue
 import threading
 
@@ -9,6 +10,7 @@ from nibble.engine import SamplingParams, StructuredOutputsParams
 from nibble.engine.config import EngineConfig
 from nibble.engine.errors import CheckpointError, ConfigError, EngineError, RequestError
 from nibble.engine.frontend.client import Client
+from nibble.engine.frontend.text.model_files import load_model_files
 from nibble.engine.ipc.protocol import EngineOutputs, RequestFailure, SchedulerStats
 from tests.engine.frontend.vocabularies import write_sentencepiece
 from tests.stub import StubEngine, stub_client, stub_folder
@@ -224,6 +226,13 @@ def test_defaults_and_every_eos_come_from_the_generation_config(start, tmp_path)
     client, _ = start(generation_config="vllm")
     (sampling,) = client.prepare("a", client.params()).choices
     assert (sampling.temperature, sampling.stop_token_ids) == (1.0, [10, 256, EOS])
+
+
+def test_a_wrappers_list_of_eos_ids_adds_to_its_text_models(tmp_path):
+    config = {"eos_token_id": [1, 106], "text_config": {"eos_token_id": 1}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    files = load_model_files(EngineConfig(str(tmp_path), skip_tokenizer_init=True))
+    assert files.eos_token_ids == {1, 106}
 
 
 @pytest.mark.parametrize(("own", "stops"), [({}, [2, EOS]), ({"eos_token_id": 10}, [10, EOS])])
