@@ -74,7 +74,7 @@ class Builder:
         self._rotaries = {self.rope: self.rotary}
         self._query_scales: dict[QueryScaling, Tensor] = {}
         self.names, self.cache_scales = architecture.names, CacheScales(weights, backend)
-        self.nbytes = 0
+        self.nbytes = self.host_table_bytes = 0
 
     def track(self, loaded: Sized) -> Sized:
         """Count a tensor or layer that the model keeps towards the weights' memory."""

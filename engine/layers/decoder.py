@@ -146,7 +146,7 @@ class Model:
         self.norms, self.streams = load_norms(build, architecture, stage)
         if stage.is_last:
             self.backend.declare(SamplingProbe(self.vocab_size))
-        self.weight_bytes = build.nbytes
+        self.weight_bytes, self.host_table_bytes = build.nbytes, build.host_table_bytes
         self.draft_cache_specs: Mapping[str, CacheSpec] = {}  # They share the model's page tables.
         self.other_stages_caches: Mapping[str, CacheSpec | StateSpec] = {}  # They have no size.
         self._layers = architecture.layers[stage.layers.start : stage.layers.stop]

@@ -99,6 +99,7 @@ class _Table:
             )
             self.stored = build.weights.host_table(f"{name}.ngram_embedding", *shape, rows)
             for part in self.stored.parts:
+                build.host_table_bytes += part.nbytes
                 self.backend.declare(HostTableProbe(part.shape[1]))
         build.weights.skip(f"{name}.")  # Its other tensors follow from the config.
         per_order = len(sizes) // (len(config.multipliers) - 1)

@@ -63,6 +63,7 @@ def describe(config: HFConfig, max_model_len: int | None) -> Architecture:
         ("num_key_value_heads", 1),
         ("n_shared_experts", 1),
         ("norm_topk_prob", True),
+        ("mlp_bias", False),
     ):
         config.require(key, supported)
     heads, groups = read_grouped_heads(config, "num_attention_heads", "o_groups")

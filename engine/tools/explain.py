@@ -59,6 +59,7 @@ class RankMemory:
     lm_head_copy_bytes: int = 0  # for screening the LM head, if the cache can spare them
     draft_bytes: int = 0  # the part of `weight_bytes` that is a draft model's
     offload: RankOffload = field(default_factory=RankOffload)  # `weight_bytes` lacks what it saves
+    host_table_bytes: int = 0  # of an n-gram table, which is always in the host's memory
 
 
 @dataclass(frozen=True)
@@ -358,7 +359,8 @@ def _plan_ranks(
     for model, sizes, slot, room, copy in zip(models, pages, slots, budgets, copies, strict=True):
         states = limits.num_state_slots * slot
         tokens = memory.affordable_pages(config, limits, sizes, room - states) * limits.page_size
-        ranks.append(RankMemory(model.weight_bytes, max(room - states, 0), tokens, states, copy))
+        rank = RankMemory(model.weight_bytes, max(room - states, 0), tokens, states, copy)
+        ranks.append(replace(rank, host_table_bytes=model.host_table_bytes))
     return limits, [replace(r, offload=offload) for r, offload in zip(ranks, offloads, strict=True)]
 
 
@@ -397,7 +399,7 @@ def _room(
         step = gathered * (6 * model.hidden_size + backend.widest) * itemsize
         step += limits.max_num_seqs * model.vocab_size * (itemsize + 8)
         step += memory.graph_bytes(config, limits, step)
-        free = gpu.memory_bytes - model.weight_bytes
+        free = gpu.memory_bytes - model.weight_bytes - gpu.unified * model.host_table_bytes
         device = memory.GpuMemory(gpu.memory_bytes, free, gpu.unified)
         room = device.cache_budget(config.gpu_memory_utilization, model.weight_bytes, step)
         spare = device.cache_budget(1.0, model.weight_bytes, step)

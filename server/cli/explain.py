@@ -187,6 +187,8 @@ def _memory(answer: "Explanation") -> Iterator[str]:
         yield f"\nScreening the LM head takes another {copy / GIB:.2f} GiB on {where}."
     if draft_bytes := max(rank.draft_bytes for rank in answer.ranks):
         yield f"\nThe weights include up to {draft_bytes / GIB:.2f} GiB of the draft's."
+    if table := sum(rank.host_table_bytes for rank in answer.ranks):
+        yield f"\nThe n-gram table takes another {table / GIB:.1f} GiB, of the host's memory."
     if answer.num_states:
         each = sum(rank.state_bytes for rank in answer.ranks) / answer.num_states / len(replicas)
         yield f"\nA sequence's recurrent state takes {each / MIB:.1f} MiB."
@@ -199,8 +201,9 @@ def _memory(answer: "Explanation") -> Iterator[str]:
 
 def _verdict(answer: "Explanation") -> str:
     tokens, context = min(rank.kv_cache_tokens for rank in answer.ranks), answer.max_model_len or 0
-    spare = answer.machine.gpu.memory_bytes - max(rank.weight_bytes for rank in answer.ranks)
-    if not tokens and spare > 2 * GIB and answer.machine.gpu.arch.name != "cpu":
+    gpu = answer.machine.gpu
+    held = max(rank.weight_bytes + gpu.unified * rank.host_table_bytes for rank in answer.ranks)
+    if not tokens and gpu.memory_bytes - held > 2 * GIB and gpu.arch.name != "cpu":
         return (
             "It does not fit, though its weights do. Raise --gpu-memory-utilization and lower "
             "--max-num-batched-tokens and --max-num-seqs, or use more GPUs (-tp)."

@@ -1,5 +1,6 @@
 """The sparse families' MTP layers, n-gram tables, published configs and refusals."""
 
+import json
 import re
 import shutil
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from benchmarks.engine.sparse import MODELS as BENCHMARKED
 from nibble.engine.checkpoint import host_table
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.host_memory import GIB, HostMemory
@@ -224,3 +226,15 @@ def test_explain_plans_a_published_config(name, billions):
     config = EngineConfig(str(shared("published-new", name)), max_model_len=4096)
     plan = explain(config, profile("h100"))
     assert plan.ranks[0].weight_bytes / 1e9 == pytest.approx(billions, rel=0.06)
+
+
+def test_explain_takes_the_ngram_table_from_unified_memory(tmp_path):
+    text = BENCHMARKED["qwen3.8-flash-next"] | {"num_hidden_layers": 4}
+
+    def planned(card, rows):
+        (tmp_path / "config.json").write_text(json.dumps(text | {"ngram_vocab_size_base": rows}))
+        return explain(EngineConfig(str(tmp_path), max_model_len=4096), profile(card))
+
+    small, large = planned("spark", 200_000), planned("spark", 30_000_000)
+    assert small.fits and not large.fits and planned("h100", 30_000_000).fits
+    assert large.ranks[0].host_table_bytes > large.machine.gpu.memory_bytes
