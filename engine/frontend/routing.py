@@ -1,6 +1,6 @@
 """Routes a request to the data-parallel replica that holds its prefix, unless that is overloaded.
 
-The router remembers which prefixes it has sent to each replica, and is not told what they have
+The router remembers the prompts and replies of each replica, and is not told what they have
 evicted. A stale entry costs little, since it only ever wins against a similar load.
 """
 
@@ -31,7 +31,7 @@ Prefixes = list[tuple[int, int]]  # the hash and the length of some prefixes, th
 @dataclass
 class _Replica:
     prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)  # the stalest first
-    requests: set[int] = field(default_factory=set)  # the open ones
+    requests: dict[int, tuple[Request, list[int]]] = field(default_factory=dict)  # open, with reply
     prefills: dict[int, int] = field(default_factory=dict)  # uncached tokens, until a first output
     num_prefill_tokens: int = 0
     is_out_of_pages: bool = False
@@ -55,10 +55,6 @@ class _Replica:
     def end_prefill(self, request_id: int) -> None:
         self.num_prefill_tokens -= self.prefills.pop(request_id, 0)
 
-    def end(self, request_id: int) -> None:
-        self.requests.discard(request_id)
-        self.end_prefill(request_id)
-
 
 class Router:
     """Tracks each replica's load and prefixes. It is for one thread at a time."""
@@ -81,7 +77,7 @@ class Router:
             index = self._choose(hits, len(prompt))
             replica, uncached = self._replicas[index], len(prompt) - hits[index]
             replica.remember(prefixes)
-            replica.requests.add(request.id)
+            replica.requests[request.id] = request, []
             replica.prefills[request.id] = uncached
             replica.num_prefill_tokens += uncached
             replica.last_chosen = next(self._clock)
@@ -93,7 +89,7 @@ class Router:
         found = [[id_ for id_ in ids if id_ in replica.requests] for replica in self._replicas]
         for replica, own in zip(self._replicas, found, strict=True):
             for request_id in own:
-                replica.end(request_id)
+                self._end(replica, request_id)
         return found
 
     def observe(self, outputs: EngineOutputs) -> None:
@@ -101,13 +97,22 @@ class Router:
         replica, stats = self._replicas[outputs.replica], outputs.stats
         for request_id in replica.prefills.keys() & outputs.tokens.keys():
             replica.end_prefill(request_id)
+        for request_id in replica.requests.keys() & outputs.tokens.keys():
+            replica.requests[request_id][1].extend(outputs.tokens[request_id])
         for request_id in (*outputs.finished, *outputs.errors):
-            replica.end(request_id)
+            self._end(replica, request_id)
         replica.is_out_of_pages = stats.num_waiting > 0 and stats.cache_usage > FULL_CACHE
 
     def forget_prefixes(self) -> None:
         for replica in self._replicas:
             replica.prefixes.clear()
+
+    def _end(self, replica: _Replica, request_id: int) -> None:
+        replica.end_prefill(request_id)
+        request, reply = replica.requests.pop(request_id, (None, []))
+        if request and reply and self._prefix_caching:  # The next turn's prompt begins with both.
+            tokens = [*request.prompt_token_ids, *reply]
+            replica.remember(self._prefixes(tokens, request.cache_salt))
 
     def _choose(self, hits: list[int], prompt_len: int) -> int:
         replicas = self._replicas

@@ -40,6 +40,14 @@ def test_conversations_spread_out_and_then_stay_where_they_are():
         assert traffic.send(chats[index], ends=turn % 4 > 0) == homes[index]
 
 
+def test_a_conversation_stays_where_its_long_reply_is_cached():
+    traffic, question, reply = Traffic(), text(40, "question"), text(600, "reply")
+    home = traffic.send(question, slow=True)
+    traffic.report(home, tokens={0: reply[:300]})
+    traffic.report(home, tokens={0: reply[300:]}, finished={0: "stop"})
+    assert traffic.send(question + reply + [1, 2, 3]) == home
+
+
 def test_a_prefix_that_every_request_shares_reaches_every_replica():
     traffic = Traffic()
     chosen = [traffic.send(text(1000, "system") + text(50, seed)) for seed in range(90)]
