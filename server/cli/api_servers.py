@@ -168,9 +168,12 @@ def _supervise(
             hub.fail(EngineError(ended[0].describe_exit()))
         elif len(ended) == len(servers):
             return
-        is_due = time.monotonic() - logged_at >= args.server.log_stats_interval
-        if is_due and not args.server.disable_log_stats:
+        elif silent := metrics.silent_for(timeout := args.engine.distributed_timeout_seconds):
+            how = f"has not answered for {timeout:g} s (--distributed-timeout-seconds)"
+            hub.fail(EngineError(f"API server {silent[0]} {how}"))
+        if time.monotonic() - logged_at >= args.server.log_stats_interval:
             with metrics.refreshed():
-                stats.log()
+                if not args.server.disable_log_stats:
+                    stats.log()
             logged_at = time.monotonic()
         time.sleep(_TICK_SECONDS)

@@ -36,7 +36,8 @@ def run(args: ServeArgs, signals: SignalWatcher) -> int:
         if (count := _count_api_servers(args)) > 1:
             from nibble.server.cli import api_servers
 
-            api_servers.serve(args, count, engine, sock, signals)
+            with _advising_offload(args.engine):
+                api_servers.serve(args, count, engine, sock, signals)
             return 0
         # These imports take a second or two, so they overlap the engine's start-up.
         from nibble.engine.frontend.client import Client

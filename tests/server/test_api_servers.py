@@ -76,3 +76,14 @@ def test_any_death_ends_all_of_them_with_its_cause(tmp_path, victim):
     log = (tmp_path / "log").read_text()
     assert log.count(f"(pid {killed.pid})") == 1 and "Traceback" not in log
     assert not running([child.pid for child in children])
+
+
+def test_a_frozen_api_server_ends_all_of_them(tmp_path):
+    flags = "-asc", 2, "--distributed-timeout-seconds", 3, "--log-stats-interval", 0.2
+    with front_end.stub_server(tmp_path, 0.01, "-dp", 2, *flags) as served:
+        children = psutil.Process(served.process.pid).children()
+        api_servers(served)[0].suspend()
+        assert served.process.wait(60) == 1
+    log = (tmp_path / "log").read_text()
+    assert "has not answered for 3 s" in log and "Traceback" not in log
+    assert not running([child.pid for child in children])
