@@ -31,6 +31,7 @@ from nibble.engine.models.registry import FAMILIES, describe
 from nibble.engine.scheduler.step import Limits
 from nibble.engine.tools.explain_offload import OffloadPlanner, RankOffload
 from nibble.engine.worker.startup import memory
+from nibble.engine.worker.startup.host_tier import UNIFIED_MEMORY
 from nibble.engine.worker.startup.load_draft import UNUSABLE_DRAFT, build_draft, find_draft
 from nibble.engine.worker.startup.load_model import build_model, choose_dtype, refusals
 from nibble.engine.worker.startup.stages import plan_bounds, stage_at
@@ -113,6 +114,8 @@ def explain(config: EngineConfig, machine: Machine | None = None) -> Explanation
         if not served:
             _guess_experts(hf_config, weights, backend)
         backend.check_wanted()
+    if config.cpu_offload_gb and backend.machine.gpu.unified:
+        logger.warning("--cpu-offload-gb is ignored: %s", UNIFIED_MEMORY)
     if not served:
         return Explanation(model_type, backend.machine, backend.commonest(routed=True))
     draft_bytes = _add_draft(config, models, every_rank)
@@ -345,7 +348,7 @@ def _plan_ranks(
     rooms, spares = zip(*(_room(config, limits, m, models, backend) for m in models), strict=True)
     copies = _lm_head_copies(config, limits, models, rooms)
     if fixed := config.kv_cache_memory_bytes:
-        budgets = [min(fixed, spare) for spare in spares]
+        budgets = [fixed if fixed <= spare else 0 for spare in spares]  # Serving would not cut it.
     else:
         budgets = [room - copy for room, copy in zip(rooms, copies, strict=True)]
     pages = [memory.page_bytes(m.cache_specs, backend.dtype, limits.page_size) for m in models]
@@ -356,9 +359,14 @@ def _plan_ranks(
     left = [room - limits.num_state_slots * slot for room, slot in zip(budgets, slots, strict=True)]
     most = min(map(partial(memory.max_windowed_pages, config, limits), pages, left))
     limits, ranks = replace(limits, max_windowed_pages=most), []
-    for model, sizes, slot, room, copy in zip(models, pages, slots, budgets, copies, strict=True):
+    for model, sizes, slot, room, copy, spare in zip(
+        models, pages, slots, budgets, copies, spares, strict=True
+    ):
         states = limits.num_state_slots * slot
         tokens = memory.affordable_pages(config, limits, sizes, room - states) * limits.page_size
+        if blocks := config.num_gpu_blocks_override:
+            needed = memory.cache_bytes(config, limits, sizes, blocks)
+            tokens = blocks * limits.page_size if needed <= spare - states else 0
         rank = RankMemory(model.weight_bytes, max(room - states, 0), tokens, states, copy)
         ranks.append(replace(rank, host_table_bytes=model.host_table_bytes))
     return limits, [replace(r, offload=offload) for r, offload in zip(ranks, offloads, strict=True)]

@@ -121,13 +121,16 @@ def as_text(answer: "Explanation") -> Iterator[str]:
 
 
 def _offloading(answer: "Explanation") -> Iterator[str]:
-    offload = max((rank.offload for rank in answer.ranks), key=lambda each: each.bytes_per_token)
+    by_stage = ([answer.ranks[i].offload for i in stage] for stage in answer.mesh.expert_groups)
+    slowest = [max(stage, key=lambda each: each.bytes_per_token) for stage in by_stage]
+    offload = max(slowest, key=lambda each: each.bytes_per_token)
     if not offload.host_bytes:
         return
+    in_turn = sum(each.bytes_per_token for each in slowest)  # A token passes through every stage.
     total = sum(rank.offload.host_bytes for rank in answer.ranks)
     yield f"\n{offload.share_on_host:.0%} of the experts take {total / GIB:.1f} GiB of host memory."
     rates = (
-        f"{gigabytes * 1e9 / offload.bytes_per_token:,.0f} tokens/s over {link} ({gigabytes} GB/s)"
+        f"{gigabytes * 1e9 / in_turn:,.0f} tokens/s over {link} ({gigabytes} GB/s)"
         for link, gigabytes in _HOST_LINKS.items()
     )
     yield f"Under uniform routing, a GPU fetches {offload.bytes_per_token / MIB:,.0f} MiB a token."
@@ -206,7 +209,8 @@ def _verdict(answer: "Explanation") -> str:
     if not tokens and gpu.memory_bytes - held > 2 * GIB and gpu.arch.name != "cpu":
         return (
             "It does not fit, though its weights do. Raise --gpu-memory-utilization and lower "
-            "--max-num-batched-tokens and --max-num-seqs, or use more GPUs (-tp)."
+            "--max-num-batched-tokens, --max-num-seqs and any fixed size of the cache, or use more "
+            "GPUs (-tp)."
         )
     if not tokens:
         return "It does not fit. Use more GPUs (-tp) or a smaller checkpoint."

@@ -143,9 +143,9 @@ def can_spare(
             return False
         left -= limits.num_state_slots * slot_bytes
     if fixed := config.num_gpu_blocks_override:
-        return _cost(config, limits, sizes, fixed) <= left
+        return cache_bytes(config, limits, sizes, fixed) <= left
     limits = replace(limits, max_windowed_pages=max_windowed_pages(config, limits, sizes, left))
-    context = _cost(config, limits, sizes, _context_pages(limits, sizes))
+    context = cache_bytes(config, limits, sizes, _context_pages(limits, sizes))
     return nbytes <= room // 10 and context <= left
 
 
@@ -176,7 +176,7 @@ def affordable_state_slots(
     States get half of the budget, or more if pages cannot use the rest. --max-num-seqs moves memory
     towards states, and --max-model-len towards pages.
     """
-    seqs, cost = limits.max_num_seqs, partial(_cost, config, limits, sizes)
+    seqs, cost = limits.max_num_seqs, partial(cache_bytes, config, limits, sizes)
     if config.enable_prefix_caching:
         useful = max(4 * seqs, MIN_USEFUL_STATE_SLOTS)
     else:  # a few extra slots still let sequences with grammars rewind
@@ -236,7 +236,7 @@ def plan_cache(
     most = control.all_min(max_windowed_pages(config, limits, sizes, budget))
     limits = replace(limits, max_windowed_pages=most)
     split = partial(_pages_by_group, config, limits, sizes)
-    cost = partial(_cost, config, limits, sizes)
+    cost = partial(cache_bytes, config, limits, sizes)
     affordable = affordable_pages(config, limits, sizes, budget)
     count = control.all_min(config.num_gpu_blocks_override or affordable)
 
@@ -264,7 +264,7 @@ def plan_cache(
 
 def affordable_pages(config: EngineConfig, limits: Limits, sizes: PageBytes, budget: int) -> int:
     """Return how many full-attention pages the budget pays for, up to as many as can be used."""
-    cost = partial(_cost, config, limits, sizes)
+    cost = partial(cache_bytes, config, limits, sizes)
     return bisect.bisect_right(range(1, _useful_pages(config, limits) + 1), budget, key=cost)
 
 
@@ -284,7 +284,7 @@ def max_windowed_pages(config: EngineConfig, limits: Limits, sizes: PageBytes, b
         return limits.max_windowed_pages
 
     def cost(most: int) -> int:
-        return _cost(config, replace(limits, max_windowed_pages=most), sizes, wanted)
+        return cache_bytes(config, replace(limits, max_windowed_pages=most), sizes, wanted)
 
     least = limits.peak_pages(limits.max_model_len, max(windows))
     kept = usual // 2 if wanted == context and not config.max_model_len else 0
@@ -323,7 +323,8 @@ def _pages_by_group(
     return {group: _group_pages(count, group.window, limits, cached) for group in sizes}
 
 
-def _cost(config: EngineConfig, limits: Limits, sizes: PageBytes, count: int) -> int:
+def cache_bytes(config: EngineConfig, limits: Limits, sizes: PageBytes, count: int) -> int:
+    """Return the bytes of all groups, if a full-attention group has `count` pages."""
     pages = _pages_by_group(config, limits, sizes, count)
     return sum(sizes[group] * pages[group] for group in sizes)
 

@@ -94,14 +94,19 @@ def test_explain_foresees_the_loaders_split(tmp_path):
 def test_a_model_that_does_not_fit_is_told_the_least_size_that_does(tmp_path, capsys, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(GPT_OSS_120B))
 
-    def ask(size):
-        assert main(["explain", str(tmp_path), "--gpu", "l4", "--cpu-offload-gb", str(size)]) == 0
+    def ask(size, *flags):
+        line = ["explain", tmp_path, "--gpu", "l4", "--cpu-offload-gb", size, *flags]
+        assert main([*map(str, line)]) == 0
         return capsys.readouterr().out
 
     least, whole = map(int, re.findall(r"--cpu-offload-gb (\d+) is the least", ask(0)))
     assert 40 < least < whole < 56
     assert "It does not fit" in ask(least - 1) and "context shortened" in ask(least)
     assert re.search(r"limits one stream to \d\d tokens/s.*context of 131,072", ask(whole), re.S)
+    for fixed in ("--kv-cache-memory-bytes", "6G"), ("--num-gpu-blocks-override", 10_000):
+        assert "It does not fit" in ask(least, *fixed)
+    one, two = (re.search(r"stream to (\d+)", ask(40 // n, "-pp", n))[1] for n in (1, 2))
+    assert int(two) == pytest.approx(int(one), rel=0.15)  # The stages fetch one after the other.
 
     def exhausted(*_):
         raise EngineError(f"rank 0 ran out of memory. {_OUT_OF_MEMORY_ADVICE['starting']}")
