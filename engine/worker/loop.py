@@ -178,6 +178,8 @@ class Engine:
         self._in_flight = launched
         if not self.overlap:
             self._collect()
+        if not self.has_work:  # Otherwise these would wait for the next request.
+            self.offloading.publish_events()
         return self.scheduler.take_outputs()
 
     def _receive_and_forward(self) -> tuple[Step, Masks | None] | None:

@@ -186,7 +186,7 @@ def _capacity(table: FlagTable) -> None:
 def _offloading(table: FlagTable) -> None:
     add = table.group("the host's memory")
     add("--cpu-offload-gb", metavar="GIB", help="to free on each GPU, by offloading experts")
-    add("--kv-offloading-size", metavar="GIB", help="a second tier of the cache, for all ranks")
+    add("--kv-offloading-size", metavar="GIB", help="a second tier of each replica's cache")
     add("--kv-offloading-ratio", metavar="RATIO", help="or as a multiple of the GPUs' cache")
     add("--kv-transfer-config", type=json_or_text, metavar="JSON", help="an offloading connector")
     add("--kv-events-config", type=json_or_text, metavar="JSON", help="publish KV events by ZeroMQ")

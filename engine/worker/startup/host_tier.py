@@ -64,6 +64,10 @@ def open_host_tier(
     replicas = Mesh.of(config).data
     sizes, problem = plan_sizes(device_sizes, bool(slots), members, replicas)
     while all(sizes) and not control.all_min(_allocate(lanes, sizes)):
+        for lane in lanes:
+            lane.allocate(0)
+        if runner.device.type == "cuda":  # torch would keep the freed memory pinned.
+            torch._C._host_emptyCache()
         sizes, problem = [size // 2 for size in sizes], "the system refused to allocate more"
     page_bytes = [sum(pool) for pool in zip(*(m.page_bytes for m in members), strict=True)]
     total = sum(size * nbytes for size, nbytes in zip(sizes, page_bytes, strict=True)) / GIB
@@ -76,7 +80,8 @@ def open_host_tier(
     if control.rank == 0:
         tokens = max(sizes[: len(runner.num_pages)]) * runner.limits.page_size
         states = f" and {sizes[-1]} recurrent states" if slots else ""
-        logger.info("The KV cache's host tier: %d tokens%s in %.2f GiB", tokens, states, total)
+        size = f"{total / replicas:.2f} GiB{' for each replica' * (replicas > 1)}"
+        logger.info("The KV cache's host tier: %d tokens%s in %s", tokens, states, size)
     pairs = zip(sizes, page_bytes, strict=True)
     pools = [HostPool(n, nbytes // replicas, control.size // replicas) for n, nbytes in pairs]
     return CacheCopier(lanes, runner.device), pools
@@ -148,8 +153,6 @@ def _describe(
 
 def _allocate(lanes: list[Lane], sizes: list[int]) -> bool:
     """Try to allocate the host memory. Some systems, such as WSL, pin less than they have."""
-    for lane in lanes:
-        lane.allocate(0)
     try:
         for lane in lanes:
             lane.allocate(sizes[lane.pool])

@@ -249,6 +249,9 @@ def test_a_subscriber_gets_vllms_frames_and_can_ask_for_a_replay(small, tmp_path
         ask.send_multipart([b"", frames[1]])
         assert ask.recv_multipart() == [b"", *frames]
         assert ask.recv_multipart() == [b"", b"", b"\xff" * 8, b""]
+        engine.overlap = True  # The last page is then cached by the last step of all.
+        run(engine, [Request(1, prompt(33), Sampling(16))])
+        assert b"BlockStored" in sub.recv_multipart()[2]
 
         start(small, kv_events_config=events, enforce_eager=True)  # The replay's port is taken.
         assert "No KV events are published" in caplog.text
