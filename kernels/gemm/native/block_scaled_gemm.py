@@ -122,7 +122,13 @@ def epilogue(
     else:
         scale = tl.load(NEXT_INPUT_SCALE + expert)
         out = tl.where(n < LAYOUT.n, out, 0.0)
-        store_quantized(out, scale, OUT, OUT_SCALES, routes, valid, start, NEXT_ROW)
+        # The MMA leaves a group's values in different threads, each of which would compute its
+        # scale. That spills with NVFP4's divisions, and with tensor memory's one row a thread.
+        REGROUP: tl.constexpr = NEXT_ROW.group_size == 16 or (ARCH >= 100 and ARCH < 120)
+        if REGROUP and not LAYOUT.gated:  # This split changes no value, but the layout.
+            even, odd = tl.split(tl.reshape(out, (out.shape[0], out.shape[1] // 2, 2)))
+            out = tl.reshape(tl.join(even, odd), out.shape)
+        store_quantized(out, scale, OUT, OUT_SCALES, routes, valid, start, NEXT_ROW, REGROUP)
 
 
 @triton.jit

@@ -73,13 +73,21 @@ def store_quantized(
     valid: tl.tensor,
     start: tl.tensor,
     ROW: tl.constexpr,
+    IN_THREAD: tl.constexpr = False,
 ) -> None:
-    """Quantize and store x [rows, columns from `start`] with its padding. x is zero past ROW.k."""
+    """Quantize and store x [rows, columns from `start`] with its padding. x is zero past ROW.k.
+
+    IN_THREAD makes Triton give each thread whole groups, whatever layout x comes in.
+    """
     M: tl.constexpr = x.shape[0]
     K: tl.constexpr = x.shape[1]
     GROUPS: tl.constexpr = K // ROW.group_size
     bits = tl.reshape(x.to(tl.float32), (M, GROUPS, ROW.group_size)).to(tl.int32, bitcast=True)
-    amax = tl.max(bits & 0x7FFFFFFF, 2)  # Compared as an integer, a NaN is the largest.
+    amax = bits & 0x7FFFFFFF  # Compared as an integer, a NaN is the largest.
+    for _ in tl.static_range((4 if ROW.group_size == 16 else 5) if IN_THREAD else 0):
+        left, right = tl.split(tl.reshape(amax, (M, GROUPS, amax.shape[2] // 2, 2)))
+        amax = tl.maximum(left, right)
+    amax = tl.reshape(amax, (M, GROUPS)) if IN_THREAD else tl.max(amax, 2)
     magnitudes = _as_float(bits & 0x7FFFFFFF)
     if ROW.group_size == 16:
         wanted = tl.div_rn(_as_float(amax), 6 * input_scale)
@@ -101,6 +109,8 @@ def store_quantized(
     tl.store(CODES + rows * ROW.code_bytes + offsets, pairs, valid & (offsets < ROW.code_bytes))
     offsets = start // ROW.group_size + tl.arange(0, GROUPS)[None, :]
     pointers = SCALES.to(tl.pointer_type(tl.uint8)) + rows * ROW.scale_bytes + offsets
+    if IN_THREAD:  # A thread then stores the scales of its own 32 codes, and needs no others.
+        pointers = tl.max_contiguous(pointers, (1, 32 // ROW.group_size))
     tl.store(pointers, scales.to(tl.uint8), valid & (offsets < ROW.scale_bytes))
     if GROUPS < 4:  # No program covers the rest of the padding, where a stale byte may be a NaN.
         last = offsets // GROUPS == (ROW.k - 1) // K

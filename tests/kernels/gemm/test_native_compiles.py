@@ -43,8 +43,9 @@ def experts(kind, num_tokens, top_k, hidden, width, gated):
 
 
 def launches(kind):
-    """The largest tiles, one quantizing its outputs, and smaller ones with a ragged, split K."""
+    """The largest tiles, two quantizing their outputs, and smaller ones with a ragged, split K."""
     experts(kind, 8192, 8, 4096, 768, gated=True)
+    experts(kind, 8192, 6, 2688, 1856, gated=False)
     experts(kind, 1, 6, 2688, 1856, gated=False)
     linear = layers.Linear([w4a4(kind, 2880, 2880)], [empty(2880)], torch.bfloat16, WORKSPACE)
     for num_tokens in (8, 16, 64):
@@ -59,10 +60,10 @@ def test_the_mma_is_the_block_scaled_instruction_and_fits(gpu, kind):
     kernels = compile_launches(launches, gpu, kind)
     assert all(kernel.fits for kernel in kernels), kernels
     gemms = [kernel for kernel in kernels if kernel.name.startswith("block_scaled_gemm")]
-    assert len(gemms) == 7
+    assert len(gemms) == 9
     for kernel in gemms:
         assert re.search(INSTRUCTIONS[gpu], kernel.asm.get("ptx") or kernel.sass), kernel
-        assert kernel.spilled_bytes < 256, kernel
+        assert kernel.spilled_bytes < 128, kernel
         if gpu.startswith("sm_"):  # both operands and their scales are pipelined
             loops = re.findall(r"scf\.for(?:(?!scf\.for).)*?scf\.yield", kernel.asm["ttgir"], re.S)
             (loop,) = (loop for loop in loops if "mma_scaled" in loop or "dot_scaled" in loop)
