@@ -43,6 +43,7 @@ class DraftPolicy:
         self._chosen = [options[0] for options in self._options]
         # For each draft position: how often all drafts before it were accepted, and it as well.
         self._reached, self._accepted = [1.0] * max_drafts, [0.5] * max_drafts
+        self._drafting_share = 1.0  # of the last step's sequences
         self._num_steps = self._probe_ends_at = 0
         self._credit = 0.0  # the steps' worth of time that probes may still lose
 
@@ -54,14 +55,21 @@ class DraftPolicy:
     def choose(self, num_seqs: int) -> int:
         return self._chosen[bisect.bisect_left(self._sizes, num_seqs)].count
 
-    def record(self, count: int, accepted: Sequence[int], seconds: float) -> None:
-        """Learn from a step without prefill, whose sequences each `accepted` some of `count`."""
-        if not self._adaptive or not accepted:
+    def record(
+        self, count: int, accepted: Sequence[int], seconds: float, num_constrained: int = 0
+    ) -> None:
+        """Learn from a step without prefill, whose sequences each `accepted` some of `count`.
+
+        `num_constrained` more were in it that can accept no draft, and say nothing of its quality.
+        """
+        num_seqs = len(accepted) + num_constrained
+        if not self._adaptive or not num_seqs:
             return
+        self._drafting_share = len(accepted) / num_seqs
         self._num_steps += 1
         self._credit += PROBE_SHARE
         self._record_acceptance(count, accepted)
-        index = bisect.bisect_left(self._sizes, len(accepted))
+        index = bisect.bisect_left(self._sizes, num_seqs)
         options = self._options[index]
         option = next(option for option in options if option.count == count)
         option.seconds.append(seconds)
@@ -98,7 +106,7 @@ class DraftPolicy:
 
     def _tokens(self, count: int) -> float:
         """The number of tokens that a sequence can expect from a step with `count` drafts."""
-        total = chance = 1.0
+        total, chance = 1.0, self._drafting_share
         for position in range(count):
             chance *= self._accepted[position] / self._reached[position]
             total += chance

@@ -170,8 +170,8 @@ def _limit_drafts(plan: Plan, masked: dict[int, Sequence]) -> dict[int, int]:
     """Return a verify step's `Masks.last_tokens`, and note the samples that can accept no draft."""
     last_tokens = {}
     for index, seq in masked.items():
-        matcher, is_cancelled = _matcher(seq), index in plan.cancelled_samples
-        if is_cancelled or (not matcher.idle and matcher.free_until is None):
+        matcher = _matcher(seq)
+        if index in plan.cancelled_samples or seq.is_constrained:
             last_tokens[index] = ANY_TOKEN
             plan.undrafted_samples.add(index)
         elif matcher.free_until is not None:

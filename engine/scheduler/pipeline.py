@@ -78,10 +78,14 @@ class PipelineScheduler(Scheduler):
 
     def _record_step(self, policy: DraftPolicy, plan: Plan, result: Result) -> None:
         """Tell the policy how long a sequence waits for a step, at the size it was asked about."""
-        step, accepted = plan.step, [len(tokens) - 1 for tokens in result.tokens]
+        step = plan.step
+        if not only_decodes(step):
+            return
+        outcomes = list(zip(plan.sampling_seqs, result.tokens, strict=True))
         if step.num_drafts:  # A sequence's first verify step only fetches its drafts.
-            pairs = zip(accepted, step.drafts, strict=True)
-            accepted = [n for n, drafts in pairs if len(drafts) == step.num_drafts]
-        if only_decodes(step):
-            accepted = list(itertools.islice(itertools.cycle(accepted), self._policy_sizes[0]))
-            policy.record(step.num_drafts, accepted, time.perf_counter() - plan.scheduled_at)
+            pairs = zip(outcomes, step.drafts, strict=True)
+            outcomes = [outcome for outcome, drafts in pairs if len(drafts) == step.num_drafts]
+        outcomes = list(itertools.islice(itertools.cycle(outcomes), self._policy_sizes[0]))
+        accepted = [len(tokens) - 1 for seq, tokens in outcomes if not seq.is_constrained]
+        seconds = time.perf_counter() - plan.scheduled_at
+        policy.record(step.num_drafts, accepted, seconds, len(outcomes) - len(accepted))

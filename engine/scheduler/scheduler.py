@@ -251,8 +251,10 @@ class Scheduler:
     def _record_step(self, policy: DraftPolicy, plan: Plan, result: Result) -> None:
         started, self._updated_at = max(plan.scheduled_at, self._updated_at), time.perf_counter()
         if only_decodes(plan.step) and plan.sets_pace:
-            accepted = [len(tokens) - 1 for tokens in result.tokens]
-            policy.record(plan.step.num_drafts, accepted, self._updated_at - started)
+            pairs = zip(plan.sampling_seqs, result.tokens, strict=True)
+            accepted = [len(tokens) - 1 for seq, tokens in pairs if not seq.is_constrained]
+            others = len(result.tokens) - len(accepted)
+            policy.record(plan.step.num_drafts, accepted, self._updated_at - started, others)
 
     def _schedule_running(self, plan: Plan, budget: int) -> bool:
         """Schedule a chunk of every running sequence. Return False if any had to be preempted."""

@@ -60,6 +60,12 @@ class Sequence:
         self.num_loads = 0  # since it last ran
         self.num_device_hits: int | None = None  # the tokens that were cached before any load
 
+    @property
+    def is_constrained(self) -> bool:
+        """Whether each of its masks depends on the token before, so that it can accept no draft."""
+        matcher = self.matcher
+        return matcher is not None and not matcher.idle and matcher.free_until is None
+
     def start(self) -> None:
         """Build what a running sequence needs. A queued one holds little memory of its own."""
         self.tokens, self.stop_ids = list(self.tokens), frozenset(self.sampling.stop_token_ids)

@@ -15,7 +15,7 @@ from nibble.engine.scheduler.step import CacheGroup, HostPool, Limits, Result
 
 VOCAB = 5
 BAD = 99  # after this token the logits are not finite
-MATCHER = SimpleNamespace(idle=False)  # all that the scheduler reads of a grammar
+MATCHER = SimpleNamespace(idle=False, free_until=None)  # all that the scheduler reads of a grammar
 
 
 def next_token(tokens):

@@ -54,6 +54,17 @@ def test_what_a_large_batch_accepted_does_not_blind_it_to_the_next_request():
     assert speed(policy, 1, 0, CHEAP, steps=300) > 0.94
 
 
+def test_constrained_sequences_stop_the_drafting_but_do_not_count_against_the_draft():
+    policy = DraftPolicy(COUNTS, 3, adaptive=True)
+    speed(policy, 1, 0.9, CHEAP, steps=100)
+    counts = []
+    for _ in range(200):
+        counts.append(count := policy.choose(1))
+        policy.record(count, [], CHEAP[count], num_constrained=1)
+    assert counts.count(0) > 180
+    assert speed(policy, 1, 0.9, CHEAP, steps=20) > 0.75 * best_speed(0.9, CHEAP)
+
+
 def test_a_pinned_count_stays_wherever_the_runner_has_it():
     policy = DraftPolicy(COUNTS, 3, adaptive=False)
     assert speed(policy, 1, 0, DEAR, steps=200) == pytest.approx(0.25, rel=0.02)
