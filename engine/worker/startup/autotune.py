@@ -96,7 +96,8 @@ class KernelTimer:
                 logger.info("Timing %s for the experts. --no-autotune skips this", listed)
             with _blamed(self._control):
                 new = {names[k]: rivals.time_kernel(backend, k, routed) for k in untimed}
-            timings.add(path, new)
+            # A failure may have been a passing lack of memory, so the next start tries again.
+            timings.add(path, {name: us for name, us in new.items() if us})
             known |= new
         return {kernel.name: known.get(names[kernel]) for kernel in kernels}
 
@@ -144,6 +145,22 @@ class TileTuner:
         self._is_first_start = any(everyones)
         if known and not self._is_first_start and control.rank == 0:
             logger.info("Using the tiles that were timed on this card: %s", _cache_path(backend))
+
+    @contextmanager
+    def suspecting_cached_tiles(self) -> Iterator[None]:
+        """If the self-check fails within, forget the cached tiles before a kernel is given up.
+
+        They were checked on the model, driver and code of the start that timed them.
+        """
+        try:
+            yield
+        except KernelFailure as failure:
+            in_use = timed_tiles.winners
+            if all(tile == self._contests[name].tiles[0] for name, tile in in_use.items()):
+                raise
+            timings.add(_cache_path(self._backend), dict.fromkeys(in_use))
+            why = "the self-check failed with cached tiles, which the next start times anew"
+            raise KernelFailure({FAILURE_KEY: why}) from failure
 
     def run(self) -> None:
         """Time what is not cached. Call it once the rules' tiles have passed the self-check."""
@@ -215,8 +232,7 @@ def _cache_path(backend: Backend) -> Path:
 
 
 def _is_time(value: Any) -> bool:
-    """Whether a cached value is a kernel's time, or the None of one that failed its check."""
-    return value is None or (isinstance(value, float) and value > 0)
+    return isinstance(value, float) and value > 0
 
 
 def _slowest(times: Sequence[float | None]) -> float | None:

@@ -74,7 +74,8 @@ def start_runner(
         with _timed("Compiled the kernels"), ranks.without_collectives():
             short = model.with_distinct_blocks()
             _compile(_minimal_runner(new_runner, short, limits), sweep, checked)
-    check_kernels(backend, checked, control)
+    with tuner.suspecting_cached_tiles():
+        check_kernels(backend, checked, control)
     tuner.run()
     del tuner  # It holds the inputs of its workloads.
     warmer = warmup.Warmer(ranks, control)

@@ -18,6 +18,7 @@ from nibble.kernels.runtime.timing import time_graph
 _SIZES_FIRST = (1, 32, 8192, 256, 2048, 8, 64)
 _DECODE_BATCHES = ((1, 4096), (16, 2048), (128, 512))  # sequences, and the context of each
 _PROMPTS, _PROMPT_LEN = 2, 2048
+_TOKENS_IN_TURN = 1 << 18  # With Qwen3's heads, twice the last cache of an MI300X.
 _SECONDS = 0.002  # for one batch, which is replayed at least three times
 
 Calls = Sequence[Callable[[], object]]
@@ -76,8 +77,14 @@ def _gemm_calls(probe: GemmProbe, size: int) -> Calls:
 def _attention_workloads(bound: BoundProbe, limits: StepLimits) -> Iterator[Workload]:
     """Decoding, and then prefill, whose mixed steps launch the decode kernel too."""
 
+    def in_turn(step: Step) -> Calls:
+        """Calls on caches of their own. On one cache, decoding would be served by the GPU's L2."""
+        count = min(max(_TOKENS_IN_TURN // sum(step.seq_lens), 4), 32) if step.decode_only else 4
+        calls = (bound.probe.prepare(bound.ops, step, limits.page_size) for _ in range(count))
+        return [partial(call.launch, bound.ops) for call in calls]
+
     def batches(steps: Sequence[Step]) -> list[Calls]:
-        return [[bound.case(step, limits.page_size).launch] * 4 for step in steps]
+        return [*map(in_turn, steps)]
 
     checked = bound.probe.steps(limits)
     decoding = [

@@ -65,13 +65,17 @@ class Toy:
         self.timed.add(tile := self.tile(len(calls[0]())))
         return self.prices[tile]
 
-    def start(self, config=CONFIG, control=None):
+    def start(self, config=CONFIG, control=None, checks=False):
         """Go through a start, and return the tiles for one token and for two."""
         backend, x = Backend(CPU, DTYPE, triton=True), torch.randn(11, 4)
         choice = backend.choose(Layer((Scheme(Format.NVFP4),)))
         backend.self_check.probes["toy"] = GemmProbe(choice, self, Example((x,), x))
         self.timed.clear()
-        autotune.TileTuner(config, backend, LIMITS, control or Control()).run()
+        tuner = autotune.TileTuner(config, backend, LIMITS, control or Control())
+        with tuner.suspecting_cached_tiles():
+            if checks:
+                backend.self_check.verify(LIMITS)
+        tuner.run()
         return self.tile(1), self.tile(2)
 
 
@@ -126,6 +130,17 @@ def test_a_damaged_or_outdated_cache_is_timed_anew(text, monkeypatch, tmp_path):
     path.write_text(text)
     assert toy.start() == ("fast", "fast") and toy.timed
     assert json.loads(path.read_text())["version"] == timings.VERSION
+
+
+def test_a_cached_tile_that_has_gone_wrong_is_blamed_and_not_its_kernel(monkeypatch, tmp_path):
+    toy = Toy(monkeypatch)
+    toy.start()
+    (path,) = tmp_path.rglob("*.json")
+    timings.add(path, {"toy 2": "'wrong'"})
+    with pytest.raises(KernelFailure) as failure:
+        toy.start(checks=True)
+    assert list(failure.value.failures) == [autotune.FAILURE_KEY]
+    assert toy.start(checks=True) == ("fast", "fast") and toy.timed
 
 
 def test_a_cache_that_cannot_be_written_costs_a_warning(monkeypatch, tmp_path, caplog):
@@ -184,6 +199,7 @@ def test_the_experts_get_the_kernel_that_is_fastest_on_the_slowest_rank(
         rivals, "time_kernel", lambda backend, kernel, layer: times.pop(kernel.name)
     )
     for _ in range(2):  # The second start would fail if it timed anything.
+        times |= {"native": None} if ours[0] is None else {}  # A failure is not cached.
         control = beside(0, ["mxfp4 w4a4 experts", theirs or {}] if theirs else ["", {}])
         timer = autotune.KernelTimer(CONFIG, control)
         (logged,) = load_experts(timer, machine=profile("b200")).choices()
