@@ -47,7 +47,12 @@ def read_speculative_config(given: Mapping[str, Any]) -> SpeculativeConfig:
     shortest = shortest or min(longest, SpeculativeConfig.prompt_lookup_min)
     if shortest > longest:
         raise ConfigError(f"prompt_lookup_min is {shortest}, above prompt_lookup_max, {longest}")
-    if not isinstance(adaptive := given.get("adaptive", True), bool):
+    adaptive = given.get("adaptive", True)
+    if isinstance(adaptive, str):  # A dotted flag gives True as text, since it is not JSON.
+        adaptive = {"true": True, "false": False}.get(adaptive.lower(), adaptive)
+    if type(given.get("revision")) is int:  # a commit's hash that has only digits
+        given["revision"] = str(given["revision"])
+    if not isinstance(adaptive, bool):
         raise ConfigError(f"adaptive must be true or false, not {adaptive!r}")
     if given.get("quantization", DRAFT_FORMATS[0]) not in DRAFT_FORMATS:
         raise ConfigError(f"quantization must be one of {', '.join(DRAFT_FORMATS)}")

@@ -30,7 +30,7 @@ def locate(
 
     The weights are those of the text model or, with `mtp`, those of its MTP layers.
     """
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if name and path.is_dir():
         return path
     if path.is_file():

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import re
 import secrets
 import shutil
@@ -69,7 +70,7 @@ def quantize_checkpoint(
     """Quantize the routed experts or, in a model without any, the MLPs."""
     if format not in GROUP_SIZES:
         raise ConfigError(f"--format {format!r} is unknown; use one of {', '.join(GROUP_SIZES)}")
-    target, out = Format(format), Path(out).expanduser()
+    target, out = Format(format), Path(os.path.expanduser(out))
     if out.exists() and not (out.is_dir() and all(p.match(f"{_STAGING}*") for p in out.iterdir())):
         raise ConfigError(f"{out} already exists; give a new or empty folder")
     folder = hub.locate(model, revision=revision, weights=False)

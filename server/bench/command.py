@@ -60,7 +60,7 @@ def _plot_path(args: argparse.Namespace) -> Path | None:
 
 def _writable(folder: str, name: str) -> Path:
     """The path of an output file. It is checked before the runs, so that no result is lost."""
-    path = Path(folder).expanduser() / Path(name).expanduser()
+    path = Path(os.path.expanduser(folder)) / Path(os.path.expanduser(name))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

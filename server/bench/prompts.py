@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -112,7 +113,7 @@ def random_conversations(
 def read_dataset(path: str) -> str:
     """Read the text of a JSON file in UTF-8, UTF-16 or UTF-32."""
     try:
-        data = Path(path).expanduser().read_bytes()
+        data = Path(os.path.expanduser(path)).read_bytes()
         return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise ConfigError(f"cannot read --dataset-path {path}: {error}") from None

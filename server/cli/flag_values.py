@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import math
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -80,7 +81,7 @@ def log_level(text: str) -> str:
 
 def read_config_file(name: str) -> dict[str, Any]:
     """Read a YAML file, or the preset of that name, into a mapping from flags to values."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if not path.exists():
         if name.removesuffix(".yaml") not in presets():
             raise ConfigError(

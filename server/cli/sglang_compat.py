@@ -18,6 +18,7 @@ IGNORED_SWITCHES = """
     disable-piecewise-cuda-graph enable-piecewise-cuda-graph disable-prefill-cuda-graph
     disable-chunked-prefix-cache disable-hybrid-swa-memory
     skip-server-warmup sleep-on-idle weight-loader-disable-mmap enable-multimodal
+    enable-multi-layer-eagle speculative-adaptive speculative-use-rejection-sampling
 """
 IGNORED_VALUES = """
     prefill-attention-backend decode-attention-backend mm-attention-backend sampling-backend
@@ -33,18 +34,26 @@ IGNORED_VALUES = """
     hicache-storage-prefetch-policy hicache-storage-backend-extra-config
     tokenizer-worker-num watchdog-timeout nccl-port decode-log-interval log-level-http
     log-requests-level speculative-attention-mode speculative-draft-attention-backend
-    speculative-moe-runner-backend load-balance-method
+    speculative-moe-runner-backend speculative-moe-a2a-backend speculative-draft-load-format
+    speculative-draft-window-size speculative-token-map speculative-adaptive-config
+    speculative-accept-threshold-single speculative-accept-threshold-acc
+    speculative-ngram-min-bfs-breadth speculative-ngram-max-bfs-breadth speculative-ngram-match-type
+    speculative-ngram-max-trie-depth speculative-ngram-capacity speculative-ngram-branch-length
+    speculative-ngram-min-match-window-size speculative-ngram-max-match-window-size
+    load-balance-method
 """
 IGNORED_LISTS = "cuda-graph-bs cuda-graph-bs-decode cuda-graph-bs-prefill numa-node"
 _HICACHE_SIZES = ("hicache-size", "hicache-ratio")
 _DEFAULT_HICACHE_RATIO = 2.0
-# These follow `--speculative-`. Each sets a key of --speculative-config, but for the last two.
+# These follow `--speculative-`. Each sets a key of --speculative-config, but for the last three.
 _SPECULATIVE_KEYS = {
     "algorithm": "method",
     "draft-model-path": "model",
     "draft-model-revision": "revision",
     "draft-model-quantization": "quantization",
     "num-steps": "num_speculative_tokens",
+    "dspark-block-size": "num_speculative_tokens",
+    "dflash-block-size": "num_draft_tokens",
     "num-draft-tokens": "num_draft_tokens",
     "eagle-topk": "eagle_topk",
 }
@@ -141,6 +150,8 @@ def _translate_dp_attention(given: dict[str, Any]) -> None:
 def _translate_speculation(given: dict[str, Any]) -> list[str]:
     """Turn the flags of speculative decoding into vLLM's `speculative_config`."""
     flags = {f"speculative-{name}": key for name, key in _SPECULATIVE_KEYS.items()}
+    if given.get("speculative-algorithm", "").upper() in ("DFLASH", "DSPARK"):
+        del flags["speculative-num-steps"]  # It is always 1, since a block takes one pass.
     options = {key: given[flag] for flag, key in flags.items() if flag in given}
     if "method" not in options or "speculative_config" in given:
         why = "--speculative-config is given" if "method" in options else "no algorithm is named"

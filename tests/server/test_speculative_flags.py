@@ -31,6 +31,22 @@ SYNTHETIC = """-sc '{"method": "mtp", "num_speculative_tokens": 3,
             "--speculative-num-draft-tokens 4",
             EAGLE3,
         ),
+        *(
+            (
+                f"--speculative-algorithm {method.upper()} --speculative-draft-model-path d "
+                f"--speculative-num-steps 1 --speculative-{flag}",
+                SpeculativeConfig(method, "d", num_speculative_tokens=7),
+            )
+            for method, flag in [
+                ("dflash", "num-draft-tokens 8"),
+                ("dflash", "dflash-block-size 8"),
+                ("dspark", "dspark-block-size 7"),
+            ]
+        ),
+        (
+            "--spec-model d -sc.adaptive False -sc.revision 1234567",
+            SpeculativeConfig(None, "d", "1234567", adaptive=False),
+        ),
     ],
 )
 def test_each_spelling_gives_the_same_options(line, expected):

@@ -1,6 +1,7 @@
 """Loads what the front end needs of a model: tokenizer, chat template and sampling defaults."""
 
 import logging
+import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,7 +77,7 @@ def _defaults(config: EngineConfig, generation: dict[str, Any]) -> dict[str, Any
     if config.generation_config in ("auto", "vllm"):
         settings = generation if config.generation_config == "auto" else {}
     else:
-        path = Path(config.generation_config).expanduser()
+        path = Path(os.path.expanduser(config.generation_config))
         settings = read_json(path if path.is_file() else path / "generation_config.json")
     settings = settings | config.override_generation_config
     defaults = {name: settings[name] for name in _DEFAULTS if settings.get(name) is not None}

@@ -249,6 +249,8 @@ def plan_cache(
         f"The KV cache holds {room} tokens in {cost(count) / GIB:.3g} GiB, "
         f"and a context of {length} needs {cost(needed) / GIB:.3g} GiB"
     )
+    if config.speculation and config.speculation.method != "ngram":
+        problem += " (with a draft's layers, if it is served)"
     if room < 2:
         raise ConfigError(f"{problem}. To make room, {_advice_for_pages(config)}.")
     if config.max_model_len:
