@@ -54,6 +54,7 @@ class Layout:
     # Changes the tensors that transformers saves into the published ones.
     publish: Callable[[dict], dict] = dict
     mtp_layer: dict = field(default_factory=dict)  # makes a model of the MTP layer's one layer
+    oracle: dict = field(default_factory=dict)  # what transformers 5.17 does not derive itself
 
 
 def _transposed_experts(tensors):
@@ -157,6 +158,7 @@ LAYOUTS = {
             "routed_scaling_factor": None,
         },
         mtp_layer={"layer_types": ["sliding_attention"], "mlp_layer_types": ["dense"]},
+        oracle={"sliding_window": 5},
     ),
     "mistral4": Layout(
         _LATENT
@@ -229,7 +231,7 @@ def write(folder, family, seed=0, layouts=LAYOUTS, **changes):
         config = layout.wrapper | {"text_config": config}
         auto = transformers.AutoModelForImageTextToText
     transformers.logging.disable_progress_bar()
-    settings = transformers.AutoConfig.for_model(**deepcopy(config))
+    settings = transformers.AutoConfig.for_model(**deepcopy(config | layout.oracle))
     model = auto.from_config(settings, attn_implementation="eager", experts_implementation="eager")
     randomize(model, torch.Generator().manual_seed(seed))
     for name, tensor in model.state_dict().items():

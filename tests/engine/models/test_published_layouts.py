@@ -187,6 +187,8 @@ def test_absent_keys_take_the_defaults_of_transformers(tmp_path, family):
         "gemma4_text": {"hidden_size_per_layer_input": 0},
     }.get(family, {})
     spelled_out = json.loads(transformers.AutoConfig.for_model(family).to_json_string(False))
+    if family == "mimo_v2_flash" and spelled_out["sliding_window"] == 128:
+        pytest.skip("this version of transformers has MiMo's window one key too short")
     assert read({"model_type": family}) == read(spelled_out)
 
 
