@@ -193,9 +193,11 @@ def _compute_tile(
             starts = tl.full((STRIPS,), start, tl.int32)
             weights = load_tile(W, strips, starts, LAYOUT, BK, RAGGED, X.dtype.element_ty, ARCH)
             k = start + tl.arange(0, BK)[:, None]
-            acc = accumulate(weights, x, k, valid, acc, LAYOUT, RAGGED)
+            acc = accumulate(weights, x, k, valid, acc, LAYOUT, RAGGED, BM + EXTRA <= 64)
             if EXTRA > 0:
-                extra_acc = accumulate(weights, extra_x, k, extra_valid, extra_acc, LAYOUT, RAGGED)
+                extra_acc = accumulate(
+                    weights, extra_x, k, extra_valid, extra_acc, LAYOUT, RAGGED, EXTRA <= 32
+                )
             wait_for_wgmma(LAYOUT, WGMMA)
         if TILE.split_k > 1:  # The program that arrives last adds up the partial sums, in order.
             offsets = tl.arange(0, STRIPS * 16)[:, None] * BM + tl.arange(0, BM)[None, :]
@@ -219,11 +221,13 @@ def _compute_tile(
 def _load_routes(
     SORTED_ROUTES: tl.tensor, first: tl.tensor, count: tl.tensor, BM: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's routes, and which of them are valid. The others read as route 0."""
+    """A tile's routes, and which of them are valid. The others read as some valid route."""
     offsets = first + tl.arange(0, BM)
     valid = offsets < count
     if SORTED_ROUTES is None:
         routes = tl.where(valid, offsets, 0)
+    elif BM > 32:  # If these all loaded one row of X, they would queue at its slice of L2.
+        routes = tl.load(SORTED_ROUTES + tl.minimum(offsets, count - 1))
     else:
         routes = tl.load(SORTED_ROUTES + offsets, valid, 0)
     return routes, valid

@@ -37,13 +37,14 @@ def accumulate(
     acc: tl.tensor,
     LAYOUT: tl.constexpr,
     RAGGED: tl.constexpr,
+    MASKED: tl.constexpr = True,
 ) -> tl.tensor:
     """Add weights @ x[:, k].T to acc. `x` points to the tokens' rows; RAGGED means k may pass K."""
     if RAGGED:
         inputs = tl.load(x[None, :] + k, valid[None, :] & (k < LAYOUT.k), 0.0)
-    elif x.shape[0] <= 32:
+    elif MASKED:
         inputs = tl.load(x[None, :] + k, valid[None, :], 0.0)
-    else:  # A large tile is mostly full, so masks cost more than a few needless loads of row 0.
+    else:  # A large tile is mostly full, so masks cost more than a few needless loads.
         inputs = tl.load(x[None, :] + k)
     if LAYOUT.k_run > 0:
         acc = tl.dot(weights, inputs, acc, input_precision="ieee")
