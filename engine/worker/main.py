@@ -37,6 +37,10 @@ def start_engine(config: EngineConfig, control: Control, launch: Launch) -> Any:
     started = time.perf_counter()
     if config.device != "cpu":
         _start_cuda_driver()
+    if config.cpu_offload_gb:
+        # Loading frees most of each layer's experts. Small tensors that are then cut from those
+        # blocks would keep gigabytes reserved, unless torch can release parts of a block.
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     gc.disable()  # imports make many objects and no garbage
     # Imported late: torch takes seconds, and by now the rank has a heartbeat and reports errors.
     from nibble.engine.distributed.init import set_up_rank

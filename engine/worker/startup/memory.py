@@ -98,9 +98,10 @@ def gpu_budget(device: torch.device, utilization: float, step_bytes: int, contro
         # The driver counts the file cache as taken, though the kernel gives it up on demand.
         free = psutil.virtual_memory().available
     memory = GpuMemory(total, free, bool(properties.is_integrated))
-    return memory.cache_budget(
-        utilization, torch.cuda.memory_reserved(device), step_bytes, ranks_on_gpu
-    )
+    held, used = torch.cuda.memory_reserved(device), torch.cuda.memory_allocated(device)
+    sizes = (nbytes / GIB for nbytes in (free, held, used, step_bytes))
+    logger.debug("GiB: %.2f free, %.2f held, %.2f of those in use, and %.2f for a step", *sizes)
+    return memory.cache_budget(utilization, held, step_bytes, ranks_on_gpu)
 
 
 def warn_of_taken_memory(gpu: Gpu) -> None:
