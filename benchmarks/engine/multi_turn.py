@@ -27,6 +27,7 @@ from benchmarks.lib.common import Row, prepare_vllm, write_json
 from benchmarks.lib.models import MODELS, token_range
 
 PAGE_SIZE = 16
+_LONG_BF16 = {"dtype": "bfloat16", "max_position_embeddings": 131_072}
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ def main() -> None:
     if args.vllm and not prepare_vllm():
         parser.error("vLLM is not installed")
     load = Load(**{option.name: getattr(args, option.name) for option in fields(Load)})
-    config, results = MODELS[args.model] | {"dtype": "bfloat16"}, {}
+    config, results = MODELS[args.model] | _LONG_BF16, {}
     for backend in dict.fromkeys([None, args.vllm]):
         if backend:
             os.environ[VLLM_VOCAB_SIZE] = str(config["vocab_size"])
