@@ -130,7 +130,8 @@ def attend_gathered(
     partials     [T, splits, heads, G.main.width], each split's normalized output
     partial_lse  [T, splits, heads], float32, its logsumexp to the base 2
 
-    Either cache may be None. The grid is (T * blocks of heads, splits).
+    Either cache may be None. The grid is (T * blocks of heads, splits). With one split and no
+    window, the partials are final and are not merged.
     """
     PER_KV_HEAD: tl.constexpr = (G.group + BLOCK_M - 1) // BLOCK_M
     token = (tl.program_id(0) // (G.kv_heads * PER_KV_HEAD)).to(tl.int64)
@@ -187,7 +188,8 @@ def attend_gathered(
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)  # A split may have no keys.
     result = from_planes(acc, G) * (v_scale / row_sum)[:, None]
     # In the merge's matmul, NaN would spread to other tokens. The logsumexp still has it.
-    result = tl.where(tl.abs(result) < float("inf"), result, 0.0)
+    is_merged = window_cache is not None or splits > 1
+    result = tl.where(is_merged & ~(tl.abs(result) < float("inf")), 0.0, result)
     out_rows = (token * splits + split) * G.heads + heads
     tl.store(partials + out_rows[:, None] * G.main.width + channels, result, mask)
     tl.store(partial_lse + out_rows, row_max + tl.log2(row_sum), valid)

@@ -22,7 +22,7 @@ from nibble.kernels.runtime.launch import (
     nvidia_arch,
     pdl_options,
 )
-from nibble.kernels.runtime.target import Target, target
+from nibble.kernels.runtime.target import HOPPER, Target, target
 from nibble.kernels.sparse_specs import (
     CompressedAttention,
     HeadTransform,
@@ -98,13 +98,15 @@ def attend_compressed(
 
 
 @functools.cache
-def _choose_tiles(geometry: Geometry, dtype: torch.dtype, card: Target) -> Tiles:
-    """Choose tiles as the dense decode kernels do for such heads."""
+def _choose_tiles(geometry: Geometry, dtype: torch.dtype, card: Target, many: bool) -> Tiles:
+    """Choose tiles as the dense decode kernels do for such heads. `many` tokens fill the GPU."""
     block, block_m = geometry.main.block, 16 if geometry.group <= 16 else 32
     if dtype == torch.float32:
         return Tiles(16, 16, 4, 1, 2)
     if card.nvidia_arch >= 80 and block <= 256:
         return Tiles(block_m, min(64, 16384 // geometry.token_elements), 4, 3, 2)
+    if many and card.arch.name == HOPPER and geometry.group >= 64 and not geometry.fp8:
+        return Tiles(64, 64, 8, 2)  # WGMMA needs 64 rows, and these heads then share one gather.
     if card.has_async_mma:
         return Tiles(block_m, 64, 8, 3)
     return Tiles(16, 32 if block <= 256 else 16, 4, 2, 2)
@@ -129,7 +131,7 @@ def _attend(
     window: PagedCache | None = None,
 ) -> Partials:
     (num_tokens, heads, width), device = q.shape, q.device
-    tiles = _choose_tiles(geometry, dtype, target(device))
+    tiles = _choose_tiles(geometry, dtype, target(device), num_tokens >= num_sms(device))
     data, index, index_stride = cache_arguments(cache)
     most_keys = geometry.window
     if picks:
@@ -158,6 +160,13 @@ def _attend(
     return partials, partial_lse
 
 
+def _project(latents: Tensor, value_up: Tensor) -> Tensor:
+    """Map each head's latent [T, heads, width] to its value, and return [T, heads * value_dim]."""
+    out = latents.new_empty(len(latents), *value_up.shape[:2])
+    torch.bmm(latents.transpose(0, 1), value_up.mT, out=out.transpose(0, 1))
+    return out.flatten(1)
+
+
 def _merge(
     partials: Partials,
     value_up: Tensor | None = None,
@@ -166,10 +175,10 @@ def _merge(
 ) -> Tensor:
     values = partials[0]
     (num_tokens, splits, heads, width), device = values.shape, values.device
-    out_width, rows = (
-        width if value_up is None else value_up.shape[1],
-        _merge_rows(values.dtype, device),
-    )
+    if splits == 1 and undo is None:
+        return values.flatten(1) if value_up is None else _project(values[:, 0], value_up)
+    out_width = width if value_up is None else value_up.shape[1]
+    rows = _merge_rows(values.dtype, device)
     block_out = min(max(next_power_of_2(width), 16), 128) if value_up is None else rows
     out = values.new_empty(num_tokens, heads * out_width)
     blocks = heads * cdiv(out_width, block_out)

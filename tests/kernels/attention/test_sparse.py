@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nibble.kernels.attention.sparse import top_k
+from nibble.kernels.attention.sparse import launcher, top_k
 from nibble.kernels.dispatch import registry
 from nibble.kernels.dispatch.operations import Operations
 from nibble.kernels.dispatch.probes.case import StepLimits
@@ -53,6 +53,23 @@ def test_real_sizes_pass_the_self_check(name, fp8):
     probe = probes(DEVICE, torch.bfloat16, True, fp8)[name]
     for case in BoundProbe(probe, operations(torch.bfloat16)).cases(StepLimits(2048, 16, 50_000)):
         assert case.error() <= probe.kernel.tolerance, case.description
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["latent", "grouped", "picked entries"])
+@pytest.mark.parametrize("sms", [1, 64], ids=["one split", "several"])
+def test_a_query_that_is_nan_spoils_its_own_token_and_no_other(name, sms, monkeypatch):
+    attend, ops = launcher._attend, operations(torch.float16)
+
+    def spoiling(q, *arguments):
+        q[1] = torch.nan
+        return attend(q, *arguments)
+
+    monkeypatch.setattr(launcher, "_attend", spoiling)
+    monkeypatch.setattr(launcher, "num_sms", lambda device: sms)
+    probe = probes(DEVICE, torch.float16, False, None, positions=200)[name]
+    out = probe.prepare(ops, Step((3,), (97,)), 16).launch(ops)
+    assert out.isnan().any(1).tolist() == [False, True, False]
 
 
 def picked(scores, count):
