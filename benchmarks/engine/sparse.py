@@ -135,7 +135,11 @@ def measure(
     bandwidth: float,
     timer: Callable[[Callable[[], object]], float] = gpu_milliseconds,
 ) -> Row:
-    decode_ms = [timer(step(model, 1, length)) for length in (short, long)]
+    def decode(length: int) -> float:
+        """One step in 128 ends an entry of 128 tokens. All are timed as ending an entry of four."""
+        return (127 * timer(step(model, 1, length - 4)) + timer(step(model, 1, length))) / 128
+
+    decode_ms = [decode(short), decode(long)]
     ends = [long * eighths // 8 + short // 2 for eighths in (1, 3, 5, 7)]
     first, *chunks = (timer(step(model, short, end)) for end in (short, *ends))
     return {

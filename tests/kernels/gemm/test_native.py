@@ -131,7 +131,7 @@ def test_fp8_inputs_take_a_static_scale_or_their_own(size, scale):
     static = None if scale is None else x.new_tensor(scale)
     weight = replace(weight, group_size=size, activation_bits=8, input_scale=static)
     groups = x.view(5, -1, size or 64)
-    scales = groups.abs().amax(-1, keepdim=True) / 448 if scale is None else static
+    scales = groups.abs().amax(-1, keepdim=True) / x.new_tensor(448) if scale is None else static
     expected = (groups / scales).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scales
     assert round_inputs(x, weight).equal(expected.flatten(1))
 
