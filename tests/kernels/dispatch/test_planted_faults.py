@@ -168,8 +168,16 @@ def test_each_operation_passes_with_room_to_spare_and_has_a_fault_planted_below(
     assert {k.name: error for k, error in errors.items() if not error < k.tolerance / 3} == {}
 
 
+@pytest.fixture
+def empty_is_nan():
+    """An output that a fault leaves unwritten could otherwise hold an earlier, right result."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.slow
-def test_a_fault_in_a_recurrent_verify_step_alone_is_found(monkeypatch):
+def test_a_fault_in_a_recurrent_verify_step_alone_is_found(monkeypatch, empty_is_nan):
     names, limits = (
         ("causal_conv1d", "mamba", "delta_rule"),
         dataclasses.replace(LIMITS, run_lens=(4,)),
