@@ -37,6 +37,8 @@ KEYS = (
 def read_speculative_config(given: Mapping[str, Any]) -> SpeculativeConfig:
     """Check the values of `KEYS`, and raise ConfigError for the first that cannot work."""
     given = {key: value for key, value in given.items() if value is not None}
+    if type(given.get("revision")) is int:  # a commit's hash that has only digits
+        given["revision"] = str(given["revision"])
     model = _text(given, "model")
     method = _method(_text(given, "method"), model)
     count = _count(given, "num_speculative_tokens", MAX_SPECULATIVE_TOKENS)
@@ -50,8 +52,6 @@ def read_speculative_config(given: Mapping[str, Any]) -> SpeculativeConfig:
     adaptive = given.get("adaptive", True)
     if isinstance(adaptive, str):  # A dotted flag gives True as text, since it is not JSON.
         adaptive = {"true": True, "false": False}.get(adaptive.lower(), adaptive)
-    if type(given.get("revision")) is int:  # a commit's hash that has only digits
-        given["revision"] = str(given["revision"])
     if not isinstance(adaptive, bool):
         raise ConfigError(f"adaptive must be true or false, not {adaptive!r}")
     if given.get("quantization", DRAFT_FORMATS[0]) not in DRAFT_FORMATS:

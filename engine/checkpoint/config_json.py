@@ -58,10 +58,11 @@ def _flatten_text_config(config: Mapping[str, Any]) -> dict[str, Any]:
         return outer
     if outer.get("tie_word_embeddings"):  # lm_head belongs to the multimodal wrapper
         text = text | {"tie_word_embeddings": True}
-    ends = [part.get("eos_token_id") for part in (text, outer)]
-    if isinstance(ends[1], list) and ends[0] is not None:  # Only Gemma 4's wrapper ends a turn.
-        own = ends[0] if isinstance(ends[0], list) else [ends[0]]
-        text = text | {"eos_token_id": own + [end for end in ends[1] if end not in own]}
+    # Gemma 4 lists the token that ends a turn in its wrapper alone.
+    own, wrappers = text.get("eos_token_id"), outer.get("eos_token_id")
+    if isinstance(wrappers, list) and own is not None:
+        own = own if isinstance(own, list) else [own]
+        text = text | {"eos_token_id": own + [id_ for id_ in wrappers if id_ not in own]}
     return outer | {k: v for k, v in text.items() if v is not None or k not in outer}
 
 

@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 from nibble.engine.scheduler.draft_policy import DraftPolicy
-from nibble.engine.scheduler.scheduler import Plan, Scheduler, only_decodes
+from nibble.engine.scheduler.scheduler import Plan, Scheduler, only_decodes, record_outcomes
 from nibble.engine.scheduler.sequence import Sequence
 from nibble.engine.scheduler.step import Result, Step
 
@@ -86,6 +86,4 @@ class PipelineScheduler(Scheduler):
             pairs = zip(outcomes, step.drafts, strict=True)
             outcomes = [outcome for outcome, drafts in pairs if len(drafts) == step.num_drafts]
         outcomes = list(itertools.islice(itertools.cycle(outcomes), self._policy_sizes[0]))
-        accepted = [len(tokens) - 1 for seq, tokens in outcomes if not seq.is_constrained]
-        seconds = time.perf_counter() - plan.scheduled_at
-        policy.record(step.num_drafts, accepted, seconds, len(outcomes) - len(accepted))
+        record_outcomes(policy, step, outcomes, time.perf_counter() - plan.scheduled_at)

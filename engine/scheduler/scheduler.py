@@ -251,10 +251,8 @@ class Scheduler:
     def _record_step(self, policy: DraftPolicy, plan: Plan, result: Result) -> None:
         started, self._updated_at = max(plan.scheduled_at, self._updated_at), time.perf_counter()
         if only_decodes(plan.step) and plan.sets_pace:
-            pairs = zip(plan.sampling_seqs, result.tokens, strict=True)
-            accepted = [len(tokens) - 1 for seq, tokens in pairs if not seq.is_constrained]
-            others = len(result.tokens) - len(accepted)
-            policy.record(plan.step.num_drafts, accepted, self._updated_at - started, others)
+            outcomes = list(zip(plan.sampling_seqs, result.tokens, strict=True))
+            record_outcomes(policy, plan.step, outcomes, self._updated_at - started)
 
     def _schedule_running(self, plan: Plan, budget: int) -> bool:
         """Schedule a chunk of every running sequence. Return False if any had to be preempted."""
@@ -430,3 +428,11 @@ class Scheduler:
 
 def only_decodes(step: Step) -> bool:
     return len(step.tokens) == len(step.sample_indices) and not step.admissions
+
+
+def record_outcomes(
+    policy: DraftPolicy, step: Step, outcomes: list[tuple[Sequence, list[int]]], seconds: float
+) -> None:
+    """Tell the policy of a step in which each of these sequences gained these tokens."""
+    accepted = [len(tokens) - 1 for seq, tokens in outcomes if not seq.is_constrained]
+    policy.record(step.num_drafts, accepted, seconds, len(outcomes) - len(accepted))

@@ -367,8 +367,8 @@ def _plan_ranks(
         if blocks := config.num_gpu_blocks_override:
             needed = memory.cache_bytes(config, limits, sizes, blocks)
             tokens = blocks * limits.page_size if needed <= spare - states else 0
-        rank = RankMemory(model.weight_bytes, max(room - states, 0), tokens, states, copy)
-        ranks.append(replace(rank, host_table_bytes=model.host_table_bytes))
+        on_device = model.weight_bytes, max(room - states, 0), tokens, states, copy
+        ranks.append(RankMemory(*on_device, host_table_bytes=model.host_table_bytes))
     return limits, [replace(r, offload=offload) for r, offload in zip(ranks, offloads, strict=True)]
 
 

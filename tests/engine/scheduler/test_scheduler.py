@@ -37,12 +37,8 @@ def check_random_traffic(seed, monkeypatch, build=Harness):
     if harness.policy and rng.random() < 0.5:
         harness.policy.choose = lambda _: rng.randint(0, harness.policy.max_drafts)
     harness.is_late = lambda: rng.random() < 0.15
-    requests, aborted, texts, sometimes_idle = (
-        [],
-        set(),
-        [[]],
-        SimpleNamespace(idle=True, free_until=None),
-    )
+    requests, aborted, texts = [], set(), [[]]
+    sometimes_idle = SimpleNamespace(idle=True, free_until=None)
     for request_id in range(30):
         stem = rng.choice(texts)[: rng.randint(0, 60)]
         request = harness.add(
