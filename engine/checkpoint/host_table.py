@@ -26,6 +26,11 @@ class HostTable:
     scale: float = 1.0  # on the whole table
 
 
+def table_format(stored_dtype: str) -> Format:
+    """The format of a table whose `weight` has this safetensors dtype."""
+    return {"U8": Format.NVFP4, "F8_E4M3": Format.FP8}.get(stored_dtype, Format.PLAIN)
+
+
 def empty_part(rows: int, row_bytes: int, device: torch.device) -> Tensor:
     """Allocate zeroed rows for a table, if the host has the memory."""
     if device.type == "meta":
@@ -60,10 +65,10 @@ def read_host_table(
         return _read_rows(entries(tensor), dtypes, n, width, rows, device)
 
     stored = entries("weight")[0].dtype
-    if stored == "U8":
+    if table_format(stored) is Format.NVFP4:
         parts = [stacked("weight", ("U8",), k // 2), stacked("weight_scale", ("F8_E4M3",), k // 16)]
         return HostTable(Format.NVFP4, torch.uint8, parts, scale("weight_scale_2"))
-    if stored == "F8_E4M3":
+    if table_format(stored) is Format.FP8:
         codes = stacked("weight", (stored,), k)
         return HostTable(Format.FP8, DTYPES[stored], [codes], scale("weight_scale"))
     values = stacked("weight", (stored,) if stored in FLOATS else tuple(FLOATS), k)

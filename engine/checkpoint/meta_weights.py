@@ -12,7 +12,7 @@ from torch import Tensor
 from nibble.engine.checkpoint.dummy import DummyWeights, random_weight
 from nibble.engine.checkpoint.experts import ProjectionNames, find_experts
 from nibble.engine.checkpoint.file_weights import clamp_slice
-from nibble.engine.checkpoint.host_table import HostTable, empty_part
+from nibble.engine.checkpoint.host_table import HostTable, empty_part, table_format
 from nibble.engine.checkpoint.integers import integer_scale_dtype
 from nibble.engine.checkpoint.quant_config import QuantScheme
 from nibble.engine.checkpoint.quant_methods import read_quant_config
@@ -72,7 +72,7 @@ class MetaWeights(DummyWeights):
         format = declared.format if declared else Format.PLAIN
         for name in (f"{module}.weight", f"{module}.shard_0.weight"):
             if self.checkpoint and (entry := self.checkpoint.entries.get(name)):
-                format = {"U8": Format.NVFP4, "F8_E4M3": Format.FP8}.get(entry.dtype, Format.PLAIN)
+                format = table_format(entry.dtype)
         widths = {Format.NVFP4: [k // 2, k // 16], Format.FP8: [k]}.get(format, [2 * k])
         return HostTable(format, torch.uint8, [empty_part(len(rows), w, META) for w in widths])
 
