@@ -81,7 +81,7 @@ def test_the_report_has_eight_short_and_nine_long_cells_against_the_fastest_peer
     results = [invented(job, speeds.get(job.engine, 2)) for job in full_plan()]
     found = report.build(results, [], PEAK)
     assert [row["speedup"] for row in found["rows"]] == pytest.approx([3, 3, 3, 2] * 2)
-    assert [row["speedup"] for row in found["long"]] == pytest.approx([3, 3, 2] * 3)
+    assert [row["speedup"] for row in found["long"]] == pytest.approx([3, 2, 2] * 3)
     assert len({(row["model"], row["case"]) for row in found["long"]}) == 9
     assert all(row["side_by_side"] for row in found["rows"] + found["long"])
     plain, fp8 = (row["limit_tokens_per_s"] for row in found["kv_cache"][1::2])
@@ -147,6 +147,14 @@ def test_the_options_select_engines_and_one_serves_short_and_long_cells_alike():
         for cells in (["short"], ["long", "short"])
     )
     assert both.workloads == short.workloads + jobs[0].workloads
+
+
+def test_a_peer_that_would_run_nothing_is_refused(monkeypatch, capsys):
+    monkeypatch.setattr(throughput, "prepare_vllm", lambda: True)
+    monkeypatch.setattr("sys.argv", ["", "--models", "kimi-shard", "--peers", "humming", "marlin"])
+    with pytest.raises(SystemExit):
+        throughput.parse_arguments()
+    assert "--peers marlin runs none of these" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("gib", [40, 79])

@@ -27,7 +27,7 @@ class Peer:
     name: str
     moe_backend: str
     environment: dict[str, str] = field(default_factory=dict)
-    prefill_only: bool = False  # it cannot win at decoding, so it is spared those cells
+    prefill_only: bool = False  # It is spared the cells in which prefill hardly counts.
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def _import_library(job: Job) -> Any:
 
 
 def _start_engine(job: Job, library: Any, folder: Path) -> Timer:
-    options = {"enable_prefix_caching": False, "max_num_batched_tokens": 8192} | job.options
+    options = {"enable_prefix_caching": False} | job.options
     if job.peer:
         # The share of memory is only a start-up check, as the cache's size is given.
         options |= {"moe_backend": job.peer.moe_backend, "gpu_memory_utilization": 0.1}

@@ -99,6 +99,7 @@ OTHER_DRAFTS_CACHE_BYTES, DRAFT_BYTES = 21 << 29, 2 << 30
 PORTABLE = {table.replace("_", "-"): options for table, options in report.PORTABLE.items()}
 CELLS = ("short", "long", "kv-cache", "speculation", "drafts", *PORTABLE)
 
+STEP = 8192  # the most tokens in a step of either engine, as in `vllm serve` on an H100
 WORKING_BYTES = 3.5 * 2**30  # an engine's CUDA context, graphs and largest step
 
 
@@ -139,8 +140,9 @@ def _model_job(model: str, cells: Sequence[str], peer: Peer | None, quick: bool)
     cache_bytes = max(CACHE_BYTES[model], LONG_CACHE_BYTES.get(model, 0))
     if peer and peer.prefill_only:  # with fewer sequences, it captures fewer graphs
         short, max_num_seqs = replace(short, streams=(), curve=()), short.prefill.requests
-        long = LongRequests({case: b for case, b in LONG_CASES.items() if b.output == 1})
-        cache_bytes = CACHE_BYTES[model]
+        long = LongRequests(
+            {case: b for case, b in LONG_CASES.items() if b.output == 1 or b.requests > 1}
+        )
     workloads: list[Workload] = [short] if "short" in cells else []
     options = {"max_model_len": SHORT_MODEL_LEN, "max_num_seqs": max_num_seqs}
     if "long" not in cells or model not in LONG_CACHE_BYTES:
@@ -195,7 +197,7 @@ def _job(
     head_weights, bytes_each = SIZES[model].head
     if peer is None and bytes_each == BF16:  # Room for the int8 copy that a lone engine would make.
         gpu_bytes += head_weights
-    options = options | {"kv_cache_memory_bytes": cache_bytes}
+    options = options | {"kv_cache_memory_bytes": cache_bytes, "max_num_batched_tokens": STEP}
     return Job(model, config, tuple(workloads), options, peer, gpu_bytes)
 
 
@@ -236,6 +238,9 @@ def parse_arguments() -> argparse.Namespace:
     has_vllm = args.peers != [] and prepare_vllm()
     if args.peers and not has_vllm:
         parser.error("--peers needs vLLM, which is not installed")
+    for name in args.peers or ():
+        if not any(job.peer for job in plan(args.models, args.cells, [name], args.quick)):
+            parser.error(f"--peers {name} runs none of these --models in these --cells")
     if args.peers is None:
         args.peers = PEER_NAMES if has_vllm else []
     return args
