@@ -127,7 +127,7 @@ def moe_gemv(
         starts = (step * SPLIT_K + lanes % SPLIT_K) * BK
         weights = load_tile(W, strips, starts, LAYOUT, BK, RAGGED, X.dtype.element_ty, ARCH)
         k = ((step * SPLIT_K + columns % SPLIT_K) * BK)[None, :] + tl.arange(0, BK)[:, None]
-        acc = accumulate(weights, x, k, valid, acc, LAYOUT, RAGGED or COLUMNS > 32)
+        acc = accumulate(weights, x, k, valid, acc, LAYOUT, RAGGED)
         wait_for_wgmma(LAYOUT, WGMMA)
     pdl_launch_dependents(PDL and TILE.late_pdl)
 
