@@ -336,7 +336,7 @@ def attend_prefill_hopper(
             [4, 4],
             [T.registers, 504 - 2 * T.registers],
         )
-    else:
+    elif CONSUMERS == 3:
         gl.warp_specialize(
             [
                 (_consumer, (pipelines, outputs, gl.constexpr(0), FIXED_MAX, G)),
@@ -346,4 +346,16 @@ def attend_prefill_hopper(
             ],
             [4, 4, 4],
             [T.registers, T.registers, 512 - 3 * T.registers],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consumer, (pipelines, outputs, gl.constexpr(0), FIXED_MAX, G)),
+                (_consumer, (pipelines, outputs, gl.constexpr(1), FIXED_MAX, G)),
+                (_consumer, (pipelines, outputs, gl.constexpr(2), FIXED_MAX, G)),
+                (_consumer, (pipelines, outputs, gl.constexpr(3), FIXED_MAX, G)),
+                (_producer, (pipelines, inputs, sequences, BLOCK_SEQS, T, FIXED_MAX, G)),
+            ],
+            [4, 4, 4, 4],
+            [T.registers, T.registers, T.registers, 480 - 4 * T.registers],
         )

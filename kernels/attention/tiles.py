@@ -31,7 +31,7 @@ class Tiles:
 class Sm90Tiles:
     """The tiles of the Gluon prefill kernel."""
 
-    block_m: int  # 64 query rows for each of two or three consumer warpgroups
+    block_m: int  # 64 query rows for each of two to four consumer warpgroups
     block_n: int
     num_stages: int
     registers: int  # of a consumer thread; the producer gets the rest
@@ -43,7 +43,7 @@ class Sm90Tiles:
 HOPPER_PREFILL = {64: Tiles(128, 64, 8, 3, 1, 128), 128: Tiles(128, 64, 8, 2, 1, 128)}
 # More rows load less KV from L2 for each operation. Ping-pong gained nothing with three warpgroups.
 SM90_PREFILL = {
-    64: Sm90Tiles(192, 128, 4, 160),
+    64: Sm90Tiles(256, 64, 6, 112),
     128: Sm90Tiles(192, 64, 3, 160),
     256: Sm90Tiles(128, 32, 2, 216),
 }
