@@ -88,13 +88,27 @@ def block_scaled_gemm(
         for split in tl.static_range(1, tl.constexpr(TILE.split_k)):
             acc += tl.load(partials + split * (128 * BM), cache_modifier=".cg")
 
-    y = acc * tl.load(ALPHA + expert * LAYOUT.alpha_period + rows % LAYOUT.alpha_period)[:, None]
-    if BIAS is not None:
-        y += tl.load(BIAS + expert * LAYOUT.rows + rows)[:, None]
-    coords = (routes, valid, expert, n_tile)
-    epilogue(
-        y, coords, OUT, OUT_SCALES, NEXT_INPUT_SCALE, LAYOUT, NEXT_ROW, ACTIVATION, DTYPE, ARCH
-    )
+    alpha = tl.load(ALPHA + expert * LAYOUT.alpha_period + rows % LAYOUT.alpha_period)[:, None]
+    # Pairing gate with up moves sums between threads. All of a large tile's at once would spill.
+    parts = _halves(acc, routes, valid) if LAYOUT.gated and BM >= 128 else ((acc, routes, valid),)
+    for i in tl.static_range(len(parts)):
+        y = parts[i][0] * alpha
+        if BIAS is not None:
+            y += tl.load(BIAS + expert * LAYOUT.rows + rows)[:, None]
+        coords = (parts[i][1], parts[i][2], expert, n_tile)
+        epilogue(
+            y, coords, OUT, OUT_SCALES, NEXT_INPUT_SCALE, LAYOUT, NEXT_ROW, ACTIVATION, DTYPE, ARCH
+        )
+
+
+@triton.jit
+def _halves(acc: tl.tensor, routes: tl.tensor, valid: tl.tensor) -> tl.tuple:
+    """Split a tile along its routes. Triton then reads each half from tensor memory on its own."""
+    HALF: tl.constexpr = routes.shape[0] // 2
+    accs = tl.split(tl.permute(tl.reshape(acc, (128, 2, HALF)), (0, 2, 1)))
+    rows = tl.split(tl.trans(tl.reshape(routes, (2, HALF))))
+    masks = tl.split(tl.trans(tl.reshape(valid, (2, HALF))))
+    return (accs[0], rows[0], masks[0]), (accs[1], rows[1], masks[1])
 
 
 @triton.jit

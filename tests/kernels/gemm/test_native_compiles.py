@@ -43,8 +43,9 @@ def experts(kind, num_tokens, top_k, hidden, width, gated):
 
 
 def launches(kind):
-    """The largest tiles, two quantizing their outputs, and smaller ones with a ragged, split K."""
+    """The largest tiles, three quantizing their outputs, and small ones with a ragged, split K."""
     experts(kind, 8192, 8, 4096, 768, gated=True)
+    experts(kind, 8192, 8, 2048, 768, gated=True)
     experts(kind, 8192, 6, 2688, 1856, gated=False)
     experts(kind, 1, 6, 2688, 1856, gated=False)
     linear = layers.Linear([w4a4(kind, 2880, 2880)], [empty(2880)], torch.bfloat16, WORKSPACE)
@@ -60,15 +61,16 @@ def test_the_mma_is_the_block_scaled_instruction_and_fits(gpu, kind):
     kernels = compile_launches(launches, gpu, kind)
     assert all(kernel.fits for kernel in kernels), kernels
     gemms = [kernel for kernel in kernels if kernel.name.startswith("block_scaled_gemm")]
-    assert len(gemms) == 9
+    assert len(gemms) == 11
     for kernel in gemms:
         assert re.search(INSTRUCTIONS[gpu], kernel.asm.get("ptx") or kernel.sass), kernel
-        assert kernel.spilled_bytes < 128, kernel
+        allowed = 24 if kind == "mxfp4" else 8 if gpu == "sm_121" else 0
+        assert kernel.spilled_bytes <= allowed, kernel
         if gpu.startswith("sm_"):  # both operands and their scales are pipelined
             loops = re.findall(r"scf\.for(?:(?!scf\.for).)*?scf\.yield", kernel.asm["ttgir"], re.S)
             (loop,) = (loop for loop in loops if "mma_scaled" in loop or "dot_scaled" in loop)
             assert loop.count("copy_global_to_local") == 4, kernel
-            if INSTRUCTIONS[gpu] == TENSOR_MEMORY and kernel in gemms[:2]:
+            if INSTRUCTIONS[gpu] == TENSOR_MEMORY and kernel in gemms[:4]:
                 # With no scale in registers, an MMA has no barrier of its own to be waited on.
                 assert loop.count("async_tma_copy") == 3, kernel
                 assert not re.search("local_load|init_barrier", loop), kernel
