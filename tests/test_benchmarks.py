@@ -16,7 +16,9 @@ from benchmarks.engine.workloads import (
     LongRequests,
     ShortRequests,
     SpeculativeDecode,
+    Timer,
 )
+from benchmarks.kernels import fixed_maximum
 from benchmarks.lib import models, random_files, roofline
 from benchmarks.lib.tiny import tiny_checkpoint
 from nibble.engine.checkpoint.config_json import read_config
@@ -125,7 +127,8 @@ def test_a_peer_that_failed_or_was_left_out_is_never_a_gain():
     del humming[1]["seconds"]
     humming[1]["failure"] = "while being timed, it ran out of time"
     found = report.build([ours, humming], [], PEAK)
-    peers = ["vllm marlin (recorded)"] * 2 + ["vllm humming"] * 2 + ["vllm humming (recorded)"] * 3
+    peers = ["vllm marlin (recorded)"] * 2 + ["vllm humming"] * 2 + ["vllm humming (recorded)"] * 2
+    peers.append("vllm humming-grouped (recorded)")
     assert [row["peer"] for row in found["rows"] + found["long"]] == peers
     assert [row["side_by_side"] for row in found["rows"]] == [False, False, True, True]
     assert [line[:32] for line in found["failures"]] == ["vllm humming failed on qwen3-30b"]
@@ -147,6 +150,23 @@ def test_the_options_select_engines_and_one_serves_short_and_long_cells_alike():
         for cells in (["short"], ["long", "short"])
     )
     assert both.workloads == short.workloads + jobs[0].workloads
+
+
+def test_an_engine_that_compiles_in_both_tries_of_the_shorter_batch_gains_no_speed():
+    timer, compiling = Timer(None, None, range(9)), iter([2.5, 2.0])
+    timer.seconds = lambda batch: (
+        batch.output / 100 + (next(compiling, 0) if batch.output < 400 else 0)
+    )
+    assert timer.decode_rate(Batch(1, 8, 400), tries=2) == pytest.approx(100)
+
+
+def test_a_work_tile_counts_as_repeated_only_if_a_late_key_far_outscores_the_first_ones():
+    q, k = torch.ones(2, 512, 64), torch.zeros(1, 512, 64)
+    k[0, 400] = 1  # Its score of 64 is under the limit, which is 96 ln 2.
+    assert fixed_maximum.repeated_share(q, k) == 0
+    assert fixed_maximum.repeated_share(2 * q, k) == 1 / 4
+    k[0, 0] = 1
+    assert fixed_maximum.repeated_share(2 * q, k) == 0
 
 
 def test_a_peer_that_would_run_nothing_is_refused(monkeypatch, capsys):

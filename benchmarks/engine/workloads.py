@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from benchmarks.lib.common import Row
 
 GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 0.8, "top_p": 0.95}
+# A time that is subtracted must hold no compiling, or it would raise the rate without bound.
+EXTRA_TRIES = 6
 
 
 class Batch(NamedTuple):
@@ -53,13 +55,20 @@ class Timer:
         # Not the median: some of vLLM's backends go on compiling as they meet new batch sizes.
         return min(self.seconds(batch, **options) for _ in range(tries))
 
+    def settled(self, batch: Batch, tries: int, **options: Any) -> float:
+        """The best time, with more tries while no other is within a tenth of it."""
+        times = sorted(self.seconds(batch, **options) for _ in range(tries))
+        while 1 < len(times) < tries + EXTRA_TRIES and times[1] > 1.1 * times[0]:
+            times = sorted([*times, self.seconds(batch, **options)])
+        return times[0]
+
     def decode_rate(self, batch: Batch, tries: int, **options: Any) -> float:
         """Tokens a second without the prefill, from the batch's time less that of a shorter one."""
         quarter = batch._replace(output=batch.output // 4)
         for _ in range(4):  # If the engine compiles in every try of the shorter one, start again.
-            seconds = self.best(batch, tries, **options) - self.best(quarter, tries, **options)
-            if seconds > 0:
-                return batch.requests * (batch.output - quarter.output) / seconds
+            whole, part = (self.settled(each, tries, **options) for each in (batch, quarter))
+            if whole > part:
+                return batch.requests * (batch.output - quarter.output) / (whole - part)
         raise RuntimeError(f"{quarter} kept taking longer than {batch}")
 
 
