@@ -9,8 +9,9 @@
 // Eight consumer warps take two strips each. A thread keeps the sums of both, the product that is
 // being promoted and its tokens' scales in registers, which is what limits MAX_BLOCK_M.
 //
-// Two ideas gained nothing in the prefill of Qwen3-30B-A3B on an H100: clusters of two blocks that
-// multicast their weights, and prefetching the next tile's weights into L2.
+// Three ideas gained nothing in the prefill of Qwen3-30B-A3B on an H100: clusters of two blocks
+// that multicast their weights, prefetching the next tile's weights into L2, and applying the
+// weights' scales while the MMAs run rather than after them.
 
 #include "quantize_epilogue.cuh"
 #include "tile_scheduler.cuh"
