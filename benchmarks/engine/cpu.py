@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.lib.common import write_json
+from benchmarks.lib.common import GRANITE, write_json
 from nibble.engine import LLM, SamplingParams
 
 QUESTION = [{"role": "user", "content": "Explain in detail how a refrigerator works."}]
@@ -51,7 +51,7 @@ def time_transformers(name: str, dtype: torch.dtype, prompt: list[int]) -> float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", nargs="?", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("model", nargs="?", default=GRANITE)
     parser.add_argument("--quantization", default="nvfp4")
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()

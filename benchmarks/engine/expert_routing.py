@@ -10,13 +10,12 @@ language reference and the source of argparse, so the subject changes halfway.
 import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.lib.common import Row, write_json
+from benchmarks.lib.common import GRANITE, Row, read_text, write_json
 from nibble.engine.config import EngineConfig
 from nibble.engine.distributed.control import Control
 from nibble.engine.distributed.group import Ranks
@@ -92,12 +91,12 @@ def compare(used: np.ndarray) -> list[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("texts", nargs="*", type=Path, metavar="TEXT_FILE")
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--tokens", type=int, default=1024, help="to take from each text")
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()
-    texts = [path.read_text("utf-8-sig") for path in args.texts] or [
-        "\n".join(topics.values()),
+    texts = [read_text(path) for path in args.texts] or [
+        read_text(),
         Path(argparse.__file__).read_text().partition("class ")[2],
     ]
     results = compare(record_routes(args.model, texts, args.tokens))

@@ -8,19 +8,18 @@ each scored on its own. The standard error comes from the two runs' differences,
 
 import argparse
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
 
-from benchmarks.lib.common import write_json
+from benchmarks.lib.common import GRANITE, read_text, write_json
 from nibble.engine import LLM, SamplingParams
 
 
 def score(model: str, args: argparse.Namespace, **options: Any) -> np.ndarray:
     """The negative log likelihood of every token but each window's first."""
     options |= {"dtype": args.dtype, "max_model_len": args.window + 1}
-    text = args.text.read_text("utf-8-sig") if args.text else "\n".join(topics.values())
+    text = read_text(args.text)
     with LLM(model, **options) as llm:
         ids = llm.get_tokenizer().encode(text)[: args.tokens]
         windows = [ids[start : start + args.window] for start in range(0, len(ids), args.window)]
@@ -47,7 +46,7 @@ def compare(before: np.ndarray, after: np.ndarray) -> dict[str, float]:
 def parse_args(doc: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=doc.splitlines()[0])
     parser.add_argument("text", nargs="?", type=Path, metavar="TEXT_FILE")
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--tokens", type=int, default=8192, help="the most to take from the text")
     parser.add_argument("--window", type=int, default=2048)

@@ -11,7 +11,6 @@ import argparse
 import math
 import statistics
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AutoModel, AutoTokenizer
 
-from benchmarks.lib.common import write_json
+from benchmarks.lib.common import GRANITE, read_text, write_json
 from nibble.kernels.attention.sm90_mainloop import MAX_ROW_SUM
 from nibble.kernels.attention.tiles import SM90_PREFILL
 
@@ -64,12 +63,11 @@ def measure(name: str, text: str, num_tokens: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", nargs="?", type=Path, metavar="TEXT_FILE")
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--tokens", type=int, default=16384, help="the most to take from the text")
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()
-    text = args.text.read_text("utf-8-sig") if args.text else "\n".join(topics.values())
-    shares = measure(args.model, text, args.tokens)
+    shares = measure(args.model, read_text(args.text), args.tokens)
     write_json(args.json, {"model": args.model, "repeated_share_by_layer": shares})
     print("Work tiles that are repeated, by layer:", *(f"{share:.1%}" for share in shares))
     print(f"Over all layers: {statistics.mean(shares):.2%}")

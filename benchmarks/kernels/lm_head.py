@@ -14,14 +14,13 @@ import argparse
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from benchmarks.lib.common import write_json
+from benchmarks.lib.common import GRANITE, read_text, write_json
 from nibble.engine.ipc.protocol import Sampling
 from nibble.engine.worker.runner.sampler import Sampler
 from nibble.kernels.dispatch.backend import Backend
@@ -56,7 +55,7 @@ def real_head(name: str, num_tokens: int) -> tuple[Tensor, Tensor]:
     """Return a model's LM head, and its inputs for every fourth position of some text."""
     import transformers
 
-    text = "\n".join(topics.values())[: 40 * num_tokens]
+    text = read_text()[: 40 * num_tokens]
     ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     hidden = model.model(ids[:, : 4 * num_tokens]).last_hidden_state[0, 3::4]
@@ -120,7 +119,7 @@ def measure_speed(args: argparse.Namespace) -> list[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=["survivors", "speed"])
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--tokens", type=int, default=128, help="the positions to count at")
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()

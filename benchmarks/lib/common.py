@@ -1,14 +1,16 @@
-"""What the benchmarks share: the GPU's peak rates, recorded figures, and vLLM's environment."""
+"""What the benchmarks share: peak rates, recorded figures, real inputs, and vLLM's environment."""
 
 import importlib.util
 import json
 import os
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 Row = dict[str, Any]
 
 RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"  # the default wherever real weights matter
 
 
 def ceilings() -> tuple[float, float]:
@@ -42,6 +44,11 @@ def prepare_vllm() -> bool:
     if importlib.util.find_spec("flashinfer") is None:
         os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     return True
+
+
+def read_text(path: Path | None = None) -> str:
+    """The text of a file or, by default, the Python language reference as `help()` has it."""
+    return path.read_text("utf-8-sig") if path else "\n".join(topics.values())
 
 
 def write_json(path: Path | None, document: Row) -> None:
