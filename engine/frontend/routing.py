@@ -29,9 +29,16 @@ Prefixes = list[tuple[int, int]]  # the hash and the length of some prefixes, th
 
 
 @dataclass
+class _OpenRequest:
+    request: Request
+    prefixes: Prefixes  # of its prompt
+    reply: list[int] = field(default_factory=list)
+
+
+@dataclass
 class _Replica:
     prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)  # the stalest first
-    requests: dict[int, tuple[Request, list[int]]] = field(default_factory=dict)  # open, with reply
+    requests: dict[int, _OpenRequest] = field(default_factory=dict)
     prefills: dict[int, int] = field(default_factory=dict)  # uncached tokens, until a first output
     num_prefill_tokens: int = 0
     is_out_of_pages: bool = False
@@ -72,12 +79,12 @@ class Router:
         for request in requests:
             if request.prompt_token_ids is not prompt or request.cache_salt != salt:
                 prompt, salt = request.prompt_token_ids, request.cache_salt
-                prefixes = self._prefixes(prompt, salt) if self._prefix_caching else []
+                prefixes = self._prefixes(prompt, hash(salt)) if self._prefix_caching else []
             hits = [replica.longest_hit(prefixes) for replica in self._replicas]
             index = self._choose(hits, len(prompt))
             replica, uncached = self._replicas[index], len(prompt) - hits[index]
             replica.remember(prefixes)
-            replica.requests[request.id] = request, []
+            replica.requests[request.id] = _OpenRequest(request, prefixes)
             replica.prefills[request.id] = uncached
             replica.num_prefill_tokens += uncached
             replica.last_chosen = next(self._clock)
@@ -98,7 +105,7 @@ class Router:
         for request_id in replica.prefills.keys() & outputs.tokens.keys():
             replica.end_prefill(request_id)
         for request_id in replica.requests.keys() & outputs.tokens.keys():
-            replica.requests[request_id][1].extend(outputs.tokens[request_id])
+            replica.requests[request_id].reply.extend(outputs.tokens[request_id])
         for request_id in (*outputs.finished, *outputs.errors):
             self._end(replica, request_id)
         replica.is_out_of_pages = stats.num_waiting > 0 and stats.cache_usage > FULL_CACHE
@@ -109,10 +116,12 @@ class Router:
 
     def _end(self, replica: _Replica, request_id: int) -> None:
         replica.end_prefill(request_id)
-        request, reply = replica.requests.pop(request_id, (None, []))
-        if request and reply and self._prefix_caching:  # The next turn's prompt begins with both.
-            tokens = [*request.prompt_token_ids, *reply]
-            replica.remember(self._prefixes(tokens, request.cache_salt))
+        ended = replica.requests.pop(request_id, None)
+        if ended and ended.reply and self._prefix_caching:  # The next prompt begins with both.
+            request, known = ended.request, ended.prefixes
+            key, start = known[-1] if known else (hash(request.cache_salt), 0)
+            rest = [*request.prompt_token_ids[start:], *ended.reply]
+            replica.remember(known + self._prefixes(rest, key, start))
 
     def _choose(self, hits: list[int], prompt_len: int) -> int:
         replicas = self._replicas
@@ -134,12 +143,16 @@ class Router:
     def _has_room(self, replica: _Replica) -> bool:
         return len(replica.requests) < self._max_num_seqs and not replica.is_out_of_pages
 
-    def _prefixes(self, prompt: Sequence[int], salt: str | None) -> Prefixes:
-        """Hash the prompt in growing blocks, so that a million tokens need only 300 hashes."""
-        tokens, key, page = array("i", prompt), hash(salt), self._page_size
-        prefixes, start, end = [], 0, page
-        while end < len(tokens):  # The last token is never taken from the cache.
-            key = hash((key, tokens[start:end].tobytes()))
-            prefixes.append((key, end))
-            start, end = end, end + page * max(1, end // page // _BLOCKS_PER_PREFIX)
-        return prefixes
+    def _prefixes(self, ids: Sequence[int], key: int, offset: int = 0) -> Prefixes:
+        """Hash tokens in growing blocks, so that a million of them need only 300 hashes.
+
+        They follow a prefix of `offset` tokens whose hash is `key`.
+        """
+        tokens, page, start = array("i", ids), self._page_size, 0
+        prefixes: Prefixes = []
+        while True:
+            end = start + page * max(1, (offset + start) // page // _BLOCKS_PER_PREFIX)
+            if end >= len(tokens):  # The last token is never taken from the cache.
+                return prefixes
+            key, start = hash((key, tokens[start:end].tobytes())), end
+            prefixes.append((key, offset + end))
