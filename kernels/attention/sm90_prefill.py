@@ -326,6 +326,7 @@ def attend_prefill_hopper(
     sequences = query_start_loc, seq_lens, table_rows, page_table, row_stride, num_seqs
     inputs, outputs = (q, cache, counter, overflowed, repeating), (out, sinks, scales, overflowed)
     pdl_wait(PDL)
+    # Gluon cannot keep a function in a variable, so no loop can build these lists.
     if CONSUMERS == 2:
         gl.warp_specialize(
             [
